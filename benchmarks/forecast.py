@@ -1,0 +1,171 @@
+"""Forecasts against plain Dataset.map, metered from outside.
+
+python -m benchmarks.forecast [--unseen] [--keep-truth] [--pasted] [NAME ...]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.meter import Meter
+
+FOLDER = Path(os.environ.get("MEMGUARD_BENCH_DIR") or Path(tempfile.gettempdir(), "memguard-benchmarks"))
+ROOM = 1_500_000_000  # the profile's own limit, above what its process holds
+
+
+def everything():
+    from benchmarks import unseen_workloads, workloads
+
+    return workloads.WORKLOADS, unseen_workloads.WORKLOADS
+
+
+def subject(name, task):
+    """The metered process: set up, wait for the meter, do one thing, and wait again."""
+    import datasets
+
+    import memguard
+    from memguard.machine.memory import tree_use
+    from memguard.sandbox.native import trim_heap
+
+    datasets.disable_progress_bars()
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    tuned_on, unseen = everything()
+    dataset, function, arguments = {**tuned_on, **unseen}[name](FOLDER / name)
+    arguments = {**arguments, "load_from_cache_file": False}
+    window = arguments.get("batch_size" if arguments.get("batched") else "writer_batch_size", 1000)
+    window = min(window or len(dataset), len(dataset))
+    first_rows = min(1000, len(dataset) // 10)
+    found = {"window": window, "first_rows": first_rows, "row_bytes": input_bytes(dataset) / len(dataset)}
+    if task == "pasted":
+        half = json.loads((FOLDER / name / "truth.json").read_text())["plain"]["ram"] // 2
+        report = memguard.profile(dataset, function, **arguments, memory_limit=tree_use() + half)
+        arguments.update(report.plan.map_arguments())
+        found.update(room=half, promised=report.tuned.extra_ram is not None and "Plan:" in repr(report))
+    trim_heap()
+    print("ready", file=answers)
+    input()
+    if task == "profile":
+        found.update(
+            memguard.profile(dataset, function, **arguments, memory_limit=tree_use() + ROOM).to_dict()
+        )
+    elif task != "data":
+        result = (dataset.select(range(first_rows)) if task == "first" else dataset).map(
+            function, **arguments
+        )
+        found["disk"] = sum(os.path.getsize(file["filename"]) for file in result.cache_files)
+    print(json.dumps(found), file=answers)
+    input()
+    dataset.cleanup_cache_files()
+
+
+def input_bytes(dataset):
+    """Stored bytes, with the files that rows point to."""
+    folder = Path(dataset.cache_files[0]["filename"]).parent.parent if dataset.cache_files else None
+    files = [] if folder is None else [*folder.glob("clips/*"), *folder.glob("images/*")]
+    return dataset.data.nbytes + sum(file.stat().st_size for file in files)
+
+
+def measure(name, task):
+    command = [sys.executable, "-m", "benchmarks.forecast", "--subject", task, name]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
+    ) as process:
+        process.stdout.readline()
+        with Meter(process.pid) as meter:
+            print(file=process.stdin)
+            found = json.loads(process.stdout.readline())
+        process.communicate("\n")
+    return {**found, "ram": meter.extra, "took": meter.seconds}
+
+
+def truth_of(name, keep):
+    file = FOLDER / name / "truth.json"
+    if not (keep and file.exists()):
+        if not file.parent.exists():
+            measure(name, "data")  # a process that has just made the data has a heap full of holes
+            file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps({task: measure(name, task) for task in ("plain", "first")}))
+    return json.loads(file.read_text())
+
+
+def compare(name, keep_truth):
+    truth, report = truth_of(name, keep_truth), measure(name, "profile")
+    plain, forecast = truth["plain"], report["as_written"]
+    return {
+        "name": name,
+        "truth": plain["ram"],
+        "error": forecast["extra_ram"]["expected"] / plain["ram"] - 1,
+        "high": forecast["extra_ram"]["high"] / plain["ram"],
+        "first": truth["first"]["ram"] * max(plain["window"] / plain["first_rows"], 1) / plain["ram"] - 1,
+        "bytes": plain["row_bytes"] * plain["window"] / plain["ram"] - 1,
+        "disk": forecast["disk"]["expected"] / plain["disk"] - 1 if plain["disk"] else None,
+        "time": forecast["seconds"]["expected"] / plain["took"] - 1,
+        "took": report["took"],
+        "ram": report["ram"],
+    }
+
+
+def table(names, keep_truth):
+    print(
+        "| Workload | Truth, MB | memguard | `.high` / truth | First rows | Input bytes | Disk | Time | Profile |"
+    )
+    print("|---" * 9 + "|")
+    rows = []
+    for name in names:
+        rows.append(row := compare(name, keep_truth))
+        disk = "" if row["disk"] is None else f"{row['disk']:+.0%}"
+        print(
+            f"| {name} | {row['truth'] / 1e6:,.0f} | {row['error']:+.0%} | {row['high']:.2f} | {row['first']:+.0%} | "
+            f"{row['bytes']:+.0%} | {disk} | {row['time']:+.0%} | {row['took']:.1f} s, {row['ram'] / 1e6:,.0f} MB |",
+            flush=True,
+        )
+
+    def median(key):
+        return statistics.median(abs(row[key]) for row in rows if row[key] is not None)
+
+    print(
+        f"| **Median, unsigned** | | {median('error'):.0%} | {median('high'):.2f} | {median('first'):.0%} | "
+        f"{median('bytes'):.0%} | {median('disk'):.0%} | {median('time'):.0%} | {median('took'):.1f} s |"
+    )
+    each_holds = all(abs(row["error"]) <= 0.3 and row["high"] >= 1 and row["ram"] <= ROOM for row in rows)
+    limits = {"error": 0.1, "high": 1.4, "disk": 0.1, "time": 0.3}
+    return each_holds and all(median(key) <= most for key, most in limits.items())
+
+
+def pasted(names):
+    """Plan for half of what the call needs, and run that plan in plain datasets."""
+    fitted = []
+    for name in names:
+        truth_of(name, keep=True)
+        run = measure(name, "pasted")
+        print(
+            f"{name}: {run['ram'] / 1e6:,.0f} MB of {run['room'] / 1e6:,.0f} MB; promised: {run['promised']}",
+            flush=True,
+        )
+        fitted.append(run["ram"] <= run["room"] or not run["promised"])
+    return all(fitted)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--unseen", action="store_true", help="the workloads written after tuning")
+    parser.add_argument("--keep-truth", action="store_true", help="reuse the last run's plain measurements")
+    parser.add_argument("--pasted", action="store_true", help="check plan.map_arguments() in plain datasets")
+    parser.add_argument("--subject", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.subject:
+        return subject(given.names[0], given.subject)
+    os.environ["MEMGUARD_CACHE_DIR"] = str(FOLDER / "store")
+    names = given.names or list(everything()[given.unseen])
+    return 0 if (pasted(names) if given.pasted else table(names, given.keep_truth)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

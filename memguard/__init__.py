@@ -1,0 +1,21 @@
+"""Profile, tune and safely run a Hugging Face `dataset.map`.
+
+The names in `__all__` are the public API. Every module below this one is private.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from memguard.api import filter, last_run, map, profile
+from memguard.errors import MemGuardError
+from memguard.report import Report
+
+__version__ = "0.1.0"
+__all__ = ["MemGuardError", "Report", "filter", "last_run", "load_ipython_extension", "map", "profile"]
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    from memguard.notebook.magics import MemGuardMagics
+
+    ipython.register_magics(MemGuardMagics)

@@ -1,0 +1,213 @@
+"""call -> profile -> assess -> run. The magics and the Python API both come through here."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from datasets import Dataset, DatasetDict
+
+from memguard.call import MapCall, capture_call, guarded_call
+from memguard.console import Console
+from memguard.display import Display, outcome_text
+from memguard.errors import DoesNotFit, MemGuardError
+from memguard.machine import Machine, read_machine
+from memguard.options import Options, read_options
+from memguard.planning.assess import Assessment, assess
+from memguard.planning.planner import Budget
+from memguard.profiling.profile import Profile
+from memguard.profiling.profiler import profile_call
+from memguard.report import Report, Run
+from memguard.running.context import Context
+from memguard.running.job import Job
+from memguard.running.output import check_output
+from memguard.running.store import default_folder
+from memguard.running.tuning import Tuning
+from memguard.sandbox import native
+from memguard.sandbox.watchdog import Watchdog
+from memguard.units import MB, size_text
+
+Size = int | float | str | None
+_SMALLEST_HEADROOM = 30 * MB
+_last_run: Run | None = None
+
+
+def profile(
+    data: Dataset | DatasetDict,
+    function: Any = None,
+    *args: Any,
+    memory_limit: Size = None,
+    gpu_memory_limit: Size = None,
+    **kwargs: Any,
+) -> Report:
+    """Forecast `data.map(function, *args, **kwargs)` without running it.
+
+    The function is called on some rows, in a child process. The limits may be larger than this
+    machine's, to see what another would do.
+    """
+    call = capture_call("map", data, (function, *args), kwargs)
+    return report_on(call, read_options(memory_limit, gpu_memory_limit), Display())
+
+
+def map(
+    data: Dataset | DatasetDict,
+    function: Any = None,
+    *args: Any,
+    memory_limit: Size = None,
+    gpu_memory_limit: Size = None,
+    output: str | os.PathLike[str] | None = None,
+    on_error: str = "raise",
+    engine: str = "auto",
+    probe: bool = True,
+    **kwargs: Any,
+) -> Dataset | DatasetDict:
+    """`data.map(function, *args, **kwargs)`: profiled, tuned, and run in chunks within a memory limit.
+
+    memory_limit: bytes or "4GB", for the kernel and its workers together.
+    output: a folder for the result, which `datasets.load_from_disk` opens.
+    on_error: "skip" leaves out the rows that fail, and lists them in `last_run().skipped`.
+    engine: "workers" or "kernel", to insist on where the function runs.
+    probe: False calls the function exactly once a row, and so gives no forecast.
+    """
+    options = read_options(memory_limit, gpu_memory_limit, output, on_error, engine, probe)
+    return run(capture_call("map", data, (function, *args), kwargs), options, default_display())
+
+
+def filter(
+    data: Dataset | DatasetDict,
+    function: Any = None,
+    *args: Any,
+    memory_limit: Size = None,
+    gpu_memory_limit: Size = None,
+    output: str | os.PathLike[str] | None = None,
+    on_error: str = "raise",
+    engine: str = "auto",
+    probe: bool = True,
+    **kwargs: Any,
+) -> Dataset | DatasetDict:
+    """`data.filter(function, *args, **kwargs)`, with the options of `memguard.map`."""
+    options = read_options(memory_limit, gpu_memory_limit, output, on_error, engine, probe)
+    return run(capture_call("filter", data, (function, *args), kwargs), options, default_display())
+
+
+def last_run() -> Run | None:
+    """The latest run's `report`, `extra_ram`, `seconds`, `resumed_rows` and `skipped`; None before any."""
+    return _last_run
+
+
+def default_display() -> Display:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if getattr(shell, "kernel", None) is None:
+        return Console()
+    from memguard.notebook.panel import Panel
+
+    return Panel()
+
+
+def report_on(call: MapCall, options: Options, display: Display) -> Report:
+    with _showing(display) as shown:
+        machine, watchdog = _survey(call, options)
+        found = profile_call(call, options, machine, watchdog, display, thorough=True)
+        free = options.memory_limit - machine.kernel_ram if options.memory_limit else machine.spare_ram
+        shown.report = _assess(call, found, machine, free, options).report
+        display.report(shown.report)
+        return shown.report
+
+
+def run(call: MapCall, options: Options, display: Display) -> Dataset | DatasetDict:
+    global _last_run
+    began, _last_run = time.monotonic(), None
+    with _showing(display) as shown:
+        if options.output is not None:
+            check_output(options.output, call)
+        machine, watchdog = _survey(call, options)
+        found = profile_call(call, options, machine, watchdog, display, thorough=False)
+        assessment = _assess(call, found, machine, watchdog.limit - watchdog.baseline, options)
+        shown.report, settings = assessment.report, assessment.settings
+        display.report(shown.report)
+        _refuse_if_hopeless(call, found, assessment, options)
+        for text in assessment.warnings:
+            warnings.warn(f"memguard: {text}", stacklevel=3)
+        context = Context(
+            call, settings, settings.traits, Tuning.of(settings), options.skip_errors, watchdog, display
+        )
+        job = Job(context, options.output)
+        try:
+            result = job.run()
+        finally:
+            skipped = job.skipped
+            if skipped:
+                context.change(f"{len(skipped):,} of the rows failed and were left out.")
+            shown.report = replace(shown.report, changes=(*shown.report.changes, *context.changes))
+            extra_ram = watchdog.peak - watchdog.baseline
+            _last_run = Run(shown.report, extra_ram, time.monotonic() - began, job.resumed_rows, skipped)
+        shown.outcome = outcome_text(_last_run, call.rows)
+        return result
+
+
+@dataclass
+class _Shown:
+    report: Report | None = None
+    outcome: str | None = None
+
+
+@contextmanager
+def _showing(display: Display) -> Iterator[_Shown]:
+    shown = _Shown()
+    try:
+        with guarded_call():
+            yield shown
+    except BaseException as error:
+        if isinstance(error, MemGuardError):
+            error.report = error.report or shown.report
+        if shown.report is not None:
+            stop = (
+                "Interrupted. Run the same call again to go on."
+                if isinstance(error, KeyboardInterrupt)
+                else "Stopped."
+            )
+            shown.outcome = " ".join([stop, *getattr(error, "__notes__", ())[-1:]])
+        raise
+    finally:
+        display.finish(shown.report, shown.outcome)
+
+
+def _survey(call: MapCall, options: Options) -> tuple[Machine, Watchdog]:
+    call.check_columns()
+    native.trim_heap()
+    machine = read_machine(options.output or default_folder())
+    used = size_text(machine.kernel_ram)
+    if options.memory_limit is not None and options.memory_limit < machine.kernel_ram + _SMALLEST_HEADROOM:
+        raise MemGuardError(
+            f"The memory limit is {size_text(options.memory_limit)}, but this process already uses {used}. "
+            "The limit covers the kernel and its workers together: raise it, or delete large variables."
+        )
+    if machine.spare_ram < _SMALLEST_HEADROOM:
+        raise DoesNotFit(
+            f"No RAM is free; this process uses {used}. Delete large variables, or end other programs."
+        )
+    return machine, Watchdog(options.memory_limit)
+
+
+def _assess(call: MapCall, found: Profile, machine: Machine, free_ram: int, options: Options) -> Assessment:
+    device = machine.gpu(found.gpu_uuid)
+    gpu_limits = [options.gpu_memory_limit, device and device.free + found.gpu_held]
+    budget = Budget(free_ram, min((limit for limit in gpu_limits if limit), default=None))
+    return assess(call, found, machine, budget, str(default_folder() / "plain"))
+
+
+def _refuse_if_hopeless(call: MapCall, found: Profile, assessment: Assessment, options: Options) -> None:
+    if (failed := found.failure) is not None and not failed.tolerated:
+        findings = assessment.report.findings
+        advice = f"{findings[0].message} Fix: {findings[0].fix}" if findings else ""
+        if options.skip_errors and not advice:
+            advice = "Every row that was tried failed, so the fault is hardly in the rows."
+        raise failed.failure.exception(call.splits[failed.split].describe(failed.start, failed.stop), advice)
+    if assessment.settings.obstacle:
+        raise DoesNotFit(assessment.report._outlook)

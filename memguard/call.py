@@ -1,0 +1,181 @@
+"""One captured `map` or `filter` call, with its arguments normalised once."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import numbers
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+
+from memguard.errors import MemGuardError
+
+DEFAULT_WINDOW = 1000
+_OUR_OPTIONS = ("memory_limit", "gpu_memory_limit", "output", "on_error", "engine", "probe")
+_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str | None  # None for a lone Dataset
+    dataset: Dataset
+    rows: int  # those that reach the function: drop_last_batch leaves some out
+    window: int  # rows that plain datasets holds at once: a batch, or a per-row map's write buffer
+    cache_file: str | None
+
+    def describe(self, start: int, stop: int) -> str:
+        rows = f"row {start:,}" if stop - start == 1 else f"rows {start:,} to {stop - 1:,}"
+        return rows if self.name is None else f"{rows} of split {self.name!r}"
+
+
+@dataclass(frozen=True)
+class MapCall:
+    kind: str  # "map" or "filter"
+    function: Callable[..., Any] | None
+    splits: tuple[Split, ...]
+    is_dict: bool
+    arguments: Mapping[str, Any]  # every argument of the installed method, defaults included
+    named: frozenset[str]  # those that the caller gave
+    auto_batch: bool
+
+    @property
+    def batched(self) -> bool:
+        return bool(self.arguments["batched"])
+
+    @property
+    def rows(self) -> int:
+        return sum(split.rows for split in self.splits)
+
+    @property
+    def window(self) -> int:
+        return max((min(split.window, split.rows) for split in self.splits), default=0)
+
+    @property
+    def window_argument(self) -> str:
+        """The argument that sets how many rows are held at once."""
+        return "batch_size" if self.batched or self.kind == "filter" else "writer_batch_size"
+
+    @property
+    def processes(self) -> int:
+        return max(1, self.arguments["num_proc"] or 1)
+
+    def columns(self, argument: str) -> list[str] | None:
+        value = self.arguments.get(argument)
+        return None if value is None else [value] if isinstance(value, str) else list(value)
+
+    def in_memory(self, split: Split) -> bool:
+        """Whether plain datasets would keep this split's output in RAM."""
+        on_disk = split.dataset.cache_files or split.cache_file
+        return bool(self.arguments["keep_in_memory"] or not on_disk)
+
+    def check_columns(self) -> None:
+        """Raise what datasets raises for a column that is not there."""
+        wanted = set((self.columns("input_columns") or []) + (self.columns("remove_columns") or []))
+        for split in self.splits:
+            if not wanted <= set(split.dataset.column_names):
+                self.run_plain(split)
+
+    def run_plain(self, split: Split) -> Dataset:
+        """Hand a split to datasets, for the cases in which it answers without calling the function."""
+        accepted = inspect.signature(getattr(Dataset, self.kind)).parameters
+        arguments = {name: value for name, value in self.arguments.items() if name in accepted}
+        arguments.update(num_proc=None, cache_file_name=split.cache_file)
+        return getattr(split.dataset, self.kind)(self.function, **arguments)
+
+
+def capture_call(
+    kind: str,
+    data: object,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    batch_size: int | str | None = None,
+) -> MapCall:
+    """Bind `args` and `kwargs`, which start at the function, to the installed method.
+
+    `batch_size` is the magic's option, which overrides the call's own.
+    """
+    datasets = _datasets_of(data)
+    is_dict = isinstance(data, DatasetDict)
+    signature = inspect.signature(getattr(DatasetDict if is_dict else Dataset, kind))
+    for name in kwargs.keys() - signature.parameters.keys():
+        close = difflib.get_close_matches(name, [*signature.parameters, *_OUR_OPTIONS], n=1)
+        hint = f" Did you mean {close[0]!r}?" if close and close[0] != name else ""
+        raise TypeError(f"{kind}() got an unexpected keyword argument {name!r}.{hint}")
+    bound = signature.bind(data, *args, **kwargs)
+    if batch_size is not None:
+        bound.arguments["batch_size"] = batch_size
+    named = frozenset(bound.arguments)
+    bound.apply_defaults()
+    arguments = dict(list(bound.arguments.items())[1:])
+    function = arguments.pop("function")
+    auto_batch = isinstance(arguments["batch_size"], str) and arguments["batch_size"] == "auto"
+    if auto_batch:
+        arguments["batch_size"] = DEFAULT_WINDOW
+    _check(kind, function, arguments, auto_batch)
+    files = arguments.get("cache_file_names")
+    splits = tuple(
+        _split(kind, name, dataset, arguments, files[name] if files else arguments.get("cache_file_name"))
+        for name, dataset in datasets.items()
+    )
+    return MapCall(kind, function, splits, is_dict, arguments, named, auto_batch)
+
+
+def _datasets_of(data: object) -> dict[str | None, Dataset]:
+    if isinstance(data, Dataset):
+        return {None: data}
+    if isinstance(data, DatasetDict) and all(isinstance(split, Dataset) for split in data.values()):
+        return dict(data)
+    if isinstance(data, IterableDataset | IterableDatasetDict):
+        raise MemGuardError("A streaming dataset maps lazily, so there is no run to guard. Use its own map.")
+    raise MemGuardError(f"The data is a {type(data).__name__}. Pass a Dataset or a DatasetDict of them.")
+
+
+def _check(kind: str, function: object, arguments: Mapping[str, Any], auto_batch: bool) -> None:
+    """Check the arguments that tuning replaces, since datasets will never see them."""
+    if function is not None and not callable(function):
+        raise TypeError(f"{kind}() needs a function, but got a {type(function).__name__}.")
+    for name in ("batch_size", "writer_batch_size", "num_proc"):
+        if not isinstance(arguments[name], numbers.Integral | None):
+            also = ', "auto"' if name == "batch_size" else ""
+            raise MemGuardError(f"{name} is {arguments[name]!r}. Use a whole number{also} or None.")
+    if (arguments["num_proc"] or 0) < 0:
+        raise ValueError(f"num_proc is {arguments['num_proc']}. It must be 0 or more, or None.")
+    if auto_batch and arguments.get("drop_last_batch"):
+        raise MemGuardError('With batch_size="auto", drop_last_batch would drop unknown rows. Name a size.')
+
+
+def _split(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[str, Any], file: Any) -> Split:
+    if file is not None and arguments["keep_in_memory"]:
+        raise ValueError("keep_in_memory and cache_file_name exclude each other. Use one of them.")
+    rows = len(dataset)
+    if arguments["batched"] or kind == "filter":
+        window = max(int(arguments["batch_size"] or 0), 0) or max(rows, 1)
+        if arguments.get("drop_last_batch"):
+            rows -= rows % window
+    else:
+        window = max(int(arguments["writer_batch_size"] or DEFAULT_WINDOW), 1)
+    return Split(name, dataset, rows, window, None if file is None else str(file))
+
+
+@contextmanager
+def guarded_call() -> Iterator[None]:
+    """Mark this thread as inside a call of ours, so that a magic lets nested maps through."""
+    outer = inside_guarded_call()
+    _thread.inside, _thread.calls = True, guarded_calls_made() + 1
+    try:
+        yield
+    finally:
+        _thread.inside = outer
+
+
+def inside_guarded_call() -> bool:
+    return getattr(_thread, "inside", False)
+
+
+def guarded_calls_made() -> int:
+    return getattr(_thread, "calls", 0)

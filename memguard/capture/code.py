@@ -1,0 +1,110 @@
+"""What a function's bytecode reads and imports, and whose code a module is."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import CodeType
+
+import xxhash
+
+_VARIABLE_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "STORE_DEREF")
+_COLLECTING = {"append", "extend", "add", "appendleft"}
+
+
+@dataclass
+class Usage:
+    globals: dict[str, None] = field(default_factory=dict)  # dicts, for a stable order
+    attributes: dict[str, None] = field(default_factory=dict)
+    imports: list[tuple[int, str, tuple[str, ...]]] = field(default_factory=list)  # level, module, names
+    read: set[str] = field(default_factory=set)  # variables used for anything but being appended to
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def usage_of(code: CodeType) -> Usage:
+    usage = Usage()
+    for block in _nested(code):
+        usage.attributes.update(dict.fromkeys(block.co_names))
+        # getattr(module, "name") reads an attribute too.
+        usage.attributes.update({c: None for c in block.co_consts if isinstance(c, str) and c.isidentifier()})
+        steps = [step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG"]
+        for index, step in enumerate(steps):
+            if step.opname == "IMPORT_NAME":
+                level, names = steps[index - 2].argval, steps[index - 1].argval
+                usage.imports.append((level, step.argval, tuple(names or ())))
+            elif step.opname in _VARIABLE_OPS:
+                if not step.opname.endswith("DEREF"):
+                    usage.globals[step.argval] = None
+                following = steps[index + 1]
+                if not (following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _COLLECTING):
+                    usage.read.add(step.argval)
+    return usage
+
+
+def behaviour_of(code: CodeType) -> tuple[object, ...]:
+    """Everything but its name and place, which change each time a cell is run."""
+    shape = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags)
+    names = (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars)
+    return (code.co_code, getattr(code, "co_exceptiontable", b""), code.co_consts, shape, names)
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    folders += [
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        os.path.dirname(os.path.dirname(__file__)),
+    ]
+    return tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
+
+
+@functools.cache
+def is_library_file(path: str) -> bool:
+    installed = "site-packages" in path or "dist-packages" in path or path.startswith("<frozen")
+    return installed or os.path.realpath(path).startswith(_library_folders())
+
+
+def is_library(module_name: str | None) -> bool:
+    """Whether a module is installed code, which is known by its version instead of being walked."""
+    module = sys.modules.get(module_name or "")
+    if module is None or module_name == "__main__":
+        return False
+    path = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
+    if path is None:
+        top = str(module_name).partition(".")[0]
+        return top in sys.builtin_module_names or (top != module_name and is_library(top))
+    return is_library_file(path)
+
+
+def edition_of(module_name: str) -> tuple[str, str]:
+    """A module's package version and the digest of its file."""
+    package = getattr(sys.modules.get(module_name.partition(".")[0]), "__dict__", {})
+    path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
+    digest = ""
+    if path and module_name != "__main__":
+        with suppress(OSError):
+            info = os.stat(path)
+            large = info.st_size > 10**7
+            digest = str(info.st_size) if large else _file_digest(path, info.st_mtime_ns, info.st_size)
+    return str(package.get("__version__", "")), digest
+
+
+@functools.lru_cache(maxsize=4096)
+def _file_digest(path: str, modified: int, size: int) -> str:
+    with open(path, "rb") as file:
+        return xxhash.xxh3_128_hexdigest(file.read())

@@ -1,0 +1,20 @@
+"""The errors that memguard raises itself. A user's own exception is never wrapped in one."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from memguard.report import Report
+
+
+class MemGuardError(Exception):
+    """Base of every error of memguard's. `report` is the profile, where one was made."""
+
+    def __init__(self, message: str, report: Report | None = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class DoesNotFit(MemGuardError, MemoryError):
+    """No allowed tuning brings the work within the limit."""

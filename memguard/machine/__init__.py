@@ -1,0 +1,45 @@
+"""What this machine or container allows, and what is in use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from memguard.machine import cgroups, cpus, disk, gpus, memory
+from memguard.machine.disk import Disk
+from memguard.machine.gpus import Gpu
+
+
+@dataclass(frozen=True)
+class Machine:
+    host_ram: int
+    allowed_ram: int  # the host's, or a tighter cgroup limit
+    kernel_ram: int  # held now by this process and its descendants
+    spare_ram: int  # what may still be taken, less a reserve
+    host_cpus: int
+    cpus: int
+    disk: Disk
+    gpus: tuple[Gpu, ...]
+
+    def gpu(self, uuid: str | None) -> Gpu | None:
+        """The device that torch knows by `uuid`. Their indices need not agree."""
+        if uuid is None:
+            return None
+        return next(
+            (gpu for gpu in self.gpus if uuid and uuid in gpu.uuid), self.gpus[0] if self.gpus else None
+        )
+
+
+def read_machine(store: Path) -> Machine:
+    groups = cgroups.discover()
+    allowance = memory.Allowance(groups)
+    return Machine(
+        host_ram=allowance.host,
+        allowed_ram=allowance.total,
+        kernel_ram=memory.tree_use(),
+        spare_ram=allowance.spare(),
+        host_cpus=cpus.host_cpus(),
+        cpus=cpus.allowed_cpus(groups),
+        disk=disk.read_disk(store),
+        gpus=gpus.read_gpus(),
+    )

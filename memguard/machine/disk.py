@@ -1,0 +1,31 @@
+"""Free space under a folder, and whether that space is really RAM."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Disk:
+    path: str
+    free: int
+    is_ram: bool
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())
+
+
+def read_disk(folder: Path) -> Disk:
+    existing = nearest_existing(folder.resolve())
+    mounts = [
+        mount for mount in psutil.disk_partitions(all=True) if existing.is_relative_to(mount.mountpoint)
+    ]
+    # Of two mounts on one point, the later hides the earlier.
+    holder = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    is_ram = holder is not None and holder.fstype in ("tmpfs", "ramfs", "devtmpfs")
+    return Disk(str(folder), shutil.disk_usage(existing).free, is_ram)

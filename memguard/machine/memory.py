@@ -1,0 +1,101 @@
+"""RAM: what is allowed, and what processes hold that the OS cannot take back.
+
+https://docs.kernel.org/filesystems/proc.html describes smaps_rollup and status.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from memguard.machine.cgroups import Cgroups
+from memguard.units import GB, MB
+
+_KILOBYTES = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
+
+
+class Allowance:
+    """The tighter of the host's RAM and every cgroup limit."""
+
+    def __init__(self, groups: Cgroups) -> None:
+        self._groups = groups
+        self.host: int = psutil.virtual_memory().total
+        self.total = min([self.host, *(group.limit for group in groups.memory_limits())])
+        self._reserve = min(max(self.total // 20, 200 * MB), GB)
+
+    def spare(self) -> int:
+        free = [group.limit - group.used for group in self._groups.memory_limits()]
+        return min([psutil.virtual_memory().available, *free]) - self._reserve
+
+
+@dataclass(frozen=True)
+class Reading:
+    share: int  # pages shared between processes are divided among them
+    resident: int  # the same memory undivided, at the same moment
+
+
+def proc_fields(pid: int, name: str) -> dict[bytes, int]:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return {key: int(value) * 1024 for key, value in _KILOBYTES.findall(file.read())}
+    except OSError:
+        return {}
+
+
+def resident(pid: int) -> int:
+    """Cheap, but blind to the pages that a fork copies on write. 0 once the process is gone."""
+    status = proc_fields(pid, "status")
+    if b"RssAnon" in status:
+        return status[b"RssAnon"] + status[b"RssShmem"]
+    with suppress(psutil.Error):
+        info = psutil.Process(pid).memory_info()
+        return int(getattr(info, "private", info.rss))
+    return 0
+
+
+def exact(pid: int) -> Reading | None:
+    """Costs about 10 ms a GB. None where the OS does not give it."""
+    rollup = proc_fields(pid, "smaps_rollup")
+    if b"Pss_Anon" not in rollup:
+        return None
+    shared_memory = proc_fields(pid, "status").get(b"RssShmem", 0)
+    return Reading(rollup[b"Pss_Anon"] + rollup[b"Pss_Shmem"], rollup[b"Anonymous"] + shared_memory)
+
+
+def page_faults(pid: int) -> int:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return int(file.read().rpartition(b")")[2].split()[7])
+    except (OSError, IndexError):
+        return 0
+
+
+def tree_pids() -> list[int]:
+    pids = [os.getpid()]
+    if not os.path.exists(f"/proc/self/task/{pids[0]}/children"):
+        return pids + [child.pid for child in psutil.Process().children(recursive=True)]
+    for pid in pids:  # psutil would read every process on the machine
+        for listing in glob.glob(f"/proc/{pid}/task/*/children"):
+            with suppress(OSError), open(listing) as file:
+                pids += map(int, file.read().split())
+    return pids
+
+
+def tree_use() -> int:
+    return sum(reading.share if (reading := exact(pid)) else resident(pid) for pid in tree_pids())
+
+
+def reset_peak() -> None:
+    with suppress(OSError), open("/proc/self/clear_refs", "w") as file:
+        file.write("5")
+
+
+def own_peak() -> int:
+    """This process's high-water mark since `reset_peak`, less mapped files. It reads a little low."""
+    status = proc_fields(os.getpid(), "status")
+    return status[b"VmHWM"] - status[b"RssFile"] if b"RssFile" in status else resident(os.getpid())

@@ -1,0 +1,1 @@
+"""The magics and their panels: the only code that knows IPython."""

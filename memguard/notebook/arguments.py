@@ -1,0 +1,99 @@
+"""The magic's first line. One parser gives both the options and the `?` help."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import re
+import shlex
+from dataclasses import dataclass
+from typing import NoReturn
+
+from memguard.errors import MemGuardError
+from memguard.options import ENGINES, ON_ERROR, Options, read_options
+
+COMMANDS = ("run", "profile", "status", "clean")
+_WORD = re.compile(r"""\s*((?:[^\s'"]|'[^']*'|"[^"]*")+)""")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise MemGuardError(f"{message}. See %memguard? for the options.")
+
+
+def _batch_size(text: str) -> int | str:
+    if text != "auto" and not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f'{text!r} is neither "auto" nor a number of rows')
+    return text if text == "auto" else int(text)
+
+
+PARSER = _Parser(usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False)
+PARSER.add_argument(
+    "--memory-limit", metavar="SIZE", help="ceiling on the kernel and its workers, such as 12GB"
+)
+PARSER.add_argument("--gpu-memory-limit", metavar="SIZE", help="GPU memory to plan for, such as 15GB")
+PARSER.add_argument(
+    "--batch-size", metavar="auto|ROWS", type=_batch_size, help="replace the call's batch_size"
+)
+PARSER.add_argument("--output", metavar="DIR", help="save the result where load_from_disk can open it")
+PARSER.add_argument(
+    "--on-error", choices=ON_ERROR, default="raise", help="skip leaves out the rows that fail"
+)
+PARSER.add_argument("--engine", choices=ENGINES, default="auto", help="where the function runs")
+PARSER.add_argument(
+    "--no-probe", action="store_true", help="call the function exactly once a row; no forecast"
+)
+_TAKES_VALUE = {action.option_strings[0]: action.nargs != 0 for action in PARSER._actions}
+
+
+@dataclass(frozen=True)
+class Line:
+    command: str
+    options: Options
+    batch_size: int | str | None
+    statement: str  # what follows the options, untouched
+
+
+def parse_line(line: str) -> Line:
+    command, words, rest = None, [], line
+    while match := _WORD.match(rest):
+        word = match[1]
+        if word in COMMANDS and command is None:
+            command = word
+        elif word.startswith("--"):
+            name = word.partition("=")[0]
+            if name not in _TAKES_VALUE:
+                raise MemGuardError(f"{name} is not an option.{suggestion(name, list(_TAKES_VALUE))}")
+            words.append(_unquote(word))
+            if _TAKES_VALUE[name] and "=" not in word and (value := _WORD.match(rest, match.end())):
+                words.append(_unquote(value[1]))
+                match = value
+        else:
+            break
+        rest = rest[match.end() :]
+    given = PARSER.parse_args(words)
+    options = read_options(
+        given.memory_limit,
+        given.gpu_memory_limit,
+        given.output,
+        given.on_error,
+        given.engine,
+        not given.no_probe,
+    )
+    statement = rest.strip()
+    return Line(command or "", options, given.batch_size, "" if statement.startswith("#") else statement)
+
+
+def suggestion(word: str, choices: list[str]) -> str:
+    close = difflib.get_close_matches(word, choices, n=1)
+    return f" Did you mean {close[0]}?" if close else " See %memguard? for the usage."
+
+
+def _unquote(word: str) -> str:
+    lexer = shlex.shlex(word, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape = (
+        True,
+        "",
+        "",
+    )  # a backslash belongs to a Windows path
+    return "".join(lexer)

@@ -1,0 +1,62 @@
+"""memguard's own options for one call, checked once."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from memguard.errors import MemGuardError
+from memguard.units import parse_size
+
+ENGINES = ("auto", "workers", "kernel")
+ON_ERROR = ("raise", "skip")
+
+
+@dataclass(frozen=True)
+class Options:
+    memory_limit: int | None = None
+    gpu_memory_limit: int | None = None
+    output: Path | None = None
+    skip_errors: bool = False
+    engine: str = "auto"
+    probe: bool = True
+
+
+def read_options(
+    memory_limit: object = None,
+    gpu_memory_limit: object = None,
+    output: object = None,
+    on_error: object = "raise",
+    engine: object = "auto",
+    probe: object = True,
+) -> Options:
+    limit_name = "memory_limit"
+    if memory_limit is None:
+        limit_name = "MEMGUARD_MEMORY_LIMIT"
+        memory_limit = os.environ.get(limit_name) or None
+    for name, value, choices in (("on_error", on_error, ON_ERROR), ("engine", engine, ENGINES)):
+        if value not in choices:
+            raise MemGuardError(f"{name} is {value!r}. Use one of: {', '.join(choices)}.")
+    if not isinstance(probe, bool):
+        raise MemGuardError(f"probe is {probe!r}. Use True or False.")
+    return Options(
+        memory_limit=_optional_size(memory_limit, limit_name),
+        gpu_memory_limit=_optional_size(gpu_memory_limit, "gpu_memory_limit"),
+        output=_folder(output),
+        skip_errors=on_error == "skip",
+        engine=str(engine),
+        probe=probe,
+    )
+
+
+def _optional_size(value: object, name: str) -> int | None:
+    return None if value is None else parse_size(value, name)
+
+
+def _folder(output: object) -> Path | None:
+    if output is None:
+        return None
+    if not isinstance(output, str | os.PathLike) or not str(output) or "://" in str(output):
+        raise MemGuardError(f"output is {output!r}. Give the path of a folder on this machine.")
+    return Path(output).expanduser().resolve()

@@ -1,0 +1,81 @@
+"""Put a profile, its forecasts, the plan and the findings together as a Report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from memguard.call import MapCall
+from memguard.machine import Machine
+from memguard.planning import wording
+from memguard.planning.forecast import PlainRun, unmeasured
+from memguard.planning.planner import Budget, Planner, Settings, plan_blind
+from memguard.planning.snippet import make_plan
+from memguard.profiling.profile import Profile
+from memguard.report import Forecast, Report
+from memguard.rules import Evidence, diagnose
+from memguard.sandbox.failure import Cause
+
+
+@dataclass(frozen=True)
+class Assessment:
+    report: Report
+    settings: Settings
+    warnings: tuple[str, ...]  # the changes that alter what the user gets
+
+
+def assess(call: MapCall, profile: Profile, machine: Machine, budget: Budget, scratch: str) -> Assessment:
+    fatal = profile.failure is not None and not profile.failure.tolerated
+    costs, overflows = None, False
+    if profile.worst and not fatal:
+        planner = Planner(call, profile, machine, budget)
+        forecaster, settings = planner.forecaster, planner.settings()
+        in_memory = any(call.in_memory(split) for split in call.splits)
+        written = forecaster.plain(PlainRun(call.window, call.arguments["num_proc"] or None, in_memory))
+        tuned = forecaster.tuned(settings.window, settings.workers, settings.threads, settings.leak)
+        plain, costs = planner.for_plain_datasets(settings), forecaster.costs
+        overflows = costs.overflows(call.window)
+    else:
+        settings = plan_blind(call, profile, machine)
+        written = tuned = unmeasured(profile.unmeasured or "the function fails")
+        plain = PlainRun(settings.window, None, in_memory=False)
+    verdict = _verdict(profile, written, budget, overflows)
+    if fatal:
+        outlook = "No plan: no batch size cures this."
+    elif settings.obstacle:
+        outlook = wording.obstacle(call, settings, tuned, budget)
+    else:
+        outlook = wording.outlook(call, settings, tuned)
+    runs = not fatal and not settings.obstacle
+    plan = make_plan(call, profile, settings, plain, scratch)
+    report = Report(
+        verdict=verdict,
+        as_written=written,
+        tuned=tuned,
+        plan=plan,
+        findings=diagnose(Evidence(call, profile, machine, budget, costs, written, tuned, settings, plan)),
+        changes=tuple(wording.changes(call, profile, settings)) if runs else (),
+        _headline=wording.headline(call, profile, verdict, written, budget, overflows),
+        _outlook=outlook,
+        _notes=tuple(wording.notes(call, profile, settings)),
+        _free_ram=budget.ram,
+    )
+    alarming = (wording.padding_change(call, settings), wording.dropped_state(profile, settings))
+    return Assessment(report, settings, tuple(text for text in alarming if text))
+
+
+def _verdict(profile: Profile, written: Forecast, budget: Budget, overflows: bool) -> str:
+    if profile.failure is not None:
+        failure = profile.failure.failure
+        ran_short = failure.cause is Cause.GPU_MEMORY or (
+            failure.cause is Cause.MEMORY and failure.worker_lost
+        )
+        return "too_big" if ran_short else "fails"
+    if written.extra_ram is None:
+        return "unknown"
+    needs = [(written.extra_ram, budget.ram)]
+    needs += [(written.gpu, budget.gpu)] if written.gpu is not None and budget.gpu is not None else []
+    if any(need.expected > free for need, free in needs):
+        return "too_big"
+    if overflows:
+        return "fails"
+    return "tight" if any(need.high > free for need, free in needs) else "fits"

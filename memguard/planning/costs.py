@@ -1,0 +1,185 @@
+"""What one batch, and the whole job, cost at any batch size."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from functools import cached_property
+
+import numpy as np
+
+from memguard.call import MapCall
+from memguard.planning import curves
+from memguard.profiling.profile import Point, Profile, Series
+from memguard.units import MB
+
+_CALL_SECONDS = 0.004  # Dataset.map's own cost for each call, which every probe pays
+_SMALLEST_LEAK = 0.5 * MB  # in one sample
+# malloc keeps freed blocks of up to 32 MB, which the pinned probes do not.
+_MOST_FRAGMENTATION = 160 * MB
+CUDA_CONTEXT = 400 * MB
+
+
+class Costs:
+    def __init__(self, call: MapCall, profile: Profile) -> None:
+        assert profile.worst and profile.sizes is not None
+        self._call, self._profile, self._sizes = call, profile, profile.sizes
+
+    @cached_property
+    def leak(self) -> float:
+        """Bytes a row. A cache fills ever more slowly; a leak does not."""
+        plain = self._profile.plain
+        gains = [later.kept - earlier.kept for earlier, later in itertools.pairwise(plain)]
+        if len(gains) < 2 or min(gains) < _SMALLEST_LEAK or gains[-1] < 0.7 * gains[0]:
+            return 0.0
+        rate = statistics.mean(gains) / plain[0].rows
+        last = self._profile.worst[0].points[-1]
+        since = last.earlier_rows + last.rows - plain[-1].earlier_rows - plain[-1].rows
+        return rate if since <= 0 or last.kept - plain[-1].kept > 0.5 * rate * since else 0.0
+
+    def _peaks(self, series: Series) -> curves.Points:
+        return [(p.rows, max(p.peak - self.leak * (p.earlier_rows + p.rows), 0)) for p in series.points]
+
+    def ram(self, window: int) -> float:
+        """The peak of the costliest batch, in a process that has done others before it."""
+        pinned = max(self._series_ram(series, window) for series in self._profile.worst)
+        return pinned + min(self._fragmentation * max(pinned - self._floor, 0), _MOST_FRAGMENTATION)
+
+    def _series_ram(self, series: Series, window: int) -> float:
+        as_written = window >= self._call.window
+        rows = series.rows if as_written else window
+        peaks = self._peaks(series)
+        found = curves.extend(peaks, rows)
+        if not as_written and series.mean and not self.pads:
+            # A small batch can be made of long rows alone, where a large one cannot.
+            others = (curves.by_batch_size(self._sizes.heaviest_mean, rows) * rows - series.longest) / max(
+                rows - 1, 1
+            )
+            crowding = max(others / series.mean, 1) if self._follows_size else 1
+            found = min(
+                curves.extend(peaks, round(rows * crowding)), max(curves.extend(peaks, series.rows), found)
+            )
+        return found
+
+    @property
+    def _follows_size(self) -> bool:
+        return self._sizes.mean > 0
+
+    @property
+    def _floor(self) -> float:
+        """What stays once the function has run: imports and loaded models."""
+        plain = self._profile.plain
+        return max(plain[0].kept - self.leak * (plain[0].earlier_rows + plain[0].rows), 0) if plain else 0.0
+
+    @cached_property
+    def _fragmentation(self) -> float:
+        return 0.0
+
+    def reach(self, window: int) -> float:
+        """How many times larger than the largest probe this batch is."""
+        series = max(self._profile.worst, key=lambda series: self._series_ram(series, window))
+        return max(min(window, series.rows) / series.points[-1].rows, 1.0)
+
+    @cached_property
+    def pads(self) -> bool:
+        """Whether a row costs more for sharing a batch with a long one."""
+        return self.padding_share > 0.2
+
+    @cached_property
+    def padding_share(self) -> float:
+        series, plain = self._profile.worst[0], self._profile.plain
+        if not self._call.batched or not plain or len(series.points) < 2 or not plain[-1].longest:
+            return 0.0
+        if series.longest < 1.2 * self._sizes.mean:
+            return 0.0
+        among_long = curves.slope(self._peaks(series))
+        ordinary = (plain[-1].peak - plain[-1].kept) / plain[-1].rows
+        if self._profile.padded_columns:
+            ordinary = min(ordinary, among_long) * self._sizes.mean / plain[-1].longest
+        return max(1 - ordinary / among_long, 0) if among_long > 0 else 0.0
+
+    def parts(self, window: int) -> dict[str, float]:
+        """`ram`, by where it goes. The split is an estimate; the sum is what was measured."""
+        total, rows = self.ram(window), min(window, self._call.window)
+        series = max(self._profile.worst, key=lambda series: self._series_ram(series, window))
+        last = series.points[-1]
+        if self._call.batched or self._call.kind == "filter":
+            writing = 1 - min(last.in_function / last.peak, 1) if last.peak > 0 and self._call.batched else 0
+            buffer = total * writing
+            decoded = min(series.mean * rows, total - buffer)
+        else:
+            buffer = total - min(self.ram(1), total)
+            decoded = min(series.longest, total - buffer)
+        padding = min(self.padding_share * (total - self._floor), total - decoded) if self.pads else 0.0
+        buffer = min(buffer, total - decoded - padding)
+        working = total - decoded - padding - buffer
+        return {
+            "decoded input": decoded,
+            "working memory": working,
+            "padding": padding,
+            "writer buffer": buffer,
+        }
+
+    def _per_row(self, window: int, figure: str, overhead: float = 0.0) -> float:
+        plain, typical = self._profile.plain or self._profile.worst[0].points[-1:], self._profile.typical
+
+        def value(point: Point) -> float:
+            measured: float = getattr(point, figure)
+            return max(measured - overhead, measured / 4)
+
+        ordinary = statistics.median(value(point) / point.rows for point in plain)
+        if typical is None or len(typical.points) < 2:
+            return ordinary
+        first, last = typical.points[0], typical.points[-1]
+        rows = min(window, typical.rows)
+        added = max(value(last) - value(first), 0) / (last.rows - first.rows)
+        among_long = (value(first) + added * (typical.rows - 1)) / typical.rows
+        if among_long <= 1.15 * ordinary:
+            return ordinary
+        # Cost follows the batch's longest row: from the samples' own, up to a whole batch's.
+        longest = curves.by_batch_size(self._sizes.mean_longest, rows)
+        known = statistics.median(point.longest for point in plain)
+        if longest < known:
+            return ordinary * max(longest / known, ordinary / among_long)
+        return float(np.interp(longest, [known, typical.longest], [ordinary, among_long]))
+
+    def output_per_row(self, window: int) -> float:
+        return self._per_row(window, "output")
+
+    def seconds_per_row(self, window: int) -> float:
+        """On one thread."""
+        return self._per_row(window, "seconds", _CALL_SECONDS)
+
+    def overflows(self, window: int, margin: float = 1.0) -> bool:
+        """Whether one write would hold more than Arrow's 32-bit offsets can point to."""
+        return self.largest_offset(window) * margin >= 2**31
+
+    def largest_offset(self, window: int) -> float:
+        """Bytes of text or items of a list, whichever column has more."""
+        return max(
+            curves.extend([(p.rows, p.largest_offset) for p in series.points], min(window, series.rows))
+            for series in self._profile.worst
+        )
+
+    def gpu(self, window: int) -> float | None:
+        """All that the process would hold on the device, weights included."""
+        profile, rows = self._profile, min(window, self._call.window) if self._call.batched else 1
+        if profile.gpu_uuid is not None:
+            peaks = []
+            for series in profile.worst:
+                last = series.points[-1]
+                allocated = curves.extend(
+                    [(p.rows, p.gpu_allocated) for p in series.points], min(rows, series.rows)
+                )
+                # The allocator's slack on the activations grows with them; that on the weights does not.
+                first = series.points[0]
+                spread = last.gpu_allocated - first.gpu_allocated
+                slack = (
+                    min(max((last.gpu_reserved - first.gpu_reserved) / spread, 1), 1.5) if spread > 0 else 1
+                )
+                peaks.append(first.gpu_reserved + slack * (allocated - first.gpu_allocated))
+            return max(peaks)
+        if profile.tensors is not None:
+            counted = curves.extend([(p.rows, p.gpu_allocated) for p in profile.tensors.points], rows)
+            return profile.traits.weights + counted + CUDA_CONTEXT
+        return None

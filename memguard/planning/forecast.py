@@ -1,0 +1,141 @@
+"""Forecasts, as ranges, for plain datasets and for our own workers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from memguard.call import MapCall
+from memguard.machine import Machine
+from memguard.planning.costs import Costs
+from memguard.profiling.profile import Profile
+from memguard.report import Forecast, Range
+from memguard.units import MB
+
+_FIGURES = ("extra_ram", "gpu", "seconds", "disk")
+_SMALLEST_WORKER = 20 * MB
+_NOISE = 25 * MB
+# Pickling a captured object, to hash it or to send it to a worker, peaks at a multiple of its size.
+_HASHING_COPIES, _SENDING_COPIES, _RECEIVING_COPIES = 1.5, 2.0, 2.0
+_HASHED_A_SECOND = 150 * MB
+_PARALLEL_EFFICIENCY = 0.92
+
+
+@dataclass(frozen=True)
+class PlainRun:
+    window: int
+    processes: int | None
+    in_memory: bool
+
+
+def unmeasured(why: str) -> Forecast:
+    return Forecast(unmeasured=dict.fromkeys(_FIGURES, why))
+
+
+class Forecaster:
+    def __init__(self, call: MapCall, profile: Profile, machine: Machine) -> None:
+        self._call, self._profile, self._machine = call, profile, machine
+        self.costs = Costs(call, profile)
+
+    def plain(self, run: PlainRun) -> Forecast:
+        """`Dataset.map` itself. With processes, each takes a contiguous shard."""
+        call, profile, costs = self._call, self._profile, self.costs
+        largest = max(split.rows for split in call.splits)
+        processes = min(run.processes or 1, largest)
+        window = min(run.window, math.ceil(largest / processes))
+        output = costs.output_per_row(window) * call.rows
+        parts = costs.parts(window)
+        if processes > 1:  # the costliest batch is in one shard only, but its rivals are near it
+            usual = self._usual_share(window)
+            parts = {name: size * (1 + (processes - 1) * usual) for name, size in parts.items()}
+        parts["leak"] = costs.leak * (largest if run.processes else call.rows)
+        if run.in_memory:
+            parts["output kept in RAM"] = self._kept_output(
+                output, window, processes, run.processes is not None
+            )
+        elif self._machine.disk.is_ram:
+            parts["output kept in RAM"] = output
+        captured = sum(profile.traits.captured.values())
+        if run.processes is not None:
+            table = max((s.dataset.data.nbytes for s in call.splits if not s.dataset.cache_files), default=0)
+            each = max(profile.worker_overhead, _SMALLEST_WORKER) + _RECEIVING_COPIES * (captured + table)
+            parts["per-worker copies"] = processes * each + _SENDING_COPIES * (captured + table) / 2
+        # Hashing comes first and is over before the map starts, so it counts only where it is the peak.
+        hashing = 0 if call.arguments.get("new_fingerprint") else _HASHING_COPIES * captured
+        if hashing > sum(parts.values()):
+            parts = {"fingerprinting": hashing}
+        if run.processes is None:
+            speedup = profile.thread_speedup or 1.0
+        else:
+            speedup = _parallel(min(processes, self._machine.cpus))
+        seconds = self._seconds(window, speedup) + captured / _HASHED_A_SECOND * len(call.splits)
+        return self._forecast(window, parts, seconds, 0 if run.in_memory else output)
+
+    def _usual_share(self, window: int) -> float:
+        sizes = self._profile.sizes
+        if sizes is None or not self.costs.pads or window >= self._call.rows:
+            return 1.0
+        return min(max(sizes.mean_longest[self._call.window] / sizes.longest, 0.5) * 1.2, 1.0)
+
+    def _kept_output(self, output: float, window: int, processes: int, returned: bool) -> float:
+        """Arrow's buffer doubles as it fills, and holds the old bytes while it copies them."""
+        splits = [split.rows / self._call.rows * output for split in self._call.splits]
+        one_write = window >= max(split.rows for split in self._call.splits) / processes
+        growing = 1.0 if one_write else 1.9
+        peak = max(sum(splits[:index]) + growing * size for index, size in enumerate(splits))
+        return peak + 2 * max(splits) * returned
+
+    def worker_ram(self, window: int) -> float:
+        if self._profile.traits.in_kernel:
+            return self.costs.ram(window)
+        return self.costs.ram(window) + max(self._profile.worker_overhead, _SMALLEST_WORKER)
+
+    def tuned(self, window: int, workers: int, threads: int, leak: float) -> Forecast:
+        costs = self.costs
+        parts = {name: size * workers for name, size in costs.parts(window).items()}
+        parts["per-worker copies"] = workers * (self.worker_ram(window) - costs.ram(window))
+        parts["leak"] = leak
+        output = costs.output_per_row(window) * self._call.rows
+        if self._machine.disk.is_ram:
+            parts["output kept in RAM"] = output
+        speedup = _parallel(workers) * (max(self._profile.thread_speedup or 1, 1) if threads > 1 else 1)
+        # The workers' peaks need not fall together.
+        return self._forecast(window, parts, self._seconds(window, speedup), output, 0.85 / workers**0.5)
+
+    def _seconds(self, window: int, speedup: float) -> float:
+        return self._profile.warm_up_seconds + self.costs.seconds_per_row(window) * self._call.rows / speedup
+
+    def _forecast(
+        self, window: int, parts: dict[str, float], seconds: float, disk: float, floor: float = 1
+    ) -> Forecast:
+        profile, sizes = self._profile, self._profile.sizes
+        breakdown = {name: round(size) for name, size in parts.items() if size >= 1}
+        ram = sum(breakdown.values())
+        doubt = 0.15 + 0.03 * math.log2(self.costs.reach(window))
+        unseen = 0.5 * (1 - sizes.coverage) if sizes else 0  # a longer row may be among those not sized
+        gpu = self.costs.gpu(window)
+        estimated = profile.gpu_uuid is None
+        return Forecast(
+            extra_ram=Range(
+                round(ram / (1 + doubt) * floor), ram, round(ram * (1 + doubt + unseen) + _NOISE)
+            ),
+            gpu=None if gpu is None else _bytes(gpu, 0.9, (1.35 if estimated else 1.15) + unseen),
+            seconds=Range(seconds / 1.5, seconds, seconds * 1.6 + 0.3),
+            disk=_bytes(disk, 0.85, 1.2 + unseen / 2),
+            breakdown=breakdown,
+            unmeasured={} if gpu is not None else {"gpu": _why_no_gpu(profile)},
+        )
+
+
+def _parallel(workers: int) -> float:
+    return 1 + (workers - 1) * (2 * _PARALLEL_EFFICIENCY - 1)
+
+
+def _bytes(expected: float, low: float, high: float) -> Range:
+    return Range(round(expected * low), round(expected), round(expected * high))
+
+
+def _why_no_gpu(profile: Profile) -> str:
+    if profile.traits.weights:
+        return "the model is on the CPU; give gpu_memory_limit for an estimate"
+    return "the function uses no CUDA model"

@@ -1,0 +1,195 @@
+"""Choose the batch size, workers and threads together."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from memguard.call import DEFAULT_WINDOW, MapCall
+from memguard.machine import Machine
+from memguard.planning.forecast import Forecaster, PlainRun
+from memguard.profiling.profile import Dependence, Profile, Traits
+from memguard.units import MB
+
+# Few enough that two profiles of one call agree, and so can share their chunks.
+_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 100, 128, 200, 256, 384, 500, 750, 1000, 2000, 5000, 10_000)
+_ENOUGH_FOR_A_BATCH = 200 * MB  # past this a larger batch is no faster on a CPU
+_ENOUGH_FOR_A_WRITE = 48 * MB
+_WORTH_REGROUPING = 500 * MB
+_WORTH_A_SECOND_WORKER_SECONDS = 0.5
+_USABLE = 0.9  # the watchdog acts before the limit
+_MARGIN = 1.2
+_FIRST_UNPROBED_WINDOW = 8
+
+
+@dataclass(frozen=True)
+class Budget:
+    ram: int
+    gpu: int | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    window: int
+    written_window: int
+    workers: int
+    threads: int
+    traits: Traits
+    dependence: Dependence
+    regroups_freely: bool
+    disk_is_ram: bool
+    learns_window: bool = False
+    seconds_per_row: float | None = None
+    bytes_per_row: float = 0
+    leak: float = 0  # what all workers together are allowed to build up
+    rows_per_worker: float | None = None
+    better_window: int | None = None  # where the caller's own size was kept
+    obstacle: str | None = None  # why it cannot run: "row", "batch" or "state"
+
+    def keeps_batches(self, window: int) -> bool:
+        return window >= self.written_window
+
+
+def plan_blind(call: MapCall, profile: Profile, machine: Machine) -> Settings:
+    """With nothing measured, batches stay as written and the run learns from its own chunks."""
+    free = not call.batched or call.auto_batch
+    window = min(call.window, _FIRST_UNPROBED_WINDOW) if free else call.window
+    workers = 1 if profile.traits.in_order or profile.traits.in_kernel else min(call.processes, machine.cpus)
+    threads = max(machine.cpus // max(workers, call.processes), 1)
+    return Settings(
+        max(window, 1),
+        call.window,
+        workers,
+        threads,
+        profile.traits,
+        profile.dependence,
+        free,
+        machine.disk.is_ram,
+        free,
+    )
+
+
+class Planner:
+    def __init__(self, call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> None:
+        self._call, self._profile, self._machine, self._budget = call, profile, machine, budget
+        self.forecaster = Forecaster(call, profile, machine)
+        self._costs = self.forecaster.costs
+
+    def _room(self, window: int) -> float:
+        files = self._costs.output_per_row(window) * self._call.rows * self._machine.disk.is_ram
+        return _USABLE * self._budget.ram - files
+
+    def fits(self, window: int, workers: int = 1, margin: float = 1.0) -> bool:
+        gpu, gpu_limit = self._costs.gpu(window), self._budget.gpu
+        return (
+            workers * self.forecaster.worker_ram(window) * margin <= self._room(window)
+            and (gpu is None or gpu_limit is None or gpu * margin**0.5 <= gpu_limit)
+            and not self._costs.overflows(window, margin)
+        )
+
+    def _candidates(self, most: int) -> list[int]:
+        return [most, *(size for size in reversed(_SIZES) if size < most)]
+
+    def _largest_fitting(self) -> int:
+        return next(
+            (size for size in self._candidates(self._call.window) if self.fits(size, margin=_MARGIN)), 1
+        )
+
+    def _efficient(self) -> int:
+        """The largest size that is still light, and leaves room for a worker on every CPU if any does."""
+        call, costs = self._call, self._costs
+        enough = _ENOUGH_FOR_A_BATCH if call.batched else _ENOUGH_FOR_A_WRITE
+        sizes = self._candidates(min(call.window, DEFAULT_WINDOW))
+        if self._profile.gpu_uuid is None and self._profile.tensors is None:
+            sizes = [size for size in sizes if costs.ram(size) - costs.ram(1) <= enough]
+        for workers in range(self._most_workers(self._profile.traits, 1), 0, -1):
+            if fitting := [size for size in sizes if self.fits(size, workers, _MARGIN)]:
+                return fitting[0]
+        return 1
+
+    def _most_workers(self, traits: Traits, window: int) -> int:
+        seconds = self._costs.seconds_per_row(window) * self._call.rows
+        if traits.in_order or traits.in_kernel:
+            return 1
+        batches = max(math.ceil(split.rows / window) for split in self._call.splits)
+        worthwhile = 1 + int(seconds / (_WORTH_A_SECOND_WORKER_SECONDS + self._profile.warm_up_seconds))
+        return max(min(self._machine.cpus, batches, worthwhile), 1)
+
+    def settings(self) -> Settings:
+        call, profile, costs = self._call, self._profile, self._costs
+        free = not call.batched or call.auto_batch or profile.dependence is Dependence.NONE
+        window, better, obstacle = self._choose_window(free)
+        traits, leak = profile.traits, costs.leak * call.rows
+        spare = self._room(window) - self.forecaster.worker_ram(window)
+        if traits.in_order and leak > spare and not obstacle:
+            if traits.collectors and not traits.in_kernel:  # nothing reads it, so no row can depend on it
+                traits = replace(traits, state=(), ignored=traits.ignored + traits.collectors)
+            elif leak > 2 * spare:
+                obstacle = "state"
+        counts = range(self._most_workers(traits, window), 1, -1)
+        workers = next((count for count in counts if self.fits(window, count, _MARGIN)), 1)
+        rows_per_worker = None
+        if leak and not traits.in_order and not traits.in_kernel:
+            leak = min(leak, max(0.8 * self._room(window) - workers * self.forecaster.worker_ram(window), 0))
+            rows_per_worker = max(leak / workers / costs.leak / 2, 1)
+        return Settings(
+            window=window,
+            written_window=call.window,
+            workers=workers,
+            threads=max(self._machine.cpus // workers, 1) if (profile.thread_speedup or 1.2) > 1.1 else 1,
+            traits=traits,
+            dependence=profile.dependence,
+            regroups_freely=free,
+            disk_is_ram=self._machine.disk.is_ram,
+            seconds_per_row=max(costs.seconds_per_row(window), 1e-8),
+            bytes_per_row=costs.output_per_row(window),
+            leak=leak,
+            rows_per_worker=rows_per_worker,
+            better_window=better,
+            obstacle=obstacle,
+        )
+
+    def _choose_window(self, free: bool) -> tuple[int, int | None, str | None]:
+        """Promise 3. Returns the size to run, a better one if that is kept, and what prevents a run."""
+        call, written, efficient = self._call, self._call.window, self._efficient()
+        if self._room(1) <= 0 or self.forecaster.worker_ram(1) > self._budget.ram:
+            return 1, None, "row"
+        if not call.batched:
+            # With no retries, only the first write as written is sure to infer the same types.
+            exact = self._profile.traits.in_order and self._costs.ram(written) < min(
+                _WORTH_REGROUPING, self._room(1) / 2
+            )
+            return written if exact else efficient, None, None
+        if call.auto_batch:
+            return efficient, None, None
+        if not self.fits(written):
+            if free or self._profile.dependence is Dependence.PADDING:
+                return efficient, None, None
+            return self._largest_fitting(), None, "batch"
+        if efficient < written and self._gains_much(written, efficient):
+            if free and "batch_size" not in call.named:
+                return efficient, None, None
+            return (
+                written,
+                efficient if free or self._profile.dependence is Dependence.PADDING else None,
+                None,
+            )
+        return written, None, None
+
+    def _gains_much(self, written: int, efficient: int) -> bool:
+        costs = self._costs
+        lighter = costs.ram(written) > max(_WORTH_REGROUPING, 2 * costs.ram(efficient))
+        seconds, tuned = (costs.seconds_per_row(size) * self._call.rows for size in (written, efficient))
+        return lighter or (seconds > 5 and seconds > 1.3 * tuned)
+
+    def for_plain_datasets(self, settings: Settings) -> PlainRun:
+        """The same plan, as far as plain datasets can follow it without changing or losing anything."""
+        profile = self._profile
+        # Each shard restarts the batches; and a fork after threaded work can hang, with no cure from outside.
+        shareable = settings.regroups_freely and not profile.traits.in_order and not profile.threaded
+        for processes in range(settings.workers if shareable else 1, 1, -1):
+            run = PlainRun(settings.window, processes, in_memory=False)
+            ram = self.forecaster.plain(run).extra_ram
+            if ram is not None and ram.high <= self._budget.ram:
+                return run
+        return PlainRun(settings.window, None, in_memory=False)

@@ -1,0 +1,105 @@
+"""The decoded size of audio and images, from their headers. A silent FLAC is tiny until it is decoded."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import wave
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from datasets import Audio, Image, Value
+
+_AUDIO_ENDINGS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".m4a", ".sph")
+_IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+_SNIFFED_ROWS = 20
+
+SizeReader = Callable[[Any], float]
+
+
+@dataclass(frozen=True)
+class AudioHeader:
+    frames: int
+    rate: int
+    channels: int
+
+
+def media_reader(feature: Any, column: pa.ChunkedArray) -> SizeReader | None:
+    """How to size one stored value, if the column holds media, their paths or their bytes."""
+    if isinstance(feature, Audio):
+        return partial(_size, partial(_audio_bytes, feature.sampling_rate))
+    if isinstance(feature, Image):
+        return partial(_size, _image_bytes)
+    if isinstance(feature, Value) and feature.dtype in ("string", "large_string", "binary", "large_binary"):
+        for scalar in column.slice(0, _SNIFFED_ROWS):
+            for endings, reader in (
+                (_AUDIO_ENDINGS, partial(_audio_bytes, None)),
+                (_IMAGE_ENDINGS, _image_bytes),
+            ):
+                if _may_be(scalar, endings):
+                    with suppress(Exception):
+                        reader(source_of(scalar))
+                        return partial(_size, reader)
+    return None
+
+
+def _may_be(scalar: Any, endings: tuple[str, ...]) -> bool:
+    if not scalar.is_valid or "binary" in str(scalar.type):
+        return bool(scalar.is_valid)
+    return scalar.as_buffer().size < 4096 and scalar.as_py().lower().endswith(endings)
+
+
+def source_of(scalar: Any) -> Any:
+    """A path, or a file over the stored bytes."""
+    if pa.types.is_struct(scalar.type):
+        scalar = scalar["bytes"] if scalar["bytes"].is_valid else scalar["path"]
+    return pa.BufferReader(scalar.as_buffer()) if "binary" in str(scalar.type) else scalar.as_py()
+
+
+def stored_size(scalar: Any) -> float:
+    with suppress(Exception):
+        source = source_of(scalar)
+        return float(os.stat(source).st_size if isinstance(source, str) else source.size())
+    return 0.0
+
+
+def _size(reader: SizeReader, scalar: Any) -> float:
+    try:
+        return reader(source_of(scalar))
+    except Exception:  # missing, corrupt or remote: the run will say so
+        return stored_size(scalar)
+
+
+def audio_header(source: Any) -> AudioHeader:
+    with suppress(Exception):
+        import soundfile
+
+        with soundfile.SoundFile(source) as file:
+            return AudioHeader(file.frames, file.samplerate, file.channels)
+    if not isinstance(source, str):
+        source.seek(0)
+    with suppress(Exception), wave.open(source) as clip:
+        return AudioHeader(clip.getnframes(), clip.getframerate(), clip.getnchannels())
+    from torchcodec.decoders import AudioDecoder
+
+    header = AudioDecoder(source if isinstance(source, str) else source.read_at(source.size(), 0)).metadata
+    frames = int(header.duration_seconds_from_header * header.sample_rate)
+    return AudioHeader(frames, header.sample_rate, header.num_channels)
+
+
+def _audio_bytes(target_rate: int | None, source: Any) -> float:
+    header = audio_header(source)
+    return 4.0 * header.channels * header.frames * (target_rate or header.rate) / header.rate
+
+
+def _image_bytes(source: Any) -> float:
+    import PIL.Image
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the size warning is for those who decode
+        with PIL.Image.open(source) as image:
+            return 4.0 * image.width * image.height

@@ -1,0 +1,236 @@
+"""The requests that a probe answers, in a child or, for a GPU function, in the kernel."""
+
+from __future__ import annotations
+
+import gc
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pyarrow as pa
+from datasets import Dataset
+from datasets.table import MemoryMappedTable
+
+from memguard.call import MapCall
+from memguard.capture.digest import Captured
+from memguard.machine import cuda, memory
+from memguard.profiling import dependence, scan
+from memguard.profiling.dependence import Outputs
+from memguard.profiling.profile import Dependence, Point
+from memguard.profiling.sampling import Sample
+from memguard.profiling.sizes import largest_offset
+from memguard.running import files
+from memguard.running.assemble import rebuilt
+from memguard.sandbox import native
+from memguard.sandbox.caller import Caller
+from memguard.sandbox.host import Host, capture_function
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A `Captured`, less the live variables."""
+
+    key: str
+    opaque: tuple[str, ...]
+    handles: tuple[str, ...]
+    iterators: tuple[str, ...]
+    sizes: dict[str, int]
+    weights: int
+    on_gpu: bool
+
+
+@dataclass(frozen=True)
+class Change:
+    label: str
+    name: str
+    only_appended_to: bool
+
+
+@dataclass(frozen=True)
+class Measurement:
+    point: Point
+    base: int  # what the process held before its first call
+    failed: dict[int, str] = field(default_factory=dict)
+    columns: tuple[str, ...] | None = None  # those that the function read, where that can be told
+    started_threads: bool = False
+    gpu: cuda.CudaUse | None = None
+
+
+class _WatchingCaller(Caller):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.columns: set[str] = set()
+        self.in_function = 0
+
+    def wrapped(self, *arguments: Any) -> Any:
+        result = super().wrapped(*arguments)
+        if hasattr(inputs := arguments[0], "keys_to_format") and len(self.columns) < len(inputs.data):
+            self.columns |= inputs.data.keys() - inputs.keys_to_format
+        if self._call.batched or not self.in_function:
+            self.in_function = memory.own_peak()
+        return result
+
+
+class Probe(Host):
+    def __init__(self, call: MapCall, folder: Path, skip_errors: bool, in_kernel: bool) -> None:
+        super().__init__(call, guarded=True)
+        self._folder, self._skip_errors, self._in_kernel = folder, skip_errors, in_kernel
+
+    def begin(self, cursor: memoryview) -> None:
+        super().begin(cursor)
+        self._base: int | None = None
+        self._digests: dict[str, str] | None = None
+        self._rows_called = 0
+
+    def _capture(self, thorough: bool = False) -> Captured:
+        return capture_function(self.call, thorough=thorough, read_gpu=self._in_kernel)
+
+    def inspect(self) -> Inspection:
+        found = self._capture(thorough=True)
+        opaque, handles, iterators = map(tuple, (found.opaque, found.handles, found.iterators))
+        return Inspection(found.key(), opaque, handles, iterators, found.sizes, found.weights, found.on_gpu)
+
+    def changes(self) -> list[Change]:
+        found = self._capture()
+        variables = [(label, found.variables[label]) for label in found.changed_since(self._digests or {})]
+        return [
+            Change(label, v.name, not v.is_generator and v.label != v.name and v.name not in found.read)
+            for label, v in variables
+        ]
+
+    def scan(self, columns: Sequence[str] | None, seconds: float, most_rows: int) -> scan.Scan:
+        before = self._settle()
+        found = scan.scan(self.call, columns, seconds, most_rows)
+        if self._base is not None:
+            self._base += self._settle() - before  # the scan's own imports are not the function's
+        return found
+
+    def pin_heap(self) -> None:
+        if not self._in_kernel:
+            native.pin_heap()
+
+    def measure(self, samples: list[Sample], count_tensors: bool = False) -> Measurement:
+        """Map the samples in turn, each as one batch or one write. The figures are the last one's."""
+        last = samples[-1]
+        split = self.call.splits[last.split]
+        if self._digests is None:
+            self._digests = self._capture().digests
+        rows = last.rows if len(samples) == 1 else [row for sample in samples for row in sample.rows]
+        view = self._gather(split.dataset, rows)
+        caller = _WatchingCaller(self.call, split, self.cursor, self._skip_errors)
+        threads = psutil.Process().num_threads()
+        cuda.release()
+        held = self._settle()
+        base = self._base = held if self._base is None else self._base
+        memory.reset_peak()
+        earlier, self._rows_called = self._rows_called, self._rows_called + len(rows)
+        began = time.perf_counter()
+        with self.guard(self._folder), _tensor_counter(count_tensors) as counter:
+            output = caller.run(rows, len(last.rows), self._folder, self.call.arguments.get("features"), view)
+        seconds, peak = time.perf_counter() - began, memory.own_peak()
+        written = output.dataset.data.nbytes if output.dataset is not None else 8 * len(output.kept)
+        offset = (
+            0
+            if output.dataset is None
+            else largest_offset(output.dataset.data.table.slice(len(rows) - len(last.rows)))
+        )
+        gpu = max(cuda.read_use(), key=lambda use: use.peak_allocated - use.allocated, default=None)
+        columns, in_function, failed = (
+            self.call.columns("input_columns") or caller.columns,
+            caller.in_function,
+            output.failed,
+        )
+        del caller, output, view
+        self._clear_folder()
+        point = Point(
+            rows=len(last.rows),
+            peak=peak - base,
+            seconds=seconds / len(samples),
+            output=written / len(samples),
+            kept=self._settle() - base,
+            in_function=in_function - base,
+            earlier_rows=earlier + len(rows) - len(last.rows),
+            mean=last.mean,
+            longest=last.longest,
+            largest_offset=offset,
+            gpu_allocated=gpu.peak_allocated if gpu else counter.peak,
+            gpu_reserved=gpu.peak_reserved if gpu else 0,
+        )
+        return Measurement(
+            point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, gpu
+        )
+
+    def outputs(self, sample: Sample, window: int, with_state: bool) -> Outputs:
+        """Each batch is written on its own, so that none is cast to another's types."""
+        caller = Caller(self.call, self.call.splits[sample.split], self.cursor)
+        folder = self._folder / "compared"
+        results = []
+        with self.guard(self._folder):
+            for start in range(0, len(sample.rows), window):
+                rows = sample.rows[start : start + window]
+                results.append(caller.run(rows, len(rows), folder, self.call.arguments.get("features")))
+        self._rows_called += len(sample.rows)
+        return Outputs(
+            [result.file for result in results if result.file is not None],
+            [row for result in results for row in result.kept],
+            any(result.returned_none for result in results),
+            self._capture().digests if with_state else {},
+        )
+
+    def outputs_backwards(self, sample: Sample) -> Outputs:
+        found = self.outputs(Sample(sample.split, sample.rows[::-1]), 1, with_state=False)
+        return Outputs(found.files[::-1], found.kept, found.returned_none)
+
+    def compare(self, one: Outputs, other: Outputs) -> tuple[Dependence, tuple[str, ...]]:
+        return dependence.compare(one, other)
+
+    def _gather(self, dataset: Dataset, rows: Sequence[int]) -> Dataset | None:
+        """Put scattered rows side by side in a file, as the real batch is: gathering has its own cost."""
+        if isinstance(rows, range) or dataset._indices is not None:
+            return None
+        table = dataset.data.table
+        slabs = (dataset.data.fast_gather(rows[start : start + 256]) for start in range(0, len(rows), 256))
+        file = files.write(
+            (piece for slab in slabs for piece in _small_pieces(slab)), table.schema, self._folder
+        )
+        return rebuilt(dataset, MemoryMappedTable.from_file(str(file)), dataset.features, "sample")
+
+    def _clear_folder(self) -> None:
+        for file in self._folder.glob("*.arrow"):
+            try:
+                file.unlink()
+            except PermissionError:  # Windows, while it is still mapped
+                continue
+
+    def _settle(self) -> int:
+        gc.collect(1 if self._in_kernel else 2)
+        native.trim_heap()
+        return memory.resident(os.getpid())
+
+
+def _small_pieces(table: pa.Table) -> list[pa.Table]:
+    if table.nbytes <= files.BATCH_BYTES:
+        return [table]
+    return [table.slice(row, 1) for row in range(len(table))]
+
+
+class _NoCounter:
+    peak = 0
+
+    def __enter__(self) -> _NoCounter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        return None
+
+
+def _tensor_counter(wanted: bool) -> Any:
+    if not wanted:
+        return _NoCounter()
+    from memguard.profiling.tensors import TensorCounter
+
+    return TensorCounter()

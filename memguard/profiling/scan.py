@@ -1,0 +1,216 @@
+"""Find the costly rows, and the batches that they really fall in, without decoding any."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from memguard.call import MapCall, Split
+from memguard.profiling import media
+from memguard.profiling.profile import Sizes
+from memguard.profiling.sampling import Batch
+from memguard.profiling.sizes import Floats, column_sizes
+
+MOST_ROWS = 12_000_000
+_BLOCKS = 64
+_MOST_GATHERED = 20_000
+_MOST_MEMBERS = 40_000
+_LARGEST_STORED = 64
+_HEAVIER = 1.1
+
+Rows = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Scan:
+    sizes: Sizes
+    worst: list[Batch]
+    heaviest: Batch
+    typical: Batch  # rows from all over the data, under a batch's usual longest row
+    everywhere: Batch
+
+
+@dataclass(frozen=True)
+class _Measured:
+    number: int
+    split: Split
+    rows: Rows | None  # None where every row was measured
+    sizes: Floats
+    column: str
+
+    def row(self, index: Any) -> Any:
+        return index if self.rows is None else self.rows[index]
+
+
+def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows: int) -> Scan:
+    splits = [(number, split) for number, split in enumerate(call.splits) if split.rows]
+    measured = [
+        _measure(
+            number, split, columns, seconds * split.rows / call.rows, max(most_rows // len(splits), _BLOCKS)
+        )
+        for number, split in splits
+    ]
+    main = max(measured, key=lambda m: m.split.rows)
+    holder = max(measured, key=lambda m: m.sizes.max())
+    found = [_worst_windows(m) for m in measured]
+    padded, heaviest = (max((entry[kind] for entry in found), key=lambda pair: pair[0])[1] for kind in (0, 1))
+    longest = _window_at(holder, int(holder.sizes.argmax()) // holder.split.window)
+    worst = [padded]
+    # The longest row may sit in a short last batch, and long rows may crowd together elsewhere.
+    worst += [longest] if longest.longest > _HEAVIER * padded.longest else []
+    worst += [heaviest] if heaviest.mean * heaviest.rows > _HEAVIER * padded.mean * padded.rows else []
+    everywhere = _batch(main, 0, len(main.sizes), main.split.rows)
+    ladder = sorted({4**power for power in range(13) if 4**power < call.window} | {call.window})
+    stride = max(len(main.sizes) // _MOST_MEMBERS, 1)
+    percentiles = np.percentile(main.sizes[::stride], range(101))
+    sizes = Sizes(
+        column=holder.column,
+        mean=sum(float(m.sizes.mean(dtype=np.float64)) * m.split.rows for m in measured) / call.rows,
+        median=float(percentiles[50]),
+        longest=longest.longest,
+        longest_row=longest.anchor,
+        longest_split=holder.number,
+        coverage=sum(len(m.sizes) for m in measured) / call.rows,
+        mean_longest={size: _mean_longest(main.sizes, size) for size in ladder},
+        heaviest_mean={size: max(_heaviest_mean(m.sizes, size) for m in measured) for size in ladder},
+        percentiles=tuple(percentiles.tolist()),
+    )
+    return Scan(
+        sizes, worst, heaviest, _typical(main, everywhere, sizes.mean_longest[call.window]), everywhere
+    )
+
+
+def _measure(
+    number: int, split: Split, columns: Sequence[str] | None, seconds: float, most: int
+) -> _Measured:
+    dataset = split.dataset
+    names = [name for name in columns or () if name in dataset.column_names] or dataset.column_names
+    table, rows = dataset.data.table.select(names), None
+    stored = None if dataset._indices is None else dataset._indices.column(0).to_numpy()[: split.rows]
+    if table.num_rows > most:
+        rows = _blocks(split.rows, most if stored is None else min(most, _MOST_GATHERED))
+        raw = dataset.with_format("arrow")
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+        table = pa.concat_tables([raw[int(run[0]) : int(run[-1]) + 1] for run in runs]).select(names)
+        stored = None
+    count = split.rows if rows is None else len(rows)
+    readers = {name: media.media_reader(dataset.features[name], table[name]) for name in names}
+    total, weights = np.zeros(count, np.float32), {}
+    for name in (name for name in names if readers[name] is None):
+        sizes = column_sizes(table[name], boxed=dataset.format["type"] is None)
+        sizes = sizes[:count] if stored is None else sizes[stored]
+        total += sizes
+        weights[name] = float(sizes.mean(dtype=np.float64))
+    if in_files := {name: reader for name, reader in readers.items() if reader is not None}:
+        read, by_column = _read_headers(table, stored, count, in_files, seconds)
+        total = total[read] + sum(by_column.values())
+        weights.update({name: float(sizes.mean()) for name, sizes in by_column.items()})
+        rows = (read if len(read) < count else None) if rows is None else rows[read]
+    return _Measured(number, split, rows, total, max(weights, key=weights.__getitem__, default=""))
+
+
+def _blocks(rows: int, most: int) -> Rows:
+    if rows <= most:
+        return np.arange(rows)
+    length = max(most // _BLOCKS, 1)
+    starts = np.linspace(0, rows - length, _BLOCKS).astype(np.int64)
+    return np.unique((starts[:, None] + np.arange(length)).ravel())
+
+
+def _read_headers(
+    table: Any, stored: Any, count: int, readers: dict[str, media.SizeReader], seconds: float
+) -> tuple[Rows, dict[str, Floats]]:
+    """As many as time allows: first the largest files, which cost little to find, then at random."""
+    began = time.monotonic()
+    columns = {name: table[name] for name in readers}
+    order = np.random.default_rng(0).choice(count, min(count, 10**6), replace=False).tolist()
+
+    def stored_row(index: int) -> int:
+        return index if stored is None else int(stored[index])
+
+    on_disk = {}
+    for index in order:
+        on_disk[index] = sum(media.stored_size(column[stored_row(index)]) for column in columns.values())
+        if time.monotonic() - began > seconds / 4:
+            break
+    largest = sorted(on_disk, key=on_disk.__getitem__, reverse=True)[:_LARGEST_STORED]
+    found: dict[int, list[float]] = {}
+    for index in (*largest, *order):
+        if index not in found:
+            found[index] = [readers[name](column[stored_row(index)]) for name, column in columns.items()]
+        if len(found) > 8 * _LARGEST_STORED and time.monotonic() - began > seconds:
+            # Keep the sample fair: of the rows picked for their size, only the very largest stays.
+            drawn = set(order[: len(found) - _LARGEST_STORED]) | {max(found, key=lambda i: sum(found[i]))}
+            found = {index: sizes for index, sizes in found.items() if index in drawn}
+            break
+    read = np.array(sorted(found))
+    return read, {name: np.array([found[i][k] for i in read], np.float32) for k, name in enumerate(columns)}
+
+
+def _worst_windows(measured: _Measured) -> list[tuple[float, Batch]]:
+    """The window with the most rows x longest, and the one with the most in total."""
+    sizes, window = measured.sizes, measured.split.window
+    if window == 1:
+        return [(float(sizes.max()), _window_at(measured, int(sizes.argmax())))] * 2
+    starts = np.arange(0, len(sizes), window)
+    counts = np.diff(starts, append=len(sizes))
+    scores = (np.maximum.reduceat(sizes, starts) * counts, np.add.reduceat(sizes, starts))
+    return [(float(score.max()), _window_at(measured, int(score.argmax()))) for score in scores]
+
+
+def _window_at(measured: _Measured, number: int) -> Batch:
+    split, start = measured.split, number * measured.split.window
+    stop = min(start + split.window, len(measured.sizes))
+    anchor = int(measured.row(start + int(measured.sizes[start:stop].argmax())))
+    real_start = anchor - anchor % split.window
+    return _batch(measured, start, stop, min(split.window, split.rows - real_start), real_start)
+
+
+def _batch(measured: _Measured, start: int, stop: int, rows: int, real_start: int | None = None) -> Batch:
+    sizes = measured.sizes[start:stop]
+    generator = np.random.default_rng(0)
+    members = generator.choice(len(sizes), min(len(sizes), _MOST_MEMBERS), replace=False)
+    members = generator.permutation(np.union1d(members, [sizes.argmin(), sizes.argmax()]))
+    members = members[np.argsort(sizes[members], kind="stable")]
+    mean = float(sizes.mean(dtype=np.float64))
+    return Batch(measured.number, real_start, rows, mean, measured.row(members + start), sizes[members])
+
+
+def _typical(measured: _Measured, everywhere: Batch, usual_longest: float) -> Batch:
+    count = int(np.abs(everywhere.sizes - usual_longest).argmin()) + 1
+    count = int(np.searchsorted(everywhere.sizes, everywhere.sizes[count - 1], side="right"))
+    rows = min(measured.split.window, measured.split.rows)
+    real_start = 0 if rows == measured.split.rows else None
+    return Batch(
+        measured.number,
+        real_start,
+        rows,
+        everywhere.mean,
+        everywhere.members[:count],
+        everywhere.sizes[:count],
+    )
+
+
+def _full_windows(sizes: Floats, window: int) -> Floats:
+    window = min(window, len(sizes))
+    return sizes[: len(sizes) // window * window].reshape(-1, window)
+
+
+def _mean_longest(sizes: Floats, window: int) -> float:
+    windows = _full_windows(sizes, window)
+    return float(windows[:: max(len(windows) // _MOST_MEMBERS, 1)].max(axis=1).mean(dtype=np.float64))
+
+
+def _heaviest_mean(sizes: Floats, window: int) -> float:
+    windows = _full_windows(sizes, window)
+    return float(
+        sizes.max()
+        if window == 1
+        else (windows @ np.ones(windows.shape[1], np.float32)).max() / windows.shape[1]
+    )

@@ -1,0 +1,27 @@
+"""Diagnoses, one a file. Each is a pure function from the evidence to a finding, or to None."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from types import ModuleType
+
+from memguard.report import Finding
+from memguard.rules._evidence import Evidence
+
+__all__ = ["Evidence", "all_rules", "diagnose"]
+
+
+@functools.cache
+def all_rules() -> dict[str, ModuleType]:
+    """By stable name, which is the file's."""
+    files = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+    return {name.replace("_", "-"): importlib.import_module(f"{__name__}.{name}") for name in files}
+
+
+def diagnose(evidence: Evidence) -> tuple[Finding, ...]:
+    """The most costly first."""
+    found = [(name, advice) for name, rule in all_rules().items() if (advice := rule.check(evidence))]
+    found.sort(key=lambda item: item[1].cost, reverse=True)
+    return tuple(Finding(name, advice.message, advice.fix) for name, advice in found)

@@ -1,0 +1,1 @@
+"""Run a plan in chunks, keep each on disk, and join them into the result."""

@@ -1,0 +1,57 @@
+"""Join a split's parts into the Dataset that a serial call would have returned."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from datasets import Dataset, Features
+from datasets.table import InMemoryTable, MemoryMappedTable, Table, concat_tables
+
+from memguard.call import MapCall
+from memguard.running.files import INDEX_SCHEMA
+from memguard.running.ledger import Ledger
+from memguard.sandbox.caller import select
+
+
+def part_files(ledger: Ledger) -> list[Path]:
+    return [part.file for part in ledger.parts if part.file is not None]
+
+
+def assemble(call: MapCall, ledger: Ledger, files: list[Path]) -> Dataset:
+    source = ledger.split.dataset
+    # From the files, not the key: a recomputed result may differ, and what was made from the old must not be reused.
+    identity = repr([ledger.attempt.folder.name, *(file.name for file in part_files(ledger))])
+    fingerprint = call.arguments.get("new_fingerprint") or xxhash.xxh3_64_hexdigest(identity.encode())
+    if call.kind == "filter":
+        result = copy.deepcopy(source)
+        result._indices = _table(files) if files else InMemoryTable(INDEX_SCHEMA.empty_table())
+        result._fingerprint = fingerprint
+        return result
+    if any(part.returned_none for part in ledger.parts):
+        skipped = list(ledger.skipped())
+        return select(source, np.delete(np.arange(len(source)), skipped).tolist()) if skipped else source
+    typed = [part for part in ledger.parts if part.rows] or ledger.parts
+    features = next((part.features for part in typed if part.features is not None), source.features)
+    table = _table(files) if files else InMemoryTable(features.arrow_schema.empty_table())
+    return rebuilt(source, table, features, fingerprint)
+
+
+def rebuilt(source: Dataset, table: Table, features: Features, fingerprint: str) -> Dataset:
+    """`table`, with the info, split and format that `source` passes on."""
+    info = source.info.copy()
+    info.features = features
+    result = Dataset(table, info=info, split=source.split, fingerprint=fingerprint)
+    # Set directly: set_format would hash a transform, with all that it captures.
+    result._format_type, result._format_kwargs = source._format_type, source._format_kwargs
+    result._output_all_columns = source._output_all_columns
+    if source._format_columns is not None:
+        hidden = set(source.column_names) - set(source._format_columns)
+        result._format_columns = sorted(set(result.column_names) - hidden)
+    return result
+
+
+def _table(files: list[Path]) -> Table:
+    return concat_tables([MemoryMappedTable.from_file(str(file)) for file in files])

@@ -1,0 +1,72 @@
+"""Write Arrow files in record batches of a steady size in bytes."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, Features
+from datasets.table import table_cast
+
+# Each record batch costs the kernel a few KB, so small ones would make its memory grow with the rows.
+BATCH_BYTES = 8 * 2**20
+INDEX_SCHEMA = pa.schema({"indices": pa.uint64()})
+
+
+def read_batches(file: Path, without: Iterable[int] = ()) -> Iterator[pa.Table]:
+    dropped, offset = np.array(sorted(without), dtype=np.int64), 0
+    with pa.memory_map(str(file)) as source:
+        for batch in pa.ipc.open_stream(source):
+            table, start = pa.Table.from_batches([batch]), 0
+            for row in dropped[(dropped >= offset) & (dropped < offset + len(batch))] - offset:
+                yield table.slice(start, row - start)
+                start = row + 1
+            yield table.slice(start)
+            offset += len(batch)
+
+
+class Saver:
+    """Serves one request: a dataset's stored values, with nothing decoded, as one file."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+
+    def begin(self, cursor: memoryview) -> None:
+        """It calls no function, so it has no position to report."""
+
+    def save(self, folder: Path) -> Path:
+        table = self._dataset.data
+        row_bytes = table.nbytes // max(table.num_rows, 1) + 1
+        batches = self._dataset.with_format("arrow").iter(max(1, min(BATCH_BYTES // row_bytes, 10_000)))
+        return write(batches, table.schema, folder)
+
+
+def recast(tables: Iterable[pa.Table], features: Features) -> Iterator[pa.Table]:
+    return (table_cast(table, features.arrow_schema) for table in tables)
+
+
+def write(tables: Iterable[pa.Table], schema: pa.Schema, folder: Path) -> Path:
+    file = folder / f"{uuid.uuid4().hex}.arrow"
+    with file.open("wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
+        for group in _groups(tables):
+            joined = group[0] if len(group) == 1 else pa.concat_tables(group).combine_chunks()
+            writer.write_table(joined if joined.schema.equals(schema) else joined.cast(schema))
+    return file
+
+
+def _groups(tables: Iterable[pa.Table]) -> Iterator[list[pa.Table]]:
+    group: list[pa.Table] = []
+    size = 0
+    for table in tables:
+        table_bytes = table.nbytes
+        if group and size + table_bytes > BATCH_BYTES:
+            yield group
+            group, size = [], 0
+        if len(table):
+            group.append(table if table.column(0).num_chunks == 1 else table.combine_chunks())
+            size += table_bytes
+    if group:
+        yield group

@@ -1,0 +1,254 @@
+"""One run, from opening the store to the finished Dataset."""
+
+from __future__ import annotations
+
+import time
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+from datasets import Dataset, DatasetDict, is_caching_enabled
+
+from memguard.call import Split
+from memguard.display import Progress, SplitProgress
+from memguard.errors import MemGuardError
+from memguard.machine import cuda
+from memguard.machine.disk import read_disk
+from memguard.profiling.profile import Dependence
+from memguard.report import SkippedRow
+from memguard.running import files, output
+from memguard.running.assemble import assemble, part_files
+from memguard.running.carry import carry_state
+from memguard.running.context import Context, Restart
+from memguard.running.ledger import Ledger, job_key
+from memguard.running.recovery import disk_full_error
+from memguard.running.scheduler import Scheduler
+from memguard.running.store import Store, default_folder
+from memguard.running.tasks import Part
+from memguard.running.worker import Worker
+from memguard.sandbox.caller import Caller
+from memguard.sandbox.failure import Cause, Failure, cause_of
+from memguard.sandbox.inline import Inline
+from memguard.sandbox.inside import Setup
+from memguard.sandbox.pool import Pool
+from memguard.units import count_text, size_text
+
+_SLOW_CALL_SECONDS = 60
+
+
+class Job:
+    def __init__(self, context: Context, output_folder: Path | None) -> None:
+        self._context, self._call = context, context.call
+        self._output = output_folder
+        self._ledgers: list[Ledger] = []
+        self._pool: Pool | Inline | None = None
+        self._current = 0
+        self._began = time.monotonic()
+        self._ready: dict[int, Dataset] = {}  # splits that datasets answers without the function
+
+    @property
+    def resumed_rows(self) -> int:
+        return sum(ledger.resumed_rows for ledger in self._ledgers)
+
+    @property
+    def skipped(self) -> tuple[SkippedRow, ...]:
+        return tuple(
+            SkippedRow(row, reason.removeprefix("raised "), ledger.split.name)
+            for ledger in self._ledgers
+            for row, reason in ledger.skipped().items()
+        )
+
+    def run(self) -> Dataset | DatasetDict:
+        try:
+            with ExitStack() as cleanup:
+                self._open(cleanup)
+                cleanup.callback(self._close_pool)
+                self._check_disk()
+                self._map_rows()
+                self._close_pool()
+                results = [self._result(number) for number in range(len(self._ledgers))]
+                if self._output is not None:
+                    self._publish(self._output, results)
+                for ledger in self._ledgers:
+                    ledger.attempt.finish()
+        except OSError as error:
+            if cause_of(error) is Cause.DISK_FULL:
+                raise disk_full_error() from error
+            raise
+        self._tick("")
+        if self._call.is_dict:
+            return DatasetDict({split.name: result for split, result in zip(self._call.splits, results)})
+        return results[0]
+
+    def _store(self, split: Split) -> Store:
+        return Store(default_folder() if self._output is None else output.chunks_folder(self._output, split))
+
+    def _open(self, cleanup: ExitStack) -> None:
+        call, context = self._call, self._context
+        asked = call.arguments["load_from_cache_file"]
+        use_cache = is_caching_enabled() if asked is None else bool(asked)
+        if self._output is not None:
+            output.claim(self._output, call)
+        for number, split in enumerate(call.splits):
+            if not split.rows or (use_cache and split.cache_file and Path(split.cache_file).exists()):
+                self._ready[number] = call.run_plain(split)
+            store, key = self._store(split), job_key(call, split, context.traits.key)
+            # Files and services may have changed since, so only what Dataset.map would reuse is reused.
+            cached_by_plain = is_caching_enabled() and not call.in_memory(split) and not split.cache_file
+            attempt = store.open(
+                key, resume=use_cache and not context.traits.opaque, reuse_finished=cached_by_plain
+            )
+            cleanup.callback(attempt.close)
+            if self._output is None and len(store.attempts(key)) > 1:
+                store.remove_unused(key)
+            self._ledgers.append(Ledger(split, attempt, partial(self._may_reuse, split)))
+            if attempt.damaged:
+                context.notice(
+                    f"Redoing {count_text(attempt.damaged, 'stored chunk')}: missing or cut short."
+                )
+        if self.resumed_rows:
+            context.notice(
+                f"Resumed: {self.resumed_rows:,} of {call.rows:,} rows are reused from an earlier run."
+            )
+
+    def _may_reuse(self, split: Split, part: Part) -> bool:
+        settings = self._context.settings
+        if part.skipped and not self._context.skip_errors:
+            return False
+        if settings.regroups_freely:
+            return True
+        if settings.keeps_batches(settings.window) or settings.dependence is not Dependence.PADDING:
+            on_the_grid = part.start % split.window == 0 and (
+                part.stop % split.window == 0 or part.stop == split.rows
+            )
+            return on_the_grid and min(part.window, split.rows) == min(split.window, split.rows)
+        if part.window != settings.window and part.window <= split.window:
+            self._context.change(f"reused rows were padded in batches of {part.window:,}.")
+        return part.window <= split.window
+
+    def _check_disk(self) -> None:
+        disk = read_disk(self._ledgers[0].attempt.folder) if self._ledgers else None
+        remaining = self._call.rows - self.resumed_rows
+        needed = self._context.settings.bytes_per_row * remaining
+        if disk is not None and needed > disk.free:
+            raise MemGuardError(
+                f"The result needs about {size_text(needed)} of disk; {size_text(disk.free)} is free under "
+                f"{self._output or default_folder()}. Free some with %memguard clean, or name a larger disk with "
+                "output= (--output) or MEMGUARD_CACHE_DIR."
+            )
+
+    def _map_rows(self) -> None:
+        context = self._context
+        while True:
+            try:
+                self._map_splits()
+                return
+            except Restart as restart:
+                self._close_pool()
+                context.traits, context.changed, context.tuning.workers = restart.traits, {}, 1
+                context.notice(str(restart))
+                for ledger in self._ledgers:
+                    ledger.remove_stateful()
+
+    def _map_splits(self) -> None:
+        pool = self._engine()
+        for number, ledger in enumerate(self._ledgers):
+            self._current = number
+            if number not in self._ready:
+                if self._context.changed:
+                    ledger.remove_from(0)
+                Scheduler(self._context, number, ledger, pool, partial(self._carry, final=False)).run()
+        if self._context.changed:
+            self._carry(final=True)
+
+    def _carry(self, *, final: bool) -> None:
+        if isinstance(self._pool, Pool):
+            carry_state(self._context, self._pool, self._ledgers[0].attempt.scratch, final=final)
+
+    def _engine(self) -> Pool | Inline:
+        context, traits = self._context, self._context.traits
+        if self._pool is None:
+            worker = Worker(self._call, traits, context.skip_errors)
+            if traits.in_kernel:
+                self._pool = Inline(worker, context.watchdog, self._tick, Caller.is_async(self._call))
+            else:
+                threads = context.settings.threads
+                setup = Setup(threads, guarded=not traits.outside, parallel_tokenizers=threads > 1)
+                self._pool = Pool(worker, setup, context.watchdog, self._tick)
+        return self._pool
+
+    def _close_pool(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.close()
+
+    def _save(self, dataset: Dataset, folder: Path) -> Path:
+        """Copy rows into one file, in a child like all work that takes memory."""
+        with closing(
+            Pool(files.Saver(dataset), Setup(1, guarded=False), self._context.watchdog, self._tick)
+        ) as pool:
+            value = pool.call("save", folder).value
+        if isinstance(value, Failure):
+            raise (
+                disk_full_error() if value.cause is Cause.DISK_FULL else value.exception("saving the result")
+            )
+        return Path(value)
+
+    def _result(self, number: int) -> Dataset:
+        if number in self._ready:
+            return self._ready[number]
+        ledger = self._ledgers[number]
+        result = assemble(self._call, ledger, part_files(ledger))
+        if ledger.split.cache_file and not any(part.returned_none for part in ledger.parts):
+            target = Path(ledger.split.cache_file).resolve()
+            target.parent.mkdir(parents=True, exist_ok=True)
+            stored = (
+                Dataset(result._indices, fingerprint="indices") if self._call.kind == "filter" else result
+            )
+            self._save(stored, target.parent).replace(target)
+            return assemble(self._call, ledger, [target])
+        return result
+
+    def _publish(self, folder: Path, results: list[Dataset]) -> None:
+        published = []
+        for ledger, result in zip(self._ledgers, results):
+            data_files = part_files(ledger)
+            if result._indices is not None or not data_files:
+                copied = self._save(result, ledger.attempt.scratch)
+                data_files = [copied.replace(ledger.attempt.folder / "rows.arrow")]
+            published.append((result, data_files))
+        output.publish(folder, self._call, published)
+        for split in self._call.splits:
+            self._store(split).remove_unused()
+
+    def _tick(self, printed: str) -> None:
+        context, pool = self._context, self._pool
+        context.display.output(printed)
+        splits = [
+            SplitProgress(ledger.split.name, ledger.split.rows, ledger.done, ledger.resumed_rows)
+            for ledger in self._ledgers
+        ]
+        for number in self._ready:
+            splits[number].done = splits[number].resumed = splits[number].total
+        if pool is not None and splits:
+            current = splits[self._current]
+            current.done = min(current.done + pool.rows_in_flight(), current.total)
+            if pool.longest_call() > _SLOW_CALL_SECONDS:
+                context.notice(
+                    "One call of the function has run for over a minute. Interrupt is safe at any time."
+                )
+        seconds = time.monotonic() - self._began
+        fresh = sum(split.done - split.resumed for split in splits)
+        watchdog, on_gpu = context.watchdog, cuda.read_use()
+        context.display.progress(
+            Progress(
+                splits,
+                seconds,
+                rows_per_second=fresh / seconds if fresh else None,
+                baseline=watchdog.baseline,
+                used=watchdog.used,
+                limit=watchdog.limit,
+                gpu_used=max(use.reserved for use in on_gpu) if on_gpu else None,
+                workers=pool.size if pool is not None else 0,
+            )
+        )

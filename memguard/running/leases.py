@@ -1,0 +1,67 @@
+"""Which stored results are in use, in this process or in another."""
+
+from __future__ import annotations
+
+import gc
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from datasets.table import MemoryMappedTable
+from filelock import BaseFileLock, FileLock
+
+_owners: dict[tuple[int, Path], tuple[str, BaseFileLock]] = {}
+_running: list[Path] = []
+
+
+def owner(root: Path) -> str:
+    """This process's name in the store at `root`. The OS drops its lock however it ends."""
+    name, lock = _owners.get((os.getpid(), root), (uuid.uuid4().hex[:12], None))
+    path = root / "owners" / f"{name}.lock"
+    if lock is None or not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path, thread_local=False)
+        with suppress(NotImplementedError):  # on such a filesystem every owner counts as alive
+            lock.acquire()
+        _owners[os.getpid(), root] = (name, lock)
+    return name
+
+
+def is_alive(root: Path, name: str) -> bool:
+    path = root / "owners" / f"{name}.lock"
+    if not path.exists():
+        return False
+    try:
+        with FileLock(path, timeout=0):
+            pass
+    except (OSError, NotImplementedError):
+        return True
+    path.unlink(missing_ok=True)
+    return False
+
+
+def take(root: Path, folder: Path) -> None:
+    (folder / f"{owner(root)}.lease").touch()
+    _running.append(folder)
+
+
+def end_run(folder: Path) -> None:
+    """The lease itself stays, since the result lives on in this process."""
+    _running.remove(folder)
+
+
+def unused(root: Path, folders: list[Path]) -> list[Path]:
+    if not folders:
+        return []
+    mine = owner(root)
+    mapped = {
+        Path(item.path).resolve().parent for item in gc.get_objects() if type(item) is MemoryMappedTable
+    }
+    free = []
+    for folder in folders:
+        if folder not in _running and folder.resolve() not in mapped:
+            (folder / f"{mine}.lease").unlink(missing_ok=True)
+            if not any(is_alive(root, lease.stem) for lease in folder.glob("*.lease")):
+                free.append(folder)
+    return free

@@ -1,0 +1,222 @@
+"""What to do when a chunk fails: retry it, shrink it, find the row to blame, or stop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+from memguard.call import Split
+from memguard.errors import DoesNotFit, MemGuardError
+from memguard.planning.wording import DEPENDS_ON_BATCH, unprotected
+from memguard.profiling.profile import Dependence
+from memguard.running.context import Context, Restart
+from memguard.running.tasks import Task
+from memguard.sandbox.failure import Cause, Failure
+from memguard.units import count_text, size_text
+
+RESUMES = "Finished rows are kept, so the same call goes on from here."
+_OR_SKIP = 'To leave such rows out, use on_error="skip" (--on-error skip).'
+_TRIES = {Cause.CRASH: 3, Cause.STALL: 2}  # a worker can be killed for no fault of its row
+_OUT_OF_MEMORY = (Cause.MEMORY, Cause.GPU_MEMORY)
+_WORTH_HALVING = 16
+
+
+class Recovery:
+    def __init__(self, context: Context, number: int) -> None:
+        self._context = context
+        self._split: Split = context.call.splits[number]
+        self._condemned = context.condemned.setdefault(number, {})
+        self._pressure = 0.0  # recent memory failures
+
+    def succeeded(self) -> None:
+        self._pressure = max(self._pressure - 0.2, 0)
+
+    def recover(self, task: Task, failure: Failure) -> list[Task]:
+        """Tasks that cover the failed one's rows."""
+        self._stop_if_final(task, failure)
+        if task.recast is not None:
+            if failure.worker_lost and task.strikes < 3:
+                return [replace(task, strikes=task.strikes + 1, alone=True)]
+            self._raise(failure, task.start, task.stop)
+        if self._context.traits.in_order:
+            self._recover_in_order(task, failure)
+        on_one_row = failure.inside and not self._context.call.batched
+        if on_one_row and failure.cause is Cause.EXCEPTION and not self._context.skip_errors:
+            self._raise(failure, failure.start, failure.stop)
+        if failure.cause in _OUT_OF_MEMORY and not task.shrunk and not task.alone:
+            self._ease(task, failure)
+        elif failure.worker_lost and failure.cause not in _OUT_OF_MEMORY and not task.strikes:
+            self._context.notice(f"Replaced a worker that {failure.detail.partition(', at a peak')[0]}.")
+
+        row = min(max(failure.start, task.start), task.stop - 1)
+        start = row if on_one_row else row - (row - task.start) % task.window
+        stop = row + 1 if on_one_row else min(start + task.window, task.stop)
+        suspect = replace(task, start=start, stop=stop)
+        others = [
+            replace(task, start=a, stop=b, strikes=0) for a, b in ((task.start, start), (stop, task.stop))
+        ]
+        # Between two calls of the function, the cursor may be one window behind the trouble.
+        certain = suspect.rows == task.rows or (failure.inside and failure.cause not in _OUT_OF_MEMORY)
+        retries = self._retry(suspect, failure) if certain else [suspect]
+        return sorted((t for t in (*others, *retries) if t.rows), key=lambda t: t.start)
+
+    def _stop_if_final(self, task: Task, failure: Failure) -> None:
+        traits = self._context.traits
+        if failure.cause is Cause.REFUSED:
+            self._raise(failure, task.start, task.stop)
+        if failure.cause is Cause.DISK_FULL:
+            raise disk_full_error() from (failure.error.unpack() if failure.error else None)
+        if failure.cause is Cause.OUTSIDE:
+            notice = f"The function {failure.detail}, so from here it runs once a row, in order."
+            raise Restart(replace(traits, outside=failure.detail), notice)
+        if failure.cause is Cause.NEEDS_KERNEL and not traits.in_kernel:
+            reason = "uses CUDA" if failure.error else failure.detail
+            raise Restart(replace(traits, in_kernel=reason), unprotected(reason))
+
+    def _ease(self, task: Task, failure: Failure) -> None:
+        """Make later chunks lighter, once trouble has shown itself to be more than one odd row."""
+        context, tuning = self._context, self._context.tuning
+        if (done := failure.start - task.start) > task.window:
+            tuning.most_rows = done / 2
+        urgent = failure.cause is Cause.GPU_MEMORY or context.watchdog.squeezed
+        self._pressure += 2 if urgent else 1
+        if self._pressure < 1.5 or task.window > tuning.window:
+            return
+        self._pressure = 1
+        why = "Another program took memory" if context.watchdog.squeezed else "Memory ran short"
+        free = context.settings.regroups_freely
+        if tuning.workers > 1 and not (free and tuning.window > _WORTH_HALVING):
+            tuning.workers -= max(tuning.workers // 4, 1)
+            context.notice(f"{why}: going on with {count_text(tuning.workers, 'worker')}.")
+        elif free and tuning.window > 1:
+            tuning.window, tuning.learns_window = tuning.window // 2, False
+            context.notice(f"{why}: going on with {context.call.window_argument}={tuning.window}.")
+            self._note_smaller_batches()
+
+    def _retry(self, task: Task, failure: Failure) -> list[Task]:
+        if failure.cause in _OUT_OF_MEMORY:
+            return self._retry_lighter(task, failure)
+        if failure.cause is Cause.EXCEPTION:
+            ours = task.features is not None and self._context.call.arguments.get("features") is None
+            if ours and not failure.inside:  # perhaps only the earlier rows' types were too narrow
+                return [replace(task, unpinned=True)]
+            may_part = self._context.skip_errors or not failure.inside
+            if task.rows > 1 and may_part and self._context.settings.regroups_freely:
+                return [replace(task, window=(task.rows + 1) // 2)]
+        elif task.strikes + 1 < _TRIES.get(failure.cause, 1):
+            return [replace(task, strikes=task.strikes + 1)]
+        return self._blame(task, failure)
+
+    def _retry_lighter(self, task: Task, failure: Failure) -> list[Task]:
+        context = self._context
+        free, refused = context.settings.regroups_freely, not failure.worker_lost
+        if not task.alone and not refused and not (free and task.rows > 1):
+            return [replace(task, alone=True)]
+        if task.rows > 1 and (free or context.settings.dependence is Dependence.PADDING):
+            window = (task.rows + 1) // 2
+            context.notice("A batch needed more memory than forecast, and was retried in smaller ones.")
+            self._note_smaller_batches()
+            if not free and not task.shrunk:
+                self._pressure += 1
+                if self._pressure > 3:
+                    context.tuning.window = min(context.tuning.window, window)
+            return [replace(task, window=window, shrunk=True)]
+        if context.watchdog.squeezed and not refused:
+            left = size_text(max(context.watchdog.headroom, 0))
+            raise DoesNotFit(f"Other programs have left only {left} of RAM for this run. {RESUMES}")
+        return self._blame(task, failure)
+
+    def _note_smaller_batches(self) -> None:
+        if not self._context.settings.regroups_freely:
+            text = "some batches ran short of memory and were made smaller, so their rows have less padding."
+            self._context.change(text, warn=True)
+        elif self._context.call.batched:
+            self._context.change(
+                "some batches ran short of memory and were made smaller; floats may move by rounding."
+            )
+
+    def _blame(self, task: Task, failure: Failure) -> list[Task]:
+        if task.rows > 1:
+            return [replace(task, inquiry=failure, alone=True)]
+        self._condemn(task.start, failure)
+        return [task]
+
+    def _condemn(self, row: int, failure: Failure) -> None:
+        if not self._context.skip_errors:
+            self._raise(failure, row, row + 1)
+        self._condemned[row] = failure.detail
+
+    def inquire(self, task: Task, attempt: Callable[[Sequence[int]], Failure | None]) -> Task:
+        """Halve a failing batch, throwing the results away, until single rows are left."""
+        original = task.inquiry
+        assert original is not None
+        rows = [row for row in range(task.start, task.stop) if row not in self._condemned]
+        pending, known, largest_passing = _halves(rows), len(self._condemned), 0
+        while pending:
+            group = pending.pop()
+            failure = attempt(group)
+            if failure is not None and failure.cause is Cause.CRASH and len(group) == 1:
+                failure = attempt(group)
+            if failure is not None:
+                self._stop_if_final(task, failure)
+            if failure is None or not _alike(failure, original):
+                largest_passing = max(largest_passing, len(group) if failure is None else 0)
+            elif len(group) > 1:
+                pending += _halves(group)
+            else:
+                self._condemn(group[0], failure)
+        if len(self._condemned) > known:
+            return replace(task, inquiry=None, alone=False, strikes=0)
+        if original.cause in _OUT_OF_MEMORY and largest_passing:
+            advice = f"batch_size={largest_passing} fits here. {DEPENDS_ON_BATCH}"
+            raise original.exception(self._split.describe(task.start, task.stop), advice)
+        raise original.exception(
+            self._split.describe(task.start, task.stop), "No row of these fails on its own."
+        )
+
+    def _recover_in_order(self, task: Task, failure: Failure) -> NoReturn:
+        """A retry would see the state of the failed try, so the only way back is from the start."""
+        context, traits = self._context, self._context.traits
+        start, stop = (failure.start, failure.stop) if failure.inside else (task.start, task.stop)
+        if failure.cause is Cause.EXCEPTION:
+            self._raise(failure, start, stop)
+        where = self._split.describe(start, stop)
+        smaller = f"A smaller {context.call.window_argument} may fit. " * (failure.cause in _OUT_OF_MEMORY)
+        if traits.outside or traits.in_kernel:
+            why = traits.outside or "keeps state"
+            raise failure.exception(where, f"It was not retried, because it {why}. {smaller}{RESUMES}")
+        tries = context.restarts[task.split, start] = context.restarts.get((task.split, start), 0) + 1
+        memory = failure.cause in _OUT_OF_MEMORY
+        if memory and context.settings.regroups_freely and context.tuning.window > 1:
+            context.tuning.window = max(context.tuning.window // 8, 1)
+            self._note_smaller_batches()
+        elif tries >= _TRIES.get(failure.cause, 1) or len(context.restarts) > 20:
+            if not context.skip_errors or stop - start > 1 or len(context.restarts) > 20:
+                kept = f"It keeps state in {', '.join(traits.state)}, so its worker cannot be replaced. "
+                raise failure.exception(where, kept + smaller)
+            self._condemned[start] = failure.detail
+        raise Restart(
+            traits, f"On {where}, the function {failure.detail}. It keeps state, so it starts again."
+        )
+
+    def _raise(self, failure: Failure, start: int, stop: int) -> NoReturn:
+        advice = _OR_SKIP if stop - start == 1 and not self._context.skip_errors else ""
+        raise failure.exception(self._split.describe(start, stop), advice)
+
+
+def disk_full_error() -> MemGuardError:
+    return MemGuardError(f"The disk is full. Free some space, for one with %memguard clean. {RESUMES}")
+
+
+def _halves(rows: list[int]) -> list[list[int]]:
+    """The first half comes last, to be popped first."""
+    middle = (len(rows) + 1) // 2
+    return [half for half in (rows[middle:], rows[:middle]) if half]
+
+
+def _alike(one: Failure, other: Failure) -> bool:
+    """A different error in a smaller batch comes from the regrouping, and blames no row."""
+    if one.cause is Cause.EXCEPTION and other.cause is Cause.EXCEPTION:
+        return one.detail.partition(":")[0] == other.detail.partition(":")[0]
+    return one.cause is other.cause

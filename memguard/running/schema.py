@@ -1,0 +1,119 @@
+"""Choose each column's type as one serial write would, although chunks are written apart."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from datasets import Features, Value
+
+from memguard.call import MapCall, Split
+from memguard.errors import MemGuardError
+from memguard.running.tasks import Part
+from memguard.sandbox.caller import mixed_columns_error
+
+
+class _Conflict(Exception):
+    pass
+
+
+def head_features(call: MapCall, split: Split, parts: Sequence[Part]) -> Features | None:
+    """The types of a serial map's first write, once `parts`, in order, cover its rows."""
+    covered, end, head = 0, split.rows, []
+    for part in parts:
+        if part.start != covered or covered >= end:
+            break
+        covered = part.stop
+        if part.rows and part.features is not None:
+            end = min(end, (part.start // split.window + 1) * split.window)
+            head.append(part)
+    return promote(call, split, head) if head and covered >= end else None
+
+
+def promote(call: MapCall, split: Split, parts: Sequence[Part]) -> Features:
+    """The types that one write of all these parts would infer."""
+    first = parts[0]
+    assert first.features is not None
+    for part in parts:
+        if names := set(part.features or ()) ^ set(first.features):
+            raise mixed_columns_error(names, *(split.describe(p.start, p.stop) for p in (first, part)))
+    use_json = call.arguments.get("on_mixed_types") == "use_json"
+    promoted = {}
+    for name in first.features:
+        kinds = [part.features[name] for part in parts if part.features is not None]
+        # A write tries a column's old type first, and gives it up if any value does not fit.
+        fresh = [kind for kind in kinds if kind != split.dataset.features.get(name)] or kinds
+        try:
+            promoted[name] = functools.reduce(lambda a, b: _join(a, b, use_json), fresh)
+        except _Conflict:
+            other = next(part for part, kind in zip(parts, kinds) if kind != kinds[0])
+            raise conflict_error(split, name, first, other) from None
+    return Features(promoted)
+
+
+def conflict_error(split: Split, name: str, first: Part, other: Part) -> MemGuardError:
+    one, two = (
+        f"{(part.features or {})[name]} in {split.describe(part.start, part.stop)}" for part in (first, other)
+    )
+    return MemGuardError(f"Column {name!r} is {one} but {two}. Return one type, or name it with features=.")
+
+
+def same(one: Features, other: Features) -> bool:
+    return bool(one == other and one.arrow_schema.equals(other.arrow_schema))
+
+
+def lossy_columns(narrow: Features, wide: Features) -> list[str]:
+    """The columns that a plain cast may not turn into what the function returned."""
+    return [name for name in wide if name not in narrow or not _widens(narrow[name], wide[name])]
+
+
+def _widens(narrow: Any, wide: Any) -> bool:
+    try:
+        return bool(_join(narrow, wide, use_json=False, strict=True) == wide)
+    except _Conflict:
+        return False
+
+
+def _join(one: Any, other: Any, use_json: bool, strict: bool = False) -> Any:
+    if one == other or other == Value("null"):
+        return one
+    if one == Value("null"):
+        return other
+    if _is_number(one) and _is_number(other):
+        return Value(np.promote_types(one.dtype, other.dtype).name)
+    if hasattr(one, "feature") and type(one) is type(other) and _length(one) == _length(other):
+        return replace(one, feature=_join(one.feature, other.feature, use_json, strict))
+    if isinstance(one, list) and isinstance(other, list):  # how datasets 3 writes a list of structs
+        return [_join(one[0], other[0], use_json, strict)]
+    if (
+        isinstance(one, dict)
+        and isinstance(other, dict)
+        and (one.keys() == other.keys() or not (use_json or strict))
+    ):
+        null = Value("null")
+        return {
+            key: _join(one.get(key, null), other.get(key, null), use_json, strict) for key in {**one, **other}
+        }
+    for empty, full in ((one, other), (other, one)):
+        if getattr(empty, "feature", None) == Value("null") and (
+            isinstance(full, list) or hasattr(full, "feature")
+        ):
+            return full
+    if use_json:
+        return datasets.Json()
+    raise _Conflict
+
+
+def _length(feature: Any) -> int:
+    return int(getattr(feature, "length", -1))
+
+
+def _is_number(feature: Any) -> bool:
+    return isinstance(feature, Value) and (
+        pa.types.is_integer(feature.pa_type) or pa.types.is_floating(feature.pa_type)
+    )

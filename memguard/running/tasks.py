@@ -1,0 +1,54 @@
+"""The work that goes to a worker, and what comes back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from datasets import Features
+
+from memguard.sandbox.failure import Failure
+
+
+@dataclass(frozen=True)
+class Part:
+    """The output of input rows `start` to `stop`."""
+
+    start: int
+    stop: int
+    window: int  # the batch size that made it
+    rows: int = 0
+    file: Path | None = None  # None where there are no rows
+    size: int = 0
+    features: Features | None = None
+    returned_none: bool = False
+    widened: bool = False  # its values did not fit the types of the rows before it
+    skipped: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Task:
+    split: int
+    start: int
+    stop: int
+    window: int
+    features: Features | None = None  # the types to write; None infers them for each window
+    skip: dict[int, str] = field(default_factory=dict)
+    recast: Part | None = None  # convert this part instead of calling the function
+    # What recovery knows about these rows:
+    unpinned: bool = False
+    alone: bool = False
+    strikes: int = 0
+    shrunk: bool = False
+    inquiry: Failure | None = None  # find the rows to blame for this, instead of running
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Chunk:
+    parts: list[Part]
+    changed: dict[str, str]  # label and name of each variable that the function has changed
+    check_seconds: float

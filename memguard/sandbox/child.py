@@ -1,0 +1,160 @@
+"""The kernel's handle on one child process."""
+
+from __future__ import annotations
+
+import codecs
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from memguard.errors import MemGuardError
+from memguard.machine import memory
+from memguard.sandbox import cursor, inside, native
+
+_MOST_OUTPUT_AT_ONCE = 64 * 1024
+
+
+def start_method() -> str:
+    possible = ("fork", "spawn") if sys.platform == "linux" else ("spawn",)
+    method = os.environ.get("MEMGUARD_START_METHOD") or possible[0]
+    if method not in possible:
+        raise MemGuardError(f"MEMGUARD_START_METHOD is {method!r}. Use one of: {', '.join(possible)}.")
+    return method
+
+
+class Child:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        (folder / "output").touch()
+        self._folder = folder
+        self._output = (folder / "output").open("rb")
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._process: subprocess.Popen[bytes] | None = None
+        self._reaper: subprocess.Popen[bytes] | None = None
+        self.cursor = cursor.open_cursor(folder / "cursor")
+        self.connection, self._far_end = multiprocessing.Pipe()
+        self.pid = 0
+        self.exit_code: int | None = None
+        self.ticket: object | None = None  # what it is working on
+        self.asked_at = 0.0
+        self.inherited = 0
+        self.peak = 0  # of `growth`, during the present request
+        self.requests = 0
+        self.last_words = ""
+
+    def fork(self, server: Any, setup: inside.Setup) -> None:
+        parent = os.getpid()
+        native.pause_openmp()
+        self.inherited = memory.resident(parent)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # a kernel always has threads
+            self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                inside.detach_fork(parent, self._far_end.fileno(), setup)
+                inside.serve(self._far_end, server, setup, self._folder)
+            except Exception:
+                with (self._folder / "output").open("a") as output:
+                    traceback.print_exc(file=output)
+            finally:
+                os._exit(1)
+        self._started()
+
+    def spawn(self, setup: inside.Setup) -> None:
+        """The server is read from the file `server`, beside this child's folder."""
+        (self._folder / "setup").write_bytes(pickle.dumps(setup))
+        handle = self._far_end.fileno()
+        platform: dict[str, Any] = {"pass_fds": [handle], "start_new_session": True}
+        if sys.platform == "win32":
+            os.set_handle_inheritable(handle, True)
+            platform = {
+                "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]}),
+                "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
+            }
+        arguments = [str(handle), str(os.getpid()), str(self._folder)]
+        with (self._folder / "output").open("ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "memguard.sandbox.spawned", *arguments],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                **platform,
+            )
+        self.pid = self._process.pid
+        self._started()
+
+    def _started(self) -> None:
+        self._far_end.close()
+        if sys.platform != "win32":
+            # If the kernel dies, this pipe closes, and the child goes with all that it started.
+            self._reaper = subprocess.Popen(
+                ["/bin/sh", "-c", 'read _; kill -s KILL -- "-$0"', str(self.pid)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    def ask(self, ticket: object, method: str, arguments: tuple[Any, ...]) -> None:
+        cursor.clear(self.cursor)
+        self.ticket, self.asked_at, self.peak = ticket, time.monotonic(), 0
+        self.requests += 1
+        with suppress(OSError):  # a dead child shows up as a closed connection
+            self.connection.send((method, arguments))
+
+    def growth(self) -> int:
+        return max(memory.resident(self.pid) - self.inherited, 0)
+
+    def has_exited(self) -> bool:
+        """Its connection may outlive it, in a process that the function started."""
+        try:
+            return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return True
+
+    def read_output(self) -> str:
+        unread = os.fstat(self._output.fileno()).st_size - self._output.tell()
+        if unread <= 0:
+            return ""
+        self._output.seek(max(unread - _MOST_OUTPUT_AT_ONCE, 0), os.SEEK_CUR)
+        text = self._decoder.decode(self._output.read(_MOST_OUTPUT_AT_ONCE))
+        self.last_words = (self.last_words + text)[-2000:]
+        return text
+
+    def kill(self) -> None:
+        if not self.pid or self.exit_code is not None:
+            return
+        if sys.platform == "win32":
+            with suppress(psutil.Error):
+                for process in (*psutil.Process(self.pid).children(recursive=True), psutil.Process(self.pid)):
+                    process.kill()
+        else:
+            for kill in (os.kill, os.killpg):
+                with suppress(OSError):
+                    kill(self.pid, signal.SIGKILL)
+        if self._reaper is not None:
+            self._reaper.kill()
+            self._reaper.communicate()
+        self.exit_code = -1
+        with suppress(ChildProcessError):
+            if self._process is not None:
+                self.exit_code = self._process.wait()
+            else:
+                self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+    def close(self) -> None:
+        self.kill()
+        self.connection.close()
+        self._output.close()

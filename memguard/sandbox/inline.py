@@ -1,0 +1,106 @@
+"""A pool's interface with no child behind it, for work that has to run in the kernel."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import datasets
+
+from memguard.call import guarded_call
+from memguard.machine import cuda, memory
+from memguard.sandbox import cursor
+from memguard.sandbox.child import Child
+from memguard.sandbox.failure import Cause, Failure, from_exception
+from memguard.sandbox.outside import ReachesOutside
+from memguard.sandbox.pool import Reply, located
+from memguard.sandbox.watchdog import Watchdog
+
+
+class Inline:
+    size = 1
+
+    def __init__(
+        self, server: Any, watchdog: Watchdog, on_tick: Callable[[str], None], is_async: bool
+    ) -> None:
+        self._server = server
+        self._watchdog = watchdog
+        self._on_tick = on_tick
+        self._is_async = is_async
+        self._cursor = cursor.open_cursor()
+        self._replies: list[Reply] = []
+        self._began_with = memory.resident(os.getpid())
+        self.patience: float | None = None
+        server.begin(self._cursor)
+
+    @property
+    def busy(self) -> int:
+        return len(self._replies)
+
+    def rows_in_flight(self) -> int:
+        return 0
+
+    def longest_call(self) -> float:
+        return 0.0
+
+    def submit(self, ticket: object, method: str, *arguments: Any) -> None:
+        cursor.clear(self._cursor)
+        memory.reset_peak()
+        began = time.monotonic()
+        try:
+            # datasets cannot run an async function on a thread whose event loop is running.
+            if self._is_async and asyncio._get_running_loop() is not None:
+                with ThreadPoolExecutor(1) as thread:
+                    value = thread.submit(self._run, method, arguments).result()
+            else:
+                value = self._run(method, arguments)
+        except (Exception, ReachesOutside) as error:
+            value = located(from_exception(error), self._cursor)
+        if isinstance(value, Failure) and value.cause is Cause.GPU_MEMORY:
+            cuda.release()
+        peak = max(memory.own_peak() - self._began_with, 0)
+        self._watchdog.peak = max(self._watchdog.peak, self._watchdog.baseline + peak)
+        kept = memory.resident(os.getpid()) - self._began_with
+        self._replies.append(Reply(ticket, value, time.monotonic() - began, peak, kept))
+
+    def _run(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        with guarded_call(), _no_progress_bars():
+            return getattr(self._server, method)(*arguments)
+
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Reply:
+        self.submit(method, method, *arguments)
+        return self.wait()[0]
+
+    def wait(self, timeout: float | None = None) -> list[Reply]:
+        self._watchdog.is_over()
+        replies, self._replies = self._replies, []
+        self._on_tick("")
+        return replies
+
+    def retire(self, child: Child | None) -> None:
+        """There is no process to end."""
+
+    def retire_idle(self, keep: int = 0) -> None:
+        """There is no process to end."""
+
+    def reset(self) -> None:
+        self._replies = []
+
+    close = reset
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    shown = not datasets.are_progress_bars_disabled()
+    if shown:
+        datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            datasets.enable_progress_bars()

@@ -1,0 +1,65 @@
+"""Settings of the C heap and of native thread pools. Each is skipped where it does not exist."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+from typing import Any
+
+import pyarrow
+import threadpoolctl
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_PR_SET_PDEATHSIG = 1
+_OMP_PAUSE_SOFT = 1
+
+
+def _libc(name: str) -> Any:
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
+
+
+def trim_heap() -> None:
+    """Return freed memory to the OS: growth into old holes would be invisible."""
+    pyarrow.default_memory_pool().release_unused()
+    if trim := _libc("malloc_trim"):
+        trim(0)
+
+
+def pin_heap() -> None:
+    """Make malloc free large blocks at once, so that a small batch scales to a large one."""
+    if mallopt := _libc("mallopt"):
+        mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
+        mallopt(_M_TRIM_THRESHOLD, 128 * 1024)
+
+
+def die_with_parent() -> None:
+    if prctl := _libc("prctl"):
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def pause_openmp() -> None:
+    """End OpenMP's idle threads. A fork inherits none of them, and would wait for them for ever."""
+    for pool in threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
+        if pause := getattr(pool.dynlib, "omp_pause_resource_all", None):
+            pause(_OMP_PAUSE_SOFT)
+
+
+def current_threads() -> int:
+    """The widest native pool in this process."""
+    widths = [pool["num_threads"] or 1 for pool in threadpoolctl.threadpool_info()]
+    if torch := sys.modules.get("torch"):
+        widths.append(torch.get_num_threads())
+    return max(widths, default=1)
+
+
+def set_threads(count: int) -> None:
+    """For a child only: the variables reach libraries that it has yet to import."""
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))
+    threadpoolctl.threadpool_limits(count)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(count)
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)  # its pool does not survive a fork at any width

@@ -1,0 +1,201 @@
+"""Children that each run one request at a time, under the watchdog."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing.connection
+import pickle
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from memguard.sandbox import cursor, failure, native
+from memguard.sandbox.child import Child, start_method
+from memguard.sandbox.failure import Cause, Failure
+from memguard.sandbox.inside import Setup
+from memguard.sandbox.stalls import StallWatch
+from memguard.sandbox.watchdog import Watchdog
+from memguard.units import size_text
+
+_TICK_SECONDS = 0.1
+_PROBE_POLL_SECONDS = 0.004
+_STALL_CHECK_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Reply:
+    ticket: Any
+    value: Any  # the method's result, or a Failure
+    seconds: float
+    peak: int = 0  # the worker's highest growth during the request
+    kept: int = 0  # its growth afterwards
+    worker: Child | None = None
+
+
+def located(problem: Failure, position: memoryview) -> Failure:
+    start, stop, inside = position[cursor.START], position[cursor.STOP], position[cursor.INSIDE]
+    return replace(problem, start=start, stop=stop, inside=bool(inside))
+
+
+class Pool:
+    """Starts a child whenever a request finds none idle. `on_tick` gets what they have printed."""
+
+    def __init__(self, server: Any, setup: Setup, watchdog: Watchdog, on_tick: Callable[[str], None]) -> None:
+        self._server = server
+        self._watchdog = watchdog
+        self._on_tick = on_tick
+        self._folder = Path(tempfile.mkdtemp(prefix="memguard-"))
+        self._numbers = itertools.count()
+        self._children: dict[Child, StallWatch] = {}
+        self._replies: list[Reply] = []
+        self._printed = ""
+        self._ticked_at = self._stalls_checked_at = time.monotonic()
+        self.setup = setup
+        self.patience: float | None = None  # how long a child may idle
+
+    def _working(self) -> list[Child]:
+        return [child for child in self._children if child.ticket is not None]
+
+    @property
+    def busy(self) -> int:
+        return len(self._working()) + len(self._replies)
+
+    @property
+    def size(self) -> int:
+        return len(self._children)
+
+    def rows_in_flight(self) -> int:
+        return sum(child.cursor[cursor.DONE] for child in self._working())
+
+    def longest_call(self) -> float:
+        return max((self._children[child].seconds_on_this_call() for child in self._working()), default=0.0)
+
+    def submit(self, ticket: object, method: str, *arguments: Any) -> None:
+        child = next((child for child in self._children if child.ticket is None), None)
+        if child is None and (problem := self._ship_server()):
+            self._replies.append(Reply(ticket, problem, 0.0))
+        else:
+            (child or self._start()).ask(ticket, method, arguments)
+
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Reply:
+        self.submit(method, method, *arguments)
+        return self.wait(timeout)[0]
+
+    def wait(self, timeout: float | None = None) -> list[Reply]:
+        """Watch until a request ends, in whatever way."""
+        while not self._replies:
+            pause = min(self._watchdog.poll_seconds, _PROBE_POLL_SECONDS if timeout else 1)
+            ready = multiprocessing.connection.wait([child.connection for child in self._working()], pause)
+            for child in self._working():
+                child.peak = max(child.peak, child.growth())
+                if child.connection in ready:
+                    self._receive(child)
+                elif timeout is not None and time.monotonic() - child.asked_at > timeout:
+                    self._stop(child, Cause.TIMEOUT, f"took more than {timeout:.0f} s")
+            if self._watchdog.is_over():
+                self._relieve()
+            self._tick()
+        replies, self._replies = self._replies, []
+        return replies
+
+    def retire(self, child: Child | None) -> None:
+        if child is not None and child in self._children:
+            child.kill()
+            self._printed += child.read_output()
+            child.close()
+            del self._children[child]
+            self._watchdog.forks.pop(child.pid, None)
+            self._watchdog.refresh()
+
+    def retire_idle(self, keep: int = 0) -> None:
+        for child in [child for child in self._children if child.ticket is None]:
+            if self.size > keep:
+                self.retire(child)
+
+    def reset(self) -> None:
+        """Drop every child, and whatever it was doing."""
+        for child in self._children:
+            child.kill()
+        for child in list(self._children):
+            self.retire(child)
+        self._replies = []
+
+    def close(self) -> None:
+        self.reset()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._on_tick(self._printed)
+
+    def _ship_server(self) -> Failure | None:
+        path = self._folder / "server"
+        if start_method() == "spawn" and not path.exists():
+            try:
+                with path.open("wb") as file:
+                    cloudpickle.dump(self._server, file)
+            except Exception as error:
+                path.unlink()
+                return Failure(Cause.NEEDS_KERNEL, f"cannot be sent to a new process ({error})")
+        return None
+
+    def _start(self) -> Child:
+        child = Child(self._folder / str(next(self._numbers)))
+        self._children[child] = StallWatch(child)  # first, so that an interrupt cannot lose it
+        if start_method() == "fork":
+            native.trim_heap()
+            child.fork(self._server, self.setup)
+            self._watchdog.forks[child.pid] = child.inherited
+        else:
+            child.spawn(self.setup)
+        self._watchdog.refresh()
+        return child
+
+    def _receive(self, child: Child) -> None:
+        try:
+            value = pickle.loads(child.connection.recv_bytes())
+        except (EOFError, OSError):
+            self._bury(child)
+        else:
+            self._answer(child, value)
+
+    def _answer(self, child: Child, value: Any) -> None:
+        if isinstance(value, Failure):
+            value = located(value, child.cursor)
+        seconds = time.monotonic() - child.asked_at
+        self._replies.append(Reply(child.ticket, value, seconds, child.peak, child.growth(), child))
+        child.ticket = None
+
+    def _bury(self, child: Child) -> None:
+        self.retire(child)
+        peak = self._watchdog.baseline + child.peak
+        code = child.exit_code or 0
+        self._answer(child, failure.from_exit(code, child.last_words, peak, self._watchdog.limit))
+
+    def _stop(self, child: Child, cause: Cause, detail: str) -> None:
+        self.retire(child)
+        self._answer(child, Failure(cause, detail, worker_lost=True))
+
+    def _relieve(self) -> None:
+        used, limit = size_text(self._watchdog.used), size_text(self._watchdog.limit)
+        if working := self._working():
+            detail = f"was stopped with SIGKILL at a peak of {used}, on its way past the limit of {limit}"
+            self._stop(max(working, key=Child.growth), Cause.MEMORY, detail)
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        if now - self._ticked_at < _TICK_SECONDS:
+            return
+        self._ticked_at = now
+        if now - self._stalls_checked_at > _STALL_CHECK_SECONDS:
+            self._stalls_checked_at = now
+            for child in self._working():
+                if child.has_exited() and not child.connection.poll():
+                    self._bury(child)
+                elif detail := self._children[child].check(self.patience):
+                    self._stop(child, Cause.STALL, detail)
+        printed, self._printed = self._printed, ""
+        self._on_tick(printed + "".join(child.read_output() for child in self._children))

@@ -1,0 +1,42 @@
+"""The entry point of a child that starts as a new interpreter, where forking is unsafe or absent."""
+
+from __future__ import annotations
+
+import multiprocessing.connection
+import os
+import pickle
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+def _end_with(parent: int) -> None:
+    psutil.Process(parent).wait()
+    os._exit(1)
+
+
+def main(handle: int, parent: int, folder: Path) -> None:
+    connection: Any
+    if sys.platform == "win32":
+        connection = multiprocessing.connection.PipeConnection(handle)
+        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    else:
+        connection = multiprocessing.connection.Connection(handle)
+    from memguard.sandbox.failure import Cause, Failure
+    from memguard.sandbox.inside import serve
+
+    try:
+        with (folder.parent / "server").open("rb") as file:
+            server = pickle.load(file)
+    except Exception as error:
+        connection.recv()
+        connection.send(Failure(Cause.NEEDS_KERNEL, f"cannot be loaded in a new process ({error})"))
+        return
+    serve(connection, server, pickle.loads((folder / "setup").read_bytes()), folder)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

@@ -1,0 +1,64 @@
+"""Tell a deadlocked child from one that is merely slow."""
+
+from __future__ import annotations
+
+import platform
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from memguard.sandbox.child import Child
+
+DEADLOCK_SECONDS = 3.0
+_IDLE_CPU_SHARE = 0.02
+_FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
+
+
+class StallWatch:
+    """A child that computes is never stalled, however long its row takes."""
+
+    def __init__(self, child: Child) -> None:
+        self._child = child
+        self._position: object = None
+        self._cpu = 0.0
+        self._moved_at = self._active_at = self._locked_at = self._checked_at = time.monotonic()
+
+    def seconds_on_this_call(self) -> float:
+        return self._checked_at - self._moved_at
+
+    def check(self, patience: float | None) -> str | None:
+        """What is wrong, if anything. An idle child that could still wake gets `patience` seconds."""
+        now, cpu = time.monotonic(), _cpu_seconds(self._child.pid)
+        position = (self._child.requests, self._child.cursor.tolist())
+        if position != self._position:
+            self._moved_at = now
+        if position != self._position or abs(cpu - self._cpu) > _IDLE_CPU_SHARE * (now - self._checked_at):
+            self._active_at = self._locked_at = now
+        elif not _waits_for_ever(self._child.pid):
+            self._locked_at = now
+        self._position, self._cpu, self._checked_at = position, cpu, now
+        if now - self._locked_at > DEADLOCK_SECONDS:
+            return "deadlocked: every thread waited for a lock that nothing could release"
+        if patience is not None and now - self._active_at > patience:
+            return f"stalled: it did nothing for {patience:.0f} s"
+        return None
+
+
+def _cpu_seconds(pid: int) -> float:
+    total = 0.0
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        for member in (process, *process.children(recursive=True)):
+            total += sum(member.cpu_times()[:4])
+    return total
+
+
+def _waits_for_ever(pid: int) -> bool:
+    """Whether every thread is in a futex wait with no time-out, which is its fourth argument."""
+    try:
+        calls = [(task / "syscall").read_text().split() for task in Path(f"/proc/{pid}/task").iterdir()]
+    except OSError:
+        return False
+    return bool(calls) and all(call[:1] == [_FUTEX] and call[4] == "0x0" for call in calls)

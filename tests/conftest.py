@@ -1,0 +1,57 @@
+import os
+
+import datasets
+import pytest
+from hypothesis import HealthCheck, settings
+
+from benchmarks.meter import descendants
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+datasets.disable_progress_bars()
+
+
+@pytest.fixture(autouse=True)
+def store(tmp_path, monkeypatch):
+    """A store for each test, and a check that the test leaves no process behind."""
+    monkeypatch.setenv("MEMGUARD_CACHE_DIR", str(tmp_path / "store"))
+    monkeypatch.delenv("MEMGUARD_MEMORY_LIMIT", raising=False)
+    before = set(descendants(os.getpid()))
+    yield tmp_path / "store"
+    assert set(descendants(os.getpid())) <= before
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Several workers and one window a chunk, as a long job would have."""
+    from memguard.planning import planner
+    from memguard.running.tuning import Tuning
+
+    monkeypatch.setattr(Tuning, "chunk_rows", lambda self, window, remaining: window)
+    monkeypatch.setattr(planner, "_WORTH_A_SECOND_WORKER_SECONDS", 1e-9)
+
+
+@pytest.fixture
+def blind_probes(monkeypatch):
+    """Probes see only the first eight rows, so that a fault in a later row is left for the run."""
+    from dataclasses import replace
+
+    from memguard.profiling import scan
+
+    real = scan.scan
+
+    def first_rows(call, *arguments):
+        splits = tuple(replace(s, rows=min(s.rows, 8), window=min(s.window, 8)) for s in call.splits)
+        found = real(replace(call, splits=splits), *arguments)
+        by_size = {**found.sizes.mean_longest, call.window: found.sizes.longest}
+        return replace(found, sizes=replace(found.sizes, mean_longest=by_size))
+
+    monkeypatch.setattr(scan, "scan", first_rows)
+
+
+@pytest.fixture(scope="session")
+def bert():
+    transformers = pytest.importorskip("transformers")
+    return transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")

@@ -1,0 +1,77 @@
+import os
+import time
+from pathlib import Path
+
+import psutil
+from datasets import Dataset, DatasetDict, load_from_disk
+
+from memguard.machine.memory import tree_use
+from memguard.sandbox.native import trim_heap
+
+MB = 10**6
+
+
+def numbers(count, **more):
+    return Dataset.from_dict({"n": list(range(count)), **more})
+
+
+def sentences(count):
+    return numbers(count, text=["word " * (1 + n * 7 % 23) for n in range(count)])
+
+
+def saved(dataset, folder):
+    dataset.save_to_disk(str(folder))
+    return load_from_disk(str(folder))
+
+
+def limit(megabytes):
+    """A memory limit that leaves this much above what the test process holds."""
+    trim_heap()
+    return tree_use() + megabytes * MB
+
+
+def column(dataset, name):
+    return list(dataset[name])
+
+
+def assert_same(ours, plain):
+    if isinstance(plain, DatasetDict):
+        assert isinstance(ours, DatasetDict)
+        assert list(ours) == list(plain)
+        for name in plain:
+            assert_same(ours[name], plain[name])
+        return
+    assert type(ours) is Dataset
+    assert ours.column_names == plain.column_names
+    assert ours.features == plain.features
+    assert ours.with_format("arrow")[:].to_pydict() == plain.with_format("arrow")[:].to_pydict()
+    assert ours.format == plain.format
+    assert ours.split == plain.split
+    assert ours.info.description == plain.info.description
+
+
+def once(flag):
+    """True the first time only, across processes. A mkdir is beneath the notice of memguard's guard."""
+    try:
+        os.mkdir(flag)
+    except FileExistsError:
+        return False
+    return True
+
+
+def exists(path):
+    return Path(path).exists()
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

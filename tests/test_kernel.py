@@ -1,0 +1,107 @@
+"""In a real Jupyter kernel, watched from outside."""
+
+import os
+import signal
+
+import pytest
+
+from benchmarks.kernel import Kernel
+from benchmarks.meter import descendants
+from tests.helpers import is_running, wait_until
+
+pytestmark = pytest.mark.core
+
+SETUP = """
+%load_ext memguard
+import asyncio, ctypes, subprocess, time, memguard, numpy as np
+from datasets import Dataset
+data, plain_map, precious = Dataset.from_dict({"n": list(range(1200))}), Dataset.map, 42
+def slow(row):
+    time.sleep(0.01)
+    return {"v": row["n"] * 2}
+"""
+SLOW_CELL = "%%memguard\nout = data.map(slow, writer_batch_size=20)"
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    with Kernel(tmp_path) as kernel:
+        kernel.must_run(SETUP)
+        yield kernel
+
+
+def finishes_by_resuming(kernel):
+    execution = kernel.must_run(SLOW_CELL)
+    assert "Resumed" in execution.text
+    assert kernel.value(
+        "(list(out['v']) == list(range(0, 2400, 2)), memguard.last_run().resumed_rows > 0)"
+    ) == (True, True)
+    return execution
+
+
+def test_interrupt_leaves_no_process_and_the_rerun_resumes_under_a_live_panel(kernel, store):
+    kernel.start(SLOW_CELL)
+    wait_until(lambda: list(store.rglob("part-*.json")))
+    kernel.interrupt()
+    assert kernel.finish().error == "KeyboardInterrupt"
+    assert descendants(kernel.pid) == []
+    assert kernel.value("(Dataset.map is plain_map, 'out' in globals())") == (True, False)
+
+    execution = finishes_by_resuming(kernel)
+    updates = [
+        str(content["data"].get("state", {}).get("value")) for content in execution.of_type("comm_msg")
+    ]
+    assert len({text for text in updates if " of 1,200" in text and "left" in text}) > 2
+    assert any(" GB · " in text for text in updates)
+    saved = execution.of_type("update_display_data")[-1]["data"]
+    assert "Done: 1,200 rows" in saved["text/html"]
+
+
+def test_a_killed_kernel_leaves_no_orphan_and_a_new_one_resumes(kernel, store, tmp_path):
+    kernel.start(SLOW_CELL)
+    wait_until(lambda: list(store.rglob("part-*.json")))
+    children = descendants(kernel.pid)
+    os.kill(kernel.pid, signal.SIGKILL)
+    assert children
+    wait_until(lambda: not any(map(is_running, children)), seconds=5)
+    with Kernel(tmp_path) as second:
+        second.must_run(SETUP)
+        finishes_by_resuming(second)
+
+
+def test_a_program_that_the_function_started_ends_with_the_kernel(kernel, tmp_path):
+    kernel.start("%%memguard\ndata.map(lambda row: subprocess.run(['sh', '-c', 'touch started; sleep 99']))")
+    wait_until((tmp_path / "started").exists)
+    children = descendants(kernel.pid)
+    os.kill(kernel.pid, signal.SIGKILL)
+    wait_until(lambda: not any(map(is_running, children)), seconds=5)
+    assert len(children) >= 3
+
+
+def test_the_kernel_and_its_variables_outlive_every_fault(kernel):
+    faults = {
+        "np.ones((480000, 435681), np.float32)": "779",
+        "[np.ones(10**5) for _ in iter(int, 1)]": "limit of 700 MB",
+        "ctypes.string_at(0)": "SIGSEGV",
+    }
+    for fault, words in faults.items():
+        assert words in kernel.run(f"%%memguard --memory-limit 700MB\ndata.map(lambda row: {fault})").text
+        assert kernel.value("(precious, Dataset.map is plain_map)") == (42, True)
+    kernel.must_run("def mine(row):\n    return {'v': 1 / (row['n'] - 777)}")
+    execution = kernel.run("%%memguard\ndata.map(mine)")
+    assert execution.error == "ZeroDivisionError"
+    assert all(words in execution.text for words in ("row 777", "row['n'] - 777"))
+
+
+def test_async_functions_prints_and_html_in_a_kernel(kernel):
+    cell = """%%memguard
+async def fetch(row):
+    await asyncio.sleep(0)
+    if row["n"] == 5: print("from a worker")
+    return {"v": row["n"]}
+len(data.map(fetch))"""
+    assert all(words in kernel.must_run(cell).text for words in ("from a worker", "\n1200"))
+    execution = kernel.run("%%memguard\ndata.map(lambda row: row['<img src=x>'])")
+    html = execution.of_type("update_display_data")[-1]["data"]["text/html"]
+    assert "&lt;img src=x&gt;" in html
+    assert "<img" not in html

@@ -1,0 +1,431 @@
+"""The traps of mapping in chunks, one by one."""
+
+import asyncio
+import functools
+import itertools
+import logging
+import random
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from datasets import Dataset, DatasetDict, Features, Value
+
+import memguard
+from memguard.planning import planner
+from tests.helpers import assert_same, column, limit, numbers, saved, sentences
+
+pytestmark = [pytest.mark.core, pytest.mark.usefixtures("small_chunks")]
+
+
+@pytest.fixture
+def small_writes(monkeypatch):
+    monkeypatch.setattr(planner.Planner, "_efficient", lambda self: min(5, self._call.window))
+
+
+def pack(batch):
+    words = [word for text in batch["text"] for word in text.split()]
+    return {"block": [words[start : start + 50] for start in range(0, len(words) - 49, 50)]}
+
+
+@pytest.mark.parametrize("arguments", [{}, {"batch_size": 7}, {"batch_size": 7, "num_proc": 2}])
+def test_packing_keeps_the_batches_of_a_serial_map(arguments):
+    data, common = sentences(90), {"batched": True, "remove_columns": ["n", "text"]}
+    serial = data.map(pack, **common, batch_size=arguments.get("batch_size", 1000))
+    assert_same(memguard.map(data, pack, **common, **arguments), serial)
+
+
+def test_indices_are_global_and_positional_arguments_bind_as_in_datasets():
+    data = numbers(50).shuffle(seed=1)
+    ours = memguard.map(
+        data, lambda n, indices, rank: {"i": indices, "r": [rank] * len(n)}, True, True, "n", True, 8
+    )
+    assert column(ours, "i") == list(range(50))
+    assert column(ours, "r") == [None] * 50
+
+
+LATE_TYPES = {
+    "none then text": lambda n: None if n < 12 else "text",
+    "empty then integers": lambda n: [] if n < 12 else [n],
+    "int then float": lambda n: n if n < 12 else n + 0.5,
+    "float then int": lambda n: n + 0.5 if n < 3 else n,
+    "a field is none early": lambda n: {"a": None if n < 12 else 1.5, "b": n},
+    "a later key": lambda n: {"a": n} if n < 12 else {"a": n, "b": "x"},
+    "text then int": lambda n: "x" if n < 12 else n,
+}
+
+
+@pytest.mark.parametrize("value", LATE_TYPES.values(), ids=LATE_TYPES)
+@pytest.mark.parametrize("probe", [True, False])
+def test_small_writes_infer_the_types_of_one_large_write(small_writes, value, probe):
+    def function(row):
+        return {"v": value(row["n"])}
+
+    try:
+        plain = numbers(30).map(function)
+    except (TypeError, ValueError):  # datasets 3 has no Json type
+        with pytest.raises((TypeError, ValueError, memguard.MemGuardError)):
+            memguard.map(numbers(30), function, probe=probe)
+    else:
+        assert_same(memguard.map(numbers(30), function, probe=probe), plain)
+
+
+@pytest.mark.parametrize("name", ["none then text", "empty then integers", "int then float"])
+def test_types_that_break_a_serial_map_are_promoted_and_reported(name):
+    def function(row):
+        return {"v": LATE_TYPES[name](row["n"])}
+
+    assert_same(memguard.map(numbers(30), function, writer_batch_size=5), numbers(30).map(function))
+    assert any("column 'v' became" in change for change in memguard.last_run().report.changes)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda n: np.full(2, 0.1, np.float32 if n < 5 else np.float64),
+        lambda n: n if n < 5 else float(n),
+        lambda n: "x" if n < 5 else n,
+    ],
+    ids=["rounded to float32", "whole floats stay int", "ints become text"],
+)
+def test_later_writes_are_cast_to_the_first_as_in_a_serial_map(value):
+    def function(row):
+        return {"v": value(row["n"])}
+
+    assert_same(
+        memguard.map(numbers(30), function, writer_batch_size=5),
+        numbers(30).map(function, writer_batch_size=5),
+    )
+
+
+def test_digit_strings_are_not_squeezed_into_the_old_type_by_a_small_write(small_writes):
+    def function(row):
+        return {"n": "abc" if row["n"] == 17 else f"00{row['n']}"}
+
+    ours = memguard.map(numbers(30), function)
+    assert_same(ours, numbers(30).map(function))
+    assert ours[7]["n"] == "007"
+
+
+def test_narrowed_token_columns_widen_when_a_later_id_overflows(small_writes):
+    def function(row):
+        return {"input_ids": [2**40 if row["n"] == 17 else 1]}
+
+    assert_same(memguard.map(numbers(30), function), numbers(30).map(function))
+
+
+def test_declared_features_and_disable_nullable_are_passed_on():
+    arguments = {"features": Features(n=Value("int16"), v=Value("float32")), "disable_nullable": True}
+    function = lambda row: {"v": row["n"]}  # noqa: E731
+    plain = numbers(20).map(function, **arguments)
+    assert_same(memguard.map(numbers(20), function, writer_batch_size=3, **arguments), plain)
+
+
+@pytest.mark.parametrize("row", [0, 13, 14, 29])
+def test_none_for_only_some_rows_stops_the_run(blind_probes, row):
+    with pytest.raises(memguard.MemGuardError, match="returned None for row"):
+        memguard.map(numbers(30), lambda r: None if r["n"] == row else {"v": 1}, writer_batch_size=7)
+
+
+def test_none_for_one_whole_chunk_stops_the_run(blind_probes):
+    with pytest.raises(memguard.MemGuardError, match="returned None for rows 10 to 19"):
+        memguard.map(numbers(30), lambda b: None if b["n"][0] == 10 else b, batched=True, batch_size=10)
+
+
+def test_a_column_that_only_later_rows_have_stops_the_run(blind_probes):
+    with pytest.raises(memguard.MemGuardError, match="'extra' for only one of"):
+        memguard.map(numbers(30), lambda row: {"extra": 1} if row["n"] == 20 else {})
+
+
+def test_a_filter_with_too_few_answers_stops_the_run():
+    with pytest.raises(memguard.MemGuardError, match="silently drop"):
+        memguard.filter(numbers(30), lambda batch: [True] * (len(batch["n"]) - 1), batched=True)
+
+
+def test_a_seen_set_is_filled_in_order_across_splits_and_left_in_the_notebook():
+    seen, calls = set(), 0
+    alias = seen
+
+    def first_time(row):
+        nonlocal calls
+        calls += 1
+        new = row["text"] not in seen
+        seen.add(row["text"])
+        return new
+
+    data = DatasetDict(train=sentences(15), test=sentences(40))
+    ours = memguard.filter(data, first_time, batch_size=4)
+    left = (set(alias), calls)
+    seen.clear()
+    assert_same(ours, data.filter(first_time))
+    assert left == (seen, 55)
+
+
+class Vocabulary:
+    def __init__(self):
+        self.ids, self.counts, self.generator = {}, np.zeros(3), np.random.default_rng(5)
+
+    def __call__(self, row):
+        self.counts[row["n"] % 3] += 1
+        return {"id": self.ids.setdefault(row["text"], len(self.ids)), "noise": self.generator.random()}
+
+
+def test_an_object_with_state_ends_as_map_leaves_it_and_is_not_resumed(tmp_path):
+    data, ours, plain = saved(sentences(40), tmp_path / "data"), Vocabulary(), Vocabulary()
+    counts = ours.counts
+    assert_same(memguard.map(data, ours, writer_batch_size=6), data.map(plain))
+    assert (ours.ids, counts.tolist()) == (plain.ids, plain.counts.tolist())
+    assert ours.generator.random() == plain.generator.random()
+    assert not any("Unprotected" in note for note in memguard.last_run().report.to_dict()["notes"])
+    again = Vocabulary()
+    memguard.map(data, again, writer_batch_size=6)
+    assert (memguard.last_run().resumed_rows, again.ids) == (0, plain.ids)
+
+
+def test_state_that_only_a_late_row_touches_is_not_lost(blind_probes):
+    marks = []
+
+    def function(row):
+        if row["n"] in (31, 52):
+            marks.append(row["n"])
+        return {"marks": len(marks)}
+
+    ours = memguard.map(numbers(80), function, writer_batch_size=5)
+    assert marks == [31, 52]
+    assert column(ours, "marks") == [0] * 31 + [1] * 21 + [2] * 28
+
+
+@pytest.mark.parametrize(
+    "make", [itertools.count, lambda: (n for n in range(99))], ids=["count", "generator"]
+)
+def test_state_that_cannot_be_carried_back_runs_in_the_kernel_with_a_label(make, capsys):
+    source = make()
+    ours = memguard.map(numbers(20), lambda row: {"id": next(source)}, writer_batch_size=6)
+    assert (column(ours, "id"), next(source)) == (list(range(20)), 20)
+    assert "Unprotected" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("module", [random, np.random], ids=["random", "numpy"])
+@pytest.mark.parametrize("batched", [False, True])
+def test_seeded_augmentation_matches_and_leaves_the_generator_advanced(module, batched):
+    def augment(rows):
+        return {"noise": [module.random() for _ in rows["n"]] if batched else module.random()}
+
+    module.seed(7)
+    plain, after = numbers(40).map(augment, batched=batched, batch_size=6), module.random()
+    module.seed(7)
+    assert_same(memguard.map(numbers(40), augment, batched=batched, batch_size=6, writer_batch_size=6), plain)
+    assert module.random() == after
+
+
+def test_caches_are_not_state():
+    word_cache = {}
+
+    @functools.lru_cache
+    def length(text):
+        return len(text)
+
+    def function(row):
+        return {"a": length(row["text"]), "b": word_cache.setdefault(row["text"], row["text"].upper())}
+
+    report = memguard.profile(sentences(60), function, writer_batch_size=5)
+    assert not any("in order" in note for note in report.to_dict()["notes"])
+
+
+def test_a_so_called_cache_that_numbers_its_keys_is_state():
+    cache = {}
+    ours = memguard.map(
+        sentences(40), lambda r: {"id": cache.setdefault(r["text"], len(cache))}, writer_batch_size=4
+    )
+    assert column(ours, "id") == [n % 23 for n in range(40)]
+    assert len(cache) == 23
+
+
+@pytest.mark.parametrize("engine", ["auto", "kernel"])
+def test_async_functions_run_under_a_running_event_loop(engine):
+    gate = asyncio.Semaphore(2)
+
+    async def function(row):
+        async with gate:
+            await asyncio.sleep(0.001 * (row["n"] % 3))
+        return {"v": row["n"] * 2}
+
+    async def odd(row):
+        return row["n"] % 2
+
+    async def cell():
+        mapped = memguard.map(numbers(30), function, writer_batch_size=7, engine=engine)
+        return memguard.filter(mapped, odd, engine=engine)
+
+    assert column(asyncio.run(cell()), "v") == list(range(2, 60, 4))
+
+
+@pytest.mark.parametrize("first", [0, 25], ids=["every row", "late rows"])
+def test_a_function_that_appends_to_a_file_does_so_once_a_row(tmp_path, blind_probes, first):
+    log = tmp_path / "log"
+
+    def function(row):
+        if row["n"] >= first:
+            try:
+                with open(log, "a") as file:
+                    file.write(f"{row['n']}\n")
+            except BaseException:
+                return {"v": -1}
+        return {"v": row["n"]}
+
+    assert column(memguard.map(numbers(40), function, writer_batch_size=4), "v") == list(range(40))
+    assert log.read_text().split() == [str(n) for n in range(first, 40)]
+
+
+def test_a_function_that_connects_does_so_once_a_row():
+    with socket.create_server(("127.0.0.1", 0), backlog=64) as server:
+        address = server.getsockname()
+
+        def function(row):
+            socket.create_connection(address).close()
+            return row
+
+        assert memguard.profile(numbers(12), function).verdict == "unknown"
+        memguard.map(numbers(12), function)
+        server.setblocking(False)
+        for _ in range(12):
+            server.accept()[0].close()
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_a_function_that_starts_a_program_is_not_probed(tmp_path):
+    def function(row):
+        subprocess.run([sys.executable, "-c", f"open({str(tmp_path / 'ran')!r}, 'w')"], check=True)
+
+    report = memguard.profile(numbers(3), function)
+    assert report.as_written.extra_ram is None
+    assert "starts another program" in report.as_written.unmeasured["extra_ram"]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_open_file_and_a_log_handler_get_each_row_once(tmp_path):
+    with open(tmp_path / "direct", "w") as file:
+        memguard.map(numbers(9), lambda row: {"v": file.write(str(row["n"]))})
+    logger, handler = logging.getLogger("rows"), logging.FileHandler(tmp_path / "logged")
+    logger.addHandler(handler)
+    memguard.map(numbers(9), lambda row: logger.warning(row["n"]))
+    logger.removeHandler(handler)
+    handler.close()
+    assert (
+        (tmp_path / "direct").read_text() == "".join((tmp_path / "logged").read_text().split()) == "012345678"
+    )
+
+
+def test_no_probe_calls_the_function_once_a_row_and_keeps_its_state():
+    calls = []
+    memguard.map(numbers(50), lambda row: calls.append(row["n"]), probe=False)
+    assert calls == list(range(50))
+
+
+def test_a_named_cache_file_is_written_and_then_reused_as_datasets_does(tmp_path):
+    file = str(tmp_path / "new" / "result.arrow")
+    first = memguard.map(numbers(20), lambda row: {"v": 1}, cache_file_name=file, writer_batch_size=3)
+    assert first.cache_files == [{"filename": file}]
+    assert_same(Dataset.from_file(file), first)
+    assert_same(memguard.map(numbers(20), lambda row: {"v": 2}, cache_file_name=file), first)
+    kept = memguard.filter(
+        numbers(20), lambda row: row["n"] > 16, cache_file_name=str(tmp_path / "kept.arrow")
+    )
+    assert column(kept, "n") == [17, 18, 19]
+
+
+def test_the_result_is_an_ordinary_dataset(tmp_path):
+    result = memguard.map(
+        numbers(20), lambda row: {"v": row["n"]}, writer_batch_size=3, new_fingerprint="mine"
+    )
+    assert result._fingerprint == "mine"
+    further = result.shuffle(seed=0).map(lambda row: {"w": row["v"] + 1}, num_proc=2).sort("n")
+    assert column(saved(further, tmp_path / "saved"), "w") == list(range(1, 21))
+
+
+def heavy(make_output):
+    """About 2 MB of working memory a row."""
+
+    def function(batch):
+        np.ones((len(batch["n"]), 250_000)).sum()
+        return make_output(batch)
+
+    return function
+
+
+def lengths(batch):
+    return {"v": [len(text) for text in batch["text"]]}
+
+
+def padded(batch, side=1):
+    longest = max(map(len, batch["text"]))
+    return {"v": [([7] * len(text) + [0] * (longest - len(text)))[::side] for text in batch["text"]]}
+
+
+def centred(batch):
+    return {"v": (np.array(batch["n"]) - np.mean(batch["n"])).tolist()}
+
+
+class TestPromiseThree:
+    def test_independent_rows_are_regrouped_when_they_do_not_fit(self):
+        ours = memguard.map(
+            sentences(400), heavy(lengths), batched=True, batch_size=400, memory_limit=limit(300)
+        )
+        assert_same(ours, sentences(400).map(lengths, batched=True))
+        report = memguard.last_run().report
+        assert report.verdict == "too_big"
+        assert any(f"batch_size is {report.plan.batch_size}, not 400" in change for change in report.changes)
+
+    def test_a_named_size_that_fits_is_kept_and_a_better_one_is_shown(self):
+        report = memguard.profile(sentences(900), heavy(lengths), batched=True, batch_size=450)
+        assert report.plan.batch_size == 450
+        assert "would be lighter" in repr(report)
+
+    def test_the_default_size_gives_way_only_to_a_large_gain(self):
+        assert memguard.profile(sentences(2000), heavy(lengths), batched=True).plan.batch_size < 1000
+        assert memguard.profile(sentences(2000), lengths, batched=True).plan.batch_size == 1000
+
+    @pytest.mark.parametrize("side", [1, -1], ids=["right", "left"])
+    def test_padding_is_made_smaller_with_a_warning(self, side):
+        function = functools.partial(padded, side=side)
+        with pytest.warns(UserWarning, match="padded to the longest of"):
+            ours = memguard.map(sentences(400), heavy(function), batched=True, memory_limit=limit(300))
+        size = memguard.last_run().report.plan.batch_size
+        assert_same(ours, sentences(400).map(function, batched=True, batch_size=size))
+
+    def test_padding_that_fits_is_kept(self):
+        assert memguard.profile(sentences(2000), heavy(padded), batched=True).plan.batch_size == 1000
+
+    @pytest.mark.parametrize(
+        "output",
+        [
+            centred,
+            lambda batch: {"v": [batch["n"].count(n) for n in batch["n"]]},
+            lambda batch: {"v": [1.0 + 1e-7 * len(batch["n"])] * len(batch["n"])},
+        ],
+        ids=["mean", "repeats", "slight"],
+    )
+    def test_other_dependence_stops_and_names_a_size_that_fits(self, output):
+        room = limit(300)
+        with pytest.raises(memguard.MemGuardError, match=r"batch_size=\d+ does") as stopped:
+            memguard.map(sentences(400), heavy(output), batched=True, memory_limit=room)
+        size = stopped.value.report.plan.batch_size
+        ours = memguard.map(sentences(400), heavy(output), batched=True, batch_size=size, memory_limit=room)
+        assert_same(ours, sentences(400).map(output, batched=True, batch_size=size))
+
+    def test_auto_regroups_outright_and_says_so(self):
+        memguard.map(sentences(400), heavy(centred), batched=True, batch_size="auto", memory_limit=limit(300))
+        assert any("may depend on its batch" in change for change in memguard.last_run().report.changes)
+
+    @pytest.mark.parametrize("rows_needed", [2, 30])
+    def test_an_error_only_in_regrouped_batches_is_not_a_failure(self, rows_needed):
+        def function(batch):
+            assert len(batch["n"]) >= rows_needed
+            return lengths(batch)
+
+        ours = memguard.map(sentences(90), function, batched=True, batch_size=30)
+        assert memguard.last_run().report.verdict == "fits"
+        assert_same(ours, sentences(90).map(function, batched=True, batch_size=30))

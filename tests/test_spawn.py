@@ -1,0 +1,58 @@
+"""The path for macOS and Windows, forced here."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+import memguard
+from tests.helpers import assert_same, column, numbers, saved, sentences
+
+pytestmark = pytest.mark.core
+
+
+@pytest.fixture(autouse=True)
+def _spawn(monkeypatch):
+    monkeypatch.setenv("MEMGUARD_START_METHOD", "spawn")
+
+
+def test_a_closure_is_mapped_in_a_new_interpreter_and_resumed(tmp_path):
+    factor, data = 3, saved(sentences(40), tmp_path / "data")
+
+    def function(row):
+        import sys
+
+        return {"v": row["n"] * factor, "fresh": "hypothesis" not in sys.modules}
+
+    assert column(memguard.map(data, function), "fresh") == [True] * 40
+    assert column(memguard.map(data, function, probe=False), "v") == list(range(0, 120, 3))
+    assert memguard.last_run().resumed_rows == 40
+
+
+def test_a_crash_costs_only_the_child():
+    with pytest.raises(memguard.MemGuardError, match="SIGSEGV"):
+        memguard.map(numbers(5), lambda row: ctypes.string_at(0), probe=False)
+
+
+def test_seeded_draws_match_and_advance_the_generator():
+    def function(row):
+        return {"v": np.random.random()}
+
+    np.random.seed(1)
+    plain, after = numbers(9).map(function), np.random.random()
+    np.random.seed(1)
+    assert_same(memguard.map(numbers(9), function, probe=False), plain)
+    assert np.random.random() == after
+
+
+def test_state_falls_back_to_the_kernel_with_a_label(capsys):
+    order = []
+    memguard.map(numbers(9), lambda row: order.append(row["n"]))
+    assert order == list(range(9))
+    assert "Unprotected" in capsys.readouterr().err
+
+
+def test_a_function_that_cannot_be_sent_falls_back_to_the_kernel(capsys):
+    source = (n for n in range(9))
+    assert column(memguard.map(numbers(9), lambda row: {"v": next(source)}), "v") == list(range(9))
+    assert "cannot be sent to a new process" in capsys.readouterr().err

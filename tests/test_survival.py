@@ -1,0 +1,359 @@
+"""Faults cost a worker, never the kernel or the finished rows."""
+
+import asyncio
+import ctypes
+import os
+import re
+import signal
+import threading
+import time
+import traceback
+
+import numpy as np
+import pytest
+from datasets import Dataset, DatasetDict, Features, Image
+
+import memguard
+from memguard.machine import memory
+from memguard.running import scheduler
+from memguard.sandbox import stalls
+from tests.helpers import MB, assert_same, column, exists, limit, numbers, once, sentences
+from tests.test_differential import png
+
+pytestmark = pytest.mark.core
+
+
+def fill(megabytes):
+    block = np.ones(megabytes * MB // 8)
+    time.sleep(0.03)
+    return block
+
+
+def grow_for_ever():
+    blocks = []
+    while True:
+        blocks.append(np.ones(250_000))
+
+
+def deadlock():
+    lock = threading.Lock()
+    lock.acquire()
+    lock.acquire()
+
+
+FAULTS = {
+    "exception": (lambda: 1 / 0, ZeroDivisionError, "row 37"),
+    "779 GiB": (lambda: np.ones((480000, 435681), np.float32), MemoryError, "row 37.*779"),
+    "endless growth": (grow_for_ever, memguard.MemGuardError, "row 37.*SIGKILL.*peak.*limit"),
+    "segfault": (lambda: ctypes.string_at(0), memguard.MemGuardError, "row 37.*SIGSEGV.*peak.*limit"),
+    "exit": (lambda: os._exit(3), memguard.MemGuardError, "row 37.*exit code 3"),
+}
+
+
+def failing_on(bad_rows, fault, batched):
+    def function(rows):
+        if set(rows["n"] if batched else [rows["n"]]) & bad_rows:
+            fault()
+        return {"v": rows["n"]}
+
+    return function
+
+
+def message(error):
+    return " ".join([str(error), *getattr(error, "__notes__", ())])
+
+
+@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_row_that_always_fails_is_named(blind_probes, name, batched):
+    fault, kind, words = FAULTS[name]
+    function = failing_on({37}, fault, batched)
+    with pytest.raises(kind) as raised:
+        memguard.map(numbers(64), function, batched=batched, batch_size=16, memory_limit=limit(200))
+    assert re.search(words, message(raised.value))
+
+
+@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("batched", [False, True])
+def test_such_rows_are_skipped_and_listed(name, batched):
+    function = failing_on({0, 37}, FAULTS[name][0], batched)
+    ours = memguard.map(
+        numbers(48), function, batched=batched, batch_size=8, on_error="skip", memory_limit=limit(200)
+    )
+    assert column(ours, "v") == [n for n in range(48) if n not in (0, 37)]
+    assert [skipped.row for skipped in memguard.last_run().skipped] == [0, 37]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_call_that_always_fails_raises_before_the_run(store, name):
+    fault, kind, _ = FAULTS[name]
+    with pytest.raises(kind):
+        memguard.map(numbers(20), lambda row: fault(), memory_limit=limit(200))
+    assert memguard.last_run() is None
+    assert not store.exists()
+    verdict = memguard.profile(numbers(20), lambda row: fault(), memory_limit=limit(200)).verdict
+    assert verdict == ("too_big" if name == "endless growth" else "fails")
+
+
+def test_the_users_exception_keeps_its_type_arguments_cause_and_traceback(blind_probes):
+    class Awkward(Exception):
+        def __init__(self, code, *, hint):
+            super().__init__(f"code {code}")
+            self.hint, self.lock = hint, threading.Lock()
+
+    def helper(n):
+        try:
+            return {12: None}[n] if n == 21 else n
+        except KeyError as error:
+            raise Awkward(7, hint="look") from error
+
+    data = DatasetDict(train=numbers(9), test=numbers(30))
+    with pytest.raises(Awkward, match="code 7") as raised:
+        memguard.map(data, lambda row: {"v": helper(row["n"])})
+    assert raised.value.hint == "look"
+    assert isinstance(raised.value.__cause__, KeyError)
+    assert "row 21 of split 'test'" in message(raised.value)
+    assert [frame.name for frame in traceback.extract_tb(raised.tb)][-2:] == ["<lambda>", "helper"]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_killed_worker_is_replaced(blind_probes, tmp_path, batched, capsys):
+    flag = str(tmp_path / "flag")
+    function = failing_on({37}, lambda: once(flag) and os.kill(os.getpid(), signal.SIGKILL), batched)
+    assert column(memguard.map(numbers(64), function, batched=batched, batch_size=8), "v") == list(range(64))
+    assert "Replaced a worker that ended its process with SIGKILL" in capsys.readouterr().err
+
+
+def test_a_killed_worker_with_state_starts_again(blind_probes, tmp_path, small_chunks):
+    flag, order = str(tmp_path / "flag"), []
+
+    def function(row):
+        order.append(row["n"])
+        if row["n"] == 37 and once(flag):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"v": len(order)}
+
+    assert column(memguard.map(numbers(64), function, writer_batch_size=8), "v") == list(range(1, 65))
+    assert order == list(range(64))
+
+
+def test_a_deadlocked_worker_is_replaced(blind_probes, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(stalls, "DEADLOCK_SECONDS", 0.5)
+    flag = str(tmp_path / "flag")
+    function = failing_on({37}, lambda: once(flag) and deadlock(), batched=False)
+    assert column(memguard.map(numbers(64), function), "v") == list(range(64))
+    assert "deadlocked" in capsys.readouterr().err
+
+
+def test_a_row_that_hangs_for_good_is_named(blind_probes, monkeypatch):
+    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0.5)
+    with pytest.raises(memguard.MemGuardError, match=r"row 37.*stalled"):
+        memguard.map(
+            numbers(64), failing_on({37}, lambda: time.sleep(10**6), batched=False), writer_batch_size=4
+        )
+
+
+def test_a_slow_row_is_not_a_stall(blind_probes, monkeypatch, capsys):
+    monkeypatch.setattr(stalls, "DEADLOCK_SECONDS", 0.5)
+
+    def function(row):
+        until = time.monotonic() + 2.5 * (row["n"] in (20, 30))
+        while time.monotonic() < until:
+            time.sleep(2.5 * (row["n"] == 20))
+        return {"v": row["n"]}
+
+    assert len(memguard.map(numbers(40), function)) == 40
+    assert "Replaced" not in capsys.readouterr().err
+
+
+def hungry_late(output):
+    def function(batch):
+        fill(1 + 15 * sum(n >= 64 for n in batch["n"]))
+        return output(batch["n"])
+
+    return function
+
+
+def test_an_unforeseen_heavy_batch_is_retried_smaller_within_the_limit(blind_probes):
+    function = hungry_late(lambda ns: {"v": ns})
+    ours = memguard.map(
+        numbers(128), function, batched=True, batch_size=32, memory_limit=(room := limit(300))
+    )
+    assert column(ours, "v") == list(range(128))
+    assert memguard.last_run().extra_ram < 300 * MB + room / 10
+    assert any("made smaller" in change for change in memguard.last_run().report.changes)
+
+
+def test_an_unforeseen_heavy_batch_is_not_regrouped_if_rows_depend_on_it(blind_probes):
+    function = hungry_late(lambda ns: {"v": [sum(ns)] * len(ns)})
+    with pytest.raises(memguard.MemGuardError, match=r"rows 64 to 95.*batch_size=16 fits"):
+        memguard.map(numbers(96), function, batched=True, batch_size=32, memory_limit=limit(350))
+
+
+def test_an_unforeseen_heavy_padded_batch_is_made_smaller_with_a_warning(blind_probes):
+    def pad(ns):
+        return {"v": [[1] * (n % 5) + [0] * (max(m % 5 for m in ns) - n % 5 + 1) for n in ns]}
+
+    with pytest.warns(UserWarning, match="less padding"):
+        ours = memguard.map(
+            numbers(96), hungry_late(pad), batched=True, batch_size=32, memory_limit=limit(350)
+        )
+    assert [sum(row) for row in ours["v"]] == [n % 5 for n in range(96)]
+
+
+def test_batches_that_fit_only_one_at_a_time_get_fewer_workers(blind_probes, small_chunks, capsys):
+    def function(batch):
+        block = fill(200 if batch["n"][0] >= 8 else 1)
+        time.sleep(0.1)
+        return {"v": [sum(batch["n"]) * block[0]] * len(batch["n"])}
+
+    ours = memguard.map(numbers(64), function, batched=True, batch_size=8, memory_limit=limit(350))
+    assert column(ours, "v") == [sum(range(n // 8 * 8, n // 8 * 8 + 8)) for n in range(64)]
+    assert "going on with 1 worker" in capsys.readouterr().err
+
+
+def leak_natively(size):
+    malloc = ctypes.CDLL(None).malloc
+    malloc.restype = ctypes.c_void_p
+    ctypes.memset(malloc(size), 1, size)
+
+
+def test_a_leaking_worker_is_recycled():
+    def function(row):
+        leak_natively(2 * MB)
+        return {"v": row["n"]}
+
+    assert column(memguard.map(numbers(600), function, memory_limit=limit(300)), "v") == list(range(600))
+    assert memguard.last_run().report.verdict == "too_big"
+    assert memguard.last_run().extra_ram < 330 * MB
+
+
+def test_a_list_that_only_collects_is_left_empty_if_it_cannot_fit():
+    history = []
+
+    def function(row):
+        history.append(np.ones(250_000))
+        return {"v": row["n"]}
+
+    with pytest.warns(UserWarning, match="history is not filled"):
+        assert len(memguard.map(numbers(600), function, memory_limit=limit(300))) == 600
+    assert history == []
+
+
+def test_growing_state_that_rows_read_is_refused():
+    history = []
+
+    def function(row):
+        history.append(np.ones(250_000))
+        return {"v": len(history)}
+
+    with pytest.raises(memguard.MemGuardError, match=r"build up about .* in history"):
+        memguard.map(numbers(600), function, memory_limit=limit(300))
+
+
+def test_memory_taken_by_another_program_shrinks_the_run(
+    blind_probes, small_chunks, tmp_path, monkeypatch, capsys
+):
+    flag, ceiling = str(tmp_path / "flag"), limit(900)
+    monkeypatch.setattr(
+        memory.Allowance, "spare", lambda _: ceiling - memory.tree_use() - 650 * MB * exists(flag)
+    )
+
+    def function(batch):
+        if 64 in batch["n"]:
+            once(flag)
+        fill(10 * len(batch["n"]))
+        return {"v": batch["n"]}
+
+    assert column(memguard.map(numbers(256), function, batched=True, batch_size=32), "v") == list(range(256))
+    assert "Another program took memory" in capsys.readouterr().err
+
+
+def test_pages_copied_from_the_kernel_count_against_the_limit(blind_probes):
+    shared = np.ones(400 * MB // 8)
+
+    def function(row):
+        if row["n"] == 20:
+            for start in range(0, len(shared), MB):
+                shared[start : start + MB] *= 1
+                time.sleep(0.01)
+
+    with pytest.raises(MemoryError, match="row 20"):
+        memguard.map(numbers(30), function, memory_limit=limit(200))
+
+
+def pictures(bad_rows):
+    values = [{"bytes": b"not a picture", "path": None} if n in bad_rows else png(n) for n in range(30)]
+    return Dataset.from_dict({"image": values}, Features(image=Image()))
+
+
+@pytest.mark.parametrize("probe", [True, False])
+@pytest.mark.parametrize("arguments", [{}, {"input_columns": "image"}], ids=["lazy", "decoded first"])
+def test_corrupt_media_is_skipped(arguments, probe):
+    def width(row):
+        return {"width": (row if arguments else row["image"]).width}
+
+    ours = memguard.map(
+        pictures({0, 1, 17}), width, on_error="skip", probe=probe, remove_columns="image", **arguments
+    )
+    assert column(ours, "width") == [3 + n % 5 for n in range(30) if n not in (0, 1, 17)]
+    assert [(s.row, s.error.split(":")[0]) for s in memguard.last_run().skipped] == [
+        (row, "UnidentifiedImageError") for row in (0, 1, 17)
+    ]
+
+
+def test_a_filter_skips_corrupt_media():
+    assert len(memguard.filter(pictures({4, 17}), lambda row: row["image"].width > 0, on_error="skip")) == 28
+
+
+def test_a_dependent_batch_is_redone_whole_without_its_bad_row():
+    def function(batch):
+        assert 13 not in batch["n"]
+        return {"total": [sum(batch["n"])] * len(batch["n"])}
+
+    ours = memguard.map(numbers(30), function, batched=True, batch_size=10, on_error="skip")
+    assert column(ours, "total") == [45] * 10 + [132] * 9 + [245] * 10
+
+
+def test_skipping_calls_a_function_with_effects_once_a_row():
+    calls = []
+
+    async def function(row):
+        calls.append(row["n"])
+        await asyncio.sleep(0.001 * (row["n"] % 2))
+        assert row["n"] % 10 > 1 and row["n"] > 8
+        return {"v": row["n"]}
+
+    ours = memguard.map(numbers(40), function, on_error="skip", probe=False)
+    assert column(ours, "v") == [n for n in range(9, 40) if n % 10 > 1]
+    assert sorted(calls) == list(range(40))
+
+
+@pytest.mark.parametrize("probe", [True, False])
+@pytest.mark.parametrize("good", [0, 3])
+def test_skipping_stops_when_nearly_everything_fails(probe, good):
+    with pytest.raises((memguard.MemGuardError, KeyError)) as raised:
+        memguard.map(numbers(300), lambda r: r if r["n"] < good else r["typo"], on_error="skip", probe=probe)
+    assert "hardly in the rows" in message(raised.value)
+
+
+def test_bad_rows_that_merely_come_first_do_not_stop_the_run():
+    ours = memguard.map(numbers(2000), lambda row: {"v": 1 // (row["n"] >= 120)}, on_error="skip")
+    assert (len(ours), len(memguard.last_run().skipped)) == (1880, 120)
+
+
+def test_an_overflow_of_arrow_offsets_is_retried_smaller(blind_probes):
+    def function(batch):
+        if len(batch["n"]) > 8:
+            raise OverflowError("Try to reduce writer_batch_size to have batches smaller than 2GB.")
+        return {"v": batch["n"]}
+
+    assert_same(memguard.map(sentences(64), function, batched=True), sentences(64).add_column("v", range(64)))
+
+
+def test_the_functions_output_reaches_the_caller_without_flooding_it(capsys):
+    memguard.map(numbers(3000), lambda row: print("row", row["n"]))
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("row ")
+    assert len(lines) < 210
+    assert "not shown" in lines[-1]
