@@ -24,8 +24,8 @@ def everything():
     return workloads.WORKLOADS, unseen_workloads.WORKLOADS
 
 
-def subject(name, task):
-    """The metered process: set up, wait for the meter, do one thing, and wait again."""
+def subject(name):
+    """The metered process. It does each task that it is sent, and answers with one line."""
     import datasets
 
     import memguard
@@ -39,29 +39,29 @@ def subject(name, task):
     dataset, function, arguments = {**tuned_on, **unseen}[name](FOLDER / name)
     arguments = {**arguments, "load_from_cache_file": False}
     window = arguments.get("batch_size" if arguments.get("batched") else "writer_batch_size", 1000)
-    window = min(window or len(dataset), len(dataset))
     first_rows = min(1000, len(dataset) // 10)
-    found = {"window": window, "first_rows": first_rows, "row_bytes": input_bytes(dataset) / len(dataset)}
-    if task == "pasted":
-        half = json.loads((FOLDER / name / "truth.json").read_text())["plain"]["ram"] // 2
-        report = memguard.profile(dataset, function, **arguments, memory_limit=tree_use() + half)
-        arguments.update(report.plan.map_arguments())
-        found.update(room=half, promised=report.tuned.extra_ram is not None and "Plan:" in repr(report))
+    answer = {"window": min(window or len(dataset), len(dataset)), "first_rows": first_rows}
+    answer["row_bytes"] = input_bytes(dataset) / len(dataset)
     trim_heap()
-    print("ready", file=answers)
-    input()
-    if task == "profile":
-        found.update(
-            memguard.profile(dataset, function, **arguments, memory_limit=tree_use() + ROOM).to_dict()
-        )
-    elif task != "data":
-        result = (dataset.select(range(first_rows)) if task == "first" else dataset).map(
-            function, **arguments
-        )
-        found["disk"] = sum(os.path.getsize(file["filename"]) for file in result.cache_files)
-    print(json.dumps(found), file=answers)
-    input()
-    dataset.cleanup_cache_files()
+    while True:
+        print(json.dumps(answer), file=answers)
+        task, _, room = sys.stdin.readline().strip().partition(" ")
+        if task == "profile":
+            report = memguard.profile(dataset, function, **arguments, memory_limit=tree_use() + int(room))
+            answer = {**report.to_dict(), "has_plan": "Plan:" in repr(report)}
+        elif task == "first":  # in a fork, to leave this process as it was for the real thing
+            if (pid := os.fork()) == 0:
+                dataset.select(range(first_rows)).map(function, **arguments)
+                os._exit(0)
+            answer = {"status": os.waitpid(pid, 0)[1]}
+        elif task in ("plain", "pasted"):
+            result = dataset.map(
+                function, **{**arguments, **(report.plan.map_arguments() if task == "pasted" else {})}
+            )
+            answer = {"disk": sum(os.path.getsize(file["filename"]) for file in result.cache_files)}
+        else:
+            dataset.cleanup_cache_files()
+            os._exit(0)
 
 
 def input_bytes(dataset):
@@ -71,31 +71,31 @@ def input_bytes(dataset):
     return dataset.data.nbytes + sum(file.stat().st_size for file in files)
 
 
-def measure(name, task):
-    command = [sys.executable, "-m", "benchmarks.forecast", "--subject", task, name]
+def measure(name, *tasks):
+    if not (FOLDER / name).exists():  # a process that has just made the data has a heap full of holes
+        (FOLDER / name).mkdir(parents=True)
+        measure(name)
+    command = [sys.executable, "-m", "benchmarks.forecast", "--subject", name]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
     ) as process:
-        process.stdout.readline()
-        with Meter(process.pid) as meter:
-            print(file=process.stdin)
-            found = json.loads(process.stdout.readline())
+        facts, found = json.loads(process.stdout.readline()), []
+        for task in tasks:
+            with Meter(process.pid, rest=5) as meter:
+                print(task, file=process.stdin)
+                answer = json.loads(process.stdout.readline())
+            found.append({**facts, **answer, "ram": meter.extra, "took": meter.seconds})
         process.communicate("\n")
-    return {**found, "ram": meter.extra, "took": meter.seconds}
-
-
-def truth_of(name, keep):
-    file = FOLDER / name / "truth.json"
-    if not (keep and file.exists()):
-        if not file.parent.exists():
-            measure(name, "data")  # a process that has just made the data has a heap full of holes
-            file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps({task: measure(name, task) for task in ("plain", "first")}))
-    return json.loads(file.read_text())
+    return found
 
 
 def compare(name, keep_truth):
-    truth, report = truth_of(name, keep_truth), measure(name, "profile")
+    file = FOLDER / name / "truth.json"
+    if keep_truth and file.exists():
+        (report,), truth = measure(name, f"profile {ROOM}"), json.loads(file.read_text())
+    else:
+        report, first, plain = measure(name, f"profile {ROOM}", "first", "plain")
+        file.write_text(json.dumps(truth := {"first": first, "plain": plain}))
     plain, forecast = truth["plain"], report["as_written"]
     return {
         "name": name,
@@ -139,16 +139,16 @@ def table(names, keep_truth):
 
 
 def pasted(names):
-    """Plan for half of what the call needs, and run that plan in plain datasets."""
+    """Plan for half of what the last run found the call to need, and run that plan in plain datasets."""
     fitted = []
     for name in names:
-        truth_of(name, keep=True)
-        run = measure(name, "pasted")
-        print(
-            f"{name}: {run['ram'] / 1e6:,.0f} MB of {run['room'] / 1e6:,.0f} MB; promised: {run['promised']}",
-            flush=True,
+        room = json.loads((FOLDER / name / "truth.json").read_text())["plain"]["ram"] // 2
+        report, run = measure(name, f"profile {room}", "pasted")
+        caveat = (
+            "" if report["has_plan"] and "# Warning" not in report["plan"]["code"] else "; it had said so"
         )
-        fitted.append(run["ram"] <= run["room"] or not run["promised"])
+        print(f"{name}: {run['ram'] / 1e6:,.0f} MB of {room / 1e6:,.0f} MB{caveat}", flush=True)
+        fitted.append(run["ram"] <= room or caveat)
     return all(fitted)
 
 
@@ -158,10 +158,10 @@ def main():
     parser.add_argument("--unseen", action="store_true", help="the workloads written after tuning")
     parser.add_argument("--keep-truth", action="store_true", help="reuse the last run's plain measurements")
     parser.add_argument("--pasted", action="store_true", help="check plan.map_arguments() in plain datasets")
-    parser.add_argument("--subject", help=argparse.SUPPRESS)
+    parser.add_argument("--subject", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.subject:
-        return subject(given.names[0], given.subject)
+        return subject(given.names[0])
     os.environ["MEMGUARD_CACHE_DIR"] = str(FOLDER / "store")
     names = given.names or list(everything()[given.unseen])
     return 0 if (pasted(names) if given.pasted else table(names, given.keep_truth)) else 1

@@ -1,12 +1,11 @@
 """Meter a process tree from outside it. It shares no code with memguard's own watchdog."""
 
+import glob
 import re
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 _SHARE = re.compile(r"^Pss_(?:Anon|Shmem):\s+(\d+)", re.MULTILINE)
 _RESIDENT = re.compile(r"^Rss(?:Anon|Shmem):\s+(\d+)", re.MULTILINE)
@@ -19,16 +18,20 @@ def _sum(pid, name, pattern):
 
 
 def descendants(pid):
-    with suppress(psutil.Error):
-        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
-    return []
+    found = [pid]
+    for parent in found:
+        for listing in glob.glob(f"/proc/{parent}/task/*/children"):
+            with suppress(OSError):
+                found += map(int, Path(listing).read_text().split())
+    return found[1:]
 
 
 class Meter:
     """Peak of Pss_Anon + Pss_Shmem over the tree, and of the root's own resident memory."""
 
-    def __init__(self, pid):
-        self._pid = pid
+    def __init__(self, pid, rest=0):
+        """`rest` makes it idle that many times as long as it reads, so as not to slow what it times."""
+        self._pid, self._rest = pid, rest
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch)
         self.seen = set()
@@ -55,13 +58,15 @@ class Meter:
 
     def _watch(self):
         while not self._stop.is_set():
+            began = time.thread_time()
             total, children = self._read()
+            time.sleep(min(self._rest * (time.thread_time() - began), 0.1))
             self.peak = max(self.peak, total)
             for _ in range(1 if children else 10):
                 own = _sum(self._pid, "status", _RESIDENT)
                 self.own_peak = max(self.own_peak, own)
                 self.peak = max(self.peak, own)
-                time.sleep(0.004 if children else 0.002)
+                time.sleep(0.004 if children else 0.003)
 
     def __enter__(self):
         self.baseline = self.peak = self._read()[0]

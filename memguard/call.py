@@ -14,9 +14,11 @@ from typing import Any
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from memguard.errors import MemGuardError
+from memguard.source import function_code, name_of
 
 DEFAULT_WINDOW = 1000
 _OUR_OPTIONS = ("memory_limit", "gpu_memory_limit", "output", "on_error", "engine", "probe")
+_OBJECTS = ("features", "fn_kwargs")
 _thread = threading.local()
 
 
@@ -42,6 +44,7 @@ class MapCall:
     arguments: Mapping[str, Any]  # every argument of the installed method, defaults included
     named: frozenset[str]  # those that the caller gave
     auto_batch: bool
+    code: Mapping[str, str]  # how the user would write the data, the function, features and fn_kwargs
 
     @property
     def batched(self) -> bool:
@@ -122,7 +125,11 @@ def capture_call(
         _split(kind, name, dataset, arguments, files[name] if files else arguments.get("cache_file_name"))
         for name, dataset in datasets.items()
     )
-    return MapCall(kind, function, splits, is_dict, arguments, named, auto_batch)
+    code = {"data": name_of(data, "dataset"), "function": function_code(function)}
+    code.update(
+        {name: name_of(arguments[name], name) for name in _OBJECTS if arguments.get(name) is not None}
+    )
+    return MapCall(kind, function, splits, is_dict, arguments, named, auto_batch, code)
 
 
 def _datasets_of(data: object) -> dict[str | None, Dataset]:

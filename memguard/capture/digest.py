@@ -38,6 +38,7 @@ class Captured:
     iterators: list[str] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)  # roughly what pickling each would write
     weights: int = 0  # bytes in torch tensors
+    attributes: dict[str, None] = field(default_factory=dict)  # every name that the user's code looks up
     on_gpu: bool = False
 
     def key(self) -> str:
@@ -75,7 +76,6 @@ class _Walker:
         self._labels: dict[object, str] = {}
         self._seen: dict[int, tuple[object, str]] = {}  # holds each object, so that no id is reused
         self._modules: dict[str, ModuleType] = {}
-        self._attributes: dict[str, None] = {}
         self._name = ""
         self._size = 0
 
@@ -92,20 +92,23 @@ class _Walker:
     def finish(self) -> Captured:
         while self._queue:
             variable = self._queue.pop(0)
-            self._name, self._size = variable.name, 0
+            self._name, self._size, weights = variable.name, 0, self._found.weights
             label = self._labels[variable.place]
             try:
                 self._found.digests[label] = self._digest(variable.get())
             except (RecursionError, ValueError):  # lists or dicts that contain themselves
                 self._found.digests[label] = self._opaque(variable)
-            self._found.sizes[variable.name] = self._size
+            if variable.is_generator:
+                self._found.weights = weights
+            else:
+                self._found.sizes[variable.name] = self._size
             if not self._queue:
                 self._add_module_attributes()
         return self._found
 
     def _add_module_attributes(self) -> None:
         for module in list(self._modules.values()):
-            for name in self._attributes:
+            for name in self._found.attributes:
                 if name in vars(module) and not name.startswith("__"):
                     self.add(entry(vars(module), name))
                     self._found.read.add(name)
@@ -161,7 +164,7 @@ class _Walker:
         if code.is_library_file(body.co_filename):
             return (function.__qualname__, body, code.edition_of(function.__module__ or ""), cells)
         usage, namespace = code.usage_of(body), function.__globals__
-        self._attributes.update(usage.attributes)
+        self._found.attributes.update(usage.attributes)
         self._found.read |= usage.read
         if any(name in usage.globals and name not in namespace for name in _UNTRACEABLE):
             self._found.opaque.append(function.__name__)

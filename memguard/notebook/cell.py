@@ -1,11 +1,14 @@
 """Run the user's cell as IPython would, but let its exceptions reach the magic."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import io
 import sys
 import tokenize
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from memguard.errors import MemGuardError
@@ -23,19 +26,28 @@ class Cell:
         self.name = shell.compile.cache(self._source, shell.execution_count or 0)
         self._tree = shell.transform_ast(ast.parse(self._source, self.name))
 
-    def run(self, local_names: dict[str, Any] | None) -> Any:
-        """Returns the value of a last expression, unless a semicolon silences it."""
+    def run(
+        self, local_names: dict[str, Any] | None, around: Callable[[], AbstractContextManager[None]]
+    ) -> Any:
+        """Returns the value of a last expression, unless a semicolon silences it.
+
+        `around` is entered afresh for each statement, so that it sees what the earlier ones imported.
+        """
         body = list(self._tree.body)
         last = body.pop() if body and isinstance(body[-1], ast.Expr) else None
-        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        steps = [compile(ast.Module(body, []), self.name, "exec", flags, dont_inherit=True)]
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | self._shell.compile.flags
+        steps = []
+        for statement in body:
+            steps.append(compile(ast.Module([statement], []), self.name, "exec", flags, dont_inherit=True))
+            flags |= steps[-1].co_flags & __future__.annotations.compiler_flag
         if isinstance(last, ast.Expr):
             steps.append(compile(ast.Expression(last.value), self.name, "eval", flags, dont_inherit=True))
         if any(step.co_flags & _COROUTINE for step in steps):
             raise MemGuardError("A magic cannot await. Move the lines with await to a cell of their own.")
         value = None
         for step in steps:
-            value = eval(step, self._shell.user_global_ns, local_names)
+            with around():
+                value = eval(step, self._shell.user_global_ns, local_names)
         tokens = [
             t for t in tokenize.generate_tokens(io.StringIO(self._source).readline) if t.type not in _NOT_CODE
         ]

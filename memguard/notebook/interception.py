@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,44 +11,31 @@ from typing import Any
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from memguard.call import inside_guarded_call
+from memguard.preprocessors import patched
 
 Handler = Callable[[str, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
-@contextmanager
-def replaced(owner: type | Any, name: str, handler: Callable[..., Any]) -> Iterator[None]:
-    """`handler(original, *args, **kwargs)` gets the calls that the cell's own code makes."""
-    original, thread, active = vars(owner)[name], threading.get_ident(), True
-
-    @functools.wraps(original)
-    def intercepted(*args: Any, **kwargs: Any) -> Any:
-        # cast, class_encode_column and others are built on map.
-        by_datasets = sys._getframe(1).f_globals.get("__name__", "").startswith("datasets.")
-        if not active or by_datasets or inside_guarded_call() or threading.get_ident() != thread:
-            return original(*args, **kwargs)
-        return handler(original, *args, **kwargs)
-
-    setattr(owner, name, intercepted)
-    try:
-        yield
-    finally:
-        active = False  # for a bound method that the cell has kept
-        setattr(owner, name, original)
+def _is_the_cells_own() -> bool:
+    """cast, class_encode_column and others are built on map, and so is our own run."""
+    caller = sys._getframe(3).f_globals.get("__name__", "")
+    return not caller.startswith("datasets.") and not inside_guarded_call()
 
 
 @contextmanager
 def intercepting(on_call: Handler, on_streaming: Callable[[], None]) -> Iterator[None]:
-    def guard(kind: str, _original: Any, data: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return on_call(kind, data, args, kwargs)
+    def guard(kind: str, original: Any, data: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return on_call(kind, data, args, kwargs) if _is_the_cells_own() else original(data, *args, **kwargs)
 
     def let_through(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        on_streaming()
+        if _is_the_cells_own():
+            on_streaming()
         return original(*args, **kwargs)
 
     with ExitStack() as patches:
         for kind in ("map", "filter"):
             for owner in (Dataset, DatasetDict):
-                patches.enter_context(replaced(owner, kind, functools.partial(guard, kind)))
+                patches.enter_context(patched(owner, kind, functools.partial(guard, kind)))
             for owner in (IterableDataset, IterableDatasetDict):
-                patches.enter_context(replaced(owner, kind, let_through))
+                patches.enter_context(patched(owner, kind, let_through))
         yield

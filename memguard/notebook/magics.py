@@ -14,7 +14,9 @@ from memguard.errors import MemGuardError
 from memguard.notebook.arguments import COMMANDS, PARSER, Line, parse_line, suggestion
 from memguard.notebook.cell import Cell
 from memguard.notebook.interception import intercepting
+from memguard.notebook.large_calls import LargeCalls
 from memguard.notebook.status import clean_text, status_text
+from memguard.rules import removed_argument
 
 HELP = f"""Profile, tune and safely run each Dataset.map and filter in a cell.
 
@@ -38,17 +40,23 @@ class _Session:
 
     def __init__(self, line: Line, cell: Cell) -> None:
         self._line, self._cell = line, cell
-        self._streams = False
+        self._told: set[str] = set()
         self._result: weakref.ref[Any] | None = None
 
     def run(self, local_names: dict[str, Any] | None) -> Any:
         before = guarded_calls_made()
         try:
             with intercepting(self._on_call, self._on_streaming):
-                value = self._cell.run(local_names)
+                value = self._cell.run(
+                    local_names, LargeCalls(self._line.options, self._on_large_call).watching
+                )
         except _Profiled:
             return None
-        if guarded_calls_made() == before and not self._streams:
+        except AttributeError as error:
+            if advice := removed_argument.for_missing_method(str(error)):
+                print(f"memguard: removed-argument: {advice.message}\n{advice.fix}")
+            raise
+        if guarded_calls_made() == before and not self._told:
             print("memguard: this cell ran as usual, and called no Dataset.map or filter.")
         return value
 
@@ -69,10 +77,19 @@ class _Session:
             print("Not reached:", *later, sep="\n  ")
         raise _Profiled
 
+    def _on_large_call(self, summary: str) -> None:
+        self._tell(summary)
+        if self._line.command == "profile":
+            print("memguard: the cell stopped before this call.")
+            raise _Profiled
+
     def _on_streaming(self) -> None:
-        if not self._streams:
-            print("memguard: a streaming dataset maps lazily, as it is read, so its call was left as it is.")
-        self._streams = True
+        self._tell("a streaming dataset maps lazily, as it is read, so its call was left as it is.")
+
+    def _tell(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            print(f"memguard: {text}")
 
 
 @magics_class

@@ -10,7 +10,7 @@ from memguard.planning import wording
 from memguard.planning.forecast import PlainRun, unmeasured
 from memguard.planning.planner import Budget, Planner, Settings, plan_blind
 from memguard.planning.snippet import make_plan
-from memguard.profiling.profile import Profile
+from memguard.profiling.profile import USES_CUDA, Profile
 from memguard.report import Forecast, Report
 from memguard.rules import Evidence, diagnose
 from memguard.sandbox.failure import Cause
@@ -38,7 +38,8 @@ def assess(call: MapCall, profile: Profile, machine: Machine, budget: Budget, sc
         settings = plan_blind(call, profile, machine)
         written = tuned = unmeasured(profile.unmeasured or "the function fails")
         plain = PlainRun(settings.window, None, in_memory=False)
-    verdict = _verdict(profile, written, budget, overflows)
+    forks_cuda = profile.traits.in_kernel == USES_CUDA and call.processes > 1
+    verdict = "fails" if forks_cuda else _verdict(profile, written, budget, overflows)
     if fatal:
         outlook = "No plan: no batch size cures this."
     elif settings.obstacle:

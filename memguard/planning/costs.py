@@ -75,6 +75,12 @@ class Costs:
     def _fragmentation(self) -> float:
         return 0.0
 
+    def spike(self) -> float:
+        """What the longest row costs on its own, beyond an ordinary one."""
+        ordinary = min((point.peak for point in self._profile.plain), default=0)
+        firsts = [self._peaks(series)[0] for series in self._profile.worst]
+        return max((peak - ordinary for rows, peak in firsts if rows == 1), default=0)
+
     def reach(self, window: int) -> float:
         """How many times larger than the largest probe this batch is."""
         series = max(self._profile.worst, key=lambda series: self._series_ram(series, window))
@@ -94,7 +100,7 @@ class Costs:
             return 0.0
         among_long = curves.slope(self._peaks(series))
         ordinary = (plain[-1].peak - plain[-1].kept) / plain[-1].rows
-        if self._profile.padded_columns:
+        if self._profile.dependent_columns:
             ordinary = min(ordinary, among_long) * self._sizes.mean / plain[-1].longest
         return max(1 - ordinary / among_long, 0) if among_long > 0 else 0.0
 

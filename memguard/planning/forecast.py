@@ -26,6 +26,7 @@ class PlainRun:
     window: int
     processes: int | None
     in_memory: bool
+    excess: str | None = None  # what still takes it past the limit
 
 
 def unmeasured(why: str) -> Forecast:
@@ -64,10 +65,9 @@ class Forecaster:
         hashing = 0 if call.arguments.get("new_fingerprint") else _HASHING_COPIES * captured
         if hashing > sum(parts.values()):
             parts = {"fingerprinting": hashing}
-        if run.processes is None:
-            speedup = profile.thread_speedup or 1.0
-        else:
-            speedup = _parallel(min(processes, self._machine.cpus))
+        speedup = (
+            _parallel(min(processes, self._machine.cpus)) if processes > 1 else profile.thread_speedup or 1.0
+        )
         seconds = self._seconds(window, speedup) + captured / _HASHED_A_SECOND * len(call.splits)
         return self._forecast(window, parts, seconds, 0 if run.in_memory else output)
 

@@ -43,6 +43,7 @@ class Settings:
     bytes_per_row: float = 0
     leak: float = 0  # what all workers together are allowed to build up
     rows_per_worker: float | None = None
+    light_window: int = 1  # the size that it would choose, were it free to
     better_window: int | None = None  # where the caller's own size was kept
     obstacle: str | None = None  # why it cannot run: "row", "batch" or "state"
 
@@ -145,6 +146,7 @@ class Planner:
             bytes_per_row=costs.output_per_row(window),
             leak=leak,
             rows_per_worker=rows_per_worker,
+            light_window=self._efficient(),
             better_window=better,
             obstacle=obstacle,
         )
@@ -192,4 +194,8 @@ class Planner:
             ram = self.forecaster.plain(run).extra_ram
             if ram is not None and ram.high <= self._budget.ram:
                 return run
-        return PlainRun(settings.window, None, in_memory=False)
+        run = PlainRun(settings.window, None, in_memory=False)
+        alone = self.forecaster.plain(run)
+        if alone.extra_ram is not None and alone.extra_ram.expected > self._budget.ram:
+            return replace(run, excess=max(alone.breakdown, key=alone.breakdown.__getitem__))
+        return run

@@ -11,17 +11,6 @@ from memguard.planning.planner import Settings
 from memguard.profiling.profile import Profile
 from memguard.report import Plan
 
-_KEPT = (
-    "with_indices",
-    "with_rank",
-    "with_split",
-    "input_columns",
-    "batched",
-    "drop_last_batch",
-    "remove_columns",
-)
-_BY_NAME = ("features", "fn_kwargs")  # objects of the caller's, which code cannot spell out
-
 
 def make_plan(call: MapCall, profile: Profile, settings: Settings, plain: PlainRun, folder: str) -> Plan:
     changed = not settings.keeps_batches(settings.window)
@@ -35,7 +24,12 @@ def make_plan(call: MapCall, profile: Profile, settings: Settings, plain: PlainR
         arguments["keep_in_memory"] = False
     if any(not split.dataset.cache_files and not split.cache_file for split in call.splits):
         arguments.update(_cache_files(call, settings, folder))
+    if plain.excess == "fingerprinting" and not call.is_dict:  # naming it spares the hashing
+        arguments["new_fingerprint"] = f"{settings.traits.key[:16]}{call.splits[0].dataset._fingerprint[:16]}"
+        arguments["load_from_cache_file"] = False
     code = _code(call, profile, settings, arguments)
+    if plain.excess and "new_fingerprint" not in arguments:
+        code = f"# Warning: in plain datasets this still passes the limit, mostly for {plain.excess}.\n{code}"
     return Plan(
         sizes["batch_size"], settings.workers, sizes["writer_batch_size"], settings.threads, code, arguments
     )
@@ -54,23 +48,25 @@ def _cache_files(call: MapCall, settings: Settings, folder: str) -> dict[str, An
     return {**files, "load_from_cache_file": False}  # datasets would reuse a named file for any function
 
 
+def call_code(call: MapCall, data: str = "", function: str = "", **changed: Any) -> str:
+    """The call as the user wrote it, with some arguments changed."""
+    written = {name: value for name, value in call.arguments.items() if name in call.named}
+    words = [function or call.code["function"]]
+    words += [
+        f"{name}={call.code.get(name) or repr(value)}" for name, value in {**written, **changed}.items()
+    ]
+    opening = f"result = {data or call.code['data']}.{call.kind}("
+    if len(line := f"{opening}{', '.join(words)})") <= 100:
+        return line
+    return "\n".join([opening, *(f"    {word}," for word in words), ")"])
+
+
 def _code(call: MapCall, profile: Profile, settings: Settings, arguments: dict[str, Any]) -> str:
-    name = getattr(call.function, "__name__", "")
-    words = [name if name.isidentifier() else "function"]
-    words += [f"{key}={call.arguments[key]!r}" for key in _KEPT if call.arguments.get(key)]
-    words += [f"{key}={key}" for key in _BY_NAME if call.arguments.get(key) is not None]
-    others = call.named - {*_KEPT, *_BY_NAME, *arguments, "self", "function", "batch_size"}
-    words += [f"{key}={call.arguments[key]!r}" for key in sorted(others)]
-    words += [f"{key}={value!r}" for key, value in arguments.items()]
-    lines = [f"dataset = dataset.{call.kind}(", *(f"    {word}," for word in words), ")"]
+    lines = [call_code(call, **arguments)]
     threads = max(settings.workers * settings.threads // (arguments["num_proc"] or 1), 1)
     if profile.kernel_threads > threads or (profile.thread_speedup or 1) < 0.8:
         threads = 1 if (profile.thread_speedup or 1) < 0.8 else threads
         lines = [*thread_code(threads), "", *lines]
-    if settings.rows_per_worker:
-        lines.insert(
-            0, "# The function leaks, and plain datasets cannot replace its process: mend that first."
-        )
     return "\n".join(lines)
 
 

@@ -6,8 +6,10 @@ import gc
 import os
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
@@ -18,8 +20,10 @@ from datasets.table import MemoryMappedTable
 from memguard.call import MapCall
 from memguard.capture.digest import Captured
 from memguard.machine import cuda, memory
-from memguard.profiling import dependence, scan
+from memguard.profiling import dependence, scan, symptoms
 from memguard.profiling.dependence import Outputs
+from memguard.profiling.observations import Observations
+from memguard.profiling.observer import Observer
 from memguard.profiling.profile import Dependence, Point
 from memguard.profiling.sampling import Sample
 from memguard.profiling.sizes import largest_offset
@@ -28,6 +32,8 @@ from memguard.running.assemble import rebuilt
 from memguard.sandbox import native
 from memguard.sandbox.caller import Caller
 from memguard.sandbox.host import Host, capture_function
+
+SEEN_FILE = "seen"
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class Inspection:
     sizes: dict[str, int]
     weights: int
     on_gpu: bool
+    trains: bool
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,10 @@ class Probe(Host):
     def inspect(self) -> Inspection:
         found = self._capture(thorough=True)
         opaque, handles, iterators = map(tuple, (found.opaque, found.handles, found.iterators))
-        return Inspection(found.key(), opaque, handles, iterators, found.sizes, found.weights, found.on_gpu)
+        trains = any(name in found.attributes for name in ("backward", "autograd"))
+        return Inspection(
+            found.key(), opaque, handles, iterators, found.sizes, found.weights, found.on_gpu, trains
+        )
 
     def changes(self) -> list[Change]:
         found = self._capture()
@@ -129,7 +139,9 @@ class Probe(Host):
         memory.reset_peak()
         earlier, self._rows_called = self._rows_called, self._rows_called + len(rows)
         began = time.perf_counter()
-        with self.guard(self._folder), _tensor_counter(count_tensors) as counter:
+        # A lone row is the one that may end the probe, and watching it costs next to nothing.
+        watching = self._observer(last).watching() if len(rows) == 1 else nullcontext()
+        with self.guard(self._folder), _tensor_counter(count_tensors) as counter, watching:
             output = caller.run(rows, len(last.rows), self._folder, self.call.arguments.get("features"), view)
         seconds, peak = time.perf_counter() - began, memory.own_peak()
         written = output.dataset.data.nbytes if output.dataset is not None else 8 * len(output.kept)
@@ -163,6 +175,31 @@ class Probe(Host):
         return Measurement(
             point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, gpu
         )
+
+    def _observer(self, sample: Sample) -> Observer:
+        dataset = self.call.splits[sample.split].dataset
+        return Observer(self._folder / SEEN_FILE, dataset, sample, self.cursor, self.call.batched)
+
+    def observe(self, sample: Sample) -> Observations:
+        split = self.call.splits[sample.split]
+        caller = symptoms.CuriousCaller(self.call, split, self.cursor, self._skip_errors)
+        with self.guard(self._folder), self._observer(sample).watching():
+            mapped = caller.run(
+                sample.rows, len(sample.rows), self._folder, self.call.arguments.get("features")
+            ).dataset
+        return Observations(
+            columns=()
+            if mapped is None
+            else tuple(symptoms.padded_columns(mapped.data.table, split.dataset)),
+            rows=len(sample.rows),
+            seconds=caller.seconds,
+            read=None if caller.read is None else tuple(caller.read),
+            boxed_output=caller.boxed_output,
+            gather_seconds=symptoms.gather_seconds(split.dataset),
+        )
+
+    def datasets_hashes(self) -> dict[str, str | None]:
+        return symptoms.datasets_hashes(self._capture())
 
     def outputs(self, sample: Sample, window: int, with_state: bool) -> Outputs:
         """Each batch is written on its own, so that none is cast to another's types."""
@@ -218,19 +255,9 @@ def _small_pieces(table: pa.Table) -> list[pa.Table]:
     return [table.slice(row, 1) for row in range(len(table))]
 
 
-class _NoCounter:
-    peak = 0
-
-    def __enter__(self) -> _NoCounter:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        return None
-
-
 def _tensor_counter(wanted: bool) -> Any:
     if not wanted:
-        return _NoCounter()
+        return nullcontext(SimpleNamespace(peak=0))
     from memguard.profiling.tensors import TensorCounter
 
     return TensorCounter()

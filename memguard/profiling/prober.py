@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from memguard.call import MapCall
 from memguard.profiling.probe import Measurement
 from memguard.profiling.profile import Point, RowFailure
@@ -88,11 +90,14 @@ class Prober:
         if failure.cause is Cause.REFUSED:
             self.failure = RowFailure(split, rows[0], rows[0] + 1, failure)
             raise Abort(failure)
-        if len(rows) > 1 and failure.cause in _SHORTAGES:
+        alone = len(rows) == 1
+        if not alone and failure.cause in _SHORTAGES:
             return
         if failure.inside and not self.call.batched:
             rows = [failure.start]
             if failure.cause is Cause.EXCEPTION:
+                if not alone:  # once more on its own, so that the rules see what reached its extractor
+                    self._try([Sample(split, rows)], CALL_SECONDS)
                 self._record(split, rows[0], rows[0] + 1, failure)
                 return
         if self.needs_its_batch and failure.cause is Cause.EXCEPTION:
@@ -140,13 +145,22 @@ class Prober:
             self.real_batch = outcome
         return isinstance(outcome, Point) or outcome.cause is Cause.TIMEOUT
 
+    def _lengths(self, split: int, row: int) -> dict[str, int]:
+        stored = self.call.splits[split].dataset.with_format("arrow")[row]
+        values = {name: stored[name][0] for name in stored.column_names}
+        return {
+            name: len(value)
+            for name, value in values.items()
+            if isinstance(value, pa.ListScalar) and value.is_valid
+        }
+
     def _record(self, split: int, start: int, stop: int, failure: Failure, counts: bool = True) -> None:
         self.bad_rows.add(start)
         hopeless = (
             counts and self.latest is None and len(self.bad_rows) >= min(_MOST_BAD_ROWS, self.call.rows)
         )
         tolerated = self._skip_errors and not hopeless
-        first = self.failure or RowFailure(split, start, stop, failure)
+        first = self.failure or RowFailure(split, start, stop, failure, lengths=self._lengths(split, start))
         self.failure = replace(first, tolerated=tolerated)
         if not tolerated:
             raise Abort(failure)

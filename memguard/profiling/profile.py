@@ -5,7 +5,10 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
+from memguard.profiling.observations import Observations
 from memguard.sandbox.failure import Failure
+
+USES_CUDA = "uses CUDA"
 
 
 class Dependence(enum.Enum):
@@ -30,6 +33,7 @@ class Traits:
     in_kernel: str | None = None  # why it cannot run in a child: "uses CUDA"
     captured: dict[str, int] = field(default_factory=dict)  # bytes by variable
     weights: int = 0
+    trains: bool = False  # whether its code asks for gradients
 
     @property
     def in_order(self) -> bool:
@@ -41,6 +45,7 @@ class Sizes:
     """Decoded bytes a row, in the columns that the function reads."""
 
     column: str  # the largest of those columns
+    boxed: bool  # whether its numbers arrive as Python objects
     mean: float
     median: float
     longest: float
@@ -87,13 +92,14 @@ class RowFailure:
     stop: int
     failure: Failure
     tolerated: bool = False  # on_error="skip" will leave it out
+    lengths: dict[str, int] = field(default_factory=dict)  # of its lists, by column
 
 
 @dataclass(frozen=True)
 class Profile:
     traits: Traits
     dependence: Dependence = Dependence.UNKNOWN
-    padded_columns: tuple[str, ...] = ()
+    dependent_columns: tuple[str, ...] = ()  # where the dependence showed, if it kept the rows
     sizes: Sizes | None = None
     worst: tuple[Series, ...] = ()  # the batches that could set the peak
     typical: Series | None = None  # a batch whose longest row is of the usual length
@@ -106,6 +112,7 @@ class Profile:
     kernel_threads: int = 1
     thread_speedup: float | None = None  # of the kernel's thread setting, over one thread
     threaded: bool = False
+    observed: Observations = field(default_factory=Observations)
     failure: RowFailure | None = None
     unmeasured: str | None = None  # why there are no points
     rows_called: int = 0

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+MOST_MEMBERS = 40_000
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -63,6 +65,15 @@ class Batch:
         return Sample(
             self.split, self.members[list(indices)].tolist(), float(sizes.mean()), float(sizes.max())
         )
+
+
+def batch_of(sizes: NDArray[np.float32], split: int, start: int | None, rows: int) -> Batch:
+    """Its members are positions in `sizes`."""
+    generator = np.random.default_rng(0)
+    members = generator.choice(len(sizes), min(len(sizes), MOST_MEMBERS), replace=False)
+    members = generator.permutation(np.union1d(members, [sizes.argmin(), sizes.argmax()]))
+    members = members[np.argsort(sizes[members], kind="stable")]
+    return Batch(split, start, rows, float(sizes.mean(dtype=np.float64)), members, sizes[members])
 
 
 def _strata(sizes: NDArray[np.float32], count: int, variant: int) -> list[int]:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from datasets import Dataset
 from numpy.typing import NDArray
 
 from memguard.call import MapCall, Split
 from memguard.profiling import media
 from memguard.profiling.profile import Sizes
-from memguard.profiling.sampling import Batch
+from memguard.profiling.sampling import MOST_MEMBERS, Batch, batch_of
 from memguard.profiling.sizes import Floats, column_sizes
 
 MOST_ROWS = 12_000_000
 _BLOCKS = 64
 _MOST_GATHERED = 20_000
-_MOST_MEMBERS = 40_000
 _LARGEST_STORED = 64
 _HEAVIER = 1.1
 
@@ -67,10 +67,11 @@ def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows
     worst += [heaviest] if heaviest.mean * heaviest.rows > _HEAVIER * padded.mean * padded.rows else []
     everywhere = _batch(main, 0, len(main.sizes), main.split.rows)
     ladder = sorted({4**power for power in range(13) if 4**power < call.window} | {call.window})
-    stride = max(len(main.sizes) // _MOST_MEMBERS, 1)
+    stride = max(len(main.sizes) // MOST_MEMBERS, 1)
     percentiles = np.percentile(main.sizes[::stride], range(101))
     sizes = Sizes(
         column=holder.column,
+        boxed=_is_boxed(holder.split.dataset, holder.column),
         mean=sum(float(m.sizes.mean(dtype=np.float64)) * m.split.rows for m in measured) / call.rows,
         median=float(percentiles[50]),
         longest=longest.longest,
@@ -113,6 +114,19 @@ def _measure(
         weights.update({name: float(sizes.mean()) for name, sizes in by_column.items()})
         rows = (read if len(read) < count else None) if rows is None else rows[read]
     return _Measured(number, split, rows, total, max(weights, key=weights.__getitem__, default=""))
+
+
+def _is_boxed(dataset: Dataset, column: str) -> bool:
+    """Whether the column's numbers reach the function as Python objects."""
+    kind = dataset.data.schema.field(column).type if column else pa.null()
+    is_list = hasattr(kind, "value_type")
+    while hasattr(kind, "value_type"):
+        kind = kind.value_type
+    return (
+        dataset.format["type"] is None
+        and is_list
+        and (pa.types.is_floating(kind) or pa.types.is_integer(kind))
+    )
 
 
 def _blocks(rows: int, most: int) -> Rows:
@@ -173,13 +187,8 @@ def _window_at(measured: _Measured, number: int) -> Batch:
 
 
 def _batch(measured: _Measured, start: int, stop: int, rows: int, real_start: int | None = None) -> Batch:
-    sizes = measured.sizes[start:stop]
-    generator = np.random.default_rng(0)
-    members = generator.choice(len(sizes), min(len(sizes), _MOST_MEMBERS), replace=False)
-    members = generator.permutation(np.union1d(members, [sizes.argmin(), sizes.argmax()]))
-    members = members[np.argsort(sizes[members], kind="stable")]
-    mean = float(sizes.mean(dtype=np.float64))
-    return Batch(measured.number, real_start, rows, mean, measured.row(members + start), sizes[members])
+    batch = batch_of(measured.sizes[start:stop], measured.number, real_start, rows)
+    return replace(batch, members=measured.row(batch.members + start))
 
 
 def _typical(measured: _Measured, everywhere: Batch, usual_longest: float) -> Batch:
@@ -204,7 +213,7 @@ def _full_windows(sizes: Floats, window: int) -> Floats:
 
 def _mean_longest(sizes: Floats, window: int) -> float:
     windows = _full_windows(sizes, window)
-    return float(windows[:: max(len(windows) // _MOST_MEMBERS, 1)].max(axis=1).mean(dtype=np.float64))
+    return float(windows[:: max(len(windows) // MOST_MEMBERS, 1)].max(axis=1).mean(dtype=np.float64))
 
 
 def _heaviest_mean(sizes: Floats, window: int) -> float:

@@ -9,7 +9,7 @@ from typing import NoReturn
 from memguard.call import Split
 from memguard.errors import DoesNotFit, MemGuardError
 from memguard.planning.wording import DEPENDS_ON_BATCH, unprotected
-from memguard.profiling.profile import Dependence
+from memguard.profiling.profile import USES_CUDA, Dependence
 from memguard.running.context import Context, Restart
 from memguard.running.tasks import Task
 from memguard.sandbox.failure import Cause, Failure
@@ -71,7 +71,7 @@ class Recovery:
             notice = f"The function {failure.detail}, so from here it runs once a row, in order."
             raise Restart(replace(traits, outside=failure.detail), notice)
         if failure.cause is Cause.NEEDS_KERNEL and not traits.in_kernel:
-            reason = "uses CUDA" if failure.error else failure.detail
+            reason = USES_CUDA if failure.error else failure.detail
             raise Restart(replace(traits, in_kernel=reason), unprotected(reason))
 
     def _ease(self, task: Task, failure: Failure) -> None:

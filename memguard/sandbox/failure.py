@@ -6,6 +6,7 @@ import enum
 import errno
 import pickle
 import signal
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from types import TracebackType
@@ -13,6 +14,7 @@ from typing import Any
 
 import tblib
 
+from memguard.capture.code import is_library_file
 from memguard.errors import DoesNotFit, MemGuardError
 from memguard.machine import cuda
 from memguard.sandbox.outside import ReachesOutside
@@ -41,6 +43,7 @@ class Failure:
     stop: int = 0
     inside: bool = False  # whether that call was still going
     worker_lost: bool = False
+    place: str = ""  # the last line of the user's own that the error passed through
 
     def exception(self, where: str, advice: str = "") -> BaseException:
         """What to raise in the kernel: the user's own exception where there is one."""
@@ -97,7 +100,12 @@ class PackedError:
 def from_exception(error: BaseException) -> Failure:
     if isinstance(error, ReachesOutside):
         return Failure(Cause.OUTSIDE, str(error))
-    return Failure(cause_of(error), describe(error), PackedError(error))
+    return Failure(cause_of(error), describe(error), PackedError(error), place=_place(error))
+
+
+def _place(error: BaseException) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_library_file(f.filename)]
+    return f"line {frames[-1].lineno} ({frames[-1].line or frames[-1].name})" if frames else ""
 
 
 def describe(error: BaseException) -> str:

@@ -1,0 +1,152 @@
+"""Record what reaches tokenizers, extractors and models inside a probe.
+
+Each call is written to a file before it is made, since the probe may not survive it.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Audio, Dataset
+
+from memguard import preprocessors, source
+from memguard.profiling import media
+from memguard.profiling.observations import Clips, Seen
+from memguard.profiling.sampling import Sample
+from memguard.sandbox.cursor import START
+
+_MOST_CALLS = 24  # in one request
+_MOST_CLIPS = 64
+_SETTINGS = ("feature_size", "sampling_rate", "n_samples", "do_normalize", "model_max_length", "is_fast")
+_STAND_IN_CODE = {"text": "tokenizer(text)", "audio": "extractor(audio)", "image": "processor(images)"}
+_RATE_NAMES = ("sampling_rate", "sample_rate", "sr")
+
+
+def read_seen(file: Path) -> tuple[Seen, ...]:
+    """A call that returned is there twice, and its second record replaces the first."""
+    found: dict[object, Seen] = {}
+    with suppress(OSError, EOFError, pickle.UnpicklingError), file.open("rb") as records:
+        while True:
+            key, seen = pickle.load(records)
+            found[key] = seen
+    return tuple(found.values())
+
+
+class Observer:
+    def __init__(
+        self, file: Path, dataset: Dataset, sample: Sample, cursor: memoryview, batched: bool
+    ) -> None:
+        self._file, self._dataset, self._sample = file, dataset, sample
+        self._cursor, self._batched = cursor, batched
+        self._calls = 0
+        self._saw_gradients = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(preprocessors.watching_preprocessors(self._on_call))
+            if torch := sys.modules.get("torch"):
+                stack.callback(torch.nn.modules.module.register_module_forward_hook(self._on_forward).remove)
+            yield
+
+    def _write(self, key: object, seen: Seen) -> None:
+        with self._file.open("ab") as records:
+            pickle.dump((key, seen), records)
+
+    def _on_call(
+        self, kind: str, owner: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        self._calls += 1
+        if self._calls > _MOST_CALLS:
+            return call(*args, **kwargs)
+        place, code = source.calling_code(preprocessors.is_preprocessor)
+        settings = {name: getattr(owner, name, None) for name in _SETTINGS}
+        settings["ignores_pad_to_max_length"] = preprocessors.ignores_pad_to_max_length()
+        arguments = {name: value for name, value in kwargs.items() if type(value) in (bool, int, str)}
+        key, row = time.monotonic_ns(), self._cursor[START]
+        seen = Seen(
+            kind,
+            type(owner).__name__,
+            place,
+            code or _STAND_IN_CODE[kind],
+            self._sample.split,
+            row,
+            arguments,
+            settings,
+        )
+        if kind == "audio":
+            with suppress(Exception):  # input too odd to describe is for the extractor to refuse
+                seen = replace(seen, clips=describe_clips(preprocessors.input_of(args, kwargs)))
+                seen = replace(
+                    seen,
+                    source_rates=_source_rates(self._dataset, self._sample.rows if self._batched else [row]),
+                )
+        self._write(key, seen)
+        began = time.perf_counter()
+        result = call(*args, **kwargs)
+        seen = replace(seen, seconds=time.perf_counter() - began)
+        with suppress(Exception):
+            masks = [np.asarray(mask) for mask in result["attention_mask"]]
+            masks = masks if masks[0].ndim else [np.asarray(result["attention_mask"])]
+            seen = replace(seen, width=max(map(len, masks)), padding=1 - float(np.concatenate(masks).mean()))
+        self._write(key, seen)
+        return result
+
+    def _on_forward(self, module: Any, _inputs: Any, output: Any) -> None:
+        if not self._saw_gradients and getattr(output, "grad_fn", None) is not None:
+            self._saw_gradients = True
+            place, code = source.calling_code(lambda value: isinstance(value, sys.modules["torch"].nn.Module))
+            self._write(
+                "model",
+                Seen("model", type(module).__name__, place, code, self._sample.split, self._cursor[START]),
+            )
+
+
+def describe_clips(audio: Any) -> Clips:
+    is_batch = np.ndim(audio[0]) > 0
+    clips = [np.asarray(clip) for clip in audio[:_MOST_CLIPS]] if is_batch else [np.asarray(audio)]
+    alike = all(clip.shape == clips[0].shape for clip in clips)
+    shape = (len(audio), *(clips[0].shape if is_batch and alike else ()))
+    # An array of channels has short rows, and its first few say little about its values.
+    values = [np.asarray(audio)] if hasattr(audio, "shape") else clips
+    silent_tails = {len(clip) - len(np.trim_zeros(clip, "b")) for clip in clips if clip.ndim == 1}
+    return Clips(
+        shape=shape,
+        lengths=tuple(map(len, clips)),
+        is_batch=is_batch,
+        is_array=hasattr(audio, "shape"),
+        dtype=str(clips[0].dtype),
+        peak=max(float(np.abs(np.nan_to_num(part.astype(np.float32))).max(initial=0)) for part in values),
+        has_nan=any(not np.isfinite(part).all() for part in values),
+        padded_by_hand=alike and len(silent_tails) > 1 and max(silent_tails) > len(clips[0]) // 20,
+    )
+
+
+def _source_rates(dataset: Dataset, rows: Sequence[int]) -> dict[int | None, int]:
+    """The rate at which each clip reaches the function, by its length, from headers or a rate column."""
+    table = dataset.with_format("arrow")[list(rows[:_MOST_CLIPS])]
+    rates: dict[int | None, int] = {}
+    for name, feature in dataset.features.items():
+        if media.media_reader(feature, table[name]) is not None:
+            target = feature.sampling_rate if isinstance(feature, Audio) and feature.decode else None
+            for scalar in table[name]:
+                with suppress(Exception):
+                    header = media.audio_header(media.source_of(scalar))
+                    rates[round(header.frames * (target or header.rate) / header.rate)] = (
+                        target or header.rate
+                    )
+    if not rates:
+        flat = table.flatten()
+        columns = [flat[name] for name in flat.column_names if name.rpartition(".")[2] in _RATE_NAMES]
+        samples = [column for column in flat.columns if "list" in str(column.type)]
+        for rate, *values in zip(*columns[:1], *samples) if columns else ():
+            rates.update({len(value): rate.as_py() for value in values if value.is_valid})
+    return rates

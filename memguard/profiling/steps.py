@@ -1,0 +1,270 @@
+"""The order and budget of the probes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from memguard.machine import Machine
+from memguard.options import Options
+from memguard.profiling import effects, scan
+from memguard.profiling.ladder import Bounds, climb
+from memguard.profiling.observations import Observations
+from memguard.profiling.prober import Abort, Prober
+from memguard.profiling.profile import USES_CUDA, Point, Profile, Series
+from memguard.profiling.sampling import Batch, Sample
+from memguard.sandbox.failure import Cause, Failure
+from memguard.sandbox.inside import Setup
+from memguard.sandbox.pool import Pool
+from memguard.sandbox.watchdog import Watchdog
+from memguard.units import MB
+
+_LONGEST_BUDGET, _SHORTEST_BUDGET = 7.5, 0.5
+_SHARE_OF_JOB = 0.12
+_LADDER_RAM = 400 * MB
+_PLAIN_RUNS = 3
+
+
+class Steps:
+    def __init__(
+        self,
+        prober: Prober,
+        found: Profile,
+        options: Options,
+        machine: Machine,
+        watchdog: Watchdog,
+        thorough: bool,
+    ) -> None:
+        self._prober, self._call, self.found = prober, prober.call, found
+        self._options, self._machine, self._watchdog = options, machine, watchdog
+        self._thorough = thorough
+        self._began = time.monotonic()
+        self._budget = _LONGEST_BUDGET
+
+    def _note(self, **figures: Any) -> None:
+        self.found = replace(self.found, **figures)
+
+    def _time_left(self) -> float:
+        return self._budget - (time.monotonic() - self._began - self.found.warm_up_seconds)
+
+    def run(self, announce: Callable[[str], None]) -> None:
+        announce("Trying the first rows")
+        self._warm_up()
+        announce("Sizing every row")
+        scanned = self._scan()
+        announce("Timing ordinary rows")
+        seconds_a_row = self._time_ordinary_rows(scanned.everywhere)
+        self._time_typical_batch(scanned.typical, seconds_a_row)
+        self._note(traits=effects.with_state(self._prober, self.found.traits))
+        announce("Growing the costliest batch")
+        self._measure_memory(scanned)
+        self._note(traits=effects.with_state(self._prober, self.found.traits))
+        announce("Checking whether the batch changes a row")
+        self._check_batches(scanned, seconds_a_row)
+        self._observe(scanned, seconds_a_row)
+        self._time_threads(scanned.everywhere)
+        if not self.found.worst:
+            self._note(unmeasured="no probe of the function finished")
+
+    def _warm_up(self) -> None:
+        """Row 0 first, as a serial map would; then rows from all over, if that one fails."""
+        number, split = next((number, split) for number, split in enumerate(self._call.splits) if split.rows)
+        for row in np.unique(np.linspace(0, split.rows - 1, 32).astype(int)).tolist():
+            first = self._prober.measure(Sample(number, range(row, row + 1)))
+            if first is not None or self._prober.needs_its_batch:
+                self._note(warm_up_seconds=first.seconds if first else 0)
+                break
+        if self._prober.latest is not None and (gpu := self._prober.latest.gpu):
+            if isinstance(self._prober.pool, Pool):  # it started CUDA itself, as every worker would again
+                raise Abort(Failure(Cause.NEEDS_KERNEL, USES_CUDA))
+            self._note(gpu_uuid=gpu.uuid, gpu_held=gpu.allocated)
+        self._note(traits=effects.with_state(self._prober, self.found.traits))
+
+    def _scan(self) -> scan.Scan:
+        columns = self._prober.latest.columns if self._prober.latest else None
+        for most_rows in (scan.MOST_ROWS, 100_000):
+            found = self._prober.ask("scan", columns, 2.0, most_rows, timeout=None)
+            if isinstance(found, scan.Scan):
+                self._note(sizes=found.sizes)
+                return found
+        raise Abort(replace(found, detail=f"could not be given rows: sizing them {found.detail}"))
+
+    def _time_ordinary_rows(self, everywhere: Batch) -> float:
+        """Equal samples of other rows each time. What stays behind after each is a leak."""
+        most = max(min(self._call.window, self._call.rows // _PLAIN_RUNS), 1)
+        rows, variant, pace = 1, 0, self.found.warm_up_seconds
+        points: list[Point] = []
+        while len(points) < _PLAIN_RUNS and variant < 12:
+            point = self._prober.measure(everywhere.without(self._prober.bad_rows).ordinary(rows, variant))
+            variant += 1
+            if point is None:
+                rows, most = (
+                    (min(2 * rows, most), most) if self._prober.needs_its_batch else (max(rows // 4, 1),) * 2
+                )
+                points = []
+                continue
+            pace = point.seconds / rows
+            if not self._thorough:
+                job = pace * self._call.rows
+                self._budget = min(max(_SHARE_OF_JOB * job, _SHORTEST_BUDGET), _LONGEST_BUDGET)
+            wanted = int(min(self._budget / 22 / pace, 10 * rows, most))
+            roomy = (point.peak - point.kept) * wanted / rows < min(_LADDER_RAM, self._watchdog.headroom / 3)
+            if not points and wanted >= 2 * rows and (roomy or rows == 1):
+                rows = wanted if roomy else 2
+            else:
+                points.append(point)
+        self._note(plain=tuple(points), warm_up_seconds=max(self.found.warm_up_seconds - pace, 0))
+        if isinstance(self._prober.pool, Pool) and points and self._prober.latest:
+            self._watchdog.refresh()
+            self._note(
+                worker_overhead=max(self._watchdog.used - self._watchdog.baseline - points[-1].kept, 0)
+            )
+        return pace
+
+    def _time_typical_batch(self, typical: Batch, seconds_a_row: float) -> None:
+        """A batch's time and output can follow its longest row, which a small sample lacks."""
+        plain = self.found.plain
+        if not self._call.batched or not plain or typical.longest < 1.2 * plain[-1].longest:
+            return
+        typical = typical.without(self._prober.bad_rows)
+        bounds = Bounds(min(typical.rows, max(plain[-1].rows, 4)), self._budget / 9, self._ladder_ram())
+        self._note(
+            typical=_series(typical, climb(lambda rows: self._prober.measure(typical.replica(rows)), bounds))
+        )
+
+    def _ladder_ram(self) -> float:
+        return min(_LADDER_RAM, self._watchdog.headroom / 2)
+
+    def _measure_memory(self, scanned: scan.Scan) -> None:
+        self._prober.ask("pin_heap")
+        estimates_gpu = (
+            self._options.gpu_memory_limit and self.found.traits.weights and not self.found.gpu_uuid
+        )
+        seconds = self._time_left() * (0.7 if self._call.batched else 0.9) * (0.7 if estimates_gpu else 1)
+        deadline = time.monotonic() + seconds
+        batches = list(scanned.worst)
+        found = []
+        while batches:
+            batch = batches.pop(0)
+            share = (deadline - time.monotonic()) * (0.6 if batches else 1)
+            series = self._grow(batch, scanned.typical, share)
+            found += [series] if series.points else []
+            # One row's own spike can hide the growth with the rows, so measure that without it.
+            if len(found) == 1 and series.points and _is_all_spike(series, self.found.plain):
+                rest = scanned.heaviest
+                batches.append(rest.without(rest.members[rest.sizes > 4 * max(rest.mean, 1)].tolist()))
+        if self._prober.real_batch is not None:
+            found.append(Series(self._prober.real_batch.rows, 0, 0, (self._prober.real_batch,)))
+        self._note(worst=tuple(found))
+        if estimates_gpu:
+            batch = scanned.worst[0].without(self._prober.bad_rows)
+            bounds = Bounds(min(batch.rows, 4), 0, self._ladder_ram())
+            points = climb(lambda rows: self._prober.measure(batch.replica(rows), count_tensors=True), bounds)
+            self._note(tensors=_series(batch, points) if points else None)
+
+    def _grow(self, batch: Batch, typical: Batch, seconds: float) -> Series:
+        for _ in range(4):  # under on_error="skip", the longest rows may be among the bad ones
+            known = len(self._prober.bad_rows)
+            batch = batch.without(self._prober.bad_rows)
+            usual = replace(typical.without(self._prober.bad_rows), split=batch.split)
+            # What one batch leaves behind is still there during the next.
+            follows = self._call.splits[batch.split].rows > batch.rows and batch.split == typical.split
+
+            def measure(
+                rows: int, batch: Batch = batch, usual: Batch = usual, follows: bool = follows
+            ) -> Point | None:
+                lead = [replace(usual, start=None).replica(rows)] if follows and rows > 1 else []
+                return self._prober.measure(*lead, batch.replica(rows))
+
+            points = climb(measure, Bounds(batch.rows, seconds, self._ladder_ram(), self._gpu_room()))
+            if len(self._prober.bad_rows) == known or len(points) > 2:
+                break
+        return _series(batch, points)
+
+    def _gpu_room(self) -> float | None:
+        device = self._machine.gpu(self.found.gpu_uuid)
+        if self.found.gpu_uuid is None:
+            return None
+        room = min(
+            device.free if device else np.inf,
+            (self._options.gpu_memory_limit or np.inf) - self.found.gpu_held,
+        )
+        return self.found.gpu_held + room / 2
+
+    def _check_batches(self, scanned: scan.Scan, seconds_a_row: float) -> None:
+        everywhere = scanned.everywhere.without(self._prober.bad_rows)
+        pace, most = seconds_a_row, 48
+        if self.found.worst:  # the longest row may pad all the others
+            last = self.found.worst[0].points[-1]
+            pace, most = max(pace, last.seconds / last.rows), min(most, max(last.rows, 4))
+        allowed = max(self._time_left(), self._budget / 6) * 0.6
+        count = int(min(max(allowed / (3 * max(pace, 0.003)), 5), most))
+        sample = everywhere.mixture(count)
+        self._note(traits=effects.without_caches(self._prober, self.found.traits, everywhere.mixture(6)))
+        dependence, columns = effects.batch_dependence(self._prober, self.found.traits, sample, count > 6)
+        self._note(dependence=dependence, dependent_columns=columns)
+
+    def _observe(self, scanned: scan.Scan, seconds_a_row: float) -> None:
+        """A usual batch in small, for the rules. The longest row has been seen already."""
+        count = int(min(max(0.25 / max(seconds_a_row, 1e-6), 3), 12, scanned.typical.rows))
+        if self._call.batched and self.found.worst:
+            count = min(count, max(self.found.worst[0].points[-1].rows, 2))
+        sample = replace(scanned.typical.without(self._prober.bad_rows), start=None).replica(count)
+        found = self._prober.ask("observe", sample)
+        self._prober.rows_called += count
+        if isinstance(found, Observations):
+            self._note(observed=found)
+
+    def _note_unstable(self, before: Any, after: Any) -> None:
+        if isinstance(before, dict) and isinstance(after, dict):
+            unstable = {name: "changes when it is used" for name in before if after.get(name) != before[name]}
+            unstable.update({name: "cannot be pickled" for name in before if before[name] is None})
+            self._note(observed=replace(self.found.observed, unstable=unstable))
+
+    def _time_threads(self, everywhere: Batch) -> None:
+        """Once more with the kernel's own thread setting, in a fresh child so that pools start as they would."""
+        plain, pool = self.found.plain, self._prober.pool
+        if not isinstance(pool, Pool) or not plain:
+            return
+        alone = float(np.median([point.seconds for point in plain]))
+        if self.found.warm_up_seconds > 3 or (
+            not self._thorough and alone / plain[0].rows * self._call.rows < 2
+        ):
+            return
+        pool.reset()
+        pool.setup = Setup(self.found.kernel_threads, guarded=True, parallel_tokenizers=True)
+        everywhere = everywhere.without(self._prober.bad_rows)
+        timeout = self.found.warm_up_seconds + max(6 * alone, 2.0)
+        times: list[float] = []
+        cached = alone / plain[0].rows * self._call.rows > 5 and not any(
+            map(self._call.in_memory, self._call.splits)
+        )
+        hashes = self._prober.ask("datasets_hashes") if cached else None
+        for rows in (1, plain[0].rows, plain[0].rows):
+            began = time.monotonic()
+            point = self._prober.measure(everywhere.ordinary(rows, len(times)), timeout=timeout)
+            if point is None:
+                if time.monotonic() - began >= timeout:
+                    self._note(threaded=True, thread_speedup=alone * rows / plain[0].rows / timeout)
+                return
+            self._note(
+                threaded=self.found.threaded
+                or bool(self._prober.latest and self._prober.latest.started_threads)
+            )
+            times.append(point.seconds)
+        self._note_unstable(hashes, hashes and self._prober.ask("datasets_hashes"))
+        self._note(thread_speedup=alone / min(times[1:]) if self.found.threaded else 1.0)
+
+
+def _series(batch: Batch, points: tuple[Point, ...]) -> Series:
+    return Series(batch.rows, batch.mean, batch.longest, points)
+
+
+def _is_all_spike(series: Series, plain: tuple[Point, ...]) -> bool:
+    first, last = series.points[0], series.points[-1]
+    ordinary = plain[-1].peak if plain else 0
+    return last.rows < series.rows and first.peak > ordinary + 16 * MB and last.peak < 2 * first.peak

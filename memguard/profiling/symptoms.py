@@ -1,0 +1,143 @@
+"""Measurements that only the rules need. They run inside a probe."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset
+from datasets.fingerprint import Hasher
+
+from memguard.capture.digest import Captured
+from memguard.capture.variables import MISSING
+from memguard.profiling.observations import Column
+from memguard.sandbox.caller import Caller
+
+_SHORTEST_TAIL = 3
+_GATHERED_ROWS = 500
+_LARGEST_HASHED = 50 * 10**6
+
+
+class _RecordingRow(dict[str, Any]):
+    read: set[str]
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default
+
+    def items(self) -> Any:
+        self.read.update(self)
+        return super().items()
+
+    def values(self) -> Any:
+        self.read.update(self)
+        return super().values()
+
+
+class CuriousCaller(Caller):
+    """Notes which decoded columns the function looks at, and what it hands back."""
+
+    read: set[str] | None = None
+    boxed_output: tuple[str, float] | None = None
+    seconds = 0.0
+
+    def wrapped(self, *arguments: Any) -> Any:
+        if type(arguments[0]) is dict and not self._call.columns("input_columns"):
+            row = _RecordingRow(arguments[0])
+            row.read = self.read = self.read or set()
+            arguments = (row, *arguments[1:])
+        began = time.perf_counter()
+        result = super().wrapped(*arguments)
+        self.seconds += time.perf_counter() - began
+        if isinstance(result, Mapping):
+            returned = result.data if hasattr(result, "keys_to_format") else dict(result)
+            if isinstance(result, _RecordingRow) and self.read is not None:
+                self.read |= {
+                    name
+                    for name in result
+                    if name not in self._removed and name in self._split.dataset.features
+                }
+            for name, value in returned.items():
+                count = _python_floats(value) / (
+                    len(value) if self._call.batched and isinstance(value, list) and value else 1
+                )
+                if name not in self._split.dataset.features and count > (self.boxed_output or ("", 0))[1]:
+                    self.boxed_output = (name, count)
+        return result
+
+
+def _python_floats(value: Any) -> int:
+    if not isinstance(value, list) or not value:
+        return 0
+    return len(value) if isinstance(value[0], float | np.floating) else sum(map(_python_floats, value))
+
+
+def padded_columns(table: pa.Table, source: Dataset) -> Iterator[Column]:
+    grids = {name: grid for name in table.column_names if (grid := _grid(table[name])) is not None}
+    mask = grids.get("attention_mask")
+    for name, grid in grids.items():
+        if name in source.column_names or name.endswith(("mask", "type_ids")):
+            continue
+        differs = grid != grid[:, -1:]
+        tails = np.where(differs.any(axis=1), differs[:, ::-1].argmax(axis=1), 0)
+        tails[tails < _SHORTEST_TAIL] = 0
+        if len(set(tails)) > 1 and len(set(grid[tails > 0, -1])) == 1:
+            covered = mask is not None and mask.shape == grid.shape and bool(mask.all())
+            yield Column(
+                name,
+                grid.shape[1],
+                grid.itemsize,
+                float(tails.sum() / grid.size),
+                grid[tails > 0, -1][0].item(),
+                covered,
+            )
+
+
+def _grid(column: pa.ChunkedArray) -> Any:
+    if (
+        not pa.types.is_list(column.type)
+        or not pa.types.is_primitive(column.type.value_type)
+        or column.null_count
+    ):
+        return None
+    rows = column.combine_chunks()
+    widths = set(rows.value_lengths().to_pylist())
+    if len(widths) != 1 or min(widths) <= _SHORTEST_TAIL or rows.flatten().null_count:
+        return None
+    return rows.flatten().to_numpy(zero_copy_only=False).reshape(len(rows), -1)
+
+
+def gather_seconds(dataset: Dataset) -> float:
+    """What a row costs for being read through a shuffled index, beyond being read in a run."""
+    if dataset._indices is None:
+        return 0.0
+    count = min(len(dataset), _GATHERED_ROWS)
+    if (np.diff(dataset._indices.column(0).slice(0, count).to_numpy().astype(np.int64)) == 1).all():
+        return 0.0
+    raw = dataset.with_format("arrow")
+    began = time.perf_counter()
+    raw[len(dataset) - count :]
+    middle = time.perf_counter()
+    dataset.data.fast_slice(0, count)
+    return max((middle - began) - (time.perf_counter() - middle), 0) / count
+
+
+def datasets_hashes(captured: Captured) -> dict[str, str | None]:
+    """How datasets itself would hash each captured value. None where it cannot."""
+    hashes: dict[str, str | None] = {}
+    for variable in captured.variables.values():
+        value = variable.get()
+        is_code = isinstance(value, FunctionType | ModuleType | type) or value is MISSING
+        if not (is_code or variable.is_generator or captured.sizes.get(variable.name, 0) > _LARGEST_HASHED):
+            hashes.setdefault(variable.name, None)
+            with suppress(Exception):
+                hashes[variable.name] = Hasher.hash(value)
+    return hashes

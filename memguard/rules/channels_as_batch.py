@@ -1,0 +1,36 @@
+"""An extractor reads the channels of a clip as a batch.
+
+Audio shaped (n, 1) or (n, 2), as `soundfile` gives it, is read as n clips; Whisper pads each to 30 s,
+and the kernel dies with no message. Audio shaped (2, n) is read as two clips, and `[0]` then keeps
+only the left channel.
+
+Fix: mix the channels down to mono.
+"""
+
+from __future__ import annotations
+
+from memguard.rules._evidence import FAILURE, WRONG_RESULT, Advice, Evidence, replace_call
+from memguard.units import count_text, size_text
+
+_MOST_CHANNELS = 8
+
+
+def check(evidence: Evidence) -> Advice | None:
+    for seen, clips in evidence.clips():
+        if len(clips.shape) != 2:
+            continue
+        first, second = clips.shape
+        if second <= _MOST_CHANNELS and first > 100:
+            axis, cost, effect = 1, FAILURE, f"reads it as {first:,} clips of {count_text(second, 'sample')}"
+            if window := seen.settings["n_samples"]:
+                effect += f", each padded to {window:,}: {size_text(4 * first * window)} of host RAM, not GPU memory"
+        elif first == 2 and clips.is_array and not evidence.call.batched:
+            axis, cost, effect = 0, WRONG_RESULT, "reads it as two clips, so taking [0] keeps one channel"
+        else:
+            continue
+        return Advice(
+            f"{evidence.where(seen)} gets audio shaped {clips.shape}, and {effect}.",
+            replace_call(seen, "Mix the channels down to mono.", f"np.mean({{}}, axis={axis})"),
+            cost,
+        )
+    return None

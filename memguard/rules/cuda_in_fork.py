@@ -1,0 +1,22 @@
+"""A function that uses CUDA is given to `num_proc`.
+
+`datasets` forks its workers, and CUDA cannot be used in a fork of a process that has started it.
+
+Fix: leave out `num_proc`. One process with batches keeps a GPU busy.
+"""
+
+from __future__ import annotations
+
+from memguard.profiling.profile import USES_CUDA
+from memguard.rules._evidence import FAILURE, Advice, Evidence
+
+
+def check(evidence: Evidence) -> Advice | None:
+    call = evidence.call
+    if evidence.profile.traits.in_kernel != USES_CUDA or call.processes == 1:
+        return None
+    return Advice(
+        f"num_proc={call.processes} forks workers, and the function uses CUDA, which a fork cannot start again.",
+        evidence.rewritten(num_proc=None),
+        FAILURE,
+    )

@@ -1,0 +1,28 @@
+"""A batch does not fit on the GPU.
+
+Activations grow with the rows of a batch times its longest row.
+
+Fix: a smaller `batch_size`. Floats may move by rounding.
+"""
+
+from __future__ import annotations
+
+from memguard.rules._evidence import FAILURE, Advice, Evidence
+from memguard.units import size_text
+
+
+def check(evidence: Evidence) -> Advice | None:
+    call, costs, need, limit = evidence.call, evidence.costs, evidence.written.gpu, evidence.budget.gpu
+    if costs is None or need is None or limit is None or need.expected <= limit:
+        return None
+    estimate = "" if evidence.profile.gpu_uuid is not None else ", by an estimate made on the CPU"
+    message = f"{size_text(need.expected)} of GPU memory is needed{estimate}; there is {size_text(limit)}."
+    if (alone := costs.gpu(1) or 0) > limit:
+        fix = "# Use a smaller model, half precision or shorter inputs."
+        return Advice(f"{message} One row alone needs {size_text(alone)}.", fix, FAILURE)
+    size = evidence.settings.light_window
+    return Advice(
+        f"{message} Batches of {size:,} instead of {call.window:,} need {size_text(costs.gpu(size) or 0)}.",
+        evidence.rewritten(batch_size=size),
+        need.expected / limit,
+    )

@@ -1,0 +1,25 @@
+"""A model runs with gradients on, though nothing trains it.
+
+Every layer's activations are then kept for a backward pass that never comes, which can take several
+times the memory.
+
+Fix: `torch.no_grad()`. No value changes.
+"""
+
+from __future__ import annotations
+
+from memguard.rules._evidence import Advice, Evidence
+from memguard.units import size_text
+
+
+def check(evidence: Evidence) -> Advice | None:
+    models = evidence.seen("model")
+    if not models or evidence.profile.traits.trains:
+        return None
+    seen, need = models[0], evidence.written.gpu or evidence.written.extra_ram
+    figure = f"Part of the {size_text(need.expected)} goes to activations" if need else "Activations are"
+    return Advice(
+        f"{figure} kept for a backward pass that never comes: the model on {seen.place} runs with gradients on.",
+        "import torch\n" + evidence.rewritten(function=f"torch.no_grad()({evidence.call.code['function']})"),
+        evidence.ram_share(0.8 * evidence.ram),
+    )

@@ -1,0 +1,30 @@
+"""The attention mask is all ones over rows that are padded.
+
+The rows were padded by hand before the tokenizer or extractor saw them, so it took the padding for
+data. The model then attends to filler, and nothing raises.
+
+Fix: pass the rows as they are, and let the extractor pad. The mask changes, to the right one.
+"""
+
+from __future__ import annotations
+
+from memguard.rules._evidence import WITHOUT_PADDING, WRONG_RESULT, Advice, Evidence, replace_call
+
+
+def check(evidence: Evidence) -> Advice | None:
+    column = next(
+        (c for c in evidence.profile.observed.columns if c.mask_covers_it and c.padding > 0.05), None
+    )
+    if column is None:
+        return None
+    fix = f"# Make the mask from each row's length before padding {column.name!r}: ones for data, zeros for filler."
+    for seen, clips in evidence.clips():
+        if clips.padded_by_hand:
+            why = "Best, delete your own padding. Or take it off again, and let the extractor pad."
+            fix = replace_call(seen, why, WITHOUT_PADDING, padding="longest")
+    return Advice(
+        f"attention_mask is all ones, yet {column.padding:.0%} of {column.name} is padding: the rows were padded "
+        "by hand. A model would take the filler for data.",
+        fix,
+        WRONG_RESULT,
+    )

@@ -1,0 +1,38 @@
+"""Images or audio are decoded for a function that never looks at them.
+
+A per-row `filter`, and any call on a formatted dataset, decodes every column first.
+
+Fix: `input_columns`. No value changes.
+"""
+
+from __future__ import annotations
+
+from datasets import Audio, Image
+
+from memguard.rules._evidence import Advice, Evidence
+from memguard.units import duration_text
+
+
+def check(evidence: Evidence) -> Advice | None:
+    call, observed = evidence.call, evidence.profile.observed
+    dataset = call.splits[0].dataset
+    if not observed.read or dataset.format["type"] == "custom":
+        return None
+    media = [
+        name
+        for name, feature in dataset.features.items()
+        if isinstance(feature, Audio | Image) and feature.decode
+    ]
+    unused = [name for name in media if name not in observed.read]
+    lost = evidence.seconds - observed.seconds / observed.rows * call.rows
+    if not unused or not evidence.is_slow(lost):
+        return None
+    names = sorted(observed.read)
+    values = f"dict(zip({names!r}, values)), *values[{len(names)}:]"
+    adapter = f"lambda *values, **kwargs: ({call.code['function']})({values}, **kwargs)"
+    return Advice(
+        f"About {duration_text(lost)} goes to decoding {', '.join(map(repr, unused))}, while the function reads "
+        f"only {', '.join(map(repr, names))}.",
+        evidence.rewritten(function=adapter, input_columns=names),
+        lost / evidence.seconds,
+    )

@@ -1,0 +1,39 @@
+"""One row, far larger than the rest, sets the peak.
+
+It costs that much alone, or every row of its batch is padded to it. Random samples miss it.
+
+Fix: cut the row short, or leave it out, which changes the result.
+"""
+
+from __future__ import annotations
+
+from memguard.rules._evidence import Advice, Evidence
+from memguard.sandbox.failure import Cause
+from memguard.units import size_text
+
+_TIMES_THE_NEXT_PERCENTILE = 5
+
+
+def check(evidence: Evidence) -> Advice | None:
+    call, sizes, costs = evidence.call, evidence.profile.sizes, evidence.costs
+    if sizes is None or sizes.longest < _TIMES_THE_NEXT_PERCENTILE * max(sizes.percentiles[97], 1):
+        return None
+    failed = evidence.profile.failure
+    if failed and failed.start == sizes.longest_row and failed.failure.cause is Cause.MEMORY:
+        size, cost = float(evidence.budget.ram), "More than all the free RAM"
+    elif costs is not None:
+        size = max(costs.spike(), evidence.written.breakdown.get("padding", 0))
+        cost = size_text(size)
+    else:
+        return None
+    if not evidence.matters(size):
+        return None
+    split, row = call.splits[sizes.longest_split], sizes.longest_row
+    data = call.code["data"] if split.name is None else f"{call.code['data']}[{split.name!r}]"
+    return Advice(
+        f"{cost} is owed to {split.describe(row, row + 1)}: its {sizes.column!r} decodes to "
+        f"{size_text(sizes.longest)}, {sizes.longest / max(sizes.median, 1):,.0f} times the median.",
+        f"# Cut that row short, or leave it out:\n"
+        f"{data} = {data}.select([row for row in range(len({data})) if row != {row}])\n{evidence.rewritten()}",
+        evidence.ram_share(size),
+    )

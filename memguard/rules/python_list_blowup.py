@@ -1,0 +1,38 @@
+"""Numbers are held as Python lists, at 32 bytes each.
+
+An unformatted list column arrives that way, and `.tolist()` returns that way. As float32 arrays the
+same numbers take an eighth of the room.
+
+Fix: the NumPy format for input, and arrays for output. Arrays keep float32, where lists are stored as
+float64.
+"""
+
+from __future__ import annotations
+
+from memguard.rules._evidence import Advice, Evidence
+from memguard.units import size_text
+
+_BOXED_BYTES = 32
+
+
+def check(evidence: Evidence) -> Advice | None:
+    call, sizes, returned = evidence.call, evidence.profile.sizes, evidence.profile.observed.boxed_output
+    if sizes is not None and sizes.boxed:
+        rows = call.window if call.window_argument == "batch_size" else 1
+        size = sizes.heaviest_mean[rows] * rows
+        if evidence.matters(size):
+            return Advice(
+                f"{size_text(size)} goes to {sizes.column!r}, which arrives as Python lists: "
+                f"{size / _BOXED_BYTES:,.0f} numbers at once, at {_BOXED_BYTES} bytes each.",
+                "# The function then gets arrays, and the result has the same format.\n"
+                + evidence.rewritten(data=f'{call.code["data"]}.with_format("numpy")'),
+                evidence.ram_share(size),
+            )
+    if returned is not None and evidence.matters(size := returned[1] * call.window * _BOXED_BYTES):
+        return Advice(
+            f"{size_text(size)} goes to {returned[0]!r}, which is returned as Python lists: "
+            f"{returned[1]:,.0f} numbers a row, at {_BOXED_BYTES} bytes each.",
+            f"# Return {returned[0]!r} as the array itself: leave out .tolist() or list(...).",
+            evidence.ram_share(size),
+        )
+    return None

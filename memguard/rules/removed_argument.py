@@ -1,0 +1,38 @@
+"""The code uses a tokenizer method or argument that transformers has removed.
+
+`batch_encode_plus` and `encode_plus` are gone in transformers 5. `pad_to_max_length` is accepted and
+ignored, so rows come out ragged.
+
+Fix: call the tokenizer itself, with `padding="max_length"`.
+"""
+
+from __future__ import annotations
+
+import re
+
+from memguard.rules._evidence import FAILURE, WRONG_RESULT, Advice, Evidence, replace_call
+from memguard.source import DROP
+
+IGNORED = "pad_to_max_length is ignored by this release of transformers, so rows come out unpadded."
+_METHOD = re.compile(r"has no attribute '?((?:batch_)?encode_plus)")
+
+
+def check(evidence: Evidence) -> Advice | None:
+    for seen in evidence.seen("text"):
+        if seen.arguments.get("pad_to_max_length") and seen.settings["ignores_pad_to_max_length"]:
+            fix = replace_call(
+                seen, "Its successor is padding.", pad_to_max_length=DROP, padding="max_length"
+            )
+            return Advice(f"On {seen.place}, {IGNORED}", fix, WRONG_RESULT)
+    return for_missing_method(evidence.failure.detail) if evidence.failure else None
+
+
+def for_missing_method(error: str) -> Advice | None:
+    if (method := _METHOD.search(error)) is None:
+        return None
+    return Advice(
+        f"{method[1]} was removed in transformers 5.",
+        f"# Call the tokenizer itself: tokenizer.{method[1]}(texts, ...) becomes tokenizer(texts, ...).\n"
+        '# With it, pad_to_max_length=True becomes padding="max_length".',
+        FAILURE,
+    )

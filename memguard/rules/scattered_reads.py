@@ -1,0 +1,26 @@
+"""Rows are fetched one by one, through the index that `shuffle`, `filter` or `select` left.
+
+For a cheap function, that costs more than the work.
+
+Fix: map first and shuffle afterwards. `flatten_indices` pays the cost once, for all later calls.
+"""
+
+from __future__ import annotations
+
+from memguard.rules._evidence import Advice, Evidence
+from memguard.units import duration_text
+
+
+def check(evidence: Evidence) -> Advice | None:
+    call = evidence.call
+    lost = min(evidence.profile.observed.gather_seconds * call.rows, evidence.seconds)
+    if not evidence.is_slow(lost) or lost < 0.3 * evidence.seconds:
+        return None
+    data = call.code["data"]
+    return Advice(
+        f"About {duration_text(lost)} of {duration_text(evidence.seconds)} goes to fetching {call.rows:,} rows one "
+        "by one, through the index of a shuffle, filter or select.",
+        "# Best, map before you shuffle. Or pay once, for this call and every later one:\n"
+        f"{data} = {data}.flatten_indices()\n{evidence.rewritten()}",
+        lost / evidence.seconds,
+    )

@@ -1,0 +1,32 @@
+"""`num_proc` is more than the RAM or the CPUs can carry.
+
+Each process has its own batch, write buffer and copy of the function. A worker that the OS kills
+leaves only "one of the subprocesses has abruptly died".
+
+Fix: fewer processes. Batches restart in each shard, so padding and packing can change.
+"""
+
+from __future__ import annotations
+
+from memguard.rules._evidence import Advice, Evidence
+from memguard.units import count_text, size_text
+
+
+def check(evidence: Evidence) -> Advice | None:
+    asked, cpus, free = evidence.call.processes, evidence.machine.cpus, evidence.budget.ram
+    each = evidence.ram / asked
+    fitting = int(0.8 * free / each) if each else asked
+    if asked == 1 or not each:
+        return None
+    if evidence.ram > free > each:
+        cause = f"{size_text(free)} is free"
+    elif asked > 2 * cpus and evidence.matters(each * (asked - cpus)):
+        cause = f"only {count_text(cpus, 'CPU')} can run them"
+    else:
+        return None
+    fewer = min(fitting, cpus)
+    return Advice(
+        f"{size_text(evidence.ram)} goes to {asked} processes of about {size_text(each)} each, and {cause}.",
+        evidence.rewritten(num_proc=fewer if fewer > 1 else None),
+        evidence.ram_share(each * (asked - max(fewer, 1))),
+    )

@@ -1,0 +1,44 @@
+"""Nothing bounds the length that a tokenizer pads or truncates to.
+
+Some tokenizers have no `model_max_length`, so `truncation=True` and `padding="max_length"` do nothing.
+Others have a huge one, and pad every row to it. And padding with no truncation follows the longest text.
+
+Fix: give `max_length`. Longer texts are then cut.
+"""
+
+from __future__ import annotations
+
+from memguard.rules._evidence import WRONG_RESULT, Advice, Evidence, replace_call
+
+_UNSET = 10**9
+_HUGE = 8192
+
+
+def check(evidence: Evidence) -> Advice | None:
+    for seen in sorted(evidence.seen("text"), key=lambda seen: -seen.width):
+        given, most = seen.arguments, seen.settings["model_max_length"] or _UNSET
+        to_the_most = given.get("padding") == "max_length"
+        if "max_length" in given:
+            continue
+        if most >= _UNSET and (to_the_most or given.get("truncation")):
+            why, cost = (
+                "has no model_max_length, so with no max_length it neither truncates nor pads to one",
+                WRONG_RESULT,
+            )
+        elif most >= _HUGE and to_the_most:
+            why, cost = (
+                f"pads every row to its model_max_length of {most:,} tokens",
+                evidence.ram_share(evidence.ram),
+            )
+        elif given.get("padding") and not given.get("truncation") and seen.width > most:
+            why, cost = (
+                f"pads a batch to {seen.width:,} tokens; the model takes {most:,}",
+                evidence.ram_share(evidence.ram),
+            )
+        else:
+            continue
+        fix = replace_call(
+            seen, "Choose a length that suits your model.", truncation=True, max_length=min(most, 512)
+        )
+        return Advice(f"{evidence.where(seen)} {why}.", fix, cost)
+    return None

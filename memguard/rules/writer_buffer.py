@@ -1,0 +1,25 @@
+"""A per-row map holds too many results before it writes them.
+
+`writer_batch_size` counts rows, not bytes, and a write peaks at about three times its rows. With
+1 MB of features a row, the default of 1,000 costs 3 GB in each process.
+
+Fix: a smaller `writer_batch_size`. Plain `datasets` takes column types from the first write, so give
+`features=` as well if early rows hold only None.
+"""
+
+from __future__ import annotations
+
+from memguard.rules._evidence import Advice, Evidence
+from memguard.units import size_text
+
+
+def check(evidence: Evidence) -> Advice | None:
+    call, costs, size = evidence.call, evidence.costs, evidence.written.breakdown.get("writer buffer", 0)
+    if costs is None or call.window_argument != "writer_batch_size" or not evidence.matters(size):
+        return None
+    return Advice(
+        f"{size_text(size)} goes to results that wait to be written: {call.window:,} rows of "
+        f"{size_text(costs.output_per_row(call.window))} each, and the copies made to write them.",
+        evidence.rewritten(writer_batch_size=evidence.settings.light_window),
+        evidence.ram_share(size),
+    )
