@@ -1,5 +1,6 @@
 PYTHON ?= python3
-.PHONY: demo notebook test test-oldest test-gpu lint
+PYTEST = pytest -q -n 2 --dist worksteal
+.PHONY: demo notebook test test-oldest test-transformers4 test-gpu lint
 
 # Each environment is made on first use, and again when its requirements change.
 .venv-%/ready: pyproject.toml $(wildcard requirements/*.txt)
@@ -15,14 +16,22 @@ notebook: .venv-demo/ready
 	.venv-demo/bin/python -m pip install --quiet jupyterlab
 	.venv-demo/bin/jupyter lab --ip 127.0.0.1 notebooks/quickstart.ipynb
 
+# Two runs, since every fork is slower in a process that has imported torch.
 test: .venv-dev/ready
-	.venv-dev/bin/pytest -q -n 2 --dist worksteal
+	.venv-dev/bin/$(PYTEST) tests/core
+	.venv-dev/bin/$(PYTEST) tests/ml
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest -q -n 2 --dist worksteal -m core
+	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py resume.py same_answer.py)
+
+test-transformers4: .venv-dev/ready
+	.venv-dev/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-transformers4 \
+		-r requirements/transformers4.txt
+	PYTHONPATH=$(CURDIR)/.venv-transformers4 .venv-dev/bin/$(PYTEST) tests/ml/test_large_calls.py tests/ml/test_rules.py \
+		-k "large_calls or mask or shape or channels or audio or removed or unbounded"
 
 test-gpu: .venv-dev/ready
-	.venv-dev/bin/pytest -q -m gpu tests/test_real_gpu.py
+	.venv-dev/bin/pytest -q -m gpu tests/ml/test_real_gpu.py
 	.venv-dev/bin/python -m benchmarks.gpu
 
 lint: .venv-dev/ready

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.meter import Meter
 
 FOLDER = Path(os.environ.get("MEMGUARD_BENCH_DIR") or Path(tempfile.gettempdir(), "memguard-benchmarks"))
-ROOM = 1_500_000_000  # the profile's own limit, above what its process holds
+ROOM = 3_000_000_000  # the profile's own limit, above what its process holds
 
 
 def everything():

@@ -7,7 +7,6 @@ and is refilled in place. Every other name for it in the notebook then sees the 
 from __future__ import annotations
 
 import collections
-import copy
 import gc
 import io
 import pickle
@@ -120,7 +119,9 @@ def _contents(item: Any) -> Any:
 def _small_copy(content: Any) -> Any:
     if not hasattr(content, "nbytes"):
         return content
-    return copy.deepcopy(content) if content.nbytes <= _LARGEST_COPY else None
+    if content.nbytes > _LARGEST_COPY:
+        return None
+    return content.copy() if isinstance(content, np.ndarray) else content.clone()
 
 
 def _unchanged(item: Any, content: Any) -> bool:

@@ -76,7 +76,7 @@ class LargeCalls:
         if need.expected <= free:
             self._on_fit(summary)
             return
-        shape = getattr(call.items, "shape", ())
+        shape: Any = getattr(call.items, "shape", ())
         if kind == "audio" and len(shape) == 2 and shape[1] <= direct.MOST_CHANNELS:
             mono = source.edit_call(code or "extractor(audio)", "{}.mean(axis=1)")
             raise DoesNotFit(

@@ -13,10 +13,7 @@ from memguard.planning import curves
 from memguard.profiling.profile import Point, Profile, Series
 from memguard.units import MB
 
-_CALL_SECONDS = 0.004  # Dataset.map's own cost for each call, which every probe pays
 _SMALLEST_LEAK = 0.5 * MB  # in one sample
-# malloc keeps freed blocks of up to 32 MB, which the pinned probes do not.
-_MOST_FRAGMENTATION = 160 * MB
 CUDA_CONTEXT = 400 * MB
 
 
@@ -28,52 +25,51 @@ class Costs:
     @cached_property
     def leak(self) -> float:
         """Bytes a row. A cache fills ever more slowly; a leak does not."""
-        plain = self._profile.plain
+        plain = self._profile.long_runs or self._profile.plain
         gains = [later.kept - earlier.kept for earlier, later in itertools.pairwise(plain)]
-        if len(gains) < 2 or min(gains) < _SMALLEST_LEAK or gains[-1] < 0.7 * gains[0]:
+        if len(gains) < 2 or min(gains) < _SMALLEST_LEAK or gains[-1] < self._steadiness * gains[0]:
             return 0.0
-        rate = statistics.mean(gains) / plain[0].rows
+        rate = sum(gains) / (plain[-1].earlier_rows - plain[0].earlier_rows)
+        if self._profile.traits.state:
+            return rate
         last = self._profile.worst[0].points[-1]
         since = last.earlier_rows + last.rows - plain[-1].earlier_rows - plain[-1].rows
         return rate if since <= 0 or last.kept - plain[-1].kept > 0.5 * rate * since else 0.0
+
+    @property
+    def _steadiness(self) -> float:
+        return 0.3 if self._profile.traits.state else 0.7  # sets and dicts grow in leaps
 
     def _peaks(self, series: Series) -> curves.Points:
         return [(p.rows, max(p.peak - self.leak * (p.earlier_rows + p.rows), 0)) for p in series.points]
 
     def ram(self, window: int) -> float:
         """The peak of the costliest batch, in a process that has done others before it."""
-        pinned = max(self._series_ram(series, window) for series in self._profile.worst)
-        return pinned + min(self._fragmentation * max(pinned - self._floor, 0), _MOST_FRAGMENTATION)
+        return max(self._series_ram(series, window) for series in self._profile.worst)
 
     def _series_ram(self, series: Series, window: int) -> float:
         as_written = window >= self._call.window
         rows = series.rows if as_written else window
         peaks = self._peaks(series)
+        if series.rows == 1:  # one row's spike, on top of a write buffer that is half full
+            return peaks[0][1] + self.output_per_row(window) * (window - 1) / 2
         found = curves.extend(peaks, rows)
         if not as_written and series.mean and not self.pads:
             # A small batch can be made of long rows alone, where a large one cannot.
             others = (curves.by_batch_size(self._sizes.heaviest_mean, rows) * rows - series.longest) / max(
                 rows - 1, 1
             )
-            crowding = max(others / series.mean, 1) if self._follows_size else 1
+            crowding = max(others / series.mean, 1)
             found = min(
                 curves.extend(peaks, round(rows * crowding)), max(curves.extend(peaks, series.rows), found)
             )
         return found
 
     @property
-    def _follows_size(self) -> bool:
-        return self._sizes.mean > 0
-
-    @property
     def _floor(self) -> float:
         """What stays once the function has run: imports and loaded models."""
         plain = self._profile.plain
         return max(plain[0].kept - self.leak * (plain[0].earlier_rows + plain[0].rows), 0) if plain else 0.0
-
-    @cached_property
-    def _fragmentation(self) -> float:
-        return 0.0
 
     def spike(self) -> float:
         """What the longest row costs on its own, beyond an ordinary one."""
@@ -85,6 +81,10 @@ class Costs:
         """How many times larger than the largest probe this batch is."""
         series = max(self._profile.worst, key=lambda series: self._series_ram(series, window))
         return max(min(window, series.rows) / series.points[-1].rows, 1.0)
+
+    def fragmentation(self, window: int) -> float:
+        """What malloc may keep of freed blocks under 32 MB. The probes turn that off, in order to scale."""
+        return min(0.6 * max(self.ram(window) - self._floor, 0), 100 * MB)
 
     @cached_property
     def pads(self) -> bool:
@@ -126,35 +126,42 @@ class Costs:
             "writer buffer": buffer,
         }
 
-    def _per_row(self, window: int, figure: str, overhead: float = 0.0) -> float:
-        plain, typical = self._profile.plain or self._profile.worst[0].points[-1:], self._profile.typical
+    def _per_row(self, window: int, figure: str) -> float:
+        profile, sizes = self._profile, self._sizes
+        plain = profile.plain or profile.worst[0].points[-1:]
 
         def value(point: Point) -> float:
-            measured: float = getattr(point, figure)
-            return max(measured - overhead, measured / 4)
+            return float(getattr(point, figure))
+
+        def across(series: Series) -> float:
+            first, last = series.points[0], series.points[-1]
+            added = max(value(last) - value(first), 0) / (last.rows - first.rows)
+            return (value(last) + added * (series.rows - last.rows)) / series.rows
 
         ordinary = statistics.median(value(point) / point.rows for point in plain)
-        if typical is None or len(typical.points) < 2:
+        # Where rows are padded, a row's cost follows the longest of its batch.
+        by_longest = {statistics.median(point.longest for point in plain): ordinary}
+        for series in (profile.typical, profile.worst[0]) if self._call.batched else ():
+            if series is None or len(series.points) < 2 or not series.longest:
+                continue
+            if series.rows == self._call.rows == window:
+                return across(series)  # the job is this one batch
+            others = (series.mean * series.rows - series.longest) / (series.rows - 1)
+            if series.longest > 1.2 * max(by_longest) and others < 1.5 * sizes.mean:
+                by_longest[series.longest] = max(across(series), ordinary)
+        longest = curves.by_batch_size(sizes.mean_longest, min(window, self._call.window))
+        if longest < min(by_longest) and self.pads:
+            return ordinary * max(longest / min(by_longest), 0.25)
+        if max(by_longest.values()) < 1.15 * ordinary:
             return ordinary
-        first, last = typical.points[0], typical.points[-1]
-        rows = min(window, typical.rows)
-        added = max(value(last) - value(first), 0) / (last.rows - first.rows)
-        among_long = (value(first) + added * (typical.rows - 1)) / typical.rows
-        if among_long <= 1.15 * ordinary:
-            return ordinary
-        # Cost follows the batch's longest row: from the samples' own, up to a whole batch's.
-        longest = curves.by_batch_size(self._sizes.mean_longest, rows)
-        known = statistics.median(point.longest for point in plain)
-        if longest < known:
-            return ordinary * max(longest / known, ordinary / among_long)
-        return float(np.interp(longest, [known, typical.longest], [ordinary, among_long]))
+        return float(np.interp(longest, list(by_longest), list(by_longest.values())))
 
     def output_per_row(self, window: int) -> float:
         return self._per_row(window, "output")
 
     def seconds_per_row(self, window: int) -> float:
         """On one thread."""
-        return self._per_row(window, "seconds", _CALL_SECONDS)
+        return self._per_row(window, "seconds")
 
     def overflows(self, window: int, margin: float = 1.0) -> bool:
         """Whether one write would hold more than Arrow's 32-bit offsets can point to."""

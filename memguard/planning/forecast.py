@@ -111,14 +111,13 @@ class Forecaster:
         profile, sizes = self._profile, self._profile.sizes
         breakdown = {name: round(size) for name, size in parts.items() if size >= 1}
         ram = sum(breakdown.values())
-        doubt = 0.15 + 0.03 * math.log2(self.costs.reach(window))
+        doubt = 0.12 + 0.025 * math.log2(self.costs.reach(window))
         unseen = 0.5 * (1 - sizes.coverage) if sizes else 0  # a longer row may be among those not sized
+        slack = _NOISE + self.costs.fragmentation(window)
         gpu = self.costs.gpu(window)
         estimated = profile.gpu_uuid is None
         return Forecast(
-            extra_ram=Range(
-                round(ram / (1 + doubt) * floor), ram, round(ram * (1 + doubt + unseen) + _NOISE)
-            ),
+            extra_ram=Range(round(ram / (1 + doubt) * floor), ram, round(ram * (1 + doubt + unseen) + slack)),
             gpu=None if gpu is None else _bytes(gpu, 0.9, (1.35 if estimated else 1.15) + unseen),
             seconds=Range(seconds / 1.5, seconds, seconds * 1.6 + 0.3),
             disk=_bytes(disk, 0.85, 1.2 + unseen / 2),

@@ -68,12 +68,18 @@ class Measurement:
 
 
 class _WatchingCaller(Caller):
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, last_begins: int, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._last_begins = last_begins
+        self.began = time.perf_counter()  # of the last sample
         self.columns: set[str] = set()
         self.in_function = 0
 
     def wrapped(self, *arguments: Any) -> Any:
+        if self._last_begins and self._last_begins == (
+            arguments[-1][0] if self._call.batched else arguments[-1]
+        ):
+            self.began = time.perf_counter()
         result = super().wrapped(*arguments)
         if hasattr(inputs := arguments[0], "keys_to_format") and len(self.columns) < len(inputs.data):
             self.columns |= inputs.data.keys() - inputs.keys_to_format
@@ -128,44 +134,50 @@ class Probe(Host):
         last = samples[-1]
         split = self.call.splits[last.split]
         if self._digests is None:
-            self._digests = self._capture().digests
+            self._digests, self._overhead = self._capture().digests, self._call_overhead()
         rows = last.rows if len(samples) == 1 else [row for sample in samples for row in sample.rows]
         view = self._gather(split.dataset, rows)
-        caller = _WatchingCaller(self.call, split, self.cursor, self._skip_errors)
         threads = psutil.Process().num_threads()
         cuda.release()
         held = self._settle()
         base = self._base = held if self._base is None else self._base
         memory.reset_peak()
         earlier, self._rows_called = self._rows_called, self._rows_called + len(rows)
-        began = time.perf_counter()
+        # Only a batched map decodes inside the function's call, where the last sample's start shows.
+        apart = self.call.batched and not (self.call.columns("input_columns") or split.dataset.format["type"])
+        apart = apart and split.dataset._indices is None and not Caller.is_async(self.call)
+        lead = len(rows) - len(last.rows)
+        caller = _WatchingCaller(lead * apart, self.call, split, self.cursor, self._skip_errors)
         # A lone row is the one that may end the probe, and watching it costs next to nothing.
         watching = self._observer(last).watching() if len(rows) == 1 else nullcontext()
         with self.guard(self._folder), _tensor_counter(count_tensors) as counter, watching:
             output = caller.run(rows, len(last.rows), self._folder, self.call.arguments.get("features"), view)
-        seconds, peak = time.perf_counter() - began, memory.own_peak()
-        written = output.dataset.data.nbytes if output.dataset is not None else 8 * len(output.kept)
-        offset = (
-            0
-            if output.dataset is None
-            else largest_offset(output.dataset.data.table.slice(len(rows) - len(last.rows)))
+        seconds, peak = (
+            (time.perf_counter() - caller.began) / (1 if apart else len(samples)),
+            memory.own_peak(),
         )
+        table = None if output.dataset is None else output.dataset.data.table
+        written, offset = 8 * len(output.kept) / len(samples), 0.0
+        if table is not None and len(table) == len(rows):
+            written, offset = table.slice(lead).nbytes, largest_offset(table.slice(lead))
+        elif table is not None:
+            written, offset = table.nbytes / len(samples), largest_offset(table) / len(samples)
         gpu = max(cuda.read_use(), key=lambda use: use.peak_allocated - use.allocated, default=None)
         columns, in_function, failed = (
             self.call.columns("input_columns") or caller.columns,
             caller.in_function,
             output.failed,
         )
-        del caller, output, view
+        del caller, output, view, table
         self._clear_folder()
         point = Point(
             rows=len(last.rows),
             peak=peak - base,
-            seconds=seconds / len(samples),
-            output=written / len(samples),
+            seconds=max(seconds - self._overhead * (not lead), seconds / 4),
+            output=written,
             kept=self._settle() - base,
             in_function=in_function - base,
-            earlier_rows=earlier + len(rows) - len(last.rows),
+            earlier_rows=earlier + lead,
             mean=last.mean,
             longest=last.longest,
             largest_offset=offset,
@@ -175,6 +187,20 @@ class Probe(Host):
         return Measurement(
             point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, gpu
         )
+
+    def _call_overhead(self) -> float:
+        """What one Dataset.map call takes with no work in it. Every probe pays that; a real batch does not."""
+        one_row, times = Dataset.from_dict({"n": [0]}), []
+        for name in "ab":
+            began = time.perf_counter()
+            one_row.map(
+                dict,
+                cache_file_name=str(self._folder / f"{name}.arrow"),
+                new_fingerprint=name,
+                load_from_cache_file=False,
+            )
+            times.append(time.perf_counter() - began)
+        return min(times)
 
     def _observer(self, sample: Sample) -> Observer:
         dataset = self.call.splits[sample.split].dataset

@@ -27,6 +27,8 @@ _LONGEST_BUDGET, _SHORTEST_BUDGET = 7.5, 0.5
 _SHARE_OF_JOB = 0.12
 _LADDER_RAM = 400 * MB
 _PLAIN_RUNS = 3
+_SHORTEST_TIMING = 0.02
+_LEAK_ROWS = 12_000
 
 
 class Steps:
@@ -60,6 +62,7 @@ class Steps:
         seconds_a_row = self._time_ordinary_rows(scanned.everywhere)
         self._time_typical_batch(scanned.typical, seconds_a_row)
         self._note(traits=effects.with_state(self._prober, self.found.traits))
+        self._watch_state_grow(scanned.everywhere, seconds_a_row)
         announce("Growing the costliest batch")
         self._measure_memory(scanned)
         self._note(traits=effects.with_state(self._prober, self.found.traits))
@@ -99,7 +102,11 @@ class Steps:
         rows, variant, pace = 1, 0, self.found.warm_up_seconds
         points: list[Point] = []
         while len(points) < _PLAIN_RUNS and variant < 12:
-            point = self._prober.measure(everywhere.without(self._prober.bad_rows).ordinary(rows, variant))
+            pool = everywhere.without(self._prober.bad_rows)
+            # A batch that follows another reuses its memory, and is faster for it.
+            follows = self._call.batched and self._call.rows > 2 * self._call.window and rows > 1
+            lead = [pool.ordinary(rows, variant + 12)] if follows else []
+            point = self._prober.measure(*lead, pool.ordinary(rows, variant))
             variant += 1
             if point is None:
                 rows, most = (
@@ -111,10 +118,12 @@ class Steps:
             if not self._thorough:
                 job = pace * self._call.rows
                 self._budget = min(max(_SHARE_OF_JOB * job, _SHORTEST_BUDGET), _LONGEST_BUDGET)
-            wanted = int(min(self._budget / 22 / pace, 10 * rows, most))
-            roomy = (point.peak - point.kept) * wanted / rows < min(_LADDER_RAM, self._watchdog.headroom / 3)
-            if not points and wanted >= 2 * rows and (roomy or rows == 1):
-                rows = wanted if roomy else 2
+            in_time = max(self._budget / (36 if follows else 24), _SHORTEST_TIMING) / pace
+            # A lone row's time is mostly the probe's own.
+            most_now = 8 if rows == 1 and pace < 2 * _SHORTEST_TIMING else min(in_time, 10 * rows)
+            wanted = int(min(most_now, most, rows * self._times_larger_fits(point)))
+            if not points and wanted >= 2 * rows:
+                rows = wanted
             else:
                 points.append(point)
         self._note(plain=tuple(points), warm_up_seconds=max(self.found.warm_up_seconds - pace, 0))
@@ -124,6 +133,29 @@ class Steps:
                 worker_overhead=max(self._watchdog.used - self._watchdog.baseline - points[-1].kept, 0)
             )
         return pace
+
+    def _times_larger_fits(self, point: Point) -> float:
+        times = self._ladder_ram() / 2 / max(point.peak - point.kept, 1)
+        if (gpu_room := self._gpu_room()) is not None:
+            held = self.found.gpu_held
+            times = min(times, (gpu_room - held) / 4 / max(point.gpu_allocated - held, 1))
+        return times
+
+    def _watch_state_grow(self, everywhere: Batch, seconds_a_row: float) -> None:
+        """A set that gains 100 bytes a row shows in no small sample, yet takes a GB in ten million."""
+        plain, window = self.found.plain, self._call.window
+        rows = (
+            int(min(self._budget / 20 / seconds_a_row, _LEAK_ROWS, self._call.rows // 30)) // window * window
+        )
+        if not self.found.traits.state or not plain or rows < 2 * plain[0].rows or plain[-1].kept > 20 * MB:
+            return
+        pool = everywhere.without(self._prober.bad_rows)
+        points = []
+        for variant in range(_PLAIN_RUNS):
+            chosen = pool.ordinary(rows, variant).rows
+            samples = [Sample(pool.split, chosen[start : start + window]) for start in range(0, rows, window)]
+            points.append(self._prober.measure(*samples))
+        self._note(long_runs=tuple(point for point in points if point is not None))
 
     def _time_typical_batch(self, typical: Batch, seconds_a_row: float) -> None:
         """A batch's time and output can follow its longest row, which a small sample lacks."""
@@ -151,12 +183,20 @@ class Steps:
         while batches:
             batch = batches.pop(0)
             share = (deadline - time.monotonic()) * (0.6 if batches else 1)
-            series = self._grow(batch, scanned.typical, share)
+            series = (None if found else self._lone_spike(batch)) or self._grow(batch, scanned.typical, share)
             found += [series] if series.points else []
             # One row's own spike can hide the growth with the rows, so measure that without it.
-            if len(found) == 1 and series.points and _is_all_spike(series, self.found.plain):
+            if (
+                len(found) == 1
+                and series.points
+                and batch.rows > 1
+                and _is_all_spike(series, self.found.plain)
+            ):
                 rest = scanned.heaviest
-                batches.append(rest.without(rest.members[rest.sizes > 4 * max(rest.mean, 1)].tolist()))
+                batches = [other for other in batches if other.anchor != batch.anchor]
+                batches.append(
+                    rest.without(rest.members[rest.sizes > min(4 * rest.mean, batch.longest / 2)].tolist())
+                )
         if self._prober.real_batch is not None:
             found.append(Series(self._prober.real_batch.rows, 0, 0, (self._prober.real_batch,)))
         self._note(worst=tuple(found))
@@ -166,13 +206,22 @@ class Steps:
             points = climb(lambda rows: self._prober.measure(batch.replica(rows), count_tensors=True), bounds)
             self._note(tensors=_series(batch, points) if points else None)
 
+    def _lone_spike(self, batch: Batch) -> Series | None:
+        """In a per-row map, a row far larger than the rest need not be run again with them."""
+        if self._call.window_argument == "batch_size" or batch.longest < 8 * batch.mean:
+            return None
+        point = self._prober.measure(batch.without(self._prober.bad_rows).replica(1))
+        series = point and Series(1, batch.longest, batch.longest, (point,))
+        return series if series and _is_all_spike(series, self.found.plain) else None
+
     def _grow(self, batch: Batch, typical: Batch, seconds: float) -> Series:
         for _ in range(4):  # under on_error="skip", the longest rows may be among the bad ones
             known = len(self._prober.bad_rows)
             batch = batch.without(self._prober.bad_rows)
             usual = replace(typical.without(self._prober.bad_rows), split=batch.split)
             # What one batch leaves behind is still there during the next.
-            follows = self._call.splits[batch.split].rows > batch.rows and batch.split == typical.split
+            follows = self._call.batched and self._call.splits[batch.split].rows > batch.rows
+            follows = follows and batch.split == typical.split
 
             def measure(
                 rows: int, batch: Batch = batch, usual: Batch = usual, follows: bool = follows
@@ -267,4 +316,8 @@ def _series(batch: Batch, points: tuple[Point, ...]) -> Series:
 def _is_all_spike(series: Series, plain: tuple[Point, ...]) -> bool:
     first, last = series.points[0], series.points[-1]
     ordinary = plain[-1].peak if plain else 0
-    return last.rows < series.rows and first.peak > ordinary + 16 * MB and last.peak < 2 * first.peak
+    return (
+        (last.rows < series.rows or last.rows == 1)
+        and first.peak > ordinary + 16 * MB
+        and last.peak < 2 * first.peak
+    )

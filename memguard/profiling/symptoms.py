@@ -31,7 +31,8 @@ class _RecordingRow(dict[str, Any]):
         return super().__getitem__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        self.read.add(name)
+        return super().get(name, default)
 
     def items(self) -> Any:
         self.read.update(self)
@@ -58,14 +59,14 @@ class CuriousCaller(Caller):
         result = super().wrapped(*arguments)
         self.seconds += time.perf_counter() - began
         if isinstance(result, Mapping):
-            returned = result.data if hasattr(result, "keys_to_format") else dict(result)
+            returned = getattr(result, "data", result)  # a lazy row, or a tokenizer's encoding
             if isinstance(result, _RecordingRow) and self.read is not None:
                 self.read |= {
                     name
                     for name in result
                     if name not in self._removed and name in self._split.dataset.features
                 }
-            for name, value in returned.items():
+            for name, value in dict(returned).items():
                 count = _python_floats(value) / (
                     len(value) if self._call.batched and isinstance(value, list) and value else 1
                 )

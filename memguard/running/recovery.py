@@ -44,7 +44,9 @@ class Recovery:
         on_one_row = failure.inside and not self._context.call.batched
         if on_one_row and failure.cause is Cause.EXCEPTION and not self._context.skip_errors:
             self._raise(failure, failure.start, failure.stop)
-        if failure.cause in _OUT_OF_MEMORY and not task.shrunk and not task.alone:
+        if failure.cause is Cause.GPU_MEMORY or (
+            failure.cause is Cause.MEMORY and not task.shrunk and not task.alone
+        ):
             self._ease(task, failure)
         elif failure.worker_lost and failure.cause not in _OUT_OF_MEMORY and not task.strikes:
             self._context.notice(f"Replaced a worker that {failure.detail.partition(', at a peak')[0]}.")

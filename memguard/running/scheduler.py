@@ -72,6 +72,8 @@ class Scheduler:
                 features=None if task.unpinned else self.features,
                 skip={row: reason for row, reason in condemned.items() if task.start <= row < task.stop},
             )
+            if context.settings.regroups_freely and not context.settings.keeps_batches(context.tuning.window):
+                task = replace(task, window=min(task.window, context.tuning.window))
             self._alone = task.alone
             pool.submit(task, "run", task, self._ledger.attempt.scratch)
         return pool.busy > 0

@@ -28,7 +28,7 @@ from memguard.running import job
 from memguard.running.store import Store
 from tests.helpers import MB, assert_same, column, exists, limit, numbers, saved
 
-pytestmark = [pytest.mark.core, pytest.mark.usefixtures("small_chunks", "blind_probes")]
+pytestmark = [pytest.mark.usefixtures("small_chunks", "blind_probes")]
 
 
 def double(row):

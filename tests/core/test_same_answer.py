@@ -17,7 +17,7 @@ import memguard
 from memguard.planning import planner
 from tests.helpers import assert_same, column, limit, numbers, saved, sentences
 
-pytestmark = [pytest.mark.core, pytest.mark.usefixtures("small_chunks")]
+pytestmark = [pytest.mark.usefixtures("small_chunks")]
 
 
 @pytest.fixture

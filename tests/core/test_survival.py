@@ -17,10 +17,8 @@ import memguard
 from memguard.machine import memory
 from memguard.running import scheduler
 from memguard.sandbox import stalls
+from tests.core.test_differential import png
 from tests.helpers import MB, assert_same, column, exists, limit, numbers, once, sentences
-from tests.test_differential import png
-
-pytestmark = pytest.mark.core
 
 
 def fill(megabytes):

@@ -17,8 +17,6 @@ import memguard
 from memguard.planning import planner
 from tests.helpers import assert_same, saved
 
-pytestmark = pytest.mark.core
-
 
 def png(n):
     file = io.BytesIO()

@@ -9,7 +9,6 @@ from traitlets.config import Config
 import memguard
 from tests.helpers import column, numbers
 
-pytestmark = pytest.mark.core
 PLAIN = (Dataset.map, Dataset.filter, DatasetDict.map, DatasetDict.filter)
 
 

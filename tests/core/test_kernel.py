@@ -9,8 +9,6 @@ from benchmarks.kernel import Kernel
 from benchmarks.meter import descendants
 from tests.helpers import is_running, wait_until
 
-pytestmark = pytest.mark.core
-
 SETUP = """
 %load_ext memguard
 import asyncio, ctypes, subprocess, time, memguard, numpy as np

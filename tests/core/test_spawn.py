@@ -8,8 +8,6 @@ import pytest
 import memguard
 from tests.helpers import assert_same, column, numbers, saved, sentences
 
-pytestmark = pytest.mark.core
-
 
 @pytest.fixture(autouse=True)
 def _spawn(monkeypatch):

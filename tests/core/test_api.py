@@ -8,8 +8,6 @@ from datasets import Dataset, DatasetDict
 import memguard
 from tests.helpers import assert_same, numbers
 
-pytestmark = pytest.mark.core
-
 
 def double(row):
     return {"v": row["n"] * 2}

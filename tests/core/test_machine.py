@@ -9,7 +9,6 @@ from memguard.errors import MemGuardError
 from memguard.machine import cgroups, cpus, disk, gpus, memory
 from memguard.units import duration_text, parse_size, size_text
 
-pytestmark = pytest.mark.core
 GB = 10**9
 V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n"
 

@@ -1,0 +1,25 @@
+"""Write the rules' reference page from their docstrings: python -m memguard.rules._reference"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from memguard.rules import all_rules
+
+PAGE = Path(__file__).parents[2] / "docs" / "rules.md"
+_OPENING = """# Findings
+
+<!-- Generated from memguard/rules by `python -m memguard.rules._reference`. -->
+
+Each finding has one of these names in `.rule`, its evidence in `.message`, and Python to paste in
+`.fix`. Failures come first, then wrong results, then the largest waste. Waste is reported only when it
+matters: over 500 MB or a quarter of the free RAM, or over 5 s. Rules see only the rows that were probed.
+"""
+
+
+def page() -> str:
+    return _OPENING + "".join(f"\n## {name}\n\n{rule.__doc__}" for name, rule in all_rules().items())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

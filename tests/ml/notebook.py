@@ -1,0 +1,67 @@
+"""A stand-in notebook for the rules: run cells, read the findings, and paste their fixes."""
+
+import linecache
+import re
+import uuid
+
+import numpy as np
+from datasets import Audio, Dataset, Image
+
+from benchmarks import data
+from memguard import api
+from memguard.call import capture_call
+from memguard.display import Display
+from memguard.notebook.interception import intercepting
+from memguard.options import read_options
+from tests.helpers import limit, numbers, saved
+
+
+class Notebook:
+    def __init__(self, **names):
+        common = {"np": np, "Dataset": Dataset, "Audio": Audio, "Image": Image}
+        self.names = {
+            "__name__": "cell",
+            **common,
+            "numbers": numbers,
+            "saved": saved,
+            "synthetic": data,
+            **names,
+        }
+        self.room, self.gpu_limit = 1000, None
+
+    def run(self, code):
+        name = f"<cell {uuid.uuid4().hex}>"
+        linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
+        exec(compile(code, name, "exec"), self.names)
+
+    def profile(self, code):
+        """The report on the cell's last call. Each call hands back its input."""
+        reports = []
+
+        def on_call(kind, dataset, args, kwargs):
+            options = read_options(limit(self.room), self.gpu_limit)
+            reports.append(api.report_on(capture_call(kind, dataset, args, kwargs), options, Display()))
+            return dataset
+
+        with intercepting(on_call, lambda: None):
+            self.run(code)
+        return reports[-1]
+
+    def pasted(self, cell, fix):
+        """The cell after its owner has done what the fix says."""
+        if edit := re.search(r"On line (\d+).*use:\n(.*)", fix):
+            self.run(fix[: fix.rfind("#", 0, edit.start())] + fix[edit.end() :])
+            lines, callee = cell.split("\n"), edit[2].partition("(")[0]
+            line = lines[int(edit[1]) - 1]
+            lines[int(edit[1]) - 1] = line[: line.index(f"{callee}(")] + edit[2]
+            return "\n".join(lines)
+        return fix if re.search(r"\.(map|filter)\(", fix) else f"{fix}\n{cell}"
+
+
+def rules(report):
+    return [finding.rule for finding in report.findings]
+
+
+def finding(report, rule):
+    assert rule in rules(report), repr(report)
+    return report.findings[rules(report).index(rule)]
