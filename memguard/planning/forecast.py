@@ -16,8 +16,8 @@ _FIGURES = ("extra_ram", "gpu", "seconds", "disk")
 _SMALLEST_WORKER = 20 * MB
 _NOISE = 25 * MB
 # Pickling a captured object, to hash it or to send it to a worker, peaks at a multiple of its size.
-_HASHING_COPIES, _SENDING_COPIES, _RECEIVING_COPIES = 1.5, 2.0, 2.0
-_HASHED_A_SECOND = 150 * MB
+_HASHING_COPIES, _SENDING_COPIES, _RECEIVING_COPIES = 2.0, 2.0, 2.0
+_HASHED_A_SECOND = 300 * MB
 _PARALLEL_EFFICIENCY = 0.92
 
 

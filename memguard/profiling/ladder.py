@@ -7,9 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from memguard.profiling.profile import Point
+from memguard.units import MB
 
 _FEWEST_POINTS = 3
 _LONGEST_STRIDE = 8
+_QUICK = 0.1
+_CLEAR_GROWTH = 24 * MB
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,6 @@ class Bounds:
     seconds: float
     ram: float
     gpu: float | None = None
-    calls_a_row: int = 1
 
 
 def climb(measure: Callable[[int], Point | None], bounds: Bounds) -> tuple[Point, ...]:
@@ -62,9 +64,11 @@ def _next_size(points: list[Point], bounds: Bounds, took: float, time_left: floa
         most = min(most, last.rows + (points[0].peak + bounds.ram - last.peak) / per_row)
     if bounds.gpu is not None and (per_row := (last.gpu_allocated - before.gpu_allocated) / added) > 0:
         most = min(most, last.rows + (bounds.gpu - last.gpu_allocated) / per_row)
-    in_time = last.rows * time_left / took
+    in_time = 0.85 * last.rows * time_left / took
     if len(points) < _FEWEST_POINTS:
         in_time = max(in_time, 2 * last.rows) if took < 2.0 else in_time
+    if took < _QUICK and last.peak - points[0].peak < _CLEAR_GROWTH:  # nothing to carry out from yet
+        in_time = max(in_time, last.rows * min(2 * _QUICK / took, _LONGEST_STRIDE))
     most = min(most, in_time)
     if most >= bounds.rows:
         return bounds.rows

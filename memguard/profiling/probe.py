@@ -13,7 +13,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import psutil
-import pyarrow as pa
 from datasets import Dataset
 from datasets.table import MemoryMappedTable
 
@@ -255,11 +254,7 @@ class Probe(Host):
         """Put scattered rows side by side in a file, as the real batch is: gathering has its own cost."""
         if isinstance(rows, range) or dataset._indices is not None:
             return None
-        table = dataset.data.table
-        slabs = (dataset.data.fast_gather(rows[start : start + 256]) for start in range(0, len(rows), 256))
-        file = files.write(
-            (piece for slab in slabs for piece in _small_pieces(slab)), table.schema, self._folder
-        )
+        file = files.write(files.gather(dataset.data, rows), dataset.data.schema, self._folder)
         return rebuilt(dataset, MemoryMappedTable.from_file(str(file)), dataset.features, "sample")
 
     def _clear_folder(self) -> None:
@@ -273,12 +268,6 @@ class Probe(Host):
         gc.collect(1 if self._in_kernel else 2)
         native.trim_heap()
         return memory.resident(os.getpid())
-
-
-def _small_pieces(table: pa.Table) -> list[pa.Table]:
-    if table.nbytes <= files.BATCH_BYTES:
-        return [table]
-    return [table.slice(row, 1) for row in range(len(table))]
 
 
 def _tensor_counter(wanted: bool) -> Any:

@@ -112,7 +112,7 @@ class Profile:
     warm_up_seconds: float = 0
     kernel_threads: int = 1
     thread_speedup: float | None = None  # of the kernel's thread setting, over one thread
-    threaded: bool = False
+    threaded: bool = True  # until a probe shows that it starts no threads
     observed: Observations = field(default_factory=Observations)
     failure: RowFailure | None = None
     unmeasured: str | None = None  # why there are no points

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MOST_MEMBERS = 40_000
+_BLOCKS = 100
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,21 @@ class Batch:
         )
 
 
+def blocks(rows: int, most: int) -> NDArray[np.int64]:
+    """All the rows, or evenly spaced runs of them: runs are far quicker to fetch than single rows."""
+    if rows <= most:
+        return np.arange(rows)
+    length = max(most // _BLOCKS, 1)
+    starts = np.linspace(0, rows - length, _BLOCKS).astype(np.int64)
+    return np.unique((starts[:, None] + np.arange(length)).ravel())
+
+
 def batch_of(sizes: NDArray[np.float32], split: int, start: int | None, rows: int) -> Batch:
     """Its members are positions in `sizes`."""
     generator = np.random.default_rng(0)
-    members = generator.choice(len(sizes), min(len(sizes), MOST_MEMBERS), replace=False)
-    members = generator.permutation(np.union1d(members, [sizes.argmin(), sizes.argmax()]))
+    members = generator.permutation(
+        np.union1d(blocks(len(sizes), MOST_MEMBERS), [sizes.argmin(), sizes.argmax()])
+    )
     members = members[np.argsort(sizes[members], kind="stable")]
     return Batch(split, start, rows, float(sizes.mean(dtype=np.float64)), members, sizes[members])
 

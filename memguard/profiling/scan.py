@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 from memguard.call import MapCall, Split
 from memguard.profiling import media
 from memguard.profiling.profile import Sizes
-from memguard.profiling.sampling import MOST_MEMBERS, Batch, batch_of
+from memguard.profiling.sampling import MOST_MEMBERS, Batch, batch_of, blocks
 from memguard.profiling.sizes import Floats, column_sizes
 
 MOST_ROWS = 12_000_000
-_BLOCKS = 64
 _MOST_GATHERED = 20_000
 _LARGEST_STORED = 64
 _HEAVIER = 1.1
@@ -51,9 +50,7 @@ class _Measured:
 def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows: int) -> Scan:
     splits = [(number, split) for number, split in enumerate(call.splits) if split.rows]
     measured = [
-        _measure(
-            number, split, columns, seconds * split.rows / call.rows, max(most_rows // len(splits), _BLOCKS)
-        )
+        _measure(number, split, columns, seconds * split.rows / call.rows, most_rows // len(splits))
         for number, split in splits
     ]
     main = max(measured, key=lambda m: m.split.rows)
@@ -95,7 +92,7 @@ def _measure(
     table, rows = dataset.data.table.select(names), None
     stored = None if dataset._indices is None else dataset._indices.column(0).to_numpy()[: split.rows]
     if table.num_rows > most:
-        rows = _blocks(split.rows, most if stored is None else min(most, _MOST_GATHERED))
+        rows = blocks(split.rows, most if stored is None else min(most, _MOST_GATHERED))
         raw = dataset.with_format("arrow")
         runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
         table = pa.concat_tables([raw[int(run[0]) : int(run[-1]) + 1] for run in runs]).select(names)
@@ -127,14 +124,6 @@ def _is_boxed(dataset: Dataset, column: str) -> bool:
         and is_list
         and (pa.types.is_floating(kind) or pa.types.is_integer(kind))
     )
-
-
-def _blocks(rows: int, most: int) -> Rows:
-    if rows <= most:
-        return np.arange(rows)
-    length = max(most // _BLOCKS, 1)
-    starts = np.linspace(0, rows - length, _BLOCKS).astype(np.int64)
-    return np.unique((starts[:, None] + np.arange(length)).ravel())
 
 
 def _read_headers(

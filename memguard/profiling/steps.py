@@ -14,7 +14,7 @@ from memguard.options import Options
 from memguard.profiling import effects, scan
 from memguard.profiling.ladder import Bounds, climb
 from memguard.profiling.observations import Observations
-from memguard.profiling.prober import Abort, Prober
+from memguard.profiling.prober import CALL_SECONDS, Abort, Prober
 from memguard.profiling.profile import USES_CUDA, Point, Profile, Series
 from memguard.profiling.sampling import Batch, Sample
 from memguard.sandbox.failure import Cause, Failure
@@ -23,11 +23,13 @@ from memguard.sandbox.pool import Pool
 from memguard.sandbox.watchdog import Watchdog
 from memguard.units import MB
 
-_LONGEST_BUDGET, _SHORTEST_BUDGET = 7.5, 0.5
+_LONGEST_BUDGET, _SHORTEST_BUDGET = 6.5, 0.5
 _SHARE_OF_JOB = 0.12
 _LADDER_RAM = 400 * MB
 _PLAIN_RUNS = 3
 _SHORTEST_TIMING = 0.02
+_MOST_TIMED_ROWS = 20_000
+_WITH_LONGEST = -1  # the variant of a sample that keeps its batch's longest row
 _LEAK_ROWS = 12_000
 
 
@@ -98,15 +100,12 @@ class Steps:
 
     def _time_ordinary_rows(self, everywhere: Batch) -> float:
         """Equal samples of other rows each time. What stays behind after each is a leak."""
-        most = max(min(self._call.window, self._call.rows // _PLAIN_RUNS), 1)
+        most = max(min(self._call.window, self._call.rows // _PLAIN_RUNS, _MOST_TIMED_ROWS), 1)
         rows, variant, pace = 1, 0, self.found.warm_up_seconds
         points: list[Point] = []
         while len(points) < _PLAIN_RUNS and variant < 12:
             pool = everywhere.without(self._prober.bad_rows)
-            # A batch that follows another reuses its memory, and is faster for it.
-            follows = self._call.batched and self._call.rows > 2 * self._call.window and rows > 1
-            lead = [pool.ordinary(rows, variant + 12)] if follows else []
-            point = self._prober.measure(*lead, pool.ordinary(rows, variant))
+            point = self._timed(pool, variant, rows, pace)
             variant += 1
             if point is None:
                 rows, most = (
@@ -118,9 +117,9 @@ class Steps:
             if not self._thorough:
                 job = pace * self._call.rows
                 self._budget = min(max(_SHARE_OF_JOB * job, _SHORTEST_BUDGET), _LONGEST_BUDGET)
-            in_time = max(self._budget / (36 if follows else 24), _SHORTEST_TIMING) / pace
+            in_time = max(self._budget / (40 if self._has_lead(3, pace) else 28), _SHORTEST_TIMING) / pace
             # A lone row's time is mostly the probe's own.
-            most_now = 8 if rows == 1 and pace < 2 * _SHORTEST_TIMING else min(in_time, 10 * rows)
+            most_now = 8 if rows == 1 and pace < _SHORTEST_TIMING / 2 else min(in_time, 10 * rows)
             wanted = int(min(most_now, most, rows * self._times_larger_fits(point)))
             if not points and wanted >= 2 * rows:
                 rows = wanted
@@ -133,6 +132,22 @@ class Steps:
                 worker_overhead=max(self._watchdog.used - self._watchdog.baseline - points[-1].kept, 0)
             )
         return pace
+
+    def _has_lead(self, rows: int, pace: float) -> bool:
+        return self._call.batched and self._call.rows > 2 * self._call.window and rows > 2 and pace < 0.005
+
+    def _timed(
+        self, batch: Batch, variant: int, rows: int, pace: float, timeout: float = CALL_SECONDS
+    ) -> Point | None:
+        """A batch that follows another reuses its memory, which makes quick rows much quicker."""
+        lead = [batch.ordinary(rows, variant + 12)] if self._has_lead(rows, pace) else []
+        if variant == _WITH_LONGEST:
+            lead = [replace(sample, rows=[*sample.rows[1:], batch.anchor]) for sample in lead]
+        return self._prober.measure(
+            *lead,
+            batch.replica(rows) if variant == _WITH_LONGEST else batch.ordinary(rows, variant),
+            timeout=timeout,
+        )
 
     def _times_larger_fits(self, point: Point) -> float:
         times = self._ladder_ram() / 2 / max(point.peak - point.kept, 1)
@@ -162,10 +177,14 @@ class Steps:
         plain = self.found.plain
         if not self._call.batched or not plain or typical.longest < 1.2 * plain[-1].longest:
             return
-        typical = typical.without(self._prober.bad_rows)
-        bounds = Bounds(min(typical.rows, max(plain[-1].rows, 4)), self._budget / 9, self._ladder_ram())
+        if self._call.window == self._call.rows:
+            return  # the job's one batch is grown next anyway
+        typical = replace(typical.without(self._prober.bad_rows), start=None)
+        bounds = Bounds(min(typical.rows, max(plain[-1].rows, 4)), self._budget / 12, self._ladder_ram())
         self._note(
-            typical=_series(typical, climb(lambda rows: self._prober.measure(typical.replica(rows)), bounds))
+            typical=_series(
+                typical, climb(lambda rows: self._timed(typical, _WITH_LONGEST, rows, seconds_a_row), bounds)
+            )
         )
 
     def _ladder_ram(self) -> float:
@@ -176,10 +195,10 @@ class Steps:
         estimates_gpu = (
             self._options.gpu_memory_limit and self.found.traits.weights and not self.found.gpu_uuid
         )
-        seconds = self._time_left() * (0.7 if self._call.batched else 0.9) * (0.7 if estimates_gpu else 1)
+        seconds = max(self._time_left() * (0.75 if self._call.batched else 0.9), 0.45 * self._budget)
         deadline = time.monotonic() + seconds
         batches = list(scanned.worst)
-        found = []
+        found: list[Series] = []
         while batches:
             batch = batches.pop(0)
             share = (deadline - time.monotonic()) * (0.6 if batches else 1)
@@ -221,7 +240,7 @@ class Steps:
             usual = replace(typical.without(self._prober.bad_rows), split=batch.split)
             # What one batch leaves behind is still there during the next.
             follows = self._call.batched and self._call.splits[batch.split].rows > batch.rows
-            follows = follows and batch.split == typical.split
+            follows = follows and batch.split == typical.split and self._leaves_much_behind()
 
             def measure(
                 rows: int, batch: Batch = batch, usual: Batch = usual, follows: bool = follows
@@ -233,6 +252,11 @@ class Steps:
             if len(self._prober.bad_rows) == known or len(points) > 2:
                 break
         return _series(batch, points)
+
+    def _leaves_much_behind(self) -> bool:
+        """Whether a batch's own input and output are a fair part of its peak, as they are not for a model."""
+        plain = self.found.plain[-1:]
+        return any(p.output + p.mean * p.rows > 0.01 * (p.peak - p.kept) for p in plain)
 
     def _gpu_room(self) -> float | None:
         device = self._machine.gpu(self.found.gpu_uuid)
@@ -250,7 +274,7 @@ class Steps:
         if self.found.worst:  # the longest row may pad all the others
             last = self.found.worst[0].points[-1]
             pace, most = max(pace, last.seconds / last.rows), min(most, max(last.rows, 4))
-        allowed = max(self._time_left(), self._budget / 6) * 0.6
+        allowed = self._budget / 10
         count = int(min(max(allowed / (3 * max(pace, 0.003)), 5), most))
         sample = everywhere.mixture(count)
         self._note(traits=effects.without_caches(self._prober, self.found.traits, everywhere.mixture(6)))
@@ -279,34 +303,33 @@ class Steps:
         plain, pool = self.found.plain, self._prober.pool
         if not isinstance(pool, Pool) or not plain:
             return
-        alone = float(np.median([point.seconds for point in plain]))
-        if self.found.warm_up_seconds > 3 or (
-            not self._thorough and alone / plain[0].rows * self._call.rows < 2
-        ):
+        rows, alone = plain[0].rows, float(np.median([point.seconds for point in plain]))
+        job = alone / rows * self._call.rows
+        if self.found.warm_up_seconds > 3 or (not self._thorough and job < 2):
             return
         pool.reset()
         pool.setup = Setup(self.found.kernel_threads, guarded=True, parallel_tokenizers=True)
         everywhere = everywhere.without(self._prober.bad_rows)
-        timeout = self.found.warm_up_seconds + max(6 * alone, 2.0)
-        times: list[float] = []
-        cached = alone / plain[0].rows * self._call.rows > 5 and not any(
-            map(self._call.in_memory, self._call.splits)
-        )
+        timeout = self.found.warm_up_seconds + max(8 * alone, 2.0)
+        cached = job > 5 and not any(map(self._call.in_memory, self._call.splits))
         hashes = self._prober.ask("datasets_hashes") if cached else None
-        for rows in (1, plain[0].rows, plain[0].rows):
+        threaded, times = False, []
+        for variant, count in enumerate((min(rows, 2), rows, rows)):
             began = time.monotonic()
-            point = self._prober.measure(everywhere.ordinary(rows, len(times)), timeout=timeout)
-            if point is None:
+            point = self._timed(everywhere, variant, count, alone / rows, timeout)
+            if point is None or self._prober.latest is None:
                 if time.monotonic() - began >= timeout:
-                    self._note(threaded=True, thread_speedup=alone * rows / plain[0].rows / timeout)
+                    self._note(threaded=True, thread_speedup=alone * count / rows / timeout)
                 return
-            self._note(
-                threaded=self.found.threaded
-                or bool(self._prober.latest and self._prober.latest.started_threads)
-            )
+            threaded |= self._prober.latest.started_threads
             times.append(point.seconds)
+            if variant and not threaded:
+                break
         self._note_unstable(hashes, hashes and self._prober.ask("datasets_hashes"))
-        self._note(thread_speedup=alone / min(times[1:]) if self.found.threaded else 1.0)
+        speedup = min(alone / min(times[1:]), self._machine.cpus) if threaded else 1.0
+        # Threads that have a CPU each are not slower: such a reading is another program's noise.
+        crowded = self.found.kernel_threads > self._machine.cpus
+        self._note(threaded=threaded, thread_speedup=speedup if crowded else max(speedup, 1.0))
 
 
 def _series(batch: Batch, points: tuple[Point, ...]) -> Series:

@@ -125,7 +125,7 @@ def gather_seconds(dataset: Dataset) -> float:
         return 0.0
     raw = dataset.with_format("arrow")
     began = time.perf_counter()
-    raw[len(dataset) - count :]
+    raw[len(dataset) - count :].combine_chunks()
     middle = time.perf_counter()
     dataset.data.fast_slice(0, count)
     return max((middle - began) - (time.perf_counter() - middle), 0) / count

@@ -7,6 +7,8 @@ Fix: `batched=True`, with the function taking lists. No value changes, unless it
 
 from __future__ import annotations
 
+import statistics
+
 from memguard.rules._evidence import Advice, Evidence
 from memguard.units import duration_text
 
@@ -23,7 +25,7 @@ def check(evidence: Evidence) -> Advice | None:
         or not evidence.is_slow(evidence.seconds / 2)
     ):
         return None
-    if min(seen.seconds for seen in calls) * call.rows < 0.25 * evidence.seconds:
+    if statistics.median(seen.seconds for seen in calls) * call.rows < 0.2 * evidence.seconds:
         return None  # the time goes elsewhere
     return Advice(
         f"{duration_text(evidence.seconds)} goes to {call.rows:,} separate calls of {calls[0].owner} on {calls[0].place}.",

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features
-from datasets.table import table_cast
+from datasets.table import Table, table_cast
 
 # Each record batch costs the kernel a few KB, so small ones would make its memory grow with the rows.
 BATCH_BYTES = 8 * 2**20
@@ -42,6 +42,19 @@ class Saver:
         row_bytes = table.nbytes // max(table.num_rows, 1) + 1
         batches = self._dataset.with_format("arrow").iter(max(1, min(BATCH_BYTES // row_bytes, 10_000)))
         return write(batches, table.schema, folder)
+
+
+def gather(table: Table, rows: Sequence[int]) -> Iterator[pa.Table]:
+    """Arrow's own take would first join all of a column's record batches in RAM."""
+    row_bytes = table.fast_gather(rows[-8:]).nbytes // min(len(rows), 8) + 1
+    step = max(BATCH_BYTES // row_bytes, 1)
+    for start in range(0, len(rows), step):
+        wanted = np.asarray(rows[start : start + step])
+        homes = np.searchsorted(table._offsets, wanted, side="right") - 1
+        order = np.argsort(homes, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(homes[order])) + 1)
+        taken = [table._batches[homes[g[0]]].take(wanted[g] - table._offsets[homes[g[0]]]) for g in groups]
+        yield pa.Table.from_batches(taken, table.schema).take(np.argsort(order))
 
 
 def recast(tables: Iterable[pa.Table], features: Features) -> Iterator[pa.Table]:
