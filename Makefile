@@ -1,5 +1,7 @@
 PYTHON ?= python3
 PYTEST = pytest -q -n 2 --dist worksteal
+# Packages are installed uncompiled, so that only the modules in use are compiled, once.
+unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo notebook test test-oldest test-transformers4 test-gpu lint
 
 # Each environment is made on first use, and again when its requirements change.

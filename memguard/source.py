@@ -26,10 +26,9 @@ def user_frames() -> Iterator[FrameType]:
 
 
 def name_of(value: object, fallback: str) -> str:
-    """A name that the value has where the user called us: a global if it has one, since code is pasted there."""
-    frames = list(user_frames())
-    for namespace in (*(frame.f_globals for frame in frames), *(frame.f_locals for frame in frames[:1])):
-        for name, candidate in list(namespace.items()):
+    """A global name of the value. Reading a frame's locals would keep them alive past a `del`."""
+    for frame in user_frames():
+        for name, candidate in list(frame.f_globals.items()):
             if candidate is value and name.isidentifier() and not name.startswith("_"):
                 return name
     return fallback

@@ -22,6 +22,8 @@ def all_rules() -> dict[str, ModuleType]:
 
 def diagnose(evidence: Evidence) -> tuple[Finding, ...]:
     """The most costly first."""
+    if not evidence.call.rows:
+        return ()
     found = [(name, advice) for name, rule in all_rules().items() if (advice := rule.check(evidence))]
     found.sort(key=lambda item: item[1].cost, reverse=True)
     return tuple(Finding(name, advice.message, advice.fix) for name, advice in found)
