@@ -74,5 +74,6 @@ def sliding_windows(folder):
 
 
 WORKLOADS = {
-    call.__name__: call for call in (packed_blocks, wav2vec2_batches, image_tiles, word_frames, sliding_windows)
+    call.__name__: call
+    for call in (packed_blocks, wav2vec2_batches, image_tiles, word_frames, sliding_windows)
 }

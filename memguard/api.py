@@ -20,7 +20,7 @@ from memguard.errors import DoesNotFit, MemGuardError
 from memguard.machine import Machine, read_machine
 from memguard.options import Options, read_options
 from memguard.planning.assess import Assessment, assess
-from memguard.planning.planner import Budget
+from memguard.planning.settings import Budget
 from memguard.profiling.profile import Profile
 from memguard.profiling.profiler import profile_call
 from memguard.report import Report, Run
@@ -198,7 +198,8 @@ def _survey(call: MapCall, options: Options) -> tuple[Machine, Watchdog]:
 def _assess(call: MapCall, found: Profile, machine: Machine, free_ram: int, options: Options) -> Assessment:
     device = machine.gpu(found.gpu_uuid)
     gpu_limits = [options.gpu_memory_limit, device and device.free + found.gpu_held]
-    budget = Budget(free_ram, min((limit for limit in gpu_limits if limit), default=None))
+    gpu_limit = min((limit for limit in gpu_limits if limit), default=None)
+    budget = Budget(free_ram, gpu_limit, may_borrow=not options.output and not options.skip_errors)
     return assess(call, found, machine, budget, str(default_folder() / "plain"))
 
 

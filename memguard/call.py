@@ -8,7 +8,7 @@ import numbers
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
@@ -29,6 +29,10 @@ class Split:
     rows: int  # those that reach the function: drop_last_batch leaves some out
     window: int  # rows that plain datasets holds at once: a batch, or a per-row map's write buffer
     cache_file: str | None
+    fingerprint: str
+    in_files: bool
+    bytes_in_ram: int
+    first: int = 0  # the row at which `dataset` begins: a worker on another machine has only its own
 
     def describe(self, start: int, stop: int) -> str:
         rows = f"row {start:,}" if stop - start == 1 else f"rows {start:,} to {stop - 1:,}"
@@ -73,8 +77,20 @@ class MapCall:
 
     def in_memory(self, split: Split) -> bool:
         """Whether plain datasets would keep this split's output in RAM."""
-        on_disk = split.dataset.cache_files or split.cache_file
+        on_disk = split.in_files or split.cache_file
         return bool(self.arguments["keep_in_memory"] or not on_disk)
+
+    def is_simple(self, split: Split) -> bool:
+        """Whether it is a map that hands plain Python values to a plain function."""
+        plain = split.dataset.format["type"] is None and not inspect.iscoroutinefunction(self.function)
+        return self.kind == "map" and plain and not self.arguments["disable_nullable"]
+
+    def detached(self) -> MapCall:
+        """Enough to forecast and to write code, without keeping the user's data or model alive."""
+        splits = tuple(replace(split, dataset=None) for split in self.splits)
+        return replace(
+            self, function=None, splits=splits, arguments={**self.arguments, **dict.fromkeys(_OBJECTS)}
+        )
 
     def check_columns(self) -> None:
         """Raise what datasets raises for a column that is not there."""
@@ -166,7 +182,9 @@ def _split(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[str
             rows -= rows % window
     else:
         window = max(int(arguments["writer_batch_size"] or DEFAULT_WINDOW), 1)
-    return Split(name, dataset, rows, window, None if file is None else str(file))
+    in_files = bool(dataset.cache_files)
+    in_ram = 0 if in_files else dataset.data.nbytes
+    return Split(name, dataset, rows, window, file and str(file), dataset._fingerprint, in_files, in_ram)
 
 
 @contextmanager

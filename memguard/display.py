@@ -17,18 +17,27 @@ class SplitProgress:
     total: int
     done: int = 0
     resumed: int = 0
+    seconds: float = 0.0  # spent on this split
+
+    @property
+    def rows_per_second(self) -> float | None:
+        return (
+            (self.done - self.resumed) / self.seconds if self.done > self.resumed and self.seconds else None
+        )
 
 
 @dataclass
 class Progress:
     splits: list[SplitProgress] = field(default_factory=list)
     seconds: float = 0.0
-    rows_per_second: float | None = None
     baseline: int = 0  # RAM in use before the call
     used: int = 0
+    peak: int = 0
     limit: int = 0
+    written: int = 0  # bytes on disk
     gpu_used: int | None = None
     workers: int = 0
+    remote: bool = False  # the workers are on a cluster, and their memory is not in these figures
 
     @property
     def done(self) -> int:
@@ -38,10 +47,21 @@ class Progress:
     def total(self) -> int:
         return sum(split.total for split in self.splits)
 
-    def time_left(self) -> str:
-        if not self.rows_per_second:
-            return "time left unknown"
-        return f"{duration_text((self.total - self.done) / self.rows_per_second)} left"
+    def pace_text(self, split: SplitProgress) -> str:
+        """A split that has yet to start is timed by the one before it."""
+        rate = split.rows_per_second
+        if split.done >= split.total:
+            return "reused" if rate is None else f"{_rate_text(rate)} · took {duration_text(split.seconds)}"
+        if rate is not None:
+            return f"{_rate_text(rate)} · {duration_text((split.total - split.done) / rate)} left"
+        rate = next((other.rows_per_second for other in self.splits if other.rows_per_second), None)
+        return (
+            "starting" if rate is None else f"next · about {duration_text((split.total - split.done) / rate)}"
+        )
+
+
+def _rate_text(rate: float) -> str:
+    return f"{rate:,.0f} rows/s" if rate >= 10 else f"{rate:.2g} rows/s"
 
 
 class Display:

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from memguard.units import duration_text, size_text
+
+if TYPE_CHECKING:
+    from memguard.planning.explore import Explorer
 
 FORMAT_VERSION = 1
 
@@ -60,6 +65,10 @@ class Report:
     _outlook: str  # the plan, or why there is none, in a sentence
     _notes: tuple[str, ...]
     _free_ram: int
+    _has_plan: bool
+    _gpu_limit: int | None
+    _free_disk: int
+    _explorer: Explorer | None = field(compare=False)  # None where nothing was measured
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values."""
@@ -78,13 +87,24 @@ class Report:
         }
 
     def __repr__(self) -> str:
-        lines = [self._headline]
+        lines, written = [self._headline], self.as_written
+        if written.seconds and written.disk:
+            largest = sorted(written.breakdown.items(), key=lambda item: -item[1])[:3]
+            lines.append(
+                f"  It would take {duration_text(written.seconds.expected)} and {size_text(written.disk.expected)} "
+                f"of disk. RAM: {', '.join(f'{name} {size_text(size)}' for name, size in largest) or 'next to none'}."
+            )
         for finding in self.findings:
             lines.append(f"  {finding.rule}: {finding.message}")
             lines.append("    Fix: " + finding.fix.replace("\n", "\n      "))
         lines.append(self._outlook)
         lines += [f"Changed: {change}" for change in self.changes]
         return "\n".join([*lines, *self._notes])
+
+    def _repr_html_(self) -> str:
+        from memguard.notebook.report_view import report_html
+
+        return report_html(self, with_plots=True)
 
 
 @dataclass(frozen=True)

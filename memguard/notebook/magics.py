@@ -7,6 +7,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
+from IPython.display import display
 
 from memguard import api
 from memguard.call import capture_call, guarded_calls_made
@@ -15,7 +16,7 @@ from memguard.notebook.arguments import COMMANDS, PARSER, Line, parse_line, sugg
 from memguard.notebook.cell import Cell
 from memguard.notebook.interception import intercepting
 from memguard.notebook.large_calls import LargeCalls
-from memguard.notebook.status import clean_text, status_text
+from memguard.notebook.status import clean_text, status_bundle
 from memguard.rules import removed_argument
 
 HELP = f"""Profile, tune and safely run each Dataset.map and filter in a cell.
@@ -114,7 +115,10 @@ class MemGuardMagics(Magics):
                 raise MemGuardError(
                     f"{line.command} takes no cell. Use %memguard {line.command}, with one %."
                 )
-            print(status_text(line.options) if line.command == "status" else clean_text())
+            if line.command == "status":
+                display(status_bundle(line.options, self.shell.user_ns), raw=True)
+            else:
+                print(clean_text())
             return None
         if body is None and not line.statement:
             raise MemGuardError("There is no statement to run. For a whole cell, start it with %%memguard.")

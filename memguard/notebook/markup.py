@@ -1,48 +1,103 @@
-"""The report as HTML. Every piece of text goes through `escape`, and colours follow the theme."""
+"""Small pieces of HTML. All text goes through `escape` here.
+
+Text takes the page's own colour, and fills are translucent or mid-toned, so both themes work.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from html import escape
 
-from memguard.report import Report
-
-_MARKS = {"fits": "✓", "tight": "!", "too_big": "✕", "fails": "✕", "unknown": "?"}
-_COLOURS = {
-    "fits": "#2e9e5b",
-    "tight": "#d08700",
-    "too_big": "#e0483e",
-    "fails": "#e0483e",
-    "unknown": "#888",
+GREEN, AMBER, RED, BLUE, GREY = "#2e9e5b", "#c98500", "#e0483e", "#3b8ae6", "#7d8590"
+VERDICTS = {
+    "fits": ("✓", GREEN),
+    "tight": ("!", AMBER),
+    "too_big": ("✕", RED),
+    "fails": ("✕", RED),
+    "unknown": ("?", GREY),
 }
-_CODE = "margin:4px 0;padding:6px 8px;background:rgba(128,128,128,.12);white-space:pre-wrap;color:inherit"
+STRONG, QUIET = "font-weight:600", "opacity:0.75;font-size:92%"
+_TINT = "background-color:rgba(128,128,128,0.14)"
+_CELL = "display:inline-block;vertical-align:middle"
 
 
-def _line(text: str, style: str = "") -> str:
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    value: float
+    text: str
+    colour: str
+    high: float = 0  # the top of its range
+
+
+def line(text: str, style: str = "") -> str:
     return f'<div style="margin:3px 0;{style}">{escape(text)}</div>'
 
 
-def lines_html(texts: Sequence[str]) -> str:
-    return "".join(_line(text, "line-height:1.45") for text in texts)
+def lines(texts: Iterable[str], style: str = "") -> str:
+    return "".join(line(text, style) for text in texts)
 
 
-def report_html(report: Report, events: Sequence[str] = (), outcome: str | None = None) -> str:
-    parts = [_line(f"{_MARKS[report.verdict]} {report._headline}", "font-weight:600")]
-    for finding in report.findings:
-        parts.append(
-            f'<div style="margin:6px 0"><code>{escape(finding.rule)}</code> {escape(finding.message)}'
-            f'<pre style="{_CODE}">{escape(finding.fix)}</pre></div>'
+def code(text: str) -> str:
+    style = f"margin:4px 0;padding:6px 8px;border-radius:4px;{_TINT};white-space:pre-wrap;color:inherit"
+    return f'<pre style="{style};font-size:90%;line-height:1.35">{escape(text)}</pre>'
+
+
+def tagged(tag: str, text: str) -> str:
+    style = f"padding:1px 6px;border-radius:4px;{_TINT};font-family:monospace;{STRONG}"
+    return f'<div style="margin:3px 0"><span style="{style}">{escape(tag)}</span> {escape(text)}</div>'
+
+
+def verdict(name: str, sentence: str) -> str:
+    mark, colour = VERDICTS[name]
+    return (
+        f'<div style="margin:4px 0 8px;font-size:108%;{STRONG}">'
+        f'<span style="color:{colour}">{mark}</span> {escape(sentence)}</div>'
+    )
+
+
+def section(inner: str) -> str:
+    return f'<div style="margin:10px 0">{inner}</div>' if inner else ""
+
+
+def folded(title: str, inner: str, *, opened: bool = False) -> str:
+    summary = f'<summary style="cursor:pointer;display:list-item;{STRONG}">{escape(title)}</summary>'
+    return f'<details style="margin:6px 0"{" open" * opened}>{summary}{inner}</details>' if inner else ""
+
+
+def image(source: str, description: str, width: int) -> str:
+    return f'<img src="{source}" alt="{escape(description)}" width="{width}" style="max-width:100%;margin:4px 8px 0 0">'
+
+
+def bars(title: str, items: Sequence[Bar], limit: float | None = None, limit_text: str = "") -> str:
+    """A limit far beyond every bar is named but not drawn, since it would flatten them."""
+    longest = max(max(item.value, item.high) for item in items)
+    drawn = limit if limit is not None and limit < 4 * longest else None
+    scale = 100 / (1.02 * max(longest, drawn or 0) or 1)
+    rows = []
+    for item in items:
+        layers = _layer(item.high * scale, f"background-color:{item.colour};opacity:0.3")
+        layers += _layer(max(item.value * scale, 0.4), f"background-color:{item.colour}")
+        layers += (
+            "" if drawn is None else _layer(drawn * scale, "border-right:2px solid;top:-3px;height:16px")
         )
-    parts.append(_line(report._outlook, "font-weight:600"))
-    parts += [_line(f"Changed: {change}") for change in report.changes]
-    parts += [_line(note, "opacity:.75") for note in report._notes]
-    parts.append(
-        "<details><summary>The plan, for plain datasets</summary>"
-        f'<pre style="{_CODE}">{escape(report.plan.code)}</pre></details>'
-    )
-    parts += [lines_html(events), _line(outcome, "font-weight:600") if outcome else ""]
-    frame = (
-        f"border-left:4px solid {_COLOURS[report.verdict]};padding:2px 12px;max-width:56em;line-height:1.45"
-    )
+        rows.append(
+            f'<div><span style="{_CELL};width:27%">{escape(item.label)}</span>'
+            f'<span style="{_CELL};width:42%;height:10px;position:relative;{_TINT}">{layers}</span>'
+            f'<span style="{_CELL};width:28%;margin-left:2%">{escape(item.text)}</span></div>'
+        )
+    note = f"{'┃ ' * (drawn is not None)}{limit_text}"
+    heading = f'<span style="{STRONG}">{escape(title)}</span> <span style="{QUIET}">{escape(note)}</span>'
+    return f'<div style="{_CELL};vertical-align:top;width:31em;max-width:100%;margin:0 0 8px">{heading}{"".join(rows)}</div>'
+
+
+def _layer(percent: float, style: str) -> str:
+    return f'<span style="position:absolute;left:0;top:0;height:10px;width:{percent:.1f}%;{style}"></span>'
+
+
+def frame(inner: str, colour: str | None = None) -> str:
+    edge = f"border-left:4px solid {colour};padding:2px 0 2px 12px;" if colour else ""
+    style = f"{edge}max-width:66em;line-height:1.45;font-size:13px;overflow-wrap:anywhere"
     # The classes keep MathJax from reading a $ in the user's text as a formula.
-    return f'<div class="memguard tex2jax_ignore mathjax_ignore" style="{frame}">{"".join(parts)}</div>'
+    return f'<div class="memguard tex2jax_ignore mathjax_ignore" style="{style}">{inner}</div>'

@@ -3,41 +3,57 @@
 from __future__ import annotations
 
 import time
-from html import escape
 from typing import Any
 
 import ipywidgets as widgets
 from IPython.display import display
 
 from memguard.display import Display, Progress
-from memguard.notebook.markup import lines_html, report_html
+from memguard.notebook import markup
+from memguard.notebook.report_view import actual_figures, report_html
+from memguard.notebook.timeline import Timeline
+from memguard.notebook.what_if import what_if
 from memguard.report import Report
 from memguard.units import count_text, size_text
 
-_REDRAW_SECONDS = 0.25
+_REDRAW_SECONDS = 0.4
+_WORTH_PLOTS_SECONDS = 30  # they take most of a second, with matplotlib's import
+_MOST_EVENTS = 8
 
 
-class _Meter:
-    def __init__(self, name: str) -> None:
-        self._bar = widgets.FloatProgress(min=0, max=1, layout=widgets.Layout(width="38%", flex="none"))
-        self._text = widgets.HTML()
-        label = widgets.HTML(escape(name), layout=widgets.Layout(width="6em", flex="none", overflow="hidden"))
-        self.row = widgets.HBox([label, self._bar, self._text])
+class _Live:
+    def __init__(self, progress: Progress) -> None:
+        self._bars = [
+            widgets.FloatProgress(max=1, layout={"width": "28%", "flex": "none"}) for _ in progress.splits
+        ]
+        self._texts = [widgets.HTML() for _ in progress.splits]
+        self._charts = widgets.HTML()
+        rows = [widgets.HBox(pair, layout={"align_items": "center"}) for pair in zip(self._bars, self._texts)]
+        self.box = widgets.VBox([*rows, self._charts], layout={"padding": "0 0 0 14px", "max_width": "60em"})
 
-    def show(self, value: float, most: float, text: str) -> None:
-        self._bar.value = min(value / most, 1.0) if most else 1.0
-        self._text.value = escape(text)
+    def draw(self, progress: Progress, charts: str, events: list[str]) -> None:
+        for bar, text, split in zip(self._bars, self._texts, progress.splits):
+            bar.value = split.done / split.total if split.total else 1
+            name = "" if split.name is None else f"{split.name}: "
+            text.value = markup.frame(
+                markup.line(f"{name}{split.done:,} of {split.total:,} · {progress.pace_text(split)}")
+            )
+        work = f"{count_text(progress.workers, 'worker')} · {size_text(progress.written)} written · Interrupt stops the run"
+        self._charts.value = markup.frame(
+            charts + markup.line(work, markup.QUIET) + markup.lines(events[-_MOST_EVENTS:])
+        )
 
 
 class Panel(Display):
     def __init__(self) -> None:
         super().__init__()
         self._summary: Any = None  # a handle, so that the saved notebook has its last state
-        self._live: Any = None
-        self._box: Any = None
-        self._meters: list[_Meter] = []
+        self._live: _Live | None = None
+        self._live_handle: Any = None
+        self._report: Report | None = None
+        self._last: Progress | None = None
+        self._ram, self._gpu = Timeline("RAM"), Timeline("GPU")
         self._events: list[str] = []
-        self._log: Any = None
         self._drawn_at = 0.0
 
     def _show(self, text: str, html: str) -> None:
@@ -48,46 +64,71 @@ class Panel(Display):
             self._summary.update(bundle, raw=True)
 
     def stage(self, text: str) -> None:
-        lines = [*self._events, f"memguard: {text}…"]
-        self._show("\n".join(lines), lines_html(lines))
+        texts = [*self._events, f"memguard: {text}…"]
+        self._show("\n".join(texts), markup.frame(markup.lines(texts), markup.GREY))
 
     def report(self, report: Report) -> None:
+        self._report = report
         self._events = [event for event in self._events if event not in report._notes]
         self._show(repr(report), report_html(report))
 
     def progress(self, progress: Progress) -> None:
-        if time.monotonic() - self._drawn_at < _REDRAW_SECONDS and progress.done < progress.total:
+        self._last = progress
+        self._record(progress)
+        if time.monotonic() - self._drawn_at < _REDRAW_SECONDS:
             return
         self._drawn_at = time.monotonic()
-        if self._box is None:
-            self._open(progress)
-        for meter, split in zip(self._meters, progress.splits):
-            left = f" · {progress.time_left()}" if 0 < split.done < split.total else ""
-            meter.show(split.done, split.total, f"{split.done:,} of {split.total:,}{left}")
-        memory = f"{size_text(progress.used)} of {size_text(progress.limit)} · {count_text(progress.workers, 'worker')}"
-        self._meters[-1].show(progress.used, progress.limit, memory)
+        if self._live is None:
+            self._live = _Live(progress)
+            self._live_handle = _display_widget(self._live.box)
+        self._live.draw(progress, self._ram.svg() + self._gpu.svg(), self._events)
 
-    def _open(self, progress: Progress) -> None:
-        self._meters = [_Meter(split.name or "Rows") for split in progress.splits] + [_Meter("RAM")]
-        self._log = widgets.HTML(lines_html(self._events))
-        self._box = widgets.VBox([*(meter.row for meter in self._meters), self._log])
-        self._live = display(self._box, display_id=True)
+    def _record(self, progress: Progress) -> None:
+        self._ram.add(progress.seconds, progress.used)
+        self._ram.limit = progress.limit
+        if progress.gpu_used is not None:
+            self._gpu.add(progress.seconds, progress.gpu_used)
+        if (report := self._report) is not None:
+            ram, gpu = report.tuned.extra_ram, report.tuned.gpu
+            self._ram.forecast = None if ram is None or progress.remote else progress.baseline + ram.expected
+            self._gpu.forecast, self._gpu.limit = None if gpu is None else gpu.expected, report._gpu_limit
 
     def notice(self, text: str) -> None:
         self._events.append(text)
-        if self._log is not None:
-            self._log.value = lines_html(self._events)
+        self._drawn_at = 0.0
 
     def finish(self, report: Report | None, outcome: str | None) -> None:
-        if self._box is not None:
-            if self._live is not None:
-                self._live.update({"text/plain": "", "text/html": ""}, raw=True)
-            _close(self._box)
-        if report is not None:
-            text = "\n".join([repr(report), *self._events, *([outcome] if outcome else [])])
-            self._show(text, report_html(report, self._events, outcome))
-        elif self._summary is not None:
-            self._show("", "")
+        if self._live is not None:
+            if self._live_handle is not None:
+                self._live_handle.update({"text/plain": "", "text/html": ""}, raw=True)
+            _close(self._live.box)
+        if report is None:
+            if self._summary is not None:
+                self._show("", "")
+            return
+        last = self._last
+        whole = (
+            last is not None and last.done == last.total and not any(split.resumed for split in last.splits)
+        )
+        html = report_html(
+            report,
+            self._events,
+            outcome,
+            actual_figures(last, self._gpu.peak) if last is not None and whole else None,
+            self._ram.image() + self._gpu.image(),
+            with_plots=last is None or last.seconds > _WORTH_PLOTS_SECONDS or report.verdict != "fits",
+        )
+        self._show("\n".join([repr(report), *self._events, *([outcome] if outcome else [])]), html)
+        if last is None and report._explorer is not None:  # nothing ran, so the settings are still open
+            _display_widget(what_if(report._explorer))
+
+
+def _display_widget(widget: Any) -> Any:
+    """By hand, since ipywidgets 7 ignores display_id, and both versions save a repr as the widget's text."""
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return display(
+        {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}, raw=True, display_id=True
+    )
 
 
 def _close(widget: Any) -> None:

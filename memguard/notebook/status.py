@@ -1,28 +1,59 @@
-"""What `%memguard status` and `%memguard clean` print."""
+"""What `%memguard status` and `%memguard clean` show."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from memguard.machine import read_machine
+from memguard.notebook import markup
+from memguard.notebook.footprints import largest_variables
+from memguard.notebook.markup import BLUE, GREY, Bar
 from memguard.options import Options
 from memguard.running.store import Store, default_folder
 from memguard.units import size_text
 
 
-def status_text(options: Options) -> str:
+def status_bundle(options: Options, namespace: Mapping[str, Any]) -> dict[str, str]:
     folder = default_folder()
-    machine = read_machine(folder)
+    machine, stored = read_machine(folder), Store(folder).size()
     limit = min(machine.kernel_ram + machine.spare_ram, options.memory_limit or machine.host_ram)
     in_ram = ", on a tmpfs, so it counts as RAM" if machine.disk.is_ram else ""
     gpus = [f"{gpu.name}: {size_text(gpu.free)} free of {size_text(gpu.total)}" for gpu in machine.gpus]
+    variables = largest_variables(namespace)
     rows = {
         "RAM": f"{size_text(machine.allowed_ram)} allowed; the host has {size_text(machine.host_ram)}",
         "In use": f"{size_text(machine.kernel_ram)} by this kernel; a run may reach {size_text(limit)}",
         "CPUs": f"{machine.cpus} allowed; the host has {machine.host_cpus}",
         "GPUs": "; ".join(gpus) or "none found",
         "Disk": f"{size_text(machine.disk.free)} free{in_ram}",
-        "Chunks": f"{size_text(Store(folder).size())} in {folder}",
+        "Chunks": f"{size_text(stored)} in {folder}",
+        "Largest": "; ".join(f"{name} ({kind}) {size_text(size)}" for name, kind, size in variables)
+        or "none over 1 MB",
     }
-    return "\n".join(f"{name:<8}{text}" for name, text in rows.items())
+    ram = {
+        "Host shows": machine.host_ram,
+        "Allowed": machine.allowed_ram,
+        "A run may reach": limit,
+        "This kernel": machine.kernel_ram,
+    }
+    cpus = {"Host shows": machine.host_cpus, "Allowed": machine.cpus}
+    groups = [
+        markup.bars("RAM", [Bar(name, size, size_text(size), _colour(name)) for name, size in ram.items()]),
+        markup.bars("CPUs", [Bar(name, count, str(count), _colour(name)) for name, count in cpus.items()]),
+    ]
+    if variables:
+        items = [Bar(name, size, f"{size_text(size)}, {kind}", BLUE) for name, kind, size in variables]
+        groups.append(markup.bars("Largest variables", items, limit_text="estimated"))
+    rest = markup.lines(f"{name}: {rows[name]}" for name in ("GPUs", "Disk", "Chunks"))
+    return {
+        "text/plain": "\n".join(f"{name:<8}{text}" for name, text in rows.items()),
+        "text/html": markup.frame("".join(groups) + rest, GREY),
+    }
+
+
+def _colour(name: str) -> str:
+    return GREY if name == "Host shows" else BLUE
 
 
 def clean_text() -> str:

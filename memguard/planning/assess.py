@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from memguard.call import MapCall
 from memguard.machine import Machine
 from memguard.planning import wording
+from memguard.planning.explore import Explorer, fit
 from memguard.planning.forecast import PlainRun, unmeasured
-from memguard.planning.planner import Budget, Planner, Settings, plan_blind
+from memguard.planning.planner import Planner, plan_blind
+from memguard.planning.settings import Budget, Settings
 from memguard.planning.snippet import make_plan
 from memguard.profiling.profile import USES_CUDA, Profile
 from memguard.report import Forecast, Report
@@ -31,7 +33,7 @@ def assess(call: MapCall, profile: Profile, machine: Machine, budget: Budget, sc
         forecaster, settings = planner.forecaster, planner.settings()
         in_memory = any(call.in_memory(split) for split in call.splits)
         written = forecaster.plain(PlainRun(call.window, call.arguments["num_proc"] or None, in_memory))
-        tuned = forecaster.tuned(settings.window, settings.workers, settings.threads, settings.leak)
+        tuned = forecaster.tuned(settings)
         plain, costs = planner.for_plain_datasets(settings), forecaster.costs
         overflows = costs.overflows(call.window)
     else:
@@ -59,6 +61,12 @@ def assess(call: MapCall, profile: Profile, machine: Machine, budget: Budget, sc
         _outlook=outlook,
         _notes=tuple(wording.notes(call, profile, settings)),
         _free_ram=budget.ram,
+        _has_plan=not fatal,
+        _gpu_limit=budget.gpu,
+        _free_disk=machine.disk.free,
+        _explorer=Explorer(call, profile, machine, budget, settings, scratch)
+        if costs and not profile.failure
+        else None,
     )
     alarming = (wording.padding_change(call, settings), wording.dropped_state(profile, settings))
     return Assessment(report, settings, tuple(text for text in alarming if text))
@@ -71,12 +79,4 @@ def _verdict(profile: Profile, written: Forecast, budget: Budget, overflows: boo
             failure.cause is Cause.MEMORY and failure.worker_lost
         )
         return "too_big" if ran_short else "fails"
-    if written.extra_ram is None:
-        return "unknown"
-    needs = [(written.extra_ram, budget.ram)]
-    needs += [(written.gpu, budget.gpu)] if written.gpu is not None and budget.gpu is not None else []
-    if any(need.expected > free for need, free in needs):
-        return "too_big"
-    if overflows:
-        return "fails"
-    return "tight" if any(need.high > free for need, free in needs) else "fits"
+    return fit(written, budget, overflows)

@@ -14,6 +14,7 @@ from memguard.profiling.profile import Point, Profile, Series
 from memguard.units import MB
 
 _SMALLEST_LEAK = 0.5 * MB  # in one sample
+_SORTED_PADDING = 1.15
 CUDA_CONTEXT = 400 * MB
 
 
@@ -158,6 +159,24 @@ class Costs:
 
     def output_per_row(self, window: int) -> float:
         return self._per_row(window, "output")
+
+    @cached_property
+    def _points(self) -> list[Point]:
+        return [*self._profile.plain, *(point for series in self._profile.worst for point in series.points)]
+
+    @property
+    def keeps_rows(self) -> bool:
+        return all(point.keeps_rows for point in self._points)
+
+    def untouched(self) -> tuple[int, float]:
+        """How many leading columns every probe left as they were, and their bytes a row."""
+        count = min(len(point.untouched) for point in self._points)
+        usual = self._profile.plain or self._points
+        return count, statistics.median(sum(point.untouched[:count]) / point.rows for point in usual)
+
+    def seconds_per_sorted_row(self) -> float:
+        """In a batch of rows of about its own length."""
+        return _SORTED_PADDING * self.seconds_per_row(1)
 
     def seconds_per_row(self, window: int) -> float:
         """On one thread."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from memguard.call import MapCall
 from memguard.machine import Machine
 from memguard.planning.costs import Costs
+from memguard.planning.settings import Settings
 from memguard.profiling.profile import Profile
 from memguard.report import Forecast, Range
 from memguard.units import MB
@@ -58,7 +59,7 @@ class Forecaster:
             parts["output kept in RAM"] = output
         captured = sum(profile.traits.captured.values())
         if run.processes is not None:
-            table = max((s.dataset.data.nbytes for s in call.splits if not s.dataset.cache_files), default=0)
+            table = max(split.bytes_in_ram for split in call.splits)
             each = max(profile.worker_overhead, _SMALLEST_WORKER) + _RECEIVING_COPIES * (captured + table)
             parts["per-worker copies"] = processes * each + _SENDING_COPIES * (captured + table) / 2
         # Hashing comes first and is over before the map starts, so it counts only where it is the peak.
@@ -90,17 +91,18 @@ class Forecaster:
             return self.costs.ram(window)
         return self.costs.ram(window) + max(self._profile.worker_overhead, _SMALLEST_WORKER)
 
-    def tuned(self, window: int, workers: int, threads: int, leak: float) -> Forecast:
-        costs = self.costs
+    def tuned(self, settings: Settings) -> Forecast:
+        costs, window, workers, threads = self.costs, settings.window, settings.workers, settings.threads
         parts = {name: size * workers for name, size in costs.parts(window).items()}
         parts["per-worker copies"] = workers * (self.worker_ram(window) - costs.ram(window))
-        parts["leak"] = leak
-        output = costs.output_per_row(window) * self._call.rows
+        parts["leak"] = settings.leak
+        output = settings.bytes_per_row * self._call.rows
         if self._machine.disk.is_ram:
             parts["output kept in RAM"] = output
         speedup = _parallel(workers) * (max(self._profile.thread_speedup or 1, 1) if threads > 1 else 1)
         # The workers' peaks need not fall together.
-        return self._forecast(window, parts, self._seconds(window, speedup), output, 0.85 / workers**0.5)
+        seconds = self._profile.warm_up_seconds + (settings.seconds_per_row or 0) * self._call.rows / speedup
+        return self._forecast(window, parts, seconds, output, 0.85 / workers**0.5)
 
     def _seconds(self, window: int, speedup: float) -> float:
         return self._profile.warm_up_seconds + self.costs.seconds_per_row(window) * self._call.rows / speedup

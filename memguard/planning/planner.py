@@ -3,52 +3,25 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from memguard.call import DEFAULT_WINDOW, MapCall
 from memguard.machine import Machine
 from memguard.planning.forecast import Forecaster, PlainRun
+from memguard.planning.settings import Budget, Settings
 from memguard.profiling.profile import Dependence, Profile, Traits
 from memguard.units import MB
 
 # Few enough that two profiles of one call agree, and so can share their chunks.
-_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 100, 128, 200, 256, 384, 500, 750, 1000, 2000, 5000, 10_000)
+SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 100, 128, 200, 256, 384, 500, 750, 1000, 2000, 5000, 10_000)
 _ENOUGH_FOR_A_BATCH = 200 * MB  # past this a larger batch is no faster on a CPU
 _ENOUGH_FOR_A_WRITE = 48 * MB
 _WORTH_REGROUPING = 500 * MB
 _WORTH_A_SECOND_WORKER_SECONDS = 0.5
+_WORTH_BORROWING = 50 * MB
 _USABLE = 0.9  # the watchdog acts before the limit
 _MARGIN = 1.2
 _FIRST_UNPROBED_WINDOW = 8
-
-
-@dataclass(frozen=True)
-class Budget:
-    ram: int
-    gpu: int | None
-
-
-@dataclass(frozen=True)
-class Settings:
-    window: int
-    written_window: int
-    workers: int
-    threads: int
-    traits: Traits
-    dependence: Dependence
-    regroups_freely: bool
-    disk_is_ram: bool
-    learns_window: bool = False
-    seconds_per_row: float | None = None
-    bytes_per_row: float = 0
-    leak: float = 0  # what all workers together are allowed to build up
-    rows_per_worker: float | None = None
-    light_window: int = 1  # the size that it would choose, were it free to
-    better_window: int | None = None  # where the caller's own size was kept
-    obstacle: str | None = None  # why it cannot run: "row", "batch" or "state"
-
-    def keeps_batches(self, window: int) -> bool:
-        return window >= self.written_window
 
 
 def plan_blind(call: MapCall, profile: Profile, machine: Machine) -> Settings:
@@ -89,7 +62,7 @@ class Planner:
         )
 
     def _candidates(self, most: int) -> list[int]:
-        return [most, *(size for size in reversed(_SIZES) if size < most)]
+        return [most, *(size for size in reversed(SIZES) if size < most)]
 
     def _largest_fitting(self) -> int:
         return next(
@@ -120,6 +93,10 @@ class Planner:
         call, profile, costs = self._call, self._profile, self._costs
         free = not call.batched or call.auto_batch or profile.dependence is Dependence.NONE
         window, better, obstacle = self._choose_window(free)
+        sort_by = None if obstacle else self._sort_column(window)
+        if sort_by is not None:
+            window, better = min(window, self._efficient()), None
+        borrowed, saved = self._borrowed()
         traits, leak = profile.traits, costs.leak * call.rows
         spare = self._room(window) - self.forecaster.worker_ram(window)
         if traits.in_order and leak > spare and not obstacle:
@@ -142,14 +119,46 @@ class Planner:
             dependence=profile.dependence,
             regroups_freely=free,
             disk_is_ram=self._machine.disk.is_ram,
-            seconds_per_row=max(costs.seconds_per_row(window), 1e-8),
-            bytes_per_row=costs.output_per_row(window),
+            seconds_per_row=max(
+                costs.seconds_per_sorted_row() if sort_by else costs.seconds_per_row(window), 1e-8
+            ),
+            bytes_per_row=max(costs.output_per_row(window) - saved, 0),
             leak=leak,
             rows_per_worker=rows_per_worker,
             light_window=self._efficient(),
             better_window=better,
+            sort_by=sort_by,
+            borrowed=borrowed,
+            density=profile.sizes.density if profile.sizes else {},
             obstacle=obstacle,
         )
+
+    def _sort_column(self, window: int) -> str | None:
+        call, profile, costs = self._call, self._profile, self._costs
+        kept = "batch_size" in call.named and not call.auto_batch and window >= call.window
+        if kept or not call.batched or profile.traits.in_order or profile.dependence is not Dependence.NONE:
+            return None
+        seconds = costs.seconds_per_row(window)
+        gains = seconds * call.rows > 2 and seconds > 1.3 * costs.seconds_per_sorted_row()
+        return profile.sizes.column if gains and costs.keeps_rows and profile.sizes else None
+
+    def _borrowed(self) -> tuple[int, float]:
+        """The leading columns that can stay in the input's files, and the bytes a row that this saves."""
+        call, (count, size) = self._call, self._costs.untouched()
+        in_files = all(
+            s.in_files and s.dataset._indices is None and not s.cache_file and call.is_simple(s)
+            for s in call.splits
+        )
+        # The first write goes through Dataset.map, which copies them.
+        saved = size * sum(max(split.rows - split.window, 0) for split in call.splits)
+        if (
+            in_files
+            and self._budget.may_borrow
+            and not self._profile.traits.in_order
+            and saved > _WORTH_BORROWING
+        ):
+            return count, saved / call.rows
+        return 0, 0.0
 
     def _choose_window(self, free: bool) -> tuple[int, int | None, str | None]:
         """Promise 3. Returns the size to run, a better one if that is kept, and what prevents a run."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from memguard.call import MapCall
 from memguard.planning.forecast import PlainRun
-from memguard.planning.planner import Settings
+from memguard.planning.settings import Settings
 from memguard.profiling.profile import Profile
 from memguard.report import Plan
 
@@ -22,10 +22,10 @@ def make_plan(call: MapCall, profile: Profile, settings: Settings, plain: PlainR
         del arguments["batch_size"]
     if call.arguments["keep_in_memory"]:
         arguments["keep_in_memory"] = False
-    if any(not split.dataset.cache_files and not split.cache_file for split in call.splits):
+    if any(not split.in_files and not split.cache_file for split in call.splits):
         arguments.update(_cache_files(call, settings, folder))
     if plain.excess == "fingerprinting" and not call.is_dict:  # naming it spares the hashing
-        arguments["new_fingerprint"] = f"{settings.traits.key[:16]}{call.splits[0].dataset._fingerprint[:16]}"
+        arguments["new_fingerprint"] = f"{settings.traits.key[:16]}{call.splits[0].fingerprint[:16]}"
         arguments["load_from_cache_file"] = False
     code = _code(call, profile, settings, arguments)
     if plain.excess and "new_fingerprint" not in arguments:
@@ -39,9 +39,7 @@ def _cache_files(call: MapCall, settings: Settings, folder: str) -> dict[str, An
     """Without a file, a dataset that lives in RAM maps into RAM."""
     names = {
         split.name: split.cache_file
-        or os.path.join(
-            folder, f"{call.kind}-{settings.traits.key[:8]}-{split.dataset._fingerprint}-{number}.arrow"
-        )
+        or os.path.join(folder, f"{call.kind}-{settings.traits.key[:8]}-{split.fingerprint}-{number}.arrow")
         for number, split in enumerate(call.splits)
     }
     files = {"cache_file_names": names} if call.is_dict else {"cache_file_name": names[None]}

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from memguard.call import MapCall
-from memguard.planning.planner import Budget, Settings
+from memguard.planning.settings import Budget, Settings
 from memguard.profiling.profile import Dependence, Profile
 from memguard.report import Forecast, Range
 from memguard.units import count_text, duration_text, size_text
 
 DEPENDS_ON_BATCH = "A row's output depends on its batch, so memguard does not change the size for you."
-_OPENINGS = {"fits": "Fits as written", "tight": "Tight as written", "too_big": "Too big as written"}
+_OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Too big"}
 
 
 def _about(size: Range) -> str:
@@ -17,15 +17,21 @@ def _about(size: Range) -> str:
 
 
 def headline(
-    call: MapCall, profile: Profile, verdict: str, written: Forecast, budget: Budget, overflows: bool
+    call: MapCall,
+    profile: Profile,
+    verdict: str,
+    written: Forecast,
+    budget: Budget,
+    overflows: bool,
+    subject: str = " as written",
 ) -> str:
+    opening = _OPENINGS.get(verdict, "Fails") + subject
     if (failed := profile.failure) is not None:
         where = call.splits[failed.split].describe(failed.start, failed.stop)
-        opening = _OPENINGS.get(verdict, "Fails as written")
         return f"{opening}: on {where}, the function {failed.failure.detail.rstrip('.')}."
     if (ram := written.extra_ram) is None:
         return f"No forecast: {profile.unmeasured}."
-    text = f"{_OPENINGS.get(verdict, 'Fails as written')}: needs {_about(ram)} more RAM "
+    text = f"{opening}: needs {_about(ram)} more RAM "
     text += f"({size_text(ram.low)} to {size_text(ram.high)}); {size_text(budget.ram)} is free."
     if written.gpu is not None:
         estimate = "" if profile.gpu_uuid is not None else ", an estimate from counting tensors on the CPU"
@@ -97,6 +103,13 @@ def changes(call: MapCall, profile: Profile, settings: Settings) -> list[str]:
         found.append(f"{call.window_argument} is {settings.window:,}, not {call.window:,}; {effect}.")
     elif call.batched and call.auto_batch and settings.learns_window:
         found.append("batch_size is chosen during the run; a row's output may depend on its batch.")
+    if settings.sort_by:
+        found.append(
+            f"rows are batched by the length of {settings.sort_by!r}, to pad less, and put back in order; "
+            "floats may move by rounding."
+        )
+    if settings.borrowed:
+        found.append("columns that the function leaves alone are read from the input's files, not copied.")
     if any(call.in_memory(split) for split in call.splits if split.rows) and call.kind == "map":
         found.append("the result is on disk, not in RAM.")
     if call.processes > 1 and (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import os
 import time
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ import psutil
 from datasets import Dataset
 from datasets.table import MemoryMappedTable
 
-from memguard.call import MapCall
+from memguard.call import MapCall, Split
 from memguard.capture.digest import Captured
 from memguard.machine import cuda, memory
 from memguard.profiling import dependence, scan, symptoms
@@ -161,6 +162,8 @@ class Probe(Host):
             written, offset = table.slice(lead).nbytes, largest_offset(table.slice(lead))
         elif table is not None:
             written, offset = table.nbytes / len(samples), largest_offset(table) / len(samples)
+        keeps_rows = table is not None and len(table) == len(rows)
+        untouched = _untouched(split, view, rows, output.dataset, lead) if keeps_rows else ()
         gpu = max(cuda.read_use(), key=lambda use: use.peak_allocated - use.allocated, default=None)
         columns, in_function, failed = (
             self.call.columns("input_columns") or caller.columns,
@@ -182,6 +185,8 @@ class Probe(Host):
             largest_offset=offset,
             gpu_allocated=gpu.peak_allocated if gpu else counter.peak,
             gpu_reserved=gpu.peak_reserved if gpu else 0,
+            keeps_rows=keeps_rows,
+            untouched=untouched,
         )
         return Measurement(
             point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, gpu
@@ -268,6 +273,19 @@ class Probe(Host):
         gc.collect(1 if self._in_kernel else 2)
         native.trim_heap()
         return memory.resident(os.getpid())
+
+
+def _untouched(
+    split: Split, view: Dataset | None, rows: Sequence[int], mapped: Any, lead: int
+) -> tuple[float, ...]:
+    if split.dataset._indices is not None:
+        return ()
+    stored = split.dataset.data.fast_slice(rows[0], len(rows)) if view is None else view.data.table
+    names = itertools.takewhile(
+        lambda name: name in stored.column_names and stored[name].equals(mapped.data.table[name]),
+        mapped.column_names[:-1],  # a file needs a column of its own
+    )
+    return tuple(stored[name].slice(lead).nbytes for name in names)
 
 
 def _tensor_counter(wanted: bool) -> Any:

@@ -55,6 +55,9 @@ class Sizes:
     mean_longest: dict[int, float]  # by batch size: the mean, over batches, of their longest row
     heaviest_mean: dict[int, float]  # by batch size: the mean row of the heaviest batch
     percentiles: tuple[float, ...] = ()  # 0 to 100
+    density: dict[int, tuple[float, ...]] = field(
+        default_factory=dict
+    )  # by split: each stretch's mean, over `mean`
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Point:
     largest_offset: float = 0  # in any Arrow array that it wrote
     gpu_allocated: float = 0
     gpu_reserved: float = 0
+    keeps_rows: bool = True  # as many came out as went in
+    untouched: tuple[float, ...] = ()  # the bytes of each leading column that came out as it went in
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ MOST_ROWS = 12_000_000
 _MOST_GATHERED = 20_000
 _LARGEST_STORED = 64
 _HEAVIER = 1.1
+_STRETCHES = 200
 
 Rows = NDArray[np.int64]
 
@@ -66,10 +67,11 @@ def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows
     ladder = sorted({4**power for power in range(13) if 4**power < call.window} | {call.window})
     stride = max(len(main.sizes) // MOST_MEMBERS, 1)
     percentiles = np.percentile(main.sizes[::stride], range(101))
+    mean = sum(float(m.sizes.mean(dtype=np.float64)) * m.split.rows for m in measured) / call.rows
     sizes = Sizes(
         column=holder.column,
         boxed=_is_boxed(holder.split.dataset, holder.column),
-        mean=sum(float(m.sizes.mean(dtype=np.float64)) * m.split.rows for m in measured) / call.rows,
+        mean=mean,
         median=float(percentiles[50]),
         longest=longest.longest,
         longest_row=longest.anchor,
@@ -78,6 +80,7 @@ def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows
         mean_longest={size: _mean_longest(main.sizes, size) for size in ladder},
         heaviest_mean={size: max(_heaviest_mean(m.sizes, size) for m in measured) for size in ladder},
         percentiles=tuple(percentiles.tolist()),
+        density={m.number: _density(m.sizes, mean) for m in measured if mean},
     )
     return Scan(
         sizes, worst, heaviest, _typical(main, everywhere, sizes.mean_longest[call.window]), everywhere
@@ -193,6 +196,11 @@ def _typical(measured: _Measured, everywhere: Batch, usual_longest: float) -> Ba
         everywhere.members[:count],
         everywhere.sizes[:count],
     )
+
+
+def _density(sizes: Floats, mean: float) -> tuple[float, ...]:
+    stretches = np.array_split(sizes, min(_STRETCHES, len(sizes)))
+    return tuple(float(stretch.mean(dtype=np.float64)) / mean for stretch in stretches)
 
 
 def _full_windows(sizes: Floats, window: int) -> Floats:

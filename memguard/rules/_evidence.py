@@ -8,7 +8,7 @@ from typing import Any
 from memguard.call import MapCall
 from memguard.machine import Machine
 from memguard.planning.costs import Costs
-from memguard.planning.planner import Budget, Settings
+from memguard.planning.settings import Budget, Settings
 from memguard.planning.snippet import call_code
 from memguard.profiling.observations import Clips, Seen
 from memguard.profiling.profile import Profile

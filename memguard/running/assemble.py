@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +21,8 @@ def part_files(ledger: Ledger) -> list[Path]:
     return [part.file for part in ledger.parts if part.file is not None]
 
 
-def assemble(call: MapCall, ledger: Ledger, files: list[Path]) -> Dataset:
-    source = ledger.split.dataset
+def assemble(call: MapCall, ledger: Ledger, copy_of_all: Path | None = None) -> Dataset:
+    source, files = ledger.split.dataset, [copy_of_all] if copy_of_all else part_files(ledger)
     # From the files, not the key: a recomputed result may differ, and what was made from the old must not be reused.
     identity = repr([ledger.attempt.folder.name, *(file.name for file in part_files(ledger))])
     fingerprint = call.arguments.get("new_fingerprint") or xxhash.xxh3_64_hexdigest(identity.encode())
@@ -35,6 +36,8 @@ def assemble(call: MapCall, ledger: Ledger, files: list[Path]) -> Dataset:
         return select(source, np.delete(np.arange(len(source)), skipped).tolist()) if skipped else source
     typed = [part for part in ledger.parts if part.rows] or ledger.parts
     features = next((part.features for part in typed if part.features is not None), source.features)
+    if not copy_of_all and any(part.borrowed for part in ledger.parts):
+        return rebuilt(source, _with_borrowed_columns(ledger), features, fingerprint)
     table = _table(files) if files else InMemoryTable(features.arrow_schema.empty_table())
     return rebuilt(source, table, features, fingerprint)
 
@@ -55,3 +58,16 @@ def rebuilt(source: Dataset, table: Table, features: Features, fingerprint: str)
 
 def _table(files: list[Path]) -> Table:
     return concat_tables([MemoryMappedTable.from_file(str(file)) for file in files])
+
+
+def _with_borrowed_columns(ledger: Ledger) -> Table:
+    tables = []
+    for borrowed, group in itertools.groupby(ledger.parts, lambda part: part.borrowed):
+        parts = list(group)
+        if files := [part.file for part in parts if part.file is not None]:
+            tables.append(_table(files))
+        if borrowed:
+            rows = ledger.split.dataset.data.slice(parts[0].start, parts[-1].stop - parts[0].start)
+            names = list(parts[0].features or ())[:borrowed]
+            tables[-1] = concat_tables([rows.select(names), tables[-1]], axis=1)
+    return concat_tables(tables)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from memguard.call import MapCall
 from memguard.display import Display
-from memguard.planning.planner import Settings
+from memguard.planning.settings import Settings
 from memguard.profiling.profile import Traits
 from memguard.running.tuning import Tuning
 from memguard.sandbox.watchdog import Watchdog

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features
 from datasets.table import Table, table_cast
+
+from memguard.call import Split
 
 # Each record batch costs the kernel a few KB, so small ones would make its memory grow with the rows.
 BATCH_BYTES = 8 * 2**20
@@ -44,17 +47,35 @@ class Saver:
         return write(batches, table.schema, folder)
 
 
-def gather(table: Table, rows: Sequence[int]) -> Iterator[pa.Table]:
-    """Arrow's own take would first join all of a column's record batches in RAM."""
-    row_bytes = table.fast_gather(rows[-8:]).nbytes // min(len(rows), 8) + 1
+def gather(table: Table, rows: Any) -> Iterator[pa.Table]:
+    """Reads in file order. Arrow's own take would first join all of a column's record batches in RAM."""
+    some = rows[:: max(len(rows) // 32, 1)]
+    row_bytes = table.fast_gather(some).nbytes // len(some) + 1
     step = max(BATCH_BYTES // row_bytes, 1)
     for start in range(0, len(rows), step):
         wanted = np.asarray(rows[start : start + step])
         homes = np.searchsorted(table._offsets, wanted, side="right") - 1
-        order = np.argsort(homes, kind="stable")
+        order = np.argsort(wanted, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(homes[order])) + 1)
         taken = [table._batches[homes[g[0]]].take(wanted[g] - table._offsets[homes[g[0]]]) for g in groups]
         yield pa.Table.from_batches(taken, table.schema).take(np.argsort(order))
+
+
+def windows(split: Split, start: int, stop: int, size: int) -> Iterator[pa.Table]:
+    """The stored values of a split's rows, `size` at a time."""
+    table, indices = split.dataset.data, split.dataset._indices
+    start, stop = start - split.first, stop - split.first
+    if indices is None:
+        yield from (table.fast_slice(at, min(size, stop - at)) for at in range(start, stop, size))
+        return
+    held = table.schema.empty_table()
+    for more in gather(table, indices.fast_slice(start, stop - start).column(0).to_numpy().astype(np.int64)):
+        held = pa.concat_tables([held, more])
+        while len(held) >= size:
+            yield held.slice(0, size)
+            held = held.slice(size)
+    if len(held):
+        yield held
 
 
 def recast(tables: Iterable[pa.Table], features: Features) -> Iterator[pa.Table]:
@@ -63,10 +84,15 @@ def recast(tables: Iterable[pa.Table], features: Features) -> Iterator[pa.Table]
 
 def write(tables: Iterable[pa.Table], schema: pa.Schema, folder: Path) -> Path:
     file = folder / f"{uuid.uuid4().hex}.arrow"
-    with file.open("wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
-        for group in _groups(tables):
-            joined = group[0] if len(group) == 1 else pa.concat_tables(group).combine_chunks()
-            writer.write_table(joined if joined.schema.equals(schema) else joined.cast(schema))
+    try:
+        with file.open("wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
+            for group in _groups(tables):
+                joined = pa.concat_tables(group).combine_chunks()
+                writer.write_table(joined if joined.schema.equals(schema) else joined.cast(schema))
+                del group, joined
+    except BaseException:
+        file.unlink(missing_ok=True)
+        raise
     return file
 
 
@@ -79,7 +105,11 @@ def _groups(tables: Iterable[pa.Table]) -> Iterator[list[pa.Table]]:
             yield group
             group, size = [], 0
         if len(table):
-            group.append(table if table.column(0).num_chunks == 1 else table.combine_chunks())
+            group.append(table)
             size += table_bytes
+        del table  # or it would be held while the next is made
+        if size > BATCH_BYTES / 2:
+            yield group
+            group, size = [], 0
     if group:
         yield group

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -10,9 +9,7 @@ from pathlib import Path
 from datasets import Dataset, DatasetDict, is_caching_enabled
 
 from memguard.call import Split
-from memguard.display import Progress, SplitProgress
 from memguard.errors import MemGuardError
-from memguard.machine import cuda
 from memguard.machine.disk import read_disk
 from memguard.profiling.profile import Dependence
 from memguard.report import SkippedRow
@@ -20,7 +17,9 @@ from memguard.running import files, output
 from memguard.running.assemble import assemble, part_files
 from memguard.running.carry import carry_state
 from memguard.running.context import Context, Restart
+from memguard.running.engine import Engine
 from memguard.running.ledger import Ledger, job_key
+from memguard.running.progress import Reporter
 from memguard.running.recovery import disk_full_error
 from memguard.running.scheduler import Scheduler
 from memguard.running.store import Store, default_folder
@@ -33,18 +32,15 @@ from memguard.sandbox.inside import Setup
 from memguard.sandbox.pool import Pool
 from memguard.units import count_text, size_text
 
-_SLOW_CALL_SECONDS = 60
-
 
 class Job:
     def __init__(self, context: Context, output_folder: Path | None) -> None:
         self._context, self._call = context, context.call
         self._output = output_folder
         self._ledgers: list[Ledger] = []
-        self._pool: Pool | Inline | None = None
-        self._current = 0
-        self._began = time.monotonic()
+        self._pool: Engine | None = None
         self._ready: dict[int, Dataset] = {}  # splits that datasets answers without the function
+        self._reporter = Reporter(context, self._ledgers, self._ready)
 
     @property
     def resumed_rows(self) -> int:
@@ -115,6 +111,9 @@ class Job:
         settings = self._context.settings
         if part.skipped and not self._context.skip_errors:
             return False
+        # Saving a shuffled dataset keeps its fingerprint, though its rows then lie in another order.
+        if part.borrowed and split.dataset._indices is not None:
+            return False
         if settings.regroups_freely:
             return True
         if settings.keeps_batches(settings.window) or settings.dependence is not Dependence.PADDING:
@@ -153,7 +152,7 @@ class Job:
     def _map_splits(self) -> None:
         pool = self._engine()
         for number, ledger in enumerate(self._ledgers):
-            self._current = number
+            self._reporter.current = number
             if number not in self._ready:
                 if self._context.changed:
                     ledger.remove_from(0)
@@ -165,7 +164,7 @@ class Job:
         if isinstance(self._pool, Pool):
             carry_state(self._context, self._pool, self._ledgers[0].attempt.scratch, final=final)
 
-    def _engine(self) -> Pool | Inline:
+    def _engine(self) -> Engine:
         context, traits = self._context, self._context.traits
         if self._pool is None:
             worker = Worker(self._call, traits, context.skip_errors)
@@ -198,7 +197,7 @@ class Job:
         if number in self._ready:
             return self._ready[number]
         ledger = self._ledgers[number]
-        result = assemble(self._call, ledger, part_files(ledger))
+        result = assemble(self._call, ledger)
         if ledger.split.cache_file and not any(part.returned_none for part in ledger.parts):
             target = Path(ledger.split.cache_file).resolve()
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -206,7 +205,7 @@ class Job:
                 Dataset(result._indices, fingerprint="indices") if self._call.kind == "filter" else result
             )
             self._save(stored, target.parent).replace(target)
-            return assemble(self._call, ledger, [target])
+            return assemble(self._call, ledger, target)
         return result
 
     def _publish(self, folder: Path, results: list[Dataset]) -> None:
@@ -222,33 +221,4 @@ class Job:
             self._store(split).remove_unused()
 
     def _tick(self, printed: str) -> None:
-        context, pool = self._context, self._pool
-        context.display.output(printed)
-        splits = [
-            SplitProgress(ledger.split.name, ledger.split.rows, ledger.done, ledger.resumed_rows)
-            for ledger in self._ledgers
-        ]
-        for number in self._ready:
-            splits[number].done = splits[number].resumed = splits[number].total
-        if pool is not None and splits:
-            current = splits[self._current]
-            current.done = min(current.done + pool.rows_in_flight(), current.total)
-            if pool.longest_call() > _SLOW_CALL_SECONDS:
-                context.notice(
-                    "One call of the function has run for over a minute. Interrupt is safe at any time."
-                )
-        seconds = time.monotonic() - self._began
-        fresh = sum(split.done - split.resumed for split in splits)
-        watchdog, on_gpu = context.watchdog, cuda.read_use()
-        context.display.progress(
-            Progress(
-                splits,
-                seconds,
-                rows_per_second=fresh / seconds if fresh else None,
-                baseline=watchdog.baseline,
-                used=watchdog.used,
-                limit=watchdog.limit,
-                gpu_used=max(use.reserved for use in on_gpu) if on_gpu else None,
-                workers=pool.size if pool is not None else 0,
-            )
-        )
+        self._reporter.tick(self._pool, printed)

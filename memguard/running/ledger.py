@@ -32,7 +32,7 @@ def job_key(call: MapCall, split: Split, function_key: str) -> str:
     identity = (
         call.kind,
         function_key,
-        split.dataset._fingerprint,
+        split.fingerprint,
         split.dataset.format["type"],
         split.dataset.features.to_dict(),
         split.name if call.arguments.get("with_split") else None,

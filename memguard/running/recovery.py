@@ -41,6 +41,8 @@ class Recovery:
             self._raise(failure, task.start, task.stop)
         if self._context.traits.in_order:
             self._recover_in_order(task, failure)
+        if task.sort_by is not None:  # the rows to blame are found in their own order
+            return [replace(task, sort_by=None)]
         on_one_row = failure.inside and not self._context.call.batched
         if on_one_row and failure.cause is Cause.EXCEPTION and not self._context.skip_errors:
             self._raise(failure, failure.start, failure.stop)

@@ -11,13 +11,14 @@ from datasets import Features
 from memguard.errors import MemGuardError
 from memguard.running import schema
 from memguard.running.context import Context, Restart
+from memguard.running.engine import Engine
 from memguard.running.ledger import Ledger
 from memguard.running.recovery import Recovery
 from memguard.running.tasks import Chunk, Part, Task
+from memguard.running.tuning import Weights
 from memguard.sandbox.child import Child
 from memguard.sandbox.failure import Failure
-from memguard.sandbox.inline import Inline
-from memguard.sandbox.pool import Pool, Reply
+from memguard.sandbox.pool import Reply
 
 PATIENCE_SECONDS = 30.0  # how long a worker may do nothing at all
 _MOST_UNTYPED_WINDOWS = 16  # each costs a Dataset.map call of its own
@@ -26,13 +27,14 @@ _NEARLY_ALL = 0.9
 
 class Scheduler:
     def __init__(
-        self, context: Context, number: int, ledger: Ledger, pool: Pool | Inline, on_state: Callable[[], None]
+        self, context: Context, number: int, ledger: Ledger, pool: Engine, on_state: Callable[[], None]
     ) -> None:
         self._context, self._number, self._ledger, self._pool = context, number, ledger, pool
         self._on_state = on_state
         self._split = ledger.split
         self._recovery = Recovery(context, number)
         self._gaps = deque(ledger.gaps())
+        self._weights = Weights(self._split.rows, context.settings.density.get(number, ()))
         self._queue: deque[Task] = deque()
         self._alone = False
         self._kept: dict[Child, int] = {}
@@ -90,16 +92,18 @@ class Scheduler:
     def _cut(self) -> Task:
         settings, tuning = self._context.settings, self._context.tuning
         window = self._split.window if settings.keeps_batches(tuning.window) else tuning.window
-        remaining = sum(stop - start for start, stop in self._gaps)
+        remaining = sum(self._weights.between(start, stop) for start, stop in self._gaps)
         start, end = self._gaps.popleft()
-        stop = min(start + tuning.chunk_rows(window, remaining), end)
+        rows = tuning.chunk_rows(window, remaining)
+        stop = min(start + max(self._weights.rows_for(start, rows) // window, 1) * window, end)
         if self.features is None and self._context.call.kind == "map" and not self._returns_none():
             stop = min(stop, start + _MOST_UNTYPED_WINDOWS * window)
             if not self._context.call.batched:
                 stop = min(stop, (start // self._split.window + 1) * self._split.window)
         if stop < end:
             self._gaps.appendleft((stop, end))
-        return Task(self._number, start, stop, window)
+        sort_by = None if self._context.traits.in_order else tuning.sort_by
+        return Task(self._number, start, stop, window, sort_by=sort_by, borrowed=settings.borrowed)
 
     def _returns_none(self) -> bool:
         return bool(self._ledger.parts) and self._ledger.parts[0].returned_none
@@ -129,7 +133,8 @@ class Scheduler:
             self._stop_if_nearly_all_fail(parts)
             self._recovery.succeeded()
             if not task.shrunk and not task.unpinned:
-                context.tuning.learn(task, chunk, reply.seconds, max(self._split.window, 1))
+                weight = self._weights.between(task.start, task.stop)
+                context.tuning.learn(task, chunk, reply.seconds, weight, max(self._split.window, 1))
         if first_change:
             self._on_state()
         elif context.traits.outside and not context.changed and not context.traits.in_kernel:
@@ -143,6 +148,11 @@ class Scheduler:
         if not context.traits.in_order and not context.traits.in_kernel:
             notice = f"The function changed {', '.join(names)}, so from here it runs in order, in one worker."
             raise Restart(replace(context.traits, state=names), notice)
+        if task.sort_by is not None:
+            raise MemGuardError(
+                f"The function changed {', '.join(names)} on {self._split.describe(task.start, task.stop)}, "
+                "which had been sorted by length. Its state needs the rows in order: name a batch_size."
+            )
         if context.tuning.workers > 1:
             raise MemGuardError(
                 f"The function changed {', '.join(names)} on {self._split.describe(task.start, task.stop)}, "
@@ -218,7 +228,7 @@ class Scheduler:
                     self._split, (squeezed or lossy or list(target))[0], typical, part
                 )
             self._converted.add((part.start, repr(target)))
-            if lossy and not in_order:
+            if part.borrowed or (lossy and not in_order):
                 self._ledger.remove(part)
                 self._skipped -= len(part.skipped)
                 self._context.condemned[self._number].update(part.skipped)

@@ -24,6 +24,7 @@ class Part:
     returned_none: bool = False
     widened: bool = False  # its values did not fit the types of the rows before it
     skipped: dict[int, str] = field(default_factory=dict)
+    borrowed: int = 0  # leading columns that are the input's own, and not in the file
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Task:
     features: Features | None = None  # the types to write; None infers them for each window
     skip: dict[int, str] = field(default_factory=dict)
     recast: Part | None = None  # convert this part instead of calling the function
+    sort_by: str | None = None  # batch the rows by the size of this column
+    borrowed: int = 0  # leading columns that the function is expected to leave alone
     # What recovery knows about these rows:
     unpinned: bool = False
     alone: bool = False

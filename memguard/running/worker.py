@@ -15,13 +15,17 @@ from memguard.call import MapCall, Split
 from memguard.capture.state import StateTracker
 from memguard.profiling.profile import Traits
 from memguard.running import files
+from memguard.running.quick import Unusual
+from memguard.running.shortcuts import Shortcuts
 from memguard.running.tasks import Chunk, Part, Task
 from memguard.sandbox.caller import Caller, Output
+from memguard.sandbox.cursor import DONE
 from memguard.sandbox.failure import Cause, cause_of, describe
 from memguard.sandbox.host import Host, capture_function
 
 _WELL_SIZED_BATCH = 2**20
 _WORTH_ITS_OWN_FILE = 16 * 2**20
+_MOST_GIVEN_UP = 2
 
 
 class Worker(Host):
@@ -37,6 +41,7 @@ class Worker(Host):
             label: d for label, d in captured.digests.items() if label not in self._traits.ignored
         }
         self._changed: dict[str, str] = {}
+        self._given_up = 0
         if self._traits.in_order and not self._traits.in_kernel:
             self._tracker = StateTracker(captured.variables)
 
@@ -46,12 +51,31 @@ class Worker(Host):
         split = self.call.splits[task.split]
         caller = Caller(self.call, split, self.cursor, self._skip_errors)
         with self.guard(folder):
-            pieces = [self._piece(caller, task, span, folder) for span in self._spans(task, split)]
-        parts = list(_tidy(pieces, folder))
+            part = self._shortcut(task, split, folder)
+            spans = self._spans(task, split) if part is None else []
+            pieces = [self._piece(caller, task, span, folder) for span in spans]
+        parts = list(_tidy(pieces, folder)) if part is None else [part]
         began = time.perf_counter()
         if not self._changed:
             self._note_changes()
         return Chunk(parts, self._changed, time.perf_counter() - began)
+
+    def _shortcut(self, task: Task, split: Split, folder: Path) -> Part | None:
+        """Giving one up calls the function again, so a function that must run once a row takes none."""
+        if self._traits.in_order or task.skip or self._given_up >= _MOST_GIVEN_UP:
+            return None
+        shortcuts = Shortcuts(self.call, split, task, self.cursor, folder)
+        if not shortcuts.apply:
+            return None
+        try:
+            return shortcuts.run()
+        except Exception as error:
+            skippable = self._skip_errors and not self.call.batched
+            if not (isinstance(error, Unusual) or skippable):
+                raise
+        self._given_up += 1
+        self.cursor[DONE] = 0
+        return None
 
     def try_rows(self, split: int, rows: Sequence[int], folder: Path) -> None:
         """Call the function on one batch, only to see whether it fails."""

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.gpu
 
 
 def test_nvml_sees_the_device_that_torch_uses_without_starting_cuda():
-    script = "import torch; from memguard.machine.gpus import read_gpus; print(len(read_gpus()), torch.cuda.is_initialized())"
+    script = "import torch; from memguard.machine.gpus import read_gpus;"
+    script += "print(len(read_gpus()), torch.cuda.is_initialized())"
     assert (
         subprocess.check_output([sys.executable, "-c", script], text=True)
         == f"{torch.cuda.device_count()} False\n"

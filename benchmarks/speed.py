@@ -1,0 +1,219 @@
+"""memguard against map as written, and against the best map on a grid of settings.
+
+python -m benchmarks.speed [--ray] [NAME ...]    the five workloads, side by side
+python -m benchmarks.speed --small               what memguard adds to a small job
+python -m benchmarks.speed --tenfold [NAME ...]  the same call on ten times the rows
+"""
+
+import argparse
+import itertools
+import os
+import pickle
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+import traceback
+from multiprocessing import Pipe
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+import memguard
+from benchmarks.forecast import FOLDER
+from benchmarks.meter import Meter
+from benchmarks.speed_workloads import WORKLOADS, repeated
+from memguard.sandbox.native import set_threads
+
+CPUS = len(os.sched_getaffinity(0))
+SCRATCH = FOLDER / "speed-results"
+GRID_SHARE = 10  # the grid runs on a tenth of the rows, and its two best then run on all
+ROUNDS = 2
+
+
+def in_fork(work):
+    """Seconds, extra RAM and the value of `work()`, in a process that no other contender has used."""
+    ours, theirs = Pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            theirs.recv()
+            began = time.perf_counter()
+            value = work()
+            theirs.send(time.perf_counter() - began)
+            theirs.send_bytes(pickle.dumps(value))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    theirs.close()
+    with Meter(pid, rest=30) as meter:
+        ours.send("go")
+        seconds = ours.recv()
+    value = pickle.loads(ours.recv_bytes())
+    os.waitpid(pid, 0)
+    return seconds, meter.extra, value
+
+
+def plain(workload, dataset, name, threads=None, **settings):
+    def work():
+        if threads is not None:
+            set_threads(threads)
+        file = str(SCRATCH / f"{name}.arrow")
+        arguments = {**workload.arguments, **settings, "cache_file_name": file, "load_from_cache_file": False}
+        return dataset.map(workload.function, **arguments)
+
+    return in_fork(work)
+
+
+def guarded(workload, dataset):
+    return in_fork(
+        lambda: memguard.map(dataset, workload.function, **workload.arguments, load_from_cache_file=False)
+    )
+
+
+def grid(workload, sample):
+    """Settings, the fastest first. Start-up is left out, since it would count ten times over here."""
+    size = "batch_size" if workload.arguments.get("batched") else "writer_batch_size"
+    shapes = [(None, CPUS), (CPUS, 1)] + [(CPUS // 2, 2)] * (CPUS > 2)
+    timed = []
+    for (processes, threads), rows in itertools.product(shapes, workload.sizes):
+        settings = {"num_proc": processes, "threads": threads, size: rows}
+        if rows == workload.sizes[0]:
+            start_up = plain(workload, sample.select(range(CPUS)), "grid", **settings)[0]
+        timed.append((plain(workload, sample, "grid", **settings)[0] - start_up, len(timed), settings))
+    return [settings for *_, settings in sorted(timed)]
+
+
+def floor(workload, sample, settings):
+    """The function's own CPU time on one thread, with its input already decoded."""
+
+    def work():
+        set_threads(1)
+        size, spent = settings.get("batch_size"), 0.0
+        for rows in sample.iter(size) if size else sample:
+            began = time.process_time()
+            workload.function(rows)
+            spent += time.process_time() - began
+        return spent
+
+    return in_fork(work)[2] * GRID_SHARE / CPUS
+
+
+def numbers(column):
+    array = column.combine_chunks()
+    while pa.types.is_list(array.type):
+        array = array.flatten()
+    return array.to_numpy(zero_copy_only=False)
+
+
+def equal(ours, theirs):
+    """Exactly, but for floats, which other batches or threads may move by rounding."""
+    if ours.features != theirs.features or len(ours) != len(theirs):
+        return False
+    step = max(len(ours) // 100, 1)
+    for start, name in itertools.product(range(0, len(ours), step), ours.column_names):
+        one, other = (side.data.table[name].slice(start, step) for side in (ours, theirs))
+        if not one.equals(other):
+            one, other = numbers(one), numbers(other)
+            if one.dtype.kind != "f" or one.shape != other.shape or not np.allclose(one, other, atol=1e-4):
+                return False
+    return True
+
+
+def contest(name, with_ray):
+    workload = load(name)
+    dataset = workload.dataset
+    sample = dataset.select(range(len(dataset) // GRID_SHARE))
+    written = plain(workload, dataset, "written")
+    ranked, rivals, ours = grid(workload, sample), [], []
+    for settings in ranked[:ROUNDS]:
+        rivals.append((*plain(workload, dataset, "rival", **settings)[:2], settings))
+        *figures, result = guarded(workload, dataset)
+        if not in_fork(lambda result=result: equal(result, written[2]))[2]:
+            sys.exit(f"{name}: memguard's result differs from map's")
+        ours.append(figures)
+        shutil.rmtree(SCRATCH / "store")
+    (seconds, ram), (rival, rival_ram, settings) = min(ours), min(rivals, key=lambda run: run[0])
+    cells = [f"{s:.1f} s, {r / 1e6:,.0f} MB" for s, r in (written[:2], (rival, rival_ram), (seconds, ram))]
+    chosen = ", ".join(f"{key}={value}" for key, value in settings.items())
+    lowest = floor(workload, sample, settings)
+    row = f"| {name} | {cells[0]} | {cells[1]} ({chosen}) | {cells[2]} | {rival / seconds:.2f} | {lowest:.1f} s |"
+    if with_ray:
+        from benchmarks import ray_rival
+
+        row += f" {ray_rival.best_seconds(workload, sample, SCRATCH):.1f} s |"
+    print(row, flush=True)
+    return rival / seconds, ram - rival_ram
+
+
+def load(name):
+    folder = FOLDER / f"speed-{name}"
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        in_fork(lambda: WORKLOADS[name](folder) and None)
+    return WORKLOADS[name](folder)
+
+
+def small():
+    added = []
+    for name in ("clean_up", "mbert"):
+        workload = load(name)
+        sample = workload.dataset.select(range(1000))
+        pairs = [(plain(workload, sample, "small")[0], guarded(workload, sample)[0]) for _ in range(5)]
+        theirs, ours = map(statistics.median, zip(*pairs))
+        print(f"{name}, 1,000 rows: map {theirs:.2f} s, memguard {ours:.2f} s")
+        added.append(ours - theirs)
+    return max(added) <= 1
+
+
+def tenfold(names):
+    growth = []
+    for name in names:
+        workload = load(name)
+        larger = repeated(workload.dataset, 10 * len(workload.dataset), FOLDER / f"speed-{name}")
+        once, tenfold = (guarded(workload, dataset)[0] for dataset in (workload.dataset, larger))
+        print(f"{name}: {once:.1f} s, and {tenfold:.1f} s for ten times the rows")
+        growth.append(tenfold / once)
+    return max(growth) <= 11
+
+
+def side_by_side(names, with_ray):
+    """Each in a process of its own, so that none forks with another's libraries loaded."""
+    print("| Workload | As written | Best hand-tuned | memguard | Gain | Floor |" + " Ray Data |" * with_ray)
+    print("|---" * (6 + with_ray) + "|", flush=True)
+    results = []
+    for name in names:
+        command = [sys.executable, "-m", "benchmarks.speed", "--contest", name] + ["--ray"] * with_ray
+        *shown, figures = subprocess.run(
+            command, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout.splitlines()
+        print(shown[-1], flush=True)
+        results.append(tuple(map(float, figures.split())))
+    gains, more_ram = zip(*results)
+    print(f"Geometric mean of the gains: {statistics.geometric_mean(gains):.2f}")
+    return statistics.geometric_mean(gains) >= 1.5 and min(gains) >= 1 and max(more_ram) <= 100e6
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*")
+    for flag in ("--small", "--tenfold", "--ray", "--contest"):
+        parser.add_argument(flag, action="store_true")
+    given = parser.parse_args()
+    datasets.disable_progress_bars()
+    os.environ["MEMGUARD_CACHE_DIR"] = str(SCRATCH / "store")
+    SCRATCH.mkdir(parents=True, exist_ok=True)
+    try:
+        if given.contest:
+            return print(*contest(given.names[0], given.ray))
+        if given.small or given.tenfold:
+            return not (small() if given.small else tenfold(given.names or ["clean_up", "minilm"]))
+        return not side_by_side(given.names or list(WORKLOADS), given.ray)
+    finally:
+        shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

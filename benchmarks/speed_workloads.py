@@ -1,0 +1,64 @@
+"""Calls for the speed benchmark, each about a minute as written on two cores."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks import data, workloads
+
+
+@dataclass
+class Workload:
+    dataset: object
+    function: object
+    arguments: dict
+    sizes: tuple  # for the rival's grid: batch_size, or a per-row map's writer_batch_size
+
+
+def whisper(folder):
+    dataset, features = workloads.whisper(folder, 600)
+    return Workload(repeated(dataset, 2800, folder), features, {}, (10, 50, 200))
+
+
+def mbert(folder):
+    bert = workloads.tokenizer("google-bert/bert-base-multilingual-cased")
+
+    def tokenize(batch):
+        return bert(batch["text"], padding="max_length", truncation=True, max_length=128)
+
+    dataset = data.on_disk(folder / "data", lambda: {"text": data.many_texts(600_000)})
+    return Workload(dataset, tokenize, {"batched": True}, (100, 1000, 4000))
+
+
+def minilm(folder):
+    dataset = workloads.text_data(folder, data.heavy_tail(1500, 30, 0.9, 400))
+    return Workload(dataset, workloads.mini_lm(), {"batched": True}, (1, 2, 8, 32))
+
+
+def images(folder):
+    def resize(row):
+        pixels = np.asarray(row["image"].convert("RGB").resize((224, 224)))
+        return {"pixel_values": pixels.transpose(2, 0, 1)}
+
+    dataset = workloads.image_data(folder, np.random.default_rng(3).integers(300, 900, (1000, 2)))
+    return Workload(repeated(dataset, 12_000, folder), resize, {"remove_columns": "image"}, (20, 100, 1000))
+
+
+def clean_up(folder):
+    spaces = re.compile(r"\s+")
+
+    def clean(row):
+        return {"text": spaces.sub(" ", row["text"]).strip().lower()}
+
+    dataset = data.on_disk(folder / "data", lambda: {"text": data.many_texts(1_500_000)})
+    return Workload(dataset, clean, {}, (100, 1000, 10_000))
+
+
+def repeated(dataset, rows, folder):
+    """More rows over the same files."""
+    table = dataset.data.table.take(np.arange(rows) % len(dataset))
+    return data.on_disk(folder / f"rows-{rows}", lambda: table, dataset.features)
+
+
+WORKLOADS = {call.__name__: call for call in (whisper, mbert, minilm, images, clean_up)}

@@ -1,0 +1,33 @@
+"""What the scheduler needs of whatever runs the chunks: children, the kernel itself, or Ray."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from memguard.sandbox.pool import Reply
+
+
+class Engine(Protocol):
+    patience: float | None  # how long a worker may idle
+
+    @property
+    def busy(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def rows_in_flight(self) -> int: ...
+
+    def longest_call(self) -> float: ...
+
+    def submit(self, ticket: object, method: str, *arguments: Any) -> None: ...
+
+    def call(self, method: str, *arguments: Any) -> Reply: ...
+
+    def wait(self) -> list[Reply]: ...
+
+    def retire(self, child: Any) -> None: ...
+
+    def retire_idle(self, keep: int = 0) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,37 @@
+"""Batches of rows of similar length, for a function that pads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from memguard.profiling import media
+from memguard.profiling.sizes import Floats, column_sizes
+
+_SIMILAR = 0.85  # of a batch's longest row
+_SMALLEST_SHARE = 1 / 6  # of the budget; a batch below it would be mostly the call's own cost
+
+
+def row_sizes(column: pa.ChunkedArray, feature: Any) -> Floats:
+    read = media.media_reader(feature, column)
+    if read is None:
+        return column_sizes(column, boxed=False)
+    return np.array([read(value) for value in column], np.float32)
+
+
+def by_length(sizes: Floats, window: int) -> list[NDArray[np.int64]]:
+    """Longest first. No batch has over `window` rows, or costs more than `window` average ones."""
+    order = np.argsort(-sizes, kind="stable")
+    descending = np.maximum(sizes[order], 1)
+    negated, budget = -descending, window * float(descending.mean())
+    batches, start = [], 0
+    while start < len(order):
+        longest = descending[start]
+        similar = int(np.searchsorted(negated, -_SIMILAR * longest, side="right")) - start
+        count = min(max(similar, _SMALLEST_SHARE * budget / longest), budget / longest, window)
+        batches.append(order[start : start + max(int(count), 1)])
+        start += len(batches[-1])
+    return batches

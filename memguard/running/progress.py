@@ -1,0 +1,56 @@
+"""Tell the display how a run stands."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Sequence
+
+from memguard.display import Progress, SplitProgress
+from memguard.machine import cuda
+from memguard.running.context import Context
+from memguard.running.engine import Engine
+from memguard.running.ledger import Ledger
+
+_SLOW_CALL_SECONDS = 60
+
+
+class Reporter:
+    def __init__(self, context: Context, ledgers: Sequence[Ledger], ready: Collection[int]) -> None:
+        self._context, self._ledgers, self._ready = context, ledgers, ready
+        self._began = self._ticked_at = time.monotonic()
+        self._seconds = [0.0] * len(context.call.splits)
+        self.current = 0  # the split in hand
+
+    def tick(self, engine: Engine | None, printed: str) -> None:
+        context, now = self._context, time.monotonic()
+        context.display.output(printed)
+        if self._seconds:
+            self._seconds[self.current] += now - self._ticked_at
+        self._ticked_at = now
+        splits = [
+            SplitProgress(ledger.split.name, ledger.split.rows, ledger.done, ledger.resumed_rows, seconds)
+            for ledger, seconds in zip(self._ledgers, self._seconds)
+        ]
+        for number in self._ready:
+            splits[number].done = splits[number].resumed = splits[number].total
+        if engine is not None and splits:
+            current = splits[self.current]
+            current.done = min(current.done + engine.rows_in_flight(), current.total)
+            if engine.longest_call() > _SLOW_CALL_SECONDS:
+                context.notice(
+                    "One call of the function has run for over a minute. Interrupt is safe at any time."
+                )
+        watchdog, on_gpu = context.watchdog, cuda.read_use()
+        context.display.progress(
+            Progress(
+                splits,
+                now - self._began,
+                baseline=watchdog.baseline,
+                used=watchdog.used,
+                peak=watchdog.peak,
+                limit=watchdog.limit,
+                written=sum(part.size for ledger in self._ledgers for part in ledger.parts),
+                gpu_used=max(use.reserved for use in on_gpu) if on_gpu else None,
+                workers=engine.size if engine is not None else 0,
+            )
+        )
