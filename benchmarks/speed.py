@@ -29,12 +29,12 @@ from memguard.sandbox.native import set_threads
 
 CPUS = len(os.sched_getaffinity(0))
 SCRATCH = FOLDER / "speed-results"
-GRID_SHARE = 10  # the grid runs on a tenth of the rows, and its two best then run on all
-ROUNDS = 2
+GRID_SHARE = 10  # the grid runs on a tenth of the rows, and its finalists then on all
 
 
 def in_fork(work):
     """Seconds, extra RAM and the value of `work()`, in a process that no other contender has used."""
+    os.sync()  # or it would pay for the last one's writes
     ours, theirs = Pipe()
     if (pid := os.fork()) == 0:
         try:
@@ -74,16 +74,16 @@ def guarded(workload, dataset):
 
 
 def grid(workload, sample):
-    """Settings, the fastest first. Start-up is left out, since it would count ten times over here."""
+    """For each way to share the CPUs, the size that is quickest on the sample."""
     size = "batch_size" if workload.arguments.get("batched") else "writer_batch_size"
     shapes = [(None, CPUS), (CPUS, 1)] + [(CPUS // 2, 2)] * (CPUS > 2)
-    timed = []
-    for (processes, threads), rows in itertools.product(shapes, workload.sizes):
-        settings = {"num_proc": processes, "threads": threads, size: rows}
-        if rows == workload.sizes[0]:
-            start_up = plain(workload, sample.select(range(CPUS)), "grid", **settings)[0]
-        timed.append((plain(workload, sample, "grid", **settings)[0] - start_up, len(timed), settings))
-    return [settings for *_, settings in sorted(timed)]
+    return [
+        min(
+            ({"num_proc": processes, "threads": threads, size: rows} for rows in workload.sizes),
+            key=lambda settings: plain(workload, sample, "grid", **settings)[0],
+        )
+        for processes, threads in shapes
+    ]
 
 
 def floor(workload, sample, settings):
@@ -127,8 +127,8 @@ def contest(name, with_ray):
     dataset = workload.dataset
     sample = dataset.select(range(len(dataset) // GRID_SHARE))
     written = plain(workload, dataset, "written")
-    ranked, rivals, ours = grid(workload, sample), [], []
-    for settings in ranked[:ROUNDS]:
+    finalists, rivals, ours = grid(workload, sample), [], []
+    for settings in finalists:
         rivals.append((*plain(workload, dataset, "rival", **settings)[:2], settings))
         *figures, result = guarded(workload, dataset)
         if not in_fork(lambda result=result: equal(result, written[2]))[2]:

@@ -8,11 +8,25 @@ from __future__ import annotations
 from typing import Any
 
 from memguard.api import filter, last_run, map, profile
+from memguard.data.collator import collator
+from memguard.data.load import load
+from memguard.data.loader import loader
 from memguard.errors import MemGuardError
 from memguard.report import Report
 
 __version__ = "0.1.0"
-__all__ = ["MemGuardError", "Report", "filter", "last_run", "load_ipython_extension", "map", "profile"]
+__all__ = [
+    "MemGuardError",
+    "Report",
+    "collator",
+    "filter",
+    "last_run",
+    "load",
+    "load_ipython_extension",
+    "loader",
+    "map",
+    "profile",
+]
 
 
 def load_ipython_extension(ipython: Any) -> None:

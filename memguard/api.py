@@ -11,19 +11,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from memguard.call import MapCall, capture_call, guarded_call
 from memguard.console import Console
+from memguard.data.load import load
 from memguard.display import Display, outcome_text
 from memguard.errors import DoesNotFit, MemGuardError
 from memguard.machine import Machine, read_machine
 from memguard.options import Options, read_options
 from memguard.planning.assess import Assessment, assess
-from memguard.planning.settings import Budget
+from memguard.planning.settings import Budget, Node
 from memguard.profiling.profile import Profile
 from memguard.profiling.profiler import profile_call
 from memguard.report import Report, Run
+from memguard.running import cluster
 from memguard.running.context import Context
 from memguard.running.job import Job
 from memguard.running.output import check_output
@@ -31,6 +33,7 @@ from memguard.running.store import default_folder
 from memguard.running.tuning import Tuning
 from memguard.sandbox import native
 from memguard.sandbox.watchdog import Watchdog
+from memguard.source import name_of
 from memguard.units import MB, size_text
 
 Size = int | float | str | None
@@ -39,7 +42,7 @@ _last_run: Run | None = None
 
 
 def profile(
-    data: Dataset | DatasetDict,
+    data: Any,
     function: Any = None,
     *args: Any,
     memory_limit: Size = None,
@@ -51,12 +54,12 @@ def profile(
     The function is called on some rows, in a child process. The limits may be larger than this
     machine's, to see what another would do.
     """
-    call = capture_call("map", data, (function, *args), kwargs)
+    call = _capture("map", data, (function, *args), kwargs)
     return report_on(call, read_options(memory_limit, gpu_memory_limit), Display())
 
 
 def map(
-    data: Dataset | DatasetDict,
+    data: Any,
     function: Any = None,
     *args: Any,
     memory_limit: Size = None,
@@ -69,18 +72,19 @@ def map(
 ) -> Dataset | DatasetDict:
     """`data.map(function, *args, **kwargs)`: profiled, tuned, and run in chunks within a memory limit.
 
+    data: a Dataset, a DatasetDict, or any source that `memguard.load` takes.
     memory_limit: bytes or "4GB", for the kernel and its workers together.
     output: a folder for the result, which `datasets.load_from_disk` opens.
     on_error: "skip" leaves out the rows that fail, and lists them in `last_run().skipped`.
-    engine: "workers" or "kernel", to insist on where the function runs.
+    engine: "workers" or "kernel", to insist on where the function runs; "ray" for a cluster.
     probe: False calls the function exactly once a row, and so gives no forecast.
     """
     options = read_options(memory_limit, gpu_memory_limit, output, on_error, engine, probe)
-    return run(capture_call("map", data, (function, *args), kwargs), options, default_display())
+    return run(_capture("map", data, (function, *args), kwargs), options, default_display())
 
 
 def filter(
-    data: Dataset | DatasetDict,
+    data: Any,
     function: Any = None,
     *args: Any,
     memory_limit: Size = None,
@@ -93,12 +97,20 @@ def filter(
 ) -> Dataset | DatasetDict:
     """`data.filter(function, *args, **kwargs)`, with the options of `memguard.map`."""
     options = read_options(memory_limit, gpu_memory_limit, output, on_error, engine, probe)
-    return run(capture_call("filter", data, (function, *args), kwargs), options, default_display())
+    return run(_capture("filter", data, (function, *args), kwargs), options, default_display())
 
 
 def last_run() -> Run | None:
     """The latest run's `report`, `extra_ram`, `seconds`, `resumed_rows` and `skipped`; None before any."""
     return _last_run
+
+
+def _capture(kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MapCall:
+    if isinstance(data, Dataset | DatasetDict | IterableDataset | IterableDatasetDict):
+        return capture_call(kind, data, args, kwargs)
+    written = repr(os.fspath(data)) if isinstance(data, str | os.PathLike) else name_of(data, "source")
+    call = capture_call(kind, load(data), args, kwargs)
+    return replace(call, code={**call.code, "data": f"memguard.load({written})"})
 
 
 def default_display() -> Display:
@@ -112,10 +124,11 @@ def default_display() -> Display:
 
 def report_on(call: MapCall, options: Options, display: Display) -> Report:
     with _showing(display) as shown:
+        nodes = cluster.connect() if options.engine == "ray" else ()
         machine, watchdog = _survey(call, options)
         found = profile_call(call, options, machine, watchdog, display, thorough=True)
         free = options.memory_limit - machine.kernel_ram if options.memory_limit else machine.spare_ram
-        shown.report = _assess(call, found, machine, free, options).report
+        shown.report = _assess(call, found, machine, free, options, nodes).report
         display.report(shown.report)
         return shown.report
 
@@ -126,9 +139,12 @@ def run(call: MapCall, options: Options, display: Display) -> Dataset | DatasetD
     with _showing(display) as shown:
         if options.output is not None:
             check_output(options.output, call)
+        nodes = cluster.connect() if options.engine == "ray" else ()
         machine, watchdog = _survey(call, options)
         found = profile_call(call, options, machine, watchdog, display, thorough=False)
-        assessment = _assess(call, found, machine, watchdog.limit - watchdog.baseline, options)
+        if nodes:
+            cluster.check_traits(found.traits)
+        assessment = _assess(call, found, machine, watchdog.limit - watchdog.baseline, options, nodes)
         shown.report, settings = assessment.report, assessment.settings
         display.report(shown.report)
         _refuse_if_hopeless(call, found, assessment, options)
@@ -195,11 +211,13 @@ def _survey(call: MapCall, options: Options) -> tuple[Machine, Watchdog]:
     return machine, Watchdog(options.memory_limit)
 
 
-def _assess(call: MapCall, found: Profile, machine: Machine, free_ram: int, options: Options) -> Assessment:
+def _assess(
+    call: MapCall, found: Profile, machine: Machine, free_ram: int, options: Options, nodes: tuple[Node, ...]
+) -> Assessment:
     device = machine.gpu(found.gpu_uuid)
     gpu_limits = [options.gpu_memory_limit, device and device.free + found.gpu_held]
     gpu_limit = min((limit for limit in gpu_limits if limit), default=None)
-    budget = Budget(free_ram, gpu_limit, may_borrow=not options.output and not options.skip_errors)
+    budget = Budget(free_ram, gpu_limit, not options.output and not options.skip_errors, nodes)
     return assess(call, found, machine, budget, str(default_folder() / "plain"))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from memguard.errors import MemGuardError
 from memguard.units import parse_size
 
-ENGINES = ("auto", "workers", "kernel")
+ENGINES = ("auto", "workers", "kernel", "ray")
 ON_ERROR = ("raise", "skip")
 
 

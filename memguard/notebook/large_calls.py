@@ -127,9 +127,7 @@ def _as_map(kind: str, owner: Any, call: direct.DirectCall) -> str:
     lists = {column: call.items} | {
         name: value for name, value in call.parallel_inputs() if value is not call.items
     }
-    columns = ", ".join(
-        f'"{name}": list({source.name_of(value, f"{name}s")})' for name, value in lists.items()
-    )
+    columns = ", ".join(f'"{name}": {source.name_of(value, f"{name}s")}' for name, value in lists.items())
     words = [
         f'batch["{name}"]' if name == column or name.startswith("input") else f'{name}=batch["{name}"]'
         for name in lists
@@ -137,8 +135,8 @@ def _as_map(kind: str, owner: Any, call: direct.DirectCall) -> str:
     words += [f"{name}={value!r}" for name, value in keywords.items()]
     preprocessor = source.name_of(owner, "") or f"processor.{_PROCESSOR_PARTS[kind]}"
     return (
-        "import datasets, memguard\n"
-        f"rows = datasets.Dataset.from_dict({{{columns}}})\n"
+        "import memguard\n"
+        f"rows = memguard.load({{{columns}}})\n"
         f"result = memguard.map(rows, lambda batch: {preprocessor}({', '.join(words)}),\n"
         f'                      batched=True, batch_size="auto", remove_columns=rows.column_names)'
     )

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memguard.call import MapCall
 from memguard.machine import Machine
 from memguard.planning import wording
+from memguard.planning.cluster import plan_cluster
 from memguard.planning.explore import Explorer, fit
 from memguard.planning.forecast import PlainRun, unmeasured
 from memguard.planning.planner import Planner, plan_blind
@@ -40,12 +41,16 @@ def assess(call: MapCall, profile: Profile, machine: Machine, budget: Budget, sc
         settings = plan_blind(call, profile, machine)
         written = tuned = unmeasured(profile.unmeasured or "the function fails")
         plain = PlainRun(settings.window, None, in_memory=False)
+    local, room = settings, budget
+    if budget.nodes and not fatal:
+        settings, tuned = plan_cluster(call, profile, machine, budget)
+        room = replace(budget, ram=settings.request.most_room if settings.request else 0)
     forks_cuda = profile.traits.in_kernel == USES_CUDA and call.processes > 1
     verdict = "fails" if forks_cuda else _verdict(profile, written, budget, overflows)
     if fatal:
         outlook = "No plan: no batch size cures this."
     elif settings.obstacle:
-        outlook = wording.obstacle(call, settings, tuned, budget)
+        outlook = wording.obstacle(call, settings, tuned, room)
     else:
         outlook = wording.outlook(call, settings, tuned)
     runs = not fatal and not settings.obstacle
@@ -55,7 +60,7 @@ def assess(call: MapCall, profile: Profile, machine: Machine, budget: Budget, sc
         as_written=written,
         tuned=tuned,
         plan=plan,
-        findings=diagnose(Evidence(call, profile, machine, budget, costs, written, tuned, settings, plan)),
+        findings=diagnose(Evidence(call, profile, machine, budget, costs, written, tuned, local, plan)),
         changes=tuple(wording.changes(call, profile, settings)) if runs else (),
         _headline=wording.headline(call, profile, verdict, written, budget, overflows),
         _outlook=outlook,

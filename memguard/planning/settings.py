@@ -8,10 +8,35 @@ from memguard.profiling.profile import Dependence, Traits
 
 
 @dataclass(frozen=True)
+class Node:
+    """What one machine of a Ray cluster offers."""
+
+    cpus: int
+    memory: int
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one Ray worker asks for."""
+
+    cpus: int
+    gpus: int
+    loaded: int  # bytes, before any row
+    room: int  # for the work itself, which a watchdog on the node enforces
+    most_room: int  # if it had the largest node to itself
+
+    @property
+    def memory(self) -> int:
+        return self.loaded + self.room
+
+
+@dataclass(frozen=True)
 class Budget:
     ram: int
     gpu: int | None
     may_borrow: bool = True  # false where the result must stand on its own, or may lose rows
+    nodes: tuple[Node, ...] = ()  # with engine="ray"
 
 
 @dataclass(frozen=True)
@@ -34,6 +59,7 @@ class Settings:
     sort_by: str | None = None  # the column by whose size the rows are batched
     borrowed: int = 0  # leading columns that are not written again
     density: dict[int, tuple[float, ...]] = field(default_factory=dict)
+    request: Request | None = None  # for workers on Ray
     obstacle: str | None = None  # why it cannot run: "row", "batch" or "state"
 
     def keeps_batches(self, window: int) -> bool:

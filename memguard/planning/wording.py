@@ -72,6 +72,13 @@ def outlook(call: MapCall, settings: Settings, tuned: Forecast) -> str:
     )
     size_words = "" if settings.learns_window else f"{call.window_argument}={size}, "
     where = f"num_proc={settings.workers}, {count_text(settings.threads, 'thread')} each"
+    if (request := settings.request) is not None:
+        asked = f"{count_text(request.cpus, 'CPU')}{', 1 GPU' * request.gpus} and {size_text(request.memory)}"
+        text = f"Plan: {size_words}on Ray, {count_text(settings.workers, 'worker')} with {asked} each"
+        if tuned.seconds is None or tuned.disk is None:
+            return f"{text}."
+        text += f": {duration_text(tuned.seconds.expected)} once they start"
+        return f"{text}, {size_text(tuned.disk.expected)} of disk here."
     text = f"Plan: {size_words}{'in the kernel' if settings.traits.in_kernel else where}"
     if tuned.extra_ram is None or tuned.seconds is None or tuned.disk is None:
         return f"{text}, learning from the run's own chunks."
@@ -140,7 +147,7 @@ def notes(call: MapCall, profile: Profile, settings: Settings) -> list[str]:
         found.append(
             f"Your batch_size fits and is kept; batch_size={settings.better_window} would be lighter."
         )
-    if traits.in_kernel:
+    if traits.in_kernel and settings.request is None:
         found.append(unprotected(traits.in_kernel))
     if traits.outside:
         found.append(f"The function {traits.outside}, so it is called once a row, with no retries.")

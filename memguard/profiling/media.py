@@ -14,8 +14,8 @@ from typing import Any
 import pyarrow as pa
 from datasets import Audio, Image, Value
 
-_AUDIO_ENDINGS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".m4a", ".sph")
-_IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+AUDIO_ENDINGS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".m4a", ".sph")
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 _SNIFFED_ROWS = 20
 
 SizeReader = Callable[[Any], float]
@@ -37,8 +37,8 @@ def media_reader(feature: Any, column: pa.ChunkedArray) -> SizeReader | None:
     if isinstance(feature, Value) and feature.dtype in ("string", "large_string", "binary", "large_binary"):
         for scalar in column.slice(0, _SNIFFED_ROWS):
             for endings, reader in (
-                (_AUDIO_ENDINGS, partial(_audio_bytes, None)),
-                (_IMAGE_ENDINGS, _image_bytes),
+                (AUDIO_ENDINGS, partial(_audio_bytes, None)),
+                (IMAGE_ENDINGS, _image_bytes),
             ):
                 if _may_be(scalar, endings):
                     with suppress(Exception):

@@ -24,7 +24,7 @@ from memguard.sandbox.watchdog import Watchdog
 from memguard.units import MB
 
 _LONGEST_BUDGET, _SHORTEST_BUDGET = 6.5, 0.5
-_SHARE_OF_JOB = 0.12
+_SHARE_OF_JOB = 0.03
 _LADDER_RAM = 400 * MB
 _PLAIN_RUNS = 3
 _SHORTEST_TIMING = 0.02

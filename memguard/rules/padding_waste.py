@@ -10,17 +10,14 @@ ragged, and sorting changes their order.
 from __future__ import annotations
 
 from memguard.rules._evidence import WITHOUT_PADDING, Advice, Evidence, replace_call
-from memguard.source import DROP
+from memguard.source import DROP, callee
 from memguard.units import MB, duration_text, size_text
 
 _WASTEFUL = 1 / 3
 _WORTH_SAVING = 100 * MB
-_COLLATOR = """# Then pad each training batch to its own longest row, with collate_fn=pad_batch:
-def pad_batch(rows):
-    import torch
-    columns = {name: [torch.as_tensor(row[name]) for row in rows] for name in %r}
-    return {name: torch.nn.utils.rnn.pad_sequence(values, batch_first=True, padding_value=%s if name == %r else 0)
-            for name, values in columns.items()}"""
+_COLLATOR = """# Then pad each training batch to its own longest row. This is a collate_fn, or a Trainer's data_collator:
+import memguard
+pad_batch = memguard.collator({})"""
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -46,11 +43,13 @@ def _stored(evidence: Evidence) -> Advice | None:
         by_hand = any(clips.padded_by_hand for _, clips in evidence.clips())
         first = WITHOUT_PADDING if by_hand else "{}"
         fix = replace_call(seen, "Store rows unpadded.", first, padding=False, return_tensors=DROP)
-    names = [column.name, *(["attention_mask"] if seen is not None and seen.width else [])]
+    preprocessor = callee(seen.code) if seen is not None and seen.code else ""
+    filler = int(column.filler) if float(column.filler).is_integer() else column.filler
+    pads = preprocessor if preprocessor.isidentifier() else f"pad_values={ {column.name: filler} }"
     return Advice(
         f"{size_text(wasted)} of the result is padding: {column.name} is padded to "
         f"({call.window if call.batched else 1}, {column.width}), and {column.padding:.0%} of that is filler.",
-        f"{fix}\n{_COLLATOR % (names, column.filler, column.name)}",
+        f"{fix}\n{_COLLATOR.format(pads)}",
         evidence.ram_share(max(in_ram, wasted / 4)),
     )
 

@@ -166,6 +166,10 @@ class Job:
 
     def _engine(self) -> Engine:
         context, traits = self._context, self._context.traits
+        if self._pool is None and context.settings.request is not None:
+            from memguard.running.ray_engine import RayEngine
+
+            self._pool = RayEngine(context, self._tick)
         if self._pool is None:
             worker = Worker(self._call, traits, context.skip_errors)
             if traits.in_kernel:

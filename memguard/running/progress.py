@@ -52,5 +52,6 @@ class Reporter:
                 written=sum(part.size for ledger in self._ledgers for part in ledger.parts),
                 gpu_used=max(use.reserved for use in on_gpu) if on_gpu else None,
                 workers=engine.size if engine is not None else 0,
+                remote=context.settings.request is not None,
             )
         )

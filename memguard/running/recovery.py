@@ -90,7 +90,11 @@ class Recovery:
         self._pressure = 1
         why = "Another program took memory" if context.watchdog.squeezed else "Memory ran short"
         free = context.settings.regroups_freely
-        if tuning.workers > 1 and not (free and tuning.window > _WORTH_HALVING):
+        if (
+            tuning.workers > 1
+            and context.settings.request is None
+            and not (free and tuning.window > _WORTH_HALVING)
+        ):
             tuning.workers -= max(tuning.workers // 4, 1)
             context.notice(f"{why}: going on with {count_text(tuning.workers, 'worker')}.")
         elif free and tuning.window > 1:

@@ -10,19 +10,21 @@ from datasets import Features
 
 from memguard.errors import MemGuardError
 from memguard.running import schema
+from memguard.running.cluster import check_traits
 from memguard.running.context import Context, Restart
 from memguard.running.engine import Engine
 from memguard.running.ledger import Ledger
 from memguard.running.recovery import Recovery
 from memguard.running.tasks import Chunk, Part, Task
 from memguard.running.tuning import Weights
-from memguard.sandbox.child import Child
 from memguard.sandbox.failure import Failure
 from memguard.sandbox.pool import Reply
+from memguard.units import MB
 
 PATIENCE_SECONDS = 30.0  # how long a worker may do nothing at all
 _MOST_UNTYPED_WINDOWS = 16  # each costs a Dataset.map call of its own
 _NEARLY_ALL = 0.9
+_MOST_SENT = 32 * MB  # to a Ray worker, or back, in one chunk
 
 
 class Scheduler:
@@ -35,9 +37,11 @@ class Scheduler:
         self._recovery = Recovery(context, number)
         self._gaps = deque(ledger.gaps())
         self._weights = Weights(self._split.rows, context.settings.density.get(number, ()))
+        data = self._split.dataset.data
+        self._stored_row_bytes = data.nbytes / max(len(data), 1) if context.settings.request else 0
         self._queue: deque[Task] = deque()
         self._alone = False
-        self._kept: dict[Child, int] = {}
+        self._kept: dict[object, int] = {}
         self._converted: set[tuple[int, str]] = set()
         self._skipped = len(ledger.skipped())
         self._declared: Features | None = context.call.arguments.get("features")
@@ -95,6 +99,8 @@ class Scheduler:
         remaining = sum(self._weights.between(start, stop) for start, stop in self._gaps)
         start, end = self._gaps.popleft()
         rows = tuning.chunk_rows(window, remaining)
+        if settings.request is not None:
+            rows = min(rows, int(_MOST_SENT / max(self._stored_row_bytes, tuning.bytes_per_row, 1)))
         stop = min(start + max(self._weights.rows_for(start, rows) // window, 1) * window, end)
         if self.features is None and self._context.call.kind == "map" and not self._returns_none():
             stop = min(stop, start + _MOST_UNTYPED_WINDOWS * window)
@@ -145,6 +151,8 @@ class Scheduler:
     def _begin_state(self, task: Task, chunk: Chunk) -> None:
         context = self._context
         names = tuple(dict.fromkeys(chunk.changed.values()))
+        if context.settings.request is not None:
+            check_traits(replace(context.traits, state=names))
         if not context.traits.in_order and not context.traits.in_kernel:
             notice = f"The function changed {', '.join(names)}, so from here it runs in order, in one worker."
             raise Restart(replace(context.traits, state=names), notice)
@@ -171,7 +179,8 @@ class Scheduler:
         # A first chunk also loads libraries and models, which is no leak.
         before = self._kept.get(worker, 0 if context.settings.rows_per_worker else reply.kept)
         self._kept[worker] = reply.kept
-        gained, share = reply.kept - before, context.watchdog.headroom / context.tuning.workers
+        gained, request = reply.kept - before, context.settings.request
+        share = request.room if request else context.watchdog.headroom / context.tuning.workers
         if gained > 0.02 * share and reply.peak + 1.5 * gained > 0.8 * share:
             context.notice("The function holds on to memory, so its workers are replaced as they grow.")
             self._pool.retire(worker)

@@ -8,7 +8,8 @@ import os
 import shutil
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,6 +45,16 @@ class Store:
             latest[0] if latest else self.root / key / f"run-{time.time_ns():020d}-{uuid.uuid4().hex[:6]}"
         )
         return Attempt(self.root, folder)
+
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        """A folder for work whose key is not yet known."""
+        attempt = self.open("draft", resume=False, reuse_finished=False)
+        try:
+            yield attempt.scratch
+        finally:
+            attempt.close()
+            shutil.rmtree(attempt.folder, ignore_errors=True)
 
     def size(self) -> int:
         return _size(self.root)

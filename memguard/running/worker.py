@@ -122,6 +122,11 @@ class Worker(Host):
         )
         return self._skip_errors and self._traits.in_order and bool(self.call.batched or may_fail_early)
 
+    def stored_rows(self, split: Split, rows: Sequence[int]) -> pa.Array:
+        """Where these rows lie in the dataset's files."""
+        indices, order = pa.array(rows, pa.uint64()), split.dataset._indices
+        return indices if order is None else order.column(0).take(indices).cast(pa.uint64())
+
     def _piece(self, caller: Caller, task: Task, span: range, folder: Path) -> tuple[Part, Output]:
         split = self.call.splits[task.split]
         skipped = {row: reason for row, reason in task.skip.items() if row in span}
@@ -137,9 +142,7 @@ class Worker(Host):
         )
         part = replace(part, skipped={**skipped, **output.failed})
         if output.kept:
-            indices = pa.array(output.kept, pa.uint64())
-            if split.dataset._indices is not None:
-                indices = split.dataset._indices.column(0).take(indices).cast(pa.uint64())
+            indices = self.stored_rows(split, output.kept)
             output.file = files.write([pa.table({"indices": indices})], files.INDEX_SCHEMA, folder)
             return replace(part, rows=len(indices), file=output.file), output
         if output.dataset is not None:

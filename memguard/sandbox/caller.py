@@ -50,6 +50,14 @@ def select(dataset: Dataset, rows: Sequence[int]) -> Dataset:
     return dataset.select(rows, keep_in_memory=True, new_fingerprint=uuid.uuid4().hex)
 
 
+def _shifted(rows: Sequence[int], first: int) -> Sequence[int]:
+    return (
+        range(rows.start - first, rows.stop - first)
+        if isinstance(rows, range)
+        else [row - first for row in rows]
+    )
+
+
 class Caller:
     """Shows the function what a serial map would, and records where it is for the parent."""
 
@@ -79,13 +87,17 @@ class Caller:
     ) -> Output:
         """`view` holds `rows`, where the caller has already gathered them."""
         self._output = output = Output()
+        first = self._split.first
         self._stand_in = False if self._call.kind == "filter" else _UNSEEN
         while rows:
             self._rows = rows
             self._cursor[START], self._cursor[STOP] = rows[0], rows[0] + 1
             try:
                 self._apply(
-                    select(self._split.dataset, rows) if view is None else view, window, folder, features
+                    select(self._split.dataset, _shifted(rows, first)) if view is None else view,
+                    window,
+                    folder,
+                    features,
                 )
                 break
             except _NoneSucceeded:

@@ -117,6 +117,12 @@ class Child:
     def growth(self) -> int:
         return max(memory.resident(self.pid) - self.inherited, 0)
 
+    def hold(self, still: bool) -> None:
+        if self.exit_code is None:
+            with suppress(psutil.Error):
+                process = psutil.Process(self.pid)
+                process.suspend() if still else process.resume()
+
     def has_exited(self) -> bool:
         """Its connection may outlive it, in a process that the function started."""
         try:

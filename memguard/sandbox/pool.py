@@ -8,7 +8,8 @@ import pickle
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,12 @@ from memguard.sandbox.failure import Cause, Failure
 from memguard.sandbox.inside import Setup
 from memguard.sandbox.stalls import StallWatch
 from memguard.sandbox.watchdog import Watchdog
-from memguard.units import size_text
+from memguard.units import GB, size_text
 
 _TICK_SECONDS = 0.1
 _PROBE_POLL_SECONDS = 0.004
 _STALL_CHECK_SECONDS = 1.0
+_NEAR_THE_LIMIT = 2 * GB
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Reply:
     seconds: float
     peak: int = 0  # the worker's highest growth during the request
     kept: int = 0  # its growth afterwards
-    worker: Child | None = None
+    worker: Any = None  # a Child, or a Ray actor
 
 
 def located(problem: Failure, position: memoryview) -> Failure:
@@ -106,12 +108,26 @@ class Pool:
 
     def retire(self, child: Child | None) -> None:
         if child is not None and child in self._children:
-            child.kill()
-            self._printed += child.read_output()
-            child.close()
-            del self._children[child]
-            self._watchdog.forks.pop(child.pid, None)
-            self._watchdog.refresh()
+            with self._unwatched():
+                child.kill()
+                self._printed += child.read_output()
+                child.close()
+                del self._children[child]
+                self._watchdog.forks.pop(child.pid, None)
+                self._watchdog.refresh()
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        """Starting or ending a child takes long enough for the others to run past a near limit."""
+        near = self._watchdog.threshold - self._watchdog.used < _NEAR_THE_LIMIT
+        held = self._working() if near else []
+        try:
+            for child in held:
+                child.hold(True)
+            yield
+        finally:
+            for child in held:
+                child.hold(False)
 
     def retire_idle(self, keep: int = 0) -> None:
         for child in [child for child in self._children if child.ticket is None]:
@@ -145,13 +161,14 @@ class Pool:
     def _start(self) -> Child:
         child = Child(self._folder / str(next(self._numbers)))
         self._children[child] = StallWatch(child)  # first, so that an interrupt cannot lose it
-        if start_method() == "fork":
-            native.trim_heap()
-            child.fork(self._server, self.setup)
-            self._watchdog.forks[child.pid] = child.inherited
-        else:
-            child.spawn(self.setup)
-        self._watchdog.refresh()
+        with self._unwatched():
+            if start_method() == "fork":
+                native.trim_heap()
+                child.fork(self._server, self.setup)
+                self._watchdog.forks[child.pid] = child.inherited
+            else:
+                child.spawn(self.setup)
+            self._watchdog.refresh()
         return child
 
     def _receive(self, child: Child) -> None:
@@ -197,5 +214,8 @@ class Pool:
                     self._bury(child)
                 elif detail := self._children[child].check(self.patience):
                     self._stop(child, Cause.STALL, detail)
+        self.flush()
+
+    def flush(self) -> None:
         printed, self._printed = self._printed, ""
         self._on_tick(printed + "".join(child.read_output() for child in self._children))

@@ -30,6 +30,10 @@ class Watchdog:
         self.baseline = self.used
         self.first_headroom = self.headroom
 
+    def allow(self, baseline: int, room: int) -> None:
+        self.baseline, self._asked_limit = baseline, baseline + room
+        self.refresh()
+
     @property
     def threshold(self) -> int:
         """Short of the limit by what a process can fill before a kill lands."""

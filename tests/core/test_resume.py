@@ -268,6 +268,7 @@ def test_a_store_of_version_one_is_read(data, store):
         "returned_none": False,
         "widened": False,
         "skipped": [],
+        "borrowed": 0,
     }
 
 

@@ -18,7 +18,7 @@ IN_ORDER = {
     ],
     "story_b_slow_container": ["thread-oversubscription", "1 thread each", "Done: 300 rows"],
     "story_c_huge_list": ["handed 60,000 texts", "memguard.map(", "Done: 60,000 rows"],
-    "story_d_large_tensor_file": ["was not loaded", "mmap=True", "shuffled epoch: 4000"],
+    "story_d_large_tensor_file": ["was not loaded", "mmap=True", "shuffled epoch: 4000", "Dataset: 4000"],
     "story_e_impossible_shape": [
         "shape-blowup",
         "feature_size=1",

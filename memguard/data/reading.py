@@ -1,0 +1,101 @@
+"""What the caller said about a source, and what the readers found in it."""
+
+from __future__ import annotations
+
+import codecs
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+from datasets import Value
+
+from memguard.errors import MemGuardError
+
+FORMATS = ("text", "csv", "jsonl", "parquet", "npy", "pt")
+
+
+@dataclass
+class Reading:
+    format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+    skip_lines: int | None = None
+    quotes: bool | None = None
+    keep_blank_lines: bool = False
+    names: Sequence[str] | None = None
+    types: Mapping[str, Any] = field(default_factory=dict)
+    sampling_rate: int | None = None
+
+    features: dict[str, Any] = field(default_factory=dict)  # those that an Arrow type does not tell
+    untyped: set[str] = field(default_factory=set)  # columns of a file that has only text
+    decimal_comma: bool = False
+    notes: list[str] = field(default_factory=list)  # each guess, for the caller to see
+    outside: Any = field(default_factory=xxhash.xxh3_128)  # covers the media files that the rows name
+
+    def __post_init__(self) -> None:
+        names, delimiter = self.names, self.delimiter
+        distinct = (
+            isinstance(names, list | tuple)
+            and len({n for n in names if isinstance(n, str)}) == len(names) > 0
+        )
+        rules = {
+            "format": (self.format in FORMATS, f"one of: {', '.join(FORMATS)}"),
+            "encoding": (_is_encoding(self.encoding), 'a name that Python knows, such as "cp1251"'),
+            "delimiter": (
+                isinstance(delimiter, str) and len(delimiter) == 1 and delimiter not in '"\r\n',
+                "one character",
+            ),
+            "header": (isinstance(self.header, bool), "True or False"),
+            "skip_lines": (is_count(self.skip_lines, 0), "a number of lines"),
+            "quotes": (isinstance(self.quotes, bool), "True or False"),
+            "names": (distinct, "a list of different column names"),
+            "types": (isinstance(self.types, Mapping), 'a dict such as {"zip": "string"}'),
+            "sampling_rate": (is_count(self.sampling_rate, 1), "samples a second, such as 16000"),
+        }
+        for name, (valid, wanted) in rules.items():
+            if getattr(self, name) is not None and not valid:
+                raise MemGuardError(f"{name} is {getattr(self, name)!r}. Use {wanted}.")
+        self.types = {name: _feature(name, kind) for name, kind in self.types.items()}
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def named(self, defaults: Sequence[str]) -> list[str]:
+        if self.names is not None and len(self.names) != len(defaults):
+            raise MemGuardError(
+                f"names has {len(self.names)} entries, but the data has {len(defaults)} columns."
+            )
+        return list(self.names or defaults)
+
+
+def is_count(value: object, least: int) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _is_encoding(name: Any) -> bool:
+    try:
+        return bool(codecs.lookup(name)._is_text_encoding)
+    except (LookupError, TypeError):
+        return False
+
+
+def _feature(name: str, kind: Any) -> Any:
+    kind = (
+        {str: "string", int: "int64", float: "float64", bool: "bool"}.get(kind)
+        if isinstance(kind, type)
+        else kind
+    )
+    try:
+        if isinstance(kind, str):
+            return Value(kind)
+        if hasattr(kind, "_type"):
+            return kind
+    except ValueError:
+        pass
+    raise MemGuardError(
+        f'types[{name!r}] is no type. Use a name such as "string" or "int64", or a datasets feature.'
+    )

@@ -1,0 +1,33 @@
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from benchmarks.cluster import Cluster, is_isolated
+
+GB = 10**9
+
+
+@pytest.fixture(scope="session")
+def private():
+    """The notebook's own disk: on the worker nodes this folder is empty."""
+    folder = Path(tempfile.mkdtemp())
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def cluster(private):
+    if not is_isolated():
+        pytest.skip("Ray starts only in a network namespace with loopback alone: make test-ray")
+    with Cluster([{"num_cpus": 1, "num_gpus": 1, "memory": 2 * GB}] * 2, private) as cluster:
+        yield cluster
+
+
+@pytest.fixture(autouse=True)
+def store(cluster, private, monkeypatch):
+    folder = Path(tempfile.mkdtemp(dir=private))
+    monkeypatch.setenv("MEMGUARD_CACHE_DIR", str(folder))
+    monkeypatch.setattr("memguard.planning.cluster._WORTH_A_WORKER_SECONDS", 1e-9)
+    return folder
