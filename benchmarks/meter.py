@@ -53,7 +53,8 @@ class Meter:
     def _is_vfork(self, pid):
         """Until it calls exec, such a child shows its parent's whole memory as its own."""
         with suppress(OSError):
-            return pid != self._pid and "kernel_clone" in Path(f"/proc/{self._pid}/wchan").read_text()
+            parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]
+            return pid != self._pid and "kernel_clone" in Path(f"/proc/{parent}/wchan").read_text()
         return False
 
     def _watch(self):

@@ -15,6 +15,7 @@ from memguard.units import MB
 
 _SMALLEST_LEAK = 0.5 * MB  # in one sample
 _SORTED_PADDING = 1.15
+_FLUSH_COPIES = 3.0  # the results, Arrow's arrays of them, and those joined
 CUDA_CONTEXT = 400 * MB
 
 
@@ -46,7 +47,15 @@ class Costs:
 
     def ram(self, window: int) -> float:
         """The peak of the costliest batch, in a process that has done others before it."""
-        return max(self._series_ram(series, window) for series in self._profile.worst)
+        return max(self._flush(window), *(self._series_ram(series, window) for series in self._profile.worst))
+
+    def _flush(self, window: int) -> float:
+        """In a short probe, one row's working memory hides the copies that a per-row map's write makes."""
+        last = max((series.points[-1] for series in self._profile.worst), key=lambda point: point.rows)
+        if self._call.window_argument == "batch_size" or last.rows >= window or not last.output:
+            return 0.0
+        copies = min((last.peak - last.kept) / last.output, _FLUSH_COPIES)
+        return self._floor + copies * (self.output_per_row(window) - self.untouched()[1]) * window
 
     def _series_ram(self, series: Series, window: int) -> float:
         as_written = window >= self._call.window

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memguard.call import MapCall
 from memguard.machine import Machine
@@ -15,6 +15,7 @@ from memguard.units import MB
 
 _FIGURES = ("extra_ram", "gpu", "seconds", "disk")
 _SMALLEST_WORKER = 20 * MB
+_WRITING = 20 * MB  # a worker joins small results into larger record batches
 _NOISE = 25 * MB
 # Pickling a captured object, to hash it or to send it to a worker, peaks at a multiple of its size.
 _HASHING_COPIES, _SENDING_COPIES, _RECEIVING_COPIES = 2.0, 2.0, 2.0
@@ -70,7 +71,11 @@ class Forecaster:
             _parallel(min(processes, self._machine.cpus)) if processes > 1 else profile.thread_speedup or 1.0
         )
         seconds = self._seconds(window, speedup) + captured / _HASHED_A_SECOND * len(call.splits)
-        return self._forecast(window, parts, seconds, 0 if run.in_memory else output)
+        forecast = self._forecast(window, parts, seconds, 0 if run.in_memory else output)
+        if profile.thread_speedup is None and processes == 1 and forecast.seconds is not None:
+            fastest = forecast.seconds.low / self._machine.cpus  # its threads were not timed
+            forecast = replace(forecast, seconds=replace(forecast.seconds, low=fastest))
+        return forecast
 
     def _usual_share(self, window: int) -> float:
         sizes = self._profile.sizes
@@ -89,7 +94,8 @@ class Forecaster:
     def worker_ram(self, window: int) -> float:
         if self._profile.traits.in_kernel:
             return self.costs.ram(window)
-        return self.costs.ram(window) + max(self._profile.worker_overhead, _SMALLEST_WORKER)
+        writing = min(self.costs.output_per_row(window) * self._call.rows / 4, _WRITING)
+        return self.costs.ram(window) + max(self._profile.worker_overhead, _SMALLEST_WORKER) + writing
 
     def tuned(self, settings: Settings) -> Forecast:
         costs, window, workers, threads = self.costs, settings.window, settings.workers, settings.threads

@@ -15,10 +15,11 @@ from memguard.units import MB
 # Few enough that two profiles of one call agree, and so can share their chunks.
 SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 100, 128, 200, 256, 384, 500, 750, 1000, 2000, 5000, 10_000)
 _ENOUGH_FOR_A_BATCH = 200 * MB  # past this a larger batch is no faster on a CPU
-_ENOUGH_FOR_A_WRITE = 48 * MB
+_ENOUGH_FOR_A_WRITE = 24 * MB
 _WORTH_REGROUPING = 500 * MB
 _WORTH_A_SECOND_WORKER_SECONDS = 0.5
 _WORTH_BORROWING = 50 * MB
+_SKIPPED_OVERHEAD = 0.8
 _USABLE = 0.9  # the watchdog acts before the limit
 _MARGIN = 1.2
 _FIRST_UNPROBED_WINDOW = 8
@@ -110,6 +111,7 @@ class Planner:
         if leak and not traits.in_order and not traits.in_kernel:
             leak = min(leak, max(0.8 * self._room(window) - workers * self.forecaster.worker_ram(window), 0))
             rows_per_worker = max(leak / workers / costs.leak / 2, 1)
+        seconds = costs.seconds_per_sorted_row() if sort_by else costs.seconds_per_row(window)
         return Settings(
             window=window,
             written_window=call.window,
@@ -119,9 +121,7 @@ class Planner:
             dependence=profile.dependence,
             regroups_freely=free,
             disk_is_ram=self._machine.disk.is_ram,
-            seconds_per_row=max(
-                costs.seconds_per_sorted_row() if sort_by else costs.seconds_per_row(window), 1e-8
-            ),
+            seconds_per_row=max(seconds * self._share_left(), 1e-8),
             bytes_per_row=max(costs.output_per_row(window) - saved, 0),
             leak=leak,
             rows_per_worker=rows_per_worker,
@@ -132,6 +132,14 @@ class Planner:
             density=profile.sizes.density if profile.sizes else {},
             obstacle=obstacle,
         )
+
+    def _share_left(self) -> float:
+        """Of plain datasets' time, once its own work on each row and value is mostly skipped."""
+        call, profile = self._call, self._profile
+        if profile.traits.in_order or not profile.plain or not all(map(call.is_simple, call.splits)):
+            return 1.0
+        quick = sum(max(split.rows - split.window, 0) for split in call.splits) / call.rows
+        return 1 - _SKIPPED_OVERHEAD * quick * (1 - profile.plain[-1].function_share)
 
     def _sort_column(self, window: int) -> str | None:
         call, profile, costs = self._call, self._profile, self._costs

@@ -74,13 +74,17 @@ class _WatchingCaller(Caller):
         self.began = time.perf_counter()  # of the last sample
         self.columns: set[str] = set()
         self.in_function = 0
+        self.seconds = 0.0  # inside the function, since `began`
 
     def wrapped(self, *arguments: Any) -> Any:
         if self._last_begins and self._last_begins == (
             arguments[-1][0] if self._call.batched else arguments[-1]
         ):
             self.began = time.perf_counter()
+            self.seconds = 0.0
+        called = time.perf_counter()
         result = super().wrapped(*arguments)
+        self.seconds += time.perf_counter() - called
         if hasattr(inputs := arguments[0], "keys_to_format") and len(self.columns) < len(inputs.data):
             self.columns |= inputs.data.keys() - inputs.keys_to_format
         if self._call.batched or not self.in_function:
@@ -156,6 +160,8 @@ class Probe(Host):
             (time.perf_counter() - caller.began) / (1 if apart else len(samples)),
             memory.own_peak(),
         )
+        inside = caller.seconds / (1 if apart else len(samples))
+        seconds = max(seconds - self._overhead * (not lead), seconds / 4)
         table = None if output.dataset is None else output.dataset.data.table
         written, offset = 8 * len(output.kept) / len(samples), 0.0
         if table is not None and len(table) == len(rows):
@@ -175,7 +181,8 @@ class Probe(Host):
         point = Point(
             rows=len(last.rows),
             peak=peak - base,
-            seconds=max(seconds - self._overhead * (not lead), seconds / 4),
+            seconds=seconds,
+            function_share=min(inside / seconds, 1),
             output=written,
             kept=self._settle() - base,
             in_function=in_function - base,

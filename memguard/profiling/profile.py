@@ -76,6 +76,7 @@ class Point:
     largest_offset: float = 0  # in any Arrow array that it wrote
     gpu_allocated: float = 0
     gpu_reserved: float = 0
+    function_share: float = 1  # of `seconds`; the rest is datasets' own
     keeps_rows: bool = True  # as many came out as went in
     untouched: tuple[float, ...] = ()  # the bytes of each leading column that came out as it went in
 

@@ -25,6 +25,7 @@ from memguard.units import MB
 
 _LONGEST_BUDGET, _SHORTEST_BUDGET = 6.5, 0.5
 _SHARE_OF_JOB = 0.03
+_WORTH_EVERY_CHECK = 200  # seconds of work, on one thread
 _LADDER_RAM = 400 * MB
 _PLAIN_RUNS = 3
 _SHORTEST_TIMING = 0.02
@@ -283,7 +284,7 @@ class Steps:
 
     def _observe(self, scanned: scan.Scan, seconds_a_row: float) -> None:
         """A usual batch in small, for the rules. The longest row has been seen already."""
-        count = int(min(max(0.25 / max(seconds_a_row, 1e-6), 3), 12, scanned.typical.rows))
+        count = int(min(max(self._budget / 26 / max(seconds_a_row, 1e-6), 3), 12, scanned.typical.rows))
         if self._call.batched and self.found.worst:
             count = min(count, max(self.found.worst[0].points[-1].rows, 2))
         sample = replace(scanned.typical.without(self._prober.bad_rows), start=None).replica(count)
@@ -305,13 +306,18 @@ class Steps:
             return
         rows, alone = plain[0].rows, float(np.median([point.seconds for point in plain]))
         job = alone / rows * self._call.rows
-        if self.found.warm_up_seconds > 3 or (not self._thorough and job < 2):
+        # Threads matter to a run only where they are too many, or where workers cannot take every CPU.
+        crowded = self.found.kernel_threads > self._machine.cpus
+        heavy = max((series.points[-1].peak for series in self.found.worst), default=0)
+        few_workers = self.found.traits.in_order or 2 * heavy * self._machine.cpus > self._watchdog.headroom
+        worthwhile = self._thorough or job > _WORTH_EVERY_CHECK
+        if self.found.warm_up_seconds > 3 or not (worthwhile or (job > 2 and (crowded or few_workers))):
             return
         pool.reset()
         pool.setup = Setup(self.found.kernel_threads, guarded=True, parallel_tokenizers=True)
         everywhere = everywhere.without(self._prober.bad_rows)
         timeout = self.found.warm_up_seconds + max(8 * alone, 2.0)
-        cached = job > 5 and not any(map(self._call.in_memory, self._call.splits))
+        cached = worthwhile and job > 5 and not any(map(self._call.in_memory, self._call.splits))
         hashes = self._prober.ask("datasets_hashes") if cached else None
         threaded, times = False, []
         for variant, count in enumerate((min(rows, 2), rows, rows)):
@@ -328,7 +334,6 @@ class Steps:
         self._note_unstable(hashes, hashes and self._prober.ask("datasets_hashes"))
         speedup = min(alone / min(times[1:]), self._machine.cpus) if threaded else 1.0
         # Threads that have a CPU each are not slower: such a reading is another program's noise.
-        crowded = self.found.kernel_threads > self._machine.cpus
         self._note(threaded=threaded, thread_speedup=speedup if crowded else max(speedup, 1.0))
 
 

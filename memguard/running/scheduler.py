@@ -103,7 +103,10 @@ class Scheduler:
             rows = min(rows, int(_MOST_SENT / max(self._stored_row_bytes, tuning.bytes_per_row, 1)))
         stop = min(start + max(self._weights.rows_for(start, rows) // window, 1) * window, end)
         if self.features is None and self._context.call.kind == "map" and not self._returns_none():
-            stop = min(stop, start + _MOST_UNTYPED_WINDOWS * window)
+            settled_by_one = (
+                self._context.call.batched and window >= self._split.window and not self._ledger.parts
+            )
+            stop = min(stop, start + (1 if settled_by_one else _MOST_UNTYPED_WINDOWS) * window)
             if not self._context.call.batched:
                 stop = min(stop, (start // self._split.window + 1) * self._split.window)
         if stop < end:

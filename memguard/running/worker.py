@@ -24,7 +24,7 @@ from memguard.sandbox.failure import Cause, cause_of, describe
 from memguard.sandbox.host import Host, capture_function
 
 _WELL_SIZED_BATCH = 2**20
-_WORTH_ITS_OWN_FILE = 16 * 2**20
+_WORTH_ITS_OWN_FILE = 4 * 2**20
 _MOST_GIVEN_UP = 2
 
 

@@ -35,6 +35,13 @@ def pin_heap() -> None:
         mallopt(_M_TRIM_THRESHOLD, 128 * 1024)
 
 
+def keep_heap() -> None:
+    """Make malloc reuse a row's buffers, instead of returning and faulting them in again for each row."""
+    if mallopt := _libc("mallopt"):
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+
+
 def die_with_parent() -> None:
     if prctl := _libc("prctl"):
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
