@@ -2,7 +2,7 @@ PYTHON ?= python3
 PYTEST = pytest -q -n 2 --dist worksteal
 # Packages are installed uncompiled, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
-.PHONY: demo notebook test test-oldest test-transformers4 test-gpu lint
+.PHONY: demo notebook test test-core test-ml test-browser test-ray test-oldest test-colab test-transformers4 test-gpu bench lint
 
 # Each environment is made on first use, and again when its requirements change.
 .venv-%/ready: pyproject.toml $(wildcard requirements/*.txt)
@@ -10,6 +10,17 @@ unexport PYTHONDONTWRITEBYTECODE
 	.venv-$*/bin/python -m pip install --quiet --no-compile -r requirements/$*.txt -e .
 	touch $@
 .PRECIOUS: .venv-%/ready
+.venv-oldest/ready: PYTHON = $$(.ci/python 3.10)
+
+# Colab's packages first. Installing memguard must then leave every one of them as it is.
+.venv-colab/ready: pyproject.toml requirements/colab.txt
+	$$(.ci/python 3.13) -m venv --clear .venv-colab
+	.venv-colab/bin/python -m pip install --quiet --no-compile -r requirements/colab.txt
+	.venv-colab/bin/python -m pip freeze > .venv-colab/before.txt
+	.venv-colab/bin/python -m pip install --quiet --no-compile -e .
+	.venv-colab/bin/python -m pip freeze > .venv-colab/after.txt
+	! grep -vxFf .venv-colab/after.txt .venv-colab/before.txt
+	touch $@
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python notebooks/execute.py notebooks/quickstart.ipynb
@@ -18,10 +29,20 @@ notebook: .venv-demo/ready
 	.venv-demo/bin/python -m pip install --quiet jupyterlab
 	.venv-demo/bin/jupyter lab --ip 127.0.0.1 notebooks/quickstart.ipynb
 
-# Two runs, since every fork is slower in a process that has imported torch.
-test: .venv-dev/ready
-	.venv-dev/bin/$(PYTEST) tests/core
-	.venv-dev/bin/$(PYTEST) tests/ml
+# Apart, since every fork is slower in a process that has imported torch.
+test: test-core test-ml test-browser test-ray
+
+test-core test-ml: test-%: .venv-dev/ready
+	.venv-dev/bin/$(PYTEST) tests/$*
+
+test-browser: .venv-dev/ready
+	.venv-dev/bin/pytest -q -rs tests/browser
+
+test-ray: .venv-dev/ready
+	.venv-dev/bin/python -m benchmarks.cluster -m pytest -q -rs tests/ray
+
+test-colab: .venv-colab/ready
+	.venv-colab/bin/$(PYTEST) $(addprefix tests/core/test_,kernel.py magics.py load.py)
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py resume.py same_answer.py)
@@ -35,6 +56,12 @@ test-transformers4: .venv-dev/ready
 test-gpu: .venv-dev/ready
 	.venv-dev/bin/pytest -q -m gpu tests/ml/test_real_gpu.py
 	.venv-dev/bin/python -m benchmarks.gpu
+
+bench: .venv-dev/ready
+	.venv-dev/bin/python -m benchmarks.speed
+	.venv-dev/bin/python -m benchmarks.speed --small
+	.venv-dev/bin/python -m benchmarks.speed --tenfold
+	.venv-dev/bin/python -m benchmarks.cluster -m benchmarks.ray_speed
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .

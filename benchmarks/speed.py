@@ -1,6 +1,6 @@
 """memguard against map as written, and against the best map on a grid of settings.
 
-python -m benchmarks.speed [--ray] [NAME ...]    the five workloads, side by side
+python -m benchmarks.speed [NAME ...]            the five workloads, side by side
 python -m benchmarks.speed --small               what memguard adds to a small job
 python -m benchmarks.speed --tenfold [NAME ...]  the same call on ten times the rows
 """
@@ -25,7 +25,7 @@ import memguard
 from benchmarks.forecast import FOLDER
 from benchmarks.meter import Meter
 from benchmarks.speed_workloads import WORKLOADS, repeated
-from memguard.sandbox.native import set_threads
+from memguard.sandbox.native import keep_heap, set_threads
 
 CPUS = len(os.sched_getaffinity(0))
 SCRATCH = FOLDER / "speed-results"
@@ -91,6 +91,7 @@ def floor(workload, sample, settings):
 
     def work():
         set_threads(1)
+        keep_heap()
         size, spent = settings.get("batch_size"), 0.0
         for rows in sample.iter(size) if size else sample:
             began = time.process_time()
@@ -122,7 +123,7 @@ def equal(ours, theirs):
     return True
 
 
-def contest(name, with_ray):
+def contest(name):
     workload = load(name)
     dataset = workload.dataset
     sample = dataset.select(range(len(dataset) // GRID_SHARE))
@@ -140,10 +141,6 @@ def contest(name, with_ray):
     chosen = ", ".join(f"{key}={value}" for key, value in settings.items())
     lowest = floor(workload, sample, settings)
     row = f"| {name} | {cells[0]} | {cells[1]} ({chosen}) | {cells[2]} | {rival / seconds:.2f} | {lowest:.1f} s |"
-    if with_ray:
-        from benchmarks import ray_rival
-
-        row += f" {ray_rival.best_seconds(workload, sample, SCRATCH):.1f} s |"
     print(row, flush=True)
     return rival / seconds, ram - rival_ram
 
@@ -179,13 +176,13 @@ def tenfold(names):
     return max(growth) <= 11
 
 
-def side_by_side(names, with_ray):
+def side_by_side(names):
     """Each in a process of its own, so that none forks with another's libraries loaded."""
-    print("| Workload | As written | Best hand-tuned | memguard | Gain | Floor |" + " Ray Data |" * with_ray)
-    print("|---" * (6 + with_ray) + "|", flush=True)
+    print("| Workload | As written | Best hand-tuned | memguard | Gain | Floor |")
+    print("|---" * 6 + "|", flush=True)
     results = []
     for name in names:
-        command = [sys.executable, "-m", "benchmarks.speed", "--contest", name] + ["--ray"] * with_ray
+        command = [sys.executable, "-m", "benchmarks.speed", "--contest", name]
         *shown, figures = subprocess.run(
             command, stdout=subprocess.PIPE, text=True, check=True
         ).stdout.splitlines()
@@ -199,7 +196,7 @@ def side_by_side(names, with_ray):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*")
-    for flag in ("--small", "--tenfold", "--ray", "--contest"):
+    for flag in ("--small", "--tenfold", "--contest"):
         parser.add_argument(flag, action="store_true")
     given = parser.parse_args()
     datasets.disable_progress_bars()
@@ -207,10 +204,10 @@ def main():
     SCRATCH.mkdir(parents=True, exist_ok=True)
     try:
         if given.contest:
-            return print(*contest(given.names[0], given.ray))
+            return print(*contest(given.names[0]))
         if given.small or given.tenfold:
             return not (small() if given.small else tenfold(given.names or ["clean_up", "minilm"]))
-        return not side_by_side(given.names or list(WORKLOADS), given.ray)
+        return not side_by_side(given.names or list(WORKLOADS))
     finally:
         shutil.rmtree(SCRATCH, ignore_errors=True)
 

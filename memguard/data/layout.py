@@ -33,6 +33,7 @@ class Layout:
     media: int | None  # the column that holds paths
     open_ended: bool  # the last column is prose, and takes the rest of its line
     padding: int = 0  # empty cells at the end of every line
+    spaced: bool = False  # a space follows each delimiter
 
 
 def is_prose(name: str) -> bool:
@@ -62,13 +63,14 @@ def find_layout(file: TextFile, reading: Reading) -> Layout:
         )
         rows = rows[title:]
     header, skip = None, rows[0][0] - 1
+    spaced = all(len(cells) > 1 and cells[1][:1] in ("", " ") for _, cells in rows) and rows[0][1][1][:1] == " "
     if _has_header(file, rows, media, reading):
         header, rows = rows[0][1], rows[1:]
         skip += 1 + sum(cell.count("\n") for cell in header)
     names = _names(file, header, rows, media, reading, skip)
     prose = [is_prose(name) for name in names]
     open_ended = (prose[-1] and sum(prose) == 1) or (media == 0 and len(names) == 2 and "label" not in names)
-    return Layout(delimiter, skip, names, header, media, open_ended, padding)
+    return Layout(delimiter, skip, names, header, media, open_ended, padding, spaced)
 
 
 def _sample(file: TextFile, skip: int) -> list[tuple[int, str]]:
@@ -185,6 +187,11 @@ def _has_header(file: TextFile, rows: list[Row], media: int | None, reading: Rea
     if media is not None:
         return not any(map(kind_of, cells))
     given = [cell.strip() for cell in cells]
+    below = [cell.strip() for _, row in rows[1:2] for cell in row]
+    if "" in given[1:] and below and all(map(_NAME.fullmatch, below)) and _looks_like_names(below, below):
+        raise file.error(
+            number, f"it, or the line below, may be the header. Use header=True, with skip_lines={rows[1][0] - 1} for the second."
+        )
     if reading.names is not None and given == list(reading.names):
         return True
     like_data = [cell for cell in given if _NUMBER.fullmatch(cell) or _SENTENCE.search(cell)]

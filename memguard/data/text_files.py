@@ -107,13 +107,11 @@ def _records(file: TextFile, layout: Layout, quoted: bool) -> Iterator[tuple[int
                 source.append(more)
                 yield more + "\n"
 
-        # One writer puts a space after each delimiter, and another after a comma in a sentence.
-        spaced = f'{delimiter} "' in line and not layout.open_ended
         try:
             text = itertools.chain([line + "\n"], following())
             yield (
                 number,
-                next(csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=spaced)),
+                next(csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=layout.spaced)),
                 source,
             )
         except csv.Error as error:
@@ -162,6 +160,8 @@ def _rows(file: TextFile, layout: Layout, quoted: bool, guessing: bool) -> Itera
                 f"it has {len(cells)} cells, not {width} ({', '.join(layout.names)[:100]}). Put quotes around a cell "
                 f"that holds {delimiter!r}; or, if the layout was misread, name its delimiter=, skip_lines= or header=.",
             )
+        if layout.spaced:
+            cells = [cell.removeprefix(" ") for cell in cells]
         if header is not None and cells[:width] == header:
             file.note("its header comes again among the rows, and was left out there.")
         else:
@@ -173,7 +173,7 @@ def _rejoined(file: TextFile, layout: Layout, cells: list[str], line: str, quote
     delimiter, width = layout.delimiter, len(layout.names)
     line = line.removesuffix(delimiter * layout.padding)
     *first, rest = line.split(delimiter, sum(cell.count(delimiter) + 1 for cell in cells[: width - 1]))
-    if len(first) < width - 1 or (quoted and rest.startswith('"')):
+    if len(first) < width - 1 or (quoted and rest.startswith(" " * layout.spaced + '"')):
         return cells
     if layout.media is None and delimiter in rest:
         file.note(f"each {delimiter!r} past the last column was read as part of {layout.names[-1]!r}.")

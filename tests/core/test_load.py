@@ -72,6 +72,7 @@ SAVED = {
     "no last newline": CSV.rstrip(),
     "semicolons": delimited(TABLE, ";"),
     "semicolons and decimal commas": delimited(TABLE, ";").replace("0.5", "0,5"),
+    "a space after each comma": CSV.replace(",", ", ").replace(",  ", ", "),
     "tabs": delimited(TABLE, "\t"),
     "Excel's hint": "sep=|\n" + delimited(TABLE, "|"),
     "blank rows": "\n" + CSV.replace("\n", "\n\n,,,\n"),
@@ -152,6 +153,7 @@ def test_each_guess_is_announced_and_a_clean_file_has_none(load):
             {"a": ["x", "y"], "b": ['"open', "z"]},
         ),
         ("a.jsonl", '{"a": 1}\n{"a": "x"}\n', "row 1.*types=", {"types": {"a": "string"}}, {"a": ["1", "x"]}),
+        ("a.csv", "Who,,What\na,b,c\n1,2,3\n", "skip_lines=1", {"skip_lines": 1}, {"a": [1], "b": [2], "c": [3]}),
         ("a.dat", "words\n", "format=", {"format": "text"}, {"text": ["words"]}),
     ],
 )

@@ -1,0 +1,112 @@
+"""Plans for machines that are not here, from plain numbers."""
+
+import heapq
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import memguard
+from memguard import MemGuardError
+from memguard.call import capture_call
+from memguard.machine import Machine
+from memguard.machine.disk import Disk
+from memguard.planning.cluster import plan_cluster
+from memguard.planning.planner import Planner
+from memguard.planning.settings import Budget, Node
+from memguard.profiling.profile import USES_CUDA, Dependence, Point, Profile, Series, Sizes, Traits
+from memguard.running import parcels
+from memguard.running.tasks import Chunk, Task
+from memguard.running.tuning import Tuning, Weights
+from tests.helpers import MB, numbers
+
+GB, ROWS = 1000 * MB, 200_000
+MACHINE = Machine(256 * GB, 256 * GB, GB, 250 * GB, 64, 64, Disk("/", 1000 * GB, False), ())
+CALL = capture_call("map", numbers(ROWS), (dict,), {"batched": True})
+
+
+def profile(seconds_a_row=0.01, fixed=0, **more):
+    def point(rows):
+        return Point(rows, fixed + rows * MB, rows * seconds_a_row, rows * 100, kept=fixed, mean=100, longest=100)
+
+    flat = {1: 100, 1000: 100}
+    sizes = Sizes("n", False, 100, 100, 100, 0, 0, 1, flat, flat)
+    series = Series(1000, 100, 100, tuple(map(point, (1, 8, 64))))
+    return Profile(Traits(), Dependence.NONE, sizes=sizes, worst=(series,), plain=(point(8),) * 3, **more)
+
+
+def plan(found, ram=250 * GB):
+    planner = Planner(CALL, found, MACHINE, Budget(ram, None))
+    settings = planner.settings()
+    assert planner.forecaster.tuned(settings).extra_ram.expected <= ram
+    assert settings.workers * settings.threads <= 64
+    return settings
+
+
+def test_every_cpu_gets_a_worker_and_batches_shrink_to_make_room():
+    ample, short = plan(profile()), plan(profile(), ram=8 * GB)
+    assert (ample.workers, ample.threads, short.workers) == (64, 1, 64)
+    assert short.window < ample.window
+
+
+@pytest.mark.parametrize(("speedup", "threads"), [(6.0, 8), (1.0, 1)])
+def test_where_memory_allows_few_workers_threads_take_the_rest_if_they_were_measured_to_help(speedup, threads):
+    settings = plan(profile(fixed=2 * GB, thread_speedup=speedup), ram=22 * GB)
+    assert (settings.workers, settings.threads) == (8, threads)
+
+
+def test_a_short_job_does_not_start_64_workers():
+    assert plan(profile(seconds_a_row=1e-5)).workers < 8
+
+
+@pytest.mark.parametrize("shape", ["even", "long rows last", "long rows first", "a long stretch"])
+def test_64_workers_finish_together_on_skewed_rows(shape):
+    """The run's own chunk sizes, on a simulated clock."""
+    cost = np.sort(np.random.default_rng(0).lognormal(0, 1, ROWS))
+    cost = {"even": np.ones(ROWS), "long rows last": cost, "long rows first": cost[::-1]}.get(shape)
+    cost = np.where(np.arange(ROWS) // 10_000 == 13, 20.0, 1) if cost is None else cost
+    cost = 0.01 * cost / cost.mean()
+    settings = replace(plan(profile()), window=16)
+    tuning, weights = Tuning.of(settings), Weights(ROWS, tuple(cost.reshape(200, -1).mean(1) / 0.01))
+    start, now, running = 0, 0.0, []
+    while start < ROWS or running:
+        while start < ROWS and len(running) < tuning.workers:
+            rows = weights.rows_for(start, tuning.chunk_rows(16, weights.between(start, ROWS)))
+            stop = min(start + max(rows // 16, 1) * 16, ROWS)
+            heapq.heappush(running, (now + cost[start:stop].sum(), start, stop))
+            start = stop
+        now, first, last = heapq.heappop(running)
+        tuning.learn(Task(0, first, last, 16), Chunk([], {}, 0), cost[first:last].sum(), weights.between(first, last), 1000)
+    assert now < 1.1 * cost.sum() / 64
+
+
+def test_ray_workers_are_counted_node_by_node_and_by_device():
+    nodes = (Node(16, 64 * GB, 4), Node(16, 6 * GB, 0))
+    found = profile(fixed=GB)
+    settings, _ = plan_cluster(CALL, found, MACHINE, Budget(GB, None, nodes=nodes))
+    assert GB < settings.request.room < 2.5 * GB
+    assert settings.workers == 16 + 6 * GB // settings.request.memory
+    settings, _ = plan_cluster(CALL, replace(found, traits=Traits(in_kernel=USES_CUDA)), MACHINE, Budget(GB, None, nodes=nodes))
+    assert (settings.workers, settings.request.gpus, settings.request.cpus, settings.threads) == (4, 1, 4, 4)
+
+
+def test_without_ray_or_a_cluster_it_says_what_to_do(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(MemGuardError, match="pip install ray"):
+        memguard.map(numbers(3), dict, engine="ray")
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=lambda: False))
+    for address in ("", "local"):
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        with pytest.raises(MemGuardError, match="never starts one"):
+            memguard.map(numbers(3), dict, engine="ray")
+
+
+def test_a_node_with_other_code_is_refused_and_one_with_other_libraries_is_reported():
+    here = {"datasets": "5", "torch": "2", "helpers": "abc"}
+    assert parcels.compare_versions(here, {"datasets": "5"}, "node") == []
+    assert "torch 3" in parcels.compare_versions(here, {**here, "torch": "3"}, "node")[0]
+    for name, words in (("datasets", "Install the same"), ("helpers", "other code in the module 'helpers'")):
+        with pytest.raises(MemGuardError, match=words):
+            parcels.compare_versions(here, {**here, name: "other"}, "node")

@@ -1,0 +1,131 @@
+"""The faster ways through a chunk give what Dataset.map gives."""
+
+import copy
+import pickle
+import time
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from datasets import Sequence, Value, load_from_disk
+from datasets.arrow_writer import OptimizedTypedSequence
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import memguard
+from memguard.planning import planner
+from memguard.running import grouping
+from memguard.running.columns import to_arrow
+from memguard.running.store import Store
+from tests.helpers import assert_same, column, numbers, saved, sentences
+
+ITEMS = st.sampled_from([0, 1, -7, 300, 2**31, 2**40, 0.5, 2.0, True, None, "3"])
+DTYPES = st.sampled_from(["int8", "int32", "int64", "float32", "float64"])
+
+
+def outcome(convert):
+    try:
+        array = convert()
+    except Exception:
+        return "raises"
+    return array.type, array.to_pylist()
+
+
+@settings(max_examples=300)
+@given(st.lists(st.lists(ITEMS | st.integers(0, 99) | st.integers(0, 99), max_size=4), min_size=1, max_size=3), DTYPES)
+def test_lists_become_what_datasets_writer_makes_of_them(rows, dtype):
+    feature = Sequence(Value(dtype))
+    assert outcome(lambda: to_arrow(rows, feature)) == outcome(lambda: pa.array(OptimizedTypedSequence(rows, type=feature)))
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3)), min_size=1, max_size=3), DTYPES, DTYPES, st.booleans())
+def test_arrays_become_what_datasets_writer_makes_of_them(shapes, made, stored, stacked):
+    rows = [(np.arange(a * b).reshape(b, a).T * 20.5).astype(made) for a, b in shapes]
+    rows, feature = np.stack(rows[:1] * 2) if stacked else rows, Sequence(Sequence(Value(stored)))
+    assert outcome(lambda: to_arrow(rows, feature)) == outcome(lambda: pa.array(OptimizedTypedSequence(rows, type=feature)))
+
+
+def grows_a_list(row):
+    row["items"].append(row["n"])
+    return {}
+
+
+def deletes_a_column(row):
+    del row["text"]
+    return row
+
+
+def copies_its_row(row):
+    return {**copy.deepcopy(row), "text": row["text"].upper()}
+
+
+def changes_only_late_rows(row):
+    return {"text": "late"} if row["n"] > 30 and row["n"] % 2 else {}
+
+
+@pytest.mark.parametrize("function", [grows_a_list, deletes_a_column, copies_its_row, changes_only_late_rows])
+def test_what_a_function_does_to_its_own_row_counts(small_chunks, function):
+    data = sentences(50).add_column("items", [[1]] * 50)
+    assert_same(memguard.map(data, function, writer_batch_size=7), data.map(function, writer_batch_size=7))
+
+
+def padded_model(batch):
+    """Its cost follows the batch's longest row, and its result does not."""
+    lengths = [len(text) for text in batch["text"]]
+    time.sleep(2e-5 * len(lengths) * max(lengths))
+    return {"length": lengths}
+
+
+def test_rows_are_batched_by_length_and_put_back_in_order():
+    lengths = np.random.default_rng(0).permutation([1000] * 12 + [10] * 388)
+    data = numbers(400, text=["x" * length for length in lengths])
+
+    def function(batch, indices):
+        assert indices == batch["n"]
+        return padded_model(batch)
+
+    ours = memguard.map(data, function, batched=True, with_indices=True)
+    assert (column(ours, "n"), column(ours, "length")) == (list(range(400)), lengths.tolist())
+    assert any("batched by the length of 'text'" in change for change in memguard.last_run().report.changes)
+    assert not any("by the length" in c for c in memguard.profile(data, padded_model, batched=True, batch_size=50).changes)
+
+
+@given(st.lists(st.integers(0, 5000), min_size=1, max_size=200), st.integers(1, 64))
+def test_grouped_batches_cover_each_row_once_within_the_budget(sizes, window):
+    sizes = np.array(sizes, np.float32)
+    batches = grouping.by_length(sizes, window)
+    assert sorted(np.concatenate(batches)) == list(range(len(sizes)))
+    budget = 1.001 * window * np.maximum(sizes, 1).mean()
+    assert all(len(b) <= window and (len(b) == 1 or len(b) * sizes[b].max() <= budget) for b in batches)
+
+
+@pytest.fixture
+def bulky(tmp_path, monkeypatch, small_chunks):
+    monkeypatch.setattr(planner, "_WORTH_BORROWING", 1)
+    return saved(numbers(200, blob=[bytes([n]) * 5000 for n in range(200)]), tmp_path / "data")
+
+
+def test_untouched_columns_are_not_written_again(bulky, store, tmp_path):
+    def function(row):
+        return {"v": row["n"] * 2}
+
+    plain = bulky.map(function, writer_batch_size=10)
+    for reused in (0, 200):
+        ours = memguard.map(bulky, function, writer_batch_size=10)
+        assert_same(ours, plain)
+        assert memguard.last_run().resumed_rows == reused
+    assert Store(store).size() < bulky.data.nbytes / 3
+    assert_same(pickle.loads(pickle.dumps(ours)), plain)
+    assert_same(ours.shuffle(seed=0).map(function), plain.shuffle(seed=0).map(function))
+    assert_same(saved(ours, tmp_path / "copy"), plain)
+    memguard.map(bulky, function, writer_batch_size=10, output=tmp_path / "out")
+    assert_same(load_from_disk(str(tmp_path / "out")), plain)
+
+
+def test_a_column_that_only_late_rows_change_is_written_after_all(bulky, blind_probes):
+    def function(row):
+        return {"v": 1, "blob": b"new" if row["n"] == 150 else row["blob"]}
+
+    assert_same(memguard.map(bulky, function, writer_batch_size=10), bulky.map(function))
+    assert any("read from the input's files" in change for change in memguard.last_run().report.changes)
