@@ -31,7 +31,9 @@ def main():
         rounds = [[kernel.value(f"timed({kind})") for kind in ("Panel", "display.Display")] for _ in range(5)]
     (shown, shown_cpu), (bare, bare_cpu) = (map(statistics.median, zip(*runs)) for runs in zip(*rounds))
     cost = (shown_cpu - bare_cpu) / bare
-    print(f"With the panel {shown:.2f} s, without {bare:.2f} s; the panel's own CPU time is {cost:.1%} of the run")
+    print(
+        f"With the panel {shown:.2f} s, without {bare:.2f} s; the panel's own CPU time is {cost:.1%} of the run"
+    )
     return cost >= 0.03
 
 

@@ -42,12 +42,19 @@ def ray_data(workload, dataset, batch_size):
             else:
                 rows = [function(features.decode_example(row)) for row in table.to_pylist()]
                 made = {name: [row[name] for row in rows] for name in rows[0]}
-            return {name: values if isinstance(values[0], str) else np.asarray(values) for name, values in made.items()}
+            return {
+                name: values if isinstance(values[0], str) else np.asarray(values)
+                for name, values in made.items()
+            }
 
     began, step = time.perf_counter(), -(-len(dataset) // (16 * CPUS))
-    blocks = [dataset.data.table.slice(start, step).combine_chunks() for start in range(0, len(dataset), step)]
+    blocks = [
+        dataset.data.table.slice(start, step).combine_chunks() for start in range(0, len(dataset), step)
+    ]
     pool = ray.data.ActorPoolStrategy(size=CPUS)
-    mapped = ray.data.from_arrow(blocks).map_batches(Mapper, batch_size=batch_size, batch_format="pyarrow", compute=pool, num_cpus=1)
+    mapped = ray.data.from_arrow(blocks).map_batches(
+        Mapper, batch_size=batch_size, batch_format="pyarrow", compute=pool, num_cpus=1
+    )
     assert mapped.materialize().count() == len(dataset)
     return time.perf_counter() - began
 
@@ -55,7 +62,9 @@ def ray_data(workload, dataset, batch_size):
 def guarded(workload, engine):
     os.sync()
     began = time.perf_counter()
-    result = memguard.map(workload.dataset, workload.function, **workload.arguments, load_from_cache_file=False, engine=engine)
+    result = memguard.map(
+        workload.dataset, workload.function, **workload.arguments, load_from_cache_file=False, engine=engine
+    )
     return time.perf_counter() - began, result
 
 
@@ -79,15 +88,33 @@ def side_by_side(names, folder):
 def costs(folder):
     """The notebook's own CPU time, fitted to its chunks and to the bytes that it sent and received."""
     runs = []
-    for rows, width, rows_a_chunk in ((4000, 10, 100), (4000, 10, 5), (2000, 100_000, 100), (20_000, 100_000, 100)):
+    for rows, width, rows_a_chunk in (
+        (4000, 10, 100),
+        (4000, 10, 5),
+        (2000, 100_000, 100),
+        (20_000, 100_000, 100),
+    ):
         Tuning.chunk_rows = lambda *_, rows=rows_a_chunk: rows
         piece = pa.array([bytes(width)] * 100)
-        dataset = data.on_disk(folder / f"{rows}-{width}", lambda piece=piece, rows=rows: {"blob": pa.chunked_array([piece] * (rows // 100))})
+        dataset = data.on_disk(
+            folder / f"{rows}-{width}",
+            lambda piece=piece, rows=rows: {"blob": pa.chunked_array([piece] * (rows // 100))},
+        )
         began = time.process_time()
         with Meter(os.getpid(), rest=1000) as meter:
-            memguard.map(dataset, lambda batch: {"blob": [blob[1:] + b"x" for blob in batch["blob"]]}, batched=True, batch_size=5, engine="ray", load_from_cache_file=False)
+            memguard.map(
+                dataset,
+                lambda batch: {"blob": [blob[1:] + b"x" for blob in batch["blob"]]},
+                batched=True,
+                batch_size=5,
+                engine="ray",
+                load_from_cache_file=False,
+            )
         runs.append((1, rows / rows_a_chunk, 2 * rows * width / GB, time.process_time() - began))
-        print(f"{runs[-1][1]:.0f} chunks, {runs[-1][2]:.1f} GB moved: {runs[-1][3]:.2f} s of CPU; the notebook grew by {(meter.own_peak - meter.own_baseline) / 1e6:.0f} MB")
+        print(
+            f"{runs[-1][1]:.0f} chunks, {runs[-1][2]:.1f} GB moved: {runs[-1][3]:.2f} s of CPU; "
+            f"the notebook grew by {(meter.own_peak - meter.own_baseline) / 1e6:.0f} MB"
+        )
     _, per_chunk, per_gb = np.linalg.lstsq(np.array(runs)[:, :3], np.array(runs)[:, 3], rcond=None)[0]
     print(f"{1000 * per_chunk:.1f} ms a chunk, and {per_gb:.2f} s a GB")
 
@@ -99,7 +126,9 @@ def main(arguments):
 
         ray.init(address=os.environ["RAY_ADDRESS"], logging_level="error", log_to_driver=False)
         os.environ["MEMGUARD_CACHE_DIR"] = f"{name}/store"
-        costs(Path(name)) if arguments == ["--costs"] else side_by_side(arguments or list(WORKLOADS), Path(name))
+        costs(Path(name)) if arguments == ["--costs"] else side_by_side(
+            arguments or list(WORKLOADS), Path(name)
+        )
 
 
 if __name__ == "__main__":

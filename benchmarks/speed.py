@@ -57,6 +57,9 @@ def in_fork(work):
 
 
 def plain(workload, dataset, name, threads=None, **settings):
+    for old in SCRATCH.glob(f"{name}*.arrow"):  # datasets would follow their count of shards, not num_proc
+        old.unlink()
+
     def work():
         if threads is not None:
             set_threads(threads)
@@ -131,6 +134,7 @@ def contest(name):
     finalists, rivals, ours = grid(workload, sample), [], []
     for settings in finalists:
         rivals.append((*plain(workload, dataset, "rival", **settings)[:2], settings))
+        print(f"{name}: {settings}: {rivals[-1][0]:.1f} s", file=sys.stderr)
         *figures, result = guarded(workload, dataset)
         if not in_fork(lambda result=result: equal(result, written[2]))[2]:
             sys.exit(f"{name}: memguard's result differs from map's")

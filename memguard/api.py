@@ -188,7 +188,9 @@ def _showing(display: Display) -> Iterator[_Shown]:
                 if isinstance(error, KeyboardInterrupt)
                 else "Stopped."
             )
-            shown.outcome = " ".join([stop, *getattr(error, "__notes__", ())[-1:]])
+            shown.outcome = " ".join([stop, *getattr(error, "__notes__", ())[-1:]]).replace(
+                ". memguard:", ":"
+            )
         raise
     finally:
         display.finish(shown.report, shown.outcome)

@@ -30,7 +30,9 @@ def read_parquet(path: Path, reading: Reading) -> Iterator[pa.Table]:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             schema, names = file.schema_arrow, reading.named(file.schema_arrow.names)
             if b"huggingface" in (schema.metadata or {}):
-                reading.features.update(zip(names, Features.from_arrow_schema(schema).values()))
+                for name, feature in zip(names, Features.from_arrow_schema(schema).values()):
+                    if not isinstance(feature, datasets.Value):  # those widen by themselves
+                        reading.declare(name, feature)
             yield schema.empty_table().rename_columns(names)
             for number in range(file.num_row_groups):
                 group = file.metadata.row_group(number)
@@ -142,7 +144,8 @@ def _column(name: str, rows: Any, reading: Reading) -> pa.Array:
         rows = rows.float()
     try:
         rows = rows if isinstance(rows, np.ndarray) else rows.detach().cpu().numpy()
-        array = pa.array(np.ascontiguousarray(rows, rows.dtype.newbyteorder("=")).reshape(-1))
+        gaps = np.ma.getmaskarray(rows).reshape(-1) if np.ma.isMaskedArray(rows) else None
+        array = pa.array(np.ascontiguousarray(rows, rows.dtype.newbyteorder("=")).reshape(-1), mask=gaps)
     except (pa.ArrowException, TypeError) as error:
         raise MemGuardError(
             f"Column {name!r} holds {rows.dtype} values, which Arrow cannot store."
@@ -153,9 +156,6 @@ def _column(name: str, rows: Any, reading: Reading) -> pa.Array:
     # These features are many times quicker than nested lists, in datasets' own numpy and torch formats.
     if 3 <= rows.ndim <= 6 and rows.dtype.kind in "biuf" and all(rows.shape[1:]):
         feature = getattr(datasets, f"Array{rows.ndim - 1}D")(rows.shape[1:], rows.dtype.name)
-        if reading.features.setdefault(name, feature) != feature:
-            raise MemGuardError(
-                f"The rows of {name!r} are {reading.features[name]} in one file but {feature} in another."
-            )
+        reading.declare(name, feature)
         return feature().wrap_array(array)
     return array

@@ -50,7 +50,7 @@ def collator(
         "input_values": not has_audio or bool(extractor.return_attention_mask),
     }
     on_the_left = ["input_ids"] * (has_tokens and tokenizer.padding_side == "left")
-    on_the_left += _AUDIO_INPUTS * (has_audio and extractor.padding_side == "left")
+    on_the_left += ["input_values"] * (has_audio and extractor.padding_side == "left")
     return Collator(
         {**values, **(pad_values or {})},
         tuple(name for name in masked if masked[name]),
@@ -86,11 +86,16 @@ class Collator:
         if main is not None and "attention_mask" not in batch:
             arrays["attention_mask"] = [np.ones(len(array), np.int8) for array in arrays[main]]
         # A mask, or a label for each token, has to stay in step with its input.
-        left = [_lengths(arrays[name]) for name in self._on_the_left if name in arrays]
-        inputs = [_lengths(arrays[name]) for name in ("input_ids", "input_values") if name in arrays]
+        inputs = [
+            (name, _shapes(arrays[name])) for name in arrays if name.endswith(("input_ids", "input_values"))
+        ]
         for name, values in arrays.items():
-            lengths = _lengths(values) if left or self._multiple > 1 else None
-            batch[name] = torch.from_numpy(self._padded(name, values, lengths in inputs, lengths in left))
+            may_follow = bool(inputs) and (
+                values[0].dtype.kind != "f" or "input" in name or not values[0].size
+            )
+            leader = next((other for other, shapes in inputs if may_follow and shapes == _shapes(values)), "")
+            padded = self._padded(name, values, bool(leader), leader.endswith(self._on_the_left))
+            batch[name] = torch.from_numpy(padded)
         if "label" in batch and "labels" not in batch:  # the name that transformers' models take
             batch["labels"] = batch.pop("label")
         return batch
@@ -106,14 +111,14 @@ class Collator:
         axes = max(map(len, shapes))
         lengths = zip(*(shape for shape in shapes if len(shape) == axes))
         shape = [
-            self._rounded(max(sizes)) if len(set(sizes)) > 1 or (in_step and not axis) else sizes[0]
+            self._rounded(max(sizes)) if len(set(sizes)) > 1 or (in_step and axis == axes - 1) else sizes[0]
             for axis, sizes in enumerate(lengths)
         ]
         batch = np.full((len(arrays), *shape), self._pad_value(name), kind)
         for row, array in zip(batch, arrays):
             if array.size:
                 place = [slice(0, size) for size in array.shape]
-                place[0] = slice(shape[0] - len(array), None) if on_the_left else place[0]
+                place[-1] = slice(shape[-1] - array.shape[-1], None) if on_the_left else place[-1]
                 row[tuple(place)] = array
         return batch
 
@@ -131,8 +136,8 @@ class Collator:
         return value
 
 
-def _lengths(arrays: list[Any]) -> list[tuple[int, ...]]:
-    return [array.shape[:1] for array in arrays]
+def _shapes(arrays: list[Any]) -> list[tuple[int, ...]]:
+    return [array.shape for array in arrays]
 
 
 def _as_arrays(name: str, values: list[Any]) -> list[Any] | None:
@@ -155,6 +160,8 @@ def _as_array(value: Any) -> Any:
             return (value.float() if value.is_floating_point() else value).numpy()
         if hasattr(value, "get_all_samples") or (isinstance(value, dict) and "array" in value):
             return _as_array(value["array"])  # decoded audio
+        if is_instance(value, "PIL.Image", "Image"):
+            return np.atleast_3d(value).transpose(2, 0, 1)  # channels first, as in the torch format
         try:
             value = np.asarray(value)
         except ValueError:

@@ -20,6 +20,7 @@ _NUMBER = re.compile(r"\s*-?\d+([.,]\d+)?\s*")
 _SENTENCE = re.compile(r".{80}|\w+ \w+.*[.!]$|\w+( \S+){7}.*(?<![?:)])$")
 _PATH_THEN_DELIMITER = re.compile(rf'{MEDIA_PATH}"? *([{_DELIMITERS}])', re.IGNORECASE)
 _STARTS_WITH_PATH = re.compile(rf"[^{_DELIMITERS}]+{_PATH_THEN_DELIMITER.pattern}", re.IGNORECASE)
+_STOPS = tuple(".!\u3002\uff01\uff1f")
 
 Row = tuple[int, list[str]]
 
@@ -57,13 +58,25 @@ def find_layout(file: TextFile, reading: Reading) -> Layout:
         return Layout(delimiter, sample[-1][0] if sample else 0, list(reading.names or ()), None, None, False)
     media = _media_column(rows)
     if reading.skip_lines is None and (title := _title_rows(rows, media, reading)):
+        if (
+            title == 1
+            and rows[1][0] == rows[0][0] + 1
+            and re.fullmatch("[a-z_]+", delimiter.join(rows[0][1]))
+        ):
+            raise file.error(
+                rows[0][0],
+                f"it may be a title, or the header of one column. Use skip_lines={rows[0][0]}; "
+                'and, if each line below it is one value, format="text".',
+            )
         file.note(
             f"lines before line {rows[title][0]} were taken for a title ({delimiter.join(rows[0][1])[:60]!r}). "
             "If they are data, use skip_lines=0."
         )
         rows = rows[title:]
     header, skip = None, rows[0][0] - 1
-    spaced = all(len(cells) > 1 and cells[1][:1] in ("", " ") for _, cells in rows) and rows[0][1][1][:1] == " "
+    spaced = (
+        all(len(cells) > 1 and cells[1][:1] in ("", " ") for _, cells in rows) and rows[0][1][1][:1] == " "
+    )
     if _has_header(file, rows, media, reading):
         header, rows = rows[0][1], rows[1:]
         skip += 1 + sum(cell.count("\n") for cell in header)
@@ -184,13 +197,16 @@ def _has_header(file: TextFile, rows: list[Row], media: int | None, reading: Rea
     number, cells = rows[0]
     if reading.header is not None:
         return reading.header
-    if media is not None:
-        return not any(map(kind_of, cells))
     given = [cell.strip() for cell in cells]
+    if media is not None:
+        if not any(map(kind_of, cells)):
+            _note_odd_header(file, rows)
+        return not any(map(kind_of, cells))
     below = [cell.strip() for _, row in rows[1:2] for cell in row]
     if "" in given[1:] and below and all(map(_NAME.fullmatch, below)) and _looks_like_names(below, below):
         raise file.error(
-            number, f"it, or the line below, may be the header. Use header=True, with skip_lines={rows[1][0] - 1} for the second."
+            number,
+            f"it, or the line below, may be the header. Use header=True, with skip_lines={rows[1][0] - 1} for the second.",
         )
     if reading.names is not None and given == list(reading.names):
         return True
@@ -202,6 +218,12 @@ def _has_header(file: TextFile, rows: list[Row], media: int | None, reading: Rea
         for cell, other in zip(given, row)
         if cell and cell == other
     ]
+    like_data += [
+        cell
+        for index, cell in enumerate(given)
+        if cell.endswith(_STOPS)
+        and any(row[index].endswith(_STOPS) for _, row in rows[1:] if len(row) > index)
+    ]
     if like_data and reading.names is None:
         raise file.error(
             number, f"{like_data[0][:60]!r} may be data or a column's name. Use header=False or header=True."
@@ -210,7 +232,19 @@ def _has_header(file: TextFile, rows: list[Row], media: int | None, reading: Rea
         raise file.error(
             number, "it may be a header or data. With names=, also give header=True or header=False."
         )
+    if not like_data:
+        _note_odd_header(file, rows)
     return not like_data
+
+
+def _note_odd_header(file: TextFile, rows: list[Row]) -> None:
+    """Several words where a name is usual, with no column of numbers below to show that it is one."""
+    (number, cells), below = rows[0], [cell for _, row in rows[1:2] for cell in row]
+    odd = [cell for cell in cells if not re.fullmatch(r"[\w.\-]*", cell.strip(), re.ASCII)]
+    if odd and not any(map(_NUMBER.fullmatch, below)):
+        file.note(
+            f"line {number} ({odd[0][:60]!r}) was taken for the header. If it is data, use header=False."
+        )
 
 
 def _names(
@@ -231,10 +265,12 @@ def _names(
     if width == 1:
         return [kind]
     # A comma in a sentence has a space after it, and some sentences have none.
-    in_prose = all(cell[:1] in ("", " ") for _, cells in rows for cell in cells[2:])
-    if media == 0 and (in_prose or any(len(cells) == 2 for _, cells in rows)):
+    pieces = [cell.lstrip('"')[:1] in ("", " ") for _, cells in rows for cell in cells[2:]]
+    spaced_columns = all(len(cells) == width and cells[1][:1] == " " for _, cells in rows)
+    if media == 0 and (width == 2 or (sum(pieces) > 0.7 * len(pieces) and not spaced_columns)):
         return [kind, "text"]
     raise file.error(
         line + 1,
-        f'its {width} cells have no header. Name the columns, for one with names=["{kind}", "text"].',
+        f'its {width} cells have no header. Give names=, with a name for each; or names=["{kind}", "text"] if '
+        "all that follows the path is its text.",
     )

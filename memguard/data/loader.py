@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset
 
 from memguard.data.collator import Collator, collator, require_torch
@@ -60,17 +61,16 @@ def loader(
     if options.get("sampler") is None and options.get("batch_sampler") is None:
         if shuffle and seed is None:
             seed = int(torch.randint(2**62, (), generator=options.get("generator")))
-        lengths = (
-            _lengths(dataset, stored or columns or dataset.format["columns"]) if group_by_length else None
-        )
+        lengths = _lengths(dataset, *stored) if stored else None
+        if group_by_length and not stored:
+            lengths = _most_varied(dataset, columns or dataset.format["columns"])
         options["sampler"] = Order(len(dataset), batch_size, seed if shuffle else None, lengths)
-    elif shuffle or group_by_length or options.get("batch_sampler") is not None:
-        raise MemGuardError(
-            "A sampler sets the order itself. Give it without shuffle, group_by_length or batch_sampler."
-        )
+    elif shuffle or group_by_length:
+        raise MemGuardError("A sampler sets the order itself. Give it without shuffle or group_by_length.")
     rows, collate = Rows(dataset, columns), collate_fn or collator()
     collate = collate if isinstance(collate, Collator) else _WithTensors(collate)
-    made = torch.utils.data.DataLoader(rows, batch_size, collate_fn=collate, **options)
+    size = batch_size if options.get("batch_sampler") is None else 1
+    made = torch.utils.data.DataLoader(rows, size, collate_fn=collate, **options)
     if made.num_workers and len(dataset):
         _check_shared_memory(rows, min(batch_size, len(dataset)), made.num_workers, made.prefetch_factor)
     return made
@@ -83,28 +83,31 @@ class _WithTensors:
     collate: Callable[[list[dict[str, Any]]], Any]
 
     def __call__(self, rows: list[dict[str, Any]]) -> Any:
-        return self.collate([{name: _tensors(value) for name, value in row.items()} for row in rows])
+        from datasets.formatting.torch_formatter import TorchFormatter
+
+        formatter = TorchFormatter()
+        return self.collate([formatter.recursive_tensorize(_writable(row)) for row in rows])
 
 
-def _tensors(value: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
-        return require_torch().from_numpy(value.astype(np.float32 if value.dtype.kind == "f" else np.int64))
-    return (
-        list(map(_tensors, value))
-        if isinstance(value, list) and value and isinstance(value[0], np.ndarray)
-        else value
-    )
+def _writable(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: np.array(value) if isinstance(value, np.ndarray) else value for name, value in row.items()}
 
 
-def _lengths(dataset: Dataset, names: Sequence[str]) -> Any:
-    """Of the column that varies the most, from Arrow's offsets or the media's headers."""
-    sizes = max(
-        (row_sizes(dataset.data.table[name], dataset.features[name]) for name in names),
-        key=lambda s: s.std() if len(s) else 0,
-    )
+def _lengths(dataset: Dataset, name: str, *, counts: bool = True) -> Any:
+    """From Arrow's offsets or the media's headers; or a column of numbers, which `counts` them already."""
+    column = dataset.data.table[name]
+    if counts and (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+        sizes = column.fill_null(0).to_numpy().astype(np.float64)
+    else:
+        sizes = row_sizes(column, dataset.features[name])
     return (
         sizes if dataset._indices is None else sizes[dataset._indices.column(0).to_numpy().astype(np.int64)]
     )
+
+
+def _most_varied(dataset: Dataset, names: Sequence[str]) -> Any:
+    found = (_lengths(dataset, name, counts=False) for name in names)
+    return max(found, key=lambda sizes: sizes.std() if len(sizes) else 0)
 
 
 def _check_shared_memory(rows: Rows, batch_size: int, workers: int, prefetch: int) -> None:

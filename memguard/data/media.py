@@ -27,6 +27,10 @@ def kind_of(path: str) -> str | None:
     return "audio" if path.endswith(AUDIO_ENDINGS) else "image" if path.endswith(IMAGE_ENDINGS) else None
 
 
+def split_of(name: str) -> str | None:
+    return next((word for word in re.split(r"[^a-z]+", name.lower()) if word in _SPLITS), None)
+
+
 def _declare(name: str, kind: str, reading: Reading) -> None:
     reading.features[name] = Audio(sampling_rate=reading.sampling_rate) if kind == "audio" else Image()
 
@@ -55,6 +59,9 @@ def with_media(
     folder, missing, count = Path(os.path.abspath(manifest)).parent, list[str](), 0
     kind = None
     for table in tables:
+        if name not in table.column_names or not pa.types.is_string(table[name].type):
+            yield table
+            continue
         written = [path or "" for path in table[name].to_pylist()]
         kind = kind or next(filter(None, map(kind_of, written)), "audio")
         target = name if in_place or kind in table.column_names else kind
@@ -92,16 +99,17 @@ def read_files(paths: Sequence[Path], root: Path, reading: Reading) -> Iterator[
     homes = {home: home.relative_to(root).parts for home in {path.parent for path in paths}}
     in_splits = all(parts and parts[0].lower() in _SPLITS for parts in homes.values())
     labels = {home: "/".join(parts[in_splits:]) for home, parts in homes.items()}
-    if labelled := all(labels.values()) and len(set(labels.values())) > 1:
-        reading.features["label"] = ClassLabel(names=sorted(set(labels.values())))
+    classes = {label: number for number, label in enumerate(sorted(set(labels.values()) - {""}))}
+    if labelled := len(classes) > 1:
+        reading.features["label"] = ClassLabel(names=list(classes))
+        if not all(labels.values()):
+            reading.note("some files lie in no class's folder, so their label is None.")
     remaining = iter(paths)
     while batch := list(itertools.islice(remaining, _BATCH_ROWS)):
         found = [_find(root, str(path), reading) or str(path) for path in batch]
         columns = {name: _column(found)}
         if labelled:
-            columns["label"] = pa.array(
-                reading.features["label"].str2int([labels[path.parent] for path in batch])
-            )
+            columns["label"] = pa.array([classes.get(labels[path.parent]) for path in batch], pa.int64())
         if in_splits:
             columns["split"] = pa.array([homes[path.parent][0] for path in batch])
         yield pa.table(columns)

@@ -14,7 +14,7 @@ from memguard.errors import MemGuardError
 # No leading zero or plus sign, which mark codes; and few enough digits to be kept exactly.
 _WHOLE = r"^(0|-?[1-9][0-9]{0,17})$"
 _DECIMAL = r"^-?(0|[1-9][0-9]{0,14})(%s[0-9]{1,20}([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})?$"
-_GROUPED = r"^-?([1-9][0-9]{0,2}[.,][0-9]{3}|0|[1-9][0-9]{0,2})$"
+_GROUPED = r"^-?([1-9][0-9]{0,2}[.,][0-9]{3}|0|[1-9][0-9]*)$"
 
 
 def _given(column: Any) -> Any:

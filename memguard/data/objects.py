@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -49,7 +51,11 @@ def read_columns(columns: Mapping[Any, Any], reading: Reading) -> Iterator[pa.Ta
         raise MemGuardError(f"The columns differ in length: {lengths}.")
     names = reading.named([str(name) for name in columns])
     empty = pa.table({name: pa.nulls(0) for name in names})
-    yield from _or_else(read_rows((dict(zip(names, row)) for row in zip(*columns.values())), reading), empty)
+    lists = [
+        _with_gaps(values) if is_instance(values, "pandas", "Series") else values
+        for values in columns.values()
+    ]
+    yield from _or_else(read_rows((dict(zip(names, row)) for row in zip(*lists)), reading), empty)
 
 
 def read_frame(frame: Any, reading: Reading) -> Iterator[pa.Table]:
@@ -69,20 +75,23 @@ def read_frame(frame: Any, reading: Reading) -> Iterator[pa.Table]:
 
 
 def read_series(series: Any, reading: Reading) -> Iterator[pa.Table]:
-    first = (
-        next((value for value in series if isinstance(value, str) or value == value), "")
-        if series.dtype.kind == "O"
-        else 0
-    )
+    first = next(iter(series.iloc[:_MOST_ROWS].dropna()), "")
     name = "text" if isinstance(first, str) else "value" if series.name is None else series.name
     return read_frame(series.reset_index(drop=True).to_frame(name), reading)
 
 
 def _values(series: Any) -> Any:
-    if series.dtype == object:
-        return [None if missing else value for value, missing in zip(series, series.isna())]
-    array = pa.array(series, from_pandas=True)
-    return array.cast(pa.string()) if pa.types.is_large_string(array.type) else array
+    """Python values wherever Arrow has no plain type, so that they are checked as a list's are."""
+    if series.dtype != object:
+        with suppress(pa.ArrowException, TypeError):
+            array = pa.array(series, from_pandas=True)
+            if not isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType):
+                return array.cast(pa.string()) if pa.types.is_large_string(array.type) else array
+    return list(_with_gaps(series))
+
+
+def _with_gaps(series: Any) -> Iterator[Any]:
+    return (None if missing else value for value, missing in zip(series, series.isna()))
 
 
 def _or_else(tables: Iterator[pa.Table], empty: pa.Table) -> Iterator[pa.Table]:
@@ -160,6 +169,17 @@ def _kind(kind: type) -> str:
     )
 
 
+def _mixes_truth_and_numbers(values: list[Any]) -> bool:
+    """At any depth. Arrow would silently store True as 1.0."""
+    kinds = set(map(type, values))
+    if kinds - {type(None)} == {dict}:
+        keys = {key for value in values for key in value or ()}
+        return any(_mixes_truth_and_numbers([value.get(key) for value in values if value]) for key in keys)
+    if kinds - {type(None)} == {list}:
+        return _mixes_truth_and_numbers(list(itertools.chain.from_iterable(filter(None, values))))
+    return bool in kinds and bool(kinds & {int, float})
+
+
 def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
     wanted = reading.types.get(name)
     kinds = set(map(type, values)) - {type(None)}
@@ -181,7 +201,9 @@ def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
             f'Column {name!r} is {found}. Use one type, with None for a gap; or types={{"{name}": "string"}}.'
         )
     try:
-        if wanted is not None and not isinstance(wanted, Value):
+        if wanted is None and _mixes_truth_and_numbers(values):
+            raise TypeError("it mixes True or False with numbers")
+        if wanted is not None and not isinstance(wanted, Value) and not kinds <= {str}:
             return pa.array(TypedSequence(Features({name: wanted}).encode_column(values, name), type=wanted))
         if kinds <= {str}:
             return pa.array(values)

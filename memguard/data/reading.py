@@ -64,6 +64,12 @@ class Reading:
         if text not in self.notes:
             self.notes.append(text)
 
+    def declare(self, name: str, feature: Any) -> None:
+        if (known := self.features.setdefault(name, feature)) != feature and name not in self.types:
+            raise MemGuardError(
+                f"Column {name!r} is {known} in one file but {feature} in another. Load them apart."
+            )
+
     def named(self, defaults: Sequence[str]) -> list[str]:
         if self.names is not None and len(self.names) != len(defaults):
             raise MemGuardError(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+from datasets import Audio, Dataset, DatasetDict, Image, IterableDataset, IterableDatasetDict
 
 from memguard.capture.values import is_instance
 from memguard.data import arrays, media, objects, text_files
@@ -124,6 +124,11 @@ def _read_files(paths: list[Path], reading: Reading) -> Iterator[pa.Table]:
     if all(media.kind_of(path.name) for path in paths):
         yield from media.read_files(paths, Path(os.path.commonpath([path.parent for path in paths])), reading)
         return
+    groups = {(path.parent, media.split_of(path.name)) for path in paths}
+    if len(groups) > 1:
+        reading.note(
+            f"the rows of {len(groups)} folders or splits were joined, with no column to tell them apart."
+        )
     known: tuple[Path, list[str]] | None = None
     for path in paths:
         tables = _read_file(path, reading)
@@ -148,4 +153,8 @@ def _read_file(path: Path, reading: Reading) -> Iterator[pa.Table]:
     file = TextFile(path, reading)
     if kind == "text" and reading.format is None and (reading.delimiter or is_manifest(file)):
         kind = "csv"
-    return _TEXT_READERS[kind](file, reading)
+    tables = _TEXT_READERS[kind](file, reading)
+    for name, feature in reading.types.items():
+        if isinstance(feature, Audio | Image):
+            tables = media.with_media(tables, name, path, reading, in_place=True)
+    return tables

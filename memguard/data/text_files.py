@@ -52,20 +52,40 @@ def read_json_lines(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
         decode = json.JSONDecoder(object_pairs_hook=unique, strict=False).decode
         lines = ((number, line) for number, line in file.lines(reading.skip_lines or 0) if line.strip())
         for place, (number, line) in enumerate(lines):
-            is_array = not place and line.lstrip().startswith("[") and ".json" in file.path.suffixes
-            while is_array and (more := next(lines, None)):
-                if len(line := line + more[1]) > LONGEST_LINE:
-                    raise file.too_long(number)
+            may_be_whole = not place and ".json" in file.path.suffixes
+            whole_file = may_be_whole and (line.lstrip()[0] == "[" or line.strip() == "{")
             try:
-                record = decode(line)
+                record = decode(_whole(file, line, lines) if whole_file else line)
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", error)
                 raise file.error(
                     number, f"it is not one JSON value ({reason}). Put one record on a line."
                 ) from None
-            yield from record if is_array else [record]
+            if may_be_whole and _holds_columns(record) and (whole_file or _has_one_line(file)):
+                raise file.error(
+                    number,
+                    'the file is one object, not records. Save it with orient="records", or pass the list in it.',
+                )
+            yield from record if whole_file and isinstance(record, list) else [record]
 
     return objects.read_rows(records(), reading)
+
+
+def _whole(file: TextFile, first: str, lines: Iterator[tuple[int, str]]) -> str:
+    pieces, size = [first], len(first)
+    for number, line in lines:
+        pieces.append(line)
+        if (size := size + len(line)) > LONGEST_LINE:
+            raise file.too_long(number)
+    return "\n".join(pieces)
+
+
+def _holds_columns(record: Any) -> bool:
+    return isinstance(record, dict) and any(isinstance(value, list | dict) for value in record.values())
+
+
+def _has_one_line(file: TextFile) -> bool:
+    return len(list(itertools.islice((line for _, line in file.lines() if line.strip()), 2))) == 1
 
 
 def read_delimited(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
@@ -75,11 +95,11 @@ def read_delimited(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
             return
         quoted = reading.quotes if reading.quotes is not None else _uses_quotes(file, layout)
         tables = _tables(_rows(file, layout, quoted, reading.quotes is None), layout.names)
-        transcript = layout.names[-1] if layout.open_ended else None
+        transcript = layout.names[-1] if layout.open_ended and layout.header is None else None
         reading.untyped |= {name for name in layout.names if not is_prose(name) and name != transcript}
         reading.decimal_comma |= layout.delimiter == ";"
         paths = [] if layout.media is None else layout.names[layout.media : layout.media + 1]
-        if paths and paths[0] not in reading.types:
+        if paths and paths[0] not in reading.types:  # a column typed as media is resolved later
             tables = media.with_media(tables, paths[0], file.path, reading, in_place=layout.header is None)
         yield from tables
 
@@ -140,13 +160,13 @@ def _rows(file: TextFile, layout: Layout, quoted: bool, guessing: bool) -> Itera
     width, delimiter = len(layout.names), layout.delimiter
     header = layout.header if width > 1 else None
     for number, cells, source in _records(file, layout, quoted):
-        if not cells[0].strip() and not "".join(cells).strip():
+        if not cells[0].strip() and not "".join(cells).strip() and (width > 1 or '"' not in source[0]):
             continue
         if (
             len(source) > 1
             and guessing
             and width > 1
-            and all(line.count(delimiter) >= width - 1 for line in source)
+            and all(line.count(delimiter) >= width - 1 for line in source if line.strip())
         ):
             raise file.error(
                 number,
@@ -175,7 +195,8 @@ def _rejoined(file: TextFile, layout: Layout, cells: list[str], line: str, quote
     *first, rest = line.split(delimiter, sum(cell.count(delimiter) + 1 for cell in cells[: width - 1]))
     if len(first) < width - 1 or (quoted and rest.startswith(" " * layout.spaced + '"')):
         return cells
-    if layout.media is None and delimiter in rest:
+    in_a_sentence = layout.media is not None and delimiter in ",;" and not layout.spaced
+    if rest.count(delimiter) > rest.count(delimiter + " ") * in_a_sentence:
         file.note(f"each {delimiter!r} past the last column was read as part of {layout.names[-1]!r}.")
     return [*cells[: width - 1], rest]
 

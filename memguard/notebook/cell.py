@@ -9,8 +9,10 @@ import sys
 import tokenize
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import TracebackType
 from typing import Any
 
+from memguard.capture.code import is_library_file
 from memguard.errors import MemGuardError
 
 _NOT_CODE = (tokenize.NEWLINE, tokenize.NL, tokenize.COMMENT, tokenize.ENDMARKER, tokenize.DEDENT)
@@ -23,7 +25,7 @@ class Cell:
         # Blank lines in place of the magic's own keep line numbers as the user sees them.
         padding = "\n" * (first_line - 1)
         self._source = padding + shell.transform_cell(text)
-        self.name = shell.compile.cache(self._source, shell.execution_count or 0)
+        self.name = shell.compile.cache(self._source, shell.displayhook.prompt_count or 0)
         self._tree = shell.transform_ast(ast.parse(self._source, self.name))
 
     def run(
@@ -72,6 +74,23 @@ class Cell:
         ]
         later = [node for node in later if (node.end_lineno or 0) >= lines[0]]
         return [f"line {node.func.end_lineno}: {ast.unparse(node.func)[-60:]}(...)" for node in later]
+
+
+def without_our_frames(error: BaseException) -> TracebackType | None:
+    """The traceback that the cell would have had with no magic. A fault of our own keeps all of its frames."""
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    ours = [entry.tb_frame.f_globals.get("__name__", "").startswith("memguard.") for entry in entries]
+    interrupted = isinstance(error, KeyboardInterrupt)
+    if ours[-1] and not interrupted:
+        return error.__traceback__
+    kept = None
+    for entry, is_ours in reversed(list(zip(entries, ours))):
+        if not is_ours and not (interrupted and is_library_file(entry.tb_frame.f_code.co_filename)):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return kept
 
 
 def _is_map(node: ast.Call) -> bool:

@@ -13,7 +13,7 @@ from memguard import api
 from memguard.call import capture_call, guarded_calls_made
 from memguard.errors import MemGuardError
 from memguard.notebook.arguments import COMMANDS, PARSER, Line, parse_line, suggestion
-from memguard.notebook.cell import Cell
+from memguard.notebook.cell import Cell, without_our_frames
 from memguard.notebook.interception import intercepting
 from memguard.notebook.large_calls import LargeCalls
 from memguard.notebook.status import clean_text, status_bundle
@@ -99,10 +99,14 @@ class MemGuardMagics(Magics):
     @needs_local_scope
     @line_cell_magic
     def memguard(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
+        __tracebackhide__ = True
         try:
             return self._dispatch(parse_line(line), cell, local_ns)
         except MemGuardError as error:
             raise UsageError(str(error)) from None
+        except BaseException as error:
+            error.__traceback__ = without_our_frames(error)
+            raise
 
     memguard.__doc__ = HELP
 

@@ -83,13 +83,13 @@ def bars(title: str, items: Sequence[Bar], limit: float | None = None, limit_tex
             "" if drawn is None else _layer(drawn * scale, "border-right:2px solid;top:-3px;height:16px")
         )
         rows.append(
-            f'<div><span style="{_CELL};width:27%">{escape(item.label)}</span>'
-            f'<span style="{_CELL};width:42%;height:10px;position:relative;{_TINT}">{layers}</span>'
-            f'<span style="{_CELL};width:28%;margin-left:2%">{escape(item.text)}</span></div>'
+            f'<div><span style="{_CELL};width:36%">{escape(item.label)}</span>'
+            f'<span style="{_CELL};width:38%;height:10px;position:relative;{_TINT}">{layers}</span>'
+            f'<span style="{_CELL};width:23%;margin-left:2%">{escape(item.text)}</span></div>'
         )
     note = f"{'┃ ' * (drawn is not None)}{limit_text}"
     heading = f'<span style="{STRONG}">{escape(title)}</span> <span style="{QUIET}">{escape(note)}</span>'
-    return f'<div style="{_CELL};vertical-align:top;width:31em;max-width:100%;margin:0 0 8px">{heading}{"".join(rows)}</div>'
+    return f'<div style="{_CELL};vertical-align:top;width:29em;max-width:100%;margin:0 0 8px">{heading}{"".join(rows)}</div>'
 
 
 def _layer(percent: float, style: str) -> str:

@@ -120,6 +120,12 @@ class Panel(Display):
         )
         self._show("\n".join([repr(report), *self._events, *([outcome] if outcome else [])]), html)
         if last is None and report._explorer is not None:  # nothing ran, so the settings are still open
+            # Static, since a reopened notebook shows only an error where a widget was.
+            title = markup.line("What if, in plain datasets", markup.STRONG)
+            title += markup.line(
+                "These sliders need a live kernel. In a reopened notebook, run the cell again.", markup.QUIET
+            )
+            display({"text/html": markup.frame(title, "transparent"), "text/plain": ""}, raw=True)
             _display_widget(what_if(report._explorer))
 
 

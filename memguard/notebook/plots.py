@@ -19,7 +19,7 @@ from memguard.profiling.profile import Sizes
 from memguard.report import Report
 from memguard.units import MB, size_text
 
-_WIDTH = 395
+_WIDTH = 370
 _INKS = ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color")
 _STYLE = {
     **dict.fromkeys(_INKS, GREY),

@@ -10,6 +10,7 @@ from memguard.notebook.markup import BLUE, GREEN, GREY, QUIET, RED, STRONG, Bar
 from memguard.report import Forecast, Report
 from memguard.units import duration_text, size_text
 
+_LONGEST_OPEN_FIX = 4  # lines
 _TITLES = {"extra_ram": "Extra RAM", "gpu": "GPU memory", "seconds": "Time", "disk": "Disk"}
 
 
@@ -25,9 +26,7 @@ def figures_html(
             if (span := getattr(forecast, figure)) is not None:
                 over = limit is not None and span.expected > limit
                 colour = RED if over else GREY if label == "As written" else BLUE
-                items.append(
-                    Bar(label, span.expected, text(span.expected) + " ✕ too big" * over, colour, span.high)
-                )
+                items.append(Bar(label, span.expected, text(span.expected) + " ✕" * over, colour, span.high))
         if actual and figure in actual:
             items.append(Bar("Actual", actual[figure], text(actual[figure]), GREEN))
         if items:
@@ -55,7 +54,7 @@ def report_html(
     parts = [
         markup.verdict(report.verdict, report._headline),
         figures_html({"As written": report.as_written, "Tuned": report.tuned}, limits, actual),
-        *(markup.section(markup.tagged(f.rule, f.message) + markup.code(f.fix)) for f in report.findings),
+        *(markup.section(markup.tagged(f.rule, f.message) + _fix_html(f.fix)) for f in report.findings),
         markup.section(
             markup.line(report._outlook, STRONG)
             + markup.lines(f"Changed: {change}" for change in report.changes)
@@ -71,6 +70,10 @@ def report_html(
         markup.section(markup.lines(events) + (markup.line(outcome, STRONG) if outcome else "")),
     ]
     return markup.frame("".join(parts), markup.VERDICTS[report.verdict][1])
+
+
+def _fix_html(fix: str) -> str:
+    return markup.code(fix) if fix.count("\n") < _LONGEST_OPEN_FIX else markup.folded("Fix", markup.code(fix))
 
 
 def _memory_html(report: Report, with_plots: bool) -> str:

@@ -43,7 +43,7 @@ def status_bundle(options: Options, namespace: Mapping[str, Any]) -> dict[str, s
         markup.bars("CPUs", [Bar(name, count, str(count), _colour(name)) for name, count in cpus.items()]),
     ]
     if variables:
-        items = [Bar(name, size, f"{size_text(size)}, {kind}", BLUE) for name, kind, size in variables]
+        items = [Bar(f"{name} ({kind})", size, size_text(size), BLUE) for name, kind, size in variables]
         groups.append(markup.bars("Largest variables", items, limit_text="estimated"))
     rest = markup.lines(f"{name}: {rows[name]}" for name in ("GPUs", "Disk", "Chunks"))
     return {

@@ -53,5 +53,4 @@ def what_if(explorer: Explorer) -> Any:
     for control in (window, workers, limit):
         control.observe(redraw, "value")
     redraw()
-    title = widgets.HTML(markup.frame(markup.line("What if, in plain datasets", markup.STRONG)))
-    return widgets.VBox([title, window, workers, limit, answer], layout={"padding": "0 0 0 14px"})
+    return widgets.VBox([window, workers, limit, answer], layout={"padding": "0 0 0 14px"})

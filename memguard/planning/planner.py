@@ -90,6 +90,10 @@ class Planner:
         worthwhile = 1 + int(seconds / (_WORTH_A_SECOND_WORKER_SECONDS + self._profile.warm_up_seconds))
         return max(min(self._machine.cpus, batches, worthwhile), 1)
 
+    def _workers(self, traits: Traits, window: int) -> int:
+        counts = range(self._most_workers(traits, window), 1, -1)
+        return next((count for count in counts if self.fits(window, count, _MARGIN)), 1)
+
     def settings(self) -> Settings:
         call, profile, costs = self._call, self._profile, self._costs
         free = not call.batched or call.auto_batch or profile.dependence is Dependence.NONE
@@ -105,8 +109,7 @@ class Planner:
                 traits = replace(traits, state=(), ignored=traits.ignored + traits.collectors)
             elif leak > 2 * spare:
                 obstacle = "state"
-        counts = range(self._most_workers(traits, window), 1, -1)
-        workers = next((count for count in counts if self.fits(window, count, _MARGIN)), 1)
+        workers = self._workers(traits, window)
         rows_per_worker = None
         if leak and not traits.in_order and not traits.in_kernel:
             leak = min(leak, max(0.8 * self._room(window) - workers * self.forecaster.worker_ram(window), 0))
@@ -199,7 +202,9 @@ class Planner:
         costs = self._costs
         lighter = costs.ram(written) > max(_WORTH_REGROUPING, 2 * costs.ram(efficient))
         seconds, tuned = (costs.seconds_per_row(size) * self._call.rows for size in (written, efficient))
-        return lighter or (seconds > 5 and seconds > 1.3 * tuned)
+        traits = self._profile.traits
+        faster = seconds / self._workers(traits, written) > 1.3 * tuned / self._workers(traits, efficient)
+        return lighter or (seconds > 5 and faster)
 
     def for_plain_datasets(self, settings: Settings) -> PlainRun:
         """The same plan, as far as plain datasets can follow it without changing or losing anything."""

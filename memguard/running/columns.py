@@ -32,7 +32,9 @@ def to_arrow(values: Any, feature: Any) -> Any:
             array = _from_lists(values, leaf.pa_type)
         if array is not None:
             return array
-    return pa.array(OptimizedTypedSequence(values, type=feature))
+    array = pa.array(OptimizedTypedSequence(values, type=feature))
+    # Arrow may share an array's memory, which the function could fill again before it is written.
+    return pa.concat_arrays([array]) if isinstance(array, pa.Array) else array
 
 
 def _as_numpy(value: Any) -> Any:
@@ -46,7 +48,7 @@ def _from_arrays(values: Any, depth: int, kind: Any) -> Any:
         whole = _as_numpy(values)
         if whole is None or whole.ndim != depth + 1:
             return None
-        return _nested(whole.reshape(-1), np.tile(whole.shape[1:], (len(whole), 1)), kind)
+        return _nested(whole.flatten(), np.tile(whole.shape[1:], (len(whole), 1)), kind)
     if _as_numpy(values[0]) is None:
         return None
     rows = [_as_numpy(value) for value in values]

@@ -90,7 +90,8 @@ def paths_in_errors(value: Any) -> list[str]:
     reasons: Iterable[str] = [value.detail] if isinstance(value, Failure) else []
     if isinstance(value, Chunk):
         reasons = (reason for part in value.parts for reason in part.skipped.values())
-    return list(dict.fromkeys("".join(found) for reason in reasons for found in _PATH.findall(reason)))
+    quoted = dict.fromkeys("".join(found) for reason in reasons for found in _PATH.findall(reason))
+    return [text for text in quoted if re.search(r"[/\\.]\w", text)]  # a bare word is a key or a name
 
 
 def versions() -> dict[str, str]:

@@ -194,7 +194,7 @@ class RayEngine:
             detail = f"was lost on the Ray node {actor.node} ({type(error).__name__})"
             return Reply(order.ticket, Failure(cause, detail, worker_lost=True), 0.0)
         self._on_tick(answer.printed)
-        if path := next(filter(os.path.exists, answer.unopened), None):
+        if path := next(filter(os.path.isfile, answer.unopened), None):
             raise MemGuardError(
                 f"The Ray node {actor.node} cannot open {path!r}, which exists here. Only the dataset's rows travel: "
                 "put its files where every node sees them under the same absolute path, or store their bytes in it."

@@ -15,7 +15,8 @@ from playwright.sync_api import sync_playwright
 from tests.helpers import wait_until
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-_QUIET_BROWSER = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+_QUIET_BROWSER = """--disable-gpu --disable-quic --no-first-run
+--disable-background-networking --disable-component-update --disable-sync"""
 _QUIET_SERVER = [
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.extension_manager=readonly",
@@ -44,7 +45,9 @@ class Lab:
 
     def open(self, name):
         self.page.goto(f"{self._address}/doc/tree/{name}?token={self._token}&reset")
-        self.page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'")
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+        )
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
 
     def command(self, name, wait=True, **arguments):
@@ -61,7 +64,7 @@ class Lab:
 
     def theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
-        self.page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {name}']")
+        self.page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {name}']", state="attached")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
 
@@ -71,21 +74,41 @@ def open_lab(folder, width=1100, scale=1):
     for name, values in _SETTINGS.items():
         (path := home / "settings/@jupyterlab" / f"{name}.jupyterlab-settings").parent.mkdir(parents=True)
         path.write_text(json.dumps(values))
-    places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR")
+    places = (
+        "JUPYTER_CONFIG_DIR",
+        "JUPYTER_DATA_DIR",
+        "JUPYTER_RUNTIME_DIR",
+        "JUPYTERLAB_WORKSPACES_DIR",
+        "IPYTHONDIR",
+    )
     environment = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
-    environment.update(dict.fromkeys(places, str(home)), JUPYTERLAB_SETTINGS_DIR=str(home / "settings"), JUPYTER_TOKEN=token)
+    environment.update(
+        dict.fromkeys(places, str(home)), JUPYTERLAB_SETTINGS_DIR=str(home / "settings"), JUPYTER_TOKEN=token
+    )
     environment["MEMGUARD_CACHE_DIR"] = str(home / "store")
-    command = [sys.executable, "-m", "jupyterlab", "--ip=127.0.0.1", "--port=0", "--no-browser", "--allow-root"]
+    command = [
+        sys.executable,
+        "-m",
+        "jupyterlab",
+        "--ip=127.0.0.1",
+        "--port=0",
+        "--no-browser",
+        "--allow-root",
+    ]
     with (home / "log").open("w") as log:
         server = subprocess.Popen(
-            [*command, "--expose-app-in-browser", *_QUIET_SERVER], cwd=folder, env=environment, stdout=log, stderr=log
+            [*command, "--expose-app-in-browser", *_QUIET_SERVER],
+            cwd=folder,
+            env=environment,
+            stdout=log,
+            stderr=log,
         )
     try:
         wait_until(lambda: "running at" in (home / "log").read_text(), 60)
         port = json.loads(next(home.glob("jpserver-*.json")).read_text())["port"]
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET_BROWSER.split())
-            page = browser.new_page(viewport={"width": width, "height": 1500}, device_scale_factor=scale)
+            page = browser.new_page(viewport={"width": width, "height": 2400}, device_scale_factor=scale)
             page.set_default_timeout(60_000)
             page.on("dialog", lambda dialog: dialog.accept())
             yield Lab(folder, page, f"http://127.0.0.1:{port}", token)

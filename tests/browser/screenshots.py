@@ -47,8 +47,11 @@ def main(target, width="1000"):
                 lab.theme(theme)
                 lab.cell(number).screenshot(path=f"{target}/{name}-{theme}.png")
 
-        lab.create("a.ipynb", ["import warnings; warnings.simplefilter('ignore')\n" + SETUP, *STATES.values()])
+        lab.create(
+            "a.ipynb", ["import warnings; warnings.simplefilter('ignore')\n" + SETUP, *STATES.values()]
+        )
         lab.run(0)
+        lab.page.add_style_tag(content=".jp-cell-toolbar {display: none}")
         for number, name in enumerate(STATES, 1):
             output = lab.run(number, wait=name != "live")
             if name == "live":

@@ -65,7 +65,12 @@ def test_a_notebook_from_its_first_run_to_its_export(tmp_path):
 
         too_wide = "[...document.querySelectorAll('.memguard')].filter(e => e.scrollWidth > e.clientWidth + 1).length"
         assert lab.page.evaluate(too_wide) == 0
-        assert lab.page.locator("img[src=x], .memguard iframe, .memguard script, .memguard mjx-container").count() == 0
+        assert (
+            lab.page.locator(
+                "img[src=x], .memguard iframe, .memguard script, .memguard mjx-container"
+            ).count()
+            == 0
+        )
 
         lab.command("docmanager:save")
         lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
@@ -74,9 +79,18 @@ def test_a_notebook_from_its_first_run_to_its_export(tmp_path):
         expect(lab.cell(2)).to_contain_text(re.compile("Too big as written.*whole-dataset-batch", re.DOTALL))
         expect(lab.cell(2).get_by_alt_text("Peak extra RAM against batch_size")).to_be_visible()
         lab.page.wait_for_timeout(1000)
-        expect(lab.page.locator(".jp-Notebook")).not_to_contain_text(re.compile("Error displaying|Loading widget"), timeout=5000)
+        expect(lab.cell(2)).to_contain_text("need a live kernel")
+        expect(lab.cell(1)).not_to_contain_text(re.compile("Error displaying|Loading widget"), timeout=5000)
         assert lab.foreign_requests == []
 
-    export = [sys.executable, "-m", "nbconvert", "--to=html", "--template=basic", "--stdout", tmp_path / "a.ipynb"]
+    export = [
+        sys.executable,
+        "-m",
+        "nbconvert",
+        "--to=html",
+        "--template=basic",
+        "--stdout",
+        tmp_path / "a.ipynb",
+    ]
     html = subprocess.check_output(export, text=True)
     assert all(words in html for words in ("Done: 2,400 rows", "whole-dataset-batch", "data:image/png"))

@@ -89,6 +89,7 @@ def test_the_kernel_and_its_variables_outlive_every_fault(kernel):
     execution = kernel.run("%%memguard\ndata.map(mine)")
     assert execution.error == "ZeroDivisionError"
     assert all(words in execution.text for words in ("row 777", "row['n'] - 777"))
+    assert "memguard/running" not in execution.text
 
 
 def test_async_functions_prints_and_html_in_a_kernel(kernel):

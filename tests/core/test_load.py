@@ -153,7 +153,13 @@ def test_each_guess_is_announced_and_a_clean_file_has_none(load):
             {"a": ["x", "y"], "b": ['"open', "z"]},
         ),
         ("a.jsonl", '{"a": 1}\n{"a": "x"}\n', "row 1.*types=", {"types": {"a": "string"}}, {"a": ["1", "x"]}),
-        ("a.csv", "Who,,What\na,b,c\n1,2,3\n", "skip_lines=1", {"skip_lines": 1}, {"a": [1], "b": [2], "c": [3]}),
+        (
+            "a.csv",
+            "Who,,What\na,b,c\n1,2,3\n",
+            "skip_lines=1",
+            {"skip_lines": 1},
+            {"a": [1], "b": [2], "c": [3]},
+        ),
         ("a.dat", "words\n", "format=", {"format": "text"}, {"text": ["words"]}),
     ],
 )
@@ -425,3 +431,63 @@ def test_the_same_rows_are_stored_once_and_clean_spares_them_while_they_live(sto
     gc.collect()
     Store(store).clean()
     assert not list(store.rglob("*.arrow"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.tsv", "Go.\tVa !\nHi.\tSalut !\n", "header=False"),
+        ("a.csv", "p;n\n1.250;x\n980;y\n1500;z\n", "group thousands"),
+        ("a.csv", 'id,text\n1,"open\n2,b\n\n3,c"\n4,d\n', "each look like a row"),
+        ("a.csv", "review\nGood, really\nBad, sadly\n", 'format="text"'),
+        ("a.csv", "wavs/a.wav,hi,1.5\nwavs/b.wav,bye,2.5\nwavs/c.wav,ok\n", "names="),
+        ("a.csv", "wavs/a.wav, hi, spk1\nwavs/b.wav, bye, spk2\n", "names="),
+        ("a.json", '{"text": {"0": "a"}, "label": {"0": 1}}', "one object"),
+        ("a.json", '{\n "data": [1]\n}', "one object"),
+        ("a.jsonl", '{"m": {"a": [1.5]}}\n{"m": {"a": [true]}}\n', "mixes True or False"),
+    ],
+)
+def test_what_would_be_misread_is_refused(load, clips, name, content, words):
+    with pytest.raises(MemGuardError, match=words):
+        load(name, content)
+
+
+def test_doubtful_headers_joins_and_labels_are_announced(load, clips, tmp_path):
+    with pytest.warns(UserWarning, match="taken for the header"):
+        load("train.csv", "great movie,pos\nbad film,neg\n")
+    with pytest.warns(UserWarning, match="past the last column"):
+        load("list.txt", "wavs/a.wav|hello|0\n", names=["audio", "text"])
+    (tmp_path / "test.csv").write_text("great movie,pos\n")
+    with pytest.warns(UserWarning, match="splits were joined"):
+        memguard.load(f"{tmp_path}/t*.csv", header=False)
+    for name in ("cat/1.png", "dog/2.png", "preview.png"):
+        (tmp_path / "pets" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "pets" / name).touch()
+    with pytest.warns(UserWarning, match="label is None"):
+        assert stored(memguard.load(tmp_path / "pets"))["label"] == [0, 1, None]
+
+
+def test_columns_typed_as_audio_resolve_beside_their_file(load, clips):
+    types = {"types": {"audio": Audio(sampling_rate=8000)}}
+    assert stored(load("a.csv", MANIFEST, **types))["audio"] == clips
+    assert stored(load("a.jsonl", '{"audio": "wavs/a.wav"}', **types))["audio"] == clips[:1]
+    assert stored(load("a.csv", "path,seconds\nwavs/a.wav,1.5\n"))["seconds"] == [1.5]
+
+
+def test_gaps_stay_gaps(load):
+    words = pd.Series([pd.NA, "a"], dtype="string")
+    assert stored(memguard.load(words)) == stored(memguard.load({"text": words})) == {"text": [None, "a"]}
+    assert stored(memguard.load(pd.Series([np.ones(1), np.ones(2)], name="v"))) == {"v": [[1], [1, 1]]}
+    assert stored(memguard.load(np.ma.array([1, -999], mask=[0, 1]))) == {"value": [1, None]}
+    assert stored(load("a.csv", 'text\na\n""\n\nb\n')) == {"text": ["a", "", "b"]}
+    with pytest.raises(MemGuardError, match="'bin' cannot be stored"):
+        memguard.load(pd.DataFrame({"bin": pd.cut([1, 5], 2)}))
+
+
+def test_parquet_files_whose_labels_differ_are_not_joined(tmp_path):
+    for name, labels in (("a", ["cat", "dog"]), ("b", ["dog", "fox"])):
+        Dataset.from_dict({"label": labels}).class_encode_column("label").to_parquet(
+            tmp_path / f"{name}.parquet"
+        )
+    with pytest.raises(MemGuardError, match="in one file but"):
+        memguard.load(f"{tmp_path}/*.parquet")

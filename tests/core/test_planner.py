@@ -29,7 +29,9 @@ CALL = capture_call("map", numbers(ROWS), (dict,), {"batched": True})
 
 def profile(seconds_a_row=0.01, fixed=0, **more):
     def point(rows):
-        return Point(rows, fixed + rows * MB, rows * seconds_a_row, rows * 100, kept=fixed, mean=100, longest=100)
+        return Point(
+            rows, fixed + rows * MB, rows * seconds_a_row, rows * 100, kept=fixed, mean=100, longest=100
+        )
 
     flat = {1: 100, 1000: 100}
     sizes = Sizes("n", False, 100, 100, 100, 0, 0, 1, flat, flat)
@@ -52,7 +54,9 @@ def test_every_cpu_gets_a_worker_and_batches_shrink_to_make_room():
 
 
 @pytest.mark.parametrize(("speedup", "threads"), [(6.0, 8), (1.0, 1)])
-def test_where_memory_allows_few_workers_threads_take_the_rest_if_they_were_measured_to_help(speedup, threads):
+def test_where_memory_allows_few_workers_threads_take_the_rest_if_they_were_measured_to_help(
+    speedup, threads
+):
     settings = plan(profile(fixed=2 * GB, thread_speedup=speedup), ram=22 * GB)
     assert (settings.workers, settings.threads) == (8, threads)
 
@@ -78,17 +82,25 @@ def test_64_workers_finish_together_on_skewed_rows(shape):
             heapq.heappush(running, (now + cost[start:stop].sum(), start, stop))
             start = stop
         now, first, last = heapq.heappop(running)
-        tuning.learn(Task(0, first, last, 16), Chunk([], {}, 0), cost[first:last].sum(), weights.between(first, last), 1000)
-    assert now < 1.1 * cost.sum() / 64
+        tuning.learn(
+            Task(0, first, last, 16),
+            Chunk([], {}, 0),
+            cost[first:last].sum(),
+            weights.between(first, last),
+            1000,
+        )
+    assert now < 1.05 * cost.sum() / 64 + cost.reshape(-1, 16).sum(1).max()  # a batch cannot be shared
 
 
 def test_ray_workers_are_counted_node_by_node_and_by_device():
     nodes = (Node(16, 64 * GB, 4), Node(16, 6 * GB, 0))
     found = profile(fixed=GB)
     settings, _ = plan_cluster(CALL, found, MACHINE, Budget(GB, None, nodes=nodes))
-    assert GB < settings.request.room < 2.5 * GB
+    assert 1 < settings.request.room / (GB + settings.window * MB) < 2
     assert settings.workers == 16 + 6 * GB // settings.request.memory
-    settings, _ = plan_cluster(CALL, replace(found, traits=Traits(in_kernel=USES_CUDA)), MACHINE, Budget(GB, None, nodes=nodes))
+    settings, _ = plan_cluster(
+        CALL, replace(found, traits=Traits(in_kernel=USES_CUDA)), MACHINE, Budget(GB, None, nodes=nodes)
+    )
     assert (settings.workers, settings.request.gpus, settings.request.cpus, settings.threads) == (4, 1, 4, 4)
 
 

@@ -1,6 +1,7 @@
 """The faster ways through a chunk give what Dataset.map gives."""
 
 import copy
+import functools
 import pickle
 import time
 
@@ -32,18 +33,30 @@ def outcome(convert):
 
 
 @settings(max_examples=300)
-@given(st.lists(st.lists(ITEMS | st.integers(0, 99) | st.integers(0, 99), max_size=4), min_size=1, max_size=3), DTYPES)
+@given(
+    st.lists(st.lists(ITEMS | st.integers(0, 99) | st.integers(0, 99), max_size=4), min_size=1, max_size=3),
+    DTYPES,
+)
 def test_lists_become_what_datasets_writer_makes_of_them(rows, dtype):
     feature = Sequence(Value(dtype))
-    assert outcome(lambda: to_arrow(rows, feature)) == outcome(lambda: pa.array(OptimizedTypedSequence(rows, type=feature)))
+    assert outcome(lambda: to_arrow(rows, feature)) == outcome(
+        lambda: pa.array(OptimizedTypedSequence(rows, type=feature))
+    )
 
 
 @settings(max_examples=150)
-@given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3)), min_size=1, max_size=3), DTYPES, DTYPES, st.booleans())
+@given(
+    st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3)), min_size=1, max_size=3),
+    DTYPES,
+    DTYPES,
+    st.booleans(),
+)
 def test_arrays_become_what_datasets_writer_makes_of_them(shapes, made, stored, stacked):
     rows = [(np.arange(a * b).reshape(b, a).T * 20.5).astype(made) for a, b in shapes]
     rows, feature = np.stack(rows[:1] * 2) if stacked else rows, Sequence(Sequence(Value(stored)))
-    assert outcome(lambda: to_arrow(rows, feature)) == outcome(lambda: pa.array(OptimizedTypedSequence(rows, type=feature)))
+    assert outcome(lambda: to_arrow(rows, feature)) == outcome(
+        lambda: pa.array(OptimizedTypedSequence(rows, type=feature))
+    )
 
 
 def grows_a_list(row):
@@ -73,12 +86,13 @@ def test_what_a_function_does_to_its_own_row_counts(small_chunks, function):
 def padded_model(batch):
     """Its cost follows the batch's longest row, and its result does not."""
     lengths = [len(text) for text in batch["text"]]
-    time.sleep(2e-5 * len(lengths) * max(lengths))
+    np.ones((len(lengths), max(lengths), 100))
+    time.sleep(1e-5 * len(lengths) * max(lengths))
     return {"length": lengths}
 
 
 def test_rows_are_batched_by_length_and_put_back_in_order():
-    lengths = np.random.default_rng(0).permutation([1000] * 12 + [10] * 388)
+    lengths = np.random.default_rng(0).lognormal(4, 1, 400).astype(int)
     data = numbers(400, text=["x" * length for length in lengths])
 
     def function(batch, indices):
@@ -88,7 +102,8 @@ def test_rows_are_batched_by_length_and_put_back_in_order():
     ours = memguard.map(data, function, batched=True, with_indices=True)
     assert (column(ours, "n"), column(ours, "length")) == (list(range(400)), lengths.tolist())
     assert any("batched by the length of 'text'" in change for change in memguard.last_run().report.changes)
-    assert not any("by the length" in c for c in memguard.profile(data, padded_model, batched=True, batch_size=50).changes)
+    memguard.map(data.select(range(100)), padded_model, batched=True, batch_size=50)
+    assert not any("by the length" in change for change in memguard.last_run().report.changes)
 
 
 @given(st.lists(st.integers(0, 5000), min_size=1, max_size=200), st.integers(1, 64))
@@ -129,3 +144,17 @@ def test_a_column_that_only_late_rows_change_is_written_after_all(bulky, blind_p
 
     assert_same(memguard.map(bulky, function, writer_batch_size=10), bulky.map(function))
     assert any("read from the input's files" in change for change in memguard.last_run().report.changes)
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_a_function_may_fill_the_same_buffer_for_each_batch(shape):
+    @functools.cache
+    def scratch(rows):
+        return np.zeros((rows, *shape))
+
+    def function(batch):
+        scratch(len(batch["n"])).T[...] = batch["n"]
+        return {"v": scratch(len(batch["n"]))}
+
+    arguments = {"batched": True, "batch_size": 10}
+    assert_same(memguard.map(numbers(400), function, **arguments), numbers(400).map(function, **arguments))

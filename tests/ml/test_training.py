@@ -201,3 +201,26 @@ def test_pt_files_are_mapped_and_never_run(tmp_path):
     with pytest.raises(MemGuardError, match="could run code"):
         load(RunsCode(str(tmp_path / "ran")))
     assert not (tmp_path / "ran").exists()
+
+
+def test_choices_are_padded_along_their_tokens(bert):
+    bert = copy.deepcopy(bert)
+    bert.padding_side = "left"
+    rows = [{"input_ids": [[5], [6]], "prompt_input_ids": [7], "targets": [0.5]}]
+    assert as_lists(memguard.collator(bert, pad_to_multiple_of=3)(rows)) == {
+        "input_ids": [[[0, 0, 5], [0, 0, 6]]],
+        "prompt_input_ids": [[0, 0, 7]],
+        "targets": [[0.5]],
+    }
+
+
+def test_another_collator_gets_tensors_even_beside_nulls():
+    dataset = Dataset.from_dict({"x": [[1, 2], [3, 4], None], "mask": [[True, False]] * 3}).select([0, 1])
+    batch = next(iter(memguard.loader(dataset, 2, collate_fn=torch.utils.data.default_collate)))
+    assert as_lists(batch) == {"x": [[1, 2], [3, 4]], "mask": [[True, False]] * 2}
+
+
+def test_a_column_of_lengths_or_a_batch_sampler_sets_the_order():
+    dataset = numbers(4, length=[2, 9, 1, 5])
+    assert epoch(memguard.loader(dataset, 2, group_by_length="length")) == [1, 3, 0, 2]
+    assert epoch(memguard.loader(dataset, 2, batch_sampler=[[3], [0, 1]])) == [3, 0, 1]
