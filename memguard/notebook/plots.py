@@ -99,6 +99,6 @@ def _lengths_plot(sizes: Sizes, explorer: Explorer) -> Any:
             share, np.minimum(lengths, written), written, **hatching, label="padding as written"
         )
         if tuned < written and not explorer.settings.sort_by:
-            axes.axhline(tuned, color=GREEN, linestyle="--", linewidth=1.5, label="padded to, in the plan")
+            axes.axhline(tuned, color=GREEN, linestyle="--", linewidth=1.5, label="in the plan")
     axes.set(xlim=(0, 100), ylim=(0, None))
     return axes

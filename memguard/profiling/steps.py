@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from memguard.profiling.observations import Observations
 from memguard.profiling.prober import CALL_SECONDS, Abort, Prober
 from memguard.profiling.profile import USES_CUDA, Point, Profile, Series
 from memguard.profiling.sampling import Batch, Sample
+from memguard.profiling.threads import as_in_the_kernel
 from memguard.sandbox.failure import Cause, Failure
-from memguard.sandbox.inside import Setup
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.watchdog import Watchdog
 from memguard.units import MB
@@ -293,48 +294,20 @@ class Steps:
         if isinstance(found, Observations):
             self._note(observed=found)
 
-    def _note_unstable(self, before: Any, after: Any) -> None:
-        if isinstance(before, dict) and isinstance(after, dict):
-            unstable = {name: "changes when it is used" for name in before if after.get(name) != before[name]}
-            unstable.update({name: "cannot be pickled" for name in before if before[name] is None})
-            self._note(observed=replace(self.found.observed, unstable=unstable))
-
     def _time_threads(self, everywhere: Batch) -> None:
-        """Once more with the kernel's own thread setting, in a fresh child so that pools start as they would."""
-        plain, pool = self.found.plain, self._prober.pool
-        if not isinstance(pool, Pool) or not plain:
+        found, cpus = self.found, self._machine.cpus
+        if not isinstance(self._prober.pool, Pool) or not found.plain or found.warm_up_seconds > 3:
             return
-        rows, alone = plain[0].rows, float(np.median([point.seconds for point in plain]))
-        job = alone / rows * self._call.rows
+        pace = float(np.median([point.seconds / point.rows for point in found.plain]))
+        job = pace * self._call.rows
         # Threads matter to a run only where they are too many, or where workers cannot take every CPU.
-        crowded = self.found.kernel_threads > self._machine.cpus
-        heavy = max((series.points[-1].peak for series in self.found.worst), default=0)
-        few_workers = self.found.traits.in_order or 2 * heavy * self._machine.cpus > self._watchdog.headroom
+        heavy = max((series.points[-1].peak for series in found.worst), default=0)
+        few_workers = found.traits.in_order or 2 * heavy * cpus > self._watchdog.headroom
         worthwhile = self._thorough or job > _WORTH_EVERY_CHECK
-        if self.found.warm_up_seconds > 3 or not (worthwhile or (job > 2 and (crowded or few_workers))):
-            return
-        pool.reset()
-        pool.setup = Setup(self.found.kernel_threads, guarded=True, parallel_tokenizers=True)
-        everywhere = everywhere.without(self._prober.bad_rows)
-        timeout = self.found.warm_up_seconds + max(8 * alone, 2.0)
-        cached = worthwhile and job > 5 and not any(map(self._call.in_memory, self._call.splits))
-        hashes = self._prober.ask("datasets_hashes") if cached else None
-        threaded, times = False, []
-        for variant, count in enumerate((min(rows, 2), rows, rows)):
-            began = time.monotonic()
-            point = self._timed(everywhere, variant, count, alone / rows, timeout)
-            if point is None or self._prober.latest is None:
-                if time.monotonic() - began >= timeout:
-                    self._note(threaded=True, thread_speedup=alone * count / rows / timeout)
-                return
-            threaded |= self._prober.latest.started_threads
-            times.append(point.seconds)
-            if variant and not threaded:
-                break
-        self._note_unstable(hashes, hashes and self._prober.ask("datasets_hashes"))
-        speedup = min(alone / min(times[1:]), self._machine.cpus) if threaded else 1.0
-        # Threads that have a CPU each are not slower: such a reading is another program's noise.
-        self._note(threaded=threaded, thread_speedup=speedup if crowded else max(speedup, 1.0))
+        if worthwhile or (job > 2 and (found.kernel_threads > cpus or few_workers)):
+            timed = partial(self._timed, everywhere.without(self._prober.bad_rows))
+            cached = worthwhile and job > 5 and not any(map(self._call.in_memory, self._call.splits))
+            self.found = as_in_the_kernel(self._prober, found, timed, pace, cpus, with_hashes=cached)
 
 
 def _series(batch: Batch, points: tuple[Point, ...]) -> Series:

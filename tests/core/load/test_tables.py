@@ -1,26 +1,20 @@
-"""memguard.load, on objects and on files as people save them."""
+"""Text, CSV, JSON Lines and Parquet, as people save them."""
 
-import gc
 import gzip
 import json
 import tracemalloc
 import warnings
-import wave
-from pathlib import Path
 
-import numpy as np
-import pandas as pd
-import PIL.Image
 import pytest
-from datasets import Audio, ClassLabel, Dataset, Image, Value
+from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import memguard
 from memguard import MemGuardError
 from memguard.data import lines, objects
-from memguard.running.store import Store
-from tests.helpers import MB, column
+from tests.core.load.conftest import delimited, stored
+from tests.helpers import MB
 
 TABLE = [
     ["id", "code", "score", "text"],
@@ -37,28 +31,7 @@ EXPECTED = {
 pytestmark = pytest.mark.filterwarnings("ignore:memguard")
 
 
-def delimited(rows, mark=","):
-    def cell(text):
-        return '"' + text.replace('"', '""') + '"' if set(text) & {mark, '"', "\n"} else text
-
-    return "".join(mark.join(map(cell, row)) + "\n" for row in rows)
-
-
 CSV = delimited(TABLE)
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(name, content, **arguments):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return memguard.load(tmp_path / name, **arguments)
-
-    return load
-
-
-def stored(dataset):
-    assert dataset.cache_files
-    return dataset.data.table.to_pydict()
 
 
 SAVED = {
@@ -261,178 +234,6 @@ def test_globs_folders_and_parquet(tmp_path):
     assert (ours.features, stored(ours)) == (labelled.features, {"label": [0, 1]})
 
 
-def test_objects():
-    words = ["NA", "007"]
-    for source in (
-        words,
-        tuple(words),
-        pd.Series(words, [7, 3], name="s"),
-        np.array(words),
-        {"text": words},
-        lambda: iter(words),
-    ):
-        loaded = memguard.load(source)
-        assert (stored(loaded), loaded.features["text"]) == ({"text": words}, Value("string"))
-    frame = pd.DataFrame(
-        {"a": ["x", np.nan] * 20, 5: pd.Categorical(["p", "q"] * 20), "v": [[1], [2, 3]] * 20}
-    )
-    assert stored(memguard.load(frame.iloc[::-1])) == {
-        "a": [None, "x"] * 20,
-        "5": ["q", "p"] * 20,
-        "v": [[2, 3], [1]] * 20,
-    }
-    assert stored(memguard.load([("a", 1)], names=["word", "n"])) == {"word": ["a"], "n": [1]}
-    labels = memguard.load({"label": ["b", "a"]}, types={"label": ClassLabel(names=["a", "b"])})
-    assert column(labels, "label") == [1, 0]
-    assert memguard.load([{"image": PIL.Image.new("RGB", (3, 2))}])[0]["image"].size == (3, 2)
-
-
-@pytest.mark.parametrize(
-    ("source", "words"),
-    [
-        (["a", float("nan")], "text in row 0 .* but a number in row 1"),
-        ([1.5, True], "True or False in row 1"),
-        ({"a": [1], "b": [1, 2]}, "differ in length"),
-        ({"a": "text"}, "is a str"),
-        ([("a", 1)], "names="),
-        ([{"a": 1}, "b"], "Row 1 is 'b'"),
-        ([object()], "cannot be stored"),
-        ([], "empty"),
-        ({"a", "b"}, "is a set"),
-        ("https://example.invalid/a.csv", "is a URL"),
-    ],
-)
-def test_bad_objects(source, words):
-    with pytest.raises(MemGuardError, match=words):
-        memguard.load(source)
-
-
-def test_a_generator_is_not_held_and_may_reuse_its_buffer():
-    def cubes():
-        row = {"cube": np.zeros((100, 100, 25), np.float32)}
-        for number in range(100):
-            row["cube"][:] = number
-            yield row
-
-    tracemalloc.start()
-    loaded = memguard.load(cubes)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 50 * MB
-    assert [loaded.data.table["cube"][row][9][9][9].as_py() for row in (0, 1, 99)] == [0, 1, 99]
-
-
-def test_npy_is_mapped_and_never_unpickled(tmp_path):
-    cubes = np.asfortranarray(np.arange(48, dtype=">f4").reshape(2, 2, 3, 4))
-    np.save(tmp_path / "cubes.npy", cubes)
-    loaded = memguard.load(tmp_path / "cubes.npy", names=["cube"])
-    assert np.array_equal(loaded.with_format("numpy")[:]["cube"], cubes)
-    assert column(memguard.map(loaded, lambda row: {"sum": np.sum(row["cube"])}), "sum") == [276, 852]
-    np.save(tmp_path / "objects.npy", np.array([{}], object))
-    with pytest.raises(MemGuardError, match="Python objects"):
-        memguard.load(tmp_path / "objects.npy")
-
-
-@pytest.fixture
-def clips(tmp_path):
-    paths = [tmp_path / "wavs" / f"{name}.wav" for name in "abc"]
-    paths[0].parent.mkdir()
-    for path in paths:
-        with wave.open(str(path), "wb") as file:
-            file.setparams((1, 2, 8000, 0, "NONE", ""))
-            file.writeframes(bytes(1600))
-    return [{"bytes": None, "path": str(path)} for path in paths]
-
-
-MANIFEST = 'wavs/a.wav,NA\nwavs/b.wav,well, he said,"no", then left\nwavs/c.wav,007\n'
-TRANSCRIPTS = ["NA", 'well, he said,"no", then left', "007"]
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        MANIFEST,
-        MANIFEST.replace("wavs/", "wavs\\").replace("\n", "\r\n\r\n").encode("utf-16"),
-        "Recordings of May\n\n" + MANIFEST,
-        MANIFEST.replace(".wav,", ".wav;"),
-        MANIFEST.replace(".wav,", ".wav|"),
-        delimited([(f"wavs/{name}.wav", text) for name, text in zip("abc", TRANSCRIPTS)]),
-    ],
-)
-@pytest.mark.parametrize("name", ["list.csv", "list.txt"])
-def test_a_manifest_with_no_header_is_lazy_audio(load, clips, name, content):
-    loaded = load(name, content, sampling_rate=16_000)
-    assert stored(loaded) == {"audio": clips, "text": TRANSCRIPTS}
-    assert loaded.features["audio"] == Audio(sampling_rate=16_000)
-
-
-def test_manifests_with_a_header_a_leading_quote_or_more_columns(load, clips):
-    assert stored(load("a.csv", "path,sentence\n" + MANIFEST)) == {
-        "path": [f"wavs/{name}.wav" for name in "abc"],
-        "sentence": TRANSCRIPTS,
-        "audio": clips,
-    }
-    assert stored(load("a.csv", 'wavs/a.wav,"Stop," she said\nwavs/b.wav,1\n'))["text"] == [
-        '"Stop," she said',
-        "1",
-    ]
-    with pytest.raises(MemGuardError, match="names="):
-        load("a.csv", "wavs/a.wav,1.5,yes\nwavs/b.wav,2,no\n")
-
-
-def test_missing_audio_is_listed(load, clips):
-    content = MANIFEST + "".join(f"wavs/gone{n}.wav,x\n" for n in range(25))
-    with pytest.raises(
-        MemGuardError, match=r"(?s)25 missing audio files.*gone0\.wav.*gone19\.wav.*and 5 more"
-    ):
-        load("list.csv", content)
-    assert len(load("list.csv", content, types={"audio": "string"})) == 28
-
-
-def test_folders_of_media(tmp_path, clips):
-    (tmp_path / "wavs" / "._a.wav").write_bytes(b"")
-    assert stored(memguard.load(tmp_path / "wavs")) == {"audio": clips}
-    for name in ("train/dog/1.png", "train/cat/2.JPG", "test/dog/3.png"):
-        (path := tmp_path / "pets" / name).parent.mkdir(parents=True)
-        PIL.Image.new("RGB", (4, 2)).save(path)
-    pets = memguard.load(tmp_path / "pets")
-    assert pets.features == {
-        "image": Image(),
-        "label": ClassLabel(names=["cat", "dog"]),
-        "split": Value("string"),
-    }
-    assert [(row["image"].size, row["label"], row["split"]) for row in pets] == [
-        ((4, 2), 1, "test"),
-        ((4, 2), 0, "train"),
-        ((4, 2), 1, "train"),
-    ]
-    with pytest.raises(MemGuardError, match="both audio and images"):
-        memguard.load(tmp_path)
-
-
-def test_map_takes_the_same_sources_and_resumes_only_on_the_same_rows(tmp_path):
-    def upper(row):
-        return {"text": row["text"].upper()}
-
-    resumed = []
-    for content in ("a\nb\n", "a\r\nb", "a\nc\n"):
-        (tmp_path / "a.txt").write_text(content)
-        assert column(memguard.map(tmp_path / "a.txt", upper), "text") == content.upper().split()
-        resumed.append(memguard.last_run().resumed_rows)
-    assert resumed == [0, 2, 0]
-    assert "memguard.load(source).map(upper" in memguard.profile(["a"], upper).plan.code
-
-
-def test_the_same_rows_are_stored_once_and_clean_spares_them_while_they_live(store):
-    first, second = memguard.load(["a"]), memguard.load({"text": ["a"]})
-    Store(store).clean()
-    assert list(store.rglob("*.arrow")) == [Path(first.cache_files[0]["filename"])]
-    del first, second
-    gc.collect()
-    Store(store).clean()
-    assert not list(store.rglob("*.arrow"))
-
-
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
@@ -450,38 +251,6 @@ def test_the_same_rows_are_stored_once_and_clean_spares_them_while_they_live(sto
 def test_what_would_be_misread_is_refused(load, clips, name, content, words):
     with pytest.raises(MemGuardError, match=words):
         load(name, content)
-
-
-def test_doubtful_headers_joins_and_labels_are_announced(load, clips, tmp_path):
-    with pytest.warns(UserWarning, match="taken for the header"):
-        load("train.csv", "great movie,pos\nbad film,neg\n")
-    with pytest.warns(UserWarning, match="past the last column"):
-        load("list.txt", "wavs/a.wav|hello|0\n", names=["audio", "text"])
-    (tmp_path / "test.csv").write_text("great movie,pos\n")
-    with pytest.warns(UserWarning, match="splits were joined"):
-        memguard.load(f"{tmp_path}/t*.csv", header=False)
-    for name in ("cat/1.png", "dog/2.png", "preview.png"):
-        (tmp_path / "pets" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "pets" / name).touch()
-    with pytest.warns(UserWarning, match="label is None"):
-        assert stored(memguard.load(tmp_path / "pets"))["label"] == [0, 1, None]
-
-
-def test_columns_typed_as_audio_resolve_beside_their_file(load, clips):
-    types = {"types": {"audio": Audio(sampling_rate=8000)}}
-    assert stored(load("a.csv", MANIFEST, **types))["audio"] == clips
-    assert stored(load("a.jsonl", '{"audio": "wavs/a.wav"}', **types))["audio"] == clips[:1]
-    assert stored(load("a.csv", "path,seconds\nwavs/a.wav,1.5\n"))["seconds"] == [1.5]
-
-
-def test_gaps_stay_gaps(load):
-    words = pd.Series([pd.NA, "a"], dtype="string")
-    assert stored(memguard.load(words)) == stored(memguard.load({"text": words})) == {"text": [None, "a"]}
-    assert stored(memguard.load(pd.Series([np.ones(1), np.ones(2)], name="v"))) == {"v": [[1], [1, 1]]}
-    assert stored(memguard.load(np.ma.array([1, -999], mask=[0, 1]))) == {"value": [1, None]}
-    assert stored(load("a.csv", 'text\na\n""\n\nb\n')) == {"text": ["a", "", "b"]}
-    with pytest.raises(MemGuardError, match="'bin' cannot be stored"):
-        memguard.load(pd.DataFrame({"bin": pd.cut([1, 5], 2)}))
 
 
 def test_parquet_files_whose_labels_differ_are_not_joined(tmp_path):

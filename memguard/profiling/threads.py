@@ -1,0 +1,54 @@
+"""Time the function once more with the kernel's own threads, as plain datasets would run it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from memguard.profiling.prober import Prober
+from memguard.profiling.profile import Point, Profile
+from memguard.sandbox.inside import Setup
+from memguard.sandbox.pool import Pool
+
+Timer = Callable[[int, int, float, float], Point | None]  # of a variant, its rows, their pace and a timeout
+
+
+def as_in_the_kernel(
+    prober: Prober, found: Profile, timed: Timer, pace: float, cpus: int, *, with_hashes: bool
+) -> Profile:
+    """In a fresh child, so that thread pools start as they would, and datasets' hashes are of unused objects."""
+    assert isinstance(prober.pool, Pool)
+    prober.pool.reset()
+    prober.pool.setup = Setup(found.kernel_threads, guarded=True, parallel_tokenizers=True)
+    rows = found.plain[0].rows
+    timeout = found.warm_up_seconds + max(8 * pace * rows, 2.0)
+    hashes = prober.ask("datasets_hashes") if with_hashes else None
+    threaded, times = False, []
+    for variant, count in enumerate((min(rows, 2), rows, rows)):
+        began = time.monotonic()
+        point = timed(variant, count, pace, timeout)
+        if point is None or prober.latest is None:
+            timed_out = time.monotonic() - began >= timeout
+            return (
+                replace(found, threaded=True, thread_speedup=pace * count / timeout) if timed_out else found
+            )
+        threaded |= prober.latest.started_threads
+        times.append(point.seconds)
+        if variant and not threaded:
+            break
+    speedup = min(pace * rows / min(times[1:]), cpus) if threaded else 1.0
+    if (
+        found.kernel_threads <= cpus
+    ):  # threads with a CPU each are not slower: that is another program's noise
+        speedup = max(speedup, 1.0)
+    observed = replace(found.observed, unstable=_unstable(hashes, hashes and prober.ask("datasets_hashes")))
+    return replace(found, threaded=threaded, thread_speedup=speedup, observed=observed)
+
+
+def _unstable(before: Any, after: Any) -> dict[str, str]:
+    if not isinstance(before, dict) or not isinstance(after, dict):
+        return {}
+    changing = {name: "changes when it is used" for name in before if after.get(name) != before[name]}
+    return {**changing, **{name: "cannot be pickled" for name in before if before[name] is None}}
