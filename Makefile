@@ -2,7 +2,7 @@ PYTHON ?= python3
 PYTEST = pytest -q -n 2 --dist worksteal
 # Packages are installed uncompiled, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
-.PHONY: demo notebook test test-core test-ml test-browser test-ray test-oldest test-colab test-transformers4 test-gpu bench lint
+.PHONY: system demo notebook test test-core test-ml test-browser test-ray test-oldest test-colab test-transformers4 test-gpu bench lint
 
 # Each environment is made on first use, and again when its requirements change.
 .venv-%/ready: pyproject.toml $(wildcard requirements/*.txt)
@@ -29,8 +29,11 @@ notebook: .venv-demo/ready
 	.venv-demo/bin/python -m pip install --quiet jupyterlab
 	.venv-demo/bin/jupyter lab --ip 127.0.0.1 notebooks/quickstart.ipynb
 
+system:
+	.ci/system
+
 # Apart, since every fork is slower in a process that has imported torch.
-test: test-core test-ml test-browser test-ray
+test: system test-core test-ml test-browser test-ray
 
 test-core test-ml: test-%: .venv-dev/ready
 	.venv-dev/bin/$(PYTEST) tests/$*
