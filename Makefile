@@ -1,5 +1,5 @@
 PYTHON ?= python3
-PYTEST = pytest -q -n 2 --dist worksteal
+PYTEST = pytest -q --tb=short -n 2 --dist worksteal
 # Packages are installed uncompiled, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 .PHONY: system demo notebook test test-core test-ml test-browser test-ray test-oldest test-colab test-transformers4 test-gpu bench lint

@@ -117,7 +117,7 @@ class Steps:
                 continue
             pace = point.seconds / rows
             if not self._thorough:
-                job = pace * self._call.rows
+                job = pace * self._call.rows / self._machine.cpus
                 self._budget = min(max(_SHARE_OF_JOB * job, _SHORTEST_BUDGET), _LONGEST_BUDGET)
             in_time = max(self._budget / (40 if self._has_lead(3, pace) else 28), _SHORTEST_TIMING) / pace
             # A lone row's time is mostly the probe's own.

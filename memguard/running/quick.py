@@ -17,6 +17,7 @@ from datasets.table import cast_array_to_feature
 
 from memguard.call import MapCall, Split
 from memguard.capture.values import is_instance
+from memguard.running.collector import Collector
 from memguard.running.columns import to_arrow
 from memguard.sandbox.caller import Caller
 from memguard.sandbox.cursor import DONE, INSIDE, START, STOP
@@ -71,6 +72,7 @@ class QuickCaller(Caller):
     def __init__(self, call: MapCall, split: Split, cursor: memoryview, features: Features) -> None:
         super().__init__(call, split, cursor)
         self._features, self._schema = features, features.arrow_schema
+        self._collector = Collector()
         self._source = split.dataset.features
         self._formatter = PythonFormatter(self._source, lazy=True)
         self._input_columns = call.columns("input_columns")
@@ -80,6 +82,10 @@ class QuickCaller(Caller):
 
     def table(self, stored: pa.Table, rows: Sequence[int]) -> pa.Table:
         """What `rows`, whose stored values these are, become as one batch or one write."""
+        with self._collector.window():
+            return self._table(stored, rows)
+
+    def _table(self, stored: pa.Table, rows: Sequence[int]) -> pa.Table:
         window = _Window(stored, self._formatter)
         values = self._batch(window, rows) if self._call.batched else self._each_row(window, rows)
         arrays = [self._column(window, name, values.get(name, _UNTOUCHED)) for name in self._features]

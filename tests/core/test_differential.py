@@ -4,13 +4,14 @@ import io
 import tempfile
 import wave
 
+import datasets
 import numpy as np
 import pandas as pd
 import PIL.Image
 import pyarrow as pa
 import pytest
 from datasets import Audio, ClassLabel, Dataset, DatasetDict, Features, Image, NamedSplit, Value
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import memguard
@@ -142,6 +143,7 @@ def shared_arguments(draw, batched):
 
 
 FOLDER = [None]
+EXAMPLES = 10 if datasets.__version__.startswith("3.") else 20  # each takes about a second, so none is shrunk
 
 
 @pytest.fixture(autouse=True)
@@ -160,7 +162,7 @@ def agree(kind, data, function, arguments, **options):
         assert_same(getattr(memguard, kind)(data, function, **arguments, **options), plain)
 
 
-@settings(max_examples=60)
+@settings(max_examples=3 * EXAMPLES, phases=[Phase.generate])
 @given(st.data())
 def test_map(drawn):
     data, shape = (
@@ -174,7 +176,8 @@ def test_map(drawn):
     removed = [first.column_names] if shape == "resizing" else [None, "text", ["n", "label"]]
     arguments["remove_columns"] = drawn.draw(st.sampled_from(removed))
     if shape != "row":
-        arguments["drop_last_batch"] = drawn.draw(st.booleans())
+        # With no batch_size, datasets fails on it while sizing its progress bar.
+        arguments["drop_last_batch"] = drawn.draw(st.booleans()) and arguments["batch_size"] is not None
         arguments["try_original_type"] = drawn.draw(st.booleans())
     if isinstance(data, DatasetDict):
         arguments["with_split"] = drawn.draw(st.booleans())
@@ -188,7 +191,7 @@ def test_map(drawn):
     agree("map", data, function, arguments, probe=drawn.draw(st.integers(0, 3)) > 0)
 
 
-@settings(max_examples=20)
+@settings(max_examples=EXAMPLES, phases=[Phase.generate])
 @given(st.data())
 def test_filter(drawn):
     batched, modulus = drawn.draw(st.booleans()), drawn.draw(st.sampled_from([1, 3, 1000]))

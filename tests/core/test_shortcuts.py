@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import pickle
 import time
 
@@ -158,3 +159,14 @@ def test_a_function_may_fill_the_same_buffer_for_each_batch(shape):
 
     arguments = {"batched": True, "batch_size": 10}
     assert_same(memguard.map(numbers(400), function, **arguments), numbers(400).map(function, **arguments))
+
+
+@pytest.mark.parametrize("makes_cycles", [False, True])
+def test_the_cycle_collector_pauses_only_for_a_function_that_leaves_it_nothing(makes_cycles):
+    def function(batch):
+        garbage = []
+        garbage.append(garbage if makes_cycles else None)
+        return {"collecting": [gc.isenabled()] * len(batch["n"])}
+
+    ours = memguard.map(numbers(400), function, batched=True, batch_size=10)
+    assert all(ours["collecting"]) == makes_cycles
