@@ -33,7 +33,8 @@ system:
 	.ci/system
 
 # Apart, since every fork is slower in a process that has imported torch.
-test: system test-core test-ml test-browser test-ray
+test: system test-core test-ml
+	$(MAKE) -j2 test-browser test-ray
 
 test-core test-ml: test-%: .venv-dev/ready
 	.venv-dev/bin/$(PYTEST) tests/$*
@@ -53,7 +54,8 @@ test-oldest: .venv-oldest/ready
 test-transformers4: .venv-dev/ready
 	.venv-dev/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-transformers4 \
 		-r requirements/transformers4.txt
-	PYTHONPATH=$(CURDIR)/.venv-transformers4 .venv-dev/bin/$(PYTEST) tests/ml/test_large_calls.py tests/ml/test_rules.py \
+	PYTHONPATH=$(CURDIR)/.venv-transformers4 .venv-dev/bin/$(PYTEST) -p no:huggingface_hub \
+		tests/ml/test_large_calls.py tests/ml/test_rules.py \
 		-k "large_calls or mask or shape or channels or audio or removed or unbounded"
 
 test-gpu: .venv-dev/ready

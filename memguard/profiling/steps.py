@@ -123,8 +123,8 @@ class Steps:
             # A lone row's time is mostly the probe's own.
             most_now = 8 if rows == 1 and pace < _SHORTEST_TIMING / 2 else min(in_time, 10 * rows)
             wanted = int(min(most_now, most, rows * self._times_larger_fits(point)))
-            if not points and wanted >= 2 * rows:
-                rows = wanted
+            if wanted >= (4 if points else 2) * rows:  # an earlier point may have been slow by chance
+                rows, points = wanted, []
             else:
                 points.append(point)
         self._note(plain=tuple(points), warm_up_seconds=max(self.found.warm_up_seconds - pace, 0))

@@ -6,16 +6,17 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_MOST_DIRTY_WINDOWS = 2  # the first may hold datasets' own garbage
+
 
 class Collector:
     def __init__(self) -> None:
-        self._makes_cycles: bool | None = None
-        gc.collect(1)  # an earlier caller's garbage is not the function's
+        self._clean = False  # the last window
+        self._dirty_windows = 0
 
     @contextmanager
     def window(self) -> Iterator[None]:
-        """Any garbage that is found, during a window or after it, ends the pauses."""
-        paused, before = self._makes_cycles is False and gc.isenabled(), _collected()
+        paused, before = self._clean and gc.isenabled(), _collected()
         if paused:
             gc.disable()
         try:
@@ -23,9 +24,10 @@ class Collector:
         finally:
             if paused:
                 gc.enable()
-        if not self._makes_cycles:
+        if self._dirty_windows < _MOST_DIRTY_WINDOWS:
             gc.collect(1)
-            self._makes_cycles = _collected() > before
+            self._clean = _collected() == before
+            self._dirty_windows += not self._clean
 
 
 def _collected() -> int:
