@@ -11,6 +11,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CodeType
 
 import xxhash
@@ -76,7 +77,23 @@ def _library_folders() -> tuple[str, ...]:
 @functools.cache
 def is_library_file(path: str) -> bool:
     installed = "site-packages" in path or "dist-packages" in path or path.startswith("<frozen")
-    return installed or os.path.realpath(path).startswith(_library_folders())
+    if installed or os.path.realpath(path).startswith(_library_folders()):
+        return True
+    # pip install --target puts libraries in any folder, beside their records.
+    folders = (os.path.join(folder, "") for folder in sys.path if isinstance(folder, str) and folder)
+    return any(
+        path.removeprefix(folder).partition(os.sep)[0] in _installed_in(folder)
+        for folder in folders
+        if path.startswith(folder)
+    )
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    records = (record.read_text(errors="replace") for record in Path(folder).glob("*.dist-info/RECORD"))
+    return frozenset(
+        line.partition(",")[0].partition("/")[0] for text in records for line in text.splitlines()
+    )
 
 
 def is_library(module_name: str | None) -> bool:

@@ -1,7 +1,7 @@
 """The code uses a tokenizer method or argument that transformers has removed.
 
-`batch_encode_plus` and `encode_plus` are gone in transformers 5. `pad_to_max_length` is accepted and
-ignored, so rows come out ragged.
+`batch_encode_plus` and `encode_plus` are gone in transformers 5. `pad_to_max_length` is ignored
+there, so rows come out ragged; in 4.57 it raises.
 
 Fix: call the tokenizer itself, with `padding="max_length"`.
 """
@@ -13,7 +13,7 @@ import re
 from memguard.rules._evidence import FAILURE, WRONG_RESULT, Advice, Evidence, replace_call
 from memguard.source import DROP
 
-IGNORED = "pad_to_max_length is ignored by this release of transformers, so rows come out unpadded."
+IGNORED = "pad_to_max_length is ignored or refused by this release of transformers, so it pads nothing."
 _METHOD = re.compile(r"has no attribute '?((?:batch_)?encode_plus)")
 
 

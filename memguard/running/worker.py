@@ -18,6 +18,7 @@ from memguard.running import files
 from memguard.running.quick import Unusual
 from memguard.running.shortcuts import Shortcuts
 from memguard.running.tasks import Chunk, Part, Task
+from memguard.sandbox import native
 from memguard.sandbox.caller import Caller, Output
 from memguard.sandbox.cursor import DONE
 from memguard.sandbox.failure import Cause, cause_of, describe
@@ -36,6 +37,8 @@ class Worker(Host):
 
     def begin(self, cursor: memoryview) -> None:
         super().begin(cursor)
+        if not self._traits.in_kernel:  # and not in probes, which stand for plain datasets
+            native.keep_heap()
         captured = capture_function(self.call, read_gpu=bool(self._traits.in_kernel))
         self._digests = {
             label: d for label, d in captured.digests.items() if label not in self._traits.ignored

@@ -43,7 +43,6 @@ def serve(connection: Any, server: Any, setup: Setup, folder: Path) -> None:
     if not setup.parallel_tokenizers or "TOKENIZERS_PARALLELISM" in os.environ:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # forced on, it hangs after a fork
     native.set_threads(setup.threads)
-    native.keep_heap()
     server.begin(open_cursor(folder / "cursor"))
     with guarded_call():
         while True:

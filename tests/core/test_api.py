@@ -6,6 +6,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 import memguard
+from memguard.capture.code import is_library_file
 from tests.helpers import assert_same, numbers
 
 
@@ -97,3 +98,11 @@ def test_empty_data_gives_what_map_gives(data):
 
 def test_no_function_is_the_identity():
     assert_same(memguard.map(numbers(5, m=[1] * 5), remove_columns="m"), numbers(5))
+
+
+def test_a_package_installed_into_any_folder_is_a_library_and_its_neighbour_is_not(tmp_path, monkeypatch):
+    (tmp_path / "tool-1.dist-info").mkdir()
+    (tmp_path / "tool-1.dist-info/RECORD").write_text("tool/__init__.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert is_library_file(str(tmp_path / "tool/__init__.py"))
+    assert not is_library_file(str(tmp_path / "helpers.py"))

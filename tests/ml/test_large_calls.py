@@ -1,5 +1,7 @@
 """Cells with no map."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -83,7 +85,8 @@ def test_a_huge_torch_file_is_not_loaded_and_mmap_works(guarded, tmp_path):
 
 
 def test_removed_arguments_are_named(guarded, capsys):
-    guarded("bert(['a'], pad_to_max_length=True, max_length=8)")
+    with pytest.raises(TypeError) if transformers.__version__.startswith("4.") else nullcontext():
+        guarded("bert(['a'], pad_to_max_length=True, max_length=8)")
     assert "removed-argument: pad_to_max_length is ignored" in capsys.readouterr().out
     if not transformers.__version__.startswith("4."):
         with pytest.raises(AttributeError):
