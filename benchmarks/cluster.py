@@ -59,8 +59,12 @@ class Cluster:
         if private is not None:
             hide = 'mount -t tmpfs none "$0" && exec "$@"'
             command = ["unshare", "--mount", "sh", "-c", hide, str(private), *command]
-        self._host = subprocess.Popen(command, cwd=self._home, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        os.environ["RAY_ADDRESS"], self._raylets = json.loads(self._host.stdout.readline())
+        # Detached, as a real cluster is: descendants would count as the notebook's own memory.
+        self._link = subprocess.Popen(
+            ["setsid", "--fork", *command], cwd=self._home, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        self._link.wait()
+        os.environ["RAY_ADDRESS"], self._host, self._raylets = json.loads(self._link.stdout.readline())
 
     def kill_node(self, number):
         _kill_tree(self._raylets[number])
@@ -71,8 +75,7 @@ class Cluster:
     def __exit__(self, *_):
         if "ray" in sys.modules:
             sys.modules["ray"].shutdown()
-        _kill_tree(self._host.pid)
-        self._host.wait()
+        _kill_tree(self._host)
         os.environ.clear()
         os.environ.update(self._before)
         shutil.rmtree(self._home, ignore_errors=True)
@@ -93,7 +96,9 @@ def serve(nodes):
     cluster.add_node(num_cpus=0, node_ip_address="127.0.0.1", include_dashboard=False, _system_config=_HEALTH)
     started = [cluster.add_node(node_ip_address="127.0.0.1", **node) for node in nodes]
     print(
-        json.dumps([cluster.address, [node.all_processes["raylet"][0].process.pid for node in started]]),
+        json.dumps(
+            [cluster.address, os.getpid(), [node.all_processes["raylet"][0].process.pid for node in started]]
+        ),
         flush=True,
     )
     sys.stdin.read()

@@ -20,7 +20,6 @@ import pyarrow as pa
 import memguard
 from benchmarks import data
 from benchmarks.cluster import Cluster
-from benchmarks.meter import Meter
 from benchmarks.speed import CPUS, GRID_SHARE, equal, load
 from benchmarks.speed_workloads import WORKLOADS
 from memguard.running.tuning import Tuning
@@ -101,19 +100,14 @@ def costs(folder):
             lambda piece=piece, rows=rows: {"blob": pa.chunked_array([piece] * (rows // 100))},
         )
         began = time.process_time()
-        with Meter(os.getpid(), rest=1000) as meter:
-            memguard.map(
-                dataset,
-                lambda batch: {"blob": [blob[1:] + b"x" for blob in batch["blob"]]},
-                batched=True,
-                batch_size=5,
-                engine="ray",
-                load_from_cache_file=False,
-            )
+        arguments = {"batched": True, "batch_size": 5, "engine": "ray", "load_from_cache_file": False}
+        memguard.map(
+            dataset, lambda batch: {"blob": [blob[1:] + b"x" for blob in batch["blob"]]}, **arguments
+        )
         runs.append((1, rows / rows_a_chunk, 2 * rows * width / GB, time.process_time() - began))
         print(
             f"{runs[-1][1]:.0f} chunks, {runs[-1][2]:.1f} GB moved: {runs[-1][3]:.2f} s of CPU; "
-            f"the notebook grew by {(meter.own_peak - meter.own_baseline) / 1e6:.0f} MB"
+            f"the notebook and its probe grew by {memguard.last_run().extra_ram / 1e6:.0f} MB"
         )
     _, per_chunk, per_gb = np.linalg.lstsq(np.array(runs)[:, :3], np.array(runs)[:, 3], rcond=None)[0]
     print(f"{1000 * per_chunk:.1f} ms a chunk, and {per_gb:.2f} s a GB")

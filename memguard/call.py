@@ -32,6 +32,7 @@ class Split:
     fingerprint: str
     in_files: bool
     bytes_in_ram: int
+    record_batches: int
     first: int = 0  # the row at which `dataset` begins: a worker on another machine has only its own
 
     def describe(self, start: int, stop: int) -> str:
@@ -183,8 +184,10 @@ def _split(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[str
     else:
         window = max(int(arguments["writer_batch_size"] or DEFAULT_WINDOW), 1)
     in_files = bool(dataset.cache_files)
-    in_ram = 0 if in_files else dataset.data.nbytes
-    return Split(name, dataset, rows, window, file and str(file), dataset._fingerprint, in_files, in_ram)
+    in_ram, batches = 0 if in_files else dataset.data.nbytes, len(dataset.data._batches)
+    return Split(
+        name, dataset, rows, window, file and str(file), dataset._fingerprint, in_files, in_ram, batches
+    )
 
 
 @contextmanager

@@ -20,6 +20,7 @@ _WORTH_REGROUPING = 500 * MB
 _WORTH_A_SECOND_WORKER_SECONDS = 0.5
 _WORTH_BORROWING = 50 * MB
 _SKIPPED_OVERHEAD = 0.8
+_MOST_BORROWED_BATCHES = 2000
 _USABLE = 0.9  # the watchdog acts before the limit
 _MARGIN = 1.2
 _FIRST_UNPROBED_WINDOW = 8
@@ -160,10 +161,13 @@ class Planner:
             s.in_files and s.dataset._indices is None and not s.cache_file and call.is_simple(s)
             for s in call.splits
         )
+        # A result that borrows costs the kernel 3 KB for each of the input's record batches.
+        light = sum(split.record_batches for split in call.splits) <= _MOST_BORROWED_BATCHES
         # The first write goes through Dataset.map, which copies them.
         saved = size * sum(max(split.rows - split.window, 0) for split in call.splits)
         if (
             in_files
+            and light
             and self._budget.may_borrow
             and not self._profile.traits.in_order
             and saved > _WORTH_BORROWING

@@ -180,6 +180,7 @@ class RayEngine:
         order, awaited = actor.order, actor.awaited
         assert order is not None
         actor.order = actor.awaited = None
+        self._worked_at = time.monotonic()
         try:
             answer: Answer = ray.get(awaited)
         except RayTaskError as error:
