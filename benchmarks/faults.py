@@ -4,19 +4,24 @@ python -m benchmarks.faults [RUNS]     the kills
 python -m benchmarks.faults --scale    the kernel's own memory, from 1 million to 10 million rows
 """
 
+import multiprocessing
 import os
 import random
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import datasets
 import numpy as np
 import psutil
 import pyarrow as pa
+import tqdm
 
 import memguard
 from benchmarks import data
@@ -24,7 +29,9 @@ from benchmarks.kernel import Kernel
 from benchmarks.meter import Meter, descendants
 
 ROWS = 600
-ROOM = 300_000_000
+LIMIT = 350_000_000
+STOPPED = 4  # an exit code
+AT_ONCE = 4  # the functions mostly sleep
 
 
 def per_row(row, index):
@@ -71,6 +78,7 @@ def kernel_process(dataset, call, limit, expected):
         code = 0 if result.features == expected.features and result[:] == expected[:] else 2
         code = 3 if code == 0 and memguard.last_run().resumed_rows else code
     except BaseException as error:
+        code = STOPPED if "ended its process with SIGKILL" in str(error) else code
         print("  raised:", repr(error), flush=True)
     finally:
         os._exit(code)
@@ -102,25 +110,37 @@ def attempt(pid, generator, tally):
                 tally["worker kills"] += 1
 
 
+def one_run(seed, folder, dataset, expected):
+    generator, code, tally, worst = random.Random(seed), None, Counter(), 0.0
+    os.environ["MEMGUARD_CACHE_DIR"] = str(folder / f"store-{seed}")
+    while code in (None, STOPPED):
+        pid = kernel_process(dataset, CALLS[seed % len(CALLS)], LIMIT, expected)
+        with Meter(pid, rest=3) as meter:
+            code = attempt(pid, generator, tally)
+        worst = max(worst, meter.peak / LIMIT)
+        tally["stopped to blame a row that was killed again and again"] += code == STOPPED
+        deadline = time.monotonic() + 2
+        while any(map(is_running, meter.seen)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        tally["orphans"] += sum(map(is_running, meter.seen))
+    tally["equal to plain"] += code in (0, 3)
+    tally["finished on reused chunks"] += code == 3
+    return tally, worst
+
+
 def kills(runs, folder):
+    # tqdm's own lock is shared by all forks, so one that is killed holding it would stop the rest.
+    tqdm.std.tqdm.set_lock(threading.RLock())
+    datasets.disable_progress_bars()
     dataset = data.on_disk(folder / "data", lambda: {"n": list(range(ROWS))}).shuffle(seed=0).sort("n")
     expected = [getattr(dataset, kind)(f, with_indices=True, **arguments) for kind, f, arguments in CALLS]
     tally, worst = Counter(), 0.0
-    for seed in range(runs):
-        generator, code, number = random.Random(seed), None, seed % len(CALLS)
-        os.environ["MEMGUARD_CACHE_DIR"] = str(folder / f"store-{seed}")
-        limit = psutil.Process().memory_full_info().uss // 2 + ROOM
-        while code is None:
-            pid = kernel_process(dataset, CALLS[number], limit, expected[number])
-            with Meter(pid) as meter:
-                code = attempt(pid, generator, tally)
-            worst = max(worst, meter.peak / limit)
-            deadline = time.monotonic() + 2
-            while any(map(is_running, meter.seen)) and time.monotonic() < deadline:
-                time.sleep(0.02)
-            tally["orphans"] += sum(map(is_running, meter.seen))
-        tally["equal to plain"] += code in (0, 3)
-        tally["finished on reused chunks"] += code == 3
+    with ProcessPoolExecutor(AT_ONCE, multiprocessing.get_context("fork")) as pool:
+        for run in [
+            pool.submit(one_run, seed, folder, dataset, expected[seed % len(CALLS)]) for seed in range(runs)
+        ]:
+            tally.update(run.result()[0])
+            worst = max(worst, run.result()[1])
     print(f"{runs} runs: {dict(tally)}; highest peak: {worst:.0%} of the limit")
     return tally["equal to plain"] == runs and not tally["orphans"] and worst <= 1.1
 

@@ -19,7 +19,12 @@ from memguard.sandbox.pool import Pool
 CALL_SECONDS = 30.0  # a first call may load a model
 _REAL_BATCH_SECONDS = 10.0
 _MOST_BAD_ROWS = 24
+_TRIES = 3  # a child can be killed from outside
 _SHORTAGES = (Cause.MEMORY, Cause.GPU_MEMORY)
+
+
+def _crashed(value: object) -> bool:
+    return isinstance(value, Failure) and value.cause is Cause.CRASH
 
 
 class Abort(Exception):
@@ -42,7 +47,10 @@ class Prober:
         self.in_any_order = True  # false once it is known to keep state
 
     def ask(self, method: str, *arguments: Any, timeout: float | None = CALL_SECONDS) -> Any:
-        value = self.pool.call(method, *arguments, timeout=timeout).value
+        for _ in range(_TRIES):
+            value = self.pool.call(method, *arguments, timeout=timeout).value
+            if not _crashed(value):
+                break
         self._abort_if_final(value)
         return value
 
@@ -60,7 +68,10 @@ class Prober:
         return None
 
     def _try(self, samples: list[Sample], timeout: float, count_tensors: bool = False) -> Point | Failure:
-        reply = self.pool.call("measure", samples, count_tensors, timeout=timeout)
+        for _ in range(_TRIES):
+            reply = self.pool.call("measure", samples, count_tensors, timeout=timeout)
+            if not (_crashed(reply.value) and "SIGKILL" in reply.value.detail):
+                break
         self._abort_if_final(reply.value)
         self.rows_called += sum(len(sample.rows) for sample in samples)
         if isinstance(reply.value, Failure):

@@ -150,8 +150,6 @@ class _Profiler:
     def _inspect(self, prober: Prober) -> Inspection:
         self._display.stage("Reading the function")
         found = prober.ask("inspect", timeout=None)
-        if isinstance(found, Failure) and found.cause is Cause.CRASH:
-            found = prober.ask("inspect", timeout=None)
         if isinstance(found, Failure):
             found = Inspection("", ("the function",), (), (), {}, 0, False, False)
         self._note_traits(
