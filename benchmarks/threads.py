@@ -41,12 +41,12 @@ def main():
         ) as kernel:
             kernel.must_run(stories.SETUP + stories.STORY_B + "import torch; torch.set_num_threads(64)")
             execution, ours = kernel.metered(f"%%memguard\nours = {stories.CELL_B}")
+            print(execution.text, flush=True)
             plain = kernel.metered(f"plain = {stories.CELL_B}")[1]
             fix = kernel.value("{f.rule: f.fix for f in memguard.last_run().report.findings}")[
                 "thread-oversubscription"
             ]
             fixed = kernel.metered("import datasets; datasets.disable_caching()\n" + fix)[1]
-    print(execution.text)
     print(
         f"{CLIPS} clips: as written {plain.seconds:.1f} s; under memguard {ours.seconds:.1f} s, profiling included;"
     )

@@ -8,7 +8,6 @@ from memguard.profiling.profile import Dependence, Profile
 from memguard.report import Forecast, Range
 from memguard.units import count_text, duration_text, size_text
 
-DEPENDS_ON_BATCH = "A row's output depends on its batch, so memguard does not change the size for you."
 _OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Too big"}
 
 
@@ -40,12 +39,15 @@ def headline(
     return text + (" One write would pass Arrow's limit of 2 GB." if overflows else "")
 
 
+def why_the_size_is_kept(dependence: Dependence) -> str:
+    verb = "may depend" if dependence is Dependence.UNKNOWN else "depends"
+    return f"A row's output {verb} on its batch, so memguard does not change the size for you."
+
+
 def obstacle(call: MapCall, settings: Settings, tuned: Forecast, budget: Budget) -> str:
     free = size_text(budget.ram)
     if settings.obstacle == "batch":
-        why = DEPENDS_ON_BATCH
-        if settings.dependence is Dependence.UNKNOWN:
-            why = "A row's output may depend on its batch, so memguard does not change the size for you."
+        why = why_the_size_is_kept(settings.dependence)
         return (
             f"Batches of {call.window:,} rows do not fit; batch_size={settings.window} does. {why} "
             'Pass that size, or batch_size="auto".'

@@ -304,7 +304,7 @@ class Steps:
         heavy = max((series.points[-1].peak for series in found.worst), default=0)
         few_workers = found.traits.in_order or 2 * heavy * cpus > self._watchdog.headroom
         worthwhile = self._thorough or job > _WORTH_EVERY_CHECK
-        if worthwhile or (job > 2 and (found.kernel_threads > cpus or few_workers)):
+        if worthwhile or found.kernel_threads > cpus or (job > 2 and few_workers):
             timed = partial(self._timed, everywhere.without(self._prober.bad_rows))
             cached = worthwhile and job > 5 and not any(map(self._call.in_memory, self._call.splits))
             self.found = as_in_the_kernel(self._prober, found, timed, pace, cpus, with_hashes=cached)

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from memguard.call import Split
 from memguard.errors import DoesNotFit, MemGuardError
-from memguard.planning.wording import DEPENDS_ON_BATCH, unprotected
+from memguard.planning.wording import unprotected, why_the_size_is_kept
 from memguard.profiling.profile import USES_CUDA, Dependence
 from memguard.running.context import Context, Restart
 from memguard.running.tasks import Task
@@ -177,7 +177,8 @@ class Recovery:
         if len(self._condemned) > known:
             return replace(task, inquiry=None, alone=False, strikes=0)
         if original.cause in _OUT_OF_MEMORY and largest_passing:
-            advice = f"batch_size={largest_passing} fits here. {DEPENDS_ON_BATCH}"
+            why = why_the_size_is_kept(self._context.settings.dependence)
+            advice = f"batch_size={largest_passing} fits here. {why}"
             raise original.exception(self._split.describe(task.start, task.stop), advice)
         raise original.exception(
             self._split.describe(task.start, task.stop), "No row of these fails on its own."

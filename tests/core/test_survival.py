@@ -1,6 +1,5 @@
 """Faults cost a worker, never the kernel or the finished rows."""
 
-import asyncio
 import ctypes
 import os
 import re
@@ -11,13 +10,13 @@ import traceback
 
 import numpy as np
 import pytest
-from datasets import Dataset, DatasetDict, Features, Image
+from datasets import DatasetDict
 
 import memguard
 from memguard.machine import memory
 from memguard.running import scheduler
 from memguard.sandbox import stalls
-from tests.core.test_differential import png
+from tests.core.faults import FAULTS, deadlock, failing_on, message
 from tests.helpers import MB, assert_same, column, exists, limit, numbers, once, sentences
 
 
@@ -25,40 +24,6 @@ def fill(megabytes):
     block = np.ones(megabytes * MB // 8)
     time.sleep(0.03)
     return block
-
-
-def grow_for_ever():
-    blocks = []
-    while True:
-        blocks.append(np.ones(250_000))
-
-
-def deadlock():
-    lock = threading.Lock()
-    lock.acquire()
-    lock.acquire()
-
-
-FAULTS = {
-    "exception": (lambda: 1 / 0, ZeroDivisionError, "row 37"),
-    "779 GiB": (lambda: np.ones((480000, 435681), np.float32), MemoryError, "row 37.*779"),
-    "endless growth": (grow_for_ever, memguard.MemGuardError, "row 37.*SIGKILL.*peak.*limit"),
-    "segfault": (lambda: ctypes.string_at(0), memguard.MemGuardError, "row 37.*SIGSEGV.*peak.*limit"),
-    "exit": (lambda: os._exit(3), memguard.MemGuardError, "row 37.*exit code 3"),
-}
-
-
-def failing_on(bad_rows, fault, batched):
-    def function(rows):
-        if set(rows["n"] if batched else [rows["n"]]) & bad_rows:
-            fault()
-        return {"v": rows["n"]}
-
-    return function
-
-
-def message(error):
-    return " ".join([str(error), *getattr(error, "__notes__", ())])
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -69,17 +34,6 @@ def test_a_row_that_always_fails_is_named(blind_probes, name, batched):
     with pytest.raises(kind) as raised:
         memguard.map(numbers(64), function, batched=batched, batch_size=16, memory_limit=limit(200))
     assert re.search(words, message(raised.value))
-
-
-@pytest.mark.parametrize("name", FAULTS)
-@pytest.mark.parametrize("batched", [False, True])
-def test_such_rows_are_skipped_and_listed(name, batched):
-    function = failing_on({0, 37}, FAULTS[name][0], batched)
-    ours = memguard.map(
-        numbers(48), function, batched=batched, batch_size=8, on_error="skip", memory_limit=limit(200)
-    )
-    assert column(ours, "v") == [n for n in range(48) if n not in (0, 37)]
-    assert [skipped.row for skipped in memguard.last_run().skipped] == [0, 37]
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -120,6 +74,20 @@ def test_a_killed_worker_is_replaced(blind_probes, tmp_path, batched, capsys):
     function = failing_on({37}, lambda: once(flag) and os.kill(os.getpid(), signal.SIGKILL), batched)
     assert column(memguard.map(numbers(64), function, batched=batched, batch_size=8), "v") == list(range(64))
     assert "Replaced a worker that ended its process with SIGKILL" in capsys.readouterr().err
+
+
+def test_a_row_is_not_blamed_for_a_run_of_kills_from_outside(blind_probes, tmp_path):
+    flags = [str(tmp_path / f"flag-{n}") for n in range(4)]
+    function = failing_on({37}, lambda: any(map(once, flags)) and os.kill(os.getpid(), signal.SIGKILL), False)
+    assert column(memguard.map(numbers(64), function), "v") == list(range(64))
+    assert all(map(exists, flags))
+
+
+def test_a_probe_that_is_killed_twice_still_measures(tmp_path):
+    flags = [str(tmp_path / f"flag-{n}") for n in range(2)]
+    function = failing_on({0}, lambda: any(map(once, flags)) and os.kill(os.getpid(), signal.SIGKILL), False)
+    assert memguard.profile(numbers(64), function).verdict == "fits"
+    assert all(map(exists, flags))
 
 
 def test_a_killed_worker_with_state_starts_again(blind_probes, tmp_path, small_chunks):
@@ -278,66 +246,6 @@ def test_pages_copied_from_the_kernel_count_against_the_limit(blind_probes):
 
     with pytest.raises(MemoryError, match="row 20"):
         memguard.map(numbers(30), function, memory_limit=limit(200))
-
-
-def pictures(bad_rows):
-    values = [{"bytes": b"not a picture", "path": None} if n in bad_rows else png(n) for n in range(30)]
-    return Dataset.from_dict({"image": values}, Features(image=Image()))
-
-
-@pytest.mark.parametrize("probe", [True, False])
-@pytest.mark.parametrize("arguments", [{}, {"input_columns": "image"}], ids=["lazy", "decoded first"])
-def test_corrupt_media_is_skipped(arguments, probe):
-    def width(row):
-        return {"width": (row if arguments else row["image"]).width}
-
-    ours = memguard.map(
-        pictures({0, 1, 17}), width, on_error="skip", probe=probe, remove_columns="image", **arguments
-    )
-    assert column(ours, "width") == [3 + n % 5 for n in range(30) if n not in (0, 1, 17)]
-    assert [(s.row, s.error.split(":")[0]) for s in memguard.last_run().skipped] == [
-        (row, "UnidentifiedImageError") for row in (0, 1, 17)
-    ]
-
-
-def test_a_filter_skips_corrupt_media():
-    assert len(memguard.filter(pictures({4, 17}), lambda row: row["image"].width > 0, on_error="skip")) == 28
-
-
-def test_a_dependent_batch_is_redone_whole_without_its_bad_row():
-    def function(batch):
-        assert 13 not in batch["n"]
-        return {"total": [sum(batch["n"])] * len(batch["n"])}
-
-    ours = memguard.map(numbers(30), function, batched=True, batch_size=10, on_error="skip")
-    assert column(ours, "total") == [45] * 10 + [132] * 9 + [245] * 10
-
-
-def test_skipping_calls_a_function_with_effects_once_a_row():
-    calls = []
-
-    async def function(row):
-        calls.append(row["n"])
-        await asyncio.sleep(0.001 * (row["n"] % 2))
-        assert row["n"] % 10 > 1 and row["n"] > 8
-        return {"v": row["n"]}
-
-    ours = memguard.map(numbers(40), function, on_error="skip", probe=False)
-    assert column(ours, "v") == [n for n in range(9, 40) if n % 10 > 1]
-    assert sorted(calls) == list(range(40))
-
-
-@pytest.mark.parametrize("probe", [True, False])
-@pytest.mark.parametrize("good", [0, 3])
-def test_skipping_stops_when_nearly_everything_fails(probe, good):
-    with pytest.raises((memguard.MemGuardError, KeyError)) as raised:
-        memguard.map(numbers(300), lambda r: r if r["n"] < good else r["typo"], on_error="skip", probe=probe)
-    assert "hardly in the rows" in message(raised.value)
-
-
-def test_bad_rows_that_merely_come_first_do_not_stop_the_run():
-    ours = memguard.map(numbers(2000), lambda row: {"v": 1 // (row["n"] >= 120)}, on_error="skip")
-    assert (len(ours), len(memguard.last_run().skipped)) == (1880, 120)
 
 
 def test_an_overflow_of_arrow_offsets_is_retried_smaller(blind_probes):
