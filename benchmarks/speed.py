@@ -15,7 +15,7 @@ import subprocess
 import sys
 import time
 import traceback
-from multiprocessing import Pipe
+from multiprocessing import Pipe, get_context
 
 import datasets
 import numpy as np
@@ -30,6 +30,7 @@ from memguard.sandbox.native import keep_heap, set_threads
 CPUS = len(os.sched_getaffinity(0))
 SCRATCH = FOLDER / "speed-results"
 GRID_SHARE = 10  # the grid runs on a tenth of the rows, and its finalists then on all
+ROUNDS = 3  # of the best finalist and memguard, in turn
 
 
 def in_fork(work):
@@ -89,8 +90,10 @@ def grid(workload, sample):
     ]
 
 
-def floor(workload, sample, settings):
-    """The function's own CPU time on one thread, with its input already decoded."""
+def floor(workload, sample, settings, busy_cores=1):
+    """The function's own CPU time on one thread, with its input already decoded, divided by the cores."""
+    fork = get_context("fork")
+    times = fork.SimpleQueue()
 
     def work():
         set_threads(1)
@@ -100,9 +103,15 @@ def floor(workload, sample, settings):
             began = time.process_time()
             workload.function(rows)
             spent += time.process_time() - began
-        return spent
+        times.put(spent)
 
-    return in_fork(work)[2] * GRID_SHARE / CPUS
+    copies = [fork.Process(target=work) for _ in range(busy_cores)]
+    for copy in copies:
+        copy.start()
+    for copy in copies:
+        copy.join()
+        assert copy.exitcode == 0
+    return statistics.mean(times.get() for _ in copies) * GRID_SHARE / CPUS
 
 
 def numbers(column):
@@ -131,22 +140,25 @@ def contest(name):
     dataset = workload.dataset
     sample = dataset.select(range(len(dataset) // GRID_SHARE))
     written = plain(workload, dataset, "written")
-    finalists, rivals, ours = grid(workload, sample), [], []
-    for settings in finalists:
-        rivals.append((*plain(workload, dataset, "rival", **settings)[:2], settings))
-        print(f"{name}: {settings}: {rivals[-1][0]:.1f} s", file=sys.stderr)
-        *figures, result = guarded(workload, dataset)
+    settings = min(grid(workload, sample), key=lambda chosen: plain(workload, dataset, "rival", **chosen)[0])
+    rounds = []
+    for _ in range(ROUNDS):
+        rival = plain(workload, dataset, "rival", **settings)[:2]
+        *ours, result = guarded(workload, dataset)
         if not in_fork(lambda result=result: equal(result, written[2]))[2]:
             sys.exit(f"{name}: memguard's result differs from map's")
-        ours.append(figures)
         shutil.rmtree(SCRATCH / "store")
-    (seconds, ram), (rival, rival_ram, settings) = min(ours), min(rivals, key=lambda run: run[0])
+        rounds.append((*rival, *ours, *(floor(workload, sample, settings, busy) for busy in (1, CPUS))))
+    rival, rival_ram, seconds, ram, alone, together = map(statistics.median, zip(*rounds))
+    gains = sorted(figures[0] / figures[2] for figures in rounds)
     cells = [f"{s:.1f} s, {r / 1e6:,.0f} MB" for s, r in (written[:2], (rival, rival_ram), (seconds, ram))]
     chosen = ", ".join(f"{key}={value}" for key, value in settings.items())
-    lowest = floor(workload, sample, settings)
-    row = f"| {name} | {cells[0]} | {cells[1]} ({chosen}) | {cells[2]} | {rival / seconds:.2f} | {lowest:.1f} s |"
-    print(row, flush=True)
-    return rival / seconds, ram - rival_ram
+    print(
+        f"| {name} | {cells[0]} | {cells[1]} ({chosen}) | {cells[2]} | "
+        f"{statistics.median(gains):.2f} ({gains[0]:.2f} to {gains[-1]:.2f}) | {alone:.1f} s | {together:.1f} s |",
+        flush=True,
+    )
+    return statistics.median(gains), ram - rival_ram
 
 
 def load(name):
@@ -182,8 +194,8 @@ def tenfold(names):
 
 def side_by_side(names):
     """Each in a process of its own, so that none forks with another's libraries loaded."""
-    print("| Workload | As written | Best hand-tuned | memguard | Gain | Floor |")
-    print("|---" * 6 + "|", flush=True)
+    print("| Workload | As written | Best hand-tuned | memguard | Gain | Floor | Floor, all cores busy |")
+    print("|---" * 7 + "|", flush=True)
     results = []
     for name in names:
         command = [sys.executable, "-m", "benchmarks.speed", "--contest", name]
