@@ -21,7 +21,7 @@ def extend(points: Points, rows: int) -> float:
     if len(points) == 1:
         return float(values[0]) * rows / counts[0]
     slopes = np.diff(values) / np.diff(counts)
-    if (curvature := _curvature(counts, values)) > 0:
+    if (curvature := _curvature(counts, values) or _mild_curvature(counts, values)) > 0:
         return float(values[-1] + (rows - counts[-1]) * (slopes[-1] + curvature * (rows - counts[-2])))
     # The last step alone is noisy when it is short, so reach back to a point well before it.
     anchor = max((index for index, count in enumerate(counts) if 2 * count <= counts[-1]), default=0)
@@ -30,7 +30,7 @@ def extend(points: Points, rows: int) -> float:
 
 
 def _curvature(counts: list[int], values: Sequence[float] | np.ndarray) -> float:
-    """The coefficient of rows squared, if the last three points and one before them agree on it."""
+    """The coefficient of rows squared, if the last three points rise as a square alone would."""
     if len(counts) < 3:
         return 0.0
     (a, b, c), (x, y, z) = counts[-3:], values[-3:]
@@ -45,6 +45,18 @@ def _curvature(counts: list[int], values: Sequence[float] | np.ndarray) -> float
     curvature = (late - early) / (c - a)
     # A flat start and then a line is no parabola: its bend is sharper than any square's.
     return float(curvature) if late <= 1.35 * early * (c + b) / (b + a) else 0.0
+
+
+def _mild_curvature(counts: list[int], values: np.ndarray) -> float:
+    """A square on top of a line bends less, so four points have to agree on it."""
+    if len(counts) < 4:
+        return 0.0
+    rows, peaks = np.array(counts[-4:], float), values[-4:]
+    slopes = np.diff(peaks) / np.diff(rows)
+    early, late = np.diff(slopes) / (rows[2:] - rows[:2])
+    above_the_line = (slopes[2] - slopes[1]) * (rows[3] - rows[2])
+    clear = above_the_line > max(_CLEAR_SIGNAL / 2, 0.04 * peaks[3])
+    return float(late) if clear and 0.6 * late < early < 1.6 * late else 0.0
 
 
 def slope(points: Points) -> float:

@@ -250,7 +250,8 @@ class Steps:
                 lead = [replace(usual, start=None).replica(rows)] if follows and rows > 1 else []
                 return self._prober.measure(*lead, batch.replica(rows))
 
-            points = climb(measure, Bounds(batch.rows, seconds, self._ladder_ram(), self._gpu_room()))
+            bounds = Bounds(batch.rows, seconds, self._ladder_ram(), self._gpu_room(), self._call.batched)
+            points = climb(measure, bounds)
             if len(self._prober.bad_rows) == known or len(points) > 2:
                 break
         return _series(batch, points)

@@ -1,0 +1,54 @@
+"""Growing probes and the curve through them, on costs that are known exactly."""
+
+import numpy as np
+import pytest
+
+import memguard
+from memguard.planning import curves
+from memguard.profiling.ladder import Bounds, climb
+from memguard.profiling.profile import Point
+from tests.helpers import MB, limit, numbers
+
+ROWS = 50_000
+COSTS = {
+    "line": lambda rows: 20_000 * rows,
+    "flat, then a line": lambda rows: max(15 * MB, 20_000 * rows),
+    "gentle square": lambda rows: rows**2,
+    "square": lambda rows: 4 * rows**2,
+    "steep square": lambda rows: 400 * rows**2,
+    "line and square": lambda rows: 2000 * rows + 2 * rows**2,
+}
+
+
+def forecast(cost, room, seconds):
+    def measure(rows):
+        peak = 3 * MB + cost(rows)
+        return Point(rows, peak, 0.01, rows) if peak < room * MB else None
+
+    points = climb(measure, Bounds(ROWS, seconds, min(400, room / 2) * MB, may_bend=True))
+    return curves.extend([(point.rows, point.peak) for point in points], ROWS)
+
+
+@pytest.mark.parametrize("seconds", [0, 5])
+@pytest.mark.parametrize("room", [150, 300, 600, 1200, 5000])
+@pytest.mark.parametrize("name", COSTS)
+def test_the_forecast_holds_whatever_room_and_time_the_probes_have(name, room, seconds):
+    assert forecast(COSTS[name], room, seconds) == pytest.approx(COSTS[name](ROWS), rel=0.15)
+
+
+def test_a_square_is_found_while_a_line_still_outweighs_it():
+    def cost(rows):
+        return 20_000 * rows + 2 * rows**2
+
+    assert forecast(cost, room=1200, seconds=5) == pytest.approx(cost(ROWS), rel=0.15)
+
+
+@pytest.mark.parametrize("room", [200, 700])
+def test_a_square_of_the_batch_is_too_big_under_a_limit_that_stops_a_long_stride(room):
+    def pairs(batch):
+        values = np.array(batch["n"], np.float32)
+        return {"v": np.outer(values, values).mean(axis=1)}
+
+    report = memguard.profile(numbers(30_000), pairs, batched=True, batch_size=None, memory_limit=limit(room))
+    assert report.verdict == "too_big"
+    assert report.as_written.extra_ram.expected == pytest.approx(4 * 30_000**2, rel=0.2)
