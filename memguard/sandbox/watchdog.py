@@ -18,7 +18,7 @@ class Watchdog:
     """Exact readings are slow, so between them it adds each process's resident growth."""
 
     def __init__(self, limit: int | None) -> None:
-        self._asked_limit = limit
+        self._asked_limit, self._began = limit, time.monotonic()
         self._allowance = memory.Allowance(cgroups.discover())
         self._readings: dict[int, memory.Reading] = {}
         self._faults: dict[int, int] = {}
@@ -52,7 +52,10 @@ class Watchdog:
     @property
     def poll_seconds(self) -> float:
         """Half of what the fastest fill would need to reach the threshold."""
-        return min(max((self.threshold - self.used) / (16 * GB), 0.002), 0.02)
+        room = self.threshold - self.used
+        # Far from the limit, polls serve only the recorded peak, and a long job repeats its peaks.
+        relaxed = min(room / (64 * GB), (time.monotonic() - self._began) / 50, 0.1)
+        return max(min(max(room / (16 * GB), 0.002), 0.02), relaxed)
 
     def refresh(self) -> None:
         began = time.monotonic()
@@ -69,13 +72,13 @@ class Watchdog:
         self._note(sum(r.share + memory.resident(pid) - r.resident for pid, r in self._readings.items()))
         if self.used <= self.threshold and self.used - before < _FAST_GROWTH and self._is_stale(now):
             self.refresh()
-        elif now - self._allowed_at > _ALLOWANCE_SECONDS:
+        elif now - self._allowed_at > max(_ALLOWANCE_SECONDS, 3 * self.poll_seconds):
             self._follow_machine()
         return self.used > self.threshold
 
     def _is_stale(self, now: float) -> bool:
         age = now - self._read_at
-        if age > max(_EXACT_SECONDS, 40 * self._read_cost):
+        if age > max(_EXACT_SECONDS, 40 * self._read_cost, 25 * self.poll_seconds):
             return True
         if age < 3 * self._read_cost:
             return False

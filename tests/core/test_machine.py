@@ -1,4 +1,5 @@
 import os
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from memguard.errors import MemGuardError
 from memguard.machine import cgroups, cpus, disk, gpus, memory
+from memguard.sandbox.watchdog import Watchdog
 from memguard.units import duration_text, parse_size, size_text
 
 GB = 10**9
@@ -187,3 +189,15 @@ def test_figures_are_written_plainly():
         "1 min 20 s",
         "9 h 0 min",
     ]
+
+
+def test_the_watchdog_relaxes_only_in_a_long_job_far_from_its_limit():
+    watchdog = Watchdog(None)
+
+    def pause(room, age):
+        watchdog.limit, watchdog._began = watchdog.used + room, time.monotonic() - age
+        return watchdog.poll_seconds
+
+    assert pause(10**10, age=60) == 0.1
+    assert pause(10**10, age=0) == pause(10**9, age=60) == 0.02
+    assert pause(10**7, age=60) == 0.002
