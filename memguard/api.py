@@ -150,8 +150,9 @@ def run(call: MapCall, options: Options, display: Display) -> Dataset | DatasetD
         _refuse_if_hopeless(call, found, assessment, options)
         for text in assessment.warnings:
             warnings.warn(f"memguard: {text}", stacklevel=3)
+        tuning, workers_only = Tuning.of(settings), options.engine == "workers"
         context = Context(
-            call, settings, settings.traits, Tuning.of(settings), options.skip_errors, watchdog, display
+            call, settings, settings.traits, tuning, options.skip_errors, watchdog, display, workers_only
         )
         job = Job(context, options.output)
         try:

@@ -18,3 +18,7 @@ class MemGuardError(Exception):
 
 class DoesNotFit(MemGuardError, MemoryError):
     """No allowed tuning brings the work within the limit."""
+
+
+def needs_kernel_error(reason: str) -> MemGuardError:
+    return MemGuardError(f'The function {reason}, so it cannot run in workers. Leave out engine="workers".')

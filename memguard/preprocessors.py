@@ -14,8 +14,9 @@ _BASES = {
     "audio": ("transformers.feature_extraction_sequence_utils", "SequenceFeatureExtractor"),
     "image": ("transformers.image_processing_base", "ImageProcessingMixin"),
 }
+MOST_CHANNELS = 8  # a longer second axis of audio is time
 _METHODS = ("__call__", "batch_encode_plus")
-_INPUT_KEYWORDS = ("text", "raw_speech", "audio", "images", "text_target", "audio_target")
+INPUT_KEYWORDS = ("audio", "raw_speech", "text", "images", "text_target", "audio_target")
 
 Handler = Callable[[str, Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _thread = threading.local()
@@ -68,7 +69,7 @@ def watching_preprocessors(handler: Handler) -> Iterator[None]:
 
 
 def input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    given = (*args[:1], *(kwargs.get(name) for name in _INPUT_KEYWORDS))
+    given = (*args[:1], *(kwargs.get(name) for name in INPUT_KEYWORDS))
     return next((value for value in given if value is not None), None)
 
 

@@ -12,8 +12,8 @@ from types import FrameType
 from typing import Any
 
 from memguard.capture.code import is_library_file
+from memguard.preprocessors import INPUT_KEYWORDS
 
-_INPUT_KEYWORDS = ("audio", "raw_speech", "text", "images")
 DROP = object()
 
 
@@ -97,7 +97,7 @@ def edit_call(code: str, first: str = "{}", **keywords: object) -> str:
 
     if call.args:
         call.args[0] = call.args[0] if isinstance(call.args[0], ast.Starred) else wrapped(call.args[0])
-    elif given := [word for name in _INPUT_KEYWORDS for word in call.keywords if word.arg == name]:
+    elif given := [word for name in INPUT_KEYWORDS for word in call.keywords if word.arg == name]:
         given[0].value = wrapped(given[0].value)
     call.keywords = [word for word in call.keywords if word.arg not in keywords]
     call.keywords += [

@@ -10,6 +10,7 @@ from memguard.errors import MemGuardError
 
 MB = 10**6
 GB = 10**9
+BOXED_NUMBER = 32  # bytes for a list slot and a Python float
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i)?)?b?", re.IGNORECASE)
 

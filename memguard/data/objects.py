@@ -19,9 +19,9 @@ from memguard.capture.values import is_instance
 from memguard.data.reading import Reading
 from memguard.errors import MemGuardError
 from memguard.running.files import BATCH_BYTES
+from memguard.units import BOXED_NUMBER
 
 _MOST_ROWS = 20_000
-_BOXED = 32  # bytes for a number in a list
 _PLAIN = (str, int, float, bool, bytes, type(None))
 
 
@@ -115,11 +115,11 @@ def _own_copy(value: Any) -> Any:
 
 def _weight(value: Any) -> int:
     if isinstance(value, str | bytes):
-        return len(value) + _BOXED
+        return len(value) + BOXED_NUMBER
     if isinstance(value, dict | tuple):
         return sum(map(_weight, value.values() if isinstance(value, dict) else value))
     if isinstance(value, list):
-        return len(value) * _weight(value[0]) if value else _BOXED
+        return len(value) * _weight(value[0]) if value else BOXED_NUMBER
     if is_instance(value, "PIL.Image", "Image"):
         return 4 * value.width * value.height
     return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)

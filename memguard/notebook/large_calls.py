@@ -77,7 +77,7 @@ class LargeCalls:
             self._on_fit(summary)
             return
         shape: Any = getattr(call.items, "shape", ())
-        if kind == "audio" and len(shape) == 2 and shape[1] <= direct.MOST_CHANNELS:
+        if kind == "audio" and len(shape) == 2 and shape[1] <= preprocessors.MOST_CHANNELS:
             mono = source.edit_call(code or "extractor(audio)", "{}.mean(axis=1)")
             raise DoesNotFit(
                 f"{summary} Audio shaped {tuple(shape)} is read as that many clips. Mix it down:\n\n{mono}"

@@ -23,7 +23,6 @@ from memguard.sandbox.pool import Pool
 from memguard.sandbox.watchdog import Watchdog
 from memguard.units import MB
 
-MOST_CHANNELS = 8
 _FEWEST_ITEMS = 16
 # Generous costs for each character, sample and pixel. They decide only whether to measure.
 _BYTES_A_UNIT = {"text": 400, "audio": 64, "image": 64}

@@ -14,7 +14,7 @@ from typing import Any
 from memguard.call import MapCall
 from memguard.capture.state import StateTracker
 from memguard.display import Display
-from memguard.errors import MemGuardError
+from memguard.errors import MemGuardError, needs_kernel_error
 from memguard.machine import Machine, cuda
 from memguard.options import Options
 from memguard.planning.wording import unprotected
@@ -49,6 +49,8 @@ def profile_call(
             profiler.in_kernel(reason)
         observed = replace(profiler.found.observed, calls=read_seen(Path(folder, SEEN_FILE)))
     found = replace(profiler.found, observed=observed, seconds=time.monotonic() - began)
+    if options.engine == "workers" and found.traits.in_kernel:
+        raise needs_kernel_error(found.traits.in_kernel)
     if options.engine == "kernel" and not found.traits.in_kernel:
         found = replace(found, traits=replace(found.traits, in_kernel='was given engine="kernel"'))
     return found
@@ -106,9 +108,7 @@ class _Profiler:
 
     def in_kernel(self, reason: str) -> None:
         if self._options.engine == "workers":
-            raise MemGuardError(
-                f'The function {reason}, so it cannot run in workers. Leave out engine="workers".'
-            )
+            raise needs_kernel_error(reason)
         self.found = Profile(Traits(in_kernel=reason), rows_called=self.found.rows_called)
         probe = Probe(self._call, self._folder, self._options.skip_errors, in_kernel=True)
         prober = Prober(

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from memguard.units import BOXED_NUMBER
+
 Floats = NDArray[np.float32]
-_BOXED_NUMBER = 32  # a list slot and a Python float
 
 
 def column_sizes(column: pa.ChunkedArray, boxed: bool) -> Floats:
@@ -47,7 +48,7 @@ def _sizes(array: Any, boxed: bool) -> Any:
             return np.diff(offsets) * float(inner)
         return np.diff(np.concatenate([[0], np.cumsum(inner, dtype=np.float64)])[offsets - offsets[0]])
     if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
-        return float(_BOXED_NUMBER if boxed else max(kind.bit_width // 8, 1))
+        return float(BOXED_NUMBER if boxed else max(kind.bit_width // 8, 1))
     return 8.0
 
 

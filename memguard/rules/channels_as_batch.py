@@ -9,10 +9,9 @@ Fix: mix the channels down to mono.
 
 from __future__ import annotations
 
+from memguard.preprocessors import MOST_CHANNELS
 from memguard.rules._evidence import FAILURE, WRONG_RESULT, Advice, Evidence, replace_call
 from memguard.units import count_text, size_text
-
-_MOST_CHANNELS = 8
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -20,7 +19,7 @@ def check(evidence: Evidence) -> Advice | None:
         if len(clips.shape) != 2:
             continue
         first, second = clips.shape
-        if second <= _MOST_CHANNELS and first > 100:
+        if second <= MOST_CHANNELS and first > 100:
             axis, cost, effect = 1, FAILURE, f"reads it as {first:,} clips of {count_text(second, 'sample')}"
             if window := seen.settings["n_samples"]:
                 effect += f", each padded to {window:,}: {size_text(4 * first * window)} of host RAM, not GPU memory"

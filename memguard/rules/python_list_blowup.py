@@ -10,9 +10,7 @@ float64.
 from __future__ import annotations
 
 from memguard.rules._evidence import Advice, Evidence
-from memguard.units import size_text
-
-_BOXED_BYTES = 32
+from memguard.units import BOXED_NUMBER, size_text
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -23,15 +21,15 @@ def check(evidence: Evidence) -> Advice | None:
         if evidence.matters(size):
             return Advice(
                 f"{size_text(size)} goes to {sizes.column!r}, which arrives as Python lists: "
-                f"{size / _BOXED_BYTES:,.0f} numbers at once, at {_BOXED_BYTES} bytes each.",
+                f"{size / BOXED_NUMBER:,.0f} numbers at once, at {BOXED_NUMBER} bytes each.",
                 "# The function then gets arrays, and the result has the same format.\n"
                 + evidence.rewritten(data=f'{call.code["data"]}.with_format("numpy")'),
                 evidence.ram_share(size),
             )
-    if returned is not None and evidence.matters(size := returned[1] * call.window * _BOXED_BYTES):
+    if returned is not None and evidence.matters(size := returned[1] * call.window * BOXED_NUMBER):
         return Advice(
             f"{size_text(size)} goes to {returned[0]!r}, which is returned as Python lists: "
-            f"{returned[1]:,.0f} numbers a row, at {_BOXED_BYTES} bytes each.",
+            f"{returned[1]:,.0f} numbers a row, at {BOXED_NUMBER} bytes each.",
             f"# Return {returned[0]!r} as the array itself: leave out .tolist() or list(...).",
             evidence.ram_share(size),
         )

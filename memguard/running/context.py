@@ -30,6 +30,7 @@ class Context:
     skip_errors: bool
     watchdog: Watchdog
     display: Display
+    workers_only: bool = False
     changes: list[str] = field(default_factory=list)  # beyond those that the plan lists
     changed: dict[str, str] = field(default_factory=dict)  # the variables that the function has changed
     condemned: dict[int, dict[int, str]] = field(default_factory=dict)  # by split: rows to leave out

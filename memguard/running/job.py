@@ -9,7 +9,7 @@ from pathlib import Path
 from datasets import Dataset, DatasetDict, is_caching_enabled
 
 from memguard.call import Split
-from memguard.errors import MemGuardError
+from memguard.errors import MemGuardError, needs_kernel_error
 from memguard.machine.disk import read_disk
 from memguard.profiling.profile import Dependence
 from memguard.report import SkippedRow
@@ -144,6 +144,8 @@ class Job:
                 return
             except Restart as restart:
                 self._close_pool()
+                if restart.traits.in_kernel and context.workers_only:
+                    raise needs_kernel_error(restart.traits.in_kernel) from None
                 context.traits, context.changed, context.tuning.workers = restart.traits, {}, 1
                 context.notice(str(restart))
                 for ledger in self._ledgers:

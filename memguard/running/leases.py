@@ -20,6 +20,8 @@ def owner(root: Path) -> str:
     name, lock = _owners.get((os.getpid(), root), (uuid.uuid4().hex[:12], None))
     path = root / "owners" / f"{name}.lock"
     if lock is None or not path.exists():
+        if lock is not None:  # the store was deleted by hand
+            lock.release()
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path, thread_local=False)
         with suppress(NotImplementedError):  # on such a filesystem every owner counts as alive

@@ -194,6 +194,15 @@ def test_an_open_file_and_a_log_handler_get_each_row_once(tmp_path):
     )
 
 
+def test_a_function_that_needs_the_kernel_is_refused_where_only_workers_may_run(tmp_path):
+    with (
+        open(tmp_path / "rows", "w") as file,
+        pytest.raises(memguard.MemGuardError, match="cannot run in workers"),
+    ):
+        memguard.map(numbers(9), lambda row: {"v": file.write("x")}, engine="workers")
+    assert not (tmp_path / "rows").read_text()
+
+
 def test_no_probe_calls_the_function_once_a_row_and_keeps_its_state():
     calls = []
     memguard.map(numbers(50), lambda row: calls.append(row["n"]), probe=False)

@@ -324,3 +324,9 @@ class TestOutput:
         with pytest.raises(memguard.MemGuardError, match="cannot be a folder's name"):
             memguard.map(DatasetDict({"../up": numbers(3)}), double, output=tmp_path / "out")
         assert not os.path.exists(tmp_path / "up")
+
+
+def test_a_kernel_goes_on_after_its_store_is_deleted_by_hand(store):
+    memguard.map(numbers(9), lambda row: {"v": 1})
+    shutil.rmtree(store)
+    assert column(memguard.map(numbers(9), lambda row: {"v": 2}), "v") == [2] * 9
