@@ -58,6 +58,11 @@ def resident(pid: int) -> int:
     return 0
 
 
+def inheritable(pid: int) -> int:
+    """What `resident` reads in a new fork, which starts with no shared page mapped."""
+    return proc_fields(pid, "status").get(b"RssAnon") or resident(pid)
+
+
 def exact(pid: int) -> Reading | None:
     """Costs about 10 ms a GB. None where the OS does not give it."""
     rollup = proc_fields(pid, "smaps_rollup")

@@ -185,7 +185,10 @@ class Costs:
 
     def seconds_per_sorted_row(self) -> float:
         """In a batch of rows of about its own length."""
-        return _SORTED_PADDING * self.seconds_per_row(1)
+        seconds, lone, plain = self.seconds_per_row(1), self._profile.lone, self._profile.plain
+        if lone is not None and plain and plain[-1].longest > 1.2 * lone.longest:  # the samples may be padded
+            seconds = min(seconds, lone.seconds)
+        return _SORTED_PADDING * seconds
 
     def seconds_per_row(self, window: int) -> float:
         """On one thread."""

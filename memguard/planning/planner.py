@@ -151,7 +151,8 @@ class Planner:
         if kept or not call.batched or profile.traits.in_order or profile.dependence is not Dependence.NONE:
             return None
         seconds = costs.seconds_per_row(window)
-        gains = seconds * call.rows > 2 and seconds > 1.3 * costs.seconds_per_sorted_row()
+        least_gain = 1.0 if window < call.window else 1.3  # where rows are regrouped anyway, any will do
+        gains = seconds * call.rows > 2 and seconds > least_gain * costs.seconds_per_sorted_row()
         return profile.sizes.column if gains and costs.keeps_rows and profile.sizes else None
 
     def _borrowed(self) -> tuple[int, float]:

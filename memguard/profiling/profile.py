@@ -110,6 +110,7 @@ class Profile:
     worst: tuple[Series, ...] = ()  # the batches that could set the peak
     typical: Series | None = None  # a batch whose longest row is of the usual length
     plain: tuple[Point, ...] = ()  # equal samples of ordinary rows, one after another
+    lone: Point | None = None  # one ordinary row, which nothing can pad
     long_runs: tuple[Point, ...] = ()  # the same, over many batches, for a function with state
     tensors: Series | None = None  # live tensor bytes in `gpu_allocated`, counted on the CPU
     gpu_uuid: str | None = None  # of the device that the probes used

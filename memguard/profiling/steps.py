@@ -116,6 +116,8 @@ class Steps:
                 points = []
                 continue
             pace = point.seconds / rows
+            if rows == 1:
+                self._note(lone=point)
             if not self._thorough:
                 job = pace * self._call.rows / self._machine.cpus
                 self._budget = min(max(_SHARE_OF_JOB * job, _SHORTEST_BUDGET), _LONGEST_BUDGET)

@@ -56,7 +56,7 @@ class Child:
     def fork(self, server: Any, setup: inside.Setup) -> None:
         parent = os.getpid()
         native.pause_openmp()
-        self.inherited = memory.resident(parent)
+        self.inherited = memory.inheritable(parent)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # a kernel always has threads
             self.pid = os.fork()

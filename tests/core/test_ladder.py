@@ -1,5 +1,7 @@
 """Growing probes and the curve through them, on costs that are known exactly."""
 
+import mmap
+
 import numpy as np
 import pytest
 
@@ -52,3 +54,16 @@ def test_a_square_of_the_batch_is_too_big_under_a_limit_that_stops_a_long_stride
     report = memguard.profile(numbers(30_000), pairs, batched=True, batch_size=None, memory_limit=limit(room))
     assert report.verdict == "too_big"
     assert report.as_written.extra_ram.expected == pytest.approx(4 * 30_000**2, rel=0.2)
+
+
+def test_shared_memory_in_the_kernel_does_not_move_the_forecast():
+    """A fork starts with none of it resident. Ray and torch's loaders both leave some."""
+
+    def widen(batch):
+        return {"v": np.ones((len(batch["n"]), 50_000)).sum(axis=1)}
+
+    with mmap.mmap(-1, 300 * MB) as shared:
+        for offset in range(0, len(shared), mmap.PAGESIZE):
+            shared[offset] = 1
+        report = memguard.profile(numbers(250), widen, batched=True, batch_size=None)
+    assert report.as_written.extra_ram.expected == pytest.approx(100 * MB, rel=0.25)

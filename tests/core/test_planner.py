@@ -30,7 +30,14 @@ CALL = capture_call("map", numbers(ROWS), (dict,), {"batched": True})
 def profile(seconds_a_row=0.01, fixed=0, **more):
     def point(rows):
         return Point(
-            rows, fixed + rows * MB, rows * seconds_a_row, rows * 100, kept=fixed, mean=100, longest=100
+            rows,
+            fixed + rows * MB,
+            rows * seconds_a_row,
+            rows * 100,
+            kept=fixed,
+            mean=100,
+            longest=100,
+            keeps_rows=True,
         )
 
     flat = {1: 100, 1000: 100}
@@ -59,6 +66,13 @@ def test_where_memory_allows_few_workers_threads_take_the_rest_if_they_were_meas
 ):
     settings = plan(profile(fixed=2 * GB, thread_speedup=speedup), ram=22 * GB)
     assert (settings.workers, settings.threads) == (8, threads)
+
+
+@pytest.mark.parametrize(("lone_seconds", "column"), [(0.004, "n"), (0.01, None)])
+def test_rows_are_sorted_where_a_lone_row_shows_that_the_timed_samples_were_padded(lone_seconds, column):
+    found = profile()
+    lone = replace(found.plain[0], rows=1, seconds=lone_seconds, longest=40)
+    assert plan(replace(found, lone=lone)).sort_by == column
 
 
 def test_a_short_job_does_not_start_64_workers():
