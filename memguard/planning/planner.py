@@ -151,8 +151,13 @@ class Planner:
         if kept or not call.batched or profile.traits.in_order or profile.dependence is not Dependence.NONE:
             return None
         seconds = costs.seconds_per_row(window)
-        least_gain = 1.0 if window < call.window else 1.3  # where rows are regrouped anyway, any will do
-        gains = seconds * call.rows > 2 and seconds > least_gain * costs.seconds_per_sorted_row()
+        times_faster = seconds / max(costs.seconds_per_sorted_row(), 1e-12)
+        # Where rows are regrouped anyway, any sign of padding will do: short timings are noisy.
+        masked = profile.traits.weights and any(
+            seen.padding > 0.3 for seen in profile.observed.of_kind("text")
+        )
+        likely = window < call.window and (times_faster > 1 or costs.pads or masked)
+        gains = seconds * call.rows > 2 and (times_faster > 1.3 or likely)
         return profile.sizes.column if gains and costs.keeps_rows and profile.sizes else None
 
     def _borrowed(self) -> tuple[int, float]:

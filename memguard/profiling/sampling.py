@@ -73,8 +73,8 @@ def blocks(rows: int, most: int) -> NDArray[np.int64]:
     if rows <= most:
         return np.arange(rows)
     length = max(most // _BLOCKS, 1)
-    starts = np.linspace(0, rows - length, _BLOCKS).astype(np.int64)
-    return np.unique((starts[:, None] + np.arange(length)).ravel())
+    starts = np.unique(np.linspace(0, rows - length, _BLOCKS).astype(np.int64))
+    return (starts[:, None] + np.arange(length)).ravel()
 
 
 def batch_of(sizes: NDArray[np.float32], split: int, start: int | None, rows: int) -> Batch:

@@ -1,4 +1,4 @@
-"""Growing probes and the curve through them, on costs that are known exactly."""
+"""Samples, growing probes and the curve through them, on costs that are known exactly."""
 
 import mmap
 
@@ -9,6 +9,7 @@ import memguard
 from memguard.planning import curves
 from memguard.profiling.ladder import Bounds, climb
 from memguard.profiling.profile import Point
+from memguard.profiling.sampling import blocks
 from tests.helpers import MB, limit, numbers
 
 ROWS = 50_000
@@ -67,3 +68,10 @@ def test_shared_memory_in_the_kernel_does_not_move_the_forecast():
             shared[offset] = 1
         report = memguard.profile(numbers(250), widen, batched=True, batch_size=None)
     assert report.as_written.extra_ram.expected == pytest.approx(100 * MB, rel=0.25)
+
+
+@pytest.mark.parametrize(("rows", "most"), [(5, 3), (101, 100), (1001, 1000), (1_300_000, 1_299_999)])
+def test_sampled_runs_reach_both_ends_and_never_overlap(rows, most):
+    chosen = blocks(rows, most)
+    assert (chosen[0], chosen[-1]) == (0, rows - 1)
+    assert (np.diff(chosen) > 0).all()

@@ -16,6 +16,7 @@ from memguard.machine.disk import Disk
 from memguard.planning.cluster import plan_cluster
 from memguard.planning.planner import Planner
 from memguard.planning.settings import Budget, Node
+from memguard.profiling.observations import Observations, Seen
 from memguard.profiling.profile import USES_CUDA, Dependence, Point, Profile, Series, Sizes, Traits
 from memguard.running import parcels
 from memguard.running.tasks import Chunk, Task
@@ -73,6 +74,15 @@ def test_rows_are_sorted_where_a_lone_row_shows_that_the_timed_samples_were_padd
     found = profile()
     lone = replace(found.plain[0], rows=1, seconds=lone_seconds, longest=40)
     assert plan(replace(found, lone=lone)).sort_by == column
+
+
+@pytest.mark.parametrize(("padding", "column"), [(0.5, "n"), (0.0, None)])
+def test_regrouped_rows_are_sorted_for_a_model_that_is_seen_to_get_padding_whatever_the_timings(
+    padding, column
+):
+    seen = Seen("text", "Tokenizer", "", "", 0, 0, padding=padding)
+    found = replace(profile(), traits=Traits(weights=MB), observed=Observations((seen,)))
+    assert plan(found).sort_by == column
 
 
 def test_a_short_job_does_not_start_64_workers():
