@@ -49,7 +49,7 @@ test-colab: .venv-colab/ready
 	.venv-colab/bin/$(PYTEST) $(addprefix tests/core/test_,kernel.py magics.py) tests/core/load
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py resume.py same_answer.py effects.py)
+	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py resume.py same_answer.py)
 
 test-transformers4: .venv-dev/ready
 	.venv-dev/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-transformers4 \

@@ -12,9 +12,10 @@ from memguard.units import duration_text
 
 
 def check(evidence: Evidence) -> Advice | None:
-    call = evidence.call
+    call, plain = evidence.call, evidence.profile.plain
+    work = evidence.seconds * min((point.function_share for point in plain), default=1)
     lost = min(evidence.profile.observed.gather_seconds * call.rows, evidence.seconds)
-    if not evidence.is_slow(lost) or lost < 0.3 * evidence.seconds:
+    if not evidence.is_slow(lost) or lost < 0.5 * work:
         return None
     data = call.code["data"]
     return Advice(

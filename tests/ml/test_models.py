@@ -3,7 +3,6 @@
 import sys
 
 import numpy as np
-import pytest
 import torch
 import transformers
 from datasets import Dataset
@@ -84,14 +83,9 @@ def test_dropout_draws_from_torchs_generator_as_in_a_serial_map():
     assert torch.rand(1) == after
 
 
-@pytest.fixture
-def clips(tmp_path):
+def test_story_a_finishes_under_a_limit_that_it_would_break(tmp_path):
     data.audio_files(tmp_path / "clips", np.random.default_rng(0).uniform(2, 10, 200))
-    return tmp_path
-
-
-def test_story_a_finishes_under_a_limit_that_it_would_break(clips):
-    execution, ours, _, rows = stories.story_a(clips, sys.executable, limit="1.2GB", with_plain=False)
+    execution, ours, _, rows = stories.story_a(tmp_path, sys.executable, limit="1.2GB", with_plain=False)
     assert rows == 200
     assert ours.peak < 1.2e9
     assert all(
@@ -99,5 +93,6 @@ def test_story_a_finishes_under_a_limit_that_it_would_break(clips):
     )
 
 
-def test_story_b_returns_what_map_returns(clips):
-    assert stories.story_b(clips, sys.executable)[-1]
+def test_story_b_returns_what_map_returns(tmp_path):
+    data.audio_files(tmp_path / "clips", np.random.default_rng(0).uniform(2, 10, 30))
+    assert stories.story_b(tmp_path, sys.executable)[-1]

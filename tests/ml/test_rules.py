@@ -154,9 +154,9 @@ CASES = [
     ),
     Case(
         "scattered-reads",
-        "data = saved(numbers(150_000), folder).shuffle(seed=0)",
+        "data = saved(numbers(400_000), folder).shuffle(seed=0)",
         "data.map(lambda batch: {'v': batch['n']}, batched=True)",
-        "150,000 rows one by one",
+        "400,000 rows one by one",
         ("data.map", "data.select(range(500)).map"),
     ),
     Case(
