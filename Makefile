@@ -27,7 +27,7 @@ demo: .venv-demo/ready
 
 notebook: .venv-demo/ready
 	.venv-demo/bin/python -m pip install --quiet jupyterlab
-	.venv-demo/bin/jupyter lab --ip 127.0.0.1 notebooks/quickstart.ipynb
+	.venv-demo/bin/jupyter lab --ip 127.0.0.1 --allow-root notebooks/quickstart.ipynb
 
 system:
 	.ci/system
@@ -62,11 +62,11 @@ test-gpu: .venv-dev/ready
 	.venv-dev/bin/pytest -q -m gpu tests/ml/test_real_gpu.py
 	.venv-dev/bin/python -m benchmarks.gpu
 
+# A missed target fails the whole, but does not stop the rest.
 bench: .venv-dev/ready
-	.venv-dev/bin/python -m benchmarks.speed
-	.venv-dev/bin/python -m benchmarks.speed --small
-	.venv-dev/bin/python -m benchmarks.speed --tenfold
-	.venv-dev/bin/python -m benchmarks.cluster -m benchmarks.ray_speed
+	status=0; for arguments in speed "speed --small" "speed --tenfold" "cluster -m benchmarks.ray_speed"; do \
+		.venv-dev/bin/python -m benchmarks.$$arguments || status=1; \
+	done; exit $$status
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .
