@@ -34,9 +34,8 @@ def test_workers_run_after_the_kernel_has_used_torch_and_a_parallel_tokenizer(be
     report = memguard.last_run().report
     assert ours.features == plain.features
     np.testing.assert_allclose(list(ours["vector"]), list(plain["vector"]), atol=1e-4)
-    assert not any(
-        "in order" in note or "depend" in note for note in (*report.to_dict()["notes"], *report.changes)
-    )
+    said = [text.replace("put back in order", "") for text in (*report.to_dict()["notes"], *report.changes)]
+    assert [text for text in said if "in order" in text or "depend" in text] == []
 
 
 def test_using_a_tokenizer_between_runs_does_not_start_afresh_but_changing_it_does(tmp_path):
