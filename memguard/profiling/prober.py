@@ -23,10 +23,6 @@ _TRIES = 3  # a child can be killed from outside
 _SHORTAGES = (Cause.MEMORY, Cause.GPU_MEMORY)
 
 
-def _crashed(value: object) -> bool:
-    return isinstance(value, Failure) and value.cause is Cause.CRASH
-
-
 class Abort(Exception):
     """Probing cannot go on."""
 
@@ -49,7 +45,7 @@ class Prober:
     def ask(self, method: str, *arguments: Any, timeout: float | None = CALL_SECONDS) -> Any:
         for _ in range(_TRIES):
             value = self.pool.call(method, *arguments, timeout=timeout).value
-            if not _crashed(value):
+            if not (isinstance(value, Failure) and value.cause is Cause.CRASH):
                 break
         self._abort_if_final(value)
         return value
@@ -70,7 +66,7 @@ class Prober:
     def _try(self, samples: list[Sample], timeout: float, count_tensors: bool = False) -> Point | Failure:
         for _ in range(_TRIES):
             reply = self.pool.call("measure", samples, count_tensors, timeout=timeout)
-            if not (_crashed(reply.value) and "SIGKILL" in reply.value.detail):
+            if not (isinstance(reply.value, Failure) and reply.value.killed):
                 break
         self._abort_if_final(reply.value)
         self.rows_called += sum(len(sample.rows) for sample in samples)

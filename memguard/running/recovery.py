@@ -112,7 +112,7 @@ class Recovery:
             may_part = self._context.skip_errors or not failure.inside
             if task.rows > 1 and may_part and self._context.settings.regroups_freely:
                 return [replace(task, window=(task.rows + 1) // 2)]
-        elif task.strikes + 1 < _TRIES.get(failure.cause, 1) * (2 if _killed(failure) else 1):
+        elif task.strikes + 1 < _TRIES.get(failure.cause, 1) * (2 if failure.killed else 1):
             return [replace(task, strikes=task.strikes + 1)]
         return self._blame(task, failure)
 
@@ -216,11 +216,6 @@ class Recovery:
 
 def disk_full_error() -> MemGuardError:
     return MemGuardError(f"The disk is full. Free some space, for one with %memguard clean. {RESUMES}")
-
-
-def _killed(failure: Failure) -> bool:
-    """From outside, which says less against a row than a crash of its own does."""
-    return failure.cause is Cause.CRASH and "SIGKILL" in failure.detail
 
 
 def _halves(rows: list[int]) -> list[list[int]]:

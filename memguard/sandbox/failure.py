@@ -45,6 +45,11 @@ class Failure:
     worker_lost: bool = False
     place: str = ""  # the last line of the user's own that the error passed through
 
+    @property
+    def killed(self) -> bool:
+        """From outside, which says less against a row than a crash of its own does."""
+        return self.cause is Cause.CRASH and "SIGKILL" in self.detail
+
     def exception(self, where: str, advice: str = "") -> BaseException:
         """What to raise in the kernel: the user's own exception where there is one."""
         error = self.error.unpack() if self.error else None
