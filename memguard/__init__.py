@@ -8,11 +8,11 @@ from __future__ import annotations
 from typing import Any
 
 from memguard.api import filter, last_run, map, profile
-from memguard.data.collator import collator
-from memguard.data.load import load
-from memguard.data.loader import loader
 from memguard.errors import MemGuardError
-from memguard.report import Report
+from memguard.loading.load import load
+from memguard.reporting.report import Report
+from memguard.training.collator import collator
+from memguard.training.loader import loader
 
 __version__ = "0.1.0"
 __all__ = [

@@ -14,27 +14,27 @@ from typing import Any
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from memguard.call import MapCall, capture_call, guarded_call
-from memguard.console import Console
-from memguard.data.load import load
-from memguard.display import Display, outcome_text
+from memguard.engines.ray import cluster
 from memguard.errors import DoesNotFit, MemGuardError
+from memguard.loading.load import load
 from memguard.machine import Machine, read_machine
 from memguard.options import Options, read_options
-from memguard.planning.assess import Assessment, assess
-from memguard.planning.settings import Budget, Node
-from memguard.profiling.profile import Profile
 from memguard.profiling.profiler import profile_call
-from memguard.report import Report, Run
-from memguard.running import cluster
+from memguard.records.events import Display, outcome_text
+from memguard.records.profile import Profile
+from memguard.records.schedule import Budget, Node
+from memguard.reporting.assess import Assessment, assess
+from memguard.reporting.console import Console
+from memguard.reporting.report import Report, Run
 from memguard.running.context import Context
 from memguard.running.job import Job
-from memguard.running.output import check_output
-from memguard.running.store import default_folder
-from memguard.running.tuning import Tuning
+from memguard.running.pace import Tuning
 from memguard.sandbox import native
 from memguard.sandbox.watchdog import Watchdog
-from memguard.source import name_of
+from memguard.store.destination import check_output
+from memguard.store.store import default_folder
 from memguard.units import MB, size_text
+from memguard.usercode.quote import name_of
 
 Size = int | float | str | None
 _SMALLEST_HEADROOM = 30 * MB

@@ -14,7 +14,7 @@ from typing import Any
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from memguard.errors import MemGuardError
-from memguard.source import function_code, name_of
+from memguard.usercode.quote import function_code, name_of
 
 DEFAULT_WINDOW = 1000
 _OUR_OPTIONS = ("memory_limit", "gpu_memory_limit", "output", "on_error", "engine", "probe")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from memguard.report import Report
+    from memguard.reporting.report import Report
 
 
 class MemGuardError(Exception):

@@ -12,8 +12,8 @@ from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any
 
-from memguard.capture.code import is_library_file
 from memguard.errors import MemGuardError
+from memguard.usercode.code import is_library_file
 
 _NOT_CODE = (tokenize.NEWLINE, tokenize.NL, tokenize.COMMENT, tokenize.ENDMARKER, tokenize.DEDENT)
 _COROUTINE = 0x80

@@ -12,10 +12,10 @@ from IPython.display import display
 from memguard import api
 from memguard.call import capture_call, guarded_calls_made
 from memguard.errors import MemGuardError
+from memguard.guards.large_calls import LargeCalls
+from memguard.guards.maps import intercepting
 from memguard.notebook.arguments import COMMANDS, PARSER, Line, parse_line, suggestion
 from memguard.notebook.cell import Cell, without_our_frames
-from memguard.notebook.interception import intercepting
-from memguard.notebook.large_calls import LargeCalls
 from memguard.notebook.status import clean_text, status_bundle
 from memguard.rules import removed_argument
 

@@ -8,12 +8,12 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import display
 
-from memguard.display import Display, Progress
-from memguard.notebook import markup
-from memguard.notebook.report_view import actual_figures, report_html
+from memguard.notebook.sliders import what_if
 from memguard.notebook.timeline import Timeline
-from memguard.notebook.what_if import what_if
-from memguard.report import Report
+from memguard.records.events import Display, Progress
+from memguard.reporting import markup
+from memguard.reporting.html import actual_figures, report_html
+from memguard.reporting.report import Report
 from memguard.units import count_text, size_text
 
 _REDRAW_SECONDS = 0.4

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from memguard.machine import read_machine
-from memguard.notebook import markup
 from memguard.notebook.footprints import largest_variables
-from memguard.notebook.markup import BLUE, GREY, Bar
 from memguard.options import Options
-from memguard.running.store import Store, default_folder
+from memguard.reporting import markup
+from memguard.reporting.markup import BLUE, GREY, Bar
+from memguard.store.store import Store, default_folder
 from memguard.units import size_text
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import base64
 
-from memguard.notebook import markup
-from memguard.notebook.markup import BLUE, GREEN, GREY, RED
+from memguard.reporting import markup
+from memguard.reporting.markup import BLUE, GREEN, GREY, RED
 from memguard.units import duration_text, size_text
 
 _WIDTH, _HEIGHT, _RIGHT, _TOP, _BOTTOM = 520, 112, 130, 24, 16

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
+from memguard import curves
 from memguard.call import MapCall
-from memguard.planning import curves
-from memguard.profiling.profile import Point, Profile, Series
+from memguard.records.profile import Point, Profile, Series
 from memguard.units import MB
 
 _SMALLEST_LEAK = 0.5 * MB  # in one sample

@@ -8,8 +8,8 @@ from dataclasses import replace
 from memguard.call import DEFAULT_WINDOW, MapCall
 from memguard.machine import Machine
 from memguard.planning.forecast import Forecaster, PlainRun
-from memguard.planning.settings import Budget, Settings
-from memguard.profiling.profile import Dependence, Profile, Traits
+from memguard.records.profile import Dependence, Profile, Traits
+from memguard.records.schedule import Budget, Settings
 from memguard.units import MB
 
 # Few enough that two profiles of one call agree, and so can share their chunks.

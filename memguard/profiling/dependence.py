@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from memguard.profiling.profile import Dependence
-from memguard.running.files import read_batches
+from memguard.records.profile import Dependence
+from memguard.tables.files import read_batches
 
 _ROUNDING = 2e-5  # of a row's largest value: what float32 sums in another order can move
 _HALF_ROUNDING = 4e-3

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from memguard.profiling.profile import Point
+from memguard.records.profile import Point
 from memguard.units import MB
 
 _FEWEST_POINTS = 3

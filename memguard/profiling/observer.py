@@ -17,11 +17,12 @@ from typing import Any
 import numpy as np
 from datasets import Audio, Dataset
 
-from memguard import preprocessors, source
-from memguard.profiling import media
-from memguard.profiling.observations import Clips, Seen
 from memguard.profiling.sampling import Sample
+from memguard.records.observations import Clips, Seen
 from memguard.sandbox.cursor import START
+from memguard.tables import headers as media
+from memguard.usercode import preprocessors
+from memguard.usercode import quote as source
 
 _MOST_CALLS = 24  # in one request
 _MOST_CLIPS = 64

@@ -12,26 +12,26 @@ from pathlib import Path
 from typing import Any
 
 from memguard.call import MapCall
-from memguard.capture.state import StateTracker
-from memguard.display import Display
+from memguard.calling.host import capture_function
+from memguard.calling.plain import Caller
 from memguard.errors import MemGuardError, needs_kernel_error
 from memguard.machine import Machine, cuda
 from memguard.options import Options
-from memguard.planning.wording import unprotected
 from memguard.profiling.observer import read_seen
-from memguard.profiling.probe import SEEN_FILE, Inspection, Probe
-from memguard.profiling.prober import Abort, Prober
-from memguard.profiling.profile import USES_CUDA, Profile, Traits
+from memguard.profiling.probe_client import Abort, Prober
+from memguard.profiling.probe_server import SEEN_FILE, Inspection, Probe
 from memguard.profiling.steps import Steps
+from memguard.records.events import Display
+from memguard.records.profile import USES_CUDA, Profile, Traits
+from memguard.reporting.wording import unprotected
 from memguard.running.recovery import disk_full_error
 from memguard.sandbox import native
-from memguard.sandbox.caller import Caller
-from memguard.sandbox.failure import Cause, Failure
-from memguard.sandbox.host import capture_function
+from memguard.sandbox.causes import Cause, Failure
 from memguard.sandbox.inline import Inline
-from memguard.sandbox.inside import Setup
 from memguard.sandbox.pool import Pool
+from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
+from memguard.usercode.state import StateTracker
 
 NOT_PROBED = "was not probed"
 

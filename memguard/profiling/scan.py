@@ -13,10 +13,10 @@ from datasets import Dataset
 from numpy.typing import NDArray
 
 from memguard.call import MapCall, Split
-from memguard.profiling import media
-from memguard.profiling.profile import Sizes
 from memguard.profiling.sampling import MOST_MEMBERS, Batch, batch_of, blocks
-from memguard.profiling.sizes import Floats, column_sizes
+from memguard.records.profile import Sizes
+from memguard.tables import headers as media
+from memguard.tables.sizes import Floats, column_sizes
 
 MOST_ROWS = 12_000_000
 _MOST_GATHERED = 20_000

@@ -12,14 +12,15 @@ import numpy as np
 
 from memguard.machine import Machine
 from memguard.options import Options
-from memguard.profiling import effects, scan
+from memguard.profiling import scan
+from memguard.profiling import traits as effects
 from memguard.profiling.ladder import Bounds, climb
-from memguard.profiling.observations import Observations
-from memguard.profiling.prober import CALL_SECONDS, Abort, Prober
-from memguard.profiling.profile import USES_CUDA, Point, Profile, Series
+from memguard.profiling.probe_client import CALL_SECONDS, Abort, Prober
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.threads import as_in_the_kernel
-from memguard.sandbox.failure import Cause, Failure
+from memguard.records.observations import Observations
+from memguard.records.profile import USES_CUDA, Point, Profile, Series
+from memguard.sandbox.causes import Cause, Failure
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.watchdog import Watchdog
 from memguard.units import MB

@@ -13,10 +13,10 @@ import pyarrow as pa
 from datasets import Dataset
 from datasets.fingerprint import Hasher
 
-from memguard.capture.digest import Captured
-from memguard.capture.variables import MISSING
-from memguard.profiling.observations import Column
-from memguard.sandbox.caller import Caller
+from memguard.calling.plain import Caller
+from memguard.records.observations import Column
+from memguard.usercode.digest import Captured
+from memguard.usercode.variables import MISSING
 
 _SHORTEST_TAIL = 3
 _GATHERED_ROWS = 500

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from memguard.profiling.prober import Prober
-from memguard.profiling.profile import Point, Profile
-from memguard.sandbox.inside import Setup
+from memguard.profiling.probe_client import Prober
+from memguard.records.profile import Point, Profile
 from memguard.sandbox.pool import Pool
+from memguard.sandbox.serve import Setup
 
 Timer = Callable[[int, int, float, float], Point | None]  # of a variant, its rows, their pace and a timeout
 

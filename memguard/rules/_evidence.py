@@ -8,14 +8,14 @@ from typing import Any
 from memguard.call import MapCall
 from memguard.machine import Machine
 from memguard.planning.costs import Costs
-from memguard.planning.settings import Budget, Settings
 from memguard.planning.snippet import call_code
-from memguard.profiling.observations import Clips, Seen
-from memguard.profiling.profile import Profile
-from memguard.report import Forecast, Plan
-from memguard.sandbox.failure import Failure
-from memguard.source import edit_call
+from memguard.records.observations import Clips, Seen
+from memguard.records.profile import Profile
+from memguard.records.schedule import Budget, Settings
+from memguard.reporting.report import Forecast, Plan
+from memguard.sandbox.causes import Failure
 from memguard.units import MB
+from memguard.usercode.quote import edit_call
 
 WRONG_RESULT = 1000.0  # outranks any waste
 FAILURE = 2000.0

@@ -9,9 +9,9 @@ Fix: compute each row from that row alone. The values change.
 
 from __future__ import annotations
 
-from memguard.profiling.profile import Dependence
+from memguard.records.profile import Dependence
 from memguard.rules._evidence import WITHOUT_PADDING, WRONG_RESULT, Advice, Evidence, replace_call
-from memguard.source import DROP
+from memguard.usercode.quote import DROP
 
 
 def check(evidence: Evidence) -> Advice | None:

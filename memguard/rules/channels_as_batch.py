@@ -9,9 +9,9 @@ Fix: mix the channels down to mono.
 
 from __future__ import annotations
 
-from memguard.preprocessors import MOST_CHANNELS
 from memguard.rules._evidence import FAILURE, WRONG_RESULT, Advice, Evidence, replace_call
 from memguard.units import count_text, size_text
+from memguard.usercode.preprocessors import MOST_CHANNELS
 
 
 def check(evidence: Evidence) -> Advice | None:

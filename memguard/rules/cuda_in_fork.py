@@ -7,7 +7,7 @@ Fix: leave out `num_proc`. One process with batches keeps a GPU busy.
 
 from __future__ import annotations
 
-from memguard.profiling.profile import USES_CUDA
+from memguard.records.profile import USES_CUDA
 from memguard.rules._evidence import FAILURE, Advice, Evidence
 
 

@@ -10,8 +10,8 @@ ragged, and sorting changes their order.
 from __future__ import annotations
 
 from memguard.rules._evidence import WITHOUT_PADDING, Advice, Evidence, replace_call
-from memguard.source import DROP, callee
 from memguard.units import MB, duration_text, size_text
+from memguard.usercode.quote import DROP, callee
 
 _WASTEFUL = 1 / 3
 _WORTH_SAVING = 100 * MB

@@ -11,7 +11,7 @@ from __future__ import annotations
 import re
 
 from memguard.rules._evidence import FAILURE, WRONG_RESULT, Advice, Evidence, replace_call
-from memguard.source import DROP
+from memguard.usercode.quote import DROP
 
 IGNORED = "pad_to_max_length is ignored or refused by this release of transformers, so it pads nothing."
 _METHOD = re.compile(r"has no attribute '?((?:batch_)?encode_plus)")

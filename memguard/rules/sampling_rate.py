@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from datasets import Audio
 
-from memguard.profiling.observations import Clips, Seen
+from memguard.records.observations import Clips, Seen
 from memguard.rules._evidence import FAILURE, WRONG_RESULT, Advice, Evidence, replace_call
 
 

@@ -12,9 +12,9 @@ from __future__ import annotations
 import re
 
 from memguard.rules._evidence import FAILURE, Advice, Evidence
-from memguard.sandbox.failure import Cause
-from memguard.source import callee
+from memguard.sandbox.causes import Cause
 from memguard.units import size_text
+from memguard.usercode.quote import callee
 
 _SHAPE = re.compile(r"allocate ([\d.]+ \w+) for an array with shape \(([\d, ]+)\)")
 _BYTES = re.compile(r"[Tt]ried to allocate ([\d.]+ \w+)")

@@ -12,9 +12,9 @@ from datasets import Dataset, Features
 from datasets.table import InMemoryTable, MemoryMappedTable, Table, concat_tables
 
 from memguard.call import MapCall
-from memguard.running.files import INDEX_SCHEMA
+from memguard.calling.plain import select
 from memguard.running.ledger import Ledger
-from memguard.sandbox.caller import select
+from memguard.tables.files import INDEX_SCHEMA
 
 
 def part_files(ledger: Ledger) -> list[Path]:

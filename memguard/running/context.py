@@ -6,10 +6,10 @@ import warnings
 from dataclasses import dataclass, field
 
 from memguard.call import MapCall
-from memguard.display import Display
-from memguard.planning.settings import Settings
-from memguard.profiling.profile import Traits
-from memguard.running.tuning import Tuning
+from memguard.records.events import Display
+from memguard.records.profile import Traits
+from memguard.records.schedule import Settings
+from memguard.running.pace import Tuning
 from memguard.sandbox.watchdog import Watchdog
 
 

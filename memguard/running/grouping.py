@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from memguard.profiling import media
-from memguard.profiling.sizes import Floats, column_sizes
+from memguard.tables import headers as media
+from memguard.tables.sizes import Floats, column_sizes
 
 _SIMILAR = 0.85  # of a batch's longest row
 _SMALLEST_SHARE = 1 / 6  # of the budget; a batch below it would be mostly the call's own cost

@@ -9,27 +9,28 @@ from pathlib import Path
 from datasets import Dataset, DatasetDict, is_caching_enabled
 
 from memguard.call import Split
+from memguard.calling.plain import Caller
 from memguard.errors import MemGuardError, needs_kernel_error
 from memguard.machine.disk import read_disk
-from memguard.profiling.profile import Dependence
-from memguard.report import SkippedRow
-from memguard.running import files, output
+from memguard.records.profile import Dependence
+from memguard.reporting.report import SkippedRow
 from memguard.running.assemble import assemble, part_files
-from memguard.running.carry import carry_state
 from memguard.running.context import Context, Restart
-from memguard.running.engine import Engine
 from memguard.running.ledger import Ledger, job_key
 from memguard.running.progress import Reporter
 from memguard.running.recovery import disk_full_error
 from memguard.running.scheduler import Scheduler
-from memguard.running.store import Store, default_folder
+from memguard.running.state_return import carry_state
 from memguard.running.tasks import Part
 from memguard.running.worker import Worker
-from memguard.sandbox.caller import Caller
-from memguard.sandbox.failure import Cause, Failure, cause_of
+from memguard.sandbox.causes import Cause, Failure, cause_of
 from memguard.sandbox.inline import Inline
-from memguard.sandbox.inside import Setup
 from memguard.sandbox.pool import Pool
+from memguard.sandbox.serve import Setup
+from memguard.sandbox.workers import Engine
+from memguard.store import destination as output
+from memguard.store.store import Store, default_folder
+from memguard.tables import files
 from memguard.units import count_text, size_text
 
 
@@ -169,7 +170,7 @@ class Job:
     def _engine(self) -> Engine:
         context, traits = self._context, self._context.traits
         if self._pool is None and context.settings.request is not None:
-            from memguard.running.ray_engine import RayEngine
+            from memguard.engines.ray.engine import RayEngine
 
             self._pool = RayEngine(context, self._tick)
         if self._pool is None:

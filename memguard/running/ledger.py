@@ -9,9 +9,9 @@ import xxhash
 from datasets import Features
 
 from memguard.call import MapCall, Split
-from memguard.running.store import Attempt
+from memguard.calling.plain import mixed_none_error
 from memguard.running.tasks import Part
-from memguard.sandbox.caller import mixed_none_error
+from memguard.store.store import Attempt
 
 # These change what is written. The others only tune, or are settled part by part.
 _KEY_ARGUMENTS = (

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Sequence
 
-from memguard.display import Progress, SplitProgress
 from memguard.machine import cuda
+from memguard.records.events import Progress, SplitProgress
 from memguard.running.context import Context
-from memguard.running.engine import Engine
 from memguard.running.ledger import Ledger
+from memguard.sandbox.workers import Engine
 
 _SLOW_CALL_SECONDS = 60
 

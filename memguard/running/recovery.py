@@ -8,11 +8,11 @@ from typing import NoReturn
 
 from memguard.call import Split
 from memguard.errors import DoesNotFit, MemGuardError
-from memguard.planning.wording import unprotected, why_the_size_is_kept
-from memguard.profiling.profile import USES_CUDA, Dependence
+from memguard.records.profile import USES_CUDA, Dependence
+from memguard.reporting.wording import unprotected, why_the_size_is_kept
 from memguard.running.context import Context, Restart
 from memguard.running.tasks import Task
-from memguard.sandbox.failure import Cause, Failure
+from memguard.sandbox.causes import Cause, Failure
 from memguard.units import count_text, size_text
 
 RESUMES = "Finished rows are kept, so the same call goes on from here."

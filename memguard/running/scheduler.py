@@ -8,17 +8,17 @@ from dataclasses import replace
 
 from datasets import Features
 
+from memguard.engines.ray.cluster import check_traits
 from memguard.errors import MemGuardError
 from memguard.running import schema
-from memguard.running.cluster import check_traits
 from memguard.running.context import Context, Restart
-from memguard.running.engine import Engine
 from memguard.running.ledger import Ledger
+from memguard.running.pace import Weights
 from memguard.running.recovery import Recovery
 from memguard.running.tasks import Chunk, Part, Task
-from memguard.running.tuning import Weights
-from memguard.sandbox.failure import Failure
+from memguard.sandbox.causes import Failure
 from memguard.sandbox.pool import Reply
+from memguard.sandbox.workers import Engine
 from memguard.units import MB
 
 PATIENCE_SECONDS = 30.0  # how long a worker may do nothing at all

@@ -13,9 +13,9 @@ import pyarrow as pa
 from datasets import Features, Value
 
 from memguard.call import MapCall, Split
+from memguard.calling.plain import mixed_columns_error
 from memguard.errors import MemGuardError
 from memguard.running.tasks import Part
-from memguard.sandbox.caller import mixed_columns_error
 
 
 class _Conflict(Exception):

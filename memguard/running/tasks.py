@@ -7,7 +7,7 @@ from pathlib import Path
 
 from datasets import Features
 
-from memguard.sandbox.failure import Failure
+from memguard.sandbox.causes import Failure
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,17 @@ import pyarrow as pa
 from datasets import Dataset
 
 from memguard.call import MapCall, Split
-from memguard.capture.state import StateTracker
-from memguard.profiling.profile import Traits
-from memguard.running import files
-from memguard.running.quick import Unusual
-from memguard.running.shortcuts import Shortcuts
+from memguard.calling.fast import Unusual
+from memguard.calling.host import Host, capture_function
+from memguard.calling.plain import Caller, Output
+from memguard.records.profile import Traits
+from memguard.running.fast_path import Shortcuts
 from memguard.running.tasks import Chunk, Part, Task
 from memguard.sandbox import native
-from memguard.sandbox.caller import Caller, Output
+from memguard.sandbox.causes import Cause, cause_of, describe
 from memguard.sandbox.cursor import DONE
-from memguard.sandbox.failure import Cause, cause_of, describe
-from memguard.sandbox.host import Host, capture_function
+from memguard.tables import files
+from memguard.usercode.state import StateTracker
 
 _WELL_SIZED_BATCH = 2**20
 _WORTH_ITS_OWN_FILE = 4 * 2**20

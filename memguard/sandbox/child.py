@@ -20,7 +20,8 @@ import psutil
 
 from memguard.errors import MemGuardError
 from memguard.machine import memory
-from memguard.sandbox import cursor, inside, native
+from memguard.sandbox import cursor, native
+from memguard.sandbox import serve as inside
 
 _MOST_OUTPUT_AT_ONCE = 64 * 1024
 

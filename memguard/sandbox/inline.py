@@ -15,10 +15,10 @@ import datasets
 from memguard.call import guarded_call
 from memguard.machine import cuda, memory
 from memguard.sandbox import cursor
+from memguard.sandbox.causes import Cause, Failure, from_exception
 from memguard.sandbox.child import Child
-from memguard.sandbox.failure import Cause, Failure, from_exception
-from memguard.sandbox.outside import ReachesOutside
 from memguard.sandbox.pool import Reply, located
+from memguard.sandbox.side_effects import ReachesOutside
 from memguard.sandbox.watchdog import Watchdog
 
 

@@ -16,10 +16,11 @@ from typing import Any
 
 import cloudpickle
 
-from memguard.sandbox import cursor, failure, native
+from memguard.sandbox import causes as failure
+from memguard.sandbox import cursor, native
+from memguard.sandbox.causes import Cause, Failure
 from memguard.sandbox.child import Child, start_method
-from memguard.sandbox.failure import Cause, Failure
-from memguard.sandbox.inside import Setup
+from memguard.sandbox.serve import Setup
 from memguard.sandbox.stalls import StallWatch
 from memguard.sandbox.watchdog import Watchdog
 from memguard.units import GB, size_text

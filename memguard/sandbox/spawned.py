@@ -25,8 +25,8 @@ def main(handle: int, parent: int, folder: Path) -> None:
         threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     else:
         connection = multiprocessing.connection.Connection(handle)
-    from memguard.sandbox.failure import Cause, Failure
-    from memguard.sandbox.inside import serve
+    from memguard.sandbox.causes import Cause, Failure
+    from memguard.sandbox.serve import serve
 
     try:
         with (folder.parent / "server").open("rb") as file:

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import memguard
-from memguard.planning import curves
+from memguard import curves
 from memguard.profiling.ladder import Bounds, climb
-from memguard.profiling.profile import Point
 from memguard.profiling.sampling import blocks
+from memguard.records.profile import Point
 from tests.helpers import MB, limit, numbers
 
 ROWS = 50_000

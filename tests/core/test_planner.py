@@ -11,16 +11,16 @@ import pytest
 import memguard
 from memguard import MemGuardError
 from memguard.call import capture_call
+from memguard.engines.ray import wire as parcels
 from memguard.machine import Machine
 from memguard.machine.disk import Disk
-from memguard.planning.cluster import plan_cluster
+from memguard.planning.placement import plan_cluster
 from memguard.planning.planner import Planner
-from memguard.planning.settings import Budget, Node
-from memguard.profiling.observations import Observations, Seen
-from memguard.profiling.profile import USES_CUDA, Dependence, Point, Profile, Series, Sizes, Traits
-from memguard.running import parcels
+from memguard.records.observations import Observations, Seen
+from memguard.records.profile import USES_CUDA, Dependence, Point, Profile, Series, Sizes, Traits
+from memguard.records.schedule import Budget, Node
+from memguard.running.pace import Tuning, Weights
 from memguard.running.tasks import Chunk, Task
-from memguard.running.tuning import Tuning, Weights
 from tests.helpers import MB, numbers
 
 GB, ROWS = 1000 * MB, 200_000

@@ -21,11 +21,11 @@ from datasets import DatasetDict, load_from_disk
 
 import memguard
 from memguard import api
-from memguard.capture.digest import capture
 from memguard.machine import disk
 from memguard.notebook.status import clean_text
 from memguard.running import job
-from memguard.running.store import Store
+from memguard.store.store import Store
+from memguard.usercode.digest import capture
 from tests.helpers import MB, assert_same, column, exists, limit, numbers, saved
 
 pytestmark = [pytest.mark.usefixtures("small_chunks", "blind_probes")]

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import memguard
 from memguard.planning import planner
 from memguard.running import grouping
-from memguard.running.columns import to_arrow
-from memguard.running.store import Store
+from memguard.store.store import Store
+from memguard.tables.convert import to_arrow
 from tests.helpers import assert_same, column, numbers, saved, sentences
 
 ITEMS = st.sampled_from([0, 1, -7, 300, 2**31, 2**40, 0.5, 2.0, True, None, "3"])

@@ -10,9 +10,9 @@ from datasets import Audio, Dataset, Image
 from benchmarks import data
 from memguard import api
 from memguard.call import capture_call
-from memguard.display import Display
-from memguard.notebook.interception import intercepting
+from memguard.guards.maps import intercepting
 from memguard.options import read_options
+from memguard.records.events import Display
 from tests.helpers import limit, numbers, saved
 
 

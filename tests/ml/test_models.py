@@ -9,7 +9,7 @@ from datasets import Dataset
 
 import memguard
 from benchmarks import data, stories
-from memguard.capture.digest import capture
+from memguard.usercode.digest import capture
 from tests.helpers import assert_same, saved
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"

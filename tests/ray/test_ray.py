@@ -12,8 +12,8 @@ from datasets import DatasetDict
 
 import memguard
 from memguard import MemGuardError, api
-from memguard.display import Display
-from memguard.running import parcels
+from memguard.engines.ray import wire as parcels
+from memguard.records.events import Display
 from tests.helpers import MB, assert_same, column, numbers, saved, sentences
 
 

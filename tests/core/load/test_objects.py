@@ -12,7 +12,7 @@ from datasets import ClassLabel, Value
 
 import memguard
 from memguard import MemGuardError
-from memguard.running.store import Store
+from memguard.store.store import Store
 from tests.core.load.conftest import stored
 from tests.helpers import MB, column
 

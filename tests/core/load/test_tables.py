@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import memguard
 from memguard import MemGuardError
-from memguard.data import lines, objects
+from memguard.loading import lines, objects
 from tests.core.load.conftest import delimited, stored
 from tests.helpers import MB
 

@@ -1,0 +1,1 @@
+"""Call the user's function on some rows, as datasets would."""

@@ -1,0 +1,1 @@
+"""Where a run's tasks are done. Only an engine knows which engine it is."""

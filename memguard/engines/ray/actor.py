@@ -1,0 +1,105 @@
+"""A Ray actor: the local worker and its watchdog, on another machine and with only the rows in hand."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import shutil
+import socket
+import tempfile
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets.table import MemoryMappedTable
+
+from memguard.call import Split
+from memguard.calling.plain import Caller
+from memguard.engines.ray import wire as parcels
+from memguard.engines.ray.wire import Answer, Rows
+from memguard.machine import memory
+from memguard.records.profile import Traits
+from memguard.running.assemble import rebuilt
+from memguard.running.tasks import Chunk, Task
+from memguard.running.worker import Worker
+from memguard.sandbox import native
+from memguard.sandbox.inline import Inline
+from memguard.sandbox.pool import Pool
+from memguard.sandbox.serve import Setup
+from memguard.sandbox.watchdog import Watchdog
+
+
+class _PartialWorker(Worker):
+    def on_rows(self, rows: Rows, method: str, *arguments: Any) -> Any:
+        """Here `rows.stream` is a file."""
+        whole, splits = self.call, list(self.call.splits)
+        empty = splits[rows.split].dataset
+        dataset = rebuilt(empty, MemoryMappedTable.from_file(str(rows.stream)), empty.features, "chunk")
+        splits[rows.split] = replace(splits[rows.split], dataset=dataset, first=rows.first)
+        self.call, self._stored_at = replace(whole, splits=tuple(splits)), rows.stored_at
+        try:
+            return getattr(self, method)(*arguments)
+        finally:
+            self.call = whole
+
+    def stored_rows(self, split: Split, rows: Sequence[int]) -> pa.Array:
+        places = rows if self._stored_at is None else self._stored_at[np.array(rows) - split.first]
+        return pa.array(places, pa.uint64())
+
+
+class RayWorker:
+    def load(
+        self, packed: Any, traits: Traits, skip_errors: bool, setup: Setup, on_gpu: bool
+    ) -> tuple[str, dict[str, str]]:
+        call = pickle.loads(packed)
+        worker = _PartialWorker(call, traits, skip_errors)
+        self._printed, self._watchdog = io.StringIO(), Watchdog(None)
+        self._folder = Path(tempfile.mkdtemp(prefix="memguard-"))
+        self._pool: Pool | Inline
+        if on_gpu:  # CUDA cannot cross a fork, and Ray replaces an actor that dies
+            native.set_threads(setup.threads)
+            self._pool = Inline(worker, self._watchdog, self._print, Caller.is_async(call))
+        else:
+            self._pool = Pool(worker, setup, self._watchdog, self._print)
+        return socket.gethostname(), parcels.versions()
+
+    def _print(self, text: str) -> None:
+        if self._printed.tell() < 100_000:
+            self._printed.write(text)
+
+    def serve(
+        self, rows: Rows, method: str, arguments: tuple[Any, ...], room: int, patience: float | None
+    ) -> Answer:
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        try:
+            rows = replace(rows, stream=parcels.write_file(rows.stream, folder))
+            if isinstance(task := arguments[0], Task) and task.recast is not None:
+                arguments = (replace(task, recast=replace(task.recast, file=rows.stream)),)
+            else:
+                method, arguments = "on_rows", (rows, method, *arguments)
+            self._watchdog.allow(memory.resident(os.getpid()), room)
+            self._pool.patience = patience
+            with redirect_stdout(self._printed):
+                reply = self._pool.call(method, *arguments, folder)
+            if isinstance(self._pool, Pool):
+                self._pool.flush()
+            printed, self._printed = self._printed.getvalue(), io.StringIO()
+            parts = reply.value.parts if isinstance(reply.value, Chunk) else []
+            contents = [np.fromfile(part.file, np.uint8) for part in parts if part.file is not None]
+            unopened = [path for path in parcels.paths_in_errors(reply.value) if not os.access(path, os.R_OK)]
+            return Answer(reply.value, reply.seconds, reply.peak, reply.kept, printed, contents, unopened)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def refresh(self) -> None:
+        """Drop what the function has leaked, without loading it again."""
+        self._pool.reset()
+
+    def close(self) -> None:
+        self._pool.close()
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,224 @@
+"""The scheduler's engine for Ray. A chunk waits here until a worker is ready, so none waits on a lost node."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import ray
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+
+from memguard.engines.ray import wire as parcels
+from memguard.engines.ray.actor import RayWorker
+from memguard.engines.ray.cluster import check_traits
+from memguard.engines.ray.wire import Answer, Rows
+from memguard.errors import MemGuardError
+from memguard.records.profile import USES_CUDA
+from memguard.running.context import Context
+from memguard.running.tasks import Chunk, Task
+from memguard.sandbox.causes import Cause, Failure, cause_of
+from memguard.sandbox.pool import Reply
+from memguard.sandbox.serve import Setup
+from memguard.units import count_text, size_text
+
+_TICK_SECONDS = 0.1
+_LONG_WAIT_SECONDS = 20
+_MOST_FAILED_STARTS = 3
+
+
+@dataclass(frozen=True)
+class _Order:
+    ticket: object
+    method: str
+    arguments: tuple[Any, ...]  # the last is a folder on this machine
+    alone: bool
+
+
+@dataclass(eq=False)
+class _Actor:
+    handle: Any
+    room: int
+    awaited: Any  # its loading, or the answer to `order`; None while idle
+    order: _Order | None = None
+    node: str = ""
+
+
+class RayEngine:
+    def __init__(self, context: Context, on_tick: Callable[[str], None]) -> None:
+        check_traits(context.traits)
+        assert context.settings.request is not None
+        self._context, self._on_tick = context, on_tick
+        self._request = context.settings.request
+        if context.traits.in_kernel == USES_CUDA:
+            self._request = replace(self._request, gpus=1)
+        if self._request.gpus and not ray.cluster_resources().get("GPU"):
+            raise MemGuardError(
+                "The function uses CUDA, or has a gpu_memory_limit, but no node of the Ray cluster has a GPU."
+            )
+        self._packed = ray.put(parcels.pack_call(context.call))
+        self._versions = parcels.versions()
+        self._actors: list[_Actor] = []
+        self._queue: deque[_Order] = deque()
+        self._failed_starts = 0
+        self._worked_at = self._ticked_at = time.monotonic()
+        self.patience: float | None = None
+
+    @property
+    def busy(self) -> int:
+        return len(self._queue) + sum(actor.order is not None for actor in self._actors)
+
+    @property
+    def size(self) -> int:
+        return sum(bool(actor.node) for actor in self._actors)
+
+    def rows_in_flight(self) -> int:
+        return 0
+
+    def longest_call(self) -> float:
+        return 0.0
+
+    def submit(self, ticket: object, method: str, *arguments: Any) -> None:
+        self._queue.append(_Order(ticket, method, arguments, not isinstance(ticket, Task) or ticket.alone))
+        self._dispatch()
+
+    def call(self, method: str, *arguments: Any) -> Reply:
+        self.submit(method, method, *arguments)
+        return self.wait()[0]
+
+    def wait(self) -> list[Reply]:
+        while True:
+            self._dispatch()
+            awaited = {actor.awaited: actor for actor in self._actors if actor.awaited is not None}
+            # Answers are fetched one at a time, so that this machine holds only one.
+            ready, _ = ray.wait(list(awaited), timeout=_TICK_SECONDS, fetch_local=False)
+            reply = None
+            for actor in map(awaited.__getitem__, ready):
+                if actor.order is None:
+                    self._welcome(actor)
+                else:
+                    reply = self._receive(actor)
+            self._tick()
+            if reply is not None:
+                return [reply]
+
+    def retire(self, child: Any) -> None:
+        if child in self._actors:
+            child.handle.refresh.remote()
+
+    def retire_idle(self, keep: int = 0) -> None:
+        spare = sorted(
+            (actor for actor in self._actors if actor.order is None), key=lambda actor: bool(actor.node)
+        )
+        self._end(spare[: max(len(self._actors) - keep, 0)])
+
+    def close(self) -> None:
+        self._end(list(self._actors))
+
+    def _end(self, actors: list[_Actor]) -> None:
+        with suppress(RayError):
+            if closing := [actor.handle.close.remote() for actor in actors if actor.node]:
+                ray.wait(closing, num_returns=len(closing), timeout=3)
+        for actor in actors:
+            self._actors.remove(actor)
+            ray.kill(actor.handle)
+
+    def _dispatch(self) -> None:
+        room = self._request.most_room if self._queue and self._queue[0].alone else self._request.room
+        if self._queue:  # a worker of another size would hold the resources that the right one waits for
+            self._end([actor for actor in self._actors if actor.order is None and actor.room != room])
+        for actor in self._actors:
+            if self._queue and actor.awaited is None:
+                actor.order = order = self._queue.popleft()
+                arguments = order.arguments[:-1]
+                actor.awaited = actor.handle.serve.remote(
+                    self._rows(order), order.method, arguments, room, self.patience
+                )
+        while len(self._actors) < self.busy:
+            self._start(room)
+
+    def _start(self, room: int) -> None:
+        context, request = self._context, replace(self._request, room=room)
+        needs = {"num_cpus": request.cpus, "num_gpus": request.gpus, "memory": request.memory}
+        handle = ray.remote(RayWorker).options(**needs, scheduling_strategy="SPREAD").remote()
+        setup = Setup(request.cpus, guarded=not context.traits.outside, parallel_tokenizers=request.cpus > 1)
+        loading = handle.load.remote(
+            self._packed, context.traits, context.skip_errors, setup, bool(request.gpus)
+        )
+        self._actors.append(_Actor(handle, room, loading))
+
+    def _rows(self, order: _Order) -> Rows:
+        if not isinstance(task := order.ticket, Task):
+            split, rows, _ = order.arguments
+            return parcels.pack_rows(self._context.call, split, rows[0], rows[-1] + 1)
+        if task.recast is not None:
+            return Rows(task.split, task.start, np.fromfile(str(task.recast.file), np.uint8), None)
+        return parcels.pack_rows(self._context.call, task.split, task.start, task.stop)
+
+    def _welcome(self, actor: _Actor) -> None:
+        try:
+            actor.node, versions = ray.get(actor.awaited)
+        except RayError as error:
+            self._actors.remove(actor)
+            self._failed_starts += 1
+            if isinstance(error, RayTaskError) or self._failed_starts >= _MOST_FAILED_STARTS:
+                raise MemGuardError(
+                    f"A Ray worker could not load the function: {str(error).strip().splitlines()[-1]} Every node needs "
+                    "ipymemguard and each module that the function imports; Ray's runtime_env can send them."
+                ) from error
+            return
+        actor.awaited, self._failed_starts = None, 0
+        for difference in parcels.compare_versions(self._versions, versions, actor.node):
+            self._context.change(difference, warn=True)
+
+    def _receive(self, actor: _Actor) -> Reply:
+        order, awaited = actor.order, actor.awaited
+        assert order is not None
+        actor.order = actor.awaited = None
+        self._worked_at = time.monotonic()
+        try:
+            answer: Answer = ray.get(awaited)
+        except RayTaskError as error:
+            full = " Its temporary folder is full." * (cause_of(error.cause) is Cause.DISK_FULL)
+            raise MemGuardError(
+                f"A worker on the Ray node {actor.node} failed.{full} {error.cause!r}"
+            ) from error
+        except RayError as error:
+            self._actors.remove(actor)
+            ray.kill(actor.handle)
+            cause = Cause.MEMORY if isinstance(error, OutOfMemoryError) else Cause.CRASH
+            detail = f"was lost on the Ray node {actor.node} ({type(error).__name__})"
+            return Reply(order.ticket, Failure(cause, detail, worker_lost=True), 0.0)
+        self._on_tick(answer.printed)
+        if path := next(filter(os.path.isfile, answer.unopened), None):
+            raise MemGuardError(
+                f"The Ray node {actor.node} cannot open {path!r}, which exists here. Only the dataset's rows travel: "
+                "put its files where every node sees them under the same absolute path, or store their bytes in it."
+            )
+        value = answer.value
+        if isinstance(value, Chunk):
+            value = parcels.with_files(value, answer.files, order.arguments[-1])
+            if order.alone:  # what it needed is what later workers ask for
+                room = min(max(self._request.room, int(1.4 * answer.peak)), self._request.most_room)
+                self._request = replace(self._request, room=room)
+        return Reply(order.ticket, value, answer.seconds, answer.peak, answer.kept, actor)
+
+    def _tick(self) -> None:
+        now, request = time.monotonic(), self._request
+        if any(actor.order is not None for actor in self._actors):
+            self._worked_at = now
+        elif self._actors and now - self._worked_at > _LONG_WAIT_SECONDS:
+            memory = size_text(request.loaded + self._actors[0].room)
+            self._context.notice(
+                f"Waiting for Ray to start a worker with {count_text(request.cpus, 'CPU')} and {memory}. "
+                "Interrupt is safe at any time."
+            )
+        if now - self._ticked_at >= _TICK_SECONDS:
+            self._ticked_at = now
+            self._context.watchdog.is_over()
+            self._on_tick("")

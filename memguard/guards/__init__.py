@@ -1,0 +1,1 @@
+"""What watches a cell: its maps, and other calls that may be too large."""

@@ -1,0 +1,146 @@
+"""In a guarded cell, size a huge tokenizer, extractor or torch.load call before it is made."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from memguard.call import inside_guarded_call
+from memguard.errors import DoesNotFit
+from memguard.guards import sizing as direct
+from memguard.options import Options
+from memguard.rules import removed_argument
+from memguard.sandbox.watchdog import Watchdog
+from memguard.units import MB, count_text, size_text
+from memguard.usercode import preprocessors
+from memguard.usercode import quote as source
+
+_ALWAYS_SAFE = 100 * MB
+_COLUMNS = {"text": ("text", "text"), "audio": ("audio", "clip"), "image": ("image", "image")}
+
+
+class LargeCalls:
+    """`on_fit` hears of each call that was sized and fits."""
+
+    def __init__(self, options: Options, on_fit: Callable[[str], None]) -> None:
+        self._options, self._on_fit = options, on_fit
+        self._costs: dict[tuple[int, str], tuple[float, float]] = {}  # a rough bound, and the forecast for it
+        self._warned = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as patches:
+            patches.enter_context(preprocessors.watching_preprocessors(self._on_call))
+            if "load" in getattr(sys.modules.get("torch"), "__dict__", ()):
+                patches.enter_context(preprocessors.patched(sys.modules["torch"], "load", self._on_load))
+            yield
+
+    def _on_call(
+        self, kind: str, owner: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if not inside_guarded_call():
+            self._warn_of_ignored_argument(kwargs)
+            items = preprocessors.input_of(args, kwargs)
+            if (bound := direct.upper_bound(kind, owner, items, kwargs)) > _ALWAYS_SAFE:
+                self._size(kind, owner, direct.DirectCall(call, args, kwargs, items), bound)
+        return call(*args, **kwargs)
+
+    def _warn_of_ignored_argument(self, kwargs: dict[str, Any]) -> None:
+        if kwargs.get("pad_to_max_length") and not self._warned and preprocessors.ignores_pad_to_max_length():
+            self._warned = True
+            print(f'memguard: removed-argument: {removed_argument.IGNORED} Use padding="max_length".')
+
+    def _size(self, kind: str, owner: Any, call: direct.DirectCall, bound: float) -> None:
+        watchdog = Watchdog(self._options.memory_limit)
+        free = watchdog.limit - watchdog.baseline
+        key = (
+            id(owner),
+            repr({name: value for name, value in call.kwargs.items() if isinstance(value, int | str)}),
+        )
+        known_bound, known_need = self._costs.get(key, (1.0, 1.0))
+        if min(bound, max(bound / known_bound, 1) * known_need if key in self._costs else bound) < free / 2:
+            return  # a loop over chunks is sized once, not on every turn
+        need = direct.forecast(kind, call, watchdog)
+        if need is None:
+            return  # it fails on a few items too, and will say why itself
+        self._costs[key] = (bound, need.expected)
+        place, code = source.calling_code(preprocessors.is_preprocessor)
+        noun = _COLUMNS[kind][1]
+        summary = (
+            f"{type(owner).__name__} on {place} was handed {count_text(len(call.items), noun)} at once, which "
+            f"needs about {size_text(need.expected)} more RAM ({size_text(need.low)} to {size_text(need.high)}); "
+            f"{size_text(free)} is free."
+        )
+        if need.expected <= free:
+            self._on_fit(summary)
+            return
+        shape: Any = getattr(call.items, "shape", ())
+        if kind == "audio" and len(shape) == 2 and shape[1] <= preprocessors.MOST_CHANNELS:
+            mono = source.edit_call(code or "extractor(audio)", "{}.mean(axis=1)")
+            raise DoesNotFit(
+                f"{summary} Audio shaped {tuple(shape)} is read as that many clips. Mix it down:\n\n{mono}"
+            )
+        raise DoesNotFit(
+            f"{summary} The call was not made. Map over the list instead:\n\n{_as_map(kind, owner, call)}"
+        )
+
+    def _on_load(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        file = args[0] if args else kwargs.get("f")
+        target = str(args[1] if len(args) > 1 else kwargs.get("map_location"))
+        size = 0
+        with suppress(OSError, TypeError, AttributeError, ValueError):
+            size = os.stat(file.fileno() if hasattr(file, "fileno") else file).st_size  # type: ignore[arg-type,union-attr]
+        in_ram = not kwargs.get("mmap") and not target.startswith(("cuda", "meta"))
+        if size > _ALWAYS_SAFE and in_ram and not inside_guarded_call():
+            watchdog = Watchdog(self._options.memory_limit)
+            free, path = (
+                watchdog.limit - watchdog.baseline,
+                str(getattr(file, "name", file) if hasattr(file, "read") else file),
+            )
+            summary = (
+                f"torch.load of {path!r} needs about {size_text(size)} more RAM; {size_text(free)} is free."
+            )
+            if size > free:
+                kept = "".join(
+                    f", {name}={value!r}"
+                    for name, value in kwargs.items()
+                    if isinstance(value, bool | str) and name not in ("f", "mmap")
+                )
+                raise DoesNotFit(
+                    f"{summary} The file was not loaded. Map it instead, so that rows are read as they are "
+                    f"used:\n\ntorch.load({path!r}{kept}, mmap=True)"
+                )
+            self._on_fit(summary)
+        return original(*args, **kwargs)
+
+
+def _as_map(kind: str, owner: Any, call: direct.DirectCall) -> str:
+    column = _COLUMNS[kind][0]
+    keywords = {
+        name: value for name, value in call.kwargs.items() if isinstance(value, bool | int | float | str)
+    }
+    keywords.pop("return_tensors", None)
+    if keywords.pop("pad_to_max_length", False):
+        keywords["padding"] = "max_length"
+    lists = {column: call.items} | {
+        name: value for name, value in call.parallel_inputs() if value is not call.items
+    }
+    columns = ", ".join(f'"{name}": {source.name_of(value, f"{name}s")}' for name, value in lists.items())
+    words = [
+        f'batch["{name}"]' if name == column or name.startswith("input") else f'{name}=batch["{name}"]'
+        for name in lists
+    ]
+    words += [f"{name}={value!r}" for name, value in keywords.items()]
+    preprocessor = source.name_of(owner, "") or f"processor.{_PROCESSOR_PARTS[kind]}"
+    return (
+        "import memguard\n"
+        f"rows = memguard.load({{{columns}}})\n"
+        f"result = memguard.map(rows, lambda batch: {preprocessor}({', '.join(words)}),\n"
+        f'                      batched=True, batch_size="auto", remove_columns=rows.column_names)'
+    )
+
+
+_PROCESSOR_PARTS = {"text": "tokenizer", "audio": "feature_extractor", "image": "image_processor"}

@@ -1,0 +1,1 @@
+"""Turn files and Python objects into a Dataset on disk."""

@@ -1,0 +1,276 @@
+"""Work out a delimited file's layout from its first lines: delimiter, title, header and columns."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from memguard.loading.lines import TextFile
+from memguard.loading.media import MEDIA_PATH, kind_of
+from memguard.loading.reading import Reading
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_LINES, _SAMPLE_CHARACTERS, _MOST_TITLE_LINES = 300, 2_000_000, 20
+_PROSE_NAME = re.compile(r"(.*[_ ])?(text|transcript|transcription|sentence|caption)s?", re.IGNORECASE)
+_NAME = re.compile(r"\w[\w .\-/()]{0,39}(?<!\.)")
+_NUMBER = re.compile(r"\s*-?\d+([.,]\d+)?\s*")
+_SENTENCE = re.compile(r".{80}|\w+ \w+.*[.!]$|\w+( \S+){7}.*(?<![?:)])$")
+_PATH_THEN_DELIMITER = re.compile(rf'{MEDIA_PATH}"? *([{_DELIMITERS}])', re.IGNORECASE)
+_STARTS_WITH_PATH = re.compile(rf"[^{_DELIMITERS}]+{_PATH_THEN_DELIMITER.pattern}", re.IGNORECASE)
+_STOPS = tuple(".!\u3002\uff01\uff1f")
+
+Row = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    skip: int  # lines before the first row of data
+    names: list[str]
+    header: list[str] | None
+    media: int | None  # the column that holds paths
+    open_ended: bool  # the last column is prose, and takes the rest of its line
+    padding: int = 0  # empty cells at the end of every line
+    spaced: bool = False  # a space follows each delimiter
+
+
+def is_prose(name: str) -> bool:
+    return bool(_PROSE_NAME.fullmatch(name.strip()))
+
+
+def is_manifest(file: TextFile) -> bool:
+    """Whether nearly every line, after any title, starts with a media file's path."""
+    starts = [bool(_STARTS_WITH_PATH.match(line)) for _, line in _sample(file, 0) if line.strip()]
+    title = starts.index(True) if any(starts[:3]) else 0
+    return sum(starts) > 0.8 * (len(starts) - title)
+
+
+def find_layout(file: TextFile, reading: Reading) -> Layout:
+    sample, delimiter = _sample(file, reading.skip_lines or 0), reading.delimiter
+    if sample and (hint := re.fullmatch(r'"?sep=(.)"?', sample[0][1])):  # Excel's own
+        sample, delimiter = sample[1:], delimiter or hint[1]
+    delimiter = delimiter or _find_delimiter(file, sample)
+    rows, padding = _without_padding(_split(sample, delimiter, reading))
+    if not rows:
+        return Layout(delimiter, sample[-1][0] if sample else 0, list(reading.names or ()), None, None, False)
+    media = _media_column(rows)
+    if reading.skip_lines is None and (title := _title_rows(rows, media, reading)):
+        if (
+            title == 1
+            and rows[1][0] == rows[0][0] + 1
+            and re.fullmatch("[a-z_]+", delimiter.join(rows[0][1]))
+        ):
+            raise file.error(
+                rows[0][0],
+                f"it may be a title, or the header of one column. Use skip_lines={rows[0][0]}; "
+                'and, if each line below it is one value, format="text".',
+            )
+        file.note(
+            f"lines before line {rows[title][0]} were taken for a title ({delimiter.join(rows[0][1])[:60]!r}). "
+            "If they are data, use skip_lines=0."
+        )
+        rows = rows[title:]
+    header, skip = None, rows[0][0] - 1
+    spaced = (
+        all(len(cells) > 1 and cells[1][:1] in ("", " ") for _, cells in rows) and rows[0][1][1][:1] == " "
+    )
+    if _has_header(file, rows, media, reading):
+        header, rows = rows[0][1], rows[1:]
+        skip += 1 + sum(cell.count("\n") for cell in header)
+    names = _names(file, header, rows, media, reading, skip)
+    prose = [is_prose(name) for name in names]
+    open_ended = (prose[-1] and sum(prose) == 1) or (media == 0 and len(names) == 2 and "label" not in names)
+    return Layout(delimiter, skip, names, header, media, open_ended, padding, spaced)
+
+
+def _sample(file: TextFile, skip: int) -> list[tuple[int, str]]:
+    sample, size = [], 0
+    for number, line in itertools.islice(file.lines(skip), _SAMPLE_LINES):
+        sample.append((number, line))
+        if (size := size + len(line)) > _SAMPLE_CHARACTERS:
+            break
+    return sample
+
+
+def _split(sample: list[tuple[int, str]], delimiter: str, reading: Reading | None = None) -> list[Row]:
+    """The rows that hold anything."""
+    rows: list[Row] = []
+    try:
+        reader, start = csv.reader((line + "\n" for _, line in sample), delimiter=delimiter, strict=True), 0
+        for cells in reader:
+            rows.append((sample[start][0], cells))
+            start = reader.line_num
+    except csv.Error:  # bad quotes, or a sample that ends inside a cell
+        rows += [
+            (number, line.split(delimiter)) for number, line in sample[start : start + max(20 - len(rows), 0)]
+        ]
+    if reading is not None and reading.quotes is False:
+        rows = [(number, line.split(delimiter)) for number, line in sample]
+    return [(number, cells) for number, cells in rows if _filled(cells)]
+
+
+def _without_padding(rows: list[Row]) -> tuple[list[Row], int]:
+    padding = 0
+    while rows and all(not cells[-1].strip() for _, cells in rows):
+        rows, padding = [(number, cells[:-1]) for number, cells in rows], padding + 1
+    return rows, padding
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _width(rows: list[Row]) -> int:
+    counts = Counter(len(cells) for _, cells in rows)
+    return max(counts, key=lambda width: (counts[width], width), default=1)
+
+
+def _find_delimiter(file: TextFile, sample: list[tuple[int, str]]) -> str:
+    usual = "\t" if {".tsv", ".tab"} & set(map(str.lower, file.path.suffixes)) else ","
+    lines = [line for _, line in sample if line.strip(_DELIMITERS + " ")]
+    after_paths = Counter(found[1] for line in lines if (found := _PATH_THEN_DELIMITER.search(line)))
+    if after_paths and after_paths.most_common(1)[0][1] >= len(lines) / 2:
+        return str(after_paths.most_common(1)[0][0])
+    scores = {}
+    for delimiter in _DELIMITERS:
+        rows = _split(sample, delimiter)
+        if (
+            rows
+            and len(rows[0][1]) > 1
+            and all(map(_NAME.fullmatch, rows[0][1]))
+            and is_prose(rows[0][1][-1])
+        ):
+            return delimiter
+        if (width := _width(rows)) > 1:
+            scores[delimiter] = (sum(len(cells) == width for _, cells in rows) / len(rows), width)
+    if not scores or is_prose(lines[0].strip('"')):
+        return usual
+    best = max(scores, key=lambda delimiter: (scores[delimiter], delimiter == usual))
+    rivals = [other for other in scores if other != best and scores[other][0] == scores[best][0] == 1]
+    if rivals and best != usual and usual in rivals:
+        raise file.error(
+            sample[0][0], f"both {best!r} and {usual!r} divide every line evenly. Name the delimiter=."
+        )
+    return best
+
+
+def _media_column(rows: list[Row]) -> int | None:
+    counts = Counter(index for _, cells in rows for index, cell in enumerate(cells) if kind_of(cell))
+    index, count = counts.most_common(1)[0] if counts else (None, 0)
+    first = next((at for at, (_, cells) in enumerate(rows) if any(map(kind_of, cells))), 0)
+    return index if count > (len(rows) - first) / 2 and first <= _MOST_TITLE_LINES else None
+
+
+def _title_rows(rows: list[Row], media: int | None, reading: Reading) -> int:
+    if media is not None:
+        first = next(at for at, (_, cells) in enumerate(rows) if any(map(kind_of, cells)))
+        above = rows[first - 1][1] if first else []
+        is_header = (
+            reading.header is not False and len(above) > media and _looks_like_names(above, rows[first][1])
+        )
+        return max(first - (is_header or bool(reading.header)), 0)
+    width = _width(rows[1:])
+    for at, (number, cells) in enumerate(rows[:_MOST_TITLE_LINES]):
+        named = all(map(_NAME.fullmatch, cells)) and is_prose(cells[-1])
+        set_apart = (
+            at + 2 < len(rows) and rows[at + 1][0] > number + 1 and rows[at + 2][0] == rows[at + 1][0] + 1
+        )
+        set_apart = set_apart and _filled(cells) < width and not any(map(_NUMBER.fullmatch, rows[at + 1][1]))
+        lone = _filled(cells) == 1 and bool(cells[0].strip())
+        comment = cells[0].startswith("#") and len(cells) != width
+        if width == 1 or named or not (lone or comment or set_apart or len(cells) < width - 1):
+            return at
+    return 0
+
+
+def _looks_like_names(cells: list[str], row: list[str]) -> bool:
+    given = [cell.strip() for cell in cells if cell.strip()]
+    return len(given) >= min(len(row), 2) and not any(
+        _SENTENCE.search(cell) or _NUMBER.fullmatch(cell) for cell in given
+    )
+
+
+def _has_header(file: TextFile, rows: list[Row], media: int | None, reading: Reading) -> bool:
+    number, cells = rows[0]
+    if reading.header is not None:
+        return reading.header
+    given = [cell.strip() for cell in cells]
+    if media is not None:
+        if not any(map(kind_of, cells)):
+            _note_odd_header(file, rows)
+        return not any(map(kind_of, cells))
+    below = [cell.strip() for _, row in rows[1:2] for cell in row]
+    if "" in given[1:] and below and all(map(_NAME.fullmatch, below)) and _looks_like_names(below, below):
+        raise file.error(
+            number,
+            f"it, or the line below, may be the header. Use header=True, with skip_lines={rows[1][0] - 1} for the second.",
+        )
+    if reading.names is not None and given == list(reading.names):
+        return True
+    like_data = [cell for cell in given if _NUMBER.fullmatch(cell) or _SENTENCE.search(cell)]
+    like_data += [
+        cell
+        for _, row in rows[1:]
+        if row != cells
+        for cell, other in zip(given, row)
+        if cell and cell == other
+    ]
+    like_data += [
+        cell
+        for index, cell in enumerate(given)
+        if cell.endswith(_STOPS)
+        and any(row[index].endswith(_STOPS) for _, row in rows[1:] if len(row) > index)
+    ]
+    if like_data and reading.names is None:
+        raise file.error(
+            number, f"{like_data[0][:60]!r} may be data or a column's name. Use header=False or header=True."
+        )
+    if not like_data and reading.names is not None:
+        raise file.error(
+            number, "it may be a header or data. With names=, also give header=True or header=False."
+        )
+    if not like_data:
+        _note_odd_header(file, rows)
+    return not like_data
+
+
+def _note_odd_header(file: TextFile, rows: list[Row]) -> None:
+    """Several words where a name is usual, with no column of numbers below to show that it is one."""
+    (number, cells), below = rows[0], [cell for _, row in rows[1:2] for cell in row]
+    odd = [cell for cell in cells if not re.fullmatch(r"[\w.\-]*", cell.strip(), re.ASCII)]
+    if odd and not any(map(_NUMBER.fullmatch, below)):
+        file.note(
+            f"line {number} ({odd[0][:60]!r}) was taken for the header. If it is data, use header=False."
+        )
+
+
+def _names(
+    file: TextFile, header: list[str] | None, rows: list[Row], media: int | None, reading: Reading, line: int
+) -> list[str]:
+    if header is not None:
+        names = reading.named([name.strip() or f"column_{index}" for index, name in enumerate(header)])
+        if len(set(names)) < len(names):
+            twice = Counter(names).most_common(1)[0][0]
+            raise file.error(line, f"two columns are named {twice!r}. Give names= and header=True.")
+        return names
+    if reading.names is not None:
+        return list(reading.names)
+    width = _width(rows)
+    if media is None:
+        return ["text"] if width == 1 else [f"column_{index}" for index in range(width)]
+    kind = next(kind for _, cells in rows for cell in cells if (kind := kind_of(cell)))
+    if width == 1:
+        return [kind]
+    # A comma in a sentence has a space after it, and some sentences have none.
+    pieces = [cell.lstrip('"')[:1] in ("", " ") for _, cells in rows for cell in cells[2:]]
+    spaced_columns = all(len(cells) == width and cells[1][:1] == " " for _, cells in rows)
+    if media == 0 and (width == 2 or (sum(pieces) > 0.7 * len(pieces) and not spaced_columns)):
+        return [kind, "text"]
+    raise file.error(
+        line + 1,
+        f'its {width} cells have no header. Give names=, with a name for each; or names=["{kind}", "text"] if '
+        "all that follows the path is its text.",
+    )

@@ -1,0 +1,94 @@
+"""`memguard.load`: any source, as a Dataset in the store."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset, DatasetInfo, Features
+from datasets.table import MemoryMappedTable
+
+from memguard.errors import MemGuardError
+from memguard.loading.reading import Reading
+from memguard.loading.sources import read_source
+from memguard.loading.spool import spool
+from memguard.sandbox.causes import Cause, cause_of
+from memguard.store.store import Store, default_folder
+
+
+def load(
+    source: Any,
+    *,
+    format: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    header: bool | None = None,
+    skip_lines: int | None = None,
+    quotes: bool | None = None,
+    keep_blank_lines: bool = False,
+    names: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
+    sampling_rate: int | None = None,
+) -> Dataset:
+    """A Dataset on disk, made a few megabytes at a time.
+
+    source: a file, glob or folder; a list of `Path`s; or a list, Series, DataFrame, array, dict of
+        columns or generator function. Plain strings become the column `text`.
+
+    The other arguments settle what a file leaves open. An error or a warning names the one to give.
+
+    format: "text", "csv", "jsonl", "parquet", "npy" or "pt", where the ending does not tell.
+    header, skip_lines: whether the first line names the columns, and how many lines come before it.
+    quotes: False where quotation marks are part of the text.
+    names, types: the columns' names, and a type such as "string" or a datasets feature for any of them.
+    sampling_rate: the rate at which audio is decoded.
+    """
+    reading = Reading(
+        format,
+        encoding,
+        delimiter,
+        header,
+        skip_lines,
+        quotes,
+        keep_blank_lines,
+        names,
+        types or {},
+        sampling_rate,
+    )
+    store = Store(default_folder())
+    try:
+        with store.draft() as folder:
+            file, features = spool(read_source(source, reading), reading, folder)
+            dataset = _keep(store, file, features, _fingerprint(file, features, reading))
+    except OSError as error:
+        if cause_of(error) is Cause.DISK_FULL:
+            raise MemGuardError(
+                f"The disk under {store.root.parent} is full. Free some with %memguard clean, or set MEMGUARD_CACHE_DIR."
+            ) from error
+        raise
+    for note in reading.notes:
+        warnings.warn(f"memguard: {note}", stacklevel=2)
+    return dataset
+
+
+def _fingerprint(file: Path, features: Features, reading: Reading) -> str:
+    """From the content, so that a map over the same rows resumes, and one over edited rows does not."""
+    digest = reading.outside.copy()
+    digest.update(repr(features.to_dict()).encode())
+    with file.open("rb") as stream:
+        while block := stream.read(2**22):
+            digest.update(block)
+    return str(digest.hexdigest())
+
+
+def _keep(store: Store, file: Path, features: Features, fingerprint: str) -> Dataset:
+    with closing(store.open(f"load-{fingerprint}", resume=True, reuse_finished=True)) as home:
+        kept = home.folder / "rows.arrow"
+        if not kept.exists() or kept.stat().st_size != file.stat().st_size:
+            file.replace(kept)
+        return Dataset(
+            MemoryMappedTable.from_file(str(kept)), DatasetInfo(features=features), fingerprint=fingerprint
+        )

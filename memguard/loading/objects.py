@@ -1,0 +1,219 @@
+"""Python and pandas values as Arrow tables, a few megabytes at a time."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Features, Value
+from datasets.arrow_writer import TypedSequence
+from datasets.features.features import require_decoding
+
+from memguard.errors import MemGuardError
+from memguard.loading.reading import Reading
+from memguard.tables.files import BATCH_BYTES
+from memguard.units import BOXED_NUMBER
+from memguard.usercode.values import is_instance
+
+_MOST_ROWS = 20_000
+_PLAIN = (str, int, float, bool, bytes, type(None))
+
+
+def read_rows(rows: Iterable[Any], reading: Reading) -> Iterator[pa.Table]:
+    batch: list[Any] = []
+    size = done = 0
+    for row in rows:
+        if type(row) not in _PLAIN:
+            row = _own_copy(row)
+        batch.append(row)
+        size += _weight(row)
+        if size > BATCH_BYTES or len(batch) >= _MOST_ROWS:
+            yield _table(_columns(batch, done, reading), done, reading)
+            batch, size, done = [], 0, done + len(batch)
+    if batch:
+        yield _table(_columns(batch, done, reading), done, reading)
+
+
+def read_columns(columns: Mapping[Any, Any], reading: Reading) -> Iterator[pa.Table]:
+    for name, values in columns.items():
+        if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
+            raise MemGuardError(
+                f"Column {name!r} is a {type(values).__name__}. Give each column a list of values."
+            )
+    if len({len(values) for values in columns.values()}) > 1:
+        lengths = ", ".join(f"{name!r} has {len(values):,}" for name, values in columns.items())
+        raise MemGuardError(f"The columns differ in length: {lengths}.")
+    names = reading.named([str(name) for name in columns])
+    empty = pa.table({name: pa.nulls(0) for name in names})
+    lists = [
+        _with_gaps(values) if is_instance(values, "pandas", "Series") else values
+        for values in columns.values()
+    ]
+    yield from _or_else(read_rows((dict(zip(names, row)) for row in zip(*lists)), reading), empty)
+
+
+def read_frame(frame: Any, reading: Reading) -> Iterator[pa.Table]:
+    """An index becomes a column only where it has a name."""
+    keeps_index = any(name is not None and name not in frame.columns for name in frame.index.names)
+    start, step = 0, 16
+    while not start or start < len(frame):
+        rows = frame.iloc[start : start + step]
+        rows = rows.reset_index() if keeps_index else rows
+        names = reading.named([str(name) for name in rows.columns])
+        if len(set(names)) < len(names):
+            raise MemGuardError(f"Two of the frame's columns have the same name: {names}. Give names=.")
+        table = _table({name: _values(rows.iloc[:, at]) for at, name in enumerate(names)}, start, reading)
+        yield table
+        start += step
+        step = max(min(step * BATCH_BYTES // max(table.nbytes, 1), 8 * step, _MOST_ROWS), 1)
+
+
+def read_series(series: Any, reading: Reading) -> Iterator[pa.Table]:
+    first = next(iter(series.iloc[:_MOST_ROWS].dropna()), "")
+    name = "text" if isinstance(first, str) else "value" if series.name is None else series.name
+    return read_frame(series.reset_index(drop=True).to_frame(name), reading)
+
+
+def _values(series: Any) -> Any:
+    """Python values wherever Arrow has no plain type, so that they are checked as a list's are."""
+    if series.dtype != object:
+        with suppress(pa.ArrowException, TypeError):
+            array = pa.array(series, from_pandas=True)
+            if not isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType):
+                return array.cast(pa.string()) if pa.types.is_large_string(array.type) else array
+    return list(_with_gaps(series))
+
+
+def _with_gaps(series: Any) -> Iterator[Any]:
+    return (None if missing else value for value, missing in zip(series, series.isna()))
+
+
+def _or_else(tables: Iterator[pa.Table], empty: pa.Table) -> Iterator[pa.Table]:
+    yield next(tables, empty)
+    yield from tables
+
+
+def _own_copy(value: Any) -> Any:
+    """A generator may fill the same object again for its next row."""
+    if isinstance(value, Mapping):
+        return {key: item if type(item) in _PLAIN else _own_copy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(value if not value or type(value[0]) in _PLAIN else map(_own_copy, value))
+    if is_instance(value, "torch", "Tensor"):
+        value = value.detach().cpu()
+        value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()
+    if isinstance(value, np.ndarray):
+        return np.array(value) if value.ndim else value[()]
+    return copy.copy(value) if isinstance(value, bytearray) else value
+
+
+def _weight(value: Any) -> int:
+    if isinstance(value, str | bytes):
+        return len(value) + BOXED_NUMBER
+    if isinstance(value, dict | tuple):
+        return sum(map(_weight, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, list):
+        return len(value) * _weight(value[0]) if value else BOXED_NUMBER
+    if is_instance(value, "PIL.Image", "Image"):
+        return 4 * value.width * value.height
+    return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
+
+
+def _columns(rows: list[Any], start: int, reading: Reading) -> dict[str, list[Any]]:
+    first = next((row for row in rows if row is not None), "")
+    if not isinstance(first, dict | tuple):
+        return {reading.named(["text" if isinstance(first, str) else "value"])[0]: rows}
+    for number, row in enumerate(rows, start):
+        if type(row) is not type(first) or (isinstance(row, tuple) and len(row) != len(reading.names or ())):
+            wanted = "a dict" if isinstance(first, dict) else "a tuple with an item for each of names="
+            raise MemGuardError(f"Row {number:,} is {row!r:.80}. Each row must be {wanted}.")
+    if isinstance(first, tuple):
+        return {name: list(values) for name, values in zip(reading.names or (), zip(*rows))}
+    keys = dict.fromkeys(key for row in rows for key in row)
+    if not keys or (reading.names is not None and list(keys) != list(reading.names)):
+        raise MemGuardError(
+            "Rows that are dicts name their own columns: they need a key, and take no names=."
+        )
+    return {str(key): [row.get(key) for row in rows] for key in keys}
+
+
+def _table(columns: Mapping[str, Any], start: int, reading: Reading) -> pa.Table:
+    return pa.table(
+        {
+            name: _array(name, values, start, reading) if isinstance(values, list) else values
+            for name, values in columns.items()
+        }
+    )
+
+
+def _kind(kind: type) -> str:
+    for name, kinds in (
+        ("True or False", (bool, np.bool_)),
+        ("a number", (int, float, np.number)),
+        ("text", str),
+    ):
+        if issubclass(kind, kinds):
+            return name
+    return (
+        "a list"
+        if issubclass(kind, list | tuple | np.ndarray)
+        else "an image"
+        if "Image" in kind.__name__
+        else f"a {kind.__name__}"
+    )
+
+
+def _mixes_truth_and_numbers(values: list[Any]) -> bool:
+    """At any depth. Arrow would silently store True as 1.0."""
+    kinds = set(map(type, values))
+    if kinds - {type(None)} == {dict}:
+        keys = {key for value in values for key in value or ()}
+        return any(_mixes_truth_and_numbers([value.get(key) for value in values if value]) for key in keys)
+    if kinds - {type(None)} == {list}:
+        return _mixes_truth_and_numbers(list(itertools.chain.from_iterable(filter(None, values))))
+    return bool in kinds and bool(kinds & {int, float})
+
+
+def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
+    wanted = reading.types.get(name)
+    kinds = set(map(type, values)) - {type(None)}
+    if wanted == Value("string"):
+        return pa.array(
+            [None if value is None or value != value else str(value) for value in values], pa.string()
+        )
+    if len(set(map(_kind, kinds))) > 1 and wanted is None:
+        rows = {
+            _kind(type(value)): number
+            for number, value in reversed(list(enumerate(values, start)))
+            if value is not None
+        }
+        found = " but ".join(
+            f"{kind} in row {rows[kind]:,} ({values[rows[kind] - start]!r:.40})"
+            for kind in sorted(rows, key=rows.__getitem__)[:2]
+        )
+        raise MemGuardError(
+            f'Column {name!r} is {found}. Use one type, with None for a gap; or types={{"{name}": "string"}}.'
+        )
+    try:
+        if wanted is None and _mixes_truth_and_numbers(values):
+            raise TypeError("it mixes True or False with numbers")
+        if wanted is not None and not isinstance(wanted, Value) and not kinds <= {str}:
+            return pa.array(TypedSequence(Features({name: wanted}).encode_column(values, name), type=wanted))
+        if kinds <= {str}:
+            return pa.array(values)
+        sequence = TypedSequence(values)
+        array = pa.array(sequence)
+        if require_decoding(feature := sequence.get_inferred_type()):
+            reading.features[name] = feature
+        return array
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise MemGuardError(
+            f"Column {name!r} cannot be stored, in rows {start:,} to {start + len(values) - 1:,}: {error}. "
+            "Use one type, or name it with types=."
+        ) from error

@@ -1,0 +1,160 @@
+"""Choose the reader for a source."""
+
+from __future__ import annotations
+
+import glob
+import inspect
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from datasets import Audio, Dataset, DatasetDict, Image, IterableDataset, IterableDatasetDict
+
+from memguard.errors import MemGuardError
+from memguard.loading import arrays, media, objects, text_files
+from memguard.loading.layout import is_manifest
+from memguard.loading.lines import TextFile
+from memguard.loading.reading import FORMATS, Reading
+from memguard.usercode.values import is_instance
+
+_ENDINGS = {
+    **dict.fromkeys((".txt", ".text"), "text"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".pt", ".pth"), "pt"),
+    ".npy": "npy",
+}
+_TEXT_READERS = {
+    "text": text_files.read_text,
+    "csv": text_files.read_delimited,
+    "jsonl": text_files.read_json_lines,
+}
+_BINARY_READERS = {"parquet": arrays.read_parquet, "npy": arrays.read_npy, "pt": arrays.read_pt}
+
+
+def read_source(source: Any, reading: Reading) -> Iterator[pa.Table]:
+    if isinstance(source, str | os.PathLike):
+        return _read_path(os.path.expanduser(os.fspath(source)), reading)
+    if isinstance(source, list | tuple) and source and all(isinstance(item, os.PathLike) for item in source):
+        return _read_files([Path(os.path.abspath(item)) for item in source], reading)
+    if isinstance(source, Dataset | DatasetDict | IterableDataset | IterableDatasetDict):
+        raise MemGuardError(f"The source is already a {type(source).__name__}. Use it as it is.")
+    if is_instance(source, "pandas", "DataFrame"):
+        return objects.read_frame(source, reading)
+    if is_instance(source, "pandas", "Series"):
+        return objects.read_series(source, reading)
+    if arrays.is_array(source):
+        return arrays.read_array(source, reading)
+    if isinstance(source, Mapping):
+        in_arrays = source and all(map(arrays.is_array, source.values()))
+        return (arrays.read_arrays if in_arrays else objects.read_columns)(source, reading)
+    if callable(source) and not isinstance(source, Iterable) and not inspect.isclass(source):
+        source = source()
+    if not isinstance(source, Iterable) or isinstance(source, bytes | str | set | frozenset | Mapping):
+        raise MemGuardError(
+            f"The data is a {type(source).__name__}. Pass a Dataset, a path, a list, a frame, a dict of columns "
+            "or a generator function."
+        )
+    return objects.read_rows(source, reading)
+
+
+def _read_path(text: str, reading: Reading) -> Iterator[pa.Table]:
+    if "://" in text[:20]:
+        raise MemGuardError(f"{text!r} is a URL. Download it, or use datasets.load_dataset.")
+    if os.path.isdir(text):
+        return _read_folder(Path(os.path.abspath(text)), reading)
+    found = [text] if os.path.exists(text) else [] if "\0" in text else glob.glob(text, recursive=True)
+    if not (paths := [Path(os.path.abspath(path)) for path in found if not os.path.isdir(path)]):
+        raise MemGuardError(
+            f"No file matches {text[:200]!r}, from {os.getcwd()!r}. For one text as a row, pass [text]."
+        )
+    return _read_files(sorted(paths, key=_natural), reading)
+
+
+def _natural(path: Path) -> list[Any]:
+    """part-2 comes before part-10."""
+    return [
+        (int(piece), piece) if at % 2 else piece for at, piece in enumerate(re.split(r"([0-9]+)", str(path)))
+    ]
+
+
+def _read_folder(folder: Path, reading: Reading) -> Iterator[pa.Table]:
+    if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
+        raise MemGuardError(f"{str(folder)!r} is a saved dataset. Open it with datasets.load_from_disk.")
+    paths, seen = [], set()
+    for home, folders, names in os.walk(folder, followlinks=True):
+        seen.add(os.path.realpath(home))
+        folders[:] = [
+            n
+            for n in folders
+            if not n.startswith((".", "__MACOSX")) and os.path.realpath(Path(home, n)) not in seen
+        ]
+        paths += [Path(home, name) for name in names if not name.startswith(".")]
+    chosen = [path for path in paths if media.kind_of(path.name) and not reading.format]
+    is_media = bool(chosen)
+    chosen = chosen or [
+        path for path in paths if _format(path) and _format(path) == (reading.format or _format(path))
+    ]
+    if not chosen:
+        raise MemGuardError(f"{str(folder)!r} holds no audio, image or data file that memguard reads.")
+    if not is_media and len(formats := set(map(_format, chosen))) > 1:
+        raise MemGuardError(
+            f"{str(folder)!r} holds {' and '.join(sorted(map(str, formats)))} files. Choose with format=."
+        )
+    if left := sorted(set(paths) - set(chosen)):
+        reading.note(
+            f"{len(left):,} of the files in {folder.name!r} were not read, such as {left[0].name!r}."
+        )
+    chosen.sort(key=_natural)
+    return media.read_files(chosen, folder, reading) if is_media else _read_files(chosen, reading)
+
+
+def _format(path: Path) -> str | None:
+    return _ENDINGS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def _read_files(paths: list[Path], reading: Reading) -> Iterator[pa.Table]:
+    if missing := [path for path in paths if not path.is_file()]:
+        raise MemGuardError(f"{len(missing):,} of the files are missing, such as {str(missing[0])!r}.")
+    if all(media.kind_of(path.name) for path in paths):
+        yield from media.read_files(paths, Path(os.path.commonpath([path.parent for path in paths])), reading)
+        return
+    groups = {(path.parent, media.split_of(path.name)) for path in paths}
+    if len(groups) > 1:
+        reading.note(
+            f"the rows of {len(groups)} folders or splits were joined, with no column to tell them apart."
+        )
+    known: tuple[Path, list[str]] | None = None
+    for path in paths:
+        tables = _read_file(path, reading)
+        if (first := next(tables, None)) is None:
+            continue
+        known = known or (path, first.column_names)
+        if (reading.format or _format(path)) != "jsonl" and set(first.column_names) != set(known[1]):
+            raise MemGuardError(
+                f"{str(known[0])!r} has the columns {known[1]}, but {str(path)!r} has {first.column_names}. Load them apart."
+            )
+        yield from itertools.chain([first], tables)
+
+
+def _read_file(path: Path, reading: Reading) -> Iterator[pa.Table]:
+    kind = reading.format or _format(path) or ("csv" if reading.delimiter else None)
+    if kind is None:
+        raise MemGuardError(
+            f"{str(path)!r} has no ending that tells its format. Use format=, one of: {', '.join(FORMATS)}."
+        )
+    if kind in _BINARY_READERS:
+        return _BINARY_READERS[kind](path, reading)
+    file = TextFile(path, reading)
+    if kind == "text" and reading.format is None and (reading.delimiter or is_manifest(file)):
+        kind = "csv"
+    tables = _TEXT_READERS[kind](file, reading)
+    for name, feature in reading.types.items():
+        if isinstance(feature, Audio | Image):
+            tables = media.with_media(tables, name, path, reading, in_place=True)
+    return tables

@@ -1,0 +1,218 @@
+"""Read text, delimited and JSON Lines files.
+
+pyarrow's readers would turn text into dates, and let one stray quote swallow the rows after it.
+"""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from memguard.errors import MemGuardError
+from memguard.loading import media, objects
+from memguard.loading.layout import Layout, find_layout, is_prose
+from memguard.loading.lines import LONGEST_LINE, TextFile
+from memguard.loading.reading import Reading
+
+_BATCH_CHARACTERS, _BATCH_CELLS = 4_000_000, 100_000
+_LITERAL = "If its quotation marks are part of the text, use quotes=False."
+
+
+def read_text(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
+    def rows() -> Iterator[list[str]]:
+        blank, any_text = 0, False
+        for number, line in file.lines(reading.skip_lines or 0):
+            if not reading.keep_blank_lines and not line.strip():
+                blank = blank or number * any_text
+                continue
+            if blank > 0:
+                file.note(
+                    f"blank lines, such as line {blank:,}, are not rows. To keep them, use keep_blank_lines=True."
+                )
+                blank = -1
+            any_text = True
+            yield [line]
+
+    return _tables(rows(), reading.named(["text"]))
+
+
+def read_json_lines(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(record := dict(pairs)) < len(pairs):
+            raise ValueError("an object has the same key twice")
+        return record
+
+    def records() -> Iterator[Any]:
+        decode = json.JSONDecoder(object_pairs_hook=unique, strict=False).decode
+        lines = ((number, line) for number, line in file.lines(reading.skip_lines or 0) if line.strip())
+        for place, (number, line) in enumerate(lines):
+            may_be_whole = not place and ".json" in file.path.suffixes
+            whole_file = may_be_whole and (line.lstrip()[0] == "[" or line.strip() == "{")
+            try:
+                record = decode(_whole(file, line, lines) if whole_file else line)
+            except (ValueError, RecursionError) as error:
+                reason = getattr(error, "msg", error)
+                raise file.error(
+                    number, f"it is not one JSON value ({reason}). Put one record on a line."
+                ) from None
+            if may_be_whole and _holds_columns(record) and (whole_file or _has_one_line(file)):
+                raise file.error(
+                    number,
+                    'the file is one object, not records. Save it with orient="records", or pass the list in it.',
+                )
+            yield from record if whole_file and isinstance(record, list) else [record]
+
+    return objects.read_rows(records(), reading)
+
+
+def _whole(file: TextFile, first: str, lines: Iterator[tuple[int, str]]) -> str:
+    pieces, size = [first], len(first)
+    for number, line in lines:
+        pieces.append(line)
+        if (size := size + len(line)) > LONGEST_LINE:
+            raise file.too_long(number)
+    return "\n".join(pieces)
+
+
+def _holds_columns(record: Any) -> bool:
+    return isinstance(record, dict) and any(isinstance(value, list | dict) for value in record.values())
+
+
+def _has_one_line(file: TextFile) -> bool:
+    return len(list(itertools.islice((line for _, line in file.lines() if line.strip()), 2))) == 1
+
+
+def read_delimited(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
+    with _long_cells():
+        layout = find_layout(file, reading)
+        if not layout.names:
+            return
+        quoted = reading.quotes if reading.quotes is not None else _uses_quotes(file, layout)
+        tables = _tables(_rows(file, layout, quoted, reading.quotes is None), layout.names)
+        transcript = layout.names[-1] if layout.open_ended and layout.header is None else None
+        reading.untyped |= {name for name in layout.names if not is_prose(name) and name != transcript}
+        reading.decimal_comma |= layout.delimiter == ";"
+        paths = [] if layout.media is None else layout.names[layout.media : layout.media + 1]
+        if paths and paths[0] not in reading.types:  # a column typed as media is resolved later
+            tables = media.with_media(tables, paths[0], file.path, reading, in_place=layout.header is None)
+        yield from tables
+
+
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    before = csv.field_size_limit(LONGEST_LINE)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def _records(file: TextFile, layout: Layout, quoted: bool) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Each record's first line number, its cells, and the lines that it came from."""
+    lines, delimiter = file.lines(layout.skip), layout.delimiter
+    for number, line in lines:
+        source = [line]
+        if not quoted or '"' not in line:
+            yield number, line.split(delimiter), source
+            continue
+
+        def following(source: list[str] = source) -> Iterator[str]:
+            for _, more in lines:
+                source.append(more)
+                yield more + "\n"
+
+        try:
+            text = itertools.chain([line + "\n"], following())
+            yield (
+                number,
+                next(csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=layout.spaced)),
+                source,
+            )
+        except csv.Error as error:
+            raise file.error(number, f"a quoted cell does not end properly ({error}). {_LITERAL}") from error
+
+
+def _uses_quotes(file: TextFile, layout: Layout) -> bool:
+    """Manifests and TSV files are often written with no quoting. A broken quote, and no whole one, shows it."""
+    if layout.delimiter != "\t" and not layout.open_ended:
+        return True
+    try:
+        for _ in _records(file, layout, quoted=True):
+            pass
+    except MemGuardError as error:
+        if not isinstance(error.__cause__, csv.Error):
+            raise
+        for _, line in file.lines(layout.skip):
+            cells = line.split(layout.delimiter, len(layout.names) - 1)
+            if any(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells):
+                raise
+        return False
+    return True
+
+
+def _rows(file: TextFile, layout: Layout, quoted: bool, guessing: bool) -> Iterator[list[str]]:
+    width, delimiter = len(layout.names), layout.delimiter
+    header = layout.header if width > 1 else None
+    for number, cells, source in _records(file, layout, quoted):
+        if not cells[0].strip() and not "".join(cells).strip() and (width > 1 or '"' not in source[0]):
+            continue
+        if (
+            len(source) > 1
+            and guessing
+            and width > 1
+            and all(line.count(delimiter) >= width - 1 for line in source if line.strip())
+        ):
+            raise file.error(
+                number,
+                f"a quoted cell runs over {len(source)} lines that each look like a row. {_LITERAL} If not, quotes=True.",
+            )
+        if len(cells) > width and layout.open_ended and len(source) == 1:
+            cells = _rejoined(file, layout, cells, source[0], quoted)
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise file.error(
+                number,
+                f"it has {len(cells)} cells, not {width} ({', '.join(layout.names)[:100]}). Put quotes around a cell "
+                f"that holds {delimiter!r}; or, if the layout was misread, name its delimiter=, skip_lines= or header=.",
+            )
+        if layout.spaced:
+            cells = [cell.removeprefix(" ") for cell in cells]
+        if header is not None and cells[:width] == header:
+            file.note("its header comes again among the rows, and was left out there.")
+        else:
+            yield cells[:width]
+
+
+def _rejoined(file: TextFile, layout: Layout, cells: list[str], line: str, quoted: bool) -> list[str]:
+    """Give the last column the rest of its line, if no quoted cell leaves that in doubt."""
+    delimiter, width = layout.delimiter, len(layout.names)
+    line = line.removesuffix(delimiter * layout.padding)
+    *first, rest = line.split(delimiter, sum(cell.count(delimiter) + 1 for cell in cells[: width - 1]))
+    if len(first) < width - 1 or (quoted and rest.startswith(" " * layout.spaced + '"')):
+        return cells
+    in_a_sentence = layout.media is not None and delimiter in ",;" and not layout.spaced
+    if rest.count(delimiter) > rest.count(delimiter + " ") * in_a_sentence:
+        file.note(f"each {delimiter!r} past the last column was read as part of {layout.names[-1]!r}.")
+    return [*cells[: width - 1], rest]
+
+
+def _tables(rows: Iterable[list[str]], names: list[str]) -> Iterator[pa.Table]:
+    batch: list[list[str]] = []
+    size, most_rows = 0, _BATCH_CELLS // len(names)
+
+    def table() -> pa.Table:
+        columns = zip(*batch) if batch else [()] * len(names)
+        return pa.table([pa.array(column, pa.string()) for column in columns], names=names)
+
+    for row in rows:
+        batch.append(row)
+        size += sum(map(len, row))
+        if size > _BATCH_CHARACTERS or len(batch) > most_rows:
+            yield table()
+            batch, size = [], 0
+    yield table()

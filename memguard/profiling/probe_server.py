@@ -1,0 +1,303 @@
+"""The requests that a probe answers, in a child or, for a GPU function, in the kernel."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import os
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import psutil
+from datasets import Dataset
+from datasets.table import MemoryMappedTable
+
+from memguard.call import MapCall, Split
+from memguard.calling.host import Host, capture_function
+from memguard.calling.plain import Caller
+from memguard.machine import cuda, memory
+from memguard.profiling import dependence, scan, symptoms
+from memguard.profiling.dependence import Outputs
+from memguard.profiling.observer import Observer
+from memguard.profiling.sampling import Sample
+from memguard.records.observations import Observations
+from memguard.records.profile import Dependence, Point
+from memguard.running.assemble import rebuilt
+from memguard.sandbox import native
+from memguard.tables import files
+from memguard.tables.sizes import largest_offset
+from memguard.usercode.digest import Captured
+
+SEEN_FILE = "seen"
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A `Captured`, less the live variables."""
+
+    key: str
+    opaque: tuple[str, ...]
+    handles: tuple[str, ...]
+    iterators: tuple[str, ...]
+    sizes: dict[str, int]
+    weights: int
+    on_gpu: bool
+    trains: bool
+
+
+@dataclass(frozen=True)
+class Change:
+    label: str
+    name: str
+    only_appended_to: bool
+
+
+@dataclass(frozen=True)
+class Measurement:
+    point: Point
+    base: int  # what the process held before its first call
+    failed: dict[int, str] = field(default_factory=dict)
+    columns: tuple[str, ...] | None = None  # those that the function read, where that can be told
+    started_threads: bool = False
+    gpu: cuda.CudaUse | None = None
+
+
+class _WatchingCaller(Caller):
+    def __init__(self, last_begins: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._last_begins = last_begins
+        self.began = time.perf_counter()  # of the last sample
+        self.columns: set[str] = set()
+        self.in_function = 0
+        self.seconds = 0.0  # inside the function, since `began`
+
+    def wrapped(self, *arguments: Any) -> Any:
+        if self._last_begins and self._last_begins == (
+            arguments[-1][0] if self._call.batched else arguments[-1]
+        ):
+            self.began = time.perf_counter()
+            self.seconds = 0.0
+        called = time.perf_counter()
+        result = super().wrapped(*arguments)
+        self.seconds += time.perf_counter() - called
+        if hasattr(inputs := arguments[0], "keys_to_format") and len(self.columns) < len(inputs.data):
+            self.columns |= inputs.data.keys() - inputs.keys_to_format
+        if self._call.batched or not self.in_function:
+            self.in_function = memory.own_peak()
+        return result
+
+
+class Probe(Host):
+    def __init__(self, call: MapCall, folder: Path, skip_errors: bool, in_kernel: bool) -> None:
+        super().__init__(call, guarded=True)
+        self._folder, self._skip_errors, self._in_kernel = folder, skip_errors, in_kernel
+
+    def begin(self, cursor: memoryview) -> None:
+        super().begin(cursor)
+        self._base: int | None = None
+        self._digests: dict[str, str] | None = None
+        self._rows_called = 0
+
+    def _capture(self, thorough: bool = False) -> Captured:
+        return capture_function(self.call, thorough=thorough, read_gpu=self._in_kernel)
+
+    def inspect(self) -> Inspection:
+        found = self._capture(thorough=True)
+        opaque, handles, iterators = map(tuple, (found.opaque, found.handles, found.iterators))
+        trains = any(name in found.attributes for name in ("backward", "autograd"))
+        return Inspection(
+            found.key(), opaque, handles, iterators, found.sizes, found.weights, found.on_gpu, trains
+        )
+
+    def changes(self) -> list[Change]:
+        found = self._capture()
+        variables = [(label, found.variables[label]) for label in found.changed_since(self._digests or {})]
+        return [
+            Change(label, v.name, not v.is_generator and v.label != v.name and v.name not in found.read)
+            for label, v in variables
+        ]
+
+    def scan(self, columns: Sequence[str] | None, seconds: float, most_rows: int) -> scan.Scan:
+        before = self._settle()
+        found = scan.scan(self.call, columns, seconds, most_rows)
+        if self._base is not None:
+            self._base += self._settle() - before  # the scan's own imports are not the function's
+        return found
+
+    def pin_heap(self) -> None:
+        if not self._in_kernel:
+            native.pin_heap()
+
+    def measure(self, samples: list[Sample], count_tensors: bool = False) -> Measurement:
+        """Map the samples in turn, each as one batch or one write. The figures are the last one's."""
+        last = samples[-1]
+        split = self.call.splits[last.split]
+        if self._digests is None:
+            self._digests, self._overhead = self._capture().digests, self._call_overhead()
+        rows = last.rows if len(samples) == 1 else [row for sample in samples for row in sample.rows]
+        view = self._gather(split.dataset, rows)
+        threads = psutil.Process().num_threads()
+        cuda.release()
+        held = self._settle()
+        base = self._base = held if self._base is None else self._base
+        memory.reset_peak()
+        earlier, self._rows_called = self._rows_called, self._rows_called + len(rows)
+        # Only a batched map decodes inside the function's call, where the last sample's start shows.
+        apart = self.call.batched and not (self.call.columns("input_columns") or split.dataset.format["type"])
+        apart = apart and split.dataset._indices is None and not Caller.is_async(self.call)
+        lead = len(rows) - len(last.rows)
+        caller = _WatchingCaller(lead * apart, self.call, split, self.cursor, self._skip_errors)
+        # A lone row is the one that may end the probe, and watching it costs next to nothing.
+        watching = self._observer(last).watching() if len(rows) == 1 else nullcontext()
+        with self.guard(self._folder), _tensor_counter(count_tensors) as counter, watching:
+            output = caller.run(rows, len(last.rows), self._folder, self.call.arguments.get("features"), view)
+        seconds, peak = (
+            (time.perf_counter() - caller.began) / (1 if apart else len(samples)),
+            memory.own_peak(),
+        )
+        inside = caller.seconds / (1 if apart else len(samples))
+        seconds = max(seconds - self._overhead * (not lead), seconds / 4)
+        table = None if output.dataset is None else output.dataset.data.table
+        written, offset = 8 * len(output.kept) / len(samples), 0.0
+        if table is not None and len(table) == len(rows):
+            written, offset = table.slice(lead).nbytes, largest_offset(table.slice(lead))
+        elif table is not None:
+            written, offset = table.nbytes / len(samples), largest_offset(table) / len(samples)
+        keeps_rows = table is not None and len(table) == len(rows)
+        untouched = _untouched(split, view, rows, output.dataset, lead) if keeps_rows else ()
+        gpu = max(cuda.read_use(), key=lambda use: use.peak_allocated - use.allocated, default=None)
+        columns, in_function, failed = (
+            self.call.columns("input_columns") or caller.columns,
+            caller.in_function,
+            output.failed,
+        )
+        del caller, output, view, table
+        self._clear_folder()
+        point = Point(
+            rows=len(last.rows),
+            peak=peak - base,
+            seconds=seconds,
+            function_share=min(inside / seconds, 1),
+            output=written,
+            kept=self._settle() - base,
+            in_function=in_function - base,
+            earlier_rows=earlier + lead,
+            mean=last.mean,
+            longest=last.longest,
+            largest_offset=offset,
+            gpu_allocated=gpu.peak_allocated if gpu else counter.peak,
+            gpu_reserved=gpu.peak_reserved if gpu else 0,
+            keeps_rows=keeps_rows,
+            untouched=untouched,
+        )
+        return Measurement(
+            point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, gpu
+        )
+
+    def _call_overhead(self) -> float:
+        """What one Dataset.map call takes with no work in it. Every probe pays that; a real batch does not."""
+        one_row, times = Dataset.from_dict({"n": [0]}), []
+        for name in "ab":
+            began = time.perf_counter()
+            one_row.map(
+                dict,
+                cache_file_name=str(self._folder / f"{name}.arrow"),
+                new_fingerprint=name,
+                load_from_cache_file=False,
+            )
+            times.append(time.perf_counter() - began)
+        return min(times)
+
+    def _observer(self, sample: Sample) -> Observer:
+        dataset = self.call.splits[sample.split].dataset
+        return Observer(self._folder / SEEN_FILE, dataset, sample, self.cursor, self.call.batched)
+
+    def observe(self, sample: Sample) -> Observations:
+        split = self.call.splits[sample.split]
+        caller = symptoms.CuriousCaller(self.call, split, self.cursor, self._skip_errors)
+        with self.guard(self._folder), self._observer(sample).watching():
+            mapped = caller.run(
+                sample.rows, len(sample.rows), self._folder, self.call.arguments.get("features")
+            ).dataset
+        return Observations(
+            columns=()
+            if mapped is None
+            else tuple(symptoms.padded_columns(mapped.data.table, split.dataset)),
+            rows=len(sample.rows),
+            seconds=caller.seconds,
+            read=None if caller.read is None else tuple(caller.read),
+            boxed_output=caller.boxed_output,
+            gather_seconds=symptoms.gather_seconds(split.dataset),
+        )
+
+    def datasets_hashes(self) -> dict[str, str | None]:
+        return symptoms.datasets_hashes(self._capture())
+
+    def outputs(self, sample: Sample, window: int, with_state: bool) -> Outputs:
+        """Each batch is written on its own, so that none is cast to another's types."""
+        caller = Caller(self.call, self.call.splits[sample.split], self.cursor)
+        folder = self._folder / "compared"
+        results = []
+        with self.guard(self._folder):
+            for start in range(0, len(sample.rows), window):
+                rows = sample.rows[start : start + window]
+                results.append(caller.run(rows, len(rows), folder, self.call.arguments.get("features")))
+        self._rows_called += len(sample.rows)
+        return Outputs(
+            [result.file for result in results if result.file is not None],
+            [row for result in results for row in result.kept],
+            any(result.returned_none for result in results),
+            self._capture().digests if with_state else {},
+        )
+
+    def outputs_backwards(self, sample: Sample) -> Outputs:
+        found = self.outputs(Sample(sample.split, sample.rows[::-1]), 1, with_state=False)
+        return Outputs(found.files[::-1], found.kept, found.returned_none)
+
+    def compare(self, one: Outputs, other: Outputs) -> tuple[Dependence, tuple[str, ...]]:
+        return dependence.compare(one, other)
+
+    def _gather(self, dataset: Dataset, rows: Sequence[int]) -> Dataset | None:
+        """Put scattered rows side by side in a file, as the real batch is: gathering has its own cost."""
+        if isinstance(rows, range) or dataset._indices is not None:
+            return None
+        file = files.write(files.gather(dataset.data, rows), dataset.data.schema, self._folder)
+        return rebuilt(dataset, MemoryMappedTable.from_file(str(file)), dataset.features, "sample")
+
+    def _clear_folder(self) -> None:
+        for file in self._folder.glob("*.arrow"):
+            try:
+                file.unlink()
+            except PermissionError:  # Windows, while it is still mapped
+                continue
+
+    def _settle(self) -> int:
+        gc.collect(1 if self._in_kernel else 2)
+        native.trim_heap()
+        return memory.resident(os.getpid())
+
+
+def _untouched(
+    split: Split, view: Dataset | None, rows: Sequence[int], mapped: Any, lead: int
+) -> tuple[float, ...]:
+    if split.dataset._indices is not None:
+        return ()
+    stored = split.dataset.data.fast_slice(rows[0], len(rows)) if view is None else view.data.table
+    names = itertools.takewhile(
+        lambda name: name in stored.column_names and stored[name].equals(mapped.data.table[name]),
+        mapped.column_names[:-1],  # a file needs a column of its own
+    )
+    return tuple(stored[name].slice(lead).nbytes for name in names)
+
+
+def _tensor_counter(wanted: bool) -> Any:
+    if not wanted:
+        return nullcontext(SimpleNamespace(peak=0))
+    from memguard.profiling.tensors import TensorCounter
+
+    return TensorCounter()

@@ -1,0 +1,113 @@
+"""What a call shows while it works. The terminal and the notebook each draw it their own way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from memguard.reporting.report import Report, Run
+from memguard.units import count_text, duration_text, size_text
+
+_MOST_LINES = 200
+_MOST_CHARACTERS = 20_000
+
+
+@dataclass
+class SplitProgress:
+    name: str | None
+    total: int
+    done: int = 0
+    resumed: int = 0
+    seconds: float = 0.0  # spent on this split
+
+    @property
+    def rows_per_second(self) -> float | None:
+        return (
+            (self.done - self.resumed) / self.seconds if self.done > self.resumed and self.seconds else None
+        )
+
+
+@dataclass
+class Progress:
+    splits: list[SplitProgress] = field(default_factory=list)
+    seconds: float = 0.0
+    baseline: int = 0  # RAM in use before the call
+    used: int = 0
+    peak: int = 0
+    limit: int = 0
+    written: int = 0  # bytes on disk
+    gpu_used: int | None = None
+    workers: int = 0
+    remote: bool = False  # the workers are on a cluster, and their memory is not in these figures
+
+    @property
+    def done(self) -> int:
+        return sum(split.done for split in self.splits)
+
+    @property
+    def total(self) -> int:
+        return sum(split.total for split in self.splits)
+
+    def pace_text(self, split: SplitProgress) -> str:
+        """A split that has yet to start is timed by the one before it."""
+        rate = split.rows_per_second
+        if split.done >= split.total:
+            return "reused" if rate is None else f"{_rate_text(rate)} · took {duration_text(split.seconds)}"
+        if rate is not None:
+            return f"{_rate_text(rate)} · {duration_text((split.total - split.done) / rate)} left"
+        rate = next((other.rows_per_second for other in self.splits if other.rows_per_second), None)
+        return (
+            "starting" if rate is None else f"next · about {duration_text((split.total - split.done) / rate)}"
+        )
+
+
+def _rate_text(rate: float) -> str:
+    return f"{rate:,.0f} rows/s" if rate >= 10 else f"{rate:.2g} rows/s"
+
+
+class Display:
+    """Shows nothing. Every method is called from the caller's own thread."""
+
+    def __init__(self) -> None:
+        self._lines_left, self._characters_left = _MOST_LINES, _MOST_CHARACTERS
+
+    def stage(self, text: str) -> None:
+        """What is going on before there is a report."""
+
+    def report(self, report: Report) -> None:
+        """The forecast and plan, before the run starts."""
+
+    def progress(self, progress: Progress) -> None:
+        """Called about ten times a second."""
+
+    def notice(self, text: str) -> None:
+        """An event, in plain words."""
+
+    def finish(self, report: Report | None, outcome: str | None) -> None:
+        """Called once, however the call ended."""
+
+    def write(self, text: str) -> None:
+        """Where the function's own output goes."""
+        print(text, end="", flush=True)
+
+    def output(self, text: str) -> None:
+        """What the function printed in a worker, cut off before it floods the cell."""
+        if not text or min(self._lines_left, self._characters_left) <= 0:
+            return
+        shown = "".join(text.splitlines(keepends=True)[: self._lines_left])[: self._characters_left]
+        self._lines_left -= shown.count("\n")
+        self._characters_left -= len(shown)
+        if min(self._lines_left, self._characters_left) <= 0:
+            shown = shown.rstrip("\n") + "\n[memguard: the function's further output is not shown]\n"
+        self.write(shown)
+
+
+def outcome_text(run: Run, rows: int) -> str:
+    text = f"Done: {count_text(rows, 'row')} in {duration_text(run.seconds)}, "
+    text += f"with a peak of {size_text(run.extra_ram)} more RAM"
+    if (ram := run.report.tuned.extra_ram) and (seconds := run.report.tuned.seconds) and not run.resumed_rows:
+        text += f" (forecast: {duration_text(seconds.expected)} after profiling, {size_text(ram.expected)})"
+    if run.resumed_rows:
+        text += f"; {count_text(run.resumed_rows, 'row')} reused"
+    if run.skipped:
+        text += f"; {count_text(len(run.skipped), 'row')} skipped, listed in memguard.last_run().skipped"
+    return text + "."

@@ -1,0 +1,127 @@
+"""What profiling found: plain data, which is all that planning and the rules see."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+
+from memguard.records.observations import Observations
+from memguard.sandbox.causes import Failure
+
+USES_CUDA = "uses CUDA"
+
+
+class Dependence(enum.Enum):
+    """How a row's output depends on the batch that it is in."""
+
+    NONE = enum.auto()
+    PADDING = enum.auto()
+    OTHER = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the function captures and does, besides returning values."""
+
+    key: str = ""
+    opaque: tuple[str, ...] = ()  # variables that the key cannot cover, so nothing is reused
+    state: tuple[str, ...] = ()  # variables that it changes, random generators included
+    collectors: tuple[str, ...] = ()  # the labels of `state`, if all of it is only ever appended to
+    ignored: tuple[str, ...] = ()  # labels of variables whose changes do not count
+    outside: str | None = None  # why no row may be tried twice: "uses the network"
+    in_kernel: str | None = None  # why it cannot run in a child: "uses CUDA"
+    captured: dict[str, int] = field(default_factory=dict)  # bytes by variable
+    weights: int = 0
+    trains: bool = False  # whether its code asks for gradients
+
+    @property
+    def in_order(self) -> bool:
+        return bool(self.state or self.outside)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Decoded bytes a row, in the columns that the function reads."""
+
+    column: str  # the largest of those columns
+    boxed: bool  # whether its numbers arrive as Python objects
+    mean: float
+    median: float
+    longest: float
+    longest_row: int
+    longest_split: int
+    coverage: float  # the share of rows that were measured
+    mean_longest: dict[int, float]  # by batch size: the mean, over batches, of their longest row
+    heaviest_mean: dict[int, float]  # by batch size: the mean row of the heaviest batch
+    percentiles: tuple[float, ...] = ()  # 0 to 100
+    density: dict[int, tuple[float, ...]] = field(
+        default_factory=dict
+    )  # by split: each stretch's mean, over `mean`
+
+
+@dataclass(frozen=True)
+class Point:
+    """One probe: a single batch or write buffer of `rows` rows."""
+
+    rows: int
+    peak: float  # growth in RAM since before the first call
+    seconds: float
+    output: float  # bytes written
+    kept: float = 0  # growth that was still there afterwards
+    in_function: float = 0  # the peak before anything was written
+    earlier_rows: int = 0  # rows that the same process had already been through
+    mean: float = 0  # the sizes of its rows
+    longest: float = 0
+    largest_offset: float = 0  # in any Arrow array that it wrote
+    gpu_allocated: float = 0
+    gpu_reserved: float = 0
+    function_share: float = 1  # of `seconds`; the rest is datasets' own
+    keeps_rows: bool = True  # as many came out as went in
+    untouched: tuple[float, ...] = ()  # the bytes of each leading column that came out as it went in
+
+
+@dataclass(frozen=True)
+class Series:
+    """Growing replicas of one real batch, each with that batch's longest row."""
+
+    rows: int  # in the real batch
+    mean: float
+    longest: float
+    points: tuple[Point, ...]
+
+
+@dataclass(frozen=True)
+class RowFailure:
+    split: int
+    start: int
+    stop: int
+    failure: Failure
+    tolerated: bool = False  # on_error="skip" will leave it out
+    lengths: dict[str, int] = field(default_factory=dict)  # of its lists, by column
+
+
+@dataclass(frozen=True)
+class Profile:
+    traits: Traits
+    dependence: Dependence = Dependence.UNKNOWN
+    dependent_columns: tuple[str, ...] = ()  # where the dependence showed, if it kept the rows
+    sizes: Sizes | None = None
+    worst: tuple[Series, ...] = ()  # the batches that could set the peak
+    typical: Series | None = None  # a batch whose longest row is of the usual length
+    plain: tuple[Point, ...] = ()  # equal samples of ordinary rows, one after another
+    lone: Point | None = None  # one ordinary row, which nothing can pad
+    long_runs: tuple[Point, ...] = ()  # the same, over many batches, for a function with state
+    tensors: Series | None = None  # live tensor bytes in `gpu_allocated`, counted on the CPU
+    gpu_uuid: str | None = None  # of the device that the probes used
+    gpu_held: int = 0  # torch's cache and weights there, before the probes
+    worker_overhead: float = 0  # a child's own cost: copied pages, or a whole interpreter
+    warm_up_seconds: float = 0
+    kernel_threads: int = 1
+    thread_speedup: float | None = None  # of the kernel's thread setting, over one thread
+    threaded: bool = True  # until a probe shows that it starts no threads
+    observed: Observations = field(default_factory=Observations)
+    failure: RowFailure | None = None
+    unmeasured: str | None = None  # why there are no points
+    rows_called: int = 0
+    seconds: float = 0

@@ -1,0 +1,66 @@
+"""What a plan may use, and what it has chosen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from memguard.records.profile import Dependence, Traits
+
+
+@dataclass(frozen=True)
+class Node:
+    """What one machine of a Ray cluster offers."""
+
+    cpus: int
+    memory: int
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one Ray worker asks for."""
+
+    cpus: int
+    gpus: int
+    loaded: int  # bytes, before any row
+    room: int  # for the work itself, which a watchdog on the node enforces
+    most_room: int  # if it had the largest node to itself
+
+    @property
+    def memory(self) -> int:
+        return self.loaded + self.room
+
+
+@dataclass(frozen=True)
+class Budget:
+    ram: int
+    gpu: int | None
+    may_borrow: bool = True  # false where the result must stand on its own, or may lose rows
+    nodes: tuple[Node, ...] = ()  # with engine="ray"
+
+
+@dataclass(frozen=True)
+class Settings:
+    window: int
+    written_window: int
+    workers: int
+    threads: int
+    traits: Traits
+    dependence: Dependence
+    regroups_freely: bool
+    disk_is_ram: bool
+    learns_window: bool = False
+    seconds_per_row: float | None = None
+    bytes_per_row: float = 0
+    leak: float = 0  # what all workers together are allowed to build up
+    rows_per_worker: float | None = None
+    light_window: int = 1  # the size that it would choose, were it free to
+    better_window: int | None = None  # where the caller's own size was kept
+    sort_by: str | None = None  # the column by whose size the rows are batched
+    borrowed: int = 0  # leading columns that are not written again
+    density: dict[int, tuple[float, ...]] = field(default_factory=dict)
+    request: Request | None = None  # for workers on Ray
+    obstacle: str | None = None  # why it cannot run: "row", "batch" or "state"
+
+    def keeps_batches(self, window: int) -> bool:
+        return window >= self.written_window

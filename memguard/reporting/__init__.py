@@ -1,0 +1,1 @@
+"""What the user reads: the report, as data, text and HTML."""

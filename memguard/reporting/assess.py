@@ -1,0 +1,87 @@
+"""Put a profile, its forecasts, the plan and the findings together as a Report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from memguard.call import MapCall
+from memguard.machine import Machine
+from memguard.planning.forecast import PlainRun, unmeasured
+from memguard.planning.placement import plan_cluster
+from memguard.planning.planner import Planner, plan_blind
+from memguard.planning.snippet import make_plan
+from memguard.records.profile import USES_CUDA, Profile
+from memguard.records.schedule import Budget, Settings
+from memguard.reporting import wording
+from memguard.reporting.report import Forecast, Report
+from memguard.reporting.what_if import Explorer, fit
+from memguard.rules import Evidence, diagnose
+from memguard.sandbox.causes import Cause
+
+
+@dataclass(frozen=True)
+class Assessment:
+    report: Report
+    settings: Settings
+    warnings: tuple[str, ...]  # the changes that alter what the user gets
+
+
+def assess(call: MapCall, profile: Profile, machine: Machine, budget: Budget, scratch: str) -> Assessment:
+    fatal = profile.failure is not None and not profile.failure.tolerated
+    costs, overflows = None, False
+    if profile.worst and not fatal:
+        planner = Planner(call, profile, machine, budget)
+        forecaster, settings = planner.forecaster, planner.settings()
+        in_memory = any(call.in_memory(split) for split in call.splits)
+        written = forecaster.plain(PlainRun(call.window, call.arguments["num_proc"] or None, in_memory))
+        tuned = forecaster.tuned(settings)
+        plain, costs = planner.for_plain_datasets(settings), forecaster.costs
+        overflows = costs.overflows(call.window)
+    else:
+        settings = plan_blind(call, profile, machine)
+        written = tuned = unmeasured(profile.unmeasured or "the function fails")
+        plain = PlainRun(settings.window, None, in_memory=False)
+    local, room = settings, budget
+    if budget.nodes and not fatal:
+        settings, tuned = plan_cluster(call, profile, machine, budget)
+        room = replace(budget, ram=settings.request.most_room if settings.request else 0)
+    forks_cuda = profile.traits.in_kernel == USES_CUDA and call.processes > 1
+    verdict = "fails" if forks_cuda else _verdict(profile, written, budget, overflows)
+    if fatal:
+        outlook = "No plan: no batch size cures this."
+    elif settings.obstacle:
+        outlook = wording.obstacle(call, settings, tuned, room)
+    else:
+        outlook = wording.outlook(call, settings, tuned)
+    runs = not fatal and not settings.obstacle
+    plan = make_plan(call, profile, settings, plain, scratch)
+    report = Report(
+        verdict=verdict,
+        as_written=written,
+        tuned=tuned,
+        plan=plan,
+        findings=diagnose(Evidence(call, profile, machine, budget, costs, written, tuned, local, plan)),
+        changes=tuple(wording.changes(call, profile, settings)) if runs else (),
+        _headline=wording.headline(call, profile, verdict, written, budget, overflows),
+        _outlook=outlook,
+        _notes=tuple(wording.notes(call, profile, settings)),
+        _free_ram=budget.ram,
+        _has_plan=not fatal,
+        _gpu_limit=budget.gpu,
+        _free_disk=machine.disk.free,
+        _explorer=Explorer(call, profile, machine, budget, settings, scratch)
+        if costs and not profile.failure
+        else None,
+    )
+    alarming = (wording.padding_change(call, settings), wording.dropped_state(profile, settings))
+    return Assessment(report, settings, tuple(text for text in alarming if text))
+
+
+def _verdict(profile: Profile, written: Forecast, budget: Budget, overflows: bool) -> str:
+    if profile.failure is not None:
+        failure = profile.failure.failure
+        ran_short = failure.cause is Cause.GPU_MEMORY or (
+            failure.cause is Cause.MEMORY and failure.worker_lost
+        )
+        return "too_big" if ran_short else "fails"
+    return fit(written, budget, overflows)

@@ -1,0 +1,61 @@
+"""The display for scripts and terminals: text and a progress bar, on stderr."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from datasets import are_progress_bars_disabled
+from tqdm.std import tqdm
+
+from memguard.records.events import Display, Progress
+from memguard.reporting.report import Report
+from memguard.units import size_text
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # no background thread in a process that forks
+
+
+class Console(Display):
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar: Any = None
+        self._shown: Report | None = None
+
+    def report(self, report: Report) -> None:
+        self._shown = report
+        self.notice(repr(report))
+
+    def progress(self, progress: Progress) -> None:
+        if self._bar is None:
+            self._bar = _Bar(
+                total=progress.total,
+                initial=progress.done,
+                unit=" rows",
+                desc="memguard",
+                file=sys.stderr,
+                miniters=0,
+                mininterval=0.1 if sys.stderr.isatty() else 2.0,
+                disable=are_progress_bars_disabled(),
+            )
+        self._bar.set_postfix_str(
+            f"RAM {size_text(progress.used)} of {size_text(progress.limit)}", refresh=False
+        )
+        self._bar.update(progress.done - self._bar.n)
+
+    def notice(self, text: str) -> None:
+        _Bar.write(text, file=sys.stderr)
+
+    def write(self, text: str) -> None:
+        _Bar.write(text, file=sys.stdout, end="")
+
+    def finish(self, report: Report | None, outcome: str | None) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        if report is not None and self._shown is not None:
+            for change in report.changes:
+                if change not in self._shown.changes:
+                    self.notice(f"Changed: {change}")
+        if outcome:
+            self.notice(outcome)

@@ -1,0 +1,90 @@
+"""The report as static HTML, which a saved or exported notebook keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from memguard.records.events import Progress
+from memguard.reporting import markup
+from memguard.reporting.markup import BLUE, GREEN, GREY, QUIET, RED, STRONG, Bar
+from memguard.reporting.report import Forecast, Report
+from memguard.units import duration_text, size_text
+
+_LONGEST_OPEN_FIX = 4  # lines
+_TITLES = {"extra_ram": "Extra RAM", "gpu": "GPU memory", "seconds": "Time", "disk": "Disk"}
+
+
+def figures_html(
+    forecasts: Mapping[str, Forecast],
+    limits: Mapping[str, float | None],
+    actual: Mapping[str, float] | None = None,
+) -> str:
+    groups = []
+    for figure, title in _TITLES.items():
+        text, limit, items = duration_text if figure == "seconds" else size_text, limits.get(figure), []
+        for label, forecast in forecasts.items():
+            if (span := getattr(forecast, figure)) is not None:
+                over = limit is not None and span.expected > limit
+                colour = RED if over else GREY if label == "As written" else BLUE
+                items.append(Bar(label, span.expected, text(span.expected) + " ✕" * over, colour, span.high))
+        if actual and figure in actual:
+            items.append(Bar("Actual", actual[figure], text(actual[figure]), GREEN))
+        if items:
+            groups.append(
+                markup.bars(title, items, limit, "" if limit is None else f"{size_text(limit)} free")
+            )
+    return "".join(groups)
+
+
+def actual_figures(last: Progress, gpu_peak: int | None) -> dict[str, float]:
+    figures = {"extra_ram": last.peak - last.baseline, "seconds": last.seconds, "disk": last.written}
+    return {**figures, "gpu": gpu_peak} if gpu_peak else figures
+
+
+def report_html(
+    report: Report,
+    events: Sequence[str] = (),
+    outcome: str | None = None,
+    actual: Mapping[str, float] | None = None,
+    history: str = "",
+    *,
+    with_plots: bool = False,
+) -> str:
+    limits = {"extra_ram": report._free_ram, "gpu": report._gpu_limit, "disk": report._free_disk}
+    parts = [
+        markup.verdict(report.verdict, report._headline),
+        figures_html({"As written": report.as_written, "Tuned": report.tuned}, limits, actual),
+        *(markup.section(markup.tagged(f.rule, f.message) + _fix_html(f.fix)) for f in report.findings),
+        markup.section(
+            markup.line(report._outlook, STRONG)
+            + markup.lines(f"Changed: {change}" for change in report.changes)
+            + markup.lines(report._notes, QUIET)
+        ),
+        markup.folded(
+            "Where the memory goes", _memory_html(report, with_plots), opened=with_plots and not outcome
+        ),
+        markup.folded(
+            "The plan as code, for plain datasets", markup.code(report.plan.code) * report._has_plan
+        ),
+        markup.folded("Memory during the run", history),
+        markup.section(markup.lines(events) + (markup.line(outcome, STRONG) if outcome else "")),
+    ]
+    return markup.frame("".join(parts), markup.VERDICTS[report.verdict][1])
+
+
+def _fix_html(fix: str) -> str:
+    return markup.code(fix) if fix.count("\n") < _LONGEST_OPEN_FIX else markup.folded("Fix", markup.code(fix))
+
+
+def _memory_html(report: Report, with_plots: bool) -> str:
+    groups = []
+    for title, forecast, colour in (("As written", report.as_written, GREY), ("Tuned", report.tuned, BLUE)):
+        total = sum(forecast.breakdown.values())
+        parts = sorted(forecast.breakdown.items(), key=lambda item: -item[1])
+        items = [Bar(name, size, size_text(size), colour) for name, size in parts if size > 0.005 * total]
+        groups += [markup.bars(title, items)] if items else []
+    if with_plots and report._explorer is not None:
+        from memguard.reporting import plots
+
+        groups.append(f"<div>{plots.plots_html(report, report._explorer)}</div>")
+    return "".join(groups)

@@ -1,0 +1,74 @@
+"""Answer "what if" from a finished profile, with no further probe."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from memguard.call import MapCall
+from memguard.machine import Machine
+from memguard.planning.forecast import Forecaster, PlainRun
+from memguard.planning.planner import SIZES
+from memguard.planning.snippet import make_plan
+from memguard.records.profile import Dependence, Profile
+from memguard.records.schedule import Budget, Settings
+from memguard.reporting import wording
+from memguard.reporting.report import Forecast
+
+
+@dataclass(frozen=True)
+class Scenario:
+    forecast: Forecast
+    verdict: str
+    sentence: str
+    free_ram: int
+    code: str
+
+
+def fit(forecast: Forecast, budget: Budget, overflows: bool) -> str:
+    if forecast.extra_ram is None:
+        return "unknown"
+    needs = [(forecast.extra_ram, budget.ram)]
+    needs += [(forecast.gpu, budget.gpu)] if forecast.gpu is not None and budget.gpu is not None else []
+    if any(need.expected > free for need, free in needs):
+        return "too_big"
+    if overflows:
+        return "fails"
+    return "tight" if any(need.high > free for need, free in needs) else "fits"
+
+
+class Explorer:
+    """Forecasts are for plain datasets with the result on disk, since that is what the snippet runs."""
+
+    def __init__(
+        self,
+        call: MapCall,
+        profile: Profile,
+        machine: Machine,
+        budget: Budget,
+        settings: Settings,
+        folder: str,
+    ) -> None:
+        self.call, self.profile, self.machine = call.detached(), profile, machine
+        self.budget, self.settings, self._folder = budget, settings, folder
+        self._forecaster = Forecaster(self.call, profile, machine)
+        self.windows = sorted({*(size for size in SIZES if size < call.window), settings.window, call.window})
+        self.pads = self._forecaster.costs.pads or profile.dependence is Dependence.PADDING
+
+    def forecast(self, window: int, processes: int = 1) -> Forecast:
+        return self._forecaster.plain(PlainRun(window, processes if processes > 1 else None, in_memory=False))
+
+    def scenario(self, window: int, processes: int, limit: int) -> Scenario:
+        forecast = self.forecast(window, processes)
+        budget = replace(self.budget, ram=max(limit - self.machine.kernel_ram, 0))
+        overflows = self._forecaster.costs.overflows(window)
+        verdict = fit(forecast, budget, overflows)
+        sentence = wording.headline(self.call, self.profile, verdict, forecast, budget, overflows, subject="")
+        if not self.settings.regroups_freely and (window < self.call.window or processes > 1):
+            padding = self.profile.dependence is Dependence.PADDING
+            sentence += f" These batches change each row's {'padding' if padding else 'output'}."
+        # More than one thread in a forked process can hang.
+        threads = 1 if processes > 1 else self.settings.workers * self.settings.threads
+        settings = replace(self.settings, window=window, workers=processes, threads=threads)
+        run = PlainRun(window, processes if processes > 1 else None, in_memory=False)
+        code = make_plan(self.call, self.profile, settings, run, self._folder).code
+        return Scenario(forecast, verdict, sentence, budget.ram, code)

@@ -1,0 +1,177 @@
+"""The report's sentences: the figure, then the cause, then the next step."""
+
+from __future__ import annotations
+
+from memguard.call import MapCall
+from memguard.records.profile import Dependence, Profile
+from memguard.records.schedule import Budget, Settings
+from memguard.reporting.report import Forecast, Range
+from memguard.units import count_text, duration_text, size_text
+
+_OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Too big"}
+
+
+def _about(size: Range) -> str:
+    return f"about {size_text(size.expected)}"
+
+
+def headline(
+    call: MapCall,
+    profile: Profile,
+    verdict: str,
+    written: Forecast,
+    budget: Budget,
+    overflows: bool,
+    subject: str = " as written",
+) -> str:
+    opening = _OPENINGS.get(verdict, "Fails") + subject
+    if (failed := profile.failure) is not None:
+        where = call.splits[failed.split].describe(failed.start, failed.stop)
+        return f"{opening}: on {where}, the function {failed.failure.detail.rstrip('.')}."
+    if (ram := written.extra_ram) is None:
+        return f"No forecast: {profile.unmeasured}."
+    text = f"{opening}: needs {_about(ram)} more RAM "
+    text += f"({size_text(ram.low)} to {size_text(ram.high)}); {size_text(budget.ram)} is free."
+    if written.gpu is not None:
+        estimate = "" if profile.gpu_uuid is not None else ", an estimate from counting tensors on the CPU"
+        allowed = "" if budget.gpu is None else f" of {size_text(budget.gpu)}"
+        text += f" GPU: {_about(written.gpu)}{allowed}{estimate}."
+    return text + (" One write would pass Arrow's limit of 2 GB." if overflows else "")
+
+
+def why_the_size_is_kept(dependence: Dependence) -> str:
+    verb = "may depend" if dependence is Dependence.UNKNOWN else "depends"
+    return f"A row's output {verb} on its batch, so memguard does not change the size for you."
+
+
+def obstacle(call: MapCall, settings: Settings, tuned: Forecast, budget: Budget) -> str:
+    free = size_text(budget.ram)
+    if settings.obstacle == "batch":
+        why = why_the_size_is_kept(settings.dependence)
+        return (
+            f"Batches of {call.window:,} rows do not fit; batch_size={settings.window} does. {why} "
+            'Pass that size, or batch_size="auto".'
+        )
+    if settings.obstacle == "state":
+        return (
+            f"The function would build up about {size_text(settings.leak)} in {', '.join(settings.traits.state)}; "
+            f"{free} is free. Later rows may depend on it, so its worker cannot be replaced. Keep less."
+        )
+    needs = _about(tuned.extra_ram) if tuned.extra_ram else "more"
+    if settings.disk_is_ram:
+        return (
+            f"The run needs {needs}, since its files go to a tmpfs, which is RAM; {free} is free. "
+            "Name a real disk with output= (--output) or MEMGUARD_CACHE_DIR."
+        )
+    return (
+        f"One row alone needs {needs} of RAM; {free} is free. Raise the limit, or shorten the longest rows."
+    )
+
+
+def outlook(call: MapCall, settings: Settings, tuned: Forecast) -> str:
+    size = (
+        call.arguments[call.window_argument] if settings.keeps_batches(settings.window) else settings.window
+    )
+    size_words = "" if settings.learns_window else f"{call.window_argument}={size}, "
+    where = f"num_proc={settings.workers}, {count_text(settings.threads, 'thread')} each"
+    if (request := settings.request) is not None:
+        asked = f"{count_text(request.cpus, 'CPU')}{', 1 GPU' * request.gpus} and {size_text(request.memory)}"
+        text = f"Plan: {size_words}on Ray, {count_text(settings.workers, 'worker')} with {asked} each"
+        if tuned.seconds is None or tuned.disk is None:
+            return f"{text}."
+        text += f": {duration_text(tuned.seconds.expected)} once they start"
+        return f"{text}, {size_text(tuned.disk.expected)} of disk here."
+    text = f"Plan: {size_words}{'in the kernel' if settings.traits.in_kernel else where}"
+    if tuned.extra_ram is None or tuned.seconds is None or tuned.disk is None:
+        return f"{text}, learning from the run's own chunks."
+    text += f": {_about(tuned.extra_ram)}, {duration_text(tuned.seconds.expected)}, {size_text(tuned.disk.expected)} of disk"
+    return text + (f", {size_text(tuned.gpu.expected)} on the GPU." if tuned.gpu else ".")
+
+
+def padding_change(call: MapCall, settings: Settings) -> str | None:
+    if (
+        call.batched
+        and settings.dependence is Dependence.PADDING
+        and not settings.keeps_batches(settings.window)
+    ):
+        return f"rows are padded to the longest of {settings.window:,}, not of {call.window:,}."
+    return None
+
+
+def changes(call: MapCall, profile: Profile, settings: Settings) -> list[str]:
+    found = []
+    if padded := padding_change(call, settings):
+        found.append(padded)
+    elif not settings.keeps_batches(settings.window) and not settings.learns_window:
+        effect = "no value changes"
+        if call.batched:
+            independent = settings.dependence is Dependence.NONE
+            effect = (
+                "floats may move by rounding" if independent else "a row's output may depend on its batch"
+            )
+        found.append(f"{call.window_argument} is {settings.window:,}, not {call.window:,}; {effect}.")
+    elif call.batched and call.auto_batch and settings.learns_window:
+        found.append("batch_size is chosen during the run; a row's output may depend on its batch.")
+    if settings.sort_by:
+        found.append(
+            f"rows are batched by the length of {settings.sort_by!r}, to pad less, and put back in order; "
+            "floats may move by rounding."
+        )
+    if settings.borrowed:
+        found.append("columns that the function leaves alone are read from the input's files, not copied.")
+    if any(call.in_memory(split) for split in call.splits if split.rows) and call.kind == "map":
+        found.append("the result is on disk, not in RAM.")
+    if call.processes > 1 and (
+        call.arguments["with_rank"] or not settings.regroups_freely or settings.traits.state
+    ):
+        found.append(
+            f"batches, rank (None) and state are a serial map's, not those of {call.processes} shards."
+        )
+    if settings.workers != call.processes and not settings.traits.outside:
+        found.append(
+            f"it runs in {count_text(settings.workers, 'worker')}, not {call.processes}; no value changes."
+        )
+    if dropped := dropped_state(profile, settings):
+        found.append(dropped)
+    return found
+
+
+def dropped_state(profile: Profile, settings: Settings) -> str | None:
+    if profile.traits.state and not settings.traits.state:
+        names = ", ".join(profile.traits.state)
+        return f"{names} is not filled in the notebook: all that the function appends to it would not fit."
+    return None
+
+
+def notes(call: MapCall, profile: Profile, settings: Settings) -> list[str]:
+    traits, found = settings.traits, []
+    if settings.better_window:
+        found.append(
+            f"Your batch_size fits and is kept; batch_size={settings.better_window} would be lighter."
+        )
+    if traits.in_kernel and settings.request is None:
+        found.append(unprotected(traits.in_kernel))
+    if traits.outside:
+        found.append(f"The function {traits.outside}, so it is called once a row, with no retries.")
+    if traits.state:
+        found.append(
+            f"The function changes {', '.join(traits.state)}, so it runs in order and is not resumed."
+        )
+    elif traits.opaque:
+        found.append(
+            f"What {traits.opaque[0]} holds cannot be compared between runs, so this one is not resumed."
+        )
+    if profile.sizes is not None and profile.sizes.coverage < 1:
+        found.append(f"Only {profile.sizes.coverage:.1%} of the rows were sized, so the ranges are wider.")
+    if profile.rows_called:
+        found.append(
+            f"Profiling took {duration_text(profile.seconds)} and called the function on "
+            f"{count_text(profile.rows_called, 'row')}."
+        )
+    return found
+
+
+def unprotected(reason: str) -> str:
+    return (
+        f"Unprotected: the function {reason}, so it runs in the kernel, where a crash would end the kernel."
+    )

@@ -1,0 +1,108 @@
+"""Faster ways through a chunk. Each gives the part that `Dataset.map` would, or raises `Unusual`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from datasets import Features
+from datasets.table import InMemoryTable
+
+from memguard.call import MapCall, Split
+from memguard.calling.fast import QuickCaller, Unusual
+from memguard.calling.plain import Caller
+from memguard.running import grouping
+from memguard.running.assemble import rebuilt
+from memguard.running.schema import same
+from memguard.running.tasks import Part, Task
+from memguard.tables import files
+
+
+class Shortcuts:
+    def __init__(self, call: MapCall, split: Split, task: Task, cursor: memoryview, folder: Path) -> None:
+        self._call, self._split, self._task, self._cursor, self._folder = call, split, task, cursor, folder
+        self._features = task.features
+        self._quick = None
+        if task.features is not None and call.is_simple(split):
+            self._quick = QuickCaller(call, split, cursor, task.features)
+
+    @property
+    def apply(self) -> bool:
+        return self._task.sort_by is not None or self._quick is not None
+
+    def run(self) -> Part:
+        if self._task.sort_by is not None:
+            return self._write([self._sorted(self._task.sort_by)])
+        assert self._quick is not None
+        return self._write(self._in_order(self._quick))
+
+    def _in_order(self, caller: QuickCaller) -> Iterator[tuple[pa.Table, pa.Table]]:
+        start = self._task.start
+        for stored in files.windows(self._split, self._task.start, self._task.stop, self._task.window):
+            yield stored, caller.table(stored, range(start, start + len(stored)))
+            start += len(stored)
+
+    def _sorted(self, column: str) -> tuple[pa.Table, pa.Table]:
+        task = self._task
+        stored = next(files.windows(self._split, task.start, task.stop, task.rows)).combine_chunks()
+        sizes = grouping.row_sizes(stored[column], self._split.dataset.features[column])
+        batches, results = grouping.by_length(sizes, task.window), []
+        for batch in batches:
+            call = self._through_map if self._quick is None else self._quick.table
+            results.append(call(stored.take(batch), (batch + task.start).tolist()))
+            if len(results[-1]) != len(batch):
+                raise Unusual
+        return stored, pa.concat_tables(results).take(np.argsort(np.concatenate(batches)))
+
+    def _through_map(self, stored: pa.Table, rows: list[int]) -> pa.Table:
+        source = self._split.dataset
+        view = rebuilt(source, InMemoryTable(stored), source.features, "batch")
+        caller = Caller(self._call, self._split, self._cursor)
+        output = caller.run(rows, len(rows), self._folder, self._task.features, view)
+        if output.dataset is None or output.file is None:
+            raise Unusual
+        features, output.dataset = output.dataset.features, None
+        table = pa.ipc.open_stream(output.file.read_bytes()).read_all()
+        output.file.unlink()
+        self._features = self._features or features
+        if not same(features, self._features):
+            raise Unusual
+        return table
+
+    def _write(self, results: Iterable[tuple[pa.Table, pa.Table]]) -> Part:
+        task, features = self._task, self._features
+        assert features is not None
+        names = list(features)
+        borrowed = task.borrowed if task.features is not None else 0
+        source = self._split.dataset.features
+        if borrowed >= len(names) or any(features[name] != source.get(name) for name in names[:borrowed]):
+            borrowed = 0
+        counts = []
+
+        def tables() -> Iterator[pa.Table]:
+            for stored, result in results:
+                if not all(_unchanged(stored[name], result[name]) for name in names[:borrowed]):
+                    raise Unusual
+                counts.append(len(result))
+                yield result.select(names[borrowed:])
+                del stored, result
+
+        schema = Features({name: features[name] for name in names[borrowed:]}).arrow_schema
+        file = files.write(tables(), schema, self._folder)
+        if not sum(counts):
+            file.unlink()
+            raise Unusual
+        part = Part(task.start, task.stop, task.window, sum(counts), file, file.stat().st_size, features)
+        return replace(part, borrowed=borrowed, widened=task.unpinned)
+
+
+def _unchanged(stored: pa.ChunkedArray, result: pa.ChunkedArray) -> bool:
+    """Comparing values would read them from disk, so first see whether they are the very same."""
+
+    def places(column: pa.ChunkedArray) -> list[object]:
+        return [(c.offset, len(c), [b.address for b in c.buffers() if b is not None]) for c in column.chunks]
+
+    return places(stored) == places(result) or bool(stored.equals(result))

@@ -1,0 +1,49 @@
+"""Bring the state that a function built up in its worker back to the notebook."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from memguard.calling.host import capture_function
+from memguard.errors import DoesNotFit
+from memguard.reporting.wording import unprotected
+from memguard.running.context import Context, Restart
+from memguard.running.worker import Worker
+from memguard.sandbox.causes import Cause, Failure
+from memguard.sandbox.child import start_method
+from memguard.sandbox.pool import Pool
+from memguard.usercode.state import StateTracker
+from memguard.usercode.variables import generators
+
+
+def carry_state(context: Context, pool: Pool, folder: Path, *, final: bool) -> None:
+    """Rehearse in a fresh fork first. The notebook is touched only at the end, and only if that worked."""
+    file, names = folder / "state", ", ".join(context.traits.state)
+    # Only a fork knows the notebook's objects by address.
+    possible = start_method() == "fork" or context.changed.keys() <= {g.label for g in generators()}
+    wanted = pool.call("pack_state", file).value if possible else None
+    if final:
+        pool.reset()
+    got = None
+    if isinstance(wanted, dict):
+        worker = Worker(context.call, context.traits, skip_errors=False)
+        with closing(Pool(worker, pool.setup, context.watchdog, lambda _: None)) as rehearsal:
+            got = rehearsal.call("rehearse_state", file).value
+    if any(isinstance(reply, Failure) and reply.cause is Cause.MEMORY for reply in (wanted, got)):
+        raise DoesNotFit(
+            f"What the function keeps in {names} does not fit in the kernel. Keep less, or return it."
+        )
+    if isinstance(wanted, dict) and isinstance(got, dict) and wanted.items() <= got.items():
+        if final:
+            StateTracker(capture_function(context.call).variables).apply(file.read_bytes())
+    elif not context.traits.outside:
+        reason = f"changes {names}, which cannot be carried back from a worker"
+        raise Restart(replace(context.traits, in_kernel=reason), unprotected(reason))
+    elif final:
+        context.change(
+            f"the function's changes to {names} could not be carried back to the notebook. "
+            'Use engine="kernel" to keep them.',
+            warn=True,
+        )

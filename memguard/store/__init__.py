@@ -1,0 +1,1 @@
+"""Parts on disk, the keys under which they may be reused, and output folders."""

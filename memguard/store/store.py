@@ -1,0 +1,147 @@
+"""Finished chunks on disk. docs/storage.md describes the format."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import datasets
+from datasets import Features
+
+from memguard.running.tasks import Part
+from memguard.store import leases
+
+VERSION = 1
+
+
+def default_folder() -> Path:
+    folder = os.environ.get("MEMGUARD_CACHE_DIR") or Path(datasets.config.HF_DATASETS_CACHE) / "memguard"
+    return Path(folder).expanduser().resolve()
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.root = folder / f"v{VERSION}"
+
+    def attempts(self, key: str = "*") -> list[Path]:
+        return sorted(self.root.glob(f"{key}/run-*"))
+
+    def open(self, key: str, *, resume: bool, reuse_finished: bool) -> Attempt:
+        latest = self.attempts(key)[-1:] if resume else []
+        if latest and (
+            (latest[0] / "final").exists() or (not reuse_finished and (latest[0] / "finished").exists())
+        ):
+            latest = []
+        # Never an old folder for new work: a live Dataset may be reading it.
+        folder = (
+            latest[0] if latest else self.root / key / f"run-{time.time_ns():020d}-{uuid.uuid4().hex[:6]}"
+        )
+        return Attempt(self.root, folder)
+
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        """A folder for work whose key is not yet known."""
+        attempt = self.open("draft", resume=False, reuse_finished=False)
+        try:
+            yield attempt.scratch
+        finally:
+            attempt.close()
+            shutil.rmtree(attempt.folder, ignore_errors=True)
+
+    def size(self) -> int:
+        return _size(self.root)
+
+    def remove_unused(self, key: str = "*") -> int:
+        """Returns the bytes freed."""
+        freed = 0
+        for folder in leases.unused(self.root, self.attempts(key)):
+            freed += _size(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                folder.parent.rmdir()
+        return freed
+
+    def clean(self) -> int:
+        gc.collect()  # a deleted Dataset may still be waiting in a cycle
+        return self.remove_unused()
+
+
+class Attempt:
+    """One try at one split of one job. Files in it never change, so two kernels can share it."""
+
+    def __init__(self, root: Path, folder: Path) -> None:
+        self.folder = folder
+        is_new = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        leases.take(root, folder)
+        for stale in folder.glob("scratch-*"):
+            if not leases.is_alive(root, stale.name.split("-")[1]):
+                shutil.rmtree(stale, ignore_errors=True)
+        self.scratch = folder / f"scratch-{leases.owner(root)}-{uuid.uuid4().hex[:6]}"
+        self.scratch.mkdir()
+        self.damaged = 0
+        self.stored = [] if is_new else self._read()
+
+    def _read(self) -> list[Part]:
+        parts = []
+        for record in self.folder.glob("part-*.json"):
+            try:
+                fields = json.loads(record.read_bytes())
+                file = record.with_suffix(".arrow") if fields["rows"] else None
+                # An Arrow stream that is cut short between two batches would load without an error.
+                if fields.pop("version") != VERSION or (file and file.stat().st_size != fields["size"]):
+                    raise ValueError(record)
+                features, skipped = fields.pop("features"), fields.pop("skipped")
+                features = None if features is None else Features.from_dict(features)
+                parts.append(Part(**fields, file=file, features=features, skipped=dict(skipped)))
+            except (OSError, ValueError, KeyError, TypeError):
+                self.damaged += 1
+                record.unlink(missing_ok=True)
+        return parts
+
+    def keep(self, part: Part, *, reusable: bool) -> Part:
+        """Move a part out of the scratch folder. Its record, written last, is what makes it count."""
+        name = f"part-{part.start:012d}-{uuid.uuid4().hex[:12]}"
+        if part.file is not None:
+            part = replace(part, file=part.file.replace(self.folder / f"{name}.arrow"))
+        if reusable:
+            fields = {key: value for key, value in vars(part).items() if key != "file"}
+            fields["features"] = None if part.features is None else part.features.to_dict()
+            fields["skipped"] = sorted(part.skipped.items())
+            draft = self.scratch / f"{name}.json"
+            draft.write_text(json.dumps({"version": VERSION, **fields}))
+            draft.replace(self.folder / draft.name)
+        else:
+            self.retire()
+        return part
+
+    def forget(self, part: Part) -> None:
+        """The file stays until the folder goes, since another kernel may have taken it up."""
+        if part.file is not None:
+            part.file.with_suffix(".json").unlink(missing_ok=True)
+
+    def retire(self) -> None:
+        (self.folder / "final").touch()
+
+    def finish(self) -> None:
+        (self.folder / "finished").touch()
+
+    def close(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        leases.end_run(self.folder)
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for file in folder.rglob("*"):
+        with suppress(OSError):
+            total += file.stat().st_size if file.is_file() else 0
+    return total

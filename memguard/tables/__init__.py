@@ -1,0 +1,1 @@
+"""Helpers for Arrow tables, which know nothing of a call."""

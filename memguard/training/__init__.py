@@ -1,0 +1,1 @@
+"""Feed a Dataset on disk to a training loop."""

@@ -1,0 +1,126 @@
+"""`memguard.loader`: a torch DataLoader over a Dataset on disk."""
+
+from __future__ import annotations
+
+import shutil
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset
+
+from memguard.errors import MemGuardError
+from memguard.loading.reading import is_count
+from memguard.running.grouping import row_sizes
+from memguard.training.collator import Collator, collator, require_torch
+from memguard.training.order import Order
+from memguard.training.rows import Rows
+from memguard.units import count_text, size_text
+
+SHARED_MEMORY = "/dev/shm"
+_SIZED_ROWS = 64
+
+
+def loader(
+    dataset: Dataset,
+    batch_size: int,
+    shuffle: bool = False,
+    *,
+    seed: int | None = None,
+    group_by_length: bool | str = False,
+    columns: Sequence[str] | None = None,
+    collate_fn: Callable[[list[dict[str, Any]]], Any] | None = None,
+    **options: Any,
+) -> Any:
+    """A `torch.utils.data.DataLoader` whose batches are dicts of padded tensors.
+
+    seed: fixes each epoch's shuffle. By default it is drawn from torch's own generator.
+    group_by_length: batch rows of similar length, in the named column or else the largest.
+    columns: those to read; by default, those of the dataset's format.
+    collate_fn: by default `memguard.collator()`. Give it your tokenizer for the right pad values.
+    options: DataLoader's own, such as num_workers, drop_last and pin_memory.
+    """
+    torch = require_torch()
+    if not isinstance(dataset, Dataset):
+        raise MemGuardError(
+            f"The data is a {type(dataset).__name__}. Pass one Dataset: a split, or memguard.load(source)."
+        )
+    if not is_count(batch_size, 1):
+        raise MemGuardError(f"batch_size is {batch_size!r}. Use a whole number of rows.")
+    if seed is not None and not is_count(seed, 0):
+        raise MemGuardError(f"seed is {seed!r}. Use a whole number, 0 or more.")
+    columns = [columns] if isinstance(columns, str) else columns
+    stored = [group_by_length] if isinstance(group_by_length, str) else []
+    for name in stored + list(columns or []) * (dataset.format["type"] != "custom"):
+        if name not in dataset.column_names:
+            raise MemGuardError(f"There is no column {name!r}. The dataset has {dataset.column_names}.")
+    if options.get("sampler") is None and options.get("batch_sampler") is None:
+        if shuffle and seed is None:
+            seed = int(torch.randint(2**62, (), generator=options.get("generator")))
+        lengths = _lengths(dataset, *stored) if stored else None
+        if group_by_length and not stored:
+            lengths = _most_varied(dataset, columns or dataset.format["columns"])
+        options["sampler"] = Order(len(dataset), batch_size, seed if shuffle else None, lengths)
+    elif shuffle or group_by_length:
+        raise MemGuardError("A sampler sets the order itself. Give it without shuffle or group_by_length.")
+    rows, collate = Rows(dataset, columns), collate_fn or collator()
+    collate = collate if isinstance(collate, Collator) else _WithTensors(collate)
+    size = batch_size if options.get("batch_sampler") is None else 1
+    made = torch.utils.data.DataLoader(rows, size, collate_fn=collate, **options)
+    if made.num_workers and len(dataset):
+        _check_shared_memory(rows, min(batch_size, len(dataset)), made.num_workers, made.prefetch_factor)
+    return made
+
+
+@dataclass(frozen=True)
+class _WithTensors:
+    """Another collator gets rows as datasets' torch format gives them, and may write to them."""
+
+    collate: Callable[[list[dict[str, Any]]], Any]
+
+    def __call__(self, rows: list[dict[str, Any]]) -> Any:
+        from datasets.formatting.torch_formatter import TorchFormatter
+
+        formatter = TorchFormatter()
+        return self.collate([formatter.recursive_tensorize(_writable(row)) for row in rows])
+
+
+def _writable(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: np.array(value) if isinstance(value, np.ndarray) else value for name, value in row.items()}
+
+
+def _lengths(dataset: Dataset, name: str, *, counts: bool = True) -> Any:
+    """From Arrow's offsets or the media's headers; or a column of numbers, which `counts` them already."""
+    column = dataset.data.table[name]
+    if counts and (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+        sizes = column.fill_null(0).to_numpy().astype(np.float64)
+    else:
+        sizes = row_sizes(column, dataset.features[name])
+    return (
+        sizes if dataset._indices is None else sizes[dataset._indices.column(0).to_numpy().astype(np.int64)]
+    )
+
+
+def _most_varied(dataset: Dataset, names: Sequence[str]) -> Any:
+    found = (_lengths(dataset, name, counts=False) for name in names)
+    return max(found, key=lambda sizes: sizes.std() if len(sizes) else 0)
+
+
+def _check_shared_memory(rows: Rows, batch_size: int, workers: int, prefetch: int) -> None:
+    """Workers hand batches over through it, and containers often allow only 64 MB."""
+    with suppress(OSError, MemGuardError):
+        free, plain = shutil.disk_usage(SHARED_MEMORY).free, collator()
+        sample = np.unique(np.linspace(0, len(rows) - 1, _SIZED_ROWS).astype(int)).tolist()
+        longest = max(sum(getattr(v, "nbytes", 0) for v in plain([rows[index]]).values()) for index in sample)
+        needed = longest * batch_size * (workers * prefetch + 1)
+        if needed > 0.8 * free:
+            warnings.warn(
+                f"memguard: {count_text(workers, 'worker')} would hold about {size_text(needed)} of batches in "
+                f"{SHARED_MEMORY}, which has {size_text(free)} free, and die with a bus error. Use num_workers=0, "
+                "a smaller batch_size or prefetch_factor, or a container with a larger --shm-size.",
+                stacklevel=3,
+            )

@@ -1,0 +1,1 @@
+"""What a function reads and changes, and its source text."""

@@ -1,0 +1,173 @@
+"""Carry a function's changes to the notebook's objects from a fork back into the same objects.
+
+A fork shares addresses with its parent, so each object that existed before is named by its id,
+and is refilled in place. Every other name for it in the notebook then sees the change too.
+"""
+
+from __future__ import annotations
+
+import collections
+import gc
+import io
+import pickle
+import random
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from memguard.usercode.values import is_instance
+from memguard.usercode.variables import MISSING, Variable
+
+_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
+_SEQUENCES = (list, collections.deque, bytearray)
+_LARGEST_COPY = 16 * 2**20
+_Inventory = dict[int, Any]
+_State = tuple[list[tuple[Any, Any, dict[str, Any] | None]], dict[str, Any]]
+
+
+class StateTracker:
+    """Made before the function runs: in the fork to `pack`, and in the kernel to `apply`."""
+
+    def __init__(self, variables: dict[str, Variable]) -> None:
+        self._variables = variables
+        self._objects = {
+            label: {} if variable.is_generator else _inventory(variable.get())
+            for label, variable in variables.items()
+        }
+        self._known: _Inventory = {id(MISSING): MISSING}
+        for objects in self._objects.values():
+            self._known.update(objects)
+
+    def pack(self, labels: Iterable[str]) -> bytes:
+        file = io.BytesIO()
+        _Packer(file, self._known).dump(self._read([label for label in labels if label in self._variables]))
+        return file.getvalue()
+
+    def apply(self, packed: bytes) -> None:
+        self.restore(_Unpacker(io.BytesIO(packed), self._known).load())
+
+    def snapshot(self) -> _State:
+        """For undoing probes made in the kernel itself. Large arrays are not copied."""
+        contents, bindings = self._read(list(self._variables))
+        return [(item, _small_copy(content), attributes) for item, content, attributes in contents], bindings
+
+    def _read(self, labels: list[str]) -> _State:
+        objects = {key: item for label in labels for key, item in self._objects[label].items()}
+        contents = [(item, _contents(item), _attributes(item)) for item in objects.values() if _is_data(item)]
+        return contents, {label: self._variables[label].get() for label in labels}
+
+    def restore(self, state: _State) -> None:
+        contents, bindings = state
+        for item, content, attributes in contents:
+            if content is not None and not _unchanged(item, content):
+                _refill(item, content)
+            if attributes is not None and not _unchanged(vars(item), list(attributes.items())):
+                _refill(vars(item), attributes.items())
+        for label, value in bindings.items():
+            if self._variables[label].get() is not value:
+                self._variables[label].set(value)
+
+
+def _is_data(item: object) -> bool:
+    return not isinstance(item, type | ModuleType | FunctionType)
+
+
+def _inventory(root: object) -> _Inventory:
+    found: _Inventory = {}
+    pending = [root]
+    while pending:
+        item = pending.pop()
+        if type(item) in _ATOMS or id(item) in found:
+            continue
+        found[id(item)] = item
+        if _is_data(item):
+            # An instance's dict may be made on demand, at another address in each process.
+            own = getattr(item, "__dict__", None)
+            pending += [child for child in gc.get_referents(item) if child is not own]
+            pending += list(own.values()) if type(own) is dict else []
+            pending += [item.bit_generator] if isinstance(item, np.random.Generator) else []
+    return found
+
+
+def _attributes(item: object) -> dict[str, Any] | None:
+    own = getattr(item, "__dict__", None)
+    return dict(own) if type(own) is dict and own is not item else None
+
+
+def _contents(item: Any) -> Any:
+    if isinstance(item, dict):
+        return list(item.items())
+    if isinstance(item, (*_SEQUENCES, set)):
+        return list(item)
+    if isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
+        return item.getstate()
+    if isinstance(item, np.random.RandomState):
+        return item.get_state(legacy=False)
+    if isinstance(item, np.random.BitGenerator):
+        return item.state
+    if isinstance(item, np.ndarray) and item.flags.writeable:
+        return item.view()
+    if is_instance(item, "torch", "Generator"):
+        return item.get_state()
+    if is_instance(item, "torch", "Tensor") and not is_instance(item, "torch.nn", "Parameter"):
+        return item.detach()
+    return None
+
+
+def _small_copy(content: Any) -> Any:
+    if not hasattr(content, "nbytes"):
+        return content
+    if content.nbytes > _LARGEST_COPY:
+        return None
+    return content.copy() if isinstance(content, np.ndarray) else content.clone()
+
+
+def _unchanged(item: Any, content: Any) -> bool:
+    """Libraries' own containers may refuse to be refilled, so only what differs is touched."""
+    if isinstance(item, dict):
+        return len(item) == len(content) and all(
+            key == new_key and value is new for (key, value), (new_key, new) in zip(item.items(), content)
+        )
+    if isinstance(item, (*_SEQUENCES, set)):
+        return len(item) == len(content) and all(old is new for old, new in zip(item, content))
+    return False
+
+
+def _refill(item: Any, content: Any) -> None:
+    if isinstance(item, dict):
+        item.clear()
+        for key, value in content:
+            item[key] = value
+    elif isinstance(item, (*_SEQUENCES, set)):
+        item.clear()
+        item.update(content) if isinstance(item, set) else item.extend(content)
+    elif isinstance(item, random.Random):
+        item.setstate(content)
+    elif isinstance(item, np.random.BitGenerator):
+        item.state = content
+    elif isinstance(item, np.ndarray):
+        item[...] = content
+    elif is_instance(item, "torch", "Tensor"):
+        item.detach().copy_(content)
+    else:
+        item.set_state(content)
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, known: _Inventory) -> None:
+        super().__init__(file, protocol=4)
+        self._known = known
+
+    def persistent_id(self, item: object) -> int | None:
+        return id(item) if id(item) in self._known else None
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, known: _Inventory) -> None:
+        super().__init__(file)
+        self._known = known
+
+    def persistent_load(self, address: int) -> Any:
+        return self._known[address]
