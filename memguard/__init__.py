@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from memguard.api import filter, last_run, map, profile
+from memguard.api import filter, map, profile
 from memguard.errors import MemGuardError
+from memguard.flow import last_run
 from memguard.loading.load import load
 from memguard.reporting.report import Report
 from memguard.training.collator import collator

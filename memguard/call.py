@@ -5,9 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 import numbers
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +17,6 @@ from memguard.usercode.quote import function_code, name_of
 DEFAULT_WINDOW = 1000
 _OUR_OPTIONS = ("memory_limit", "gpu_memory_limit", "output", "on_error", "engine", "probe")
 _OBJECTS = ("features", "fn_kwargs")
-_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -188,22 +185,3 @@ def _split(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[str
     return Split(
         name, dataset, rows, window, file and str(file), dataset._fingerprint, in_files, in_ram, batches
     )
-
-
-@contextmanager
-def guarded_call() -> Iterator[None]:
-    """Mark this thread as inside a call of ours, so that a magic lets nested maps through."""
-    outer = inside_guarded_call()
-    _thread.inside, _thread.calls = True, guarded_calls_made() + 1
-    try:
-        yield
-    finally:
-        _thread.inside = outer
-
-
-def inside_guarded_call() -> bool:
-    return getattr(_thread, "inside", False)
-
-
-def guarded_calls_made() -> int:
-    return getattr(_thread, "calls", 0)

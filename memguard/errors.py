@@ -22,3 +22,10 @@ class DoesNotFit(MemGuardError, MemoryError):
 
 def needs_kernel_error(reason: str) -> MemGuardError:
     return MemGuardError(f'The function {reason}, so it cannot run in workers. Leave out engine="workers".')
+
+
+RESUMES = "Finished rows are kept, so the same call goes on from here."
+
+
+def disk_full_error() -> MemGuardError:
+    return MemGuardError(f"The disk is full. Free some space, for one with %memguard clean. {RESUMES}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,3 +61,7 @@ def _folder(output: object) -> Path | None:
     if not isinstance(output, str | os.PathLike) or not str(output) or "://" in str(output):
         raise MemGuardError(f"output is {output!r}. Give the path of a folder on this machine.")
     return Path(output).expanduser().resolve()
+
+
+def is_count(value: object, least: int) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least

@@ -18,9 +18,9 @@ from datasets.table import cast_array_to_feature
 from memguard.call import MapCall, Split
 from memguard.calling.collector import Collector
 from memguard.calling.plain import Caller
+from memguard.libraries import is_instance
 from memguard.sandbox.cursor import DONE, INSIDE, START, STOP
 from memguard.tables.convert import to_arrow
-from memguard.usercode.values import is_instance
 
 _UNTOUCHED: Any = object()
 

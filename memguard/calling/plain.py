@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import copy
 import inspect
 import os
 import threading
@@ -19,8 +18,10 @@ from datasets import Dataset, Features
 
 from memguard.call import MapCall, Split
 from memguard.errors import MemGuardError
-from memguard.sandbox.causes import Cause, cause_of, describe
+from memguard.records.failure import Cause
+from memguard.sandbox.causes import cause_of, describe
 from memguard.sandbox.cursor import DONE, INSIDE, START, STOP
+from memguard.tables.internals import select
 
 _PASSED_ON = ("remove_columns", "disable_nullable", "try_original_type", "on_mixed_types")
 _UNSEEN = object()
@@ -41,13 +42,6 @@ class Output:
 
 class _NoneSucceeded(Exception):
     pass
-
-
-def select(dataset: Dataset, rows: Sequence[int]) -> Dataset:
-    if dataset.list_indexes():
-        dataset = copy.copy(dataset)
-        dataset._indexes = {}  # a search index forbids select, and map drops it anyway
-    return dataset.select(rows, keep_in_memory=True, new_fingerprint=uuid.uuid4().hex)
 
 
 def _shifted(rows: Sequence[int], first: int) -> Sequence[int]:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from memguard.call import inside_guarded_call
 from memguard.errors import DoesNotFit
 from memguard.guards import sizing as direct
 from memguard.options import Options
+from memguard.patching import inside_guarded_call
 from memguard.rules import removed_argument
 from memguard.sandbox.watchdog import Watchdog
 from memguard.units import MB, count_text, size_text

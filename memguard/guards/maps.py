@@ -10,8 +10,7 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
-from memguard.call import inside_guarded_call
-from memguard.usercode.preprocessors import patched
+from memguard.patching import inside_guarded_call, patched
 
 Handler = Callable[[str, Any, tuple[Any, ...], dict[str, Any]], Any]
 

@@ -14,10 +14,10 @@ from memguard import curves
 from memguard.machine import memory
 from memguard.profiling.ladder import Bounds, climb
 from memguard.profiling.sampling import batch_of
+from memguard.records.failure import Failure
+from memguard.records.forecast import Range
 from memguard.records.profile import Point
-from memguard.reporting.report import Range
 from memguard.sandbox import native
-from memguard.sandbox.causes import Failure
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog

@@ -14,10 +14,10 @@ import pyarrow as pa
 from datasets import Features
 
 from memguard.errors import MemGuardError
+from memguard.libraries import is_instance
 from memguard.loading import objects
 from memguard.loading.reading import Reading
 from memguard.tables.files import BATCH_BYTES
-from memguard.usercode.values import is_instance
 
 _MOST_PARQUET_ROWS = 4096  # its metadata counts a repeated value once
 _MOST_COLUMNS = 8  # a longer list of tensors is a list of rows

@@ -15,7 +15,8 @@ from memguard.errors import MemGuardError
 from memguard.loading.reading import Reading
 from memguard.loading.sources import read_source
 from memguard.loading.spool import spool
-from memguard.sandbox.causes import Cause, cause_of
+from memguard.records.failure import Cause
+from memguard.sandbox.causes import cause_of
 from memguard.store.store import Store, default_folder
 
 

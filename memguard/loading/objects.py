@@ -16,10 +16,10 @@ from datasets.arrow_writer import TypedSequence
 from datasets.features.features import require_decoding
 
 from memguard.errors import MemGuardError
+from memguard.libraries import is_instance
 from memguard.loading.reading import Reading
 from memguard.tables.files import BATCH_BYTES
 from memguard.units import BOXED_NUMBER
-from memguard.usercode.values import is_instance
 
 _MOST_ROWS = 20_000
 _PLAIN = (str, int, float, bool, bytes, type(None))

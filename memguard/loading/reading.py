@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ import xxhash
 from datasets import Value
 
 from memguard.errors import MemGuardError
+from memguard.options import is_count
 
 FORMATS = ("text", "csv", "jsonl", "parquet", "npy", "pt")
 
@@ -76,10 +76,6 @@ class Reading:
                 f"names has {len(self.names)} entries, but the data has {len(defaults)} columns."
             )
         return list(self.names or defaults)
-
-
-def is_count(value: object, least: int) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def _is_encoding(name: Any) -> bool:

@@ -15,11 +15,11 @@ import pyarrow as pa
 from datasets import Audio, Dataset, DatasetDict, Image, IterableDataset, IterableDatasetDict
 
 from memguard.errors import MemGuardError
+from memguard.libraries import is_instance
 from memguard.loading import arrays, media, objects, text_files
 from memguard.loading.layout import is_manifest
 from memguard.loading.lines import TextFile
 from memguard.loading.reading import FORMATS, Reading
-from memguard.usercode.values import is_instance
 
 _ENDINGS = {
     **dict.fromkeys((".txt", ".text"), "text"),

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any
 
 from memguard.errors import MemGuardError
-from memguard.usercode.code import is_library_file
+from memguard.libraries import is_library_file
 
 _NOT_CODE = (tokenize.NEWLINE, tokenize.NL, tokenize.COMMENT, tokenize.ENDMARKER, tokenize.DEDENT)
 _COROUTINE = 0x80

@@ -12,8 +12,8 @@ import pyarrow as pa
 from datasets import Dataset
 from datasets.table import InMemoryTable
 
+from memguard.libraries import is_instance
 from memguard.units import MB
-from memguard.usercode.values import is_instance
 
 _SAMPLES = (200, 20, 5, 2)  # items looked at, by depth
 _IPYTHONS_OWN = ("In", "Out")

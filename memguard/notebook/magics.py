@@ -9,14 +9,16 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.display import display
 
-from memguard import api
-from memguard.call import capture_call, guarded_calls_made
+from memguard import flow
+from memguard.call import capture_call
 from memguard.errors import MemGuardError
 from memguard.guards.large_calls import LargeCalls
 from memguard.guards.maps import intercepting
 from memguard.notebook.arguments import COMMANDS, PARSER, Line, parse_line, suggestion
 from memguard.notebook.cell import Cell, without_our_frames
+from memguard.notebook.display import default_display
 from memguard.notebook.status import clean_text, status_bundle
+from memguard.patching import guarded_calls_made
 from memguard.rules import removed_argument
 
 HELP = f"""Profile, tune and safely run each Dataset.map and filter in a cell.
@@ -69,10 +71,10 @@ class _Session:
                     "--output holds one result, and this cell makes a second from other data. "
                     "Give each its own cell and folder, or map them as one DatasetDict."
                 )
-            result = api.run(call, self._line.options, api.default_display())
+            result = flow.run(call, self._line.options, default_display())
             self._result = weakref.ref(result)
             return result
-        api.report_on(call, self._line.options, api.default_display())
+        flow.report_on(call, self._line.options, default_display())
         print(f"memguard: the cell stopped at this {kind}, and its result was not bound to any name.")
         if later := self._cell.calls_not_reached():
             print("Not reached:", *later, sep="\n  ")

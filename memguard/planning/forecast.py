@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from memguard.call import MapCall
 from memguard.machine import Machine
 from memguard.planning.costs import Costs
+from memguard.records.forecast import Forecast, Range
 from memguard.records.profile import Profile
 from memguard.records.schedule import Settings
-from memguard.reporting.report import Forecast, Range
 from memguard.units import MB
 
 _FIGURES = ("extra_ram", "gpu", "seconds", "disk")

@@ -9,9 +9,9 @@ from memguard.call import MapCall
 from memguard.machine import Machine
 from memguard.planning.forecast import unmeasured
 from memguard.planning.planner import Planner, plan_blind
+from memguard.records.forecast import Forecast
 from memguard.records.profile import USES_CUDA, Profile
 from memguard.records.schedule import Budget, Node, Request, Settings
-from memguard.reporting.report import Forecast
 from memguard.units import GB, MB
 
 _INTERPRETER = 400 * MB  # a Ray worker with datasets, and often torch, imported

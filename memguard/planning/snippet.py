@@ -7,9 +7,9 @@ from typing import Any
 
 from memguard.call import MapCall
 from memguard.planning.forecast import PlainRun
+from memguard.records.forecast import Plan
 from memguard.records.profile import Profile
 from memguard.records.schedule import Settings
-from memguard.reporting.report import Plan
 
 
 def make_plan(call: MapCall, profile: Profile, settings: Settings, plain: PlainRun, folder: str) -> Plan:

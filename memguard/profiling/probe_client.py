@@ -11,8 +11,8 @@ import pyarrow as pa
 from memguard.call import MapCall
 from memguard.profiling.probe_server import Measurement
 from memguard.profiling.sampling import Sample
+from memguard.records.failure import Cause, Failure
 from memguard.records.profile import Point, RowFailure
-from memguard.sandbox.causes import Cause, Failure
 from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
 

@@ -27,9 +27,9 @@ from memguard.profiling.observer import Observer
 from memguard.profiling.sampling import Sample
 from memguard.records.observations import Observations
 from memguard.records.profile import Dependence, Point
-from memguard.running.assemble import rebuilt
 from memguard.sandbox import native
 from memguard.tables import files
+from memguard.tables.internals import rebuilt
 from memguard.tables.sizes import largest_offset
 from memguard.usercode.digest import Captured
 

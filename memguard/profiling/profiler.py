@@ -14,7 +14,7 @@ from typing import Any
 from memguard.call import MapCall
 from memguard.calling.host import capture_function
 from memguard.calling.plain import Caller
-from memguard.errors import MemGuardError, needs_kernel_error
+from memguard.errors import MemGuardError, disk_full_error, needs_kernel_error
 from memguard.machine import Machine, cuda
 from memguard.options import Options
 from memguard.profiling.observer import read_seen
@@ -22,11 +22,9 @@ from memguard.profiling.probe_client import Abort, Prober
 from memguard.profiling.probe_server import SEEN_FILE, Inspection, Probe
 from memguard.profiling.steps import Steps
 from memguard.records.events import Display
-from memguard.records.profile import USES_CUDA, Profile, Traits
-from memguard.reporting.wording import unprotected
-from memguard.running.recovery import disk_full_error
+from memguard.records.failure import Cause, Failure
+from memguard.records.profile import USES_CUDA, Profile, Traits, unprotected
 from memguard.sandbox import native
-from memguard.sandbox.causes import Cause, Failure
 from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup

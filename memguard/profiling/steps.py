@@ -18,9 +18,9 @@ from memguard.profiling.ladder import Bounds, climb
 from memguard.profiling.probe_client import CALL_SECONDS, Abort, Prober
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.threads import as_in_the_kernel
+from memguard.records.failure import Cause, Failure
 from memguard.records.observations import Observations
 from memguard.records.profile import USES_CUDA, Point, Profile, Series
-from memguard.sandbox.causes import Cause, Failure
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.watchdog import Watchdog
 from memguard.units import MB

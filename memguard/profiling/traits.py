@@ -8,8 +8,8 @@ from memguard.profiling.dependence import Outputs
 from memguard.profiling.probe_client import Prober
 from memguard.profiling.probe_server import Change
 from memguard.profiling.sampling import Sample
+from memguard.records.failure import Cause, Failure
 from memguard.records.profile import Dependence, Traits
-from memguard.sandbox.causes import Cause, Failure
 from memguard.usercode.values import is_cache_name
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from memguard.reporting.report import Report, Run
-from memguard.units import count_text, duration_text, size_text
+from memguard.reporting.report import Report
+from memguard.units import duration_text
 
 _MOST_LINES = 200
 _MOST_CHARACTERS = 20_000
@@ -99,15 +99,3 @@ class Display:
         if min(self._lines_left, self._characters_left) <= 0:
             shown = shown.rstrip("\n") + "\n[memguard: the function's further output is not shown]\n"
         self.write(shown)
-
-
-def outcome_text(run: Run, rows: int) -> str:
-    text = f"Done: {count_text(rows, 'row')} in {duration_text(run.seconds)}, "
-    text += f"with a peak of {size_text(run.extra_ram)} more RAM"
-    if (ram := run.report.tuned.extra_ram) and (seconds := run.report.tuned.seconds) and not run.resumed_rows:
-        text += f" (forecast: {duration_text(seconds.expected)} after profiling, {size_text(ram.expected)})"
-    if run.resumed_rows:
-        text += f"; {count_text(run.resumed_rows, 'row')} reused"
-    if run.skipped:
-        text += f"; {count_text(len(run.skipped), 'row')} skipped, listed in memguard.last_run().skipped"
-    return text + "."

@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
+from memguard.records.failure import Failure
 from memguard.records.observations import Observations
-from memguard.sandbox.causes import Failure
 
 USES_CUDA = "uses CUDA"
 
@@ -125,3 +125,14 @@ class Profile:
     unmeasured: str | None = None  # why there are no points
     rows_called: int = 0
     seconds: float = 0
+
+
+def why_the_size_is_kept(dependence: Dependence) -> str:
+    verb = "may depend" if dependence is Dependence.UNKNOWN else "depends"
+    return f"A row's output {verb} on its batch, so memguard does not change the size for you."
+
+
+def unprotected(reason: str) -> str:
+    return (
+        f"Unprotected: the function {reason}, so it runs in the kernel, where a crash would end the kernel."
+    )

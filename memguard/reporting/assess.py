@@ -10,13 +10,14 @@ from memguard.planning.forecast import PlainRun, unmeasured
 from memguard.planning.placement import plan_cluster
 from memguard.planning.planner import Planner, plan_blind
 from memguard.planning.snippet import make_plan
+from memguard.records.failure import Cause
+from memguard.records.forecast import Forecast
 from memguard.records.profile import USES_CUDA, Profile
 from memguard.records.schedule import Budget, Settings
 from memguard.reporting import wording
-from memguard.reporting.report import Forecast, Report
+from memguard.reporting.report import Report
 from memguard.reporting.what_if import Explorer, fit
 from memguard.rules import Evidence, diagnose
-from memguard.sandbox.causes import Cause
 
 
 @dataclass(frozen=True)

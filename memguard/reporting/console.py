@@ -9,8 +9,8 @@ from datasets import are_progress_bars_disabled
 from tqdm.std import tqdm
 
 from memguard.records.events import Display, Progress
-from memguard.reporting.report import Report
-from memguard.units import size_text
+from memguard.reporting.report import Report, Run
+from memguard.units import count_text, duration_text, size_text
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
@@ -59,3 +59,15 @@ class Console(Display):
                     self.notice(f"Changed: {change}")
         if outcome:
             self.notice(outcome)
+
+
+def outcome_text(run: Run, rows: int) -> str:
+    text = f"Done: {count_text(rows, 'row')} in {duration_text(run.seconds)}, "
+    text += f"with a peak of {size_text(run.extra_ram)} more RAM"
+    if (ram := run.report.tuned.extra_ram) and (seconds := run.report.tuned.seconds) and not run.resumed_rows:
+        text += f" (forecast: {duration_text(seconds.expected)} after profiling, {size_text(ram.expected)})"
+    if run.resumed_rows:
+        text += f"; {count_text(run.resumed_rows, 'row')} reused"
+    if run.skipped:
+        text += f"; {count_text(len(run.skipped), 'row')} skipped, listed in memguard.last_run().skipped"
+    return text + "."

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from memguard.records.events import Progress
+from memguard.records.forecast import Forecast
 from memguard.reporting import markup
 from memguard.reporting.markup import BLUE, GREEN, GREY, QUIET, RED, STRONG, Bar
-from memguard.reporting.report import Forecast, Report
+from memguard.reporting.report import Report
 from memguard.units import duration_text, size_text
 
 _LONGEST_OPEN_FIX = 4  # lines

@@ -5,52 +5,13 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from memguard.records.forecast import Finding, Forecast, Plan, SkippedRow
 from memguard.units import duration_text, size_text
 
 if TYPE_CHECKING:
     from memguard.reporting.what_if import Explorer
 
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Range:
-    low: float
-    expected: float
-    high: float
-
-
-@dataclass(frozen=True)
-class Forecast:
-    """Bytes and seconds. A figure that was not measured is None, and `unmeasured` says why."""
-
-    extra_ram: Range | None = None
-    gpu: Range | None = None
-    seconds: Range | None = None
-    disk: Range | None = None
-    breakdown: dict[str, int] = field(default_factory=dict)  # sums to extra_ram.expected
-    unmeasured: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Plan:
-    batch_size: int | None
-    num_proc: int
-    writer_batch_size: int | None
-    threads: int
-    code: str
-    _arguments: dict[str, Any] = field(repr=False)
-
-    def map_arguments(self) -> dict[str, Any]:
-        """The recommendation, as keyword arguments for plain `Dataset.map`."""
-        return dict(self._arguments)
-
-
-@dataclass(frozen=True)
-class Finding:
-    rule: str
-    message: str
-    fix: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,13 +66,6 @@ class Report:
         from memguard.reporting.html import report_html
 
         return report_html(self, with_plots=True)
-
-
-@dataclass(frozen=True)
-class SkippedRow:
-    row: int
-    error: str
-    split: str | None = None
 
 
 @dataclass(frozen=True)

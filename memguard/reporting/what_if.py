@@ -9,10 +9,10 @@ from memguard.machine import Machine
 from memguard.planning.forecast import Forecaster, PlainRun
 from memguard.planning.planner import SIZES
 from memguard.planning.snippet import make_plan
+from memguard.records.forecast import Forecast
 from memguard.records.profile import Dependence, Profile
 from memguard.records.schedule import Budget, Settings
 from memguard.reporting import wording
-from memguard.reporting.report import Forecast
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from memguard.call import MapCall
-from memguard.records.profile import Dependence, Profile
+from memguard.records.forecast import Forecast, Range
+from memguard.records.profile import Dependence, Profile, unprotected, why_the_size_is_kept
 from memguard.records.schedule import Budget, Settings
-from memguard.reporting.report import Forecast, Range
 from memguard.units import count_text, duration_text, size_text
 
 _OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Too big"}
@@ -37,11 +37,6 @@ def headline(
         allowed = "" if budget.gpu is None else f" of {size_text(budget.gpu)}"
         text += f" GPU: {_about(written.gpu)}{allowed}{estimate}."
     return text + (" One write would pass Arrow's limit of 2 GB." if overflows else "")
-
-
-def why_the_size_is_kept(dependence: Dependence) -> str:
-    verb = "may depend" if dependence is Dependence.UNKNOWN else "depends"
-    return f"A row's output {verb} on its batch, so memguard does not change the size for you."
 
 
 def obstacle(call: MapCall, settings: Settings, tuned: Forecast, budget: Budget) -> str:
@@ -169,9 +164,3 @@ def notes(call: MapCall, profile: Profile, settings: Settings) -> list[str]:
             f"{count_text(profile.rows_called, 'row')}."
         )
     return found
-
-
-def unprotected(reason: str) -> str:
-    return (
-        f"Unprotected: the function {reason}, so it runs in the kernel, where a crash would end the kernel."
-    )

@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 from types import ModuleType
 
-from memguard.reporting.report import Finding
+from memguard.records.forecast import Finding
 from memguard.rules._evidence import Evidence
 
 __all__ = ["Evidence", "all_rules", "diagnose"]

@@ -9,11 +9,11 @@ from memguard.call import MapCall
 from memguard.machine import Machine
 from memguard.planning.costs import Costs
 from memguard.planning.snippet import call_code
+from memguard.records.failure import Failure
+from memguard.records.forecast import Forecast, Plan
 from memguard.records.observations import Clips, Seen
 from memguard.records.profile import Profile
 from memguard.records.schedule import Budget, Settings
-from memguard.reporting.report import Forecast, Plan
-from memguard.sandbox.causes import Failure
 from memguard.units import MB
 from memguard.usercode.quote import edit_call
 

@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from datasets import Audio
 
+from memguard.records.failure import Cause
 from memguard.rules._evidence import FAILURE, Advice, Evidence
-from memguard.sandbox.causes import Cause
 
 _LIBRARIES = ("torchcodec", "soundfile", "librosa", "FFmpeg")
 _FIX = """# Install FFmpeg and the torchcodec release that matches your torch. Or decode with soundfile:

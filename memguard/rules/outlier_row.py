@@ -7,8 +7,8 @@ Fix: cut the row short, or leave it out, which changes the result.
 
 from __future__ import annotations
 
+from memguard.records.failure import Cause
 from memguard.rules._evidence import Advice, Evidence
-from memguard.sandbox.causes import Cause
 from memguard.units import size_text
 
 _TIMES_THE_NEXT_PERCENTILE = 5

@@ -11,8 +11,8 @@ from __future__ import annotations
 
 import re
 
+from memguard.records.failure import Cause
 from memguard.rules._evidence import FAILURE, Advice, Evidence
-from memguard.sandbox.causes import Cause
 from memguard.units import size_text
 from memguard.usercode.quote import callee
 

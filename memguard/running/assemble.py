@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
-from datasets import Dataset, Features
+from datasets import Dataset
 from datasets.table import InMemoryTable, MemoryMappedTable, Table, concat_tables
 
 from memguard.call import MapCall
-from memguard.calling.plain import select
 from memguard.running.ledger import Ledger
 from memguard.tables.files import INDEX_SCHEMA
+from memguard.tables.internals import rebuilt, select
 
 
 def part_files(ledger: Ledger) -> list[Path]:
@@ -40,20 +40,6 @@ def assemble(call: MapCall, ledger: Ledger, copy_of_all: Path | None = None) -> 
         return rebuilt(source, _with_borrowed_columns(ledger), features, fingerprint)
     table = _table(files) if files else InMemoryTable(features.arrow_schema.empty_table())
     return rebuilt(source, table, features, fingerprint)
-
-
-def rebuilt(source: Dataset, table: Table, features: Features, fingerprint: str) -> Dataset:
-    """`table`, with the info, split and format that `source` passes on."""
-    info = source.info.copy()
-    info.features = features
-    result = Dataset(table, info=info, split=source.split, fingerprint=fingerprint)
-    # Set directly: set_format would hash a transform, with all that it captures.
-    result._format_type, result._format_kwargs = source._format_type, source._format_kwargs
-    result._output_all_columns = source._output_all_columns
-    if source._format_columns is not None:
-        hidden = set(source.column_names) - set(source._format_columns)
-        result._format_columns = sorted(set(result.column_names) - hidden)
-    return result
 
 
 def _table(files: list[Path]) -> Table:

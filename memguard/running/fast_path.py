@@ -15,10 +15,11 @@ from memguard.call import MapCall, Split
 from memguard.calling.fast import QuickCaller, Unusual
 from memguard.calling.plain import Caller
 from memguard.running import grouping
-from memguard.running.assemble import rebuilt
 from memguard.running.schema import same
-from memguard.running.tasks import Part, Task
+from memguard.running.tasks import Task
+from memguard.store.part import Part
 from memguard.tables import files
+from memguard.tables.internals import rebuilt
 
 
 class Shortcuts:

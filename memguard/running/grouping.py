@@ -2,24 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from memguard.tables import headers as media
-from memguard.tables.sizes import Floats, column_sizes
+from memguard.tables.sizes import Floats
 
 _SIMILAR = 0.85  # of a batch's longest row
 _SMALLEST_SHARE = 1 / 6  # of the budget; a batch below it would be mostly the call's own cost
-
-
-def row_sizes(column: pa.ChunkedArray, feature: Any) -> Floats:
-    read = media.media_reader(feature, column)
-    if read is None:
-        return column_sizes(column, boxed=False)
-    return np.array([read(value) for value in column], np.float32)
 
 
 def by_length(sizes: Floats, window: int) -> list[NDArray[np.int64]]:

@@ -10,25 +10,25 @@ from datasets import Dataset, DatasetDict, is_caching_enabled
 
 from memguard.call import Split
 from memguard.calling.plain import Caller
-from memguard.errors import MemGuardError, needs_kernel_error
+from memguard.errors import MemGuardError, disk_full_error, needs_kernel_error
 from memguard.machine.disk import read_disk
+from memguard.records.failure import Cause, Failure
+from memguard.records.forecast import SkippedRow
 from memguard.records.profile import Dependence
-from memguard.reporting.report import SkippedRow
 from memguard.running.assemble import assemble, part_files
 from memguard.running.context import Context, Restart
 from memguard.running.ledger import Ledger, job_key
 from memguard.running.progress import Reporter
-from memguard.running.recovery import disk_full_error
 from memguard.running.scheduler import Scheduler
 from memguard.running.state_return import carry_state
-from memguard.running.tasks import Part
 from memguard.running.worker import Worker
-from memguard.sandbox.causes import Cause, Failure, cause_of
+from memguard.sandbox.causes import cause_of
 from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.workers import Engine
 from memguard.store import destination as output
+from memguard.store.part import Part
 from memguard.store.store import Store, default_folder
 from memguard.tables import files
 from memguard.units import count_text, size_text

@@ -10,7 +10,7 @@ from datasets import Features
 
 from memguard.call import MapCall, Split
 from memguard.calling.plain import mixed_none_error
-from memguard.running.tasks import Part
+from memguard.store.part import Part
 from memguard.store.store import Attempt
 
 # These change what is written. The others only tune, or are settled part by part.

@@ -7,15 +7,13 @@ from dataclasses import replace
 from typing import NoReturn
 
 from memguard.call import Split
-from memguard.errors import DoesNotFit, MemGuardError
-from memguard.records.profile import USES_CUDA, Dependence
-from memguard.reporting.wording import unprotected, why_the_size_is_kept
+from memguard.errors import RESUMES, DoesNotFit, disk_full_error
+from memguard.records.failure import Cause, Failure
+from memguard.records.profile import USES_CUDA, Dependence, unprotected, why_the_size_is_kept
 from memguard.running.context import Context, Restart
 from memguard.running.tasks import Task
-from memguard.sandbox.causes import Cause, Failure
 from memguard.units import count_text, size_text
 
-RESUMES = "Finished rows are kept, so the same call goes on from here."
 _OR_SKIP = 'To leave such rows out, use on_error="skip" (--on-error skip).'
 _TRIES = {Cause.CRASH: 3, Cause.STALL: 2}  # a worker can be killed for no fault of its row
 _OUT_OF_MEMORY = (Cause.MEMORY, Cause.GPU_MEMORY)
@@ -212,10 +210,6 @@ class Recovery:
     def _raise(self, failure: Failure, start: int, stop: int) -> NoReturn:
         advice = _OR_SKIP if stop - start == 1 and not self._context.skip_errors else ""
         raise failure.exception(self._split.describe(start, stop), advice)
-
-
-def disk_full_error() -> MemGuardError:
-    return MemGuardError(f"The disk is full. Free some space, for one with %memguard clean. {RESUMES}")
 
 
 def _halves(rows: list[int]) -> list[list[int]]:

@@ -10,15 +10,16 @@ from datasets import Features
 
 from memguard.engines.ray.cluster import check_traits
 from memguard.errors import MemGuardError
+from memguard.records.failure import Failure
 from memguard.running import schema
 from memguard.running.context import Context, Restart
 from memguard.running.ledger import Ledger
 from memguard.running.pace import Weights
 from memguard.running.recovery import Recovery
-from memguard.running.tasks import Chunk, Part, Task
-from memguard.sandbox.causes import Failure
+from memguard.running.tasks import Chunk, Task
 from memguard.sandbox.pool import Reply
 from memguard.sandbox.workers import Engine
+from memguard.store.part import Part
 from memguard.units import MB
 
 PATIENCE_SECONDS = 30.0  # how long a worker may do nothing at all

@@ -15,7 +15,7 @@ from datasets import Features, Value
 from memguard.call import MapCall, Split
 from memguard.calling.plain import mixed_columns_error
 from memguard.errors import MemGuardError
-from memguard.running.tasks import Part
+from memguard.store.part import Part
 
 
 class _Conflict(Exception):

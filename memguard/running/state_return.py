@@ -8,10 +8,10 @@ from pathlib import Path
 
 from memguard.calling.host import capture_function
 from memguard.errors import DoesNotFit
-from memguard.reporting.wording import unprotected
+from memguard.records.failure import Cause, Failure
+from memguard.records.profile import unprotected
 from memguard.running.context import Context, Restart
 from memguard.running.worker import Worker
-from memguard.sandbox.causes import Cause, Failure
 from memguard.sandbox.child import start_method
 from memguard.sandbox.pool import Pool
 from memguard.usercode.state import StateTracker

@@ -15,12 +15,14 @@ from memguard.call import MapCall, Split
 from memguard.calling.fast import Unusual
 from memguard.calling.host import Host, capture_function
 from memguard.calling.plain import Caller, Output
+from memguard.records.failure import Cause
 from memguard.records.profile import Traits
 from memguard.running.fast_path import Shortcuts
-from memguard.running.tasks import Chunk, Part, Task
+from memguard.running.tasks import Chunk, Task
 from memguard.sandbox import native
-from memguard.sandbox.causes import Cause, cause_of, describe
+from memguard.sandbox.causes import cause_of, describe
 from memguard.sandbox.cursor import DONE
+from memguard.store.part import Part
 from memguard.tables import files
 from memguard.usercode.state import StateTracker
 

@@ -1,105 +1,22 @@
-"""Why a request gave no result, in a form that crosses from a child to the kernel."""
+"""Read the cause of a failure from an exception or an exit code."""
 
 from __future__ import annotations
 
-import enum
 import errno
-import pickle
 import signal
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass
-from types import TracebackType
-from typing import Any
 
-import tblib
-
-from memguard.errors import DoesNotFit, MemGuardError
+from memguard.errors import MemGuardError
+from memguard.libraries import is_library_file
 from memguard.machine import cuda
+from memguard.records.failure import (
+    Cause,
+    Failure,
+    PackedError,
+)
 from memguard.sandbox.side_effects import ReachesOutside
 from memguard.units import size_text
-from memguard.usercode.code import is_library_file
-
-
-class Cause(enum.Enum):
-    EXCEPTION = enum.auto()
-    MEMORY = enum.auto()
-    GPU_MEMORY = enum.auto()
-    CRASH = enum.auto()
-    STALL = enum.auto()
-    TIMEOUT = enum.auto()
-    DISK_FULL = enum.auto()
-    OUTSIDE = enum.auto()
-    NEEDS_KERNEL = enum.auto()
-    REFUSED = enum.auto()  # an error of ours, which no retry changes
-
-
-@dataclass(frozen=True)
-class Failure:
-    cause: Cause
-    detail: str  # reads on from "the function": "raised KeyError: 'x'"
-    error: PackedError | None = None
-    start: int = 0  # the rows of the function's latest call
-    stop: int = 0
-    inside: bool = False  # whether that call was still going
-    worker_lost: bool = False
-    place: str = ""  # the last line of the user's own that the error passed through
-
-    @property
-    def killed(self) -> bool:
-        """From outside, which says less against a row than a crash of its own does."""
-        return self.cause is Cause.CRASH and "SIGKILL" in self.detail
-
-    def exception(self, where: str, advice: str = "") -> BaseException:
-        """What to raise in the kernel: the user's own exception where there is one."""
-        error = self.error.unpack() if self.error else None
-        if error is not None and self.cause is Cause.REFUSED:
-            return error
-        if error is not None and self.cause is Cause.EXCEPTION:
-            note = f"memguard: raised on {where}. {advice}".rstrip()
-            vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
-            return error
-        kind = DoesNotFit if self.cause in (Cause.MEMORY, Cause.GPU_MEMORY) else MemGuardError
-        ours = kind(f"On {where}, the function {self.detail}. {advice}".rstrip())
-        ours.__cause__ = error
-        return ours
-
-
-class PackedError:
-    """An exception that keeps its type and traceback, even where pickle alone would lose them."""
-
-    def __init__(self, error: BaseException, depth: int = 0) -> None:
-        self._lineage = [(id(kind), kind.__module__, kind.__qualname__) for kind in type(error).__mro__]
-        self._text = str(error)
-        self._whole = _try_pickle(error)
-        self._args = _try_pickle(error.args)
-        self._attributes = {name: _try_pickle(value) for name, value in vars(error).items()}
-        self._traceback = _without_our_frames(error)
-        self._caused = error.__cause__ is not None
-        linked = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-        self._linked = PackedError(linked, depth + 1) if linked is not None and depth < 5 else None
-
-    def unpack(self) -> BaseException:
-        error = _try_unpickle(self._whole)
-        if not isinstance(error, BaseException) or str(error) != self._text:
-            error = self._rebuild()
-        if self._linked is not None:
-            setattr(error, "__cause__" if self._caused else "__context__", self._linked.unpack())
-        if self._traceback is not None:
-            error.__traceback__ = tblib.Traceback.from_dict(self._traceback).as_traceback()
-        return error
-
-    def _rebuild(self) -> BaseException:
-        # A fork shares class addresses with its parent; a spawned child shares only names.
-        known = _subclasses(BaseException)
-        by_name = {(kind.__module__, kind.__qualname__): kind for kind in known}
-        by_address = {(id(kind), kind.__module__, kind.__qualname__): kind for kind in known}
-        kinds = (by_address.get(entry) or by_name.get(entry[1:]) for entry in self._lineage)
-        kind = next(kind for kind in kinds if kind is not None)
-        error = kind.__new__(kind)
-        error.args = _try_unpickle(self._args) or (self._text,)
-        vars(error).update({name: _try_unpickle(value) for name, value in self._attributes.items()})
-        return error
 
 
 def from_exception(error: BaseException) -> Failure:
@@ -153,33 +70,3 @@ def is_offset_overflow(text: str) -> bool:
     """Arrow's 2 GB limit on one array, which a smaller write cures just as it cures a lack of RAM."""
     markers = ("smaller than 2GB", "offset overflow", "more than 2147483", "too large to fit in C integer")
     return any(marker in text for marker in markers)
-
-
-def _without_our_frames(error: BaseException) -> dict[str, Any] | None:
-    """Start at the user's function, if the error came from there."""
-    start = entry = error.__traceback__
-    while entry is not None:
-        if _is_ours(entry) and entry.tb_next and not _is_ours(entry.tb_next):
-            start = entry.tb_next
-        entry = entry.tb_next
-    return None if start is None else dict(tblib.Traceback(start).to_dict())
-
-
-def _is_ours(entry: TracebackType) -> bool:
-    return bool(entry.tb_frame.f_globals.get("__name__", "").startswith("memguard."))
-
-
-def _subclasses(kind: type[BaseException]) -> list[type[BaseException]]:
-    return [kind, *(found for child in kind.__subclasses__() for found in _subclasses(child))]
-
-
-def _try_pickle(value: object) -> bytes | None:
-    with suppress(Exception):
-        return pickle.dumps(value)
-    return None
-
-
-def _try_unpickle(data: bytes | None) -> Any:
-    with suppress(Exception):
-        return pickle.loads(data or b"")
-    return None

@@ -12,10 +12,11 @@ from typing import Any
 
 import datasets
 
-from memguard.call import guarded_call
 from memguard.machine import cuda, memory
+from memguard.patching import guarded_call
+from memguard.records.failure import Cause, Failure
 from memguard.sandbox import cursor
-from memguard.sandbox.causes import Cause, Failure, from_exception
+from memguard.sandbox.causes import from_exception
 from memguard.sandbox.child import Child
 from memguard.sandbox.pool import Reply, located
 from memguard.sandbox.side_effects import ReachesOutside

@@ -16,9 +16,9 @@ from typing import Any
 
 import cloudpickle
 
+from memguard.records.failure import Cause, Failure
 from memguard.sandbox import causes as failure
 from memguard.sandbox import cursor, native
-from memguard.sandbox.causes import Cause, Failure
 from memguard.sandbox.child import Child, start_method
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.stalls import StallWatch

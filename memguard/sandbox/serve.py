@@ -19,8 +19,8 @@ import datasets
 import psutil
 import tqdm
 
-from memguard.call import guarded_call
 from memguard.machine import memory
+from memguard.patching import guarded_call
 from memguard.sandbox import native
 from memguard.sandbox import side_effects as outside
 from memguard.sandbox.causes import from_exception

@@ -25,7 +25,7 @@ def main(handle: int, parent: int, folder: Path) -> None:
         threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     else:
         connection = multiprocessing.connection.Connection(handle)
-    from memguard.sandbox.causes import Cause, Failure
+    from memguard.records.failure import Cause, Failure
     from memguard.sandbox.serve import serve
 
     try:

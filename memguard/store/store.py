@@ -16,8 +16,8 @@ from pathlib import Path
 import datasets
 from datasets import Features
 
-from memguard.running.tasks import Part
 from memguard.store import leases
+from memguard.store.part import Part
 
 VERSION = 1
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from datasets import Value
 from datasets.arrow_writer import OptimizedTypedSequence
 
-from memguard.usercode.values import is_instance
+from memguard.libraries import is_instance
 
 # marshal writes a list of small ints or of floats as tagged records of one size, several times
 # faster than Arrow walks it. The tags prove that every item had that exact type.

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from memguard.tables import headers as media
 from memguard.units import BOXED_NUMBER
 
 Floats = NDArray[np.float32]
@@ -73,3 +74,10 @@ def _largest_offset(array: Any) -> int:
         items = array.flatten()
         return max(len(items), _largest_offset(items))
     return 0
+
+
+def row_sizes(column: pa.ChunkedArray, feature: Any) -> Floats:
+    read = media.media_reader(feature, column)
+    if read is None:
+        return column_sizes(column, boxed=False)
+    return np.array([read(value) for value in column], np.float32)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from memguard.errors import MemGuardError
-from memguard.loading.reading import is_count
-from memguard.usercode.values import is_instance
+from memguard.libraries import is_instance
+from memguard.options import is_count
 
 IGNORED_LABEL = -100
 _AUDIO_INPUTS = ("input_values", "input_features", "audio")

@@ -14,8 +14,8 @@ import pyarrow as pa
 from datasets import Dataset
 
 from memguard.errors import MemGuardError
-from memguard.loading.reading import is_count
-from memguard.running.grouping import row_sizes
+from memguard.options import is_count
+from memguard.tables.sizes import row_sizes
 from memguard.training.collator import Collator, collator, require_torch
 from memguard.training.order import Order
 from memguard.training.rows import Rows

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from memguard.patching import patched
+
 _BASES = {
     "text": ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase"),
     "audio": ("transformers.feature_extraction_sequence_utils", "SequenceFeatureExtractor"),
@@ -20,25 +22,6 @@ INPUT_KEYWORDS = ("audio", "raw_speech", "text", "images", "text_target", "audio
 
 Handler = Callable[[str, Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _thread = threading.local()
-
-
-@contextmanager
-def patched(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None]:
-    """`handler(original, *args, **kwargs)` gets the calls made on this thread."""
-    original, thread, active = vars(owner)[name], threading.get_ident(), True
-
-    @functools.wraps(original)
-    def intercepted(*args: Any, **kwargs: Any) -> Any:
-        if active and threading.get_ident() == thread:
-            return handler(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    setattr(owner, name, intercepted)
-    try:
-        yield
-    finally:
-        active = False  # for a bound method that someone has kept
-        setattr(owner, name, original)
 
 
 @contextmanager

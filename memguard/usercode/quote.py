@@ -11,7 +11,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from memguard.usercode.code import is_library_file
+from memguard.libraries import is_library_file
 from memguard.usercode.preprocessors import INPUT_KEYWORDS
 
 DROP = object()

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from memguard.usercode.values import is_instance
+from memguard.libraries import is_instance
 from memguard.usercode.variables import MISSING, Variable
 
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from memguard.libraries import is_instance
+
 _SLAB_BYTES = 8 * 2**20
 _STATELESS = (
     type(threading.Lock()),
@@ -28,12 +30,6 @@ _STATELESS = (
 )
 # Libraries write these on every call; no result depends on them.
 _BOOKKEEPING = ("deprecation_warnings", "call_count", "_in_target_context_manager", "__weakref__")
-
-
-def is_instance(value: object, module: str, name: str) -> bool:
-    """isinstance, without importing the module."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return isinstance(kind, type) and issubclass(type(value), kind)
 
 
 def is_stateless(value: object) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 import memguard
-from memguard.usercode.code import is_library_file
+from memguard.libraries import is_library_file
 from tests.helpers import assert_same, numbers
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from datasets import Audio, Dataset, Image
 
 from benchmarks import data
-from memguard import api
+from memguard import flow
 from memguard.call import capture_call
 from memguard.guards.maps import intercepting
 from memguard.options import read_options
@@ -40,7 +40,7 @@ class Notebook:
 
         def on_call(kind, dataset, args, kwargs):
             options = read_options(limit(self.room), self.gpu_limit)
-            reports.append(api.report_on(capture_call(kind, dataset, args, kwargs), options, Display()))
+            reports.append(flow.report_on(capture_call(kind, dataset, args, kwargs), options, Display()))
             return dataset
 
         with intercepting(on_call, lambda: None):

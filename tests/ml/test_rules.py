@@ -9,7 +9,7 @@ import soundfile
 import torch
 import transformers
 
-from memguard import api
+from memguard import flow
 from memguard.machine.disk import Disk
 from memguard.profiling import steps
 from memguard.rules import _evidence, _reference, all_rules
@@ -213,9 +213,9 @@ def test_the_collator_in_the_padding_fix_pads_to_the_batchs_longest(notebook):
 
 
 def test_disk_full(notebook, monkeypatch):
-    real = api.read_machine
+    real = flow.read_machine
     monkeypatch.setattr(
-        api, "read_machine", lambda folder: replace(real(folder), disk=Disk("/small", 10**8, False))
+        flow, "read_machine", lambda folder: replace(real(folder), disk=Disk("/small", 10**8, False))
     )
     assert (
         "100 MB is free under /small"

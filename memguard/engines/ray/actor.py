@@ -24,7 +24,6 @@ from memguard.engines.ray import wire as parcels
 from memguard.engines.ray.wire import Answer, Rows
 from memguard.machine import memory
 from memguard.records.profile import Traits
-from memguard.running.assemble import rebuilt
 from memguard.running.tasks import Chunk, Task
 from memguard.running.worker import Worker
 from memguard.sandbox import native
@@ -32,6 +31,7 @@ from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
+from memguard.tables.internals import rebuilt
 
 
 class _PartialWorker(Worker):

@@ -19,10 +19,11 @@ from memguard.engines.ray.actor import RayWorker
 from memguard.engines.ray.cluster import check_traits
 from memguard.engines.ray.wire import Answer, Rows
 from memguard.errors import MemGuardError
+from memguard.records.failure import Cause, Failure
 from memguard.records.profile import USES_CUDA
 from memguard.running.context import Context
 from memguard.running.tasks import Chunk, Task
-from memguard.sandbox.causes import Cause, Failure, cause_of
+from memguard.sandbox.causes import cause_of
 from memguard.sandbox.pool import Reply
 from memguard.sandbox.serve import Setup
 from memguard.units import count_text, size_text

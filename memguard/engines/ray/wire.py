@@ -20,11 +20,11 @@ from datasets.table import InMemoryTable
 from memguard.call import MapCall, Split
 from memguard.engines.ray.cluster import LOCALLY
 from memguard.errors import MemGuardError
-from memguard.running.assemble import rebuilt
+from memguard.libraries import is_library_file
+from memguard.records.failure import Failure
 from memguard.running.tasks import Chunk
-from memguard.sandbox.causes import Failure
 from memguard.tables import files
-from memguard.usercode.code import is_library_file
+from memguard.tables.internals import rebuilt
 
 MUST_MATCH = ("memguard", "datasets")
 _SHOULD_MATCH = ("transformers", "tokenizers", "torch", "numpy", "PIL")

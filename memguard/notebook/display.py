@@ -1,0 +1,17 @@
+"""Choose between a panel and text."""
+
+from __future__ import annotations
+
+import sys
+
+from memguard.records.events import Display
+from memguard.reporting.console import Console
+
+
+def default_display() -> Display:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if getattr(shell, "kernel", None) is None:
+        return Console()
+    from memguard.notebook.panel import Panel
+
+    return Panel()

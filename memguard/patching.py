@@ -1,0 +1,49 @@
+"""Patch a method for one thread, and mark the threads that are inside a call of ours."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_thread = threading.local()
+
+
+@contextmanager
+def guarded_call() -> Iterator[None]:
+    """Mark this thread as inside a call of ours, so that a magic lets nested maps through."""
+    outer = inside_guarded_call()
+    _thread.inside, _thread.calls = True, guarded_calls_made() + 1
+    try:
+        yield
+    finally:
+        _thread.inside = outer
+
+
+def inside_guarded_call() -> bool:
+    return getattr(_thread, "inside", False)
+
+
+def guarded_calls_made() -> int:
+    return getattr(_thread, "calls", 0)
+
+
+@contextmanager
+def patched(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None]:
+    """`handler(original, *args, **kwargs)` gets the calls made on this thread."""
+    original, thread, active = vars(owner)[name], threading.get_ident(), True
+
+    @functools.wraps(original)
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        if active and threading.get_ident() == thread:
+            return handler(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, intercepted)
+    try:
+        yield
+    finally:
+        active = False  # for a bound method that someone has kept
+        setattr(owner, name, original)

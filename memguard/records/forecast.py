@@ -1,0 +1,53 @@
+"""The parts of a report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    expected: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Bytes and seconds. A figure that was not measured is None, and `unmeasured` says why."""
+
+    extra_ram: Range | None = None
+    gpu: Range | None = None
+    seconds: Range | None = None
+    disk: Range | None = None
+    breakdown: dict[str, int] = field(default_factory=dict)  # sums to extra_ram.expected
+    unmeasured: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    batch_size: int | None
+    num_proc: int
+    writer_batch_size: int | None
+    threads: int
+    code: str
+    _arguments: dict[str, Any] = field(repr=False)
+
+    def map_arguments(self) -> dict[str, Any]:
+        """The recommendation, as keyword arguments for plain `Dataset.map`."""
+        return dict(self._arguments)
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class SkippedRow:
+    row: int
+    error: str
+    split: str | None = None
