@@ -22,7 +22,7 @@ from benchmarks import data
 from benchmarks.cluster import Cluster
 from benchmarks.speed import CPUS, GRID_SHARE, equal, load
 from benchmarks.speed_workloads import WORKLOADS
-from memguard.running.pace import Tuning
+from memguard.running.pace import Pace
 
 GB = 10**9
 NODES = [{"num_cpus": CPUS // 2, "memory": 4 * GB, "object_store_memory": 2 * GB}] * 2
@@ -93,7 +93,7 @@ def costs(folder):
         (2000, 100_000, 100),
         (20_000, 100_000, 100),
     ):
-        Tuning.chunk_rows = lambda *_, rows=rows_a_chunk: rows
+        Pace.task_rows = lambda *_, rows=rows_a_chunk: rows
         piece = pa.array([bytes(width)] * 100)
         dataset = data.on_disk(
             folder / f"{rows}-{width}",

@@ -5,13 +5,15 @@ from __future__ import annotations
 import difflib
 import inspect
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from memguard.errors import MemGuardError
+from memguard.tables import files, internals
 from memguard.usercode.quote import function_code, name_of
 
 DEFAULT_WINDOW = 1000
@@ -31,6 +33,9 @@ class Split:
     bytes_in_ram: int
     record_batches: int
     first: int = 0  # the row at which `dataset` begins: a worker on another machine has only its own
+
+    def windows(self, start: int, stop: int, size: int) -> Iterator[pa.Table]:
+        return files.windows(self.dataset, start - self.first, stop - self.first, size)
 
     def describe(self, start: int, stop: int) -> str:
         rows = f"row {start:,}" if stop - start == 1 else f"rows {start:,} to {stop - 1:,}"
@@ -134,9 +139,15 @@ def capture_call(
     if auto_batch:
         arguments["batch_size"] = DEFAULT_WINDOW
     _check(kind, function, arguments, auto_batch)
-    files = arguments.get("cache_file_names")
+    named_files = arguments.get("cache_file_names")
     splits = tuple(
-        _split(kind, name, dataset, arguments, files[name] if files else arguments.get("cache_file_name"))
+        _split(
+            kind,
+            name,
+            dataset,
+            arguments,
+            named_files[name] if named_files else arguments.get("cache_file_name"),
+        )
         for name, dataset in datasets.items()
     )
     code = {"data": name_of(data, "dataset"), "function": function_code(function)}
@@ -181,7 +192,15 @@ def _split(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[str
     else:
         window = max(int(arguments["writer_batch_size"] or DEFAULT_WINDOW), 1)
     in_files = bool(dataset.cache_files)
-    in_ram, batches = 0 if in_files else dataset.data.nbytes, len(dataset.data._batches)
+    in_ram, batches = 0 if in_files else dataset.data.nbytes, len(internals.record_batches(dataset.data))
     return Split(
-        name, dataset, rows, window, file and str(file), dataset._fingerprint, in_files, in_ram, batches
+        name,
+        dataset,
+        rows,
+        window,
+        file and str(file),
+        internals.fingerprint_of(dataset),
+        in_files,
+        in_ram,
+        batches,
     )

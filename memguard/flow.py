@@ -25,7 +25,7 @@ from memguard.reporting.console import outcome_text
 from memguard.reporting.report import Report, Run
 from memguard.running.context import Context
 from memguard.running.job import Job
-from memguard.running.pace import Tuning
+from memguard.running.pace import Pace
 from memguard.sandbox import native
 from memguard.sandbox.watchdog import Watchdog
 from memguard.store.destination import check_output
@@ -65,14 +65,14 @@ def run(call: MapCall, options: Options, display: Display) -> Dataset | DatasetD
         if nodes:
             cluster.check_traits(found.traits)
         assessment = _assess(call, found, machine, watchdog.limit - watchdog.baseline, options, nodes)
-        shown.report, settings = assessment.report, assessment.settings
+        shown.report, schedule = assessment.report, assessment.schedule
         display.report(shown.report)
         _refuse_if_hopeless(call, found, assessment, options)
         for text in assessment.warnings:
             warnings.warn(f"memguard: {text}", stacklevel=3)
-        tuning, workers_only = Tuning.of(settings), options.engine == "workers"
+        pace, workers_only = Pace.of(schedule), options.engine == "workers"
         context = Context(
-            call, settings, settings.traits, tuning, options.skip_errors, watchdog, display, workers_only
+            call, schedule, schedule.traits, pace, options.skip_errors, watchdog, display, workers_only
         )
         job = Job(context, options.output)
         try:
@@ -151,5 +151,5 @@ def _refuse_if_hopeless(call: MapCall, found: Profile, assessment: Assessment, o
         if options.skip_errors and not advice:
             advice = "Every row that was tried failed, so the fault is hardly in the rows."
         raise failed.failure.exception(call.splits[failed.split].describe(failed.start, failed.stop), advice)
-    if assessment.settings.obstacle:
+    if assessment.schedule.obstacle:
         raise DoesNotFit(assessment.report._outlook)

@@ -27,9 +27,9 @@ def store(tmp_path, monkeypatch):
 def small_chunks(monkeypatch):
     """Several workers and one window a chunk, as a long job would have."""
     from memguard.planning import planner
-    from memguard.running.pace import Tuning
+    from memguard.running.pace import Pace
 
-    monkeypatch.setattr(Tuning, "chunk_rows", lambda self, window, remaining: window)
+    monkeypatch.setattr(Pace, "task_rows", lambda self, window, remaining: window)
     monkeypatch.setattr(planner, "_WORTH_A_SECOND_WORKER_SECONDS", 1e-9)
 
 

@@ -15,7 +15,7 @@ class Collector:
         self._dirty_windows = 0
 
     @contextmanager
-    def window(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         paused, before = self._clean and gc.isenabled(), _collected()
         if paused:
             gc.disable()

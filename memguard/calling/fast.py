@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import ClassLabel, Features, Value
-from datasets.formatting.formatting import LazyBatch, LazyDict, LazyRow, PythonFormatter
-from datasets.table import cast_array_to_feature
+from datasets import Features, Value
 
 from memguard.call import MapCall, Split
 from memguard.calling.collector import Collector
 from memguard.calling.plain import Caller
 from memguard.libraries import is_instance
 from memguard.sandbox.cursor import DONE, INSIDE, START, STOP
+from memguard.tables import lazy_rows
 from memguard.tables.convert import to_arrow
+from memguard.tables.lazy_rows import Window
 
 _UNTOUCHED: Any = object()
 
@@ -29,52 +29,12 @@ class Unusual(Exception):
     """The rows have to go through `Dataset.map` after all."""
 
 
-class _Window:
-    """The rows of one write. A column of immutable values is decoded once for all of them."""
-
-    def __init__(self, table: pa.Table, formatter: PythonFormatter) -> None:
-        self.table, self.formatter = table, formatter
-        self.blank = dict.fromkeys(table.column_names)
-        self.decoded: dict[str, list[Any]] = {}
-
-    def value(self, name: str, index: int) -> Any:
-        if name not in self.decoded:
-            if not isinstance(self.formatter.features[name], Value | ClassLabel):
-                return self.formatter.format_column(self.table.slice(index, 1).select([name]))[0]
-            self.decoded[name] = self.formatter.format_column(self.table.select([name]))
-        return self.decoded[name][index]
-
-
-class _Row(LazyRow):
-    def __init__(self, window: _Window, index: int) -> None:
-        self._window, self._index = window, index
-        self.data = window.blank.copy()
-        self.keys_to_format = set(window.blank)
-
-    @property
-    def pa_table(self) -> pa.Table:
-        return self._window.table.slice(self._index, 1)
-
-    @property
-    def formatter(self) -> PythonFormatter:
-        return self._window.formatter
-
-    def format(self, key: str) -> Any:
-        return self._window.value(key, self._index)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A deep copy must not take the whole window along."""
-        state = {"data": self.data, "keys_to_format": self.keys_to_format}
-        return LazyRow, (self.pa_table, self.formatter), state
-
-
-class QuickCaller(Caller):
+class FastCaller(Caller):
     def __init__(self, call: MapCall, split: Split, cursor: memoryview, features: Features) -> None:
         super().__init__(call, split, cursor)
         self._features, self._schema = features, features.arrow_schema
         self._collector = Collector()
         self._source = split.dataset.features
-        self._formatter = PythonFormatter(self._source, lazy=True)
         self._input_columns = call.columns("input_columns")
         self._names = frozenset(features)
         self._deleted = self._old_columns - self._names  # by the function, from its own row
@@ -82,19 +42,19 @@ class QuickCaller(Caller):
 
     def table(self, stored: pa.Table, rows: Sequence[int]) -> pa.Table:
         """What `rows`, whose stored values these are, become as one batch or one write."""
-        with self._collector.window():
+        with self._collector.paused():
             return self._table(stored, rows)
 
     def _table(self, stored: pa.Table, rows: Sequence[int]) -> pa.Table:
-        window = _Window(stored, self._formatter)
+        window = Window(stored, self._source)
         values = self._batch(window, rows) if self._call.batched else self._each_row(window, rows)
         arrays = [self._column(window, name, values.get(name, _UNTOUCHED)) for name in self._features]
         if len({len(array) for array in arrays}) != 1:
             raise Unusual
         return pa.Table.from_arrays(arrays, schema=self._schema)
 
-    def _batch(self, window: _Window, rows: Sequence[int]) -> dict[str, Any]:
-        cursor, batch = self._cursor, LazyBatch(window.table, self._formatter)
+    def _batch(self, window: Window, rows: Sequence[int]) -> dict[str, Any]:
+        cursor, batch = self._cursor, window.batch()
         cursor[START], cursor[STOP], cursor[INSIDE] = rows[0], rows[-1] + 1, 1
         values = self._changes(batch, list(rows))
         cursor[INSIDE] = 0
@@ -104,11 +64,11 @@ class QuickCaller(Caller):
                 raise Unusual
         return values
 
-    def _each_row(self, window: _Window, rows: Sequence[int]) -> dict[str, Any]:
+    def _each_row(self, window: Window, rows: Sequence[int]) -> dict[str, Any]:
         cursor, changes, results = self._cursor, self._changes, []
         for index, row in enumerate(rows):
             cursor[START], cursor[STOP], cursor[INSIDE] = row, row + 1, 1
-            results.append(changes(_Row(window, index), row))
+            results.append(changes(window.row(index), row))
             cursor[INSIDE] = 0
             cursor[DONE] += 1
         columns = {}
@@ -127,16 +87,16 @@ class QuickCaller(Caller):
         """The values to write. As in `Dataset.map`, they include each kept input that was read."""
         extra = (indices, *self._trailing) if self._with_indices else self._trailing
         if self._input_columns is None:
-            result = self._function(inputs, *extra, **self._keywords)
+            result: Any = self._function(inputs, *extra, **self._keywords)
         else:
             result = self._function(*map(inputs.format, self._input_columns), *extra, **self._keywords)
-        data, unread, removed = inputs.data, inputs.keys_to_format, self._removed
+        data, unread, removed = inputs.data, lazy_rows.unread_columns(inputs), self._removed
         values = {name: data[name] for name in data if name not in unread and name not in removed}
         if result is not inputs:
             if type(result) is not dict and not isinstance(result, Mapping):
                 raise Unusual
-            if type(result) is not dict and isinstance(result, LazyDict):
-                unread = result.keys_to_format | removed
+            if type(result) is not dict and lazy_rows.is_lazy(result):
+                unread = lazy_rows.unread_columns(result) | removed
                 result = {name: value for name, value in result.data.items() if name not in unread}
             values.update(result)
         if not self._names.issuperset(values) or not data.keys() >= self._old_columns:
@@ -145,13 +105,13 @@ class QuickCaller(Caller):
             raise Unusual
         return values
 
-    def _column(self, window: _Window, name: str, values: Any) -> Any:
+    def _column(self, window: Window, name: str, values: Any) -> Any:
         feature, read = self._features[name], window.decoded.get(name)
         same_type = feature == self._source.get(name)
         if values is _UNTOUCHED:
             if name not in self._old_columns:
                 raise Unusual
-            return window.table[name] if same_type else cast_array_to_feature(window.table[name], feature)
+            return window.table[name] if same_type else lazy_rows.cast_column(window.table[name], feature)
         if same_type and read is not None and all(map(operator.is_, values, read)):
             return window.table[name]
         if feature == Value("null") or not len(values):

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from memguard.call import MapCall
-from memguard.sandbox import side_effects as outside
+from memguard.sandbox import side_effects
 from memguard.usercode.digest import Captured, capture
 from memguard.usercode.variables import generators
 
@@ -37,4 +37,6 @@ class Host:
                 variable.set(self._generators[variable.label])
 
     def guard(self, folder: Path) -> AbstractContextManager[None]:
-        return outside.kept_inside([str(folder)], self._other_threads) if self._guarded else nullcontext()
+        return (
+            side_effects.kept_inside([str(folder)], self._other_threads) if self._guarded else nullcontext()
+        )

@@ -21,6 +21,7 @@ from memguard.errors import MemGuardError
 from memguard.records.failure import Cause
 from memguard.sandbox.causes import cause_of, describe
 from memguard.sandbox.cursor import DONE, INSIDE, START, STOP
+from memguard.tables import lazy_rows
 from memguard.tables.internals import select
 
 _PASSED_ON = ("remove_columns", "disable_nullable", "try_original_type", "on_mixed_types")
@@ -221,7 +222,7 @@ class Caller:
         shape: object = None if result is None else "something"
         if not self._call.batched and isinstance(result, Mapping):
             names = frozenset(result) - self._old_columns
-            shape = names - self._removed if hasattr(result, "keys_to_format") else names
+            shape = names - self._removed if lazy_rows.is_lazy(result) else names
         if self._shape is _UNSEEN:
             self._shape, self._shape_row = shape, row
         elif shape != self._shape:
@@ -240,9 +241,8 @@ class Caller:
             raise error
         self._output.failed[row] = describe(error)
         self._output.stand_ins.append(arguments[-1])
-        if hasattr(inputs := arguments[0], "keys_to_format"):  # undo what it did to its row
-            inputs.data = dict.fromkeys(inputs.pa_table.column_names)
-            inputs.keys_to_format = set(inputs.data)
+        if lazy_rows.is_lazy(arguments[0]):
+            lazy_rows.forget_changes(arguments[0])
         self._cursor[INSIDE] = 0
         self._cursor[DONE] += 1
 

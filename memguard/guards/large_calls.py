@@ -9,14 +9,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from memguard.errors import DoesNotFit
-from memguard.guards import sizing as direct
+from memguard.guards import sizing
 from memguard.options import Options
-from memguard.patching import inside_guarded_call
+from memguard.patching import inside_guarded_call, patched
 from memguard.rules import removed_argument
 from memguard.sandbox.watchdog import Watchdog
 from memguard.units import MB, count_text, size_text
-from memguard.usercode import preprocessors
-from memguard.usercode import quote as source
+from memguard.usercode import preprocessors, quote
 
 _ALWAYS_SAFE = 100 * MB
 _COLUMNS = {"text": ("text", "text"), "audio": ("audio", "clip"), "image": ("image", "image")}
@@ -35,7 +34,7 @@ class LargeCalls:
         with ExitStack() as patches:
             patches.enter_context(preprocessors.watching_preprocessors(self._on_call))
             if "load" in getattr(sys.modules.get("torch"), "__dict__", ()):
-                patches.enter_context(preprocessors.patched(sys.modules["torch"], "load", self._on_load))
+                patches.enter_context(patched(sys.modules["torch"], "load", self._on_load))
             yield
 
     def _on_call(
@@ -44,8 +43,8 @@ class LargeCalls:
         if not inside_guarded_call():
             self._warn_of_ignored_argument(kwargs)
             items = preprocessors.input_of(args, kwargs)
-            if (bound := direct.upper_bound(kind, owner, items, kwargs)) > _ALWAYS_SAFE:
-                self._size(kind, owner, direct.DirectCall(call, args, kwargs, items), bound)
+            if (bound := sizing.upper_bound(kind, owner, items, kwargs)) > _ALWAYS_SAFE:
+                self._size(kind, owner, sizing.DirectCall(call, args, kwargs, items), bound)
         return call(*args, **kwargs)
 
     def _warn_of_ignored_argument(self, kwargs: dict[str, Any]) -> None:
@@ -53,7 +52,7 @@ class LargeCalls:
             self._warned = True
             print(f'memguard: removed-argument: {removed_argument.IGNORED} Use padding="max_length".')
 
-    def _size(self, kind: str, owner: Any, call: direct.DirectCall, bound: float) -> None:
+    def _size(self, kind: str, owner: Any, call: sizing.DirectCall, bound: float) -> None:
         watchdog = Watchdog(self._options.memory_limit)
         free = watchdog.limit - watchdog.baseline
         key = (
@@ -63,11 +62,11 @@ class LargeCalls:
         known_bound, known_need = self._costs.get(key, (1.0, 1.0))
         if min(bound, max(bound / known_bound, 1) * known_need if key in self._costs else bound) < free / 2:
             return  # a loop over chunks is sized once, not on every turn
-        need = direct.forecast(kind, call, watchdog)
+        need = sizing.forecast(kind, call, watchdog)
         if need is None:
             return  # it fails on a few items too, and will say why itself
         self._costs[key] = (bound, need.expected)
-        place, code = source.calling_code(preprocessors.is_preprocessor)
+        place, code = quote.calling_code(preprocessors.is_preprocessor)
         noun = _COLUMNS[kind][1]
         summary = (
             f"{type(owner).__name__} on {place} was handed {count_text(len(call.items), noun)} at once, which "
@@ -79,7 +78,7 @@ class LargeCalls:
             return
         shape: Any = getattr(call.items, "shape", ())
         if kind == "audio" and len(shape) == 2 and shape[1] <= preprocessors.MOST_CHANNELS:
-            mono = source.edit_call(code or "extractor(audio)", "{}.mean(axis=1)")
+            mono = quote.edit_call(code or "extractor(audio)", "{}.mean(axis=1)")
             raise DoesNotFit(
                 f"{summary} Audio shaped {tuple(shape)} is read as that many clips. Mix it down:\n\n{mono}"
             )
@@ -117,7 +116,7 @@ class LargeCalls:
         return original(*args, **kwargs)
 
 
-def _as_map(kind: str, owner: Any, call: direct.DirectCall) -> str:
+def _as_map(kind: str, owner: Any, call: sizing.DirectCall) -> str:
     column = _COLUMNS[kind][0]
     keywords = {
         name: value for name, value in call.kwargs.items() if isinstance(value, bool | int | float | str)
@@ -128,13 +127,13 @@ def _as_map(kind: str, owner: Any, call: direct.DirectCall) -> str:
     lists = {column: call.items} | {
         name: value for name, value in call.parallel_inputs() if value is not call.items
     }
-    columns = ", ".join(f'"{name}": {source.name_of(value, f"{name}s")}' for name, value in lists.items())
+    columns = ", ".join(f'"{name}": {quote.name_of(value, f"{name}s")}' for name, value in lists.items())
     words = [
         f'batch["{name}"]' if name == column or name.startswith("input") else f'{name}=batch["{name}"]'
         for name in lists
     ]
     words += [f"{name}={value!r}" for name, value in keywords.items()]
-    preprocessor = source.name_of(owner, "") or f"processor.{_PROCESSOR_PARTS[kind]}"
+    preprocessor = quote.name_of(owner, "") or f"processor.{_PROCESSOR_PARTS[kind]}"
     return (
         "import memguard\n"
         f"rows = memguard.load({{{columns}}})\n"

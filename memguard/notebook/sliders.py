@@ -23,7 +23,7 @@ def what_if(explorer: Explorer) -> Any:
     style = {"style": {"description_width": "9em"}, "layout": {"width": "32em", "max_width": "98%"}}
     window = widgets.SelectionSlider(
         options=[(f"{size:,}", size) for size in explorer.windows],
-        value=explorer.settings.window,
+        value=explorer.schedule.window,
         description=explorer.call.window_argument,
         **style,
     )

@@ -10,7 +10,7 @@ from memguard.machine import Machine
 from memguard.planning.costs import Costs
 from memguard.records.forecast import Forecast, Range
 from memguard.records.profile import Profile
-from memguard.records.schedule import Settings
+from memguard.records.schedule import Schedule
 from memguard.units import MB
 
 _FIGURES = ("extra_ram", "gpu", "seconds", "disk")
@@ -97,17 +97,17 @@ class Forecaster:
         writing = min(self.costs.output_per_row(window) * self._call.rows / 4, _WRITING)
         return self.costs.ram(window) + max(self._profile.worker_overhead, _SMALLEST_WORKER) + writing
 
-    def tuned(self, settings: Settings) -> Forecast:
-        costs, window, workers, threads = self.costs, settings.window, settings.workers, settings.threads
+    def tuned(self, schedule: Schedule) -> Forecast:
+        costs, window, workers, threads = self.costs, schedule.window, schedule.workers, schedule.threads
         parts = {name: size * workers for name, size in costs.parts(window).items()}
         parts["per-worker copies"] = workers * (self.worker_ram(window) - costs.ram(window))
-        parts["leak"] = settings.leak
-        output = settings.bytes_per_row * self._call.rows
+        parts["leak"] = schedule.leak
+        output = schedule.bytes_per_row * self._call.rows
         if self._machine.disk.is_ram:
             parts["output kept in RAM"] = output
         speedup = _parallel(workers) * (max(self._profile.thread_speedup or 1, 1) if threads > 1 else 1)
         # The workers' peaks need not fall together.
-        seconds = self._profile.warm_up_seconds + (settings.seconds_per_row or 0) * self._call.rows / speedup
+        seconds = self._profile.warm_up_seconds + (schedule.seconds_per_row or 0) * self._call.rows / speedup
         return self._forecast(window, parts, seconds, output, 0.85 / workers**0.5)
 
     def _seconds(self, window: int, speedup: float) -> float:

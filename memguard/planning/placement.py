@@ -11,7 +11,7 @@ from memguard.planning.forecast import unmeasured
 from memguard.planning.planner import Planner, plan_blind
 from memguard.records.forecast import Forecast
 from memguard.records.profile import USES_CUDA, Profile
-from memguard.records.schedule import Budget, Node, Request, Settings
+from memguard.records.schedule import Budget, Claim, Node, Schedule
 from memguard.units import GB, MB
 
 _INTERPRETER = 400 * MB  # a Ray worker with datasets, and often torch, imported
@@ -21,7 +21,7 @@ _WORTH_A_WORKER_SECONDS = 1.0
 
 def plan_cluster(
     call: MapCall, profile: Profile, machine: Machine, budget: Budget
-) -> tuple[Settings, Forecast]:
+) -> tuple[Schedule, Forecast]:
     """Batches are planned for the largest node, and workers are then counted node by node."""
     on_gpu = profile.traits.in_kernel == USES_CUDA or budget.gpu is not None
     nodes = [node for node in budget.nodes if node.gpus or not on_gpu] or budget.nodes
@@ -30,37 +30,35 @@ def plan_cluster(
     most_room = max(largest.memory - loaded, 0)
     machine = replace(machine, cpus=largest.cpus, disk=replace(machine.disk, is_ram=False))
     if not profile.worst:
-        settings = plan_blind(call, profile, machine)
-        request = Request(1, int(on_gpu), loaded, min(_UNMEASURED_ROOM, most_room), most_room)
-        return replace(settings, threads=1, request=request), unmeasured(
+        schedule = plan_blind(call, profile, machine)
+        claim = Claim(1, int(on_gpu), loaded, min(_UNMEASURED_ROOM, most_room), most_room)
+        return replace(schedule, threads=1, claim=claim), unmeasured(
             profile.unmeasured or "the function fails"
         )
 
     planner = Planner(call, profile, machine, replace(budget, ram=most_room))
-    settings = planner.settings()
+    schedule = planner.schedule()
     alone = planner.forecaster.tuned(
-        replace(settings, workers=1, leak=settings.leak / settings.workers)
+        replace(schedule, workers=1, leak=schedule.leak / schedule.workers)
     ).extra_ram
     assert alone is not None
     # A worker is stopped a little short of its limit.
-    request = Request(
-        1, int(on_gpu), loaded, min(max(int(1.25 * alone.high), _LEAST_ROOM), most_room), most_room
-    )
-    seconds = (settings.seconds_per_row or 0) * call.rows
+    claim = Claim(1, int(on_gpu), loaded, min(max(int(1.25 * alone.high), _LEAST_ROOM), most_room), most_room)
+    seconds = (schedule.seconds_per_row or 0) * call.rows
     worthwhile = 1 + int(seconds / (_WORTH_A_WORKER_SECONDS + profile.warm_up_seconds))
-    batches = max(math.ceil(split.rows / settings.window) for split in call.splits)
+    batches = max(math.ceil(split.rows / schedule.window) for split in call.splits)
     if (
         profile.thread_speedup or 1
     ) > 1.1 or on_gpu:  # the CPUs that memory or devices leave idle become threads
-        shares = [node.cpus // count for node in nodes if (count := _places(node, request))]
-        request = replace(request, cpus=min(shares, default=1))
-    workers = max(min(sum(_places(node, request) for node in nodes), batches, worthwhile), 1)
-    settings = replace(settings, workers=workers, threads=request.cpus, request=request)
-    tuned = planner.forecaster.tuned(settings)
+        shares = [node.cpus // count for node in nodes if (count := _places(node, claim))]
+        claim = replace(claim, cpus=min(shares, default=1))
+    workers = max(min(sum(_places(node, claim) for node in nodes), batches, worthwhile), 1)
+    schedule = replace(schedule, workers=workers, threads=claim.cpus, claim=claim)
+    tuned = planner.forecaster.tuned(schedule)
     elsewhere = {**tuned.unmeasured, "extra_ram": "the workers' memory is on the cluster"}
-    return settings, replace(tuned, extra_ram=None, breakdown={}, unmeasured=elsewhere)
+    return schedule, replace(tuned, extra_ram=None, breakdown={}, unmeasured=elsewhere)
 
 
-def _places(node: Node, request: Request) -> int:
-    fitting = min(node.cpus // request.cpus, node.memory // request.memory)
-    return min(fitting, node.gpus) if request.gpus else fitting
+def _places(node: Node, claim: Claim) -> int:
+    fitting = min(node.cpus // claim.cpus, node.memory // claim.memory)
+    return min(fitting, node.gpus) if claim.gpus else fitting

@@ -9,7 +9,8 @@ from memguard.call import DEFAULT_WINDOW, MapCall
 from memguard.machine import Machine
 from memguard.planning.forecast import Forecaster, PlainRun
 from memguard.records.profile import Dependence, Profile, Traits
-from memguard.records.schedule import Budget, Settings
+from memguard.records.schedule import Budget, Schedule
+from memguard.tables import internals
 from memguard.units import MB
 
 # Few enough that two profiles of one call agree, and so can share their chunks.
@@ -26,13 +27,13 @@ _MARGIN = 1.2
 _FIRST_UNPROBED_WINDOW = 8
 
 
-def plan_blind(call: MapCall, profile: Profile, machine: Machine) -> Settings:
+def plan_blind(call: MapCall, profile: Profile, machine: Machine) -> Schedule:
     """With nothing measured, batches stay as written and the run learns from its own chunks."""
     free = not call.batched or call.auto_batch
     window = min(call.window, _FIRST_UNPROBED_WINDOW) if free else call.window
     workers = 1 if profile.traits.in_order or profile.traits.in_kernel else min(call.processes, machine.cpus)
     threads = max(machine.cpus // max(workers, call.processes), 1)
-    return Settings(
+    return Schedule(
         max(window, 1),
         call.window,
         workers,
@@ -95,7 +96,7 @@ class Planner:
         counts = range(self._most_workers(traits, window), 1, -1)
         return next((count for count in counts if self.fits(window, count, _MARGIN)), 1)
 
-    def settings(self) -> Settings:
+    def schedule(self) -> Schedule:
         call, profile, costs = self._call, self._profile, self._costs
         free = not call.batched or call.auto_batch or profile.dependence is Dependence.NONE
         window, better, obstacle = self._choose_window(free)
@@ -116,7 +117,7 @@ class Planner:
             leak = min(leak, max(0.8 * self._room(window) - workers * self.forecaster.worker_ram(window), 0))
             rows_per_worker = max(leak / workers / costs.leak / 2, 1)
         seconds = costs.seconds_per_sorted_row() if sort_by else costs.seconds_per_row(window)
-        return Settings(
+        return Schedule(
             window=window,
             written_window=call.window,
             workers=workers,
@@ -164,7 +165,7 @@ class Planner:
         """The leading columns that can stay in the input's files, and the bytes a row that this saves."""
         call, (count, size) = self._call, self._costs.untouched()
         in_files = all(
-            s.in_files and s.dataset._indices is None and not s.cache_file and call.is_simple(s)
+            s.in_files and not internals.is_reordered(s.dataset) and not s.cache_file and call.is_simple(s)
             for s in call.splits
         )
         # A result that borrows costs the kernel 3 KB for each of the input's record batches.
@@ -216,17 +217,17 @@ class Planner:
         faster = seconds / self._workers(traits, written) > 1.3 * tuned / self._workers(traits, efficient)
         return lighter or (seconds > 5 and faster)
 
-    def for_plain_datasets(self, settings: Settings) -> PlainRun:
+    def for_plain_datasets(self, schedule: Schedule) -> PlainRun:
         """The same plan, as far as plain datasets can follow it without changing or losing anything."""
         profile = self._profile
         # Each shard restarts the batches; and a fork after threaded work can hang, with no cure from outside.
-        shareable = settings.regroups_freely and not profile.traits.in_order and not profile.threaded
-        for processes in range(settings.workers if shareable else 1, 1, -1):
-            run = PlainRun(settings.window, processes, in_memory=False)
+        shareable = schedule.regroups_freely and not profile.traits.in_order and not profile.threaded
+        for processes in range(schedule.workers if shareable else 1, 1, -1):
+            run = PlainRun(schedule.window, processes, in_memory=False)
             ram = self.forecaster.plain(run).extra_ram
             if ram is not None and ram.high <= self._budget.ram:
                 return run
-        run = PlainRun(settings.window, None, in_memory=False)
+        run = PlainRun(schedule.window, None, in_memory=False)
         alone = self.forecaster.plain(run)
         if alone.extra_ram is not None and alone.extra_ram.expected > self._budget.ram:
             return replace(run, excess=max(alone.breakdown, key=alone.breakdown.__getitem__))

@@ -9,37 +9,37 @@ from memguard.call import MapCall
 from memguard.planning.forecast import PlainRun
 from memguard.records.forecast import Plan
 from memguard.records.profile import Profile
-from memguard.records.schedule import Settings
+from memguard.records.schedule import Schedule
 
 
-def make_plan(call: MapCall, profile: Profile, settings: Settings, plain: PlainRun, folder: str) -> Plan:
-    changed = not settings.keeps_batches(settings.window)
+def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainRun, folder: str) -> Plan:
+    changed = not schedule.keeps_batches(schedule.window)
     sizes = {name: call.arguments[name] for name in ("batch_size", "writer_batch_size")}
     if changed or call.auto_batch:
-        sizes[call.window_argument] = settings.window
+        sizes[call.window_argument] = schedule.window
     arguments: dict[str, Any] = {**sizes, "num_proc": plain.processes}
     if not call.batched and call.kind == "map":
         del arguments["batch_size"]
     if call.arguments["keep_in_memory"]:
         arguments["keep_in_memory"] = False
     if any(not split.in_files and not split.cache_file for split in call.splits):
-        arguments.update(_cache_files(call, settings, folder))
+        arguments.update(_cache_files(call, schedule, folder))
     if plain.excess == "fingerprinting" and not call.is_dict:  # naming it spares the hashing
-        arguments["new_fingerprint"] = f"{settings.traits.key[:16]}{call.splits[0].fingerprint[:16]}"
+        arguments["new_fingerprint"] = f"{schedule.traits.key[:16]}{call.splits[0].fingerprint[:16]}"
         arguments["load_from_cache_file"] = False
-    code = _code(call, profile, settings, arguments)
+    code = _code(call, profile, schedule, arguments)
     if plain.excess and "new_fingerprint" not in arguments:
         code = f"# Warning: in plain datasets this still passes the limit, mostly for {plain.excess}.\n{code}"
     return Plan(
-        sizes["batch_size"], settings.workers, sizes["writer_batch_size"], settings.threads, code, arguments
+        sizes["batch_size"], schedule.workers, sizes["writer_batch_size"], schedule.threads, code, arguments
     )
 
 
-def _cache_files(call: MapCall, settings: Settings, folder: str) -> dict[str, Any]:
+def _cache_files(call: MapCall, schedule: Schedule, folder: str) -> dict[str, Any]:
     """Without a file, a dataset that lives in RAM maps into RAM."""
     names = {
         split.name: split.cache_file
-        or os.path.join(folder, f"{call.kind}-{settings.traits.key[:8]}-{split.fingerprint}-{number}.arrow")
+        or os.path.join(folder, f"{call.kind}-{schedule.traits.key[:8]}-{split.fingerprint}-{number}.arrow")
         for number, split in enumerate(call.splits)
     }
     files = {"cache_file_names": names} if call.is_dict else {"cache_file_name": names[None]}
@@ -59,9 +59,9 @@ def call_code(call: MapCall, data: str = "", function: str = "", **changed: Any)
     return "\n".join([opening, *(f"    {word}," for word in words), ")"])
 
 
-def _code(call: MapCall, profile: Profile, settings: Settings, arguments: dict[str, Any]) -> str:
+def _code(call: MapCall, profile: Profile, schedule: Schedule, arguments: dict[str, Any]) -> str:
     lines = [call_code(call, **arguments)]
-    threads = max(settings.workers * settings.threads // (arguments["num_proc"] or 1), 1)
+    threads = max(schedule.workers * schedule.threads // (arguments["num_proc"] or 1), 1)
     if profile.kernel_threads > threads or (profile.thread_speedup or 1) < 0.8:
         threads = 1 if (profile.thread_speedup or 1) < 0.8 else threads
         lines = [*thread_code(threads), "", *lines]

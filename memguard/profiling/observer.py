@@ -20,9 +20,8 @@ from datasets import Audio, Dataset
 from memguard.profiling.sampling import Sample
 from memguard.records.observations import Clips, Seen
 from memguard.sandbox.cursor import START
-from memguard.tables import headers as media
-from memguard.usercode import preprocessors
-from memguard.usercode import quote as source
+from memguard.tables import headers
+from memguard.usercode import preprocessors, quote
 
 _MOST_CALLS = 24  # in one request
 _MOST_CLIPS = 64
@@ -68,7 +67,7 @@ class Observer:
         self._calls += 1
         if self._calls > _MOST_CALLS:
             return call(*args, **kwargs)
-        place, code = source.calling_code(preprocessors.is_preprocessor)
+        place, code = quote.calling_code(preprocessors.is_preprocessor)
         settings = {name: getattr(owner, name, None) for name in _SETTINGS}
         settings["ignores_pad_to_max_length"] = preprocessors.ignores_pad_to_max_length()
         arguments = {name: value for name, value in kwargs.items() if type(value) in (bool, int, str)}
@@ -104,7 +103,7 @@ class Observer:
     def _on_forward(self, module: Any, _inputs: Any, output: Any) -> None:
         if not self._saw_gradients and getattr(output, "grad_fn", None) is not None:
             self._saw_gradients = True
-            place, code = source.calling_code(lambda value: isinstance(value, sys.modules["torch"].nn.Module))
+            place, code = quote.calling_code(lambda value: isinstance(value, sys.modules["torch"].nn.Module))
             self._write(
                 "model",
                 Seen("model", type(module).__name__, place, code, self._sample.split, self._cursor[START]),
@@ -136,11 +135,11 @@ def _source_rates(dataset: Dataset, rows: Sequence[int]) -> dict[int | None, int
     table = dataset.with_format("arrow")[list(rows[:_MOST_CLIPS])]
     rates: dict[int | None, int] = {}
     for name, feature in dataset.features.items():
-        if media.media_reader(feature, table[name]) is not None:
+        if headers.media_reader(feature, table[name]) is not None:
             target = feature.sampling_rate if isinstance(feature, Audio) and feature.decode else None
             for scalar in table[name]:
                 with suppress(Exception):
-                    header = media.audio_header(media.source_of(scalar))
+                    header = headers.audio_header(headers.source_of(scalar))
                     rates[round(header.frames * (target or header.rate) / header.rate)] = (
                         target or header.rate
                     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import itertools
 import os
-import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ import psutil
 from datasets import Dataset
 from datasets.table import MemoryMappedTable
 
+from memguard import clock
 from memguard.call import MapCall, Split
 from memguard.calling.host import Host, capture_function
 from memguard.calling.plain import Caller
@@ -28,7 +28,7 @@ from memguard.profiling.sampling import Sample
 from memguard.records.observations import Observations
 from memguard.records.profile import Dependence, Point
 from memguard.sandbox import native
-from memguard.tables import files
+from memguard.tables import files, internals, lazy_rows
 from memguard.tables.internals import rebuilt
 from memguard.tables.sizes import largest_offset
 from memguard.usercode.digest import Captured
@@ -71,7 +71,7 @@ class _WatchingCaller(Caller):
     def __init__(self, last_begins: int, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._last_begins = last_begins
-        self.began = time.perf_counter()  # of the last sample
+        self.began = clock.now()  # of the last sample
         self.columns: set[str] = set()
         self.in_function = 0
         self.seconds = 0.0  # inside the function, since `began`
@@ -80,13 +80,12 @@ class _WatchingCaller(Caller):
         if self._last_begins and self._last_begins == (
             arguments[-1][0] if self._call.batched else arguments[-1]
         ):
-            self.began = time.perf_counter()
+            self.began = clock.now()
             self.seconds = 0.0
-        called = time.perf_counter()
+        called = clock.now()
         result = super().wrapped(*arguments)
-        self.seconds += time.perf_counter() - called
-        if hasattr(inputs := arguments[0], "keys_to_format") and len(self.columns) < len(inputs.data):
-            self.columns |= inputs.data.keys() - inputs.keys_to_format
+        self.seconds += clock.now() - called
+        self.columns |= lazy_rows.read_columns(arguments[0])
         if self._call.batched or not self.in_function:
             self.in_function = memory.own_peak()
         return result
@@ -149,7 +148,7 @@ class Probe(Host):
         earlier, self._rows_called = self._rows_called, self._rows_called + len(rows)
         # Only a batched map decodes inside the function's call, where the last sample's start shows.
         apart = self.call.batched and not (self.call.columns("input_columns") or split.dataset.format["type"])
-        apart = apart and split.dataset._indices is None and not Caller.is_async(self.call)
+        apart = apart and not internals.is_reordered(split.dataset) and not Caller.is_async(self.call)
         lead = len(rows) - len(last.rows)
         caller = _WatchingCaller(lead * apart, self.call, split, self.cursor, self._skip_errors)
         # A lone row is the one that may end the probe, and watching it costs next to nothing.
@@ -157,7 +156,7 @@ class Probe(Host):
         with self.guard(self._folder), _tensor_counter(count_tensors) as counter, watching:
             output = caller.run(rows, len(last.rows), self._folder, self.call.arguments.get("features"), view)
         seconds, peak = (
-            (time.perf_counter() - caller.began) / (1 if apart else len(samples)),
+            (clock.now() - caller.began) / (1 if apart else len(samples)),
             memory.own_peak(),
         )
         inside = caller.seconds / (1 if apart else len(samples))
@@ -203,14 +202,14 @@ class Probe(Host):
         """What one Dataset.map call takes with no work in it. Every probe pays that; a real batch does not."""
         one_row, times = Dataset.from_dict({"n": [0]}), []
         for name in "ab":
-            began = time.perf_counter()
+            began = clock.now()
             one_row.map(
                 dict,
                 cache_file_name=str(self._folder / f"{name}.arrow"),
                 new_fingerprint=name,
                 load_from_cache_file=False,
             )
-            times.append(time.perf_counter() - began)
+            times.append(clock.now() - began)
         return min(times)
 
     def _observer(self, sample: Sample) -> Observer:
@@ -264,7 +263,7 @@ class Probe(Host):
 
     def _gather(self, dataset: Dataset, rows: Sequence[int]) -> Dataset | None:
         """Put scattered rows side by side in a file, as the real batch is: gathering has its own cost."""
-        if isinstance(rows, range) or dataset._indices is not None:
+        if isinstance(rows, range) or internals.is_reordered(dataset):
             return None
         file = files.write(files.gather(dataset.data, rows), dataset.data.schema, self._folder)
         return rebuilt(dataset, MemoryMappedTable.from_file(str(file)), dataset.features, "sample")
@@ -285,7 +284,7 @@ class Probe(Host):
 def _untouched(
     split: Split, view: Dataset | None, rows: Sequence[int], mapped: Any, lead: int
 ) -> tuple[float, ...]:
-    if split.dataset._indices is not None:
+    if internals.is_reordered(split.dataset):
         return ()
     stored = split.dataset.data.fast_slice(rows[0], len(rows)) if view is None else view.data.table
     names = itertools.takewhile(

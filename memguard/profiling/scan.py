@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from memguard.call import MapCall, Split
 from memguard.profiling.sampling import MOST_MEMBERS, Batch, batch_of, blocks
 from memguard.records.profile import Sizes
-from memguard.tables import headers as media
+from memguard.tables import headers, internals
 from memguard.tables.sizes import Floats, column_sizes
 
 MOST_ROWS = 12_000_000
@@ -93,7 +93,7 @@ def _measure(
     dataset = split.dataset
     names = [name for name in columns or () if name in dataset.column_names] or dataset.column_names
     table, rows = dataset.data.table.select(names), None
-    stored = None if dataset._indices is None else dataset._indices.column(0).to_numpy()[: split.rows]
+    stored = internals.stored_places(dataset, 0, split.rows)
     if table.num_rows > most:
         rows = blocks(split.rows, most if stored is None else min(most, _MOST_GATHERED))
         raw = dataset.with_format("arrow")
@@ -101,7 +101,7 @@ def _measure(
         table = pa.concat_tables([raw[int(run[0]) : int(run[-1]) + 1] for run in runs]).select(names)
         stored = None
     count = split.rows if rows is None else len(rows)
-    readers = {name: media.media_reader(dataset.features[name], table[name]) for name in names}
+    readers = {name: headers.media_reader(dataset.features[name], table[name]) for name in names}
     total, weights = np.zeros(count, np.float32), {}
     for name in (name for name in names if readers[name] is None):
         sizes = column_sizes(table[name], boxed=dataset.format["type"] is None)
@@ -130,7 +130,7 @@ def _is_boxed(dataset: Dataset, column: str) -> bool:
 
 
 def _read_headers(
-    table: Any, stored: Any, count: int, readers: dict[str, media.SizeReader], seconds: float
+    table: Any, stored: Any, count: int, readers: dict[str, headers.SizeReader], seconds: float
 ) -> tuple[Rows, dict[str, Floats]]:
     """As many as time allows: first the largest files, which cost little to find, then at random."""
     began = time.monotonic()
@@ -142,7 +142,7 @@ def _read_headers(
 
     on_disk = {}
     for index in order:
-        on_disk[index] = sum(media.stored_size(column[stored_row(index)]) for column in columns.values())
+        on_disk[index] = sum(headers.stored_size(column[stored_row(index)]) for column in columns.values())
         if time.monotonic() - began > seconds / 4:
             break
     largest = sorted(on_disk, key=on_disk.__getitem__, reverse=True)[:_LARGEST_STORED]

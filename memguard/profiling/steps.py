@@ -13,11 +13,11 @@ import numpy as np
 from memguard.machine import Machine
 from memguard.options import Options
 from memguard.profiling import scan
-from memguard.profiling import traits as effects
 from memguard.profiling.ladder import Bounds, climb
 from memguard.profiling.probe_client import CALL_SECONDS, Abort, Prober
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.threads import as_in_the_kernel
+from memguard.profiling.traits import batch_dependence, with_state, without_caches
 from memguard.records.failure import Cause, Failure
 from memguard.records.observations import Observations
 from memguard.records.profile import USES_CUDA, Point, Profile, Series
@@ -66,11 +66,11 @@ class Steps:
         announce("Timing ordinary rows")
         seconds_a_row = self._time_ordinary_rows(scanned.everywhere)
         self._time_typical_batch(scanned.typical, seconds_a_row)
-        self._note(traits=effects.with_state(self._prober, self.found.traits))
+        self._note(traits=with_state(self._prober, self.found.traits))
         self._watch_state_grow(scanned.everywhere, seconds_a_row)
         announce("Growing the costliest batch")
         self._measure_memory(scanned)
-        self._note(traits=effects.with_state(self._prober, self.found.traits))
+        self._note(traits=with_state(self._prober, self.found.traits))
         announce("Checking whether the batch changes a row")
         self._check_batches(scanned, seconds_a_row)
         self._observe(scanned, seconds_a_row)
@@ -90,7 +90,7 @@ class Steps:
             if isinstance(self._prober.pool, Pool):  # it started CUDA itself, as every worker would again
                 raise Abort(Failure(Cause.NEEDS_KERNEL, USES_CUDA))
             self._note(gpu_uuid=gpu.uuid, gpu_held=gpu.allocated)
-        self._note(traits=effects.with_state(self._prober, self.found.traits))
+        self._note(traits=with_state(self._prober, self.found.traits))
 
     def _scan(self) -> scan.Scan:
         columns = self._prober.latest.columns if self._prober.latest else None
@@ -104,11 +104,11 @@ class Steps:
     def _time_ordinary_rows(self, everywhere: Batch) -> float:
         """Equal samples of other rows each time. What stays behind after each is a leak."""
         most = max(min(self._call.window, self._call.rows // _PLAIN_RUNS, _MOST_TIMED_ROWS), 1)
-        rows, variant, pace = 1, 0, self.found.warm_up_seconds
+        rows, variant, row_seconds = 1, 0, self.found.warm_up_seconds
         points: list[Point] = []
         while len(points) < _PLAIN_RUNS and variant < 12:
             pool = everywhere.without(self._prober.bad_rows)
-            point = self._timed(pool, variant, rows, pace)
+            point = self._timed(pool, variant, rows, row_seconds)
             variant += 1
             if point is None:
                 rows, most = (
@@ -116,36 +116,44 @@ class Steps:
                 )
                 points = []
                 continue
-            pace = point.seconds / rows
+            row_seconds = point.seconds / rows
             if rows == 1:
                 self._note(lone=point)
             if not self._thorough:
-                job = pace * self._call.rows / self._machine.cpus
+                job = row_seconds * self._call.rows / self._machine.cpus
                 self._budget = min(max(_SHARE_OF_JOB * job, _SHORTEST_BUDGET), _LONGEST_BUDGET)
-            in_time = max(self._budget / (40 if self._has_lead(3, pace) else 28), _SHORTEST_TIMING) / pace
+            in_time = (
+                max(self._budget / (40 if self._has_lead(3, row_seconds) else 28), _SHORTEST_TIMING)
+                / row_seconds
+            )
             # A lone row's time is mostly the probe's own.
-            most_now = 8 if rows == 1 and pace < _SHORTEST_TIMING / 2 else min(in_time, 10 * rows)
+            most_now = 8 if rows == 1 and row_seconds < _SHORTEST_TIMING / 2 else min(in_time, 10 * rows)
             wanted = int(min(most_now, most, rows * self._times_larger_fits(point)))
             if wanted >= (4 if points else 2) * rows:  # an earlier point may have been slow by chance
                 rows, points = wanted, []
             else:
                 points.append(point)
-        self._note(plain=tuple(points), warm_up_seconds=max(self.found.warm_up_seconds - pace, 0))
+        self._note(plain=tuple(points), warm_up_seconds=max(self.found.warm_up_seconds - row_seconds, 0))
         if isinstance(self._prober.pool, Pool) and points and self._prober.latest:
             self._watchdog.refresh()
             self._note(
                 worker_overhead=max(self._watchdog.used - self._watchdog.baseline - points[-1].kept, 0)
             )
-        return pace
+        return row_seconds
 
-    def _has_lead(self, rows: int, pace: float) -> bool:
-        return self._call.batched and self._call.rows > 2 * self._call.window and rows > 2 and pace < 0.005
+    def _has_lead(self, rows: int, row_seconds: float) -> bool:
+        return (
+            self._call.batched
+            and self._call.rows > 2 * self._call.window
+            and rows > 2
+            and row_seconds < 0.005
+        )
 
     def _timed(
-        self, batch: Batch, variant: int, rows: int, pace: float, timeout: float = CALL_SECONDS
+        self, batch: Batch, variant: int, rows: int, row_seconds: float, timeout: float = CALL_SECONDS
     ) -> Point | None:
         """A batch that follows another reuses its memory, which makes quick rows much quicker."""
-        lead = [batch.ordinary(rows, variant + 12)] if self._has_lead(rows, pace) else []
+        lead = [batch.ordinary(rows, variant + 12)] if self._has_lead(rows, row_seconds) else []
         if variant == _WITH_LONGEST:
             lead = [replace(sample, rows=[*sample.rows[1:], batch.anchor]) for sample in lead]
         return self._prober.measure(
@@ -276,15 +284,15 @@ class Steps:
 
     def _check_batches(self, scanned: scan.Scan, seconds_a_row: float) -> None:
         everywhere = scanned.everywhere.without(self._prober.bad_rows)
-        pace, most = seconds_a_row, 48
+        row_seconds, most = seconds_a_row, 48
         if self.found.worst:  # the longest row may pad all the others
             last = self.found.worst[0].points[-1]
-            pace, most = max(pace, last.seconds / last.rows), min(most, max(last.rows, 4))
+            row_seconds, most = max(row_seconds, last.seconds / last.rows), min(most, max(last.rows, 4))
         allowed = self._budget / 10
-        count = int(min(max(allowed / (3 * max(pace, 0.003)), 5), most))
+        count = int(min(max(allowed / (3 * max(row_seconds, 0.003)), 5), most))
         sample = everywhere.mixture(count)
-        self._note(traits=effects.without_caches(self._prober, self.found.traits, everywhere.mixture(6)))
-        dependence, columns = effects.batch_dependence(self._prober, self.found.traits, sample, count > 6)
+        self._note(traits=without_caches(self._prober, self.found.traits, everywhere.mixture(6)))
+        dependence, columns = batch_dependence(self._prober, self.found.traits, sample, count > 6)
         self._note(dependence=dependence, dependent_columns=columns)
 
     def _observe(self, scanned: scan.Scan, seconds_a_row: float) -> None:
@@ -302,8 +310,8 @@ class Steps:
         found, cpus = self.found, self._machine.cpus
         if not isinstance(self._prober.pool, Pool) or not found.plain or found.warm_up_seconds > 3:
             return
-        pace = float(np.median([point.seconds / point.rows for point in found.plain]))
-        job = pace * self._call.rows
+        row_seconds = float(np.median([point.seconds / point.rows for point in found.plain]))
+        job = row_seconds * self._call.rows
         # Threads matter to a run only where they are too many, or where workers cannot take every CPU.
         heavy = max((series.points[-1].peak for series in found.worst), default=0)
         few_workers = found.traits.in_order or 2 * heavy * cpus > self._watchdog.headroom
@@ -311,7 +319,7 @@ class Steps:
         if worthwhile or found.kernel_threads > cpus or (job > 2 and few_workers):
             timed = partial(self._timed, everywhere.without(self._prober.bad_rows))
             cached = worthwhile and job > 5 and not any(map(self._call.in_memory, self._call.splits))
-            self.found = as_in_the_kernel(self._prober, found, timed, pace, cpus, with_hashes=cached)
+            self.found = as_in_the_kernel(self._prober, found, timed, row_seconds, cpus, with_hashes=cached)
 
 
 def _series(batch: Batch, points: tuple[Point, ...]) -> Series:

@@ -15,6 +15,7 @@ from datasets.fingerprint import Hasher
 
 from memguard.calling.plain import Caller
 from memguard.records.observations import Column
+from memguard.tables import internals
 from memguard.usercode.digest import Captured
 from memguard.usercode.variables import MISSING
 
@@ -118,10 +119,8 @@ def _grid(column: pa.ChunkedArray) -> Any:
 
 def gather_seconds(dataset: Dataset) -> float:
     """What a row costs for being read through a shuffled index, beyond being read in a run."""
-    if dataset._indices is None:
-        return 0.0
     count = min(len(dataset), _GATHERED_ROWS)
-    if (np.diff(dataset._indices.column(0).slice(0, count).to_numpy().astype(np.int64)) == 1).all():
+    if (places := internals.stored_places(dataset, 0, count)) is None or (np.diff(places) == 1).all():
         return 0.0
     raw = dataset.with_format("arrow")
     began = time.perf_counter()

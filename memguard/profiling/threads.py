@@ -12,33 +12,37 @@ from memguard.records.profile import Point, Profile
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 
-Timer = Callable[[int, int, float, float], Point | None]  # of a variant, its rows, their pace and a timeout
+Timer = Callable[
+    [int, int, float, float], Point | None
+]  # of a variant, its rows, their row_seconds and a timeout
 
 
 def as_in_the_kernel(
-    prober: Prober, found: Profile, timed: Timer, pace: float, cpus: int, *, with_hashes: bool
+    prober: Prober, found: Profile, timed: Timer, row_seconds: float, cpus: int, *, with_hashes: bool
 ) -> Profile:
     """In a fresh child, so that thread pools start as they would, and datasets' hashes are of unused objects."""
     assert isinstance(prober.pool, Pool)
     prober.pool.reset()
     prober.pool.setup = Setup(found.kernel_threads, guarded=True, parallel_tokenizers=True)
     rows = found.plain[0].rows
-    timeout = found.warm_up_seconds + max(8 * pace * rows, 2.0)
+    timeout = found.warm_up_seconds + max(8 * row_seconds * rows, 2.0)
     hashes = prober.ask("datasets_hashes") if with_hashes else None
     threaded, times = False, []
     for variant, count in enumerate((min(rows, 2), rows, rows)):
         began = time.monotonic()
-        point = timed(variant, count, pace, timeout)
+        point = timed(variant, count, row_seconds, timeout)
         if point is None or prober.latest is None:
             timed_out = time.monotonic() - began >= timeout
             return (
-                replace(found, threaded=True, thread_speedup=pace * count / timeout) if timed_out else found
+                replace(found, threaded=True, thread_speedup=row_seconds * count / timeout)
+                if timed_out
+                else found
             )
         threaded |= prober.latest.started_threads
         times.append(point.seconds)
         if variant and not threaded:
             break
-    speedup = min(pace * rows / min(times[1:]), cpus) if threaded else 1.0
+    speedup = min(row_seconds * rows / min(times[1:]), cpus) if threaded else 1.0
     if (
         found.kernel_threads <= cpus
     ):  # threads with a CPU each are not slower: that is another program's noise

@@ -17,7 +17,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Request:
+class Claim:
     """What one Ray worker asks for."""
 
     cpus: int
@@ -40,7 +40,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Schedule:
     window: int
     written_window: int
     workers: int
@@ -59,7 +59,7 @@ class Settings:
     sort_by: str | None = None  # the column by whose size the rows are batched
     borrowed: int = 0  # leading columns that are not written again
     density: dict[int, tuple[float, ...]] = field(default_factory=dict)
-    request: Request | None = None  # for workers on Ray
+    claim: Claim | None = None  # for workers on Ray
     obstacle: str | None = None  # why it cannot run: "row", "batch" or "state"
 
     def keeps_batches(self, window: int) -> bool:

@@ -13,7 +13,7 @@ from memguard.planning.snippet import make_plan
 from memguard.records.failure import Cause
 from memguard.records.forecast import Forecast
 from memguard.records.profile import USES_CUDA, Profile
-from memguard.records.schedule import Budget, Settings
+from memguard.records.schedule import Budget, Schedule
 from memguard.reporting import wording
 from memguard.reporting.report import Report
 from memguard.reporting.what_if import Explorer, fit
@@ -23,7 +23,7 @@ from memguard.rules import Evidence, diagnose
 @dataclass(frozen=True)
 class Assessment:
     report: Report
-    settings: Settings
+    schedule: Schedule
     warnings: tuple[str, ...]  # the changes that alter what the user gets
 
 
@@ -32,50 +32,50 @@ def assess(call: MapCall, profile: Profile, machine: Machine, budget: Budget, sc
     costs, overflows = None, False
     if profile.worst and not fatal:
         planner = Planner(call, profile, machine, budget)
-        forecaster, settings = planner.forecaster, planner.settings()
+        forecaster, schedule = planner.forecaster, planner.schedule()
         in_memory = any(call.in_memory(split) for split in call.splits)
         written = forecaster.plain(PlainRun(call.window, call.arguments["num_proc"] or None, in_memory))
-        tuned = forecaster.tuned(settings)
-        plain, costs = planner.for_plain_datasets(settings), forecaster.costs
+        tuned = forecaster.tuned(schedule)
+        plain, costs = planner.for_plain_datasets(schedule), forecaster.costs
         overflows = costs.overflows(call.window)
     else:
-        settings = plan_blind(call, profile, machine)
+        schedule = plan_blind(call, profile, machine)
         written = tuned = unmeasured(profile.unmeasured or "the function fails")
-        plain = PlainRun(settings.window, None, in_memory=False)
-    local, room = settings, budget
+        plain = PlainRun(schedule.window, None, in_memory=False)
+    local, room = schedule, budget
     if budget.nodes and not fatal:
-        settings, tuned = plan_cluster(call, profile, machine, budget)
-        room = replace(budget, ram=settings.request.most_room if settings.request else 0)
+        schedule, tuned = plan_cluster(call, profile, machine, budget)
+        room = replace(budget, ram=schedule.claim.most_room if schedule.claim else 0)
     forks_cuda = profile.traits.in_kernel == USES_CUDA and call.processes > 1
     verdict = "fails" if forks_cuda else _verdict(profile, written, budget, overflows)
     if fatal:
         outlook = "No plan: no batch size cures this."
-    elif settings.obstacle:
-        outlook = wording.obstacle(call, settings, tuned, room)
+    elif schedule.obstacle:
+        outlook = wording.obstacle(call, schedule, tuned, room)
     else:
-        outlook = wording.outlook(call, settings, tuned)
-    runs = not fatal and not settings.obstacle
-    plan = make_plan(call, profile, settings, plain, scratch)
+        outlook = wording.outlook(call, schedule, tuned)
+    runs = not fatal and not schedule.obstacle
+    plan = make_plan(call, profile, schedule, plain, scratch)
     report = Report(
         verdict=verdict,
         as_written=written,
         tuned=tuned,
         plan=plan,
         findings=diagnose(Evidence(call, profile, machine, budget, costs, written, tuned, local, plan)),
-        changes=tuple(wording.changes(call, profile, settings)) if runs else (),
+        changes=tuple(wording.changes(call, profile, schedule)) if runs else (),
         _headline=wording.headline(call, profile, verdict, written, budget, overflows),
         _outlook=outlook,
-        _notes=tuple(wording.notes(call, profile, settings)),
+        _notes=tuple(wording.notes(call, profile, schedule)),
         _free_ram=budget.ram,
         _has_plan=not fatal,
         _gpu_limit=budget.gpu,
         _free_disk=machine.disk.free,
-        _explorer=Explorer(call, profile, machine, budget, settings, scratch)
+        _explorer=Explorer(call, profile, machine, budget, schedule, scratch)
         if costs and not profile.failure
         else None,
     )
-    alarming = (wording.padding_change(call, settings), wording.dropped_state(profile, settings))
-    return Assessment(report, settings, tuple(text for text in alarming if text))
+    alarming = (wording.padding_change(call, schedule), wording.dropped_state(profile, schedule))
+    return Assessment(report, schedule, tuple(text for text in alarming if text))
 
 
 def _verdict(profile: Profile, written: Forecast, budget: Budget, overflows: bool) -> str:

@@ -72,7 +72,7 @@ def _memory_plot(report: Report, explorer: Explorer) -> Any:
     axes.axhline(max(report._free_ram, MB), color=RED, linestyle="--", linewidth=1.2, label="limit")
     for label, window, forecast, marker, colour, size in (
         ("as written", explorer.call.window, report.as_written, "s", AMBER, 6),
-        ("plan", explorer.settings.window, report.tuned, "*", GREEN, 11),
+        ("plan", explorer.schedule.window, report.tuned, "*", GREEN, 11),
     ):
         if forecast.extra_ram is not None:
             axes.plot(
@@ -92,13 +92,13 @@ def _lengths_plot(sizes: Sizes, explorer: Explorer) -> Any:
     axes.fill_between(share, lengths, color=BLUE, alpha=0.6, linewidth=0, label="decoded size")
     if explorer.pads:
         written, tuned = (
-            by_batch_size(sizes.mean_longest, w) for w in (explorer.call.window, explorer.settings.window)
+            by_batch_size(sizes.mean_longest, w) for w in (explorer.call.window, explorer.schedule.window)
         )
         hatching = {"facecolor": "none", "edgecolor": AMBER, "hatch": "////", "linewidth": 0}
         axes.fill_between(
             share, np.minimum(lengths, written), written, **hatching, label="padding as written"
         )
-        if tuned < written and not explorer.settings.sort_by:
+        if tuned < written and not explorer.schedule.sort_by:
             axes.axhline(tuned, color=GREEN, linestyle="--", linewidth=1.5, label="in the plan")
     axes.set(xlim=(0, 100), ylim=(0, None))
     return axes

@@ -11,7 +11,7 @@ from memguard.planning.planner import SIZES
 from memguard.planning.snippet import make_plan
 from memguard.records.forecast import Forecast
 from memguard.records.profile import Dependence, Profile
-from memguard.records.schedule import Budget, Settings
+from memguard.records.schedule import Budget, Schedule
 from memguard.reporting import wording
 
 
@@ -45,13 +45,13 @@ class Explorer:
         profile: Profile,
         machine: Machine,
         budget: Budget,
-        settings: Settings,
+        schedule: Schedule,
         folder: str,
     ) -> None:
         self.call, self.profile, self.machine = call.detached(), profile, machine
-        self.budget, self.settings, self._folder = budget, settings, folder
+        self.budget, self.schedule, self._folder = budget, schedule, folder
         self._forecaster = Forecaster(self.call, profile, machine)
-        self.windows = sorted({*(size for size in SIZES if size < call.window), settings.window, call.window})
+        self.windows = sorted({*(size for size in SIZES if size < call.window), schedule.window, call.window})
         self.pads = self._forecaster.costs.pads or profile.dependence is Dependence.PADDING
 
     def forecast(self, window: int, processes: int = 1) -> Forecast:
@@ -63,12 +63,12 @@ class Explorer:
         overflows = self._forecaster.costs.overflows(window)
         verdict = fit(forecast, budget, overflows)
         sentence = wording.headline(self.call, self.profile, verdict, forecast, budget, overflows, subject="")
-        if not self.settings.regroups_freely and (window < self.call.window or processes > 1):
+        if not self.schedule.regroups_freely and (window < self.call.window or processes > 1):
             padding = self.profile.dependence is Dependence.PADDING
             sentence += f" These batches change each row's {'padding' if padding else 'output'}."
         # More than one thread in a forked process can hang.
-        threads = 1 if processes > 1 else self.settings.workers * self.settings.threads
-        settings = replace(self.settings, window=window, workers=processes, threads=threads)
+        threads = 1 if processes > 1 else self.schedule.workers * self.schedule.threads
+        schedule = replace(self.schedule, window=window, workers=processes, threads=threads)
         run = PlainRun(window, processes if processes > 1 else None, in_memory=False)
-        code = make_plan(self.call, self.profile, settings, run, self._folder).code
+        code = make_plan(self.call, self.profile, schedule, run, self._folder).code
         return Scenario(forecast, verdict, sentence, budget.ram, code)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from memguard.call import MapCall
 from memguard.records.forecast import Forecast, Range
 from memguard.records.profile import Dependence, Profile, unprotected, why_the_size_is_kept
-from memguard.records.schedule import Budget, Settings
+from memguard.records.schedule import Budget, Schedule
 from memguard.units import count_text, duration_text, size_text
 
 _OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Too big"}
@@ -39,21 +39,21 @@ def headline(
     return text + (" One write would pass Arrow's limit of 2 GB." if overflows else "")
 
 
-def obstacle(call: MapCall, settings: Settings, tuned: Forecast, budget: Budget) -> str:
+def obstacle(call: MapCall, schedule: Schedule, tuned: Forecast, budget: Budget) -> str:
     free = size_text(budget.ram)
-    if settings.obstacle == "batch":
-        why = why_the_size_is_kept(settings.dependence)
+    if schedule.obstacle == "batch":
+        why = why_the_size_is_kept(schedule.dependence)
         return (
-            f"Batches of {call.window:,} rows do not fit; batch_size={settings.window} does. {why} "
+            f"Batches of {call.window:,} rows do not fit; batch_size={schedule.window} does. {why} "
             'Pass that size, or batch_size="auto".'
         )
-    if settings.obstacle == "state":
+    if schedule.obstacle == "state":
         return (
-            f"The function would build up about {size_text(settings.leak)} in {', '.join(settings.traits.state)}; "
+            f"The function would build up about {size_text(schedule.leak)} in {', '.join(schedule.traits.state)}; "
             f"{free} is free. Later rows may depend on it, so its worker cannot be replaced. Keep less."
         )
     needs = _about(tuned.extra_ram) if tuned.extra_ram else "more"
-    if settings.disk_is_ram:
+    if schedule.disk_is_ram:
         return (
             f"The run needs {needs}, since its files go to a tmpfs, which is RAM; {free} is free. "
             "Name a real disk with output= (--output) or MEMGUARD_CACHE_DIR."
@@ -63,88 +63,88 @@ def obstacle(call: MapCall, settings: Settings, tuned: Forecast, budget: Budget)
     )
 
 
-def outlook(call: MapCall, settings: Settings, tuned: Forecast) -> str:
+def outlook(call: MapCall, schedule: Schedule, tuned: Forecast) -> str:
     size = (
-        call.arguments[call.window_argument] if settings.keeps_batches(settings.window) else settings.window
+        call.arguments[call.window_argument] if schedule.keeps_batches(schedule.window) else schedule.window
     )
-    size_words = "" if settings.learns_window else f"{call.window_argument}={size}, "
-    where = f"num_proc={settings.workers}, {count_text(settings.threads, 'thread')} each"
-    if (request := settings.request) is not None:
-        asked = f"{count_text(request.cpus, 'CPU')}{', 1 GPU' * request.gpus} and {size_text(request.memory)}"
-        text = f"Plan: {size_words}on Ray, {count_text(settings.workers, 'worker')} with {asked} each"
+    size_words = "" if schedule.learns_window else f"{call.window_argument}={size}, "
+    where = f"num_proc={schedule.workers}, {count_text(schedule.threads, 'thread')} each"
+    if (claim := schedule.claim) is not None:
+        asked = f"{count_text(claim.cpus, 'CPU')}{', 1 GPU' * claim.gpus} and {size_text(claim.memory)}"
+        text = f"Plan: {size_words}on Ray, {count_text(schedule.workers, 'worker')} with {asked} each"
         if tuned.seconds is None or tuned.disk is None:
             return f"{text}."
         text += f": {duration_text(tuned.seconds.expected)} once they start"
         return f"{text}, {size_text(tuned.disk.expected)} of disk here."
-    text = f"Plan: {size_words}{'in the kernel' if settings.traits.in_kernel else where}"
+    text = f"Plan: {size_words}{'in the kernel' if schedule.traits.in_kernel else where}"
     if tuned.extra_ram is None or tuned.seconds is None or tuned.disk is None:
         return f"{text}, learning from the run's own chunks."
     text += f": {_about(tuned.extra_ram)}, {duration_text(tuned.seconds.expected)}, {size_text(tuned.disk.expected)} of disk"
     return text + (f", {size_text(tuned.gpu.expected)} on the GPU." if tuned.gpu else ".")
 
 
-def padding_change(call: MapCall, settings: Settings) -> str | None:
+def padding_change(call: MapCall, schedule: Schedule) -> str | None:
     if (
         call.batched
-        and settings.dependence is Dependence.PADDING
-        and not settings.keeps_batches(settings.window)
+        and schedule.dependence is Dependence.PADDING
+        and not schedule.keeps_batches(schedule.window)
     ):
-        return f"rows are padded to the longest of {settings.window:,}, not of {call.window:,}."
+        return f"rows are padded to the longest of {schedule.window:,}, not of {call.window:,}."
     return None
 
 
-def changes(call: MapCall, profile: Profile, settings: Settings) -> list[str]:
+def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
     found = []
-    if padded := padding_change(call, settings):
+    if padded := padding_change(call, schedule):
         found.append(padded)
-    elif not settings.keeps_batches(settings.window) and not settings.learns_window:
+    elif not schedule.keeps_batches(schedule.window) and not schedule.learns_window:
         effect = "no value changes"
         if call.batched:
-            independent = settings.dependence is Dependence.NONE
+            independent = schedule.dependence is Dependence.NONE
             effect = (
                 "floats may move by rounding" if independent else "a row's output may depend on its batch"
             )
-        found.append(f"{call.window_argument} is {settings.window:,}, not {call.window:,}; {effect}.")
-    elif call.batched and call.auto_batch and settings.learns_window:
+        found.append(f"{call.window_argument} is {schedule.window:,}, not {call.window:,}; {effect}.")
+    elif call.batched and call.auto_batch and schedule.learns_window:
         found.append("batch_size is chosen during the run; a row's output may depend on its batch.")
-    if settings.sort_by:
+    if schedule.sort_by:
         found.append(
-            f"rows are batched by the length of {settings.sort_by!r}, to pad less, and put back in order; "
+            f"rows are batched by the length of {schedule.sort_by!r}, to pad less, and put back in order; "
             "floats may move by rounding."
         )
-    if settings.borrowed:
+    if schedule.borrowed:
         found.append("columns that the function leaves alone are read from the input's files, not copied.")
     if any(call.in_memory(split) for split in call.splits if split.rows) and call.kind == "map":
         found.append("the result is on disk, not in RAM.")
     if call.processes > 1 and (
-        call.arguments["with_rank"] or not settings.regroups_freely or settings.traits.state
+        call.arguments["with_rank"] or not schedule.regroups_freely or schedule.traits.state
     ):
         found.append(
             f"batches, rank (None) and state are a serial map's, not those of {call.processes} shards."
         )
-    if settings.workers != call.processes and not settings.traits.outside:
+    if schedule.workers != call.processes and not schedule.traits.outside:
         found.append(
-            f"it runs in {count_text(settings.workers, 'worker')}, not {call.processes}; no value changes."
+            f"it runs in {count_text(schedule.workers, 'worker')}, not {call.processes}; no value changes."
         )
-    if dropped := dropped_state(profile, settings):
+    if dropped := dropped_state(profile, schedule):
         found.append(dropped)
     return found
 
 
-def dropped_state(profile: Profile, settings: Settings) -> str | None:
-    if profile.traits.state and not settings.traits.state:
+def dropped_state(profile: Profile, schedule: Schedule) -> str | None:
+    if profile.traits.state and not schedule.traits.state:
         names = ", ".join(profile.traits.state)
         return f"{names} is not filled in the notebook: all that the function appends to it would not fit."
     return None
 
 
-def notes(call: MapCall, profile: Profile, settings: Settings) -> list[str]:
-    traits, found = settings.traits, []
-    if settings.better_window:
+def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
+    traits, found = schedule.traits, []
+    if schedule.better_window:
         found.append(
-            f"Your batch_size fits and is kept; batch_size={settings.better_window} would be lighter."
+            f"Your batch_size fits and is kept; batch_size={schedule.better_window} would be lighter."
         )
-    if traits.in_kernel and settings.request is None:
+    if traits.in_kernel and schedule.claim is None:
         found.append(unprotected(traits.in_kernel))
     if traits.outside:
         found.append(f"The function {traits.outside}, so it is called once a row, with no retries.")

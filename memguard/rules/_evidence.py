@@ -13,7 +13,7 @@ from memguard.records.failure import Failure
 from memguard.records.forecast import Forecast, Plan
 from memguard.records.observations import Clips, Seen
 from memguard.records.profile import Profile
-from memguard.records.schedule import Budget, Settings
+from memguard.records.schedule import Budget, Schedule
 from memguard.units import MB
 from memguard.usercode.quote import edit_call
 
@@ -38,7 +38,7 @@ class Evidence:
     costs: Costs | None  # None where no probe finished
     written: Forecast
     tuned: Forecast
-    settings: Settings
+    schedule: Schedule
     plan: Plan
 
     def matters(self, size: float) -> bool:

@@ -19,6 +19,6 @@ def check(evidence: Evidence) -> Advice | None:
     return Advice(
         f"One write of {call.window:,} rows would hold {costs.largest_offset(call.window):,.0f} bytes or list "
         "items in a column; Arrow allows 2,147,483,647.",
-        call_code(call, "", "", **{call.window_argument: evidence.settings.light_window}),
+        call_code(call, "", "", **{call.window_argument: evidence.schedule.light_window}),
         FAILURE,
     )

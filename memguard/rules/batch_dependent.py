@@ -15,7 +15,7 @@ from memguard.usercode.quote import DROP
 
 
 def check(evidence: Evidence) -> Advice | None:
-    profile, blocked = evidence.profile, evidence.settings.obstacle == "batch"
+    profile, blocked = evidence.profile, evidence.schedule.obstacle == "batch"
     by_hand = next((seen for seen, clips in evidence.clips() if clips.padded_by_hand), None)
     shows = bool(profile.dependent_columns or by_hand) and not profile.traits.state
     if profile.dependence is not Dependence.OTHER or not (shows or blocked):
@@ -36,7 +36,7 @@ def check(evidence: Evidence) -> Advice | None:
     elif blocked:
         why = f", and batches of {evidence.call.window:,} do not fit"
         fix = (
-            f"# If smaller batches are acceptable:\n{evidence.rewritten(batch_size=evidence.settings.window)}"
+            f"# If smaller batches are acceptable:\n{evidence.rewritten(batch_size=evidence.schedule.window)}"
         )
     else:
         why = ", so the result changes with batch_size and num_proc"

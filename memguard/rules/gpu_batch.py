@@ -20,7 +20,7 @@ def check(evidence: Evidence) -> Advice | None:
     if (alone := costs.gpu(1) or 0) > limit:
         fix = "# Use a smaller model, half precision or shorter inputs."
         return Advice(f"{message} One row alone needs {size_text(alone)}.", fix, FAILURE)
-    size = evidence.settings.light_window
+    size = evidence.schedule.light_window
     return Advice(
         f"{message} Batches of {size:,} instead of {call.window:,} need {size_text(costs.gpu(size) or 0)}.",
         evidence.rewritten(batch_size=size),

@@ -23,7 +23,7 @@ def check(evidence: Evidence) -> Advice | None:
     if not unstable or named or not cached or not evidence.is_slow(evidence.seconds / 2):
         return None
     name, why = next(iter(unstable.items()))
-    label = f"{call.splits[0].dataset._fingerprint}-v1"
+    label = f"{call.splits[0].fingerprint}-v1"
     fix = evidence.rewritten(new_fingerprint=label)
     if call.is_dict:
         fix = evidence.rewritten(

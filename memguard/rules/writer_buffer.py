@@ -20,6 +20,6 @@ def check(evidence: Evidence) -> Advice | None:
     return Advice(
         f"{size_text(size)} goes to results that wait to be written: {call.window:,} rows of "
         f"{size_text(costs.output_per_row(call.window))} each, and the copies made to write them.",
-        evidence.rewritten(writer_batch_size=evidence.settings.light_window),
+        evidence.rewritten(writer_batch_size=evidence.schedule.light_window),
         evidence.ram_share(size),
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from datasets.table import InMemoryTable, MemoryMappedTable, Table, concat_table
 
 from memguard.call import MapCall
 from memguard.running.ledger import Ledger
+from memguard.tables import internals
 from memguard.tables.files import INDEX_SCHEMA
 from memguard.tables.internals import rebuilt, select
 
@@ -27,10 +27,8 @@ def assemble(call: MapCall, ledger: Ledger, copy_of_all: Path | None = None) -> 
     identity = repr([ledger.attempt.folder.name, *(file.name for file in part_files(ledger))])
     fingerprint = call.arguments.get("new_fingerprint") or xxhash.xxh3_64_hexdigest(identity.encode())
     if call.kind == "filter":
-        result = copy.deepcopy(source)
-        result._indices = _table(files) if files else InMemoryTable(INDEX_SCHEMA.empty_table())
-        result._fingerprint = fingerprint
-        return result
+        indices = _table(files) if files else InMemoryTable(INDEX_SCHEMA.empty_table())
+        return internals.reindexed(source, indices, fingerprint)
     if any(part.returned_none for part in ledger.parts):
         skipped = list(ledger.skipped())
         return select(source, np.delete(np.arange(len(source)), skipped).tolist()) if skipped else source

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from memguard.call import MapCall
 from memguard.records.events import Display
 from memguard.records.profile import Traits
-from memguard.records.schedule import Settings
-from memguard.running.pace import Tuning
+from memguard.records.schedule import Schedule
+from memguard.running.pace import Pace
 from memguard.sandbox.watchdog import Watchdog
 
 
@@ -24,9 +24,9 @@ class Restart(Exception):
 @dataclass
 class Context:
     call: MapCall
-    settings: Settings
+    schedule: Schedule
     traits: Traits
-    tuning: Tuning
+    pace: Pace
     skip_errors: bool
     watchdog: Watchdog
     display: Display

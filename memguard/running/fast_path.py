@@ -12,47 +12,48 @@ from datasets import Features
 from datasets.table import InMemoryTable
 
 from memguard.call import MapCall, Split
-from memguard.calling.fast import QuickCaller, Unusual
+from memguard.calling.fast import FastCaller, Unusual
 from memguard.calling.plain import Caller
 from memguard.running import grouping
 from memguard.running.schema import same
 from memguard.running.tasks import Task
 from memguard.store.part import Part
-from memguard.tables import files
+from memguard.tables import files, lazy_rows
 from memguard.tables.internals import rebuilt
+from memguard.tables.sizes import row_sizes
 
 
-class Shortcuts:
+class FastPath:
     def __init__(self, call: MapCall, split: Split, task: Task, cursor: memoryview, folder: Path) -> None:
         self._call, self._split, self._task, self._cursor, self._folder = call, split, task, cursor, folder
         self._features = task.features
-        self._quick = None
-        if task.features is not None and call.is_simple(split):
-            self._quick = QuickCaller(call, split, cursor, task.features)
+        self._fast = None
+        if task.features is not None and call.is_simple(split) and lazy_rows.usable():
+            self._fast = FastCaller(call, split, cursor, task.features)
 
     @property
     def apply(self) -> bool:
-        return self._task.sort_by is not None or self._quick is not None
+        return self._task.sort_by is not None or self._fast is not None
 
     def run(self) -> Part:
         if self._task.sort_by is not None:
             return self._write([self._sorted(self._task.sort_by)])
-        assert self._quick is not None
-        return self._write(self._in_order(self._quick))
+        assert self._fast is not None
+        return self._write(self._in_order(self._fast))
 
-    def _in_order(self, caller: QuickCaller) -> Iterator[tuple[pa.Table, pa.Table]]:
+    def _in_order(self, caller: FastCaller) -> Iterator[tuple[pa.Table, pa.Table]]:
         start = self._task.start
-        for stored in files.windows(self._split, self._task.start, self._task.stop, self._task.window):
+        for stored in self._split.windows(self._task.start, self._task.stop, self._task.window):
             yield stored, caller.table(stored, range(start, start + len(stored)))
             start += len(stored)
 
     def _sorted(self, column: str) -> tuple[pa.Table, pa.Table]:
         task = self._task
-        stored = next(files.windows(self._split, task.start, task.stop, task.rows)).combine_chunks()
-        sizes = grouping.row_sizes(stored[column], self._split.dataset.features[column])
+        stored = next(self._split.windows(task.start, task.stop, task.rows)).combine_chunks()
+        sizes = row_sizes(stored[column], self._split.dataset.features[column])
         batches, results = grouping.by_length(sizes, task.window), []
         for batch in batches:
-            call = self._through_map if self._quick is None else self._quick.table
+            call = self._through_map if self._fast is None else self._fast.table
             results.append(call(stored.take(batch), (batch + task.start).tolist()))
             if len(results[-1]) != len(batch):
                 raise Unusual

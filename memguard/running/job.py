@@ -26,11 +26,11 @@ from memguard.sandbox.causes import cause_of
 from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
-from memguard.sandbox.workers import Engine
-from memguard.store import destination as output
+from memguard.sandbox.workers import Workers
+from memguard.store import destination
 from memguard.store.part import Part
 from memguard.store.store import Store, default_folder
-from memguard.tables import files
+from memguard.tables import files, internals
 from memguard.units import count_text, size_text
 
 
@@ -39,7 +39,7 @@ class Job:
         self._context, self._call = context, context.call
         self._output = output_folder
         self._ledgers: list[Ledger] = []
-        self._pool: Engine | None = None
+        self._pool: Workers | None = None
         self._ready: dict[int, Dataset] = {}  # splits that datasets answers without the function
         self._reporter = Reporter(context, self._ledgers, self._ready)
 
@@ -78,14 +78,16 @@ class Job:
         return results[0]
 
     def _store(self, split: Split) -> Store:
-        return Store(default_folder() if self._output is None else output.chunks_folder(self._output, split))
+        return Store(
+            default_folder() if self._output is None else destination.chunks_folder(self._output, split)
+        )
 
     def _open(self, cleanup: ExitStack) -> None:
         call, context = self._call, self._context
         asked = call.arguments["load_from_cache_file"]
         use_cache = is_caching_enabled() if asked is None else bool(asked)
         if self._output is not None:
-            output.claim(self._output, call)
+            destination.claim(self._output, call)
         for number, split in enumerate(call.splits):
             if not split.rows or (use_cache and split.cache_file and Path(split.cache_file).exists()):
                 self._ready[number] = call.run_plain(split)
@@ -109,27 +111,27 @@ class Job:
             )
 
     def _may_reuse(self, split: Split, part: Part) -> bool:
-        settings = self._context.settings
+        schedule = self._context.schedule
         if part.skipped and not self._context.skip_errors:
             return False
         # Saving a shuffled dataset keeps its fingerprint, though its rows then lie in another order.
-        if part.borrowed and split.dataset._indices is not None:
+        if part.borrowed and internals.is_reordered(split.dataset):
             return False
-        if settings.regroups_freely:
+        if schedule.regroups_freely:
             return True
-        if settings.keeps_batches(settings.window) or settings.dependence is not Dependence.PADDING:
+        if schedule.keeps_batches(schedule.window) or schedule.dependence is not Dependence.PADDING:
             on_the_grid = part.start % split.window == 0 and (
                 part.stop % split.window == 0 or part.stop == split.rows
             )
             return on_the_grid and min(part.window, split.rows) == min(split.window, split.rows)
-        if part.window != settings.window and part.window <= split.window:
+        if part.window != schedule.window and part.window <= split.window:
             self._context.change(f"reused rows were padded in batches of {part.window:,}.")
         return part.window <= split.window
 
     def _check_disk(self) -> None:
         disk = read_disk(self._ledgers[0].attempt.folder) if self._ledgers else None
         remaining = self._call.rows - self.resumed_rows
-        needed = self._context.settings.bytes_per_row * remaining
+        needed = self._context.schedule.bytes_per_row * remaining
         if disk is not None and needed > disk.free:
             raise MemGuardError(
                 f"The result needs about {size_text(needed)} of disk; {size_text(disk.free)} is free under "
@@ -147,7 +149,7 @@ class Job:
                 self._close_pool()
                 if restart.traits.in_kernel and context.workers_only:
                     raise needs_kernel_error(restart.traits.in_kernel) from None
-                context.traits, context.changed, context.tuning.workers = restart.traits, {}, 1
+                context.traits, context.changed, context.pace.workers = restart.traits, {}, 1
                 context.notice(str(restart))
                 for ledger in self._ledgers:
                     ledger.remove_stateful()
@@ -167,18 +169,18 @@ class Job:
         if isinstance(self._pool, Pool):
             carry_state(self._context, self._pool, self._ledgers[0].attempt.scratch, final=final)
 
-    def _engine(self) -> Engine:
+    def _engine(self) -> Workers:
         context, traits = self._context, self._context.traits
-        if self._pool is None and context.settings.request is not None:
-            from memguard.engines.ray.engine import RayEngine
+        if self._pool is None and context.schedule.claim is not None:
+            from memguard.engines.ray.actors import Actors
 
-            self._pool = RayEngine(context, self._tick)
+            self._pool = Actors(context, self._tick)
         if self._pool is None:
             worker = Worker(self._call, traits, context.skip_errors)
             if traits.in_kernel:
                 self._pool = Inline(worker, context.watchdog, self._tick, Caller.is_async(self._call))
             else:
-                threads = context.settings.threads
+                threads = context.schedule.threads
                 setup = Setup(threads, guarded=not traits.outside, parallel_tokenizers=threads > 1)
                 self._pool = Pool(worker, setup, context.watchdog, self._tick)
         return self._pool
@@ -209,7 +211,9 @@ class Job:
             target = Path(ledger.split.cache_file).resolve()
             target.parent.mkdir(parents=True, exist_ok=True)
             stored = (
-                Dataset(result._indices, fingerprint="indices") if self._call.kind == "filter" else result
+                Dataset(internals.index_table(result), fingerprint="indices")
+                if self._call.kind == "filter"
+                else result
             )
             self._save(stored, target.parent).replace(target)
             return assemble(self._call, ledger, target)
@@ -219,11 +223,11 @@ class Job:
         published = []
         for ledger, result in zip(self._ledgers, results):
             data_files = part_files(ledger)
-            if result._indices is not None or not data_files:
+            if internals.is_reordered(result) or not data_files:
                 copied = self._save(result, ledger.attempt.scratch)
                 data_files = [copied.replace(ledger.attempt.folder / "rows.arrow")]
             published.append((result, data_files))
-        output.publish(folder, self._call, published)
+        destination.publish(folder, self._call, published)
         for split in self._call.splits:
             self._store(split).remove_unused()
 

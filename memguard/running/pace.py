@@ -1,4 +1,4 @@
-"""The settings of a run as it learns: how many workers, and how many rows in a batch and a chunk."""
+"""A run's choices as it learns: how many workers, and how many rows in a window and a task."""
 
 from __future__ import annotations
 
@@ -8,21 +8,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from memguard.records.schedule import Settings
-from memguard.running.tasks import Chunk, Task
+from memguard.records.schedule import Schedule
+from memguard.running.tasks import Outcome, Task
 from memguard.units import MB
 
-CHUNK_SECONDS = 1.5  # what an interrupt can lose of a short job
-_LONGEST_CHUNK_SECONDS = 30.0
-_CHUNK_BYTES = 256 * MB
+TASK_SECONDS = 1.5  # what an interrupt can lose of a short job
+_LONGEST_TASK_SECONDS = 30.0
+_TASK_BYTES = 256 * MB
 _WRITE_BYTES = 8 * MB
-_SORTED_CHUNK_BYTES = 16 * MB  # held in RAM until their order is restored
-_SORTED_CHUNK_SECONDS = 4.0  # more rows give closer neighbours
+_SORTED_TASK_BYTES = 16 * MB  # held in RAM until their order is restored
+_SORTED_TASK_SECONDS = 4.0  # more rows give closer neighbours
 _FIXED_SHARE = 0.2  # of an average row's cost, taken not to follow its size
 
 
 @dataclass
-class Tuning:
+class Pace:
     window: int
     workers: int
     seconds_per_row: float | None
@@ -35,25 +35,25 @@ class Tuning:
     _last_rows: int = 0
 
     @classmethod
-    def of(cls, settings: Settings) -> Tuning:
+    def of(cls, schedule: Schedule) -> Pace:
         return cls(
-            settings.window,
-            settings.workers,
-            settings.seconds_per_row,
-            settings.bytes_per_row,
-            settings.learns_window,
-            settings.rows_per_worker or math.inf,
-            settings.sort_by,
+            schedule.window,
+            schedule.workers,
+            schedule.seconds_per_row,
+            schedule.bytes_per_row,
+            schedule.learns_window,
+            schedule.rows_per_worker or math.inf,
+            schedule.sort_by,
         )
 
-    def chunk_rows(self, window: int, remaining: float) -> int:
+    def task_rows(self, window: int, remaining: float) -> int:
         """A whole number of windows, counted in rows of average size."""
         if self.seconds_per_row is None:
             return window
         whole_job = remaining * self.seconds_per_row / self.workers
-        shortest = _SORTED_CHUNK_SECONDS if self.sort_by else CHUNK_SECONDS
-        most_bytes = _SORTED_CHUNK_BYTES if self.sort_by else _CHUNK_BYTES
-        seconds = max(min(whole_job / 100, _LONGEST_CHUNK_SECONDS), shortest, 60 * self.check_seconds)
+        shortest = _SORTED_TASK_SECONDS if self.sort_by else TASK_SECONDS
+        most_bytes = _SORTED_TASK_BYTES if self.sort_by else _TASK_BYTES
+        seconds = max(min(whole_job / 100, _LONGEST_TASK_SECONDS), shortest, 60 * self.check_seconds)
         if self.workers > 1:  # shorter towards the end, so that the workers finish together
             seconds = min(seconds, max(whole_job / 2, 0.1, 10 * self.check_seconds))
         rows = min(seconds / self.seconds_per_row, most_bytes / max(self.bytes_per_row, 1), self.most_rows)
@@ -61,18 +61,20 @@ class Tuning:
             rows = min(rows, 8 * max(self._last_rows, window))
         return max(int(rows // window), 1) * window
 
-    def learn(self, task: Task, chunk: Chunk, seconds: float, weight: float, largest_window: int) -> None:
-        pace = max(seconds - chunk.check_seconds, 1e-6) / weight
-        trust = min(seconds / CHUNK_SECONDS, 0.5) if self._last_rows else 1.0
-        known = self.seconds_per_row or pace
-        self.seconds_per_row = known + (pace - known) * max(trust, 0.3)
-        self.bytes_per_row = max(sum(part.size for part in chunk.parts) / task.rows, self.bytes_per_row / 2)
-        self.check_seconds = chunk.check_seconds
+    def learn(self, task: Task, outcome: Outcome, seconds: float, weight: float, largest_window: int) -> None:
+        row_seconds = max(seconds - outcome.check_seconds, 1e-6) / weight
+        trust = min(seconds / TASK_SECONDS, 0.5) if self._last_rows else 1.0
+        known = self.seconds_per_row or row_seconds
+        self.seconds_per_row = known + (row_seconds - known) * max(trust, 0.3)
+        self.bytes_per_row = max(sum(part.size for part in outcome.parts) / task.rows, self.bytes_per_row / 2)
+        self.check_seconds = outcome.check_seconds
         self.slowest_window = max(self.slowest_window, seconds * min(task.window / task.rows, 1))
         self.most_rows = self.most_rows * 1.1 + 1
         self._last_rows = task.rows
         if self.learns_window:
-            fitting = min(_WRITE_BYTES / max(self.bytes_per_row, 1), CHUNK_SECONDS / pace, 8 * self.window)
+            fitting = min(
+                _WRITE_BYTES / max(self.bytes_per_row, 1), TASK_SECONDS / row_seconds, 8 * self.window
+            )
             self.window = max(1, min(int(fitting), largest_window))
 
 

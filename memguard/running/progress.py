@@ -9,7 +9,7 @@ from memguard.machine import cuda
 from memguard.records.events import Progress, SplitProgress
 from memguard.running.context import Context
 from memguard.running.ledger import Ledger
-from memguard.sandbox.workers import Engine
+from memguard.sandbox.workers import Workers
 
 _SLOW_CALL_SECONDS = 60
 
@@ -21,7 +21,7 @@ class Reporter:
         self._seconds = [0.0] * len(context.call.splits)
         self.current = 0  # the split in hand
 
-    def tick(self, engine: Engine | None, printed: str) -> None:
+    def tick(self, engine: Workers | None, printed: str) -> None:
         context, now = self._context, time.monotonic()
         context.display.output(printed)
         if self._seconds:
@@ -52,6 +52,6 @@ class Reporter:
                 written=sum(part.size for ledger in self._ledgers for part in ledger.parts),
                 gpu_used=max(use.reserved for use in on_gpu) if on_gpu else None,
                 workers=engine.size if engine is not None else 0,
-                remote=context.settings.request is not None,
+                remote=context.schedule.claim is not None,
             )
         )

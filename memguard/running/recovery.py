@@ -78,26 +78,26 @@ class Recovery:
 
     def _ease(self, task: Task, failure: Failure) -> None:
         """Make later chunks lighter, once trouble has shown itself to be more than one odd row."""
-        context, tuning = self._context, self._context.tuning
+        context, pace = self._context, self._context.pace
         if (done := failure.start - task.start) > task.window:
-            tuning.most_rows = done / 2
+            pace.most_rows = done / 2
         urgent = failure.cause is Cause.GPU_MEMORY or context.watchdog.squeezed
         self._pressure += 2 if urgent else 1
-        if self._pressure < 1.5 or task.window > tuning.window:
+        if self._pressure < 1.5 or task.window > pace.window:
             return
         self._pressure = 1
         why = "Another program took memory" if context.watchdog.squeezed else "Memory ran short"
-        free = context.settings.regroups_freely
+        free = context.schedule.regroups_freely
         if (
-            tuning.workers > 1
-            and context.settings.request is None
-            and not (free and tuning.window > _WORTH_HALVING)
+            pace.workers > 1
+            and context.schedule.claim is None
+            and not (free and pace.window > _WORTH_HALVING)
         ):
-            tuning.workers -= max(tuning.workers // 4, 1)
-            context.notice(f"{why}: going on with {count_text(tuning.workers, 'worker')}.")
-        elif free and tuning.window > 1:
-            tuning.window, tuning.learns_window = tuning.window // 2, False
-            context.notice(f"{why}: going on with {context.call.window_argument}={tuning.window}.")
+            pace.workers -= max(pace.workers // 4, 1)
+            context.notice(f"{why}: going on with {count_text(pace.workers, 'worker')}.")
+        elif free and pace.window > 1:
+            pace.window, pace.learns_window = pace.window // 2, False
+            context.notice(f"{why}: going on with {context.call.window_argument}={pace.window}.")
             self._note_smaller_batches()
 
     def _retry(self, task: Task, failure: Failure) -> list[Task]:
@@ -108,7 +108,7 @@ class Recovery:
             if ours and not failure.inside:  # perhaps only the earlier rows' types were too narrow
                 return [replace(task, unpinned=True)]
             may_part = self._context.skip_errors or not failure.inside
-            if task.rows > 1 and may_part and self._context.settings.regroups_freely:
+            if task.rows > 1 and may_part and self._context.schedule.regroups_freely:
                 return [replace(task, window=(task.rows + 1) // 2)]
         elif task.strikes + 1 < _TRIES.get(failure.cause, 1) * (2 if failure.killed else 1):
             return [replace(task, strikes=task.strikes + 1)]
@@ -116,17 +116,17 @@ class Recovery:
 
     def _retry_lighter(self, task: Task, failure: Failure) -> list[Task]:
         context = self._context
-        free, refused = context.settings.regroups_freely, not failure.worker_lost
+        free, refused = context.schedule.regroups_freely, not failure.worker_lost
         if not task.alone and not refused and not (free and task.rows > 1):
             return [replace(task, alone=True)]
-        if task.rows > 1 and (free or context.settings.dependence is Dependence.PADDING):
+        if task.rows > 1 and (free or context.schedule.dependence is Dependence.PADDING):
             window = (task.rows + 1) // 2
             context.notice("A batch needed more memory than forecast, and was retried in smaller ones.")
             self._note_smaller_batches()
             if not free and not task.shrunk:
                 self._pressure += 1
                 if self._pressure > 3:
-                    context.tuning.window = min(context.tuning.window, window)
+                    context.pace.window = min(context.pace.window, window)
             return [replace(task, window=window, shrunk=True)]
         if context.watchdog.squeezed and not refused:
             left = size_text(max(context.watchdog.headroom, 0))
@@ -134,7 +134,7 @@ class Recovery:
         return self._blame(task, failure)
 
     def _note_smaller_batches(self) -> None:
-        if not self._context.settings.regroups_freely:
+        if not self._context.schedule.regroups_freely:
             text = "some batches ran short of memory and were made smaller, so their rows have less padding."
             self._context.change(text, warn=True)
         elif self._context.call.batched:
@@ -175,7 +175,7 @@ class Recovery:
         if len(self._condemned) > known:
             return replace(task, inquiry=None, alone=False, strikes=0)
         if original.cause in _OUT_OF_MEMORY and largest_passing:
-            why = why_the_size_is_kept(self._context.settings.dependence)
+            why = why_the_size_is_kept(self._context.schedule.dependence)
             advice = f"batch_size={largest_passing} fits here. {why}"
             raise original.exception(self._split.describe(task.start, task.stop), advice)
         raise original.exception(
@@ -195,8 +195,8 @@ class Recovery:
             raise failure.exception(where, f"It was not retried, because it {why}. {smaller}{RESUMES}")
         tries = context.restarts[task.split, start] = context.restarts.get((task.split, start), 0) + 1
         memory = failure.cause in _OUT_OF_MEMORY
-        if memory and context.settings.regroups_freely and context.tuning.window > 1:
-            context.tuning.window = max(context.tuning.window // 8, 1)
+        if memory and context.schedule.regroups_freely and context.pace.window > 1:
+            context.pace.window = max(context.pace.window // 8, 1)
             self._note_smaller_batches()
         elif tries >= _TRIES.get(failure.cause, 1) or len(context.restarts) > 20:
             if not context.skip_errors or stop - start > 1 or len(context.restarts) > 20:

@@ -16,9 +16,9 @@ from memguard.running.context import Context, Restart
 from memguard.running.ledger import Ledger
 from memguard.running.pace import Weights
 from memguard.running.recovery import Recovery
-from memguard.running.tasks import Chunk, Task
+from memguard.running.tasks import Outcome, Task
 from memguard.sandbox.pool import Reply
-from memguard.sandbox.workers import Engine
+from memguard.sandbox.workers import Workers
 from memguard.store.part import Part
 from memguard.units import MB
 
@@ -30,16 +30,16 @@ _MOST_SENT = 32 * MB  # to a Ray worker, or back, in one chunk
 
 class Scheduler:
     def __init__(
-        self, context: Context, number: int, ledger: Ledger, pool: Engine, on_state: Callable[[], None]
+        self, context: Context, number: int, ledger: Ledger, pool: Workers, on_state: Callable[[], None]
     ) -> None:
         self._context, self._number, self._ledger, self._pool = context, number, ledger, pool
         self._on_state = on_state
         self._split = ledger.split
         self._recovery = Recovery(context, number)
         self._gaps = deque(ledger.gaps())
-        self._weights = Weights(self._split.rows, context.settings.density.get(number, ()))
+        self._weights = Weights(self._split.rows, context.schedule.density.get(number, ()))
         data = self._split.dataset.data
-        self._stored_row_bytes = data.nbytes / max(len(data), 1) if context.settings.request else 0
+        self._stored_row_bytes = data.nbytes / max(len(data), 1) if context.schedule.claim else 0
         self._queue: deque[Task] = deque()
         self._alone = False
         self._kept: dict[object, int] = {}
@@ -61,8 +61,8 @@ class Scheduler:
     def _submit(self) -> bool:
         """Fill the idle workers. Returns whether any work is under way."""
         pool, context = self._pool, self._context
-        pool.retire_idle(keep=context.tuning.workers)
-        while pool.busy < context.tuning.workers and not self._alone and (self._queue or self._gaps):
+        pool.retire_idle(keep=context.pace.workers)
+        while pool.busy < context.pace.workers and not self._alone and (self._queue or self._gaps):
             task = self._queue.popleft() if self._queue else self._cut()
             if task.alone and pool.busy:
                 self._queue.appendleft(task)
@@ -79,8 +79,8 @@ class Scheduler:
                 features=None if task.unpinned else self.features,
                 skip={row: reason for row, reason in condemned.items() if task.start <= row < task.stop},
             )
-            if context.settings.regroups_freely and not context.settings.keeps_batches(context.tuning.window):
-                task = replace(task, window=min(task.window, context.tuning.window))
+            if context.schedule.regroups_freely and not context.schedule.keeps_batches(context.pace.window):
+                task = replace(task, window=min(task.window, context.pace.window))
             self._alone = task.alone
             pool.submit(task, "run", task, self._ledger.attempt.scratch)
         return pool.busy > 0
@@ -88,20 +88,20 @@ class Scheduler:
     def _patience(self, task: Task) -> float | None:
         if self._context.traits.outside:
             return None  # it may be waiting for a service, and could not be retried anyway
-        patience = max(PATIENCE_SECONDS, 10 * self._context.tuning.slowest_window) * 4**task.strikes
+        patience = max(PATIENCE_SECONDS, 10 * self._context.pace.slowest_window) * 4**task.strikes
         return max(patience, self._pool.patience or 0) if self._pool.busy else patience
 
     def _try_rows(self, rows: Sequence[int]) -> Failure | None:
         return self._pool.call("try_rows", self._number, rows, self._ledger.attempt.scratch).value
 
     def _cut(self) -> Task:
-        settings, tuning = self._context.settings, self._context.tuning
-        window = self._split.window if settings.keeps_batches(tuning.window) else tuning.window
+        schedule, pace = self._context.schedule, self._context.pace
+        window = self._split.window if schedule.keeps_batches(pace.window) else pace.window
         remaining = sum(self._weights.between(start, stop) for start, stop in self._gaps)
         start, end = self._gaps.popleft()
-        rows = tuning.chunk_rows(window, remaining)
-        if settings.request is not None:
-            rows = min(rows, int(_MOST_SENT / max(self._stored_row_bytes, tuning.bytes_per_row, 1)))
+        rows = pace.task_rows(window, remaining)
+        if schedule.claim is not None:
+            rows = min(rows, int(_MOST_SENT / max(self._stored_row_bytes, pace.bytes_per_row, 1)))
         stop = min(start + max(self._weights.rows_for(start, rows) // window, 1) * window, end)
         if self.features is None and self._context.call.kind == "map" and not self._returns_none():
             settled_by_one = (
@@ -112,8 +112,8 @@ class Scheduler:
                 stop = min(stop, (start // self._split.window + 1) * self._split.window)
         if stop < end:
             self._gaps.appendleft((stop, end))
-        sort_by = None if self._context.traits.in_order else tuning.sort_by
-        return Task(self._number, start, stop, window, sort_by=sort_by, borrowed=settings.borrowed)
+        sort_by = None if self._context.traits.in_order else pace.sort_by
+        return Task(self._number, start, stop, window, sort_by=sort_by, borrowed=schedule.borrowed)
 
     def _returns_none(self) -> bool:
         return bool(self._ledger.parts) and self._ledger.parts[0].returned_none
@@ -122,40 +122,40 @@ class Scheduler:
         for task in reversed(tasks):
             untouched = replace(task, start=failed.start, stop=failed.stop) == replace(failed, strikes=0)
             ordinary = untouched and not (task.shrunk or task.alone or task.unpinned or task.recast)
-            if ordinary and task.rows > task.window and failed.window >= self._context.tuning.window:
+            if ordinary and task.rows > task.window and failed.window >= self._context.pace.window:
                 self._gaps.appendleft((task.start, task.stop))  # to be cut afresh, by what is now known
             else:
                 self._queue.appendleft(task)
 
     def _accept(self, reply: Reply) -> None:
         context, task = self._context, reply.ticket
-        chunk: Chunk = reply.value
-        first_change = bool(chunk.changed) and not context.changed
+        outcome: Outcome = reply.value
+        first_change = bool(outcome.changed) and not context.changed
         if first_change:
-            self._begin_state(task, chunk)
+            self._begin_state(task, outcome)
         if task.recast is not None:
             self._ledger.remove(task.recast)
-        parts = [self._ledger.add(part, stateful=bool(chunk.changed)) for part in chunk.parts]
+        parts = [self._ledger.add(part, stateful=bool(outcome.changed)) for part in outcome.parts]
         self._learn_features(parts)
-        if context.settings.disk_is_ram:
+        if context.schedule.disk_is_ram:
             context.watchdog.files_in_ram += sum(part.size for part in parts)
         if task.recast is None:
             self._stop_if_nearly_all_fail(parts)
             self._recovery.succeeded()
             if not task.shrunk and not task.unpinned:
                 weight = self._weights.between(task.start, task.stop)
-                context.tuning.learn(task, chunk, reply.seconds, weight, max(self._split.window, 1))
+                context.pace.learn(task, outcome, reply.seconds, weight, max(self._split.window, 1))
         if first_change:
             self._on_state()
         elif context.traits.outside and not context.changed and not context.traits.in_kernel:
-            context.tuning.workers = context.call.processes
+            context.pace.workers = context.call.processes
         if not context.traits.in_order:
             self._recycle_if_leaking(reply)
 
-    def _begin_state(self, task: Task, chunk: Chunk) -> None:
+    def _begin_state(self, task: Task, outcome: Outcome) -> None:
         context = self._context
-        names = tuple(dict.fromkeys(chunk.changed.values()))
-        if context.settings.request is not None:
+        names = tuple(dict.fromkeys(outcome.changed.values()))
+        if context.schedule.claim is not None:
             check_traits(replace(context.traits, state=names))
         if not context.traits.in_order and not context.traits.in_kernel:
             notice = f"The function changed {', '.join(names)}, so from here it runs in order, in one worker."
@@ -165,13 +165,13 @@ class Scheduler:
                 f"The function changed {', '.join(names)} on {self._split.describe(task.start, task.stop)}, "
                 "which had been sorted by length. Its state needs the rows in order: name a batch_size."
             )
-        if context.tuning.workers > 1:
+        if context.pace.workers > 1:
             raise MemGuardError(
                 f"The function changed {', '.join(names)} on {self._split.describe(task.start, task.stop)}, "
                 "while several workers ran it. Its state needs one worker: leave out num_proc."
             )
         context.traits = replace(context.traits, state=names)
-        context.changed = chunk.changed
+        context.changed = outcome.changed
         self._ledger.remove_from(task.stop)
         self._queue.clear()
         self._gaps = deque([(task.stop, self._split.rows)] if task.stop < self._split.rows else [])
@@ -181,10 +181,10 @@ class Scheduler:
         if worker is None:
             return
         # A first chunk also loads libraries and models, which is no leak.
-        before = self._kept.get(worker, 0 if context.settings.rows_per_worker else reply.kept)
+        before = self._kept.get(worker, 0 if context.schedule.rows_per_worker else reply.kept)
         self._kept[worker] = reply.kept
-        gained, request = reply.kept - before, context.settings.request
-        share = request.room if request else context.watchdog.headroom / context.tuning.workers
+        gained, claim = reply.kept - before, context.schedule.claim
+        share = claim.room if claim else context.watchdog.headroom / context.pace.workers
         if gained > 0.02 * share and reply.peak + 1.5 * gained > 0.8 * share:
             context.notice("The function holds on to memory, so its workers are replaced as they grow.")
             self._pool.retire(worker)

@@ -34,7 +34,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Chunk:
+class Outcome:
     parts: list[Part]
     changed: dict[str, str]  # label and name of each variable that the function has changed
     check_seconds: float

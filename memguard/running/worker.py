@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
-from datasets import Dataset
 
 from memguard.call import MapCall, Split
 from memguard.calling.fast import Unusual
@@ -17,13 +17,13 @@ from memguard.calling.host import Host, capture_function
 from memguard.calling.plain import Caller, Output
 from memguard.records.failure import Cause
 from memguard.records.profile import Traits
-from memguard.running.fast_path import Shortcuts
-from memguard.running.tasks import Chunk, Task
+from memguard.running.fast_path import FastPath
+from memguard.running.tasks import Outcome, Task
 from memguard.sandbox import native
 from memguard.sandbox.causes import cause_of, describe
 from memguard.sandbox.cursor import DONE
 from memguard.store.part import Part
-from memguard.tables import files
+from memguard.tables import files, internals
 from memguard.usercode.state import StateTracker
 
 _WELL_SIZED_BATCH = 2**20
@@ -50,9 +50,9 @@ class Worker(Host):
         if self._traits.in_order and not self._traits.in_kernel:
             self._tracker = StateTracker(captured.variables)
 
-    def run(self, task: Task, folder: Path) -> Chunk:
+    def run(self, task: Task, folder: Path) -> Outcome:
         if task.recast is not None:
-            return Chunk([_recast(task.recast, task, folder)], self._changed, 0.0)
+            return Outcome([_recast(task.recast, task, folder)], self._changed, 0.0)
         split = self.call.splits[task.split]
         caller = Caller(self.call, split, self.cursor, self._skip_errors)
         with self.guard(folder):
@@ -63,13 +63,13 @@ class Worker(Host):
         began = time.perf_counter()
         if not self._changed:
             self._note_changes()
-        return Chunk(parts, self._changed, time.perf_counter() - began)
+        return Outcome(parts, self._changed, time.perf_counter() - began)
 
     def _shortcut(self, task: Task, split: Split, folder: Path) -> Part | None:
         """Giving one up calls the function again, so a function that must run once a row takes none."""
         if self._traits.in_order or task.skip or self._given_up >= _MOST_GIVEN_UP:
             return None
-        shortcuts = Shortcuts(self.call, split, task, self.cursor, folder)
+        shortcuts = FastPath(self.call, split, task, self.cursor, folder)
         if not shortcuts.apply:
             return None
         try:
@@ -123,14 +123,14 @@ class Worker(Host):
             self.call.kind == "filter" or self.call.columns("input_columns") or split.dataset.format["type"]
         )
         may_fail_early = decodes_first and (
-            split.dataset.format["type"] == "custom" or _has_media(split.dataset)
+            split.dataset.format["type"] == "custom" or internals.has_media(split.dataset)
         )
         return self._skip_errors and self._traits.in_order and bool(self.call.batched or may_fail_early)
 
     def stored_rows(self, split: Split, rows: Sequence[int]) -> pa.Array:
         """Where these rows lie in the dataset's files."""
-        indices, order = pa.array(rows, pa.uint64()), split.dataset._indices
-        return indices if order is None else order.column(0).take(indices).cast(pa.uint64())
+        places = internals.stored_places(split.dataset, rows[0], rows[-1] + 1)
+        return pa.array(rows if places is None else places[np.subtract(rows, rows[0])], pa.uint64())
 
     def _piece(self, caller: Caller, task: Task, span: range, folder: Path) -> tuple[Part, Output]:
         split = self.call.splits[task.split]
@@ -154,10 +154,6 @@ class Worker(Host):
             count = len(output.dataset) - len(output.stand_ins)
             return replace(part, rows=count, file=output.file, features=output.dataset.features), output
         return part, output
-
-
-def _has_media(dataset: Dataset) -> bool:
-    return any(dataset.features._column_requires_decoding.values())
 
 
 def _tidy(pieces: list[tuple[Part, Output]], folder: Path) -> Iterator[Part]:

@@ -20,8 +20,7 @@ import psutil
 
 from memguard.errors import MemGuardError
 from memguard.machine import memory
-from memguard.sandbox import cursor, native
-from memguard.sandbox import serve as inside
+from memguard.sandbox import cursor, native, serve
 
 _MOST_OUTPUT_AT_ONCE = 64 * 1024
 
@@ -54,7 +53,7 @@ class Child:
         self.requests = 0
         self.last_words = ""
 
-    def fork(self, server: Any, setup: inside.Setup) -> None:
+    def fork(self, server: Any, setup: serve.Setup) -> None:
         parent = os.getpid()
         native.pause_openmp()
         self.inherited = memory.inheritable(parent)
@@ -63,8 +62,8 @@ class Child:
             self.pid = os.fork()
         if self.pid == 0:
             try:
-                inside.detach_fork(parent, self._far_end.fileno(), setup)
-                inside.serve(self._far_end, server, setup, self._folder)
+                serve.detach_fork(parent, self._far_end.fileno(), setup)
+                serve.serve(self._far_end, server, setup, self._folder)
             except Exception:
                 with (self._folder / "output").open("a") as output:
                     traceback.print_exc(file=output)
@@ -72,7 +71,7 @@ class Child:
                 os._exit(1)
         self._started()
 
-    def spawn(self, setup: inside.Setup) -> None:
+    def spawn(self, setup: serve.Setup) -> None:
         """The server is read from the file `server`, beside this child's folder."""
         (self._folder / "setup").write_bytes(pickle.dumps(setup))
         handle = self._far_end.fileno()

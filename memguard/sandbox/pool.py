@@ -17,8 +17,7 @@ from typing import Any
 import cloudpickle
 
 from memguard.records.failure import Cause, Failure
-from memguard.sandbox import causes as failure
-from memguard.sandbox import cursor, native
+from memguard.sandbox import causes, cursor, native
 from memguard.sandbox.child import Child, start_method
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.stalls import StallWatch
@@ -191,7 +190,7 @@ class Pool:
         self.retire(child)
         peak = self._watchdog.baseline + child.peak
         code = child.exit_code or 0
-        self._answer(child, failure.from_exit(code, child.last_words, peak, self._watchdog.limit))
+        self._answer(child, causes.from_exit(code, child.last_words, peak, self._watchdog.limit))
 
     def _stop(self, child: Child, cause: Cause, detail: str) -> None:
         self.retire(child)

@@ -21,8 +21,7 @@ import tqdm
 
 from memguard.machine import memory
 from memguard.patching import guarded_call
-from memguard.sandbox import native
-from memguard.sandbox import side_effects as outside
+from memguard.sandbox import native, side_effects
 from memguard.sandbox.causes import from_exception
 from memguard.sandbox.cursor import open_cursor
 
@@ -79,7 +78,7 @@ def _drop_descriptors(keep: int, guarded: bool) -> None:
             if fd == 0 or stat.S_ISSOCK(mode):
                 os.dup2(null, fd, inheritable=fd == 0)  # a held port would block a kernel restart
             elif guarded and stat.S_ISREG(mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_WRONLY:
-                outside.divert(fd, os.readlink(f"/proc/self/fd/{fd}"))
+                side_effects.divert(fd, os.readlink(f"/proc/self/fd/{fd}"))
 
 
 def _redirect_output(path: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from memguard.sandbox.pool import Reply
 
 
-class Engine(Protocol):
+class Workers(Protocol):
     patience: float | None  # how long a worker may idle
 
     @property

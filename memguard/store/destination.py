@@ -10,6 +10,7 @@ from datasets import Dataset
 
 from memguard.call import MapCall, Split
 from memguard.errors import MemGuardError
+from memguard.tables import internals
 
 VERSION = 1
 _MARKER = "memguard.json"
@@ -70,15 +71,10 @@ def chunks_folder(folder: Path, split: Split) -> Path:
 def publish(folder: Path, call: MapCall, results: list[tuple[Dataset, list[Path]]]) -> None:
     for split, (dataset, files) in zip(call.splits, results):
         home = split_folder(folder, split)
-        saved_format = _is_json(dataset._format_kwargs)  # a transform is code, and cannot be saved
+        # A transform is code, and cannot be saved.
         state = {
             "_data_files": [{"filename": file.relative_to(home).as_posix()} for file in files],
-            "_fingerprint": dataset._fingerprint,
-            "_format_columns": dataset._format_columns if saved_format else None,
-            "_format_kwargs": dataset._format_kwargs if saved_format else {},
-            "_format_type": dataset._format_type if saved_format else None,
-            "_output_all_columns": dataset._output_all_columns,
-            "_split": None if dataset.split is None else str(dataset.split),
+            **internals.saved_state(dataset, with_format=_is_json(dataset.format["format_kwargs"])),
         }
         _write_json(home / "dataset_info.json", asdict(dataset.info))
         _write_json(home / "state.json", state)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from datasets import Value
-from datasets.arrow_writer import OptimizedTypedSequence
 
 from memguard.libraries import is_instance
+from memguard.tables import lazy_rows
 
 # marshal writes a list of small ints or of floats as tagged records of one size, several times
 # faster than Arrow walks it. The tags prove that every item had that exact type.
@@ -32,7 +32,7 @@ def to_arrow(values: Any, feature: Any) -> Any:
             array = _from_lists(values, leaf.pa_type)
         if array is not None:
             return array
-    array = pa.array(OptimizedTypedSequence(values, type=feature))
+    array = lazy_rows.as_written(values, feature)
     # Arrow may share an array's memory, which the function could fill again before it is written.
     return pa.concat_arrays([array]) if isinstance(array, pa.Array) else array
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from datasets import Dataset, Features
 from datasets.table import Table, table_cast
 
-from memguard.call import Split
+from memguard.tables import internals
 
 # Each record batch costs the kernel a few KB, so small ones would make its memory grow with the rows.
 BATCH_BYTES = 8 * 2**20
@@ -49,27 +49,27 @@ class Saver:
 
 def gather(table: Table, rows: Any) -> Iterator[pa.Table]:
     """Reads in file order. Arrow's own take would first join all of a column's record batches in RAM."""
+    starts, batches = internals.batch_starts(table), internals.record_batches(table)
     some = rows[:: max(len(rows) // 32, 1)]
     row_bytes = table.fast_gather(some).nbytes // len(some) + 1
     step = max(BATCH_BYTES // row_bytes, 1)
     for start in range(0, len(rows), step):
         wanted = np.asarray(rows[start : start + step])
-        homes = np.searchsorted(table._offsets, wanted, side="right") - 1
+        homes = np.searchsorted(starts, wanted, side="right") - 1
         order = np.argsort(wanted, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(homes[order])) + 1)
-        taken = [table._batches[homes[g[0]]].take(wanted[g] - table._offsets[homes[g[0]]]) for g in groups]
+        taken = [batches[homes[g[0]]].take(wanted[g] - starts[homes[g[0]]]) for g in groups]
         yield pa.Table.from_batches(taken, table.schema).take(np.argsort(order))
 
 
-def windows(split: Split, start: int, stop: int, size: int) -> Iterator[pa.Table]:
-    """The stored values of a split's rows, `size` at a time."""
-    table, indices = split.dataset.data, split.dataset._indices
-    start, stop = start - split.first, stop - split.first
-    if indices is None:
+def windows(dataset: Dataset, start: int, stop: int, size: int) -> Iterator[pa.Table]:
+    """The stored values of some rows, `size` at a time."""
+    table, places = dataset.data, internals.stored_places(dataset, start, stop)
+    if places is None:
         yield from (table.fast_slice(at, min(size, stop - at)) for at in range(start, stop, size))
         return
     held = table.schema.empty_table()
-    for more in gather(table, indices.fast_slice(start, stop - start).column(0).to_numpy().astype(np.int64)):
+    for more in gather(table, places):
         held = pa.concat_tables([held, more])
         while len(held) >= size:
             yield held.slice(0, size)

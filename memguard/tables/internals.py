@@ -1,13 +1,63 @@
-"""Every use of a name that datasets keeps private."""
+"""The names that datasets keeps private. `lazy_rows.py` has those of its row and writer classes."""
 
 from __future__ import annotations
 
 import copy
 import uuid
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from datasets import Dataset, Features
 from datasets.table import Table
+from numpy.typing import NDArray
+
+
+def fingerprint_of(dataset: Dataset) -> str:
+    return dataset._fingerprint
+
+
+def index_table(dataset: Dataset) -> Table | None:
+    """What a shuffle, filter or select left: for each row, its place in the stored table."""
+    return dataset._indices
+
+
+def is_reordered(dataset: Dataset) -> bool:
+    return dataset._indices is not None
+
+
+def stored_places(dataset: Dataset, start: int = 0, stop: int | None = None) -> NDArray[np.int64] | None:
+    """Where rows `start` to `stop` lie in the stored table. None if each is at its own number."""
+    if dataset._indices is None:
+        return None
+    length = (len(dataset) if stop is None else stop) - start
+    return dataset._indices.fast_slice(start, length).column(0).to_numpy().astype(np.int64)
+
+
+def record_batches(table: Table) -> list[pa.RecordBatch]:
+    return table._batches
+
+
+def batch_starts(table: Table) -> NDArray[np.int64]:
+    """The first row of each record batch, and then the row count."""
+    return table._offsets
+
+
+def has_media(dataset: Dataset) -> bool:
+    return any(dataset.features._column_requires_decoding.values())
+
+
+def saved_state(dataset: Dataset, *, with_format: bool) -> dict[str, Any]:
+    """What `save_to_disk` writes to state.json, less the list of files."""
+    return {
+        "_fingerprint": dataset._fingerprint,
+        "_format_columns": dataset._format_columns if with_format else None,
+        "_format_kwargs": dataset._format_kwargs if with_format else {},
+        "_format_type": dataset._format_type if with_format else None,
+        "_output_all_columns": dataset._output_all_columns,
+        "_split": None if dataset.split is None else str(dataset.split),
+    }
 
 
 def select(dataset: Dataset, rows: Sequence[int]) -> Dataset:
@@ -15,6 +65,13 @@ def select(dataset: Dataset, rows: Sequence[int]) -> Dataset:
         dataset = copy.copy(dataset)
         dataset._indexes = {}  # a search index forbids select, and map drops it anyway
     return dataset.select(rows, keep_in_memory=True, new_fingerprint=uuid.uuid4().hex)
+
+
+def reindexed(source: Dataset, indices: Table, fingerprint: str) -> Dataset:
+    """The stored rows of `source` at `indices`, as `filter` returns them."""
+    result = copy.deepcopy(source)
+    result._indices, result._fingerprint = indices, fingerprint
+    return result
 
 
 def rebuilt(source: Dataset, table: Table, features: Features, fingerprint: str) -> Dataset:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from memguard.tables import headers as media
+from memguard.tables import headers
 from memguard.units import BOXED_NUMBER
 
 Floats = NDArray[np.float32]
@@ -77,7 +77,7 @@ def _largest_offset(array: Any) -> int:
 
 
 def row_sizes(column: pa.ChunkedArray, feature: Any) -> Floats:
-    read = media.media_reader(feature, column)
+    read = headers.media_reader(feature, column)
     if read is None:
         return column_sizes(column, boxed=False)
     return np.array([read(value) for value in column], np.float32)

@@ -15,6 +15,7 @@ from datasets import Dataset
 
 from memguard.errors import MemGuardError
 from memguard.options import is_count
+from memguard.tables import internals
 from memguard.tables.sizes import row_sizes
 from memguard.training.collator import Collator, collator, require_torch
 from memguard.training.order import Order
@@ -100,9 +101,8 @@ def _lengths(dataset: Dataset, name: str, *, counts: bool = True) -> Any:
         sizes = column.fill_null(0).to_numpy().astype(np.float64)
     else:
         sizes = row_sizes(column, dataset.features[name])
-    return (
-        sizes if dataset._indices is None else sizes[dataset._indices.column(0).to_numpy().astype(np.int64)]
-    )
+    places = internals.stored_places(dataset)
+    return sizes if places is None else sizes[places]
 
 
 def _most_varied(dataset: Dataset, names: Sequence[str]) -> Any:

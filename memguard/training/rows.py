@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset
-from datasets.formatting.formatting import PythonFormatter
+
+from memguard.tables import internals
+from memguard.tables.lazy_rows import column_decoder
 
 Reader = Callable[[int], Any]
 
@@ -35,11 +37,11 @@ class Rows:
         if dataset.format["type"] == "custom":
             rows = dataset.__getitems__(list(indices))
             return [{name: row[name] for name in self._chosen or row} for row in rows]
-        if dataset._indices is not None and self._order is None:
-            self._order = dataset._indices.column(0).to_numpy().astype(np.int64)
+        if self._order is None:
+            self._order = internals.stored_places(dataset)
         stored, starts = (
             np.asarray(indices) if self._order is None else self._order[list(indices)],
-            dataset.data._offsets,
+            internals.batch_starts(dataset.data),
         )
         homes = np.searchsorted(starts, stored, side="right") - 1
         return [
@@ -48,15 +50,15 @@ class Rows:
         ]
 
     def _open(self, home: int) -> dict[str, Reader]:
-        batch = self._dataset.data._batches[home]
+        batch = internals.record_batches(self._dataset.data)[home]
         self._readers[home] = {
             name: _numbers(batch[name]) or self._values(batch, name) for name in self._columns
         }
         return self._readers[home]
 
     def _values(self, batch: pa.RecordBatch, name: str) -> Reader:
-        table, formatter = pa.table({name: batch[name]}), PythonFormatter(self._dataset.features)
-        return lambda row: formatter.format_column(table.slice(row, 1))[0]
+        table, decode = pa.table({name: batch[name]}), column_decoder(self._dataset.features)
+        return lambda row: decode(table.slice(row, 1))[0]
 
 
 def _numbers(array: pa.Array) -> Reader | None:

@@ -20,6 +20,8 @@ import numpy as np
 import xxhash
 from datasets import Dataset
 
+from memguard.libraries import is_instance, is_library, is_library_file
+from memguard.tables import internals
 from memguard.usercode import code, values
 from memguard.usercode.variables import MISSING, Variable, attribute, cell, constant, entry, generators
 
@@ -140,7 +142,7 @@ class _Walker:
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, ModuleType):
-            if not code.is_library(value.__name__):
+            if not is_library(value.__name__):
                 self._modules[value.__name__] = value
             return (value.__name__, code.edition_of(value.__name__))
         if kind is BuiltinFunctionType:
@@ -161,7 +163,7 @@ class _Walker:
             self.add(cell(function.__qualname__, name, content))
             for name, content in zip(body.co_freevars, function.__closure__ or ())
         ]
-        if code.is_library_file(body.co_filename):
+        if is_library_file(body.co_filename):
             return (function.__qualname__, body, code.edition_of(function.__module__ or ""), cells)
         usage, namespace = code.usage_of(body), function.__globals__
         self._found.attributes.update(usage.attributes)
@@ -174,7 +176,7 @@ class _Walker:
         return (body, cells, own, [self.add(entry(namespace, name)) for name in names], imported)
 
     def _class(self, kind: type) -> object:
-        if kind.__module__ != "__main__" and code.is_library(kind.__module__):
+        if kind.__module__ != "__main__" and is_library(kind.__module__):
             return (kind.__module__, kind.__qualname__, code.edition_of(kind.__module__))
         members = [
             self.add(attribute(kind, name))
@@ -207,17 +209,17 @@ class _Walker:
     def _data(self, value: Any) -> object:
         if isinstance(value, Dataset):
             self._size += 0 if value.cache_files else value.data.nbytes
-            return ("dataset", value._fingerprint)
+            return ("dataset", internals.fingerprint_of(value))
         if isinstance(value, np.memmap) and value.mode == "r" and value.filename and not self._thorough:
             return ("read-only", value.shape)
         if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             self._size += value.nbytes
             return values.array_digest(value)
-        if values.is_instance(value, "torch", "Tensor") and not (value.is_sparse or value.is_quantized):
+        if is_instance(value, "torch", "Tensor") and not (value.is_sparse or value.is_quantized):
             return self._tensor(value)
-        if values.is_instance(value, "torch", "Generator"):
+        if is_instance(value, "torch", "Generator"):
             return ("generator", value.get_state() if value.device.type == "cpu" else value.initial_seed())
-        if values.is_instance(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
+        if is_instance(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
             attributes = values.library_attributes(vars(value))
             backend = attributes.pop("_tokenizer", None)
             return (type(value), attributes, self._thorough and backend and values.tokenizer_rules(backend))
@@ -228,7 +230,7 @@ class _Walker:
         self._found.weights += tensor.nbytes
         on_device = tensor.is_cuda or tensor.device.type not in ("cpu", "meta")
         self._found.on_gpu |= on_device
-        is_weight = values.is_instance(tensor, "torch.nn", "Parameter")
+        is_weight = is_instance(tensor, "torch.nn", "Parameter")
         if tensor.is_meta or (on_device and not self._read_gpu) or (is_weight and not self._thorough):
             return ("tensor", tuple(tensor.shape), 0 if tensor.is_inference() else tensor._version)
         return (values.array_digest(tensor), tensor.requires_grad)
@@ -247,7 +249,7 @@ class _Walker:
         if type(state) is dict:
             computed = _cached_properties(kind)
             state = {name: item for name, item in state.items() if name not in computed}
-            if code.is_library(kind.__module__):
+            if is_library(kind.__module__):
                 state = values.library_attributes(state)
         return (maker, arguments, state or None if type(state) is dict else state, _list(items), _list(pairs))
 
@@ -283,6 +285,6 @@ def _import(namespace: dict[str, Any], level: int, name: str, members: tuple[str
         name = importlib.util.resolve_name("." * level + name, namespace.get("__package__"))
         spec = importlib.util.find_spec(name.partition(".")[0])
         origin = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
-        if origin and origin not in ("built-in", "frozen") and not code.is_library_file(origin):
+        if origin and origin not in ("built-in", "frozen") and not is_library_file(origin):
             found += [__import__(name), __import__(name, fromlist=members or ("__name__",))]
     return found

@@ -11,7 +11,7 @@ import pytest
 import memguard
 from memguard import MemGuardError
 from memguard.call import capture_call
-from memguard.engines.ray import wire as parcels
+from memguard.engines.ray import wire
 from memguard.machine import Machine
 from memguard.machine.disk import Disk
 from memguard.planning.placement import plan_cluster
@@ -19,8 +19,8 @@ from memguard.planning.planner import Planner
 from memguard.records.observations import Observations, Seen
 from memguard.records.profile import USES_CUDA, Dependence, Point, Profile, Series, Sizes, Traits
 from memguard.records.schedule import Budget, Node
-from memguard.running.pace import Tuning, Weights
-from memguard.running.tasks import Chunk, Task
+from memguard.running.pace import Pace, Weights
+from memguard.running.tasks import Outcome, Task
 from tests.helpers import MB, numbers
 
 GB, ROWS = 1000 * MB, 200_000
@@ -49,10 +49,10 @@ def profile(seconds_a_row=0.01, fixed=0, **more):
 
 def plan(found, ram=250 * GB):
     planner = Planner(CALL, found, MACHINE, Budget(ram, None))
-    settings = planner.settings()
-    assert planner.forecaster.tuned(settings).extra_ram.expected <= ram
-    assert settings.workers * settings.threads <= 64
-    return settings
+    schedule = planner.schedule()
+    assert planner.forecaster.tuned(schedule).extra_ram.expected <= ram
+    assert schedule.workers * schedule.threads <= 64
+    return schedule
 
 
 def test_every_cpu_gets_a_worker_and_batches_shrink_to_make_room():
@@ -65,8 +65,8 @@ def test_every_cpu_gets_a_worker_and_batches_shrink_to_make_room():
 def test_where_memory_allows_few_workers_threads_take_the_rest_if_they_were_measured_to_help(
     speedup, threads
 ):
-    settings = plan(profile(fixed=2 * GB, thread_speedup=speedup), ram=22 * GB)
-    assert (settings.workers, settings.threads) == (8, threads)
+    schedule = plan(profile(fixed=2 * GB, thread_speedup=speedup), ram=22 * GB)
+    assert (schedule.workers, schedule.threads) == (8, threads)
 
 
 @pytest.mark.parametrize(("lone_seconds", "column"), [(0.004, "n"), (0.01, None)])
@@ -96,19 +96,19 @@ def test_64_workers_finish_together_on_skewed_rows(shape):
     cost = {"even": np.ones(ROWS), "long rows last": cost, "long rows first": cost[::-1]}.get(shape)
     cost = np.where(np.arange(ROWS) // 10_000 == 13, 20.0, 1) if cost is None else cost
     cost = 0.01 * cost / cost.mean()
-    settings = replace(plan(profile()), window=16)
-    tuning, weights = Tuning.of(settings), Weights(ROWS, tuple(cost.reshape(200, -1).mean(1) / 0.01))
+    schedule = replace(plan(profile()), window=16)
+    pace, weights = Pace.of(schedule), Weights(ROWS, tuple(cost.reshape(200, -1).mean(1) / 0.01))
     start, now, running = 0, 0.0, []
     while start < ROWS or running:
-        while start < ROWS and len(running) < tuning.workers:
-            rows = weights.rows_for(start, tuning.chunk_rows(16, weights.between(start, ROWS)))
+        while start < ROWS and len(running) < pace.workers:
+            rows = weights.rows_for(start, pace.task_rows(16, weights.between(start, ROWS)))
             stop = min(start + max(rows // 16, 1) * 16, ROWS)
             heapq.heappush(running, (now + cost[start:stop].sum(), start, stop))
             start = stop
         now, first, last = heapq.heappop(running)
-        tuning.learn(
+        pace.learn(
             Task(0, first, last, 16),
-            Chunk([], {}, 0),
+            Outcome([], {}, 0),
             cost[first:last].sum(),
             weights.between(first, last),
             1000,
@@ -119,13 +119,13 @@ def test_64_workers_finish_together_on_skewed_rows(shape):
 def test_ray_workers_are_counted_node_by_node_and_by_device():
     nodes = (Node(16, 64 * GB, 4), Node(16, 6 * GB, 0))
     found = profile(fixed=GB)
-    settings, _ = plan_cluster(CALL, found, MACHINE, Budget(GB, None, nodes=nodes))
-    assert 1 < settings.request.room / (GB + settings.window * MB) < 2
-    assert settings.workers == 16 + 6 * GB // settings.request.memory
-    settings, _ = plan_cluster(
+    schedule, _ = plan_cluster(CALL, found, MACHINE, Budget(GB, None, nodes=nodes))
+    assert 1 < schedule.claim.room / (GB + schedule.window * MB) < 2
+    assert schedule.workers == 16 + 6 * GB // schedule.claim.memory
+    schedule, _ = plan_cluster(
         CALL, replace(found, traits=Traits(in_kernel=USES_CUDA)), MACHINE, Budget(GB, None, nodes=nodes)
     )
-    assert (settings.workers, settings.request.gpus, settings.request.cpus, settings.threads) == (4, 1, 4, 4)
+    assert (schedule.workers, schedule.claim.gpus, schedule.claim.cpus, schedule.threads) == (4, 1, 4, 4)
 
 
 def test_without_ray_or_a_cluster_it_says_what_to_do(monkeypatch):
@@ -141,8 +141,8 @@ def test_without_ray_or_a_cluster_it_says_what_to_do(monkeypatch):
 
 def test_a_node_with_other_code_is_refused_and_one_with_other_libraries_is_reported():
     here = {"datasets": "5", "torch": "2", "helpers": "abc"}
-    assert parcels.compare_versions(here, {"datasets": "5"}, "node") == []
-    assert "torch 3" in parcels.compare_versions(here, {**here, "torch": "3"}, "node")[0]
+    assert wire.compare_versions(here, {"datasets": "5"}, "node") == []
+    assert "torch 3" in wire.compare_versions(here, {**here, "torch": "3"}, "node")[0]
     for name, words in (("datasets", "Install the same"), ("helpers", "other code in the module 'helpers'")):
         with pytest.raises(MemGuardError, match=words):
-            parcels.compare_versions(here, {**here, name: "other"}, "node")
+            wire.compare_versions(here, {**here, name: "other"}, "node")

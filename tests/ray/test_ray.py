@@ -12,7 +12,7 @@ from datasets import DatasetDict
 
 import memguard
 from memguard import MemGuardError, api
-from memguard.engines.ray import wire as parcels
+from memguard.engines.ray import wire
 from memguard.records.events import Display
 from tests.helpers import MB, assert_same, column, numbers, saved, sentences
 
@@ -32,8 +32,8 @@ def watch(monkeypatch, on_progress):
 def test_the_result_is_maps_and_only_each_chunks_rows_travel(store, small_chunks, monkeypatch):
     data = saved(sentences(900), store / "data")
     data = DatasetDict(plain=data, shuffled=data.shuffle(seed=0))
-    sent, pack_rows = [], parcels.pack_rows
-    monkeypatch.setattr(parcels, "pack_rows", lambda *given: sent.append(pack_rows(*given)) or sent[-1])
+    sent, pack_rows = [], wire.pack_rows
+    monkeypatch.setattr(wire, "pack_rows", lambda *given: sent.append(pack_rows(*given)) or sent[-1])
     table = np.arange(10**6)
 
     def function(batch, indices):

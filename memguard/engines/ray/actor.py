@@ -20,11 +20,11 @@ from datasets.table import MemoryMappedTable
 
 from memguard.call import Split
 from memguard.calling.plain import Caller
-from memguard.engines.ray import wire as parcels
+from memguard.engines.ray import wire
 from memguard.engines.ray.wire import Answer, Rows
 from memguard.machine import memory
 from memguard.records.profile import Traits
-from memguard.running.tasks import Chunk, Task
+from memguard.running.tasks import Outcome, Task
 from memguard.running.worker import Worker
 from memguard.sandbox import native
 from memguard.sandbox.inline import Inline
@@ -66,7 +66,7 @@ class RayWorker:
             self._pool = Inline(worker, self._watchdog, self._print, Caller.is_async(call))
         else:
             self._pool = Pool(worker, setup, self._watchdog, self._print)
-        return socket.gethostname(), parcels.versions()
+        return socket.gethostname(), wire.versions()
 
     def _print(self, text: str) -> None:
         if self._printed.tell() < 100_000:
@@ -77,7 +77,7 @@ class RayWorker:
     ) -> Answer:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         try:
-            rows = replace(rows, stream=parcels.write_file(rows.stream, folder))
+            rows = replace(rows, stream=wire.write_file(rows.stream, folder))
             if isinstance(task := arguments[0], Task) and task.recast is not None:
                 arguments = (replace(task, recast=replace(task.recast, file=rows.stream)),)
             else:
@@ -89,9 +89,9 @@ class RayWorker:
             if isinstance(self._pool, Pool):
                 self._pool.flush()
             printed, self._printed = self._printed.getvalue(), io.StringIO()
-            parts = reply.value.parts if isinstance(reply.value, Chunk) else []
+            parts = reply.value.parts if isinstance(reply.value, Outcome) else []
             contents = [np.fromfile(part.file, np.uint8) for part in parts if part.file is not None]
-            unopened = [path for path in parcels.paths_in_errors(reply.value) if not os.access(path, os.R_OK)]
+            unopened = [path for path in wire.paths_in_errors(reply.value) if not os.access(path, os.R_OK)]
             return Answer(reply.value, reply.seconds, reply.peak, reply.kept, printed, contents, unopened)
         finally:
             shutil.rmtree(folder, ignore_errors=True)

@@ -22,8 +22,8 @@ from memguard.engines.ray.cluster import LOCALLY
 from memguard.errors import MemGuardError
 from memguard.libraries import is_library_file
 from memguard.records.failure import Failure
-from memguard.running.tasks import Chunk
-from memguard.tables import files
+from memguard.running.tasks import Outcome
+from memguard.tables import internals
 from memguard.tables.internals import rebuilt
 
 MUST_MATCH = ("memguard", "datasets")
@@ -41,7 +41,7 @@ class Rows:
 
 @dataclass
 class Answer:
-    value: Any  # a Chunk, a Failure or None
+    value: Any  # a Outcome, a Failure or None
     seconds: float
     peak: int
     kept: int
@@ -68,9 +68,8 @@ def pack_call(call: MapCall) -> Any:
 def pack_rows(call: MapCall, number: int, start: int, stop: int) -> Rows:
     split, sink = call.splits[number], pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, split.dataset.data.schema) as writer:
-        writer.write_table(next(files.windows(split, start, stop, stop - start)))
-    indices = split.dataset._indices if call.kind == "filter" else None
-    stored_at = None if indices is None else indices.fast_slice(start, stop - start).column(0).to_numpy()
+        writer.write_table(next(split.windows(start, stop, stop - start)))
+    stored_at = internals.stored_places(split.dataset, start, stop) if call.kind == "filter" else None
     return Rows(number, start, np.frombuffer(sink.getvalue(), np.uint8), stored_at)
 
 
@@ -80,15 +79,15 @@ def write_file(content: Any, folder: Path) -> Path:
     return file
 
 
-def with_files(chunk: Chunk, contents: Sequence[Any], folder: Path) -> Chunk:
+def with_files(outcome: Outcome, contents: Sequence[Any], folder: Path) -> Outcome:
     remaining = iter(contents)
-    parts = [replace(part, file=part.file and write_file(next(remaining), folder)) for part in chunk.parts]
-    return replace(chunk, parts=parts)
+    parts = [replace(part, file=part.file and write_file(next(remaining), folder)) for part in outcome.parts]
+    return replace(outcome, parts=parts)
 
 
 def paths_in_errors(value: Any) -> list[str]:
     reasons: Iterable[str] = [value.detail] if isinstance(value, Failure) else []
-    if isinstance(value, Chunk):
+    if isinstance(value, Outcome):
         reasons = (reason for part in value.parts for reason in part.skipped.values())
     quoted = dict.fromkeys("".join(found) for reason in reasons for found in _PATH.findall(reason))
     return [text for text in quoted if re.search(r"[/\\.]\w", text)]  # a bare word is a key or a name

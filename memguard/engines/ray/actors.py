@@ -14,7 +14,7 @@ import numpy as np
 import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
-from memguard.engines.ray import wire as parcels
+from memguard.engines.ray import wire
 from memguard.engines.ray.actor import RayWorker
 from memguard.engines.ray.cluster import check_traits
 from memguard.engines.ray.wire import Answer, Rows
@@ -22,7 +22,7 @@ from memguard.errors import MemGuardError
 from memguard.records.failure import Cause, Failure
 from memguard.records.profile import USES_CUDA
 from memguard.running.context import Context
-from memguard.running.tasks import Chunk, Task
+from memguard.running.tasks import Outcome, Task
 from memguard.sandbox.causes import cause_of
 from memguard.sandbox.pool import Reply
 from memguard.sandbox.serve import Setup
@@ -50,20 +50,20 @@ class _Actor:
     node: str = ""
 
 
-class RayEngine:
+class Actors:
     def __init__(self, context: Context, on_tick: Callable[[str], None]) -> None:
         check_traits(context.traits)
-        assert context.settings.request is not None
+        assert context.schedule.claim is not None
         self._context, self._on_tick = context, on_tick
-        self._request = context.settings.request
+        self._claim = context.schedule.claim
         if context.traits.in_kernel == USES_CUDA:
-            self._request = replace(self._request, gpus=1)
-        if self._request.gpus and not ray.cluster_resources().get("GPU"):
+            self._claim = replace(self._claim, gpus=1)
+        if self._claim.gpus and not ray.cluster_resources().get("GPU"):
             raise MemGuardError(
                 "The function uses CUDA, or has a gpu_memory_limit, but no node of the Ray cluster has a GPU."
             )
-        self._packed = ray.put(parcels.pack_call(context.call))
-        self._versions = parcels.versions()
+        self._packed = ray.put(wire.pack_call(context.call))
+        self._versions = wire.versions()
         self._actors: list[_Actor] = []
         self._queue: deque[_Order] = deque()
         self._failed_starts = 0
@@ -130,7 +130,7 @@ class RayEngine:
             ray.kill(actor.handle)
 
     def _dispatch(self) -> None:
-        room = self._request.most_room if self._queue and self._queue[0].alone else self._request.room
+        room = self._claim.most_room if self._queue and self._queue[0].alone else self._claim.room
         if self._queue:  # a worker of another size would hold the resources that the right one waits for
             self._end([actor for actor in self._actors if actor.order is None and actor.room != room])
         for actor in self._actors:
@@ -144,22 +144,22 @@ class RayEngine:
             self._start(room)
 
     def _start(self, room: int) -> None:
-        context, request = self._context, replace(self._request, room=room)
-        needs = {"num_cpus": request.cpus, "num_gpus": request.gpus, "memory": request.memory}
+        context, claim = self._context, replace(self._claim, room=room)
+        needs = {"num_cpus": claim.cpus, "num_gpus": claim.gpus, "memory": claim.memory}
         handle = ray.remote(RayWorker).options(**needs, scheduling_strategy="SPREAD").remote()
-        setup = Setup(request.cpus, guarded=not context.traits.outside, parallel_tokenizers=request.cpus > 1)
+        setup = Setup(claim.cpus, guarded=not context.traits.outside, parallel_tokenizers=claim.cpus > 1)
         loading = handle.load.remote(
-            self._packed, context.traits, context.skip_errors, setup, bool(request.gpus)
+            self._packed, context.traits, context.skip_errors, setup, bool(claim.gpus)
         )
         self._actors.append(_Actor(handle, room, loading))
 
     def _rows(self, order: _Order) -> Rows:
         if not isinstance(task := order.ticket, Task):
             split, rows, _ = order.arguments
-            return parcels.pack_rows(self._context.call, split, rows[0], rows[-1] + 1)
+            return wire.pack_rows(self._context.call, split, rows[0], rows[-1] + 1)
         if task.recast is not None:
             return Rows(task.split, task.start, np.fromfile(str(task.recast.file), np.uint8), None)
-        return parcels.pack_rows(self._context.call, task.split, task.start, task.stop)
+        return wire.pack_rows(self._context.call, task.split, task.start, task.stop)
 
     def _welcome(self, actor: _Actor) -> None:
         try:
@@ -174,7 +174,7 @@ class RayEngine:
                 ) from error
             return
         actor.awaited, self._failed_starts = None, 0
-        for difference in parcels.compare_versions(self._versions, versions, actor.node):
+        for difference in wire.compare_versions(self._versions, versions, actor.node):
             self._context.change(difference, warn=True)
 
     def _receive(self, actor: _Actor) -> Reply:
@@ -202,21 +202,21 @@ class RayEngine:
                 "put its files where every node sees them under the same absolute path, or store their bytes in it."
             )
         value = answer.value
-        if isinstance(value, Chunk):
-            value = parcels.with_files(value, answer.files, order.arguments[-1])
+        if isinstance(value, Outcome):
+            value = wire.with_files(value, answer.files, order.arguments[-1])
             if order.alone:  # what it needed is what later workers ask for
-                room = min(max(self._request.room, int(1.4 * answer.peak)), self._request.most_room)
-                self._request = replace(self._request, room=room)
+                room = min(max(self._claim.room, int(1.4 * answer.peak)), self._claim.most_room)
+                self._claim = replace(self._claim, room=room)
         return Reply(order.ticket, value, answer.seconds, answer.peak, answer.kept, actor)
 
     def _tick(self) -> None:
-        now, request = time.monotonic(), self._request
+        now, claim = time.monotonic(), self._claim
         if any(actor.order is not None for actor in self._actors):
             self._worked_at = now
         elif self._actors and now - self._worked_at > _LONG_WAIT_SECONDS:
-            memory = size_text(request.loaded + self._actors[0].room)
+            memory = size_text(claim.loaded + self._actors[0].room)
             self._context.notice(
-                f"Waiting for Ray to start a worker with {count_text(request.cpus, 'CPU')} and {memory}. "
+                f"Waiting for Ray to start a worker with {count_text(claim.cpus, 'CPU')} and {memory}. "
                 "Interrupt is safe at any time."
             )
         if now - self._ticked_at >= _TICK_SECONDS:

@@ -1,0 +1,5 @@
+"""The time that budgets and measurements go by. Tests replace `now`, and a fork inherits that."""
+
+import time
+
+now = time.perf_counter

@@ -1,0 +1,125 @@
+"""datasets' lazy rows and its writer's conversions, which it does not document.
+
+Only the fast path depends on them. Where a release lacks one, `usable` is false and that path is off.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+from datasets import ClassLabel, Features, Value
+
+from memguard.log import log
+
+
+@functools.cache
+def _find(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"datasets.{module}"), name)
+
+
+def _formatting(name: str) -> Any:
+    return _find("formatting.formatting", name)
+
+
+@functools.cache
+def usable() -> bool:
+    """Tries each name once, on one row."""
+    try:
+        features = Features({"n": Value("int64")})
+        window = Window(pa.table({"n": [7]}), features)
+        for inputs, value in ((window.row(0), 7), (window.batch(), [7])):
+            if unread_columns(inputs) != {"n"} or inputs["n"] != value or unread_columns(inputs):
+                raise ValueError("a lazy row does not track what was read")
+        cast_column(as_written([7], features["n"]), Value("int32"))
+    except Exception as error:
+        log.debug("the fast path is off, since this release of datasets differs: %r", error)
+        return False
+    return True
+
+
+def is_lazy(row: object) -> bool:
+    return hasattr(row, "keys_to_format")
+
+
+def unread_columns(row: Any) -> set[str]:
+    return row.keys_to_format
+
+
+def read_columns(row: Any) -> set[str]:
+    return row.data.keys() - row.keys_to_format if is_lazy(row) else set()
+
+
+def forget_changes(row: Any) -> None:
+    """Undo what a function did to its lazy row."""
+    row.data = dict.fromkeys(row.pa_table.column_names)
+    row.keys_to_format = set(row.data)
+
+
+def as_written(values: Any, feature: Any) -> Any:
+    """The array that datasets' writer makes of `values`."""
+    return pa.array(_find("arrow_writer", "OptimizedTypedSequence")(values, type=feature))
+
+
+def cast_column(column: Any, feature: Any) -> Any:
+    return _find("table", "cast_array_to_feature")(column, feature)
+
+
+def column_decoder(features: Features) -> Callable[[pa.Table], list[Any]]:
+    """From a table of one column to its Python values."""
+    return _formatting("PythonFormatter")(features).format_column
+
+
+class Window:
+    """The rows of one write. A column of immutable values is decoded once for all of them."""
+
+    def __init__(self, table: pa.Table, features: Features) -> None:
+        self.table, self.formatter = table, _formatting("PythonFormatter")(features, lazy=True)
+        self.blank = dict.fromkeys(table.column_names)
+        self.decoded: dict[str, list[Any]] = {}
+        self._row_class = _row_class()
+
+    def row(self, index: int) -> Any:
+        return self._row_class(self, index)
+
+    def batch(self) -> Any:
+        return _formatting("LazyBatch")(self.table, self.formatter)
+
+    def value(self, name: str, index: int) -> Any:
+        if name not in self.decoded:
+            if not isinstance(self.formatter.features[name], Value | ClassLabel):
+                return self.formatter.format_column(self.table.slice(index, 1).select([name]))[0]
+            self.decoded[name] = self.formatter.format_column(self.table.select([name]))
+        return self.decoded[name][index]
+
+
+@functools.cache
+def _row_class() -> type:
+    lazy_row: Any = _formatting("LazyRow")
+
+    class Row(lazy_row):
+        def __init__(self, window: Window, index: int) -> None:
+            self._window, self._index = window, index
+            self.data = window.blank.copy()
+            self.keys_to_format = set(window.blank)
+
+        @property
+        def pa_table(self) -> pa.Table:
+            return self._window.table.slice(self._index, 1)
+
+        @property
+        def formatter(self) -> Any:
+            return self._window.formatter
+
+        def format(self, key: str) -> Any:
+            return self._window.value(key, self._index)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            """A deep copy must not take the whole window along."""
+            state = {"data": self.data, "keys_to_format": self.keys_to_format}
+            return lazy_row, (self.pa_table, self.formatter), state
+
+    return Row
