@@ -16,7 +16,7 @@ from memguard.flow import (
 from memguard.loading.load import load
 from memguard.notebook.display import default_display
 from memguard.options import read_options
-from memguard.records.events import Display
+from memguard.reporting.display import Display
 from memguard.reporting.report import Report
 from memguard.usercode.quote import name_of
 

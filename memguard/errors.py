@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from memguard.reporting.report import Report
+from typing import Any
 
 
 class MemGuardError(Exception):
     """Base of every error of memguard's. `report` is the profile, where one was made."""
 
-    def __init__(self, message: str, report: Report | None = None) -> None:
+    def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
         self.report = report
 
 
 class DoesNotFit(MemGuardError, MemoryError):
     """No allowed tuning brings the work within the limit."""
-
-
-def needs_kernel_error(reason: str) -> MemGuardError:
-    return MemGuardError(f'The function {reason}, so it cannot run in workers. Leave out engine="workers".')
 
 
 RESUMES = "Finished rows are kept, so the same call goes on from here."

@@ -97,7 +97,9 @@ class FastCaller(Caller):
                 raise Unusual
             if type(result) is not dict and lazy_rows.is_lazy(result):
                 unread = lazy_rows.unread_columns(result) | removed
-                result = {name: value for name, value in result.data.items() if name not in unread}
+                result = {
+                    name: value for name, value in lazy_rows.values_of(result).items() if name not in unread
+                }
             values.update(result)
         if not self._names.issuperset(values) or not data.keys() >= self._old_columns:
             raise Unusual

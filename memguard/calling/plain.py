@@ -19,7 +19,7 @@ from datasets import Dataset, Features
 from memguard.call import MapCall, Split
 from memguard.errors import MemGuardError
 from memguard.records.failure import Cause
-from memguard.sandbox.causes import cause_of, describe
+from memguard.sandbox.causes import cause_of, summary_of
 from memguard.sandbox.cursor import DONE, INSIDE, START, STOP
 from memguard.tables import lazy_rows
 from memguard.tables.internals import select
@@ -239,7 +239,7 @@ class Caller:
         """A map cannot drop a row, so another row's result stands in until the file is tidied."""
         if not self._is_skippable(error):
             raise error
-        self._output.failed[row] = describe(error)
+        self._output.failed[row] = summary_of(error)
         self._output.stand_ins.append(arguments[-1])
         if lazy_rows.is_lazy(arguments[0]):
             lazy_rows.forget_changes(arguments[0])

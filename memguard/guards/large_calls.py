@@ -10,10 +10,12 @@ from typing import Any
 
 from memguard.errors import DoesNotFit
 from memguard.guards import sizing
+from memguard.machine import read_machine
 from memguard.options import Options
 from memguard.patching import inside_guarded_call, patched
 from memguard.rules import removed_argument
 from memguard.sandbox.watchdog import Watchdog
+from memguard.store.store import default_folder
 from memguard.units import MB, count_text, size_text
 from memguard.usercode import preprocessors, quote
 
@@ -52,9 +54,11 @@ class LargeCalls:
             self._warned = True
             print(f'memguard: removed-argument: {removed_argument.IGNORED} Use padding="max_length".')
 
+    def _free_ram(self) -> int:
+        return read_machine(default_folder()).free_ram(self._options.memory_limit)
+
     def _size(self, kind: str, owner: Any, call: sizing.DirectCall, bound: float) -> None:
-        watchdog = Watchdog(self._options.memory_limit)
-        free = watchdog.limit - watchdog.baseline
+        free = self._free_ram()
         key = (
             id(owner),
             repr({name: value for name, value in call.kwargs.items() if isinstance(value, int | str)}),
@@ -62,7 +66,7 @@ class LargeCalls:
         known_bound, known_need = self._costs.get(key, (1.0, 1.0))
         if min(bound, max(bound / known_bound, 1) * known_need if key in self._costs else bound) < free / 2:
             return  # a loop over chunks is sized once, not on every turn
-        need = sizing.forecast(kind, call, watchdog)
+        need = sizing.forecast(kind, call, Watchdog(self._options.memory_limit))
         if need is None:
             return  # it fails on a few items too, and will say why itself
         self._costs[key] = (bound, need.expected)
@@ -94,9 +98,8 @@ class LargeCalls:
             size = os.stat(file.fileno() if hasattr(file, "fileno") else file).st_size  # type: ignore[arg-type,union-attr]
         in_ram = not kwargs.get("mmap") and not target.startswith(("cuda", "meta"))
         if size > _ALWAYS_SAFE and in_ram and not inside_guarded_call():
-            watchdog = Watchdog(self._options.memory_limit)
             free, path = (
-                watchdog.limit - watchdog.baseline,
+                self._free_ram(),
                 str(getattr(file, "name", file) if hasattr(file, "read") else file),
             )
             summary = (

@@ -21,6 +21,7 @@ from memguard.sandbox import native
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
+from memguard.sandbox.workers import request
 from memguard.units import MB
 
 _FEWEST_ITEMS = 16
@@ -100,7 +101,7 @@ def forecast(kind: str, call: DirectCall, watchdog: Watchdog) -> Range | None:
     with closing(Pool(call, Setup(1, guarded=False), watchdog, lambda _: None)) as pool:
 
         def measure(rows: int) -> Point | None:
-            reply = pool.call("peak", batch.replica(rows).rows, timeout=30)
+            reply = pool.call(request(DirectCall.peak, batch.replica(rows).rows), timeout=30)
             return None if isinstance(reply.value, Failure) else Point(rows, reply.value, reply.seconds, 0)
 
         points = climb(measure, Bounds(batch.rows, _SECONDS, min(200 * MB, watchdog.headroom / 2)))

@@ -21,6 +21,12 @@ class Machine:
     disk: Disk
     gpus: tuple[Gpu, ...]
 
+    def free_ram(self, limit: int | None, *, imagined: bool = False) -> int:
+        """What a call may take. An `imagined` limit may pass this machine's, to show what another would do."""
+        if limit is None:
+            return self.spare_ram
+        return limit - self.kernel_ram if imagined else min(limit - self.kernel_ram, self.spare_ram)
+
     def gpu(self, uuid: str | None) -> Gpu | None:
         """The device that torch knows by `uuid`. Their indices need not agree."""
         if uuid is None:

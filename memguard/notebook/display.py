@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from memguard.records.events import Display
 from memguard.reporting.console import Console
+from memguard.reporting.display import Display
 
 
 def default_display() -> Display:

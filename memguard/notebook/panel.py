@@ -10,10 +10,12 @@ from IPython.display import display
 
 from memguard.notebook.sliders import what_if
 from memguard.notebook.timeline import Timeline
-from memguard.records.events import Display, Progress
+from memguard.records.events import Progress
 from memguard.reporting import markup
+from memguard.reporting.assess import Assessment
+from memguard.reporting.display import Display
 from memguard.reporting.html import actual_figures, report_html
-from memguard.reporting.report import Report
+from memguard.reporting.text import report_text
 from memguard.units import count_text, size_text
 
 _REDRAW_SECONDS = 0.4
@@ -50,7 +52,6 @@ class Panel(Display):
         self._summary: Any = None  # a handle, so that the saved notebook has its last state
         self._live: _Live | None = None
         self._live_handle: Any = None
-        self._report: Report | None = None
         self._last: Progress | None = None
         self._ram, self._gpu = Timeline("RAM"), Timeline("GPU")
         self._events: list[str] = []
@@ -67,10 +68,10 @@ class Panel(Display):
         texts = [*self._events, f"memguard: {text}…"]
         self._show("\n".join(texts), markup.frame(markup.lines(texts), markup.GREY))
 
-    def report(self, report: Report) -> None:
-        self._report = report
-        self._events = [event for event in self._events if event not in report._notes]
-        self._show(repr(report), report_html(report))
+    def report(self, report: Assessment) -> None:
+        super().report(report)
+        self._events = [event for event in self._events if event not in report.notes]
+        self._show(report_text(report), report_html(report))
 
     def progress(self, progress: Progress) -> None:
         self._last = progress
@@ -88,16 +89,17 @@ class Panel(Display):
         self._ram.limit = progress.limit
         if progress.gpu_used is not None:
             self._gpu.add(progress.seconds, progress.gpu_used)
-        if (report := self._report) is not None:
+        if (report := self.assessment) is not None:
             ram, gpu = report.tuned.extra_ram, report.tuned.gpu
             self._ram.forecast = None if ram is None or progress.remote else progress.baseline + ram.expected
-            self._gpu.forecast, self._gpu.limit = None if gpu is None else gpu.expected, report._gpu_limit
+            self._gpu.forecast, self._gpu.limit = None if gpu is None else gpu.expected, report.gpu_limit
 
     def notice(self, text: str) -> None:
         self._events.append(text)
         self._drawn_at = 0.0
 
-    def finish(self, report: Report | None, outcome: str | None) -> None:
+    def finish(self) -> None:
+        report, outcome = self.assessment, self.outcome
         if self._live is not None:
             if self._live_handle is not None:
                 self._live_handle.update({"text/plain": "", "text/html": ""}, raw=True)
@@ -118,15 +120,15 @@ class Panel(Display):
             self._ram.image() + self._gpu.image(),
             with_plots=last is None or last.seconds > _WORTH_PLOTS_SECONDS or report.verdict != "fits",
         )
-        self._show("\n".join([repr(report), *self._events, *([outcome] if outcome else [])]), html)
-        if last is None and report._explorer is not None:  # nothing ran, so the settings are still open
+        self._show("\n".join([report_text(report), *self._events, *([outcome] if outcome else [])]), html)
+        if last is None and report.explorer is not None:  # nothing ran, so the settings are still open
             # Static, since a reopened notebook shows only an error where a widget was.
             title = markup.line("What if, in plain datasets", markup.STRONG)
             title += markup.line(
                 "These sliders need a live kernel. In a reopened notebook, run the cell again.", markup.QUIET
             )
             display({"text/html": markup.frame(title, "transparent"), "text/plain": ""}, raw=True)
-            _display_widget(what_if(report._explorer))
+            _display_widget(what_if(report.explorer))
 
 
 def _display_widget(widget: Any) -> Any:

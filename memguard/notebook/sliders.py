@@ -15,7 +15,7 @@ _USUAL_LIMITS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024)
 
 
 def what_if(explorer: Explorer) -> Any:
-    traits, present = explorer.profile.traits, explorer.budget.ram + explorer.machine.kernel_ram
+    policy, present = explorer.schedule.policy, explorer.budget.ram + explorer.machine.kernel_ram
     limits = {
         size_text(size * GB): size * GB for size in _USUAL_LIMITS if size * GB > explorer.machine.kernel_ram
     }
@@ -31,7 +31,7 @@ def what_if(explorer: Explorer) -> Any:
         min=1,
         max=max(explorer.machine.cpus, explorer.call.processes, 2),
         description="num_proc",
-        disabled=bool(traits.in_kernel or traits.in_order),
+        disabled=policy.in_kernel or policy.in_order,
         **style,
     )
     limit = widgets.SelectionSlider(

@@ -17,7 +17,7 @@ from memguard.units import size_text
 def status_bundle(options: Options, namespace: Mapping[str, Any]) -> dict[str, str]:
     folder = default_folder()
     machine, stored = read_machine(folder), Store(folder).size()
-    limit = min(machine.kernel_ram + machine.spare_ram, options.memory_limit or machine.host_ram)
+    limit = machine.kernel_ram + machine.free_ram(options.memory_limit)
     in_ram = ", on a tmpfs, so it counts as RAM" if machine.disk.is_ram else ""
     gpus = [f"{gpu.name}: {size_text(gpu.free)} free of {size_text(gpu.total)}" for gpu in machine.gpus]
     variables = largest_variables(namespace)

@@ -36,7 +36,8 @@ def unmeasured(why: str) -> Forecast:
 
 
 class Forecaster:
-    def __init__(self, call: MapCall, profile: Profile, machine: Machine) -> None:
+    def __init__(self, call: MapCall, profile: Profile, machine: Machine, in_kernel: bool = False) -> None:
+        self._in_kernel = in_kernel
         self._call, self._profile, self._machine = call, profile, machine
         self.costs = Costs(call, profile)
 
@@ -92,7 +93,7 @@ class Forecaster:
         return peak + 2 * max(splits) * returned
 
     def worker_ram(self, window: int) -> float:
-        if self._profile.traits.in_kernel:
+        if self._in_kernel:
             return self.costs.ram(window)
         writing = min(self.costs.output_per_row(window) * self._call.rows / 4, _WRITING)
         return self.costs.ram(window) + max(self._profile.worker_overhead, _SMALLEST_WORKER) + writing

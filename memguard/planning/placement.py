@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from memguard.call import MapCall
@@ -10,7 +11,7 @@ from memguard.machine import Machine
 from memguard.planning.forecast import unmeasured
 from memguard.planning.planner import Planner, plan_blind
 from memguard.records.forecast import Forecast
-from memguard.records.profile import USES_CUDA, Profile
+from memguard.records.profile import Profile
 from memguard.records.schedule import Budget, Claim, Node, Schedule
 from memguard.units import GB, MB
 
@@ -20,17 +21,17 @@ _WORTH_A_WORKER_SECONDS = 1.0
 
 
 def plan_cluster(
-    call: MapCall, profile: Profile, machine: Machine, budget: Budget
+    call: MapCall, profile: Profile, machine: Machine, budget: Budget, offered: Sequence[Node]
 ) -> tuple[Schedule, Forecast]:
     """Batches are planned for the largest node, and workers are then counted node by node."""
-    on_gpu = profile.traits.in_kernel == USES_CUDA or budget.gpu is not None
-    nodes = [node for node in budget.nodes if node.gpus or not on_gpu] or budget.nodes
+    on_gpu = profile.traits.uses_cuda or budget.gpu is not None
+    nodes = [node for node in offered if node.gpus or not on_gpu] or offered
     largest = max(nodes, key=lambda node: node.memory)
     loaded = _INTERPRETER + 2 * sum(profile.traits.captured.values())  # unpickling holds a copy
     most_room = max(largest.memory - loaded, 0)
     machine = replace(machine, cpus=largest.cpus, disk=replace(machine.disk, is_ram=False))
     if not profile.worst:
-        schedule = plan_blind(call, profile, machine)
+        schedule = plan_blind(call, profile, machine, budget)
         claim = Claim(1, int(on_gpu), loaded, min(_UNMEASURED_ROOM, most_room), most_room)
         return replace(schedule, threads=1, claim=claim), unmeasured(
             profile.unmeasured or "the function fails"

@@ -8,8 +8,9 @@ from dataclasses import replace
 from memguard.call import DEFAULT_WINDOW, MapCall
 from memguard.machine import Machine
 from memguard.planning.forecast import Forecaster, PlainRun
-from memguard.records.profile import Dependence, Profile, Traits
-from memguard.records.schedule import Budget, Schedule
+from memguard.records.policy import Policy, policy_for
+from memguard.records.profile import Dependence, Profile
+from memguard.records.schedule import Budget, Obstacle, Schedule
 from memguard.tables import internals
 from memguard.units import MB
 
@@ -27,11 +28,12 @@ _MARGIN = 1.2
 _FIRST_UNPROBED_WINDOW = 8
 
 
-def plan_blind(call: MapCall, profile: Profile, machine: Machine) -> Schedule:
+def plan_blind(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Schedule:
     """With nothing measured, batches stay as written and the run learns from its own chunks."""
     free = not call.batched or call.auto_batch
     window = min(call.window, _FIRST_UNPROBED_WINDOW) if free else call.window
-    workers = 1 if profile.traits.in_order or profile.traits.in_kernel else min(call.processes, machine.cpus)
+    policy = policy_for(profile.traits, budget.terms)
+    workers = 1 if policy.in_order or policy.in_kernel else min(call.processes, machine.cpus)
     threads = max(machine.cpus // max(workers, call.processes), 1)
     return Schedule(
         max(window, 1),
@@ -39,6 +41,7 @@ def plan_blind(call: MapCall, profile: Profile, machine: Machine) -> Schedule:
         workers,
         threads,
         profile.traits,
+        policy,
         profile.dependence,
         free,
         machine.disk.is_ram,
@@ -47,9 +50,12 @@ def plan_blind(call: MapCall, profile: Profile, machine: Machine) -> Schedule:
 
 
 class Planner:
+    """Tries sizes against the forecasts, and keeps the best that fits the budget."""
+
     def __init__(self, call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> None:
         self._call, self._profile, self._machine, self._budget = call, profile, machine, budget
-        self.forecaster = Forecaster(call, profile, machine)
+        self._policy = policy_for(profile.traits, budget.terms)
+        self.forecaster = Forecaster(call, profile, machine, self._policy.in_kernel)
         self._costs = self.forecaster.costs
 
     def _room(self, window: int) -> float:
@@ -79,21 +85,21 @@ class Planner:
         sizes = self._candidates(min(call.window, DEFAULT_WINDOW))
         if self._profile.gpu_uuid is None and self._profile.tensors is None:
             sizes = [size for size in sizes if costs.ram(size) - costs.ram(1) <= enough]
-        for workers in range(self._most_workers(self._profile.traits, 1), 0, -1):
+        for workers in range(self._most_workers(self._policy, 1), 0, -1):
             if fitting := [size for size in sizes if self.fits(size, workers, _MARGIN)]:
                 return fitting[0]
         return 1
 
-    def _most_workers(self, traits: Traits, window: int) -> int:
+    def _most_workers(self, policy: Policy, window: int) -> int:
         seconds = self._costs.seconds_per_row(window) * self._call.rows
-        if traits.in_order or traits.in_kernel:
+        if policy.in_order or policy.in_kernel:
             return 1
         batches = max(math.ceil(split.rows / window) for split in self._call.splits)
         worthwhile = 1 + int(seconds / (_WORTH_A_SECOND_WORKER_SECONDS + self._profile.warm_up_seconds))
         return max(min(self._machine.cpus, batches, worthwhile), 1)
 
-    def _workers(self, traits: Traits, window: int) -> int:
-        counts = range(self._most_workers(traits, window), 1, -1)
+    def _workers(self, policy: Policy, window: int) -> int:
+        counts = range(self._most_workers(policy, window), 1, -1)
         return next((count for count in counts if self.fits(window, count, _MARGIN)), 1)
 
     def schedule(self) -> Schedule:
@@ -104,16 +110,17 @@ class Planner:
         if sort_by is not None:
             window, better = min(window, self._efficient()), None
         borrowed, saved = self._borrowed()
-        traits, leak = profile.traits, costs.leak * call.rows
+        traits, policy, leak = profile.traits, self._policy, costs.leak * call.rows
         spare = self._room(window) - self.forecaster.worker_ram(window)
-        if traits.in_order and leak > spare and not obstacle:
-            if traits.collectors and not traits.in_kernel:  # nothing reads it, so no row can depend on it
+        if policy.in_order and leak > spare and not obstacle:
+            if traits.collectors and not policy.in_kernel:  # nothing reads it, so no row can depend on it
                 traits = replace(traits, state=(), ignored=traits.ignored + traits.collectors)
+                policy = policy_for(traits, self._budget.terms)
             elif leak > 2 * spare:
-                obstacle = "state"
-        workers = self._workers(traits, window)
+                obstacle = Obstacle.STATE
+        workers = self._workers(policy, window)
         rows_per_worker = None
-        if leak and not traits.in_order and not traits.in_kernel:
+        if leak and not policy.in_order and not policy.in_kernel:
             leak = min(leak, max(0.8 * self._room(window) - workers * self.forecaster.worker_ram(window), 0))
             rows_per_worker = max(leak / workers / costs.leak / 2, 1)
         seconds = costs.seconds_per_sorted_row() if sort_by else costs.seconds_per_row(window)
@@ -123,6 +130,7 @@ class Planner:
             workers=workers,
             threads=max(self._machine.cpus // workers, 1) if (profile.thread_speedup or 1.2) > 1.1 else 1,
             traits=traits,
+            policy=policy,
             dependence=profile.dependence,
             regroups_freely=free,
             disk_is_ram=self._machine.disk.is_ram,
@@ -141,7 +149,7 @@ class Planner:
     def _share_left(self) -> float:
         """Of plain datasets' time, once its own work on each row and value is mostly skipped."""
         call, profile = self._call, self._profile
-        if profile.traits.in_order or not profile.plain or not all(map(call.is_simple, call.splits)):
+        if self._policy.in_order or not profile.plain or not all(map(call.is_simple, call.splits)):
             return 1.0
         quick = sum(max(split.rows - split.window, 0) for split in call.splits) / call.rows
         return 1 - _SKIPPED_OVERHEAD * quick * (1 - profile.plain[-1].function_share)
@@ -149,7 +157,7 @@ class Planner:
     def _sort_column(self, window: int) -> str | None:
         call, profile, costs = self._call, self._profile, self._costs
         kept = "batch_size" in call.named and not call.auto_batch and window >= call.window
-        if kept or not call.batched or profile.traits.in_order or profile.dependence is not Dependence.NONE:
+        if kept or not call.batched or self._policy.in_order or profile.dependence is not Dependence.NONE:
             return None
         seconds = costs.seconds_per_row(window)
         times_faster = seconds / max(costs.seconds_per_sorted_row(), 1e-12)
@@ -176,20 +184,20 @@ class Planner:
             in_files
             and light
             and self._budget.may_borrow
-            and not self._profile.traits.in_order
+            and not self._policy.in_order
             and saved > _WORTH_BORROWING
         ):
             return count, saved / call.rows
         return 0, 0.0
 
-    def _choose_window(self, free: bool) -> tuple[int, int | None, str | None]:
+    def _choose_window(self, free: bool) -> tuple[int, int | None, Obstacle | None]:
         """Promise 3. Returns the size to run, a better one if that is kept, and what prevents a run."""
         call, written, efficient = self._call, self._call.window, self._efficient()
         if self._room(1) <= 0 or self.forecaster.worker_ram(1) > self._budget.ram:
-            return 1, None, "row"
+            return 1, None, Obstacle.ROW
         if not call.batched:
             # With no retries, only the first write as written is sure to infer the same types.
-            exact = self._profile.traits.in_order and self._costs.ram(written) < min(
+            exact = self._policy.in_order and self._costs.ram(written) < min(
                 _WORTH_REGROUPING, self._room(1) / 2
             )
             return written if exact else efficient, None, None
@@ -198,7 +206,7 @@ class Planner:
         if not self.fits(written):
             if free or self._profile.dependence is Dependence.PADDING:
                 return efficient, None, None
-            return self._largest_fitting(), None, "batch"
+            return self._largest_fitting(), None, Obstacle.BATCH
         if efficient < written and self._gains_much(written, efficient):
             if free and "batch_size" not in call.named:
                 return efficient, None, None
@@ -213,15 +221,15 @@ class Planner:
         costs = self._costs
         lighter = costs.ram(written) > max(_WORTH_REGROUPING, 2 * costs.ram(efficient))
         seconds, tuned = (costs.seconds_per_row(size) * self._call.rows for size in (written, efficient))
-        traits = self._profile.traits
-        faster = seconds / self._workers(traits, written) > 1.3 * tuned / self._workers(traits, efficient)
+        policy = self._policy
+        faster = seconds / self._workers(policy, written) > 1.3 * tuned / self._workers(policy, efficient)
         return lighter or (seconds > 5 and faster)
 
     def for_plain_datasets(self, schedule: Schedule) -> PlainRun:
         """The same plan, as far as plain datasets can follow it without changing or losing anything."""
         profile = self._profile
         # Each shard restarts the batches; and a fork after threaded work can hang, with no cure from outside.
-        shareable = schedule.regroups_freely and not profile.traits.in_order and not profile.threaded
+        shareable = schedule.regroups_freely and not self._policy.in_order and not profile.threaded
         for processes in range(schedule.workers if shareable else 1, 1, -1):
             run = PlainRun(schedule.window, processes, in_memory=False)
             ram = self.forecaster.plain(run).extra_ram

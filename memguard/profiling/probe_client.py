@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import pyarrow as pa
 
 from memguard.call import MapCall
-from memguard.profiling.probe_server import Measurement
+from memguard.calling.blame import failing_rows
+from memguard.profiling.probe_server import Measurement, Probe
 from memguard.profiling.sampling import Sample
 from memguard.records.failure import Cause, Failure
 from memguard.records.profile import Point, RowFailure
 from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
+from memguard.sandbox.workers import Request, Result, request
 
 CALL_SECONDS = 30.0  # a first call may load a model
 _REAL_BATCH_SECONDS = 10.0
 _MOST_BAD_ROWS = 24
+_NEIGHBOURS = 4  # on each side: enough company for a row that cannot be alone
 _TRIES = 3  # a child can be killed from outside
 _SHORTAGES = (Cause.MEMORY, Cause.GPU_MEMORY)
 
@@ -31,6 +33,8 @@ class Abort(Exception):
 
 
 class Prober:
+    """The kernel's side of a probe. It keeps the first real failure, and the rows known to be bad."""
+
     def __init__(self, call: MapCall, pool: Pool | Inline, skip_errors: bool) -> None:
         self.call, self.pool = call, pool
         self._skip_errors = skip_errors
@@ -42,9 +46,9 @@ class Prober:
         self.real_batch: Point | None = None
         self.in_any_order = True  # false once it is known to keep state
 
-    def ask(self, method: str, *arguments: Any, timeout: float | None = CALL_SECONDS) -> Any:
+    def ask(self, asked: Request[Result], timeout: float | None = CALL_SECONDS) -> Result | Failure:
         for _ in range(_TRIES):
-            value = self.pool.call(method, *arguments, timeout=timeout).value
+            value = self.pool.call(asked, timeout=timeout).value
             if not (isinstance(value, Failure) and value.cause is Cause.CRASH):
                 break
         self._abort_if_final(value)
@@ -65,7 +69,7 @@ class Prober:
 
     def _try(self, samples: list[Sample], timeout: float, count_tensors: bool = False) -> Point | Failure:
         for _ in range(_TRIES):
-            reply = self.pool.call("measure", samples, count_tensors, timeout=timeout)
+            reply = self.pool.call(request(Probe.measure, samples, count_tensors), timeout=timeout)
             if not (isinstance(reply.value, Failure) and reply.value.killed):
                 break
         self._abort_if_final(reply.value)
@@ -75,7 +79,7 @@ class Prober:
         measured: Measurement = reply.value
         for row, detail in measured.failed.items():
             self._record(
-                samples[0].split, row, row + 1, Failure(Cause.EXCEPTION, detail), counts=self.latest is None
+                samples[0].split, row, row + 1, Failure.of_skipped(detail), counts=self.latest is None
             )
         if len(measured.failed) == len(set(samples[-1].rows)):
             return Failure(Cause.TIMEOUT, "") if self.latest else Failure(Cause.EXCEPTION, "", start=-1)
@@ -124,24 +128,22 @@ class Prober:
             self._record(split, rows[0], rows[0] + 1, failure)
 
     def _narrow(self, split: int, rows: list[int]) -> tuple[int, Failure] | None:
-        while True:
-            middle = (len(rows) + 1) // 2
-            for half in (rows[:middle], rows[middle:]):
-                outcome = self._try([Sample(split, half)], CALL_SECONDS) if half else None
-                if isinstance(outcome, Failure) and outcome.cause is not Cause.TIMEOUT:
-                    rows = half
-                    break
-            else:
-                return None
-            if len(rows) == 1:
-                return rows[0], outcome
+        def attempt(half: list[int]) -> Failure | None:
+            outcome = self._try([Sample(split, half)], CALL_SECONDS)
+            return outcome if isinstance(outcome, Failure) and outcome.cause is not Cause.TIMEOUT else None
+
+        return next(failing_rows(rows, attempt), None)
 
     def _passes_in_company(self, number: int, row: int) -> bool:
         """Whether a row that fails alone passes among its neighbours, or in its real batch."""
         split = self.call.splits[number]
         start = row - row % split.window
         stop = min(start + split.window, split.rows)
-        nearby = [other for other in range(max(row - 4, start), min(row + 4, stop)) if other != row]
+        nearby = [
+            other
+            for other in range(max(row - _NEIGHBOURS, start), min(row + _NEIGHBOURS, stop))
+            if other != row
+        ]
         for group in ([*nearby, row], [row, *nearby], [*nearby[::-1], row]) if nearby else ():
             if isinstance(self._try([Sample(number, group)], CALL_SECONDS), Point):
                 return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -14,44 +14,48 @@ from typing import Any
 from memguard.call import MapCall
 from memguard.calling.host import capture_function
 from memguard.calling.plain import Caller
-from memguard.errors import MemGuardError, disk_full_error, needs_kernel_error
+from memguard.errors import MemGuardError, disk_full_error
 from memguard.machine import Machine, cuda
 from memguard.options import Options
 from memguard.profiling.observer import read_seen
 from memguard.profiling.probe_client import Abort, Prober
 from memguard.profiling.probe_server import SEEN_FILE, Inspection, Probe
 from memguard.profiling.steps import Steps
-from memguard.records.events import Display
+from memguard.records.events import Listener
 from memguard.records.failure import Cause, Failure
-from memguard.records.profile import USES_CUDA, Profile, Traits, unprotected
+from memguard.records.policy import policy_for
+from memguard.records.profile import Profile, unprotected
+from memguard.records.traits import Reason, Traits, Why
 from memguard.sandbox import native
 from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
+from memguard.sandbox.workers import request
 from memguard.usercode.state import StateTracker
-
-NOT_PROBED = "was not probed"
 
 
 def profile_call(
-    call: MapCall, options: Options, machine: Machine, watchdog: Watchdog, display: Display, *, thorough: bool
+    call: MapCall,
+    options: Options,
+    machine: Machine,
+    watchdog: Watchdog,
+    display: Listener,
+    refuse: Callable[[Traits], None],
+    *,
+    thorough: bool,
 ) -> Profile:
-    """With `thorough` off, a short job gets a short profile."""
+    """With `thorough` off, a short job gets a short profile. `refuse` may forbid probes in the kernel."""
     if not call.rows:
         return Profile(Traits(), unmeasured="no row reaches the function")
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True) as folder:
         profiler = _Profiler(call, options, machine, watchdog, display, Path(folder), thorough)
         if reason := profiler.in_child():
+            refuse(Traits().with_reason(reason))
             profiler.in_kernel(reason)
         observed = replace(profiler.found.observed, calls=read_seen(Path(folder, SEEN_FILE)))
-    found = replace(profiler.found, observed=observed, seconds=time.monotonic() - began)
-    if options.engine == "workers" and found.traits.in_kernel:
-        raise needs_kernel_error(found.traits.in_kernel)
-    if options.engine == "kernel" and not found.traits.in_kernel:
-        found = replace(found, traits=replace(found.traits, in_kernel='was given engine="kernel"'))
-    return found
+    return replace(profiler.found, observed=observed, seconds=time.monotonic() - began)
 
 
 class _Profiler:
@@ -61,7 +65,7 @@ class _Profiler:
         options: Options,
         machine: Machine,
         watchdog: Watchdog,
-        display: Display,
+        display: Listener,
         folder: Path,
         thorough: bool,
     ) -> None:
@@ -76,7 +80,7 @@ class _Profiler:
     def _note_traits(self, **traits: Any) -> None:
         self._note(traits=replace(self.found.traits, **traits))
 
-    def in_child(self) -> str | None:
+    def in_child(self) -> Reason | None:
         """Returns why the function needs the kernel, if it does."""
         probe = Probe(self._call, self._folder, self._options.skip_errors, in_kernel=False)
         with closing(Pool(probe, Setup(1, guarded=True), self._watchdog, lambda _: None)) as pool:
@@ -84,30 +88,19 @@ class _Profiler:
             try:
                 inspection = self._inspect(prober)
                 if inspection.on_gpu:
-                    return USES_CUDA
-                if inspection.handles:
-                    self._note_traits(in_kernel=f"uses {inspection.handles[0]}, a live file or connection")
-                    self._leave_unprobed(f"uses {inspection.handles[0]}, which a probe could write to")
-                elif self._options.probe:
+                    return Reason(Why.CUDA)
+                if not self._stays_unprobed():
                     self._probe(prober)
-                else:
-                    self._leave_unprobed(NOT_PROBED)
             except Abort as abort:
                 if abort.failure.cause is Cause.NEEDS_KERNEL:
-                    return USES_CUDA if abort.failure.error else abort.failure.detail
+                    return abort.failure.reason
                 self._aborted(abort.failure)
             finally:
                 self._note(failure=prober.failure, rows_called=prober.rows_called)
-        if self.found.traits.outside and inspection.iterators and not self.found.traits.in_kernel:
-            self._note_traits(
-                in_kernel=f"advances {inspection.iterators[0]}, which no other process can do for it"
-            )
         return None
 
-    def in_kernel(self, reason: str) -> None:
-        if self._options.engine == "workers":
-            raise needs_kernel_error(reason)
-        self.found = Profile(Traits(in_kernel=reason), rows_called=self.found.rows_called)
+    def in_kernel(self, reason: Reason) -> None:
+        self.found = Profile(Traits().with_reason(reason), rows_called=self.found.rows_called)
         probe = Probe(self._call, self._folder, self._options.skip_errors, in_kernel=True)
         prober = Prober(
             self._call,
@@ -116,8 +109,8 @@ class _Profiler:
         )
         inspection = self._inspect(prober)
         # Only a GPU is worth unprotected probes, and only where they can be undone.
-        if not self._options.probe or reason != USES_CUDA or inspection.handles or inspection.iterators:
-            self._leave_unprobed(NOT_PROBED)
+        self._note_traits(probed=self._options.probe and reason.why is Why.CUDA and not inspection.iterators)
+        if self._stays_unprobed():
             return
         self._display.notice(unprotected(reason))
         with self._undone(), open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
@@ -147,27 +140,34 @@ class _Profiler:
 
     def _inspect(self, prober: Prober) -> Inspection:
         self._display.stage("Reading the function")
-        found = prober.ask("inspect", timeout=None)
+        found = prober.ask(request(Probe.inspect), timeout=None)
         if isinstance(found, Failure):
             found = Inspection("", ("the function",), (), (), {}, 0, False, False)
         self._note_traits(
             key=found.key,
             opaque=found.opaque,
+            handles=found.handles,
+            iterators=found.iterators,
+            probed=self._options.probe,
             captured=found.sizes,
             weights=found.weights,
             trains=found.trains,
         )
         return found
 
-    def _leave_unprobed(self, why: str) -> None:
-        traits = replace(self.found.traits, outside=why)
-        self.found = Profile(traits, sizes=self.found.sizes, unmeasured=f"the function {why}")
+    def _stays_unprobed(self) -> bool:
+        policy = policy_for(self.found.traits)
+        if policy.once:
+            unmeasured = f"the function {policy.why_once}"
+            self.found = Profile(self.found.traits, sizes=self.found.sizes, unmeasured=unmeasured)
+        return policy.once
 
     def _aborted(self, failure: Failure) -> None:
         if failure.cause is Cause.DISK_FULL:
             raise disk_full_error()
         if failure.cause is Cause.OUTSIDE:
-            self._leave_unprobed(failure.detail)
+            self._note_traits(outside=failure.reason)
+            self._stays_unprobed()
         else:
             self._note(worst=(), unmeasured=f"in a probe, the function {failure.detail}")
 

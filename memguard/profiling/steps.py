@@ -15,14 +15,18 @@ from memguard.options import Options
 from memguard.profiling import scan
 from memguard.profiling.ladder import Bounds, climb
 from memguard.profiling.probe_client import CALL_SECONDS, Abort, Prober
+from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.threads import as_in_the_kernel
 from memguard.profiling.traits import batch_dependence, with_state, without_caches
 from memguard.records.failure import Cause, Failure
 from memguard.records.observations import Observations
-from memguard.records.profile import USES_CUDA, Point, Profile, Series
+from memguard.records.policy import policy_for
+from memguard.records.profile import Point, Profile, Series
+from memguard.records.traits import Reason, Why
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.watchdog import Watchdog
+from memguard.sandbox.workers import request
 from memguard.units import MB
 
 _LONGEST_BUDGET, _SHORTEST_BUDGET = 6.5, 0.5
@@ -88,17 +92,18 @@ class Steps:
                 break
         if self._prober.latest is not None and (gpu := self._prober.latest.gpu):
             if isinstance(self._prober.pool, Pool):  # it started CUDA itself, as every worker would again
-                raise Abort(Failure(Cause.NEEDS_KERNEL, USES_CUDA))
+                raise Abort(Failure.because(Cause.NEEDS_KERNEL, Reason(Why.CUDA)))
             self._note(gpu_uuid=gpu.uuid, gpu_held=gpu.allocated)
         self._note(traits=with_state(self._prober, self.found.traits))
 
     def _scan(self) -> scan.Scan:
         columns = self._prober.latest.columns if self._prober.latest else None
         for most_rows in (scan.MOST_ROWS, 100_000):
-            found = self._prober.ask("scan", columns, 2.0, most_rows, timeout=None)
+            found = self._prober.ask(request(Probe.scan, columns, 2.0, most_rows), timeout=None)
             if isinstance(found, scan.Scan):
                 self._note(sizes=found.sizes)
                 return found
+        assert isinstance(found, Failure)
         raise Abort(replace(found, detail=f"could not be given rows: sizing them {found.detail}"))
 
     def _time_ordinary_rows(self, everywhere: Batch) -> float:
@@ -204,7 +209,7 @@ class Steps:
         return min(_LADDER_RAM, self._watchdog.headroom / 2)
 
     def _measure_memory(self, scanned: scan.Scan) -> None:
-        self._prober.ask("pin_heap")
+        self._prober.ask(request(Probe.pin_heap))
         estimates_gpu = (
             self._options.gpu_memory_limit and self.found.traits.weights and not self.found.gpu_uuid
         )
@@ -301,7 +306,7 @@ class Steps:
         if self._call.batched and self.found.worst:
             count = min(count, max(self.found.worst[0].points[-1].rows, 2))
         sample = replace(scanned.typical.without(self._prober.bad_rows), start=None).replica(count)
-        found = self._prober.ask("observe", sample)
+        found = self._prober.ask(request(Probe.observe, sample))
         self._prober.rows_called += count
         if isinstance(found, Observations):
             self._note(observed=found)
@@ -314,7 +319,7 @@ class Steps:
         job = row_seconds * self._call.rows
         # Threads matter to a run only where they are too many, or where workers cannot take every CPU.
         heavy = max((series.points[-1].peak for series in found.worst), default=0)
-        few_workers = found.traits.in_order or 2 * heavy * cpus > self._watchdog.headroom
+        few_workers = policy_for(found.traits).in_order or 2 * heavy * cpus > self._watchdog.headroom
         worthwhile = self._thorough or job > _WORTH_EVERY_CHECK
         if worthwhile or found.kernel_threads > cpus or (job > 2 and few_workers):
             timed = partial(self._timed, everywhere.without(self._prober.bad_rows))

@@ -8,9 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from memguard.profiling.probe_client import Prober
+from memguard.profiling.probe_server import Probe
 from memguard.records.profile import Point, Profile
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
+from memguard.sandbox.workers import request
 
 Timer = Callable[
     [int, int, float, float], Point | None
@@ -26,7 +28,7 @@ def as_in_the_kernel(
     prober.pool.setup = Setup(found.kernel_threads, guarded=True, parallel_tokenizers=True)
     rows = found.plain[0].rows
     timeout = found.warm_up_seconds + max(8 * row_seconds * rows, 2.0)
-    hashes = prober.ask("datasets_hashes") if with_hashes else None
+    hashes = prober.ask(request(Probe.datasets_hashes)) if with_hashes else None
     threaded, times = False, []
     for variant, count in enumerate((min(rows, 2), rows, rows)):
         began = time.monotonic()
@@ -47,7 +49,9 @@ def as_in_the_kernel(
         found.kernel_threads <= cpus
     ):  # threads with a CPU each are not slower: that is another program's noise
         speedup = max(speedup, 1.0)
-    observed = replace(found.observed, unstable=_unstable(hashes, hashes and prober.ask("datasets_hashes")))
+    observed = replace(
+        found.observed, unstable=_unstable(hashes, hashes and prober.ask(request(Probe.datasets_hashes)))
+    )
     return replace(found, threaded=threaded, thread_speedup=speedup, observed=observed)
 
 

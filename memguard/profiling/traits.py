@@ -6,16 +6,18 @@ from dataclasses import replace
 
 from memguard.profiling.dependence import Outputs
 from memguard.profiling.probe_client import Prober
-from memguard.profiling.probe_server import Change
+from memguard.profiling.probe_server import Change, Probe
 from memguard.profiling.sampling import Sample
 from memguard.records.failure import Cause, Failure
-from memguard.records.profile import Dependence, Traits
+from memguard.records.profile import Dependence
+from memguard.records.traits import Traits
+from memguard.sandbox.workers import request
 from memguard.usercode.values import is_cache_name
 
 
 def with_state(prober: Prober, traits: Traits) -> Traits:
     """`traits`, plus whatever the probes so far have changed."""
-    found = prober.ask("changes", timeout=None)
+    found = prober.ask(request(Probe.changes), timeout=None)
     changes: list[Change] = [] if isinstance(found, Failure) else found
     changes = [change for change in changes if change.label not in traits.ignored]
     if not changes:
@@ -30,18 +32,20 @@ def with_state(prober: Prober, traits: Traits) -> Traits:
 
 def without_caches(prober: Prober, traits: Traits, sample: Sample) -> Traits:
     """A variable named as a cache is one if neither repeats nor order change what rows become."""
-    if not traits.state or not all(is_cache_name(name) for name in traits.state) or traits.in_kernel:
+    if not traits.state or not all(is_cache_name(name) for name in traits.state) or traits.uses_cuda:
         return traits
-    labels = tuple(change.label for change in prober.ask("changes", timeout=None))
-    warm = prober.ask("outputs", sample, 1, False)
+    changes = prober.ask(request(Probe.changes), timeout=None)
+    labels = () if isinstance(changes, Failure) else tuple(change.label for change in changes)
+    warm = prober.ask(request(Probe.outputs, sample, 1, False))
     prober.pool.reset()
-    forwards = prober.ask("outputs", sample, 1, False)
+    forwards = prober.ask(request(Probe.outputs, sample, 1, False))
     prober.pool.reset()
-    backwards = prober.ask("outputs_backwards", sample)
+    backwards = prober.ask(request(Probe.outputs_backwards, sample))
     prober.rows_called += 3 * len(sample.rows)
-    outputs = (warm, forwards, backwards)
-    if all(isinstance(found, Outputs) for found in outputs) and all(
-        prober.ask("compare", forwards, other) == (Dependence.NONE, ()) for other in (warm, backwards)
+    if isinstance(forwards, Outputs) and all(
+        isinstance(other, Outputs)
+        and prober.ask(request(Probe.compare, forwards, other)) == (Dependence.NONE, ())
+        for other in (warm, backwards)
     ):
         prober.in_any_order = True
         return replace(traits, state=(), collectors=(), ignored=labels)
@@ -55,7 +59,7 @@ def batch_dependence(
         return Dependence.NONE, ()
     if prober.needs_its_batch:
         return Dependence.OTHER, ()
-    if traits.state and traits.in_kernel:
+    if traits.state and traits.uses_cuda:
         return Dependence.UNKNOWN, ()
     count = len(sample.rows)
     windows = [count, 1, *([3] if cheap and count > 6 else [])]
@@ -64,13 +68,14 @@ def batch_dependence(
         if traits.state:
             prober.pool.reset()  # each grouping starts from the notebook's own state
         # A list that is only appended to may rightly differ, in ways that no row's output shows.
-        found = prober.ask("outputs", sample, window, bool(traits.state) and not traits.collectors)
+        found = prober.ask(
+            request(Probe.outputs, sample, window, bool(traits.state) and not traits.collectors)
+        )
         prober.rows_called += count
         if isinstance(found, Failure):
             raised = found.cause in (Cause.EXCEPTION, Cause.REFUSED)
             return Dependence.OTHER if raised else Dependence.UNKNOWN, ()
         results.append(found)
-    verdicts = [prober.ask("compare", results[0], other) for other in results[1:]]
-    if any(isinstance(verdict, Failure) for verdict in verdicts):
-        return Dependence.UNKNOWN, ()
-    return max(verdicts, key=lambda verdict: verdict[0].value)
+    verdicts = [prober.ask(request(Probe.compare, results[0], other)) for other in results[1:]]
+    known = [(Dependence.UNKNOWN, ()) if isinstance(verdict, Failure) else verdict for verdict in verdicts]
+    return max(known, key=lambda verdict: verdict[0].value)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from memguard.reporting.report import Report
 from memguard.units import duration_text
 
 _MOST_LINES = 200
@@ -64,7 +63,7 @@ def _rate_text(rate: float) -> str:
     return f"{rate:,.0f} rows/s" if rate >= 10 else f"{rate:.2g} rows/s"
 
 
-class Display:
+class Listener:
     """Shows nothing. Every method is called from the caller's own thread."""
 
     def __init__(self) -> None:
@@ -73,17 +72,11 @@ class Display:
     def stage(self, text: str) -> None:
         """What is going on before there is a report."""
 
-    def report(self, report: Report) -> None:
-        """The forecast and plan, before the run starts."""
-
     def progress(self, progress: Progress) -> None:
         """Called about ten times a second."""
 
     def notice(self, text: str) -> None:
         """An event, in plain words."""
-
-    def finish(self, report: Report | None, outcome: str | None) -> None:
-        """Called once, however the call ended."""
 
     def write(self, text: str) -> None:
         """Where the function's own output goes."""

@@ -12,6 +12,9 @@ from typing import Any
 import tblib
 
 from memguard.errors import DoesNotFit, MemGuardError
+from memguard.records.traits import Reason
+
+_MOST_LINKED_ERRORS = 5  # a chain of causes may be a circle
 
 
 class Cause(enum.Enum):
@@ -27,6 +30,18 @@ class Cause(enum.Enum):
     REFUSED = enum.auto()  # an error of ours, which no retry changes
 
 
+class Note(str):
+    """What we add to the user's own exception."""
+
+    text: str
+
+    @classmethod
+    def of(cls, text: str) -> Note:
+        note = cls(f"memguard: {text}")
+        note.text = text
+        return note
+
+
 @dataclass(frozen=True)
 class Failure:
     cause: Cause
@@ -37,11 +52,24 @@ class Failure:
     inside: bool = False  # whether that call was still going
     worker_lost: bool = False
     place: str = ""  # the last line of the user's own that the error passed through
+    error_type: str = ""
+    error_text: str = ""
+    ending: str = ""  # how its process ended: a signal's name, or an exit code
+    killed: bool = False  # from outside, which says less against a row than a crash of its own does
+    reason: Reason | None = None  # for OUTSIDE and NEEDS_KERNEL
+
+    @classmethod
+    def because(cls, cause: Cause, reason: Reason) -> Failure:
+        return cls(cause, str(reason), reason=reason)
+
+    @classmethod
+    def of_skipped(cls, summary: str) -> Failure:
+        return cls(Cause.EXCEPTION, f"raised {summary}", error_text=summary)
 
     @property
-    def killed(self) -> bool:
-        """From outside, which says less against a row than a crash of its own does."""
-        return self.cause is Cause.CRASH and "SIGKILL" in self.detail
+    def summary(self) -> str:
+        """What a list of skipped rows shows."""
+        return f"{self.error_type}: {self.error_text}".rstrip(": ") if self.error_type else self.detail
 
     def exception(self, where: str, advice: str = "") -> BaseException:
         """What to raise in the kernel: the user's own exception where there is one."""
@@ -49,7 +77,7 @@ class Failure:
         if error is not None and self.cause is Cause.REFUSED:
             return error
         if error is not None and self.cause is Cause.EXCEPTION:
-            note = f"memguard: raised on {where}. {advice}".rstrip()
+            note = Note.of(f"raised on {where}. {advice}".rstrip())
             vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
             return error
         kind = DoesNotFit if self.cause in (Cause.MEMORY, Cause.GPU_MEMORY) else MemGuardError
@@ -70,7 +98,9 @@ class PackedError:
         self._traceback = _without_our_frames(error)
         self._caused = error.__cause__ is not None
         linked = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-        self._linked = PackedError(linked, depth + 1) if linked is not None and depth < 5 else None
+        self._linked = (
+            PackedError(linked, depth + 1) if linked is not None and depth < _MOST_LINKED_ERRORS else None
+        )
 
     def unpack(self) -> BaseException:
         error = _try_unpickle(self._whole)

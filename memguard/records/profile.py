@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 from memguard.records.failure import Failure
 from memguard.records.observations import Observations
-
-USES_CUDA = "uses CUDA"
+from memguard.records.traits import Reason, Traits
 
 
 class Dependence(enum.Enum):
@@ -18,26 +17,6 @@ class Dependence(enum.Enum):
     PADDING = enum.auto()
     OTHER = enum.auto()
     UNKNOWN = enum.auto()
-
-
-@dataclass(frozen=True)
-class Traits:
-    """What the function captures and does, besides returning values."""
-
-    key: str = ""
-    opaque: tuple[str, ...] = ()  # variables that the key cannot cover, so nothing is reused
-    state: tuple[str, ...] = ()  # variables that it changes, random generators included
-    collectors: tuple[str, ...] = ()  # the labels of `state`, if all of it is only ever appended to
-    ignored: tuple[str, ...] = ()  # labels of variables whose changes do not count
-    outside: str | None = None  # why no row may be tried twice: "uses the network"
-    in_kernel: str | None = None  # why it cannot run in a child: "uses CUDA"
-    captured: dict[str, int] = field(default_factory=dict)  # bytes by variable
-    weights: int = 0
-    trains: bool = False  # whether its code asks for gradients
-
-    @property
-    def in_order(self) -> bool:
-        return bool(self.state or self.outside)
 
 
 @dataclass(frozen=True)
@@ -126,13 +105,17 @@ class Profile:
     rows_called: int = 0
     seconds: float = 0
 
+    @property
+    def is_fatal(self) -> bool:
+        return self.failure is not None and not self.failure.tolerated
+
 
 def why_the_size_is_kept(dependence: Dependence) -> str:
     verb = "may depend" if dependence is Dependence.UNKNOWN else "depends"
     return f"A row's output {verb} on its batch, so memguard does not change the size for you."
 
 
-def unprotected(reason: str) -> str:
+def unprotected(reason: Reason | None) -> str:
     return (
         f"Unprotected: the function {reason}, so it runs in the kernel, where a crash would end the kernel."
     )

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 
-from memguard.records.profile import Dependence, Traits
+from memguard.records.policy import Policy, Terms
+from memguard.records.profile import Dependence
+from memguard.records.traits import Traits
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,27 @@ class Budget:
     ram: int
     gpu: int | None
     may_borrow: bool = True  # false where the result must stand on its own, or may lose rows
-    nodes: tuple[Node, ...] = ()  # with engine="ray"
+    terms: Terms = field(default_factory=Terms)
+
+
+class Obstacle(enum.Enum):
+    """What does not fit, whatever we may choose."""
+
+    ROW = enum.auto()
+    BATCH = enum.auto()
+    STATE = enum.auto()
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """A run's starting choices. `Plan` is their public view, and `Pace` what becomes of them."""
+
     window: int
     written_window: int
     workers: int
     threads: int
     traits: Traits
+    policy: Policy
     dependence: Dependence
     regroups_freely: bool
     disk_is_ram: bool
@@ -60,7 +74,7 @@ class Schedule:
     borrowed: int = 0  # leading columns that are not written again
     density: dict[int, tuple[float, ...]] = field(default_factory=dict)
     claim: Claim | None = None  # for workers on Ray
-    obstacle: str | None = None  # why it cannot run: "row", "batch" or "state"
+    obstacle: Obstacle | None = None
 
     def keeps_batches(self, window: int) -> bool:
         return window >= self.written_window

@@ -1,81 +1,88 @@
-"""Put a profile, its forecasts, the plan and the findings together as a Report."""
+"""Put a profile, its forecasts, the plan and the findings together as an Assessment."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
-from memguard.call import MapCall
-from memguard.machine import Machine
-from memguard.planning.forecast import PlainRun, unmeasured
-from memguard.planning.placement import plan_cluster
-from memguard.planning.planner import Planner, plan_blind
+from memguard.errors import DoesNotFit
+from memguard.planning.plan import Planned
 from memguard.planning.snippet import make_plan
 from memguard.records.failure import Cause
-from memguard.records.forecast import Forecast
-from memguard.records.profile import USES_CUDA, Profile
-from memguard.records.schedule import Budget, Schedule
+from memguard.records.forecast import Finding, Forecast, Plan
+from memguard.records.profile import Profile
+from memguard.records.schedule import Budget
 from memguard.reporting import wording
-from memguard.reporting.report import Report
 from memguard.reporting.what_if import Explorer, fit
 from memguard.rules import Evidence, diagnose
 
 
 @dataclass(frozen=True)
 class Assessment:
-    report: Report
-    schedule: Schedule
+    """All that the renderers show. `Report` is its public face."""
+
+    verdict: str
+    as_written: Forecast
+    tuned: Forecast
+    plan: Plan
+    findings: tuple[Finding, ...]
+    changes: tuple[str, ...]
     warnings: tuple[str, ...]  # the changes that alter what the user gets
+    headline: str
+    outlook: str  # the plan, or why there is none, in a sentence
+    notes: tuple[str, ...]
+    free_ram: int
+    has_plan: bool
+    gpu_limit: int | None
+    free_disk: int
+    explorer: Explorer | None = field(compare=False)  # None where nothing was measured
 
 
-def assess(call: MapCall, profile: Profile, machine: Machine, budget: Budget, scratch: str) -> Assessment:
-    fatal = profile.failure is not None and not profile.failure.tolerated
-    costs, overflows = None, False
-    if profile.worst and not fatal:
-        planner = Planner(call, profile, machine, budget)
-        forecaster, schedule = planner.forecaster, planner.schedule()
-        in_memory = any(call.in_memory(split) for split in call.splits)
-        written = forecaster.plain(PlainRun(call.window, call.arguments["num_proc"] or None, in_memory))
-        tuned = forecaster.tuned(schedule)
-        plain, costs = planner.for_plain_datasets(schedule), forecaster.costs
-        overflows = costs.overflows(call.window)
-    else:
-        schedule = plan_blind(call, profile, machine)
-        written = tuned = unmeasured(profile.unmeasured or "the function fails")
-        plain = PlainRun(schedule.window, None, in_memory=False)
-    local, room = schedule, budget
-    if budget.nodes and not fatal:
-        schedule, tuned = plan_cluster(call, profile, machine, budget)
-        room = replace(budget, ram=schedule.claim.most_room if schedule.claim else 0)
-    forks_cuda = profile.traits.in_kernel == USES_CUDA and call.processes > 1
+def assess(planned: Planned, scratch: str) -> Assessment:
+    call, profile, machine, budget = planned.call, planned.profile, planned.machine, planned.budget
+    schedule, written, tuned, costs = planned.schedule, planned.written, planned.tuned, planned.costs
+    overflows = costs is not None and costs.overflows(call.window)
+    forks_cuda = profile.traits.uses_cuda and call.processes > 1
     verdict = "fails" if forks_cuda else _verdict(profile, written, budget, overflows)
-    if fatal:
+    if profile.is_fatal:
         outlook = "No plan: no batch size cures this."
     elif schedule.obstacle:
-        outlook = wording.obstacle(call, schedule, tuned, room)
+        outlook = wording.obstacle(call, schedule, tuned, planned.room)
     else:
         outlook = wording.outlook(call, schedule, tuned)
-    runs = not fatal and not schedule.obstacle
-    plan = make_plan(call, profile, schedule, plain, scratch)
-    report = Report(
+    runs = not profile.is_fatal and not schedule.obstacle
+    plan = make_plan(call, profile, schedule, planned.plain, scratch)
+    alarming = (wording.padding_change(call, schedule), wording.dropped_state(profile, schedule))
+    explores = costs is not None and not profile.failure
+    return Assessment(
         verdict=verdict,
         as_written=written,
         tuned=tuned,
         plan=plan,
-        findings=diagnose(Evidence(call, profile, machine, budget, costs, written, tuned, local, plan)),
+        findings=diagnose(
+            Evidence(call, profile, machine, budget, costs, written, tuned, planned.local, plan)
+        ),
         changes=tuple(wording.changes(call, profile, schedule)) if runs else (),
-        _headline=wording.headline(call, profile, verdict, written, budget, overflows),
-        _outlook=outlook,
-        _notes=tuple(wording.notes(call, profile, schedule)),
-        _free_ram=budget.ram,
-        _has_plan=not fatal,
-        _gpu_limit=budget.gpu,
-        _free_disk=machine.disk.free,
-        _explorer=Explorer(call, profile, machine, budget, schedule, scratch)
-        if costs and not profile.failure
-        else None,
+        warnings=tuple(text for text in alarming if text),
+        headline=wording.headline(call, profile, verdict, written, budget, overflows),
+        outlook=outlook,
+        notes=tuple(wording.notes(call, profile, schedule)),
+        free_ram=budget.ram,
+        has_plan=not profile.is_fatal,
+        gpu_limit=budget.gpu,
+        free_disk=machine.disk.free,
+        explorer=Explorer(call, profile, machine, budget, schedule, scratch) if explores else None,
     )
-    alarming = (wording.padding_change(call, schedule), wording.dropped_state(profile, schedule))
-    return Assessment(report, schedule, tuple(text for text in alarming if text))
+
+
+def refuse_if_hopeless(planned: Planned, found: Assessment, skip_errors: bool) -> None:
+    if (failed := planned.profile.failure) is not None and not failed.tolerated:
+        advice = f"{found.findings[0].message} Fix: {found.findings[0].fix}" if found.findings else ""
+        if skip_errors and not advice:
+            advice = "Every row that was tried failed, so the fault is hardly in the rows."
+        where = planned.call.splits[failed.split].describe(failed.start, failed.stop)
+        raise failed.failure.exception(where, advice)
+    if planned.schedule.obstacle:
+        raise DoesNotFit(found.outlook)
 
 
 def _verdict(profile: Profile, written: Forecast, budget: Budget, overflows: bool) -> str:

@@ -8,8 +8,11 @@ from typing import Any
 from datasets import are_progress_bars_disabled
 from tqdm.std import tqdm
 
-from memguard.records.events import Display, Progress
-from memguard.reporting.report import Report, Run
+from memguard.records.events import Progress
+from memguard.reporting.assess import Assessment
+from memguard.reporting.display import Display
+from memguard.reporting.report import Run
+from memguard.reporting.text import report_text
 from memguard.units import count_text, duration_text, size_text
 
 
@@ -21,11 +24,12 @@ class Console(Display):
     def __init__(self) -> None:
         super().__init__()
         self._bar: Any = None
-        self._shown: Report | None = None
+        self._shown: Assessment | None = None
 
-    def report(self, report: Report) -> None:
+    def report(self, report: Assessment) -> None:
+        super().report(report)
         self._shown = report
-        self.notice(repr(report))
+        self.notice(report_text(report))
 
     def progress(self, progress: Progress) -> None:
         if self._bar is None:
@@ -50,7 +54,8 @@ class Console(Display):
     def write(self, text: str) -> None:
         _Bar.write(text, file=sys.stdout, end="")
 
-    def finish(self, report: Report | None, outcome: str | None) -> None:
+    def finish(self) -> None:
+        report, outcome = self.assessment, self.outcome
         if self._bar is not None:
             self._bar.close()
         if report is not None and self._shown is not None:

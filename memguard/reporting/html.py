@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from memguard.records.events import Progress
 from memguard.records.forecast import Forecast
 from memguard.reporting import markup
+from memguard.reporting.assess import Assessment
 from memguard.reporting.markup import BLUE, GREEN, GREY, QUIET, RED, STRONG, Bar
-from memguard.reporting.report import Report
 from memguard.units import duration_text, size_text
 
 _LONGEST_OPEN_FIX = 4  # lines
@@ -43,7 +43,7 @@ def actual_figures(last: Progress, gpu_peak: int | None) -> dict[str, float]:
 
 
 def report_html(
-    report: Report,
+    report: Assessment,
     events: Sequence[str] = (),
     outcome: str | None = None,
     actual: Mapping[str, float] | None = None,
@@ -51,21 +51,21 @@ def report_html(
     *,
     with_plots: bool = False,
 ) -> str:
-    limits = {"extra_ram": report._free_ram, "gpu": report._gpu_limit, "disk": report._free_disk}
+    limits = {"extra_ram": report.free_ram, "gpu": report.gpu_limit, "disk": report.free_disk}
     parts = [
-        markup.verdict(report.verdict, report._headline),
+        markup.verdict(report.verdict, report.headline),
         figures_html({"As written": report.as_written, "Tuned": report.tuned}, limits, actual),
         *(markup.section(markup.tagged(f.rule, f.message) + _fix_html(f.fix)) for f in report.findings),
         markup.section(
-            markup.line(report._outlook, STRONG)
+            markup.line(report.outlook, STRONG)
             + markup.lines(f"Changed: {change}" for change in report.changes)
-            + markup.lines(report._notes, QUIET)
+            + markup.lines(report.notes, QUIET)
         ),
         markup.folded(
             "Where the memory goes", _memory_html(report, with_plots), opened=with_plots and not outcome
         ),
         markup.folded(
-            "The plan as code, for plain datasets", markup.code(report.plan.code) * report._has_plan
+            "The plan as code, for plain datasets", markup.code(report.plan.code) * report.has_plan
         ),
         markup.folded("Memory during the run", history),
         markup.section(markup.lines(events) + (markup.line(outcome, STRONG) if outcome else "")),
@@ -77,15 +77,15 @@ def _fix_html(fix: str) -> str:
     return markup.code(fix) if fix.count("\n") < _LONGEST_OPEN_FIX else markup.folded("Fix", markup.code(fix))
 
 
-def _memory_html(report: Report, with_plots: bool) -> str:
+def _memory_html(report: Assessment, with_plots: bool) -> str:
     groups = []
     for title, forecast, colour in (("As written", report.as_written, GREY), ("Tuned", report.tuned, BLUE)):
         total = sum(forecast.breakdown.values())
         parts = sorted(forecast.breakdown.items(), key=lambda item: -item[1])
         items = [Bar(name, size, size_text(size), colour) for name, size in parts if size > 0.005 * total]
         groups += [markup.bars(title, items)] if items else []
-    if with_plots and report._explorer is not None:
+    if with_plots and report.explorer is not None:
         from memguard.reporting import plots
 
-        groups.append(f"<div>{plots.plots_html(report, report._explorer)}</div>")
+        groups.append(f"<div>{plots.plots_html(report, report.explorer)}</div>")
     return "".join(groups)

@@ -14,8 +14,8 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from memguard.curves import by_batch_size
 from memguard.records.profile import Sizes
 from memguard.reporting import markup
+from memguard.reporting.assess import Assessment
 from memguard.reporting.markup import AMBER, BLUE, GREEN, GREY, RED
-from memguard.reporting.report import Report
 from memguard.reporting.what_if import Explorer
 from memguard.units import MB, size_text
 
@@ -33,7 +33,7 @@ _STYLE = {
 }
 
 
-def plots_html(report: Report, explorer: Explorer) -> str:
+def plots_html(report: Assessment, explorer: Explorer) -> str:
     with matplotlib.style.context(["default", _STYLE]):
         shown = [_image(_memory_plot(report, explorer))] if len(explorer.windows) > 1 else []
         sizes = explorer.profile.sizes
@@ -58,7 +58,7 @@ def _image(axes: Any) -> str:
     return markup.image(source, axes.get_title("left"), _WIDTH)
 
 
-def _memory_plot(report: Report, explorer: Explorer) -> Any:
+def _memory_plot(report: Assessment, explorer: Explorer) -> Any:
     argument, windows = explorer.call.window_argument, explorer.windows
     axes = _axes(f"Peak extra RAM against {argument}", argument)
     spans = [span for window in windows if (span := explorer.forecast(window).extra_ram) is not None]
@@ -69,7 +69,7 @@ def _memory_plot(report: Report, explorer: Explorer) -> Any:
     axes.plot(
         [p.rows for p in points], [max(p.peak, MB) for p in points], "o", color=BLUE, ms=4, label="measured"
     )
-    axes.axhline(max(report._free_ram, MB), color=RED, linestyle="--", linewidth=1.2, label="limit")
+    axes.axhline(max(report.free_ram, MB), color=RED, linestyle="--", linewidth=1.2, label="limit")
     for label, window, forecast, marker, colour, size in (
         ("as written", explorer.call.window, report.as_written, "s", AMBER, 6),
         ("plan", explorer.schedule.window, report.tuned, "*", GREEN, 11),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from memguard.call import MapCall
 from memguard.records.forecast import Forecast, Range
 from memguard.records.profile import Dependence, Profile, unprotected, why_the_size_is_kept
-from memguard.records.schedule import Budget, Schedule
+from memguard.records.schedule import Budget, Obstacle, Schedule
 from memguard.units import count_text, duration_text, size_text
 
 _OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Too big"}
@@ -39,15 +39,15 @@ def headline(
     return text + (" One write would pass Arrow's limit of 2 GB." if overflows else "")
 
 
-def obstacle(call: MapCall, schedule: Schedule, tuned: Forecast, budget: Budget) -> str:
-    free = size_text(budget.ram)
-    if schedule.obstacle == "batch":
+def obstacle(call: MapCall, schedule: Schedule, tuned: Forecast, room: int) -> str:
+    free = size_text(room)
+    if schedule.obstacle is Obstacle.BATCH:
         why = why_the_size_is_kept(schedule.dependence)
         return (
             f"Batches of {call.window:,} rows do not fit; batch_size={schedule.window} does. {why} "
             'Pass that size, or batch_size="auto".'
         )
-    if schedule.obstacle == "state":
+    if schedule.obstacle is Obstacle.STATE:
         return (
             f"The function would build up about {size_text(schedule.leak)} in {', '.join(schedule.traits.state)}; "
             f"{free} is free. Later rows may depend on it, so its worker cannot be replaced. Keep less."
@@ -76,7 +76,7 @@ def outlook(call: MapCall, schedule: Schedule, tuned: Forecast) -> str:
             return f"{text}."
         text += f": {duration_text(tuned.seconds.expected)} once they start"
         return f"{text}, {size_text(tuned.disk.expected)} of disk here."
-    text = f"Plan: {size_words}{'in the kernel' if schedule.traits.in_kernel else where}"
+    text = f"Plan: {size_words}{'in the kernel' if schedule.policy.in_kernel else where}"
     if tuned.extra_ram is None or tuned.seconds is None or tuned.disk is None:
         return f"{text}, learning from the run's own chunks."
     text += f": {_about(tuned.extra_ram)}, {duration_text(tuned.seconds.expected)}, {size_text(tuned.disk.expected)} of disk"
@@ -122,7 +122,7 @@ def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
         found.append(
             f"batches, rank (None) and state are a serial map's, not those of {call.processes} shards."
         )
-    if schedule.workers != call.processes and not schedule.traits.outside:
+    if schedule.workers != call.processes and not schedule.policy.once:
         found.append(
             f"it runs in {count_text(schedule.workers, 'worker')}, not {call.processes}; no value changes."
         )
@@ -139,15 +139,15 @@ def dropped_state(profile: Profile, schedule: Schedule) -> str | None:
 
 
 def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
-    traits, found = schedule.traits, []
+    traits, policy, found = schedule.traits, schedule.policy, []
     if schedule.better_window:
         found.append(
             f"Your batch_size fits and is kept; batch_size={schedule.better_window} would be lighter."
         )
-    if traits.in_kernel and schedule.claim is None:
-        found.append(unprotected(traits.in_kernel))
-    if traits.outside:
-        found.append(f"The function {traits.outside}, so it is called once a row, with no retries.")
+    if policy.in_kernel:
+        found.append(unprotected(policy.why_kernel))
+    if policy.once:
+        found.append(f"The function {policy.why_once}, so it is called once a row, with no retries.")
     if traits.state:
         found.append(
             f"The function changes {', '.join(traits.state)}, so it runs in order and is not resumed."

@@ -7,8 +7,9 @@ import importlib
 import pkgutil
 from types import ModuleType
 
+from memguard.log import log
 from memguard.records.forecast import Finding
-from memguard.rules._evidence import Evidence
+from memguard.rules._evidence import Advice, Evidence
 
 __all__ = ["Evidence", "all_rules", "diagnose"]
 
@@ -24,6 +25,14 @@ def diagnose(evidence: Evidence) -> tuple[Finding, ...]:
     """The most costly first."""
     if not evidence.call.rows:
         return ()
-    found = [(name, advice) for name, rule in all_rules().items() if (advice := rule.check(evidence))]
+    found = [(name, advice) for name in all_rules() if (advice := _check(name, evidence))]
     found.sort(key=lambda item: item[1].cost, reverse=True)
     return tuple(Finding(name, advice.message, advice.fix) for name, advice in found)
+
+
+def _check(name: str, evidence: Evidence) -> Advice | None:
+    try:
+        return all_rules()[name].check(evidence)
+    except Exception:  # a diagnosis is never worth the run
+        log.debug("the rule %s failed", name, exc_info=True)
+        return None

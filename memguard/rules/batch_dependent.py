@@ -10,12 +10,13 @@ Fix: compute each row from that row alone. The values change.
 from __future__ import annotations
 
 from memguard.records.profile import Dependence
+from memguard.records.schedule import Obstacle
 from memguard.rules._evidence import WITHOUT_PADDING, WRONG_RESULT, Advice, Evidence, replace_call
 from memguard.usercode.quote import DROP
 
 
 def check(evidence: Evidence) -> Advice | None:
-    profile, blocked = evidence.profile, evidence.schedule.obstacle == "batch"
+    profile, blocked = evidence.profile, evidence.schedule.obstacle is Obstacle.BATCH
     by_hand = next((seen for seen, clips in evidence.clips() if clips.padded_by_hand), None)
     shows = bool(profile.dependent_columns or by_hand) and not profile.traits.state
     if profile.dependence is not Dependence.OTHER or not (shows or blocked):

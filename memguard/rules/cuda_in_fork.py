@@ -7,13 +7,12 @@ Fix: leave out `num_proc`. One process with batches keeps a GPU busy.
 
 from __future__ import annotations
 
-from memguard.records.profile import USES_CUDA
 from memguard.rules._evidence import FAILURE, Advice, Evidence
 
 
 def check(evidence: Evidence) -> Advice | None:
     call = evidence.call
-    if evidence.profile.traits.in_kernel != USES_CUDA or call.processes == 1:
+    if not evidence.profile.traits.uses_cuda or call.processes == 1:
         return None
     return Advice(
         f"num_proc={call.processes} forks workers, and the function uses CUDA, which a fork cannot start again.",

@@ -32,14 +32,14 @@ def check(evidence: Evidence) -> Advice | None:
     call, failure = evidence.call, evidence.failure
     if failure is None or failure.cause is not Cause.EXCEPTION:
         return None
-    library = next((name for name in _LIBRARIES if name in failure.detail), None)
+    library = next((name for name in _LIBRARIES if name in failure.error_text), None)
     column = next(
         (n for n, feature in call.splits[0].dataset.features.items() if isinstance(feature, Audio)), None
     )
     if (
         library is None
         or column is None
-        or not any(word in failure.detail for word in ("install", "load", "No module"))
+        or not any(word in failure.error_text for word in ("install", "load", "No module"))
     ):
         return None
     decoded = (

@@ -24,7 +24,7 @@ def check(evidence: Evidence) -> Advice | None:
                 seen, "Its successor is padding.", pad_to_max_length=DROP, padding="max_length"
             )
             return Advice(f"On {seen.place}, {IGNORED}", fix, WRONG_RESULT)
-    return for_missing_method(evidence.failure.detail) if evidence.failure else None
+    return for_missing_method(evidence.failure.error_text) if evidence.failure else None
 
 
 def for_missing_method(error: str) -> Advice | None:

@@ -24,7 +24,7 @@ def check(evidence: Evidence) -> Advice | None:
     failure, failed = evidence.failure, evidence.profile.failure
     if failure is None or failed is None or failure.cause not in (Cause.MEMORY, Cause.GPU_MEMORY):
         return None
-    match = _SHAPE.search(failure.detail) or _BYTES.search(failure.detail)
+    match = _SHAPE.search(failure.error_text) or _BYTES.search(failure.error_text)
     if match is None:
         return None
     memory = "GPU memory" if failure.cause is Cause.GPU_MEMORY else "host RAM, not GPU memory"

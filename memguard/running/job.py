@@ -6,28 +6,26 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from datasets import Dataset, DatasetDict, is_caching_enabled
+from datasets import Dataset, DatasetDict
 
 from memguard.call import Split
-from memguard.calling.plain import Caller
-from memguard.errors import MemGuardError, disk_full_error, needs_kernel_error
+from memguard.errors import MemGuardError, disk_full_error
+from memguard.log import log
 from memguard.machine.disk import read_disk
 from memguard.records.failure import Cause, Failure
 from memguard.records.forecast import SkippedRow
-from memguard.records.profile import Dependence
 from memguard.running.assemble import assemble, part_files
 from memguard.running.context import Context, Restart
-from memguard.running.ledger import Ledger, job_key
+from memguard.running.ledger import Ledger
 from memguard.running.progress import Reporter
 from memguard.running.scheduler import Scheduler
 from memguard.running.state_return import carry_state
-from memguard.running.worker import Worker
 from memguard.sandbox.causes import cause_of
-from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
-from memguard.sandbox.workers import Workers
-from memguard.store import destination
+from memguard.sandbox.workers import Workers, request
+from memguard.store import destination, reuse
+from memguard.store.key import job_key
 from memguard.store.part import Part
 from memguard.store.store import Store, default_folder
 from memguard.tables import files, internals
@@ -35,6 +33,8 @@ from memguard.units import count_text, size_text
 
 
 class Job:
+    """Opens the store, has each split scheduled, and joins the parts into the result."""
+
     def __init__(self, context: Context, output_folder: Path | None) -> None:
         self._context, self._call = context, context.call
         self._output = output_folder
@@ -50,7 +50,7 @@ class Job:
     @property
     def skipped(self) -> tuple[SkippedRow, ...]:
         return tuple(
-            SkippedRow(row, reason.removeprefix("raised "), ledger.split.name)
+            SkippedRow(row, reason, ledger.split.name)
             for ledger in self._ledgers
             for row, reason in ledger.skipped().items()
         )
@@ -84,19 +84,15 @@ class Job:
 
     def _open(self, cleanup: ExitStack) -> None:
         call, context = self._call, self._context
-        asked = call.arguments["load_from_cache_file"]
-        use_cache = is_caching_enabled() if asked is None else bool(asked)
+        use_cache = reuse.is_wanted(call)
         if self._output is not None:
             destination.claim(self._output, call)
         for number, split in enumerate(call.splits):
             if not split.rows or (use_cache and split.cache_file and Path(split.cache_file).exists()):
                 self._ready[number] = call.run_plain(split)
             store, key = self._store(split), job_key(call, split, context.traits.key)
-            # Files and services may have changed since, so only what Dataset.map would reuse is reused.
-            cached_by_plain = is_caching_enabled() and not call.in_memory(split) and not split.cache_file
-            attempt = store.open(
-                key, resume=use_cache and not context.traits.opaque, reuse_finished=cached_by_plain
-            )
+            resume = use_cache and context.policy.reuses
+            attempt = store.open(key, resume=resume, reuse_finished=reuse.outlives_its_run(call, split))
             cleanup.callback(attempt.close)
             if self._output is None and len(store.attempts(key)) > 1:
                 store.remove_unused(key)
@@ -112,21 +108,13 @@ class Job:
 
     def _may_reuse(self, split: Split, part: Part) -> bool:
         schedule = self._context.schedule
-        if part.skipped and not self._context.skip_errors:
+        if why := reuse.why_not(part, split, schedule, self._context.skip_errors):
+            log.debug("rows %d to %d are not reused: %s", part.start, part.stop - 1, why)
             return False
-        # Saving a shuffled dataset keeps its fingerprint, though its rows then lie in another order.
-        if part.borrowed and internals.is_reordered(split.dataset):
-            return False
-        if schedule.regroups_freely:
-            return True
-        if schedule.keeps_batches(schedule.window) or schedule.dependence is not Dependence.PADDING:
-            on_the_grid = part.start % split.window == 0 and (
-                part.stop % split.window == 0 or part.stop == split.rows
-            )
-            return on_the_grid and min(part.window, split.rows) == min(split.window, split.rows)
-        if part.window != schedule.window and part.window <= split.window:
+        log.debug("rows %d to %d are reused", part.start, part.stop - 1)
+        if reuse.pads_otherwise(part, schedule):
             self._context.change(f"reused rows were padded in batches of {part.window:,}.")
-        return part.window <= split.window
+        return True
 
     def _check_disk(self) -> None:
         disk = read_disk(self._ledgers[0].attempt.folder) if self._ledgers else None
@@ -147,15 +135,14 @@ class Job:
                 return
             except Restart as restart:
                 self._close_pool()
-                if restart.traits.in_kernel and context.workers_only:
-                    raise needs_kernel_error(restart.traits.in_kernel) from None
+                context.engine.refuse(restart.traits)
                 context.traits, context.changed, context.pace.workers = restart.traits, {}, 1
                 context.notice(str(restart))
                 for ledger in self._ledgers:
                     ledger.remove_stateful()
 
     def _map_splits(self) -> None:
-        pool = self._engine()
+        pool = self._workers()
         for number, ledger in enumerate(self._ledgers):
             self._reporter.current = number
             if number not in self._ready:
@@ -169,20 +156,9 @@ class Job:
         if isinstance(self._pool, Pool):
             carry_state(self._context, self._pool, self._ledgers[0].attempt.scratch, final=final)
 
-    def _engine(self) -> Workers:
-        context, traits = self._context, self._context.traits
-        if self._pool is None and context.schedule.claim is not None:
-            from memguard.engines.ray.actors import Actors
-
-            self._pool = Actors(context, self._tick)
+    def _workers(self) -> Workers:
         if self._pool is None:
-            worker = Worker(self._call, traits, context.skip_errors)
-            if traits.in_kernel:
-                self._pool = Inline(worker, context.watchdog, self._tick, Caller.is_async(self._call))
-            else:
-                threads = context.schedule.threads
-                setup = Setup(threads, guarded=not traits.outside, parallel_tokenizers=threads > 1)
-                self._pool = Pool(worker, setup, context.watchdog, self._tick)
+            self._pool = self._context.engine.workers(self._context, self._tick)
         return self._pool
 
     def _close_pool(self) -> None:
@@ -195,7 +171,7 @@ class Job:
         with closing(
             Pool(files.Saver(dataset), Setup(1, guarded=False), self._context.watchdog, self._tick)
         ) as pool:
-            value = pool.call("save", folder).value
+            value = pool.call(request(files.Saver.save, folder)).value
         if isinstance(value, Failure):
             raise (
                 disk_full_error() if value.cause is Cause.DISK_FULL else value.exception("saving the result")

@@ -21,7 +21,7 @@ class Reporter:
         self._seconds = [0.0] * len(context.call.splits)
         self.current = 0  # the split in hand
 
-    def tick(self, engine: Workers | None, printed: str) -> None:
+    def tick(self, workers: Workers | None, printed: str) -> None:
         context, now = self._context, time.monotonic()
         context.display.output(printed)
         if self._seconds:
@@ -33,10 +33,10 @@ class Reporter:
         ]
         for number in self._ready:
             splits[number].done = splits[number].resumed = splits[number].total
-        if engine is not None and splits:
+        if workers is not None and splits:
             current = splits[self.current]
-            current.done = min(current.done + engine.rows_in_flight(), current.total)
-            if engine.longest_call() > _SLOW_CALL_SECONDS:
+            current.done = min(current.done + workers.rows_in_flight(), current.total)
+            if workers.longest_call() > _SLOW_CALL_SECONDS:
                 context.notice(
                     "One call of the function has run for over a minute. Interrupt is safe at any time."
                 )
@@ -51,7 +51,7 @@ class Reporter:
                 limit=watchdog.limit,
                 written=sum(part.size for ledger in self._ledgers for part in ledger.parts),
                 gpu_used=max(use.reserved for use in on_gpu) if on_gpu else None,
-                workers=engine.size if engine is not None else 0,
-                remote=context.schedule.claim is not None,
+                workers=workers.size if workers is not None else 0,
+                remote=not context.engine.shares_memory,
             )
         )

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import NoReturn
 
 from memguard.call import Split
+from memguard.calling.blame import failing_rows
 from memguard.errors import RESUMES, DoesNotFit, disk_full_error
 from memguard.records.failure import Cause, Failure
-from memguard.records.profile import USES_CUDA, Dependence, unprotected, why_the_size_is_kept
+from memguard.records.profile import Dependence, unprotected, why_the_size_is_kept
 from memguard.running.context import Context, Restart
 from memguard.running.tasks import Task
 from memguard.units import count_text, size_text
@@ -37,7 +38,7 @@ class Recovery:
             if failure.worker_lost and task.strikes < 3:
                 return [replace(task, strikes=task.strikes + 1, alone=True)]
             self._raise(failure, task.start, task.stop)
-        if self._context.traits.in_order:
+        if not self._context.policy.repeats:
             self._recover_in_order(task, failure)
         if task.sort_by is not None:  # the rows to blame are found in their own order
             return [replace(task, sort_by=None)]
@@ -49,7 +50,8 @@ class Recovery:
         ):
             self._ease(task, failure)
         elif failure.worker_lost and failure.cause not in _OUT_OF_MEMORY and not task.strikes:
-            self._context.notice(f"Replaced a worker that {failure.detail.partition(', at a peak')[0]}.")
+            how = f"ended its process with {failure.ending}" if failure.ending else failure.detail
+            self._context.notice(f"Replaced a worker that {how}.")
 
         row = min(max(failure.start, task.start), task.stop - 1)
         start = row if on_one_row else row - (row - task.start) % task.window
@@ -69,12 +71,13 @@ class Recovery:
             self._raise(failure, task.start, task.stop)
         if failure.cause is Cause.DISK_FULL:
             raise disk_full_error() from (failure.error.unpack() if failure.error else None)
+        if (reason := failure.reason) is None:
+            return
         if failure.cause is Cause.OUTSIDE:
-            notice = f"The function {failure.detail}, so from here it runs once a row, in order."
-            raise Restart(replace(traits, outside=failure.detail), notice)
-        if failure.cause is Cause.NEEDS_KERNEL and not traits.in_kernel:
-            reason = USES_CUDA if failure.error else failure.detail
-            raise Restart(replace(traits, in_kernel=reason), unprotected(reason))
+            notice = f"The function {reason}, so from here it runs once a row, in order."
+            raise Restart(traits.with_reason(reason), notice)
+        if traits.with_reason(reason) != traits:
+            raise Restart(traits.with_reason(reason), unprotected(reason))
 
     def _ease(self, task: Task, failure: Failure) -> None:
         """Make later chunks lighter, once trouble has shown itself to be more than one odd row."""
@@ -88,11 +91,7 @@ class Recovery:
         self._pressure = 1
         why = "Another program took memory" if context.watchdog.squeezed else "Memory ran short"
         free = context.schedule.regroups_freely
-        if (
-            pace.workers > 1
-            and context.schedule.claim is None
-            and not (free and pace.window > _WORTH_HALVING)
-        ):
+        if pace.workers > 1 and context.engine.shares_memory and not (free and pace.window > _WORTH_HALVING):
             pace.workers -= max(pace.workers // 4, 1)
             context.notice(f"{why}: going on with {count_text(pace.workers, 'worker')}.")
         elif free and pace.window > 1:
@@ -151,27 +150,28 @@ class Recovery:
     def _condemn(self, row: int, failure: Failure) -> None:
         if not self._context.skip_errors:
             self._raise(failure, row, row + 1)
-        self._condemned[row] = failure.detail
+        self._condemned[row] = failure.summary
 
     def inquire(self, task: Task, attempt: Callable[[Sequence[int]], Failure | None]) -> Task:
         """Halve a failing batch, throwing the results away, until single rows are left."""
         original = task.inquiry
         assert original is not None
         rows = [row for row in range(task.start, task.stop) if row not in self._condemned]
-        pending, known, largest_passing = _halves(rows), len(self._condemned), 0
-        while pending:
-            group = pending.pop()
+        known, passing = len(self._condemned), [0]
+
+        def guilty(group: list[int]) -> Failure | None:
             failure = attempt(group)
             if failure is not None and failure.cause is Cause.CRASH and len(group) == 1:
                 failure = attempt(group)
-            if failure is not None:
-                self._stop_if_final(task, failure)
-            if failure is None or not _alike(failure, original):
-                largest_passing = max(largest_passing, len(group) if failure is None else 0)
-            elif len(group) > 1:
-                pending += _halves(group)
-            else:
-                self._condemn(group[0], failure)
+            if failure is None:
+                passing.append(len(group))
+                return None
+            self._stop_if_final(task, failure)
+            return failure if _alike(failure, original) else None
+
+        for row, failure in failing_rows(rows, guilty):
+            self._condemn(row, failure)
+        largest_passing = max(passing)
         if len(self._condemned) > known:
             return replace(task, inquiry=None, alone=False, strikes=0)
         if original.cause in _OUT_OF_MEMORY and largest_passing:
@@ -190,8 +190,8 @@ class Recovery:
             self._raise(failure, start, stop)
         where = self._split.describe(start, stop)
         smaller = f"A smaller {context.call.window_argument} may fit. " * (failure.cause in _OUT_OF_MEMORY)
-        if traits.outside or traits.in_kernel:
-            why = traits.outside or "keeps state"
+        if not context.policy.replays:
+            why = context.policy.why_once or "keeps state"
             raise failure.exception(where, f"It was not retried, because it {why}. {smaller}{RESUMES}")
         tries = context.restarts[task.split, start] = context.restarts.get((task.split, start), 0) + 1
         memory = failure.cause in _OUT_OF_MEMORY
@@ -202,7 +202,7 @@ class Recovery:
             if not context.skip_errors or stop - start > 1 or len(context.restarts) > 20:
                 kept = f"It keeps state in {', '.join(traits.state)}, so its worker cannot be replaced. "
                 raise failure.exception(where, kept + smaller)
-            self._condemned[start] = failure.detail
+            self._condemned[start] = failure.summary
         raise Restart(
             traits, f"On {where}, the function {failure.detail}. It keeps state, so it starts again."
         )
@@ -212,14 +212,8 @@ class Recovery:
         raise failure.exception(self._split.describe(start, stop), advice)
 
 
-def _halves(rows: list[int]) -> list[list[int]]:
-    """The first half comes last, to be popped first."""
-    middle = (len(rows) + 1) // 2
-    return [half for half in (rows[middle:], rows[:middle]) if half]
-
-
 def _alike(one: Failure, other: Failure) -> bool:
     """A different error in a smaller batch comes from the regrouping, and blames no row."""
     if one.cause is Cause.EXCEPTION and other.cause is Cause.EXCEPTION:
-        return one.detail.partition(":")[0] == other.detail.partition(":")[0]
+        return one.error_type == other.error_type
     return one.cause is other.cause

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from datasets import Features
 
-from memguard.engines.ray.cluster import check_traits
 from memguard.errors import MemGuardError
 from memguard.records.failure import Failure
 from memguard.running import schema
@@ -17,15 +16,13 @@ from memguard.running.ledger import Ledger
 from memguard.running.pace import Weights
 from memguard.running.recovery import Recovery
 from memguard.running.tasks import Outcome, Task
-from memguard.sandbox.pool import Reply
-from memguard.sandbox.workers import Workers
+from memguard.running.worker import Worker
+from memguard.sandbox.workers import Reply, Workers, request
 from memguard.store.part import Part
-from memguard.units import MB
 
 PATIENCE_SECONDS = 30.0  # how long a worker may do nothing at all
 _MOST_UNTYPED_WINDOWS = 16  # each costs a Dataset.map call of its own
 _NEARLY_ALL = 0.9
-_MOST_SENT = 32 * MB  # to a Ray worker, or back, in one chunk
 
 
 class Scheduler:
@@ -39,7 +36,7 @@ class Scheduler:
         self._gaps = deque(ledger.gaps())
         self._weights = Weights(self._split.rows, context.schedule.density.get(number, ()))
         data = self._split.dataset.data
-        self._stored_row_bytes = data.nbytes / max(len(data), 1) if context.schedule.claim else 0
+        self._stored_row_bytes = data.nbytes / max(len(data), 1)
         self._queue: deque[Task] = deque()
         self._alone = False
         self._kept: dict[object, int] = {}
@@ -67,7 +64,7 @@ class Scheduler:
             if task.alone and pool.busy:
                 self._queue.appendleft(task)
                 break
-            if task.alone and not context.traits.in_order:
+            if task.alone and not context.policy.in_order:
                 pool.retire_idle()
             pool.patience = self._patience(task)
             if task.inquiry is not None:
@@ -82,26 +79,27 @@ class Scheduler:
             if context.schedule.regroups_freely and not context.schedule.keeps_batches(context.pace.window):
                 task = replace(task, window=min(task.window, context.pace.window))
             self._alone = task.alone
-            pool.submit(task, "run", task, self._ledger.attempt.scratch)
+            pool.submit(task, request(Worker.run, task, self._ledger.attempt.scratch))
         return pool.busy > 0
 
     def _patience(self, task: Task) -> float | None:
-        if self._context.traits.outside:
+        if self._context.policy.once:
             return None  # it may be waiting for a service, and could not be retried anyway
         patience = max(PATIENCE_SECONDS, 10 * self._context.pace.slowest_window) * 4**task.strikes
         return max(patience, self._pool.patience or 0) if self._pool.busy else patience
 
     def _try_rows(self, rows: Sequence[int]) -> Failure | None:
-        return self._pool.call("try_rows", self._number, rows, self._ledger.attempt.scratch).value
+        between = dict.fromkeys(set(range(rows[0], rows[-1])).difference(rows), "")
+        task = Task(self._number, rows[0], rows[-1] + 1, len(rows), skip=between, alone=True)
+        return self._pool.call(request(Worker.try_rows, task, self._ledger.attempt.scratch)).value
 
     def _cut(self) -> Task:
         schedule, pace = self._context.schedule, self._context.pace
         window = self._split.window if schedule.keeps_batches(pace.window) else pace.window
         remaining = sum(self._weights.between(start, stop) for start, stop in self._gaps)
         start, end = self._gaps.popleft()
-        rows = pace.task_rows(window, remaining)
-        if schedule.claim is not None:
-            rows = min(rows, int(_MOST_SENT / max(self._stored_row_bytes, pace.bytes_per_row, 1)))
+        sendable = self._context.engine.most_task_bytes / max(self._stored_row_bytes, pace.bytes_per_row, 1)
+        rows = int(min(pace.task_rows(window, remaining), sendable))
         stop = min(start + max(self._weights.rows_for(start, rows) // window, 1) * window, end)
         if self.features is None and self._context.call.kind == "map" and not self._returns_none():
             settled_by_one = (
@@ -112,7 +110,7 @@ class Scheduler:
                 stop = min(stop, (start // self._split.window + 1) * self._split.window)
         if stop < end:
             self._gaps.appendleft((stop, end))
-        sort_by = None if self._context.traits.in_order else pace.sort_by
+        sort_by = None if self._context.policy.in_order else pace.sort_by
         return Task(self._number, start, stop, window, sort_by=sort_by, borrowed=schedule.borrowed)
 
     def _returns_none(self) -> bool:
@@ -127,9 +125,10 @@ class Scheduler:
             else:
                 self._queue.appendleft(task)
 
-    def _accept(self, reply: Reply) -> None:
+    def _accept(self, reply: Reply[Outcome]) -> None:
         context, task = self._context, reply.ticket
-        outcome: Outcome = reply.value
+        outcome = reply.value
+        assert isinstance(outcome, Outcome)
         first_change = bool(outcome.changed) and not context.changed
         if first_change:
             self._begin_state(task, outcome)
@@ -147,17 +146,16 @@ class Scheduler:
                 context.pace.learn(task, outcome, reply.seconds, weight, max(self._split.window, 1))
         if first_change:
             self._on_state()
-        elif context.traits.outside and not context.changed and not context.traits.in_kernel:
+        elif context.policy.shares:
             context.pace.workers = context.call.processes
-        if not context.traits.in_order:
+        if not context.policy.in_order:
             self._recycle_if_leaking(reply)
 
     def _begin_state(self, task: Task, outcome: Outcome) -> None:
         context = self._context
         names = tuple(dict.fromkeys(outcome.changed.values()))
-        if context.schedule.claim is not None:
-            check_traits(replace(context.traits, state=names))
-        if not context.traits.in_order and not context.traits.in_kernel:
+        context.engine.refuse(replace(context.traits, state=names))
+        if not context.policy.in_order and not context.policy.in_kernel:
             notice = f"The function changed {', '.join(names)}, so from here it runs in order, in one worker."
             raise Restart(replace(context.traits, state=names), notice)
         if task.sort_by is not None:
@@ -176,15 +174,14 @@ class Scheduler:
         self._queue.clear()
         self._gaps = deque([(task.stop, self._split.rows)] if task.stop < self._split.rows else [])
 
-    def _recycle_if_leaking(self, reply: Reply) -> None:
+    def _recycle_if_leaking(self, reply: Reply[Outcome]) -> None:
         context, worker = self._context, reply.worker
         if worker is None:
             return
         # A first chunk also loads libraries and models, which is no leak.
         before = self._kept.get(worker, 0 if context.schedule.rows_per_worker else reply.kept)
         self._kept[worker] = reply.kept
-        gained, claim = reply.kept - before, context.schedule.claim
-        share = claim.room if claim else context.watchdog.headroom / context.pace.workers
+        gained, share = reply.kept - before, context.engine.worker_room(context)
         if gained > 0.02 * share and reply.peak + 1.5 * gained > 0.8 * share:
             context.notice("The function holds on to memory, so its workers are replaced as they grow.")
             self._pool.retire(worker)
@@ -194,13 +191,13 @@ class Scheduler:
         self._skipped += sum(len(part.skipped) for part in parts)
         done, total = self._ledger.done, self._split.rows
         # The bad rows may merely come first, so a fair share is tried.
-        enough = min(total, max(200, min(total // 5, 2000 if self._context.traits.outside else total)))
+        enough = min(total, max(200, min(total // 5, 2000 if self._context.policy.once else total)))
         if done >= enough and self._skipped > _NEARLY_ALL * done and self._skipped > 1:
             row, reason = next(iter(self._ledger.skipped().items()))
             self._ledger.attempt.retire()
             raise MemGuardError(
                 f"{self._skipped:,} of {done:,} rows failed, so the fault is hardly in the rows. "
-                f"On {self._split.describe(row, row + 1)}, the function {reason}."
+                f"The first was {self._split.describe(row, row + 1)}: {reason}."
             )
 
     def _learn_features(self, new: list[Part]) -> None:
@@ -235,7 +232,7 @@ class Scheduler:
             squeezed = [
                 name for name in lossy if part.features[name] == self._split.dataset.features.get(name)
             ]
-            in_order = self._context.traits.in_order
+            in_order = self._context.policy.in_order
             if (part.start, repr(target)) in self._converted or (squeezed and in_order):
                 raise schema.conflict_error(
                     self._split, (squeezed or lossy or list(target))[0], typical, part

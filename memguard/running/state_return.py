@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from memguard.calling.host import capture_function
 from memguard.errors import DoesNotFit
 from memguard.records.failure import Cause, Failure
 from memguard.records.profile import unprotected
+from memguard.records.traits import Reason, Why
 from memguard.running.context import Context, Restart
 from memguard.running.worker import Worker
 from memguard.sandbox.child import start_method
 from memguard.sandbox.pool import Pool
+from memguard.sandbox.workers import request
 from memguard.usercode.state import StateTracker
 from memguard.usercode.variables import generators
 
@@ -23,14 +24,14 @@ def carry_state(context: Context, pool: Pool, folder: Path, *, final: bool) -> N
     file, names = folder / "state", ", ".join(context.traits.state)
     # Only a fork knows the notebook's objects by address.
     possible = start_method() == "fork" or context.changed.keys() <= {g.label for g in generators()}
-    wanted = pool.call("pack_state", file).value if possible else None
+    wanted = pool.call(request(Worker.pack_state, file)).value if possible else None
     if final:
         pool.reset()
     got = None
     if isinstance(wanted, dict):
-        worker = Worker(context.call, context.traits, skip_errors=False)
+        worker = Worker(context.call, context.traits, context.policy, skip_errors=False)
         with closing(Pool(worker, pool.setup, context.watchdog, lambda _: None)) as rehearsal:
-            got = rehearsal.call("rehearse_state", file).value
+            got = rehearsal.call(request(Worker.rehearse_state, file)).value
     if any(isinstance(reply, Failure) and reply.cause is Cause.MEMORY for reply in (wanted, got)):
         raise DoesNotFit(
             f"What the function keeps in {names} does not fit in the kernel. Keep less, or return it."
@@ -38,9 +39,9 @@ def carry_state(context: Context, pool: Pool, folder: Path, *, final: bool) -> N
     if isinstance(wanted, dict) and isinstance(got, dict) and wanted.items() <= got.items():
         if final:
             StateTracker(capture_function(context.call).variables).apply(file.read_bytes())
-    elif not context.traits.outside:
-        reason = f"changes {names}, which cannot be carried back from a worker"
-        raise Restart(replace(context.traits, in_kernel=reason), unprotected(reason))
+    elif context.policy.replays:
+        reason = Reason(Why.STUCK_STATE, names)
+        raise Restart(context.traits.with_reason(reason), unprotected(reason))
     elif final:
         context.change(
             f"the function's changes to {names} could not be carried back to the notebook. "

@@ -15,12 +15,14 @@ from memguard.call import MapCall, Split
 from memguard.calling.fast import Unusual
 from memguard.calling.host import Host, capture_function
 from memguard.calling.plain import Caller, Output
+from memguard.log import log
 from memguard.records.failure import Cause
-from memguard.records.profile import Traits
+from memguard.records.policy import Policy
+from memguard.records.traits import Traits
 from memguard.running.fast_path import FastPath
 from memguard.running.tasks import Outcome, Task
 from memguard.sandbox import native
-from memguard.sandbox.causes import cause_of, describe
+from memguard.sandbox.causes import cause_of, summary_of
 from memguard.sandbox.cursor import DONE
 from memguard.store.part import Part
 from memguard.tables import files, internals
@@ -32,22 +34,22 @@ _MOST_GIVEN_UP = 2
 
 
 class Worker(Host):
-    def __init__(self, call: MapCall, traits: Traits, skip_errors: bool) -> None:
-        super().__init__(call, guarded=not traits.outside)
-        self._traits = traits
+    def __init__(self, call: MapCall, traits: Traits, policy: Policy, skip_errors: bool) -> None:
+        super().__init__(call, guarded=not policy.once)
+        self._traits, self._policy = traits, policy
         self._skip_errors = skip_errors
 
     def begin(self, cursor: memoryview) -> None:
         super().begin(cursor)
-        if not self._traits.in_kernel:  # and not in probes, which stand for plain datasets
+        if not self._policy.in_kernel:  # and not in probes, which stand for plain datasets
             native.keep_heap()
-        captured = capture_function(self.call, read_gpu=bool(self._traits.in_kernel))
+        captured = capture_function(self.call, read_gpu=self._traits.uses_cuda)
         self._digests = {
             label: d for label, d in captured.digests.items() if label not in self._traits.ignored
         }
         self._changed: dict[str, str] = {}
         self._given_up = 0
-        if self._traits.in_order and not self._traits.in_kernel:
+        if self._policy.in_order and not self._policy.in_kernel:
             self._tracker = StateTracker(captured.variables)
 
     def run(self, task: Task, folder: Path) -> Outcome:
@@ -67,7 +69,7 @@ class Worker(Host):
 
     def _shortcut(self, task: Task, split: Split, folder: Path) -> Part | None:
         """Giving one up calls the function again, so a function that must run once a row takes none."""
-        if self._traits.in_order or task.skip or self._given_up >= _MOST_GIVEN_UP:
+        if not self._policy.repeats or task.skip or self._given_up >= _MOST_GIVEN_UP:
             return None
         shortcuts = FastPath(self.call, split, task, self.cursor, folder)
         if not shortcuts.apply:
@@ -79,12 +81,14 @@ class Worker(Host):
             if not (isinstance(error, Unusual) or skippable):
                 raise
         self._given_up += 1
+        log.debug("gave up the fast path for rows %d to %d", task.start, task.stop - 1)
         self.cursor[DONE] = 0
         return None
 
-    def try_rows(self, split: int, rows: Sequence[int], folder: Path) -> None:
+    def try_rows(self, task: Task, folder: Path) -> None:
         """Call the function on one batch, only to see whether it fails."""
-        caller = Caller(self.call, self.call.splits[split], self.cursor)
+        caller = Caller(self.call, self.call.splits[task.split], self.cursor)
+        rows = [row for row in range(task.start, task.stop) if row not in task.skip]
         with self.guard(folder):
             output = caller.run(rows, len(rows), folder, self.call.arguments.get("features"))
         if output.file is not None:
@@ -103,7 +107,7 @@ class Worker(Host):
         return capture_function(self.call).digests
 
     def _note_changes(self) -> dict[str, str]:
-        captured = capture_function(self.call, read_gpu=bool(self._traits.in_kernel))
+        captured = capture_function(self.call, read_gpu=self._traits.uses_cuda)
         for label in captured.changed_since(self._digests):
             self._changed[label] = captured.variables[label].name
         return captured.digests
@@ -125,7 +129,7 @@ class Worker(Host):
         may_fail_early = decodes_first and (
             split.dataset.format["type"] == "custom" or internals.has_media(split.dataset)
         )
-        return self._skip_errors and self._traits.in_order and bool(self.call.batched or may_fail_early)
+        return self._skip_errors and not self._policy.repeats and bool(self.call.batched or may_fail_early)
 
     def stored_rows(self, split: Split, rows: Sequence[int]) -> pa.Array:
         """Where these rows lie in the dataset's files."""
@@ -141,7 +145,7 @@ class Worker(Host):
         except Exception as error:
             if not self._skips_whole_calls(split) or cause_of(error) is not Cause.EXCEPTION:
                 raise
-            output = Output(failed=dict.fromkeys(rows, describe(error)))
+            output = Output(failed=dict.fromkeys(rows, summary_of(error)))
         part = Part(
             span.start, span.stop, task.window, returned_none=output.returned_none, widened=task.unpinned
         )

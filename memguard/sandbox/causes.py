@@ -6,6 +6,7 @@ import errno
 import signal
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 
 from memguard.errors import MemGuardError
 from memguard.libraries import is_library_file
@@ -15,25 +16,33 @@ from memguard.records.failure import (
     Failure,
     PackedError,
 )
+from memguard.records.traits import Reason, Why
 from memguard.sandbox.side_effects import ReachesOutside
 from memguard.units import size_text
+
+_LONGEST_TEXT = 300  # characters of an error's first line
 
 
 def from_exception(error: BaseException) -> Failure:
     if isinstance(error, ReachesOutside):
-        return Failure(Cause.OUTSIDE, str(error))
-    return Failure(cause_of(error), describe(error), PackedError(error), place=_place(error))
+        return Failure.because(Cause.OUTSIDE, error.reason)
+    found = replace(_named(error), error=PackedError(error), place=_place(error))
+    return replace(found, reason=Reason(Why.CUDA)) if found.cause is Cause.NEEDS_KERNEL else found
+
+
+def summary_of(error: BaseException) -> str:
+    return _named(error).summary
+
+
+def _named(error: BaseException) -> Failure:
+    name = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
+    text = (str(error).strip().splitlines() or [""])[0][:_LONGEST_TEXT]
+    return Failure(cause_of(error), f"raised {name}: {text}".rstrip(": "), error_type=name, error_text=text)
 
 
 def _place(error: BaseException) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_library_file(f.filename)]
     return f"line {frames[-1].lineno} ({frames[-1].line or frames[-1].name})" if frames else ""
-
-
-def describe(error: BaseException) -> str:
-    name = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
-    first_line = (str(error).strip().splitlines() or [""])[0][:300]
-    return f"raised {name}: {first_line}".rstrip(": ")
 
 
 def from_exit(code: int, last_words: str, peak: int, limit: int) -> Failure:
@@ -46,7 +55,8 @@ def from_exit(code: int, last_words: str, peak: int, limit: int) -> Failure:
     detail = (
         f"ended its process with {how}, at a peak of {size_text(peak)} under a limit of {size_text(limit)}"
     )
-    return Failure(Cause.MEMORY if starved else Cause.CRASH, detail, worker_lost=True)
+    cause = Cause.MEMORY if starved else Cause.CRASH
+    return Failure(cause, detail, worker_lost=True, ending=how, killed=how == "SIGKILL" and not starved)
 
 
 def cause_of(error: BaseException) -> Cause:

@@ -21,8 +21,10 @@ import psutil
 from memguard.errors import MemGuardError
 from memguard.machine import memory
 from memguard.sandbox import cursor, native, serve
+from memguard.sandbox.workers import Request
 
 _MOST_OUTPUT_AT_ONCE = 64 * 1024
+_LAST_WORDS = 2000  # characters, enough for what a dying library prints
 
 
 def start_method() -> str:
@@ -34,6 +36,8 @@ def start_method() -> str:
 
 
 class Child:
+    """One process, with its pipe, its cursor and the file that takes its output."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir()
         (folder / "output").touch()
@@ -107,12 +111,12 @@ class Child:
                 start_new_session=True,
             )
 
-    def ask(self, ticket: object, method: str, arguments: tuple[Any, ...]) -> None:
+    def ask(self, ticket: object, request: Request[Any]) -> None:
         cursor.clear(self.cursor)
         self.ticket, self.asked_at, self.peak = ticket, time.monotonic(), 0
         self.requests += 1
         with suppress(OSError):  # a dead child shows up as a closed connection
-            self.connection.send((method, arguments))
+            self.connection.send(request)
 
     def growth(self) -> int:
         return max(memory.resident(self.pid) - self.inherited, 0)
@@ -136,7 +140,7 @@ class Child:
             return ""
         self._output.seek(max(unread - _MOST_OUTPUT_AT_ONCE, 0), os.SEEK_CUR)
         text = self._decoder.decode(self._output.read(_MOST_OUTPUT_AT_ONCE))
-        self.last_words = (self.last_words + text)[-2000:]
+        self.last_words = (self.last_words + text)[-_LAST_WORDS:]
         return text
 
     def kill(self) -> None:

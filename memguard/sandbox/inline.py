@@ -18,9 +18,10 @@ from memguard.records.failure import Cause, Failure
 from memguard.sandbox import cursor
 from memguard.sandbox.causes import from_exception
 from memguard.sandbox.child import Child
-from memguard.sandbox.pool import Reply, located
+from memguard.sandbox.pool import located
 from memguard.sandbox.side_effects import ReachesOutside
 from memguard.sandbox.watchdog import Watchdog
+from memguard.sandbox.workers import Reply, Request, Result
 
 
 class Inline:
@@ -34,7 +35,7 @@ class Inline:
         self._on_tick = on_tick
         self._is_async = is_async
         self._cursor = cursor.open_cursor()
-        self._replies: list[Reply] = []
+        self._replies: list[Reply[Any]] = []
         self._began_with = memory.resident(os.getpid())
         self.patience: float | None = None
         server.begin(self._cursor)
@@ -49,7 +50,7 @@ class Inline:
     def longest_call(self) -> float:
         return 0.0
 
-    def submit(self, ticket: object, method: str, *arguments: Any) -> None:
+    def submit(self, ticket: object, request: Request[Any]) -> None:
         cursor.clear(self._cursor)
         memory.reset_peak()
         began = time.monotonic()
@@ -57,9 +58,9 @@ class Inline:
             # datasets cannot run an async function on a thread whose event loop is running.
             if self._is_async and asyncio._get_running_loop() is not None:
                 with ThreadPoolExecutor(1) as thread:
-                    value = thread.submit(self._run, method, arguments).result()
+                    value = thread.submit(self._run, request).result()
             else:
-                value = self._run(method, arguments)
+                value = self._run(request)
         except (Exception, ReachesOutside) as error:
             value = located(from_exception(error), self._cursor)
         if isinstance(value, Failure) and value.cause is Cause.GPU_MEMORY:
@@ -69,15 +70,15 @@ class Inline:
         kept = memory.resident(os.getpid()) - self._began_with
         self._replies.append(Reply(ticket, value, time.monotonic() - began, peak, kept))
 
-    def _run(self, method: str, arguments: tuple[Any, ...]) -> Any:
+    def _run(self, request: Request[Any]) -> Any:
         with guarded_call(), _no_progress_bars():
-            return getattr(self._server, method)(*arguments)
+            return request.answer(self._server)
 
-    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Reply:
-        self.submit(method, method, *arguments)
+    def call(self, request: Request[Result], timeout: float | None = None) -> Reply[Result]:
+        self.submit(request, request)
         return self.wait()[0]
 
-    def wait(self, timeout: float | None = None) -> list[Reply]:
+    def wait(self, timeout: float | None = None) -> list[Reply[Any]]:
         self._watchdog.is_over()
         replies, self._replies = self._replies, []
         self._on_tick("")

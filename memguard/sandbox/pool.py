@@ -10,34 +10,27 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
+from memguard.log import log
 from memguard.records.failure import Cause, Failure
+from memguard.records.traits import Reason, Why
 from memguard.sandbox import causes, cursor, native
 from memguard.sandbox.child import Child, start_method
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.stalls import StallWatch
 from memguard.sandbox.watchdog import Watchdog
+from memguard.sandbox.workers import Reply, Request, Result
 from memguard.units import GB, size_text
 
 _TICK_SECONDS = 0.1
 _PROBE_POLL_SECONDS = 0.004
 _STALL_CHECK_SECONDS = 1.0
 _NEAR_THE_LIMIT = 2 * GB
-
-
-@dataclass(frozen=True)
-class Reply:
-    ticket: Any
-    value: Any  # the method's result, or a Failure
-    seconds: float
-    peak: int = 0  # the worker's highest growth during the request
-    kept: int = 0  # its growth afterwards
-    worker: Any = None  # a Child, or a Ray actor
 
 
 def located(problem: Failure, position: memoryview) -> Failure:
@@ -55,7 +48,7 @@ class Pool:
         self._folder = Path(tempfile.mkdtemp(prefix="memguard-"))
         self._numbers = itertools.count()
         self._children: dict[Child, StallWatch] = {}
-        self._replies: list[Reply] = []
+        self._replies: list[Reply[Any]] = []
         self._printed = ""
         self._ticked_at = self._stalls_checked_at = time.monotonic()
         self.setup = setup
@@ -78,18 +71,18 @@ class Pool:
     def longest_call(self) -> float:
         return max((self._children[child].seconds_on_this_call() for child in self._working()), default=0.0)
 
-    def submit(self, ticket: object, method: str, *arguments: Any) -> None:
+    def submit(self, ticket: object, request: Request[Any]) -> None:
         child = next((child for child in self._children if child.ticket is None), None)
         if child is None and (problem := self._ship_server()):
             self._replies.append(Reply(ticket, problem, 0.0))
         else:
-            (child or self._start()).ask(ticket, method, arguments)
+            (child or self._start()).ask(ticket, request)
 
-    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Reply:
-        self.submit(method, method, *arguments)
+    def call(self, request: Request[Result], timeout: float | None = None) -> Reply[Result]:
+        self.submit(request, request)
         return self.wait(timeout)[0]
 
-    def wait(self, timeout: float | None = None) -> list[Reply]:
+    def wait(self, timeout: float | None = None) -> list[Reply[Any]]:
         """Watch until a request ends, in whatever way."""
         while not self._replies:
             pause = min(self._watchdog.poll_seconds, _PROBE_POLL_SECONDS if timeout else 1)
@@ -155,7 +148,7 @@ class Pool:
                     cloudpickle.dump(self._server, file)
             except Exception as error:
                 path.unlink()
-                return Failure(Cause.NEEDS_KERNEL, f"cannot be sent to a new process ({error})")
+                return Failure.because(Cause.NEEDS_KERNEL, Reason(Why.NOT_SENT, str(error)))
         return None
 
     def _start(self) -> Child:
@@ -190,9 +183,11 @@ class Pool:
         self.retire(child)
         peak = self._watchdog.baseline + child.peak
         code = child.exit_code or 0
+        log.debug("worker %d ended with code %d", child.pid, code)
         self._answer(child, causes.from_exit(code, child.last_words, peak, self._watchdog.limit))
 
     def _stop(self, child: Child, cause: Cause, detail: str) -> None:
+        log.debug("stopped worker %d, which %s", child.pid, detail)
         self.retire(child)
         self._answer(child, Failure(cause, detail, worker_lost=True))
 

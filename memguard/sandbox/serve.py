@@ -25,6 +25,9 @@ from memguard.sandbox import native, side_effects
 from memguard.sandbox.causes import from_exception
 from memguard.sandbox.cursor import open_cursor
 
+# Libraries reserve several times what they use, so only a request far past the host's RAM is refused.
+_TIMES_THE_HOST, _SMALLEST_ABSURD_REQUEST = 4, 64 * 2**30
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -34,7 +37,7 @@ class Setup:
 
 
 def serve(connection: Any, server: Any, setup: Setup, folder: Path) -> None:
-    """Run each requested method of `server`. The parent decides when this process ends."""
+    """Answer each request with `server`. The parent decides when this process ends."""
     _redirect_output(folder / "output")
     _limit_absurd_requests()
     _quieten_progress_bars()
@@ -46,9 +49,9 @@ def serve(connection: Any, server: Any, setup: Setup, folder: Path) -> None:
     server.begin(open_cursor(folder / "cursor"))
     with guarded_call():
         while True:
-            method, arguments = connection.recv()
+            request = connection.recv()
             try:
-                reply = pickle.dumps(getattr(server, method)(*arguments))
+                reply = pickle.dumps(request.answer(server))
             except BaseException as error:
                 reply = pickle.dumps(from_exception(error))
             sys.stdout.flush()
@@ -101,7 +104,7 @@ def _limit_absurd_requests() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         reserved = memory.proc_fields(os.getpid(), "status").get(b"VmData", 0)
-        wanted = reserved + max(4 * psutil.virtual_memory().total, 64 * 2**30)
+        wanted = reserved + max(_TIMES_THE_HOST * psutil.virtual_memory().total, _SMALLEST_ABSURD_REQUEST)
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if soft == resource.RLIM_INFINITY:
             resource.setrlimit(resource.RLIMIT_DATA, (wanted, hard))

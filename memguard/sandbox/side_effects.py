@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from memguard.records.traits import Reason, Why
+
 _NETWORK = {"socket.connect", "socket.sendto", "socket.sendmsg"}
 _PROGRAMS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn"}
 _FILES = {"open", "os.remove", "os.rename", "os.rmdir", "os.truncate", "os.link", "os.symlink"}
@@ -23,12 +25,16 @@ _HOUSEKEEPING = ("importlib._bootstrap", "_frozen_importlib", "tempfile", "numba
 class ReachesOutside(BaseException):
     """Not an Exception, so that the function's own `except Exception` lets it pass."""
 
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
 
 @dataclass
 class _Watch:
     allowed: list[str]
     other_threads: set[int | None]
-    seen: list[str] = field(default_factory=list)
+    seen: list[Reason] = field(default_factory=list)
 
 
 _watch: _Watch | None = None
@@ -48,7 +54,7 @@ def kept_inside(folders: list[str], other_threads: set[int | None]) -> Iterator[
         yield
     finally:
         _watch = None
-        watch.seen += [f"writes to {path}" for fd, path in _diverted if os.fstat(fd).st_size]
+        watch.seen += [Reason(Why.FILE, path) for fd, path in _diverted if os.fstat(fd).st_size]
         if watch.seen:
             raise ReachesOutside(watch.seen[0])
 
@@ -71,17 +77,17 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         raise ReachesOutside(action)
 
 
-def _action(event: str, args: tuple[Any, ...], allowed: list[str]) -> str | None:
+def _action(event: str, args: tuple[Any, ...], allowed: list[str]) -> Reason | None:
     if event in _NETWORK:
-        return "uses the network"
+        return Reason(Why.NETWORK)
     if event in _PROGRAMS:
-        return "starts another program"
+        return Reason(Why.PROGRAM)
     if isinstance(args[0], int) or (event == "open" and not args[2] & _WRITING):
         return None
     path = os.fsdecode(args[0])
     if path == ":memory:" or os.path.abspath(path).startswith(tuple(allowed)):
         return None
-    return f"opens the database {path}" if event == "sqlite3.connect" else f"writes to {path}"
+    return Reason(Why.DATABASE if event == "sqlite3.connect" else Why.FILE, path)
 
 
 def _is_housekeeping() -> bool:

@@ -26,6 +26,7 @@ def main(handle: int, parent: int, folder: Path) -> None:
     else:
         connection = multiprocessing.connection.Connection(handle)
     from memguard.records.failure import Cause, Failure
+    from memguard.records.traits import Reason, Why
     from memguard.sandbox.serve import serve
 
     try:
@@ -33,7 +34,7 @@ def main(handle: int, parent: int, folder: Path) -> None:
             server = pickle.load(file)
     except Exception as error:
         connection.recv()
-        connection.send(Failure(Cause.NEEDS_KERNEL, f"cannot be loaded in a new process ({error})"))
+        connection.send(Failure.because(Cause.NEEDS_KERNEL, Reason(Why.NOT_LOADED, str(error))))
         return
     serve(connection, server, pickle.loads((folder / "setup").read_bytes()), folder)
 

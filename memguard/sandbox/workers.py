@@ -1,13 +1,50 @@
-"""What the scheduler needs of whatever runs the chunks: children, the kernel itself, or Ray."""
+"""The protocol between the kernel and whatever does its work: children, the kernel itself, or Ray."""
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
-from memguard.sandbox.pool import Reply
+from memguard.records.failure import Failure
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Request(Generic[Result]):
+    """A method of the server's class, which crosses to another process by its name."""
+
+    method: Callable[..., Result]
+    arguments: tuple[Any, ...]
+
+    def answer(self, server: object) -> Result:
+        return self.method(server, *self.arguments)
+
+
+def request(
+    method: Callable[Concatenate[Any, Arguments], Result],
+    *arguments: Arguments.args,
+    **named: Arguments.kwargs,
+) -> Request[Result]:
+    assert not named
+    return Request(method, arguments)
+
+
+@dataclass(frozen=True)
+class Reply(Generic[Result]):
+    ticket: Any
+    value: Result | Failure
+    seconds: float
+    peak: int = 0  # the worker's highest growth during the request
+    kept: int = 0  # its growth afterwards
+    worker: Any = None  # a Child, or a Ray actor
 
 
 class Workers(Protocol):
+    """Every submitted request gets one reply, whatever becomes of its worker."""
+
     patience: float | None  # how long a worker may idle
 
     @property
@@ -20,13 +57,13 @@ class Workers(Protocol):
 
     def longest_call(self) -> float: ...
 
-    def submit(self, ticket: object, method: str, *arguments: Any) -> None: ...
+    def submit(self, ticket: object, request: Request[Any]) -> None: ...
 
-    def call(self, method: str, *arguments: Any) -> Reply: ...
+    def call(self, request: Request[Result]) -> Reply[Result]: ...
 
-    def wait(self) -> list[Reply]: ...
+    def wait(self) -> list[Reply[Any]]: ...
 
-    def retire(self, child: Any) -> None: ...
+    def retire(self, worker: Any) -> None: ...
 
     def retire_idle(self, keep: int = 0) -> None: ...
 

@@ -49,6 +49,11 @@ def unread_columns(row: Any) -> set[str]:
     return row.keys_to_format
 
 
+def values_of(row: Any) -> dict[str, Any]:
+    """With None for the columns that were not read."""
+    return row.data
+
+
 def read_columns(row: Any) -> set[str]:
     return row.data.keys() - row.keys_to_format if is_lazy(row) else set()
 

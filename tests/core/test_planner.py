@@ -17,8 +17,10 @@ from memguard.machine.disk import Disk
 from memguard.planning.placement import plan_cluster
 from memguard.planning.planner import Planner
 from memguard.records.observations import Observations, Seen
-from memguard.records.profile import USES_CUDA, Dependence, Point, Profile, Series, Sizes, Traits
+from memguard.records.policy import Terms
+from memguard.records.profile import Dependence, Point, Profile, Series, Sizes
 from memguard.records.schedule import Budget, Node
+from memguard.records.traits import Traits
 from memguard.running.pace import Pace, Weights
 from memguard.running.tasks import Outcome, Task
 from tests.helpers import MB, numbers
@@ -119,11 +121,15 @@ def test_64_workers_finish_together_on_skewed_rows(shape):
 def test_ray_workers_are_counted_node_by_node_and_by_device():
     nodes = (Node(16, 64 * GB, 4), Node(16, 6 * GB, 0))
     found = profile(fixed=GB)
-    schedule, _ = plan_cluster(CALL, found, MACHINE, Budget(GB, None, nodes=nodes))
+    schedule, _ = plan_cluster(CALL, found, MACHINE, Budget(GB, None, terms=Terms(gpu_workers=True)), nodes)
     assert 1 < schedule.claim.room / (GB + schedule.window * MB) < 2
     assert schedule.workers == 16 + 6 * GB // schedule.claim.memory
     schedule, _ = plan_cluster(
-        CALL, replace(found, traits=Traits(in_kernel=USES_CUDA)), MACHINE, Budget(GB, None, nodes=nodes)
+        CALL,
+        replace(found, traits=Traits(uses_cuda=True)),
+        MACHINE,
+        Budget(GB, None, terms=Terms(gpu_workers=True)),
+        nodes,
     )
     assert (schedule.workers, schedule.claim.gpus, schedule.claim.cpus, schedule.threads) == (4, 1, 4, 4)
 

@@ -12,7 +12,7 @@ from memguard import flow
 from memguard.call import capture_call
 from memguard.guards.maps import intercepting
 from memguard.options import read_options
-from memguard.records.events import Display
+from memguard.reporting.display import Display
 from tests.helpers import limit, numbers, saved
 
 

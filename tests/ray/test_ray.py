@@ -13,7 +13,7 @@ from datasets import DatasetDict
 import memguard
 from memguard import MemGuardError, api
 from memguard.engines.ray import wire
-from memguard.records.events import Display
+from memguard.reporting.display import Display
 from tests.helpers import MB, assert_same, column, numbers, saved, sentences
 
 

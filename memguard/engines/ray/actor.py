@@ -8,7 +8,7 @@ import pickle
 import shutil
 import socket
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,8 @@ from memguard.calling.plain import Caller
 from memguard.engines.ray import wire
 from memguard.engines.ray.wire import Answer, Rows
 from memguard.machine import memory
-from memguard.records.profile import Traits
+from memguard.records.policy import Policy
+from memguard.records.traits import Traits
 from memguard.running.tasks import Outcome, Task
 from memguard.running.worker import Worker
 from memguard.sandbox import native
@@ -31,11 +32,14 @@ from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
+from memguard.sandbox.workers import Request, request
 from memguard.tables.internals import rebuilt
+
+_MOST_PRINTED = 100_000  # characters for one task, far more than a cell shows
 
 
 class _PartialWorker(Worker):
-    def on_rows(self, rows: Rows, method: str, *arguments: Any) -> Any:
+    def on_rows(self, rows: Rows, asked: Request[Any]) -> Any:
         """Here `rows.stream` is a file."""
         whole, splits = self.call, list(self.call.splits)
         empty = splits[rows.split].dataset
@@ -43,7 +47,7 @@ class _PartialWorker(Worker):
         splits[rows.split] = replace(splits[rows.split], dataset=dataset, first=rows.first)
         self.call, self._stored_at = replace(whole, splits=tuple(splits)), rows.stored_at
         try:
-            return getattr(self, method)(*arguments)
+            return asked.answer(self)
         finally:
             self.call = whole
 
@@ -54,10 +58,10 @@ class _PartialWorker(Worker):
 
 class RayWorker:
     def load(
-        self, packed: Any, traits: Traits, skip_errors: bool, setup: Setup, on_gpu: bool
+        self, packed: Any, traits: Traits, policy: Policy, skip_errors: bool, setup: Setup, on_gpu: bool
     ) -> tuple[str, dict[str, str]]:
         call = pickle.loads(packed)
-        worker = _PartialWorker(call, traits, skip_errors)
+        worker = _PartialWorker(call, traits, policy, skip_errors)
         self._printed, self._watchdog = io.StringIO(), Watchdog(None)
         self._folder = Path(tempfile.mkdtemp(prefix="memguard-"))
         self._pool: Pool | Inline
@@ -69,23 +73,25 @@ class RayWorker:
         return socket.gethostname(), wire.versions()
 
     def _print(self, text: str) -> None:
-        if self._printed.tell() < 100_000:
+        if self._printed.tell() < _MOST_PRINTED:
             self._printed.write(text)
 
     def serve(
-        self, rows: Rows, method: str, arguments: tuple[Any, ...], room: int, patience: float | None
+        self, rows: Rows, method: Callable[..., Any], task: Task, room: int, patience: float | None
     ) -> Answer:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         try:
             rows = replace(rows, stream=wire.write_file(rows.stream, folder))
-            if isinstance(task := arguments[0], Task) and task.recast is not None:
-                arguments = (replace(task, recast=replace(task.recast, file=rows.stream)),)
+            if task.recast is not None:
+                asked = Request(
+                    method, (replace(task, recast=replace(task.recast, file=rows.stream)), folder)
+                )
             else:
-                method, arguments = "on_rows", (rows, method, *arguments)
+                asked = request(_PartialWorker.on_rows, rows, Request(method, (task, folder)))
             self._watchdog.allow(memory.resident(os.getpid()), room)
             self._pool.patience = patience
             with redirect_stdout(self._printed):
-                reply = self._pool.call(method, *arguments, folder)
+                reply = self._pool.call(asked)
             if isinstance(self._pool, Pool):
                 self._pool.flush()
             printed, self._printed = self._printed.getvalue(), io.StringIO()

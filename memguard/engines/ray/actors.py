@@ -1,4 +1,4 @@
-"""The scheduler's engine for Ray. A chunk waits here until a worker is ready, so none waits on a lost node."""
+"""Ray's workers. A task waits here until a worker is ready, so none waits on a lost node."""
 
 from __future__ import annotations
 
@@ -16,29 +16,35 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from memguard.engines.ray import wire
 from memguard.engines.ray.actor import RayWorker
-from memguard.engines.ray.cluster import check_traits
 from memguard.engines.ray.wire import Answer, Rows
 from memguard.errors import MemGuardError
 from memguard.records.failure import Cause, Failure
-from memguard.records.profile import USES_CUDA
 from memguard.running.context import Context
 from memguard.running.tasks import Outcome, Task
 from memguard.sandbox.causes import cause_of
-from memguard.sandbox.pool import Reply
 from memguard.sandbox.serve import Setup
+from memguard.sandbox.workers import Reply, Request, Result
 from memguard.units import count_text, size_text
 
 _TICK_SECONDS = 0.1
 _LONG_WAIT_SECONDS = 20
 _MOST_FAILED_STARTS = 3
+_CLOSING_SECONDS = 3  # for an actor to delete its files
+_ROOM_OVER_PEAK = 1.4  # a worker is stopped short of its room, and peaks vary
 
 
 @dataclass(frozen=True)
 class _Order:
     ticket: object
-    method: str
-    arguments: tuple[Any, ...]  # the last is a folder on this machine
-    alone: bool
+    request: Request[Any]  # of a task, and a folder on this machine
+
+    @property
+    def task(self) -> Task:
+        return self.request.arguments[0]
+
+    @property
+    def alone(self) -> bool:
+        return self.task.alone
 
 
 @dataclass(eq=False)
@@ -52,11 +58,10 @@ class _Actor:
 
 class Actors:
     def __init__(self, context: Context, on_tick: Callable[[str], None]) -> None:
-        check_traits(context.traits)
         assert context.schedule.claim is not None
         self._context, self._on_tick = context, on_tick
         self._claim = context.schedule.claim
-        if context.traits.in_kernel == USES_CUDA:
+        if context.traits.uses_cuda:
             self._claim = replace(self._claim, gpus=1)
         if self._claim.gpus and not ray.cluster_resources().get("GPU"):
             raise MemGuardError(
@@ -84,15 +89,15 @@ class Actors:
     def longest_call(self) -> float:
         return 0.0
 
-    def submit(self, ticket: object, method: str, *arguments: Any) -> None:
-        self._queue.append(_Order(ticket, method, arguments, not isinstance(ticket, Task) or ticket.alone))
+    def submit(self, ticket: object, request: Request[Any]) -> None:
+        self._queue.append(_Order(ticket, request))
         self._dispatch()
 
-    def call(self, method: str, *arguments: Any) -> Reply:
-        self.submit(method, method, *arguments)
+    def call(self, request: Request[Result]) -> Reply[Result]:
+        self.submit(request, request)
         return self.wait()[0]
 
-    def wait(self) -> list[Reply]:
+    def wait(self) -> list[Reply[Any]]:
         while True:
             self._dispatch()
             awaited = {actor.awaited: actor for actor in self._actors if actor.awaited is not None}
@@ -124,7 +129,7 @@ class Actors:
     def _end(self, actors: list[_Actor]) -> None:
         with suppress(RayError):
             if closing := [actor.handle.close.remote() for actor in actors if actor.node]:
-                ray.wait(closing, num_returns=len(closing), timeout=3)
+                ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
         for actor in actors:
             self._actors.remove(actor)
             ray.kill(actor.handle)
@@ -136,9 +141,8 @@ class Actors:
         for actor in self._actors:
             if self._queue and actor.awaited is None:
                 actor.order = order = self._queue.popleft()
-                arguments = order.arguments[:-1]
                 actor.awaited = actor.handle.serve.remote(
-                    self._rows(order), order.method, arguments, room, self.patience
+                    self._rows(order.task), order.request.method, order.task, room, self.patience
                 )
         while len(self._actors) < self.busy:
             self._start(room)
@@ -147,16 +151,13 @@ class Actors:
         context, claim = self._context, replace(self._claim, room=room)
         needs = {"num_cpus": claim.cpus, "num_gpus": claim.gpus, "memory": claim.memory}
         handle = ray.remote(RayWorker).options(**needs, scheduling_strategy="SPREAD").remote()
-        setup = Setup(claim.cpus, guarded=not context.traits.outside, parallel_tokenizers=claim.cpus > 1)
+        setup = Setup(claim.cpus, guarded=not context.policy.once, parallel_tokenizers=claim.cpus > 1)
         loading = handle.load.remote(
-            self._packed, context.traits, context.skip_errors, setup, bool(claim.gpus)
+            self._packed, context.traits, context.policy, context.skip_errors, setup, bool(claim.gpus)
         )
         self._actors.append(_Actor(handle, room, loading))
 
-    def _rows(self, order: _Order) -> Rows:
-        if not isinstance(task := order.ticket, Task):
-            split, rows, _ = order.arguments
-            return wire.pack_rows(self._context.call, split, rows[0], rows[-1] + 1)
+    def _rows(self, task: Task) -> Rows:
         if task.recast is not None:
             return Rows(task.split, task.start, np.fromfile(str(task.recast.file), np.uint8), None)
         return wire.pack_rows(self._context.call, task.split, task.start, task.stop)
@@ -177,7 +178,7 @@ class Actors:
         for difference in wire.compare_versions(self._versions, versions, actor.node):
             self._context.change(difference, warn=True)
 
-    def _receive(self, actor: _Actor) -> Reply:
+    def _receive(self, actor: _Actor) -> Reply[Any]:
         order, awaited = actor.order, actor.awaited
         assert order is not None
         actor.order = actor.awaited = None
@@ -203,9 +204,9 @@ class Actors:
             )
         value = answer.value
         if isinstance(value, Outcome):
-            value = wire.with_files(value, answer.files, order.arguments[-1])
+            value = wire.with_files(value, answer.files, order.request.arguments[-1])
             if order.alone:  # what it needed is what later workers ask for
-                room = min(max(self._claim.room, int(1.4 * answer.peak)), self._claim.most_room)
+                room = min(max(self._claim.room, int(_ROOM_OVER_PEAK * answer.peak)), self._claim.most_room)
                 self._claim = replace(self._claim, room=room)
         return Reply(order.ticket, value, answer.seconds, answer.peak, answer.kept, actor)
 

@@ -1,11 +1,10 @@
-"""Find the Ray cluster to use, and refuse what cannot run on one. No cluster is ever started."""
+"""Find the Ray cluster to use. No cluster is ever started."""
 
 from __future__ import annotations
 
 import os
 
 from memguard.errors import MemGuardError
-from memguard.records.profile import USES_CUDA, Traits
 from memguard.records.schedule import Node
 
 LOCALLY = 'Leave out engine="ray" to run it on this machine.'
@@ -41,13 +40,3 @@ def connect() -> tuple[Node, ...]:
             "No node of the Ray cluster offers a CPU. Start a worker node, so that there is one to plan for."
         )
     return usable
-
-
-def check_traits(traits: Traits) -> None:
-    if traits.state:
-        raise MemGuardError(
-            f"The function keeps state in {', '.join(traits.state)}. Each Ray worker would change its own copy, so the "
-            f"result would not be Dataset.map's. {LOCALLY}"
-        )
-    if traits.in_kernel not in (None, USES_CUDA):
-        raise MemGuardError(f"The function {traits.in_kernel}, so it cannot be sent to Ray. {LOCALLY}")

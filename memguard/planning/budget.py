@@ -1,0 +1,39 @@
+"""What one call may use of this machine."""
+
+from __future__ import annotations
+
+from memguard.errors import DoesNotFit, MemGuardError
+from memguard.machine import Machine
+from memguard.options import Options
+from memguard.records.policy import Terms
+from memguard.records.profile import Profile
+from memguard.records.schedule import Budget
+from memguard.units import MB, size_text
+
+_SMALLEST_HEADROOM = 30 * MB  # what an idle worker takes
+
+
+def check_room(machine: Machine, limit: int | None) -> None:
+    used = size_text(machine.kernel_ram)
+    if limit is not None and machine.free_ram(limit, imagined=True) < _SMALLEST_HEADROOM:
+        raise MemGuardError(
+            f"The memory limit is {size_text(limit)}, but this process already uses {used}. "
+            "The limit covers the kernel and its workers together: raise it, or delete large variables."
+        )
+    if machine.free_ram(None) < _SMALLEST_HEADROOM:
+        raise DoesNotFit(
+            f"No RAM is free; this process uses {used}. Delete large variables, or end other programs."
+        )
+
+
+def budget_for(
+    profile: Profile, machine: Machine, options: Options, terms: Terms, *, imagined: bool
+) -> Budget:
+    device = machine.gpu(profile.gpu_uuid)
+    gpu_limits = [options.gpu_memory_limit, device and device.free + profile.gpu_held]
+    return Budget(
+        ram=machine.free_ram(options.memory_limit, imagined=imagined),
+        gpu=min((limit for limit in gpu_limits if limit), default=None),
+        may_borrow=not options.output and not options.skip_errors,
+        terms=terms,
+    )

@@ -1,0 +1,50 @@
+"""From a profile to a schedule, with forecasts for it and for the call as written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from memguard.call import MapCall
+from memguard.machine import Machine
+from memguard.planning.costs import Costs
+from memguard.planning.forecast import PlainRun, unmeasured
+from memguard.planning.planner import Planner, plan_blind
+from memguard.records.forecast import Forecast
+from memguard.records.profile import Profile
+from memguard.records.schedule import Budget, Schedule
+
+
+@dataclass(frozen=True)
+class Planned:
+    call: MapCall
+    profile: Profile
+    machine: Machine
+    budget: Budget
+    schedule: Schedule
+    local: Schedule  # for this machine, which is where a pasted fix would run
+    room: int  # the RAM that `schedule` had to fit in
+    written: Forecast
+    tuned: Forecast
+    plain: PlainRun
+    costs: Costs | None  # None where no probe finished
+
+
+def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
+    costs = None
+    if profile.worst and not profile.is_fatal:
+        planner = Planner(call, profile, machine, budget)
+        forecaster, schedule = planner.forecaster, planner.schedule()
+        in_memory = any(call.in_memory(split) for split in call.splits)
+        written = forecaster.plain(PlainRun(call.window, call.arguments["num_proc"] or None, in_memory))
+        tuned, plain, costs = (
+            forecaster.tuned(schedule),
+            planner.for_plain_datasets(schedule),
+            forecaster.costs,
+        )
+    else:
+        schedule = plan_blind(call, profile, machine, budget)
+        written = tuned = unmeasured(profile.unmeasured or "the function fails")
+        plain = PlainRun(schedule.window, None, in_memory=False)
+    return Planned(
+        call, profile, machine, budget, schedule, schedule, budget.ram, written, tuned, plain, costs
+    )
