@@ -72,7 +72,7 @@ class Lab:
 def open_lab(folder, width=1100, scale=1):
     home, token = folder / ".home", secrets.token_hex(16)
     for name, values in _SETTINGS.items():
-        (path := home / "schedule/@jupyterlab" / f"{name}.jupyterlab-schedule").parent.mkdir(parents=True)
+        (path := home / "settings/@jupyterlab" / f"{name}.jupyterlab-settings").parent.mkdir(parents=True)
         path.write_text(json.dumps(values))
     places = (
         "JUPYTER_CONFIG_DIR",
@@ -83,7 +83,7 @@ def open_lab(folder, width=1100, scale=1):
     )
     environment = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
     environment.update(
-        dict.fromkeys(places, str(home)), JUPYTERLAB_SETTINGS_DIR=str(home / "schedule"), JUPYTER_TOKEN=token
+        dict.fromkeys(places, str(home)), JUPYTERLAB_SETTINGS_DIR=str(home / "settings"), JUPYTER_TOKEN=token
     )
     environment["MEMGUARD_CACHE_DIR"] = str(home / "store")
     command = [
