@@ -5,45 +5,49 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
-import re
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from memguard.errors import MemGuardError
 from memguard.loading.reading import Reading
 
 LONGEST_LINE = 16_000_000  # characters
-_BLOCK = 2**20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_NEWLINE_BYTES = 2**20  # enough to meet the end of any usual first line
+_SAMPLE_BYTES = 4096  # small, so that a later stray byte is an error and does not sway the guess
+_QUOTED = 12  # characters on each side: a word or two
+_CERTAIN = ["utf-8", "utf-16", "utf-32"]  # the last two only by their byte-order mark
+_NARROW = ["utf-8", "cp1252"]
+# Nearly any bytes pass for UTF-16, so these are offered only for a file with a mark or a NUL byte.
+_WIDE = [*_CERTAIN, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_UTF32_BYTES = 4
+_CONTINUATIONS = bytes(range(0x80, 0xC0))  # no character of UTF-8 starts with one
+_HIGH_SURROGATES = frozenset(range(0xD8, 0xDC))  # these mark the first half of a pair in UTF-16
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook",
     b"\xd0\xcf\x11\xe0": "a workbook",
     b"PAR1": "Parquet",
 }
-# Western words have few accents in a row, and no symbol or unassigned byte inside them.
-_NOT_WESTERN = re.compile(
-    rb"[\xc0-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[\xc0-\xffA-Za-z][\x80\x82-\x84\x86-\x89\xa1-\xac\xaf\xb1-\xb3\xb9\xbc-\xbf][\xc0-\xffa-z]"
-    rb"|\xc3[\x80-\xbf]|\xe2\x80[\x90-\xbf]"
-)
 
 
 class TextFile:
+    """A file that may be gzipped, read as numbered lines as often as needed."""
+
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path, self._reading = path, reading
         self.encoding = reading.encoding or self._guess_encoding()
         with self._bytes() as file:
-            head = file.read(_BLOCK).decode(self.encoding, "ignore")
+            head = file.read(_NEWLINE_BYTES).decode(self.encoding, "ignore")
         # Where lines end in \n, a stray \r is part of its line.
         self._newline = "\r" if "\r" in head and "\n" not in head.rstrip("\n") else "\n"
+        if reading.encoding is None and self.encoding not in _CERTAIN:
+            self._note_guess()
 
     def error(self, line: int, text: str) -> MemGuardError:
         return MemGuardError(f"{str(self.path)!r}, line {line:,}: {text}")
@@ -88,58 +92,51 @@ class TextFile:
                     f"{str(self.path)!r} is a damaged or unfinished gzip file: {error}"
                 ) from None
 
-    def _blocks(self) -> Iterator[tuple[int, bytes]]:
-        """Whole lines, with the number of the first."""
-        line = 1
-        with self._bytes() as file:
-            while block := file.read(_BLOCK):
-                block += (
-                    file.readline(4 * LONGEST_LINE)
-                    if b"\n" in block or b"\r" not in block
-                    else _to_return(file)
-                )
-                if len(block) > 4 * LONGEST_LINE:
-                    raise self.too_long(line + block.count(b"\n"))
-                yield line, block
-                line += block.count(b"\n") or block.count(b"\r")
-
     def _guess_encoding(self) -> str:
         with self._bytes() as file:
-            head = file.read(4096)
-        if kind := _NOT_TEXT.get(head[:4]):
-            raise MemGuardError(
-                f"{str(self.path)!r} is {kind}, not text. Save it as CSV, or give it its own ending."
-            )
-        for mark, encoding in _MARKS:
-            if head.startswith(mark):
-                return encoding
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > max(len(head) // 8, 8 * min(even, odd)):
-            return "utf-16-le" if odd > even else "utf-16-be"
-        for line, block in self._blocks():
-            try:
-                block.decode("utf-8")
-            except UnicodeDecodeError as error:
-                return self._windows_encoding(line + block.count(b"\n", 0, error.start), block, error.start)
-        return "utf-8"
-
-    def _windows_encoding(self, line: int, block: bytes, at: int) -> str:
-        if any(_NOT_WESTERN.search(other) for _, other in self._blocks() if not other.isascii()):
-            raise self.error(
-                line,
-                "it is not UTF-8, and the file does not read as Western European text either. "
-                'Name its encoding=, such as "cp1251", "cp1250", "shift_jis" or "gbk".',
-            )
-        example = block[max(at - 12, 0) : at + 12].decode("cp1252")
-        self.note(
-            f"read as Windows-1252, so line {line:,} has {example!r}. If that is wrong, name its encoding=."
+            head = file.read(_SAMPLE_BYTES)
+            if kind := _NOT_TEXT.get(head[:4]):
+                raise MemGuardError(
+                    f"{str(self.path)!r} is {kind}, not text. Save it as CSV, or give it its own ending."
+                )
+            wide, sample = b"\0" in head or head.startswith(_UTF16_MARKS), head
+            # ASCII reads the same in UTF-8 and Windows-1252, so the sample starts where it ends.
+            while not wide and sample and sample.isascii():
+                sample = file.read(_SAMPLE_BYTES)
+            sample = _whole_characters(sample + file.read(_SAMPLE_BYTES), wide)
+        # No threshold: tables, code and short lines all look like noise to it.
+        matches = charset_normalizer.from_bytes(
+            sample, cp_isolation=_WIDE if wide else _NARROW, threshold=math.inf, preemptive_behaviour=False
         )
-        return "cp1252"
+        if not matches:
+            raise MemGuardError(
+                f"{str(self.path)!r} is not UTF-8, UTF-16, UTF-32 or Windows-1252. "
+                'Name its encoding=, such as "cp1251", "cp1250", "shift_jis" or "gbk".'
+            )
+        return codecs.lookup(min(matches, key=_doubt).encoding).name
+
+    def _note_guess(self) -> None:
+        """Quote the text where a wrong guess shows: at its first character beyond ASCII."""
+        narrow = self.encoding == "cp1252"
+        number, line = next((pair for pair in self.lines() if not (narrow and pair[1].isascii())), (1, ""))
+        at = next((at for at, character in enumerate(line) if not character.isascii()), 0)
+        self.note(
+            f"read as {'Windows-1252' if narrow else self.encoding.upper()}, so line {number:,} has "
+            f"{line[max(at - _QUOTED, 0) : at + _QUOTED]!r}. If that is wrong, name its encoding=."
+        )
 
 
-def _to_return(file: Any) -> bytes:
-    """Up to the next carriage return, so that no character is cut in two."""
-    rest = bytearray()
-    while len(rest) <= _BLOCK and (byte := file.read(1)) not in (b"", b"\r"):
-        rest += byte
-    return bytes(rest + b"\r")
+def _doubt(match: charset_normalizer.CharsetMatch) -> tuple[bool, ...]:
+    """Text has lines and no NUL, and is hardly ever valid UTF-8 by chance. Ties keep the library's order."""
+    text = str(match)
+    return "\n" not in text, "\0" in text, match.encoding != "utf_8"
+
+
+def _whole_characters(sample: bytes, wide: bool) -> bytes:
+    """The library rules out an encoding whose last character is cut in two."""
+    if len(sample) < 2 * _SAMPLE_BYTES:  # it ends with the file
+        return sample
+    if not wide:
+        return sample.rstrip(_CONTINUATIONS)[:-1]
+    ends = range(len(sample), _SAMPLE_BYTES, -_UTF32_BYTES)
+    return sample[: next((end for end in ends if _HIGH_SURROGATES.isdisjoint(sample[end - 2 : end])), -2)]

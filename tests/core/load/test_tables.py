@@ -81,14 +81,7 @@ def test_each_guess_is_announced_and_a_clean_file_has_none(load):
 @pytest.mark.parametrize(
     ("name", "content", "words", "cure", "expected"),
     [
-        (
-            "a.txt",
-            "привет мир\n".encode("cp1251"),
-            "line 1.*encoding=",
-            {"encoding": "cp1251"},
-            {"text": ["привет мир"]},
-        ),
-        ("a.txt", "było\n".encode("cp1250"), "encoding=", {"encoding": "cp1250"}, {"text": ["było"]}),
+        ("a.txt", "、あ\n".encode("shift_jis"), "encoding=", {"encoding": "shift_jis"}, {"text": ["、あ"]}),
         (
             "a.csv",
             "1,a\n2,b\n",
@@ -155,7 +148,8 @@ def test_an_ambiguous_file_names_the_argument_that_settles_it(load, name, conten
         ("a.csv", CSV, {"encoding": "rot13"}, "encoding is"),
         ("a.csv", CSV, {"sampling_rate": 8000}, "none of the columns"),
         ("a.csv.gz", gzip.compress(CSV.encode())[:-9], {}, "unfinished gzip"),
-        ("a.txt", "é".encode() + b"\n\xe9t\xe9\n", {}, "line 2: it is not UTF-8"),
+        pytest.param("a.txt", "é\n".encode() * 9000 + b"\xe9t\xe9\n", {}, "is not utf-8", id="a stray byte"),
+        ("a.txt", b"a\0b\n", {}, "line 1: it holds a NUL"),
         ("a.jsonl", '{"a": 1}\n\n{"a": \n', {}, "line 3: it is not one JSON value"),
         ("a.jsonl", '{"a": 1, "a": 2}\n', {}, "same key twice"),
         ("a.parquet", "PAR1 and no more", {}, "not a whole Parquet file"),
