@@ -21,13 +21,16 @@ from memguard.tables.files import BATCH_BYTES
 
 _MOST_PARQUET_ROWS = 4096  # its metadata counts a repeated value once
 _MOST_COLUMNS = 8  # a longer list of tensors is a list of rows
+_PARQUET_BUFFER_BYTES = 2**20  # with no buffer, a row group's whole column is read at once
+_FEATURE_AXES = range(2, 6)  # datasets has Array2D to Array5D
+_SAFE_TORCH = "2.6"  # before it, weights_only can still run pickled code
 
 
 def read_parquet(path: Path, reading: Reading) -> Iterator[pa.Table]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False) as file:
             schema, names = file.schema_arrow, reading.named(file.schema_arrow.names)
             if b"huggingface" in (schema.metadata or {}):
                 for name, feature in zip(names, Features.from_arrow_schema(schema).values()):
@@ -65,9 +68,9 @@ def read_pt(path: Path, reading: Reading) -> Iterator[pa.Table]:
         import torch
     except ImportError:
         raise MemGuardError("Reading a .pt file needs torch. Install it with: pip install torch") from None
-    if torch.__version__ < "2.6":
+    if torch.__version__ < _SAFE_TORCH:
         raise MemGuardError(
-            "Before version 2.6, torch can run a file's pickled code even with weights_only. Upgrade it."
+            f"Before version {_SAFE_TORCH}, torch can run a file's pickled code even with weights_only. Upgrade it."
         )
     if not zipfile.is_zipfile(path):
         raise MemGuardError(
@@ -154,7 +157,7 @@ def _column(name: str, rows: Any, reading: Reading) -> pa.Array:
         offsets = np.arange(np.prod(rows.shape[:axis]) + 1) * rows.shape[axis]
         array = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), array)
     # These features are many times quicker than nested lists, in datasets' own numpy and torch formats.
-    if 3 <= rows.ndim <= 6 and rows.dtype.kind in "biuf" and all(rows.shape[1:]):
+    if rows.ndim - 1 in _FEATURE_AXES and rows.dtype.kind in "biuf" and all(rows.shape[1:]):
         feature = getattr(datasets, f"Array{rows.ndim - 1}D")(rows.shape[1:], rows.dtype.name)
         reading.declare(name, feature)
         return feature().wrap_array(array)

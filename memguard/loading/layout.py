@@ -10,10 +10,16 @@ from dataclasses import dataclass
 
 from memguard.loading.lines import TextFile
 from memguard.loading.media import MEDIA_PATH, kind_of
-from memguard.loading.reading import Reading
+from memguard.loading.reading import QUOTED_CELL, Reading
 
 _DELIMITERS = ",;\t|"
-_SAMPLE_LINES, _SAMPLE_CHARACTERS, _MOST_TITLE_LINES = 300, 2_000_000, 20
+_SAMPLE_LINES = 300  # enough for the rows to outvote a title and a few odd lines
+_SAMPLE_CHARACTERS = 2_000_000  # bounds the sample's memory where lines are long
+_MOST_TITLE_LINES = 20  # a longer run of odd lines is likelier data
+_MOST_MANIFEST_TITLE_LINES = 2  # a .txt file whose paths start later is likelier prose
+_MANIFEST_SHARE = 0.8  # of lines that start with a path: a few may be damaged
+_ENOUGH_ROWS = 20  # to judge a layout by, so that lines after a bad quote are split only up to here
+_PROSE_SHARE = 0.7  # of commas with a space after them: those in numbers have none
 _PROSE_NAME = re.compile(r"(.*[_ ])?(text|transcript|transcription|sentence|caption)s?", re.IGNORECASE)
 _NAME = re.compile(r"\w[\w .\-/()]{0,39}(?<!\.)")
 _NUMBER = re.compile(r"\s*-?\d+([.,]\d+)?\s*")
@@ -27,6 +33,8 @@ Row = tuple[int, list[str]]
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a delimited file's rows start, and how each divides into named cells."""
+
     delimiter: str
     skip: int  # lines before the first row of data
     names: list[str]
@@ -44,8 +52,8 @@ def is_prose(name: str) -> bool:
 def is_manifest(file: TextFile) -> bool:
     """Whether nearly every line, after any title, starts with a media file's path."""
     starts = [bool(_STARTS_WITH_PATH.match(line)) for _, line in _sample(file, 0) if line.strip()]
-    title = starts.index(True) if any(starts[:3]) else 0
-    return sum(starts) > 0.8 * (len(starts) - title)
+    title = starts.index(True) if any(starts[: _MOST_MANIFEST_TITLE_LINES + 1]) else 0
+    return sum(starts) > _MANIFEST_SHARE * (len(starts) - title)
 
 
 def find_layout(file: TextFile, reading: Reading) -> Layout:
@@ -69,7 +77,7 @@ def find_layout(file: TextFile, reading: Reading) -> Layout:
                 'and, if each line below it is one value, format="text".',
             )
         file.note(
-            f"lines before line {rows[title][0]} were taken for a title ({delimiter.join(rows[0][1])[:60]!r}). "
+            f"lines before line {rows[title][0]} were taken for a title ({delimiter.join(rows[0][1])[:QUOTED_CELL]!r}). "
             "If they are data, use skip_lines=0."
         )
         rows = rows[title:]
@@ -105,7 +113,8 @@ def _split(sample: list[tuple[int, str]], delimiter: str, reading: Reading | Non
             start = reader.line_num
     except csv.Error:  # bad quotes, or a sample that ends inside a cell
         rows += [
-            (number, line.split(delimiter)) for number, line in sample[start : start + max(20 - len(rows), 0)]
+            (number, line.split(delimiter))
+            for number, line in sample[start : start + max(_ENOUGH_ROWS - len(rows), 0)]
         ]
     if reading is not None and reading.quotes is False:
         rows = [(number, line.split(delimiter)) for number, line in sample]
@@ -226,7 +235,8 @@ def _has_header(file: TextFile, rows: list[Row], media: int | None, reading: Rea
     ]
     if like_data and reading.names is None:
         raise file.error(
-            number, f"{like_data[0][:60]!r} may be data or a column's name. Use header=False or header=True."
+            number,
+            f"{like_data[0][:QUOTED_CELL]!r} may be data or a column's name. Use header=False or header=True.",
         )
     if not like_data and reading.names is not None:
         raise file.error(
@@ -243,7 +253,7 @@ def _note_odd_header(file: TextFile, rows: list[Row]) -> None:
     odd = [cell for cell in cells if not re.fullmatch(r"[\w.\-]*", cell.strip(), re.ASCII)]
     if odd and not any(map(_NUMBER.fullmatch, below)):
         file.note(
-            f"line {number} ({odd[0][:60]!r}) was taken for the header. If it is data, use header=False."
+            f"line {number} ({odd[0][:QUOTED_CELL]!r}) was taken for the header. If it is data, use header=False."
         )
 
 
@@ -267,7 +277,7 @@ def _names(
     # A comma in a sentence has a space after it, and some sentences have none.
     pieces = [cell.lstrip('"')[:1] in ("", " ") for _, cells in rows for cell in cells[2:]]
     spaced_columns = all(len(cells) == width and cells[1][:1] == " " for _, cells in rows)
-    if media == 0 and (width == 2 or (sum(pieces) > 0.7 * len(pieces) and not spaced_columns)):
+    if media == 0 and (width == 2 or (sum(pieces) > _PROSE_SHARE * len(pieces) and not spaced_columns)):
         return [kind, "text"]
     raise file.error(
         line + 1,

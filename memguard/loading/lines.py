@@ -17,7 +17,7 @@ import charset_normalizer
 from memguard.errors import MemGuardError
 from memguard.loading.reading import Reading
 
-LONGEST_LINE = 16_000_000  # characters
+LONGEST_LINE = 16_000_000  # characters: a file with no line breaks is refused before it fills the RAM
 _NEWLINE_BYTES = 2**20  # enough to meet the end of any usual first line
 _SAMPLE_BYTES = 4096  # small, so that a later stray byte is an error and does not sway the guess
 _QUOTED = 12  # characters on each side: a word or two
@@ -95,7 +95,7 @@ class TextFile:
     def _guess_encoding(self) -> str:
         with self._bytes() as file:
             head = file.read(_SAMPLE_BYTES)
-            if kind := _NOT_TEXT.get(head[:4]):
+            if kind := next((kind for start, kind in _NOT_TEXT.items() if head.startswith(start)), None):
                 raise MemGuardError(
                     f"{str(self.path)!r} is {kind}, not text. Save it as CSV, or give it its own ending."
                 )

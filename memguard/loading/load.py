@@ -19,6 +19,8 @@ from memguard.records.failure import Cause
 from memguard.sandbox.causes import cause_of
 from memguard.store.store import Store, default_folder
 
+_HASHED_BYTES = 2**22  # at a time, so that a large result is never held
+
 
 def load(
     source: Any,
@@ -80,7 +82,7 @@ def _fingerprint(file: Path, features: Features, reading: Reading) -> str:
     digest = reading.outside.copy()
     digest.update(repr(features.to_dict()).encode())
     with file.open("rb") as stream:
-        while block := stream.read(2**22):
+        while block := stream.read(_HASHED_BYTES):
             digest.update(block)
     return str(digest.hexdigest())
 

@@ -19,7 +19,8 @@ from memguard.units import count_text
 MEDIA_PATH = f"(?:{'|'.join(map(re.escape, AUDIO_ENDINGS + IMAGE_ENDINGS))})"
 _STORAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _SPLITS = {"train", "training", "test", "testing", "validation", "valid", "val", "dev", "eval"}
-_MOST_LISTED, _BATCH_ROWS = 20, 20_000
+_MOST_LISTED = 20  # missing files: enough to show a pattern
+_BATCH_ROWS = 20_000  # a few megabytes of paths
 
 
 def kind_of(path: str) -> str | None:

@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memguard.errors import MemGuardError
-from memguard.loading.reading import Reading
+from memguard.loading.reading import QUOTED_VALUE, Reading
 
 # No leading zero or plus sign, which mark codes; and few enough digits to be kept exactly.
 _WHOLE = r"^(0|-?[1-9][0-9]{0,17})$"
 _DECIMAL = r"^-?(0|[1-9][0-9]{0,14})(%s[0-9]{1,20}([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})?$"
 _GROUPED = r"^-?([1-9][0-9]{0,2}[.,][0-9]{3}|0|[1-9][0-9]*)$"
+_ENOUGH_VALUES = 100  # with no number among them, the column is text and the rest is not read
 
 
 def _given(column: Any) -> Any:
@@ -34,7 +35,7 @@ def number_type(name: str, columns: Iterable[Any], reading: Reading) -> Any:
             counts[kind] += pc.sum(mask, min_count=0).as_py()
         others = values.filter(pc.invert(matches["point"]))
         odd = others[0].as_py() if odd is None and len(others) else odd
-        if total > 100 and not any(counts.values()):
+        if total > _ENOUGH_VALUES and not any(counts.values()):
             return None
     if not total or counts["whole"] == total:
         return pa.int64() if total else None
@@ -51,7 +52,7 @@ def number_type(name: str, columns: Iterable[Any], reading: Reading) -> Any:
         )
         return pa.float64()
     if 2 * max(counts.values()) >= total:
-        reading.note(f"column {name!r} is mostly numbers, but stays text because of {odd!r:.40}.")
+        reading.note(f"column {name!r} is mostly numbers, but stays text because of {odd!r:.{QUOTED_VALUE}}.")
     return None
 
 

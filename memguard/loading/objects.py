@@ -17,11 +17,14 @@ from datasets.features.features import require_decoding
 
 from memguard.errors import MemGuardError
 from memguard.libraries import is_instance
-from memguard.loading.reading import Reading
+from memguard.loading.reading import QUOTED_ROW, QUOTED_VALUE, Reading
 from memguard.tables.files import BATCH_BYTES
 from memguard.units import BOXED_NUMBER
 
-_MOST_ROWS = 20_000
+_MOST_ROWS = 20_000  # bounds a batch whose rows weigh more than they seem to
+_FIRST_ROWS = 16  # of a frame: few, since their size is not yet known
+_MOST_GROWTH = 8  # from one slice of a frame to the next, in case later rows are larger
+_PIXEL_BYTES = 4  # as Pillow holds a colour image
 _PLAIN = (str, int, float, bool, bytes, type(None))
 
 
@@ -61,7 +64,7 @@ def read_columns(columns: Mapping[Any, Any], reading: Reading) -> Iterator[pa.Ta
 def read_frame(frame: Any, reading: Reading) -> Iterator[pa.Table]:
     """An index becomes a column only where it has a name."""
     keeps_index = any(name is not None and name not in frame.columns for name in frame.index.names)
-    start, step = 0, 16
+    start, step = 0, _FIRST_ROWS
     while not start or start < len(frame):
         rows = frame.iloc[start : start + step]
         rows = rows.reset_index() if keeps_index else rows
@@ -71,7 +74,7 @@ def read_frame(frame: Any, reading: Reading) -> Iterator[pa.Table]:
         table = _table({name: _values(rows.iloc[:, at]) for at, name in enumerate(names)}, start, reading)
         yield table
         start += step
-        step = max(min(step * BATCH_BYTES // max(table.nbytes, 1), 8 * step, _MOST_ROWS), 1)
+        step = max(min(step * BATCH_BYTES // max(table.nbytes, 1), _MOST_GROWTH * step, _MOST_ROWS), 1)
 
 
 def read_series(series: Any, reading: Reading) -> Iterator[pa.Table]:
@@ -121,7 +124,7 @@ def _weight(value: Any) -> int:
     if isinstance(value, list):
         return len(value) * _weight(value[0]) if value else BOXED_NUMBER
     if is_instance(value, "PIL.Image", "Image"):
-        return 4 * value.width * value.height
+        return _PIXEL_BYTES * value.width * value.height
     return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
 
 
@@ -132,7 +135,7 @@ def _columns(rows: list[Any], start: int, reading: Reading) -> dict[str, list[An
     for number, row in enumerate(rows, start):
         if type(row) is not type(first) or (isinstance(row, tuple) and len(row) != len(reading.names or ())):
             wanted = "a dict" if isinstance(first, dict) else "a tuple with an item for each of names="
-            raise MemGuardError(f"Row {number:,} is {row!r:.80}. Each row must be {wanted}.")
+            raise MemGuardError(f"Row {number:,} is {row!r:.{QUOTED_ROW}}. Each row must be {wanted}.")
     if isinstance(first, tuple):
         return {name: list(values) for name, values in zip(reading.names or (), zip(*rows))}
     keys = dict.fromkeys(key for row in rows for key in row)
@@ -194,7 +197,7 @@ def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
             if value is not None
         }
         found = " but ".join(
-            f"{kind} in row {rows[kind]:,} ({values[rows[kind] - start]!r:.40})"
+            f"{kind} in row {rows[kind]:,} ({values[rows[kind] - start]!r:.{QUOTED_VALUE}})"
             for kind in sorted(rows, key=rows.__getitem__)[:2]
         )
         raise MemGuardError(

@@ -14,10 +14,14 @@ from memguard.errors import MemGuardError
 from memguard.options import is_count
 
 FORMATS = ("text", "csv", "jsonl", "parquet", "npy", "pt")
+# The most characters that a message quotes: enough to find the place, and still fit a line or two.
+QUOTED_VALUE, QUOTED_CELL, QUOTED_ROW, QUOTED_NAMES, QUOTED_PATH = 40, 60, 80, 100, 200
 
 
 @dataclass
 class Reading:
+    """One call of `load`: its checked options, then what its readers learn for the writer and the user."""
+
     format: str | None = None
     encoding: str | None = None
     delimiter: str | None = None

@@ -19,8 +19,9 @@ from memguard.libraries import is_instance
 from memguard.loading import arrays, media, objects, text_files
 from memguard.loading.layout import is_manifest
 from memguard.loading.lines import TextFile
-from memguard.loading.reading import FORMATS, Reading
+from memguard.loading.reading import FORMATS, QUOTED_PATH, Reading
 
+_URL_START = 20  # characters, which hold any scheme: a later "://" is in prose or a path
 _ENDINGS = {
     **dict.fromkeys((".txt", ".text"), "text"),
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
@@ -64,14 +65,14 @@ def read_source(source: Any, reading: Reading) -> Iterator[pa.Table]:
 
 
 def _read_path(text: str, reading: Reading) -> Iterator[pa.Table]:
-    if "://" in text[:20]:
+    if "://" in text[:_URL_START]:
         raise MemGuardError(f"{text!r} is a URL. Download it, or use datasets.load_dataset.")
     if os.path.isdir(text):
         return _read_folder(Path(os.path.abspath(text)), reading)
     found = [text] if os.path.exists(text) else [] if "\0" in text else glob.glob(text, recursive=True)
     if not (paths := [Path(os.path.abspath(path)) for path in found if not os.path.isdir(path)]):
         raise MemGuardError(
-            f"No file matches {text[:200]!r}, from {os.getcwd()!r}. For one text as a row, pass [text]."
+            f"No file matches {text[:QUOTED_PATH]!r}, from {os.getcwd()!r}. For one text as a row, pass [text]."
         )
     return _read_files(sorted(paths, key=_natural), reading)
 

@@ -18,9 +18,9 @@ from memguard.errors import MemGuardError
 from memguard.loading import media, objects
 from memguard.loading.layout import Layout, find_layout, is_prose
 from memguard.loading.lines import LONGEST_LINE, TextFile
-from memguard.loading.reading import Reading
+from memguard.loading.reading import QUOTED_NAMES, Reading
 
-_BATCH_CHARACTERS, _BATCH_CELLS = 4_000_000, 100_000
+_BATCH_CHARACTERS, _BATCH_CELLS = 4_000_000, 100_000  # either is a few megabytes of Python strings
 _LITERAL = "If its quotation marks are part of the text, use quotes=False."
 
 
@@ -177,8 +177,9 @@ def _rows(file: TextFile, layout: Layout, quoted: bool, guessing: bool) -> Itera
         if len(cells) < width or "".join(cells[width:]).strip():
             raise file.error(
                 number,
-                f"it has {len(cells)} cells, not {width} ({', '.join(layout.names)[:100]}). Put quotes around a cell "
-                f"that holds {delimiter!r}; or, if the layout was misread, name its delimiter=, skip_lines= or header=.",
+                f"it has {len(cells)} cells, not {width} ({', '.join(layout.names)[:QUOTED_NAMES]}). "
+                f"Put quotes around a cell that holds {delimiter!r}; or, if the layout was misread, name its "
+                "delimiter=, skip_lines= or header=.",
             )
         if layout.spaced:
             cells = [cell.removeprefix(" ") for cell in cells]

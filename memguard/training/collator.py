@@ -12,7 +12,8 @@ from memguard.errors import MemGuardError
 from memguard.libraries import is_instance
 from memguard.options import is_count
 
-IGNORED_LABEL = -100
+IGNORED_LABEL = -100  # torch's losses skip it
+_MOST_LISTED = 4  # shapes in a message: enough to show the odd one
 _AUDIO_INPUTS = ("input_values", "input_features", "audio")
 
 
@@ -71,6 +72,8 @@ def require_torch() -> Any:
 
 @dataclass(frozen=True)
 class Collator:
+    """Turns a list of rows into padded tensors. It holds no tokenizer, so it pickles cheaply."""
+
     _pad_values: Mapping[str, float | None]
     _masked: tuple[str, ...]  # inputs that get an attention mask, if the rows have none
     _on_the_left: tuple[str, ...]
@@ -107,7 +110,9 @@ class Collator:
         if len(shapes) == 1 and not (in_step and arrays[0].ndim):
             return np.stack(arrays, dtype=kind, casting="unsafe")
         if len({array.ndim for array in arrays if array.size}) > 1:
-            raise MemGuardError(f"The rows of {name!r} have different numbers of axes: {sorted(shapes)[:4]}.")
+            raise MemGuardError(
+                f"The rows of {name!r} have different numbers of axes: {sorted(shapes)[:_MOST_LISTED]}."
+            )
         axes = max(map(len, shapes))
         lengths = zip(*(shape for shape in shapes if len(shape) == axes))
         shape = [

@@ -23,7 +23,9 @@ from memguard.training.rows import Rows
 from memguard.units import count_text, size_text
 
 SHARED_MEMORY = "/dev/shm"
-_SIZED_ROWS = 64
+_SIZED_ROWS = 64  # to guess the longest by: few, since each may be decoded
+_SAFE_SHARE = 0.8  # of the free shared memory, since the sample may miss the longest row
+_SEEDS = 2**62  # as many as fit well within torch's int64
 
 
 def loader(
@@ -61,7 +63,7 @@ def loader(
             raise MemGuardError(f"There is no column {name!r}. The dataset has {dataset.column_names}.")
     if options.get("sampler") is None and options.get("batch_sampler") is None:
         if shuffle and seed is None:
-            seed = int(torch.randint(2**62, (), generator=options.get("generator")))
+            seed = int(torch.randint(_SEEDS, (), generator=options.get("generator")))
         lengths = _lengths(dataset, *stored) if stored else None
         if group_by_length and not stored:
             lengths = _most_varied(dataset, columns or dataset.format["columns"])
@@ -117,7 +119,7 @@ def _check_shared_memory(rows: Rows, batch_size: int, workers: int, prefetch: in
         sample = np.unique(np.linspace(0, len(rows) - 1, _SIZED_ROWS).astype(int)).tolist()
         longest = max(sum(getattr(v, "nbytes", 0) for v in plain([rows[index]]).values()) for index in sample)
         needed = longest * batch_size * (workers * prefetch + 1)
-        if needed > 0.8 * free:
+        if needed > _SAFE_SHARE * free:
             warnings.warn(
                 f"memguard: {count_text(workers, 'worker')} would hold about {size_text(needed)} of batches in "
                 f"{SHARED_MEMORY}, which has {size_text(free)} free, and die with a bus error. Use num_workers=0, "

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-_BATCHES_SORTED_TOGETHER = 50
+_BATCHES_SORTED_TOGETHER = 50  # enough to save most padding, while each epoch's batches still differ
+_LISTED_AT_ONCE = 10_000  # indices: a Python int takes several times the memory of NumPy's
 
 
 class Order:
@@ -26,8 +27,8 @@ class Order:
     def __iter__(self) -> Iterator[int]:
         order = self._order()
         self._epoch += 1
-        for start in range(0, self._rows, 10_000):
-            yield from order[start : start + 10_000].tolist()
+        for start in range(0, self._rows, _LISTED_AT_ONCE):
+            yield from order[start : start + _LISTED_AT_ONCE].tolist()
 
     def _order(self) -> Any:
         if self._seed is None:

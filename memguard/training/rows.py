@@ -16,6 +16,8 @@ Reader = Callable[[int], Any]
 
 
 class Rows:
+    """The map-style dataset that a DataLoader indexes. Each record batch is opened on first use."""
+
     def __init__(self, dataset: Dataset, columns: Sequence[str] | None) -> None:
         self._dataset, self._chosen = dataset, columns
         shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
