@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -7,7 +8,6 @@ from playwright.sync_api import expect
 
 from tests.browser.lab import CHROMIUM, open_lab
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 expect.set_options(timeout=60_000)
 
 MARKUP = "<img src=x onerror=document.title=1>$x$"
@@ -29,6 +29,12 @@ CELLS = [
     "%%memguard profile --memory-limit 2GB\nout = data.map(hungry, batched=True, batch_size=None)",
     "%memguard status",
 ]
+
+
+@pytest.fixture(autouse=True)
+def _chromium():
+    if CHROMIUM is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH: make system")
 
 
 def rows_done(output):

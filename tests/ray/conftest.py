@@ -1,3 +1,4 @@
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -20,7 +21,8 @@ def private():
 @pytest.fixture(scope="session")
 def cluster(private):
     if not is_isolated():
-        pytest.skip("Ray starts only in a network namespace with loopback alone: make test-ray")
+        reason = "Ray starts only in a network namespace with loopback alone: make test-ray"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     with Cluster([{"num_cpus": 1, "num_gpus": 1, "memory": 2 * GB}] * 2, private) as cluster:
         yield cluster
 
