@@ -2,7 +2,7 @@ PYTHON ?= python3
 PYTEST = pytest -q --tb=short -n 2 --dist worksteal
 # Packages are installed uncompiled, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
-.PHONY: system demo notebook test test-core test-ml test-browser test-ray test-oldest test-colab test-transformers4 test-gpu bench lint
+.PHONY: system demo notebook test test-core test-ml test-browser test-ray test-oldest test-newest test-colab test-transformers4 test-gpu bench lint
 
 # Each environment is made on first use, and again when its requirements change.
 .venv-%/ready: pyproject.toml $(wildcard requirements/*.txt)
@@ -11,6 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 	touch $@
 .PRECIOUS: .venv-%/ready
 .venv-oldest/ready: PYTHON = $$(.ci/python 3.10)
+.venv-newest/ready: PYTHON = $$(.ci/python 3.14)
 
 # Colab's packages first. Installing memguard must then leave every one of them as it is.
 .venv-colab/ready: pyproject.toml requirements/colab.txt
@@ -49,7 +50,11 @@ test-colab: .venv-colab/ready
 	.venv-colab/bin/$(PYTEST) $(addprefix tests/core/test_,kernel.py magics.py) tests/core/load
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py resume.py same_answer.py)
+	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py effects.py resume.py \
+		same_answer.py public_surface.py released_formats.py)
+
+test-newest: .venv-newest/ready
+	.venv-newest/bin/$(PYTEST) tests/core
 
 test-transformers4: .venv-dev/ready
 	.venv-dev/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-transformers4 \
@@ -72,3 +77,4 @@ lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
+	.venv-dev/bin/lint-imports --no-cache
