@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
+from memguard import clock, curves
 from memguard.records.profile import Point
 from memguard.units import MB
 
-_FEWEST_POINTS = 3
-_LONGEST_STRIDE = 8
-_QUICK = 0.1
-_CLEAR_GROWTH = 24 * MB
-_CHEAP_SECONDS = 0.25  # a probe that is worth doing past the deadline, to tell a line from a parabola
+# Strides, as times the rows of the last point.
+_LONGEST_STRIDE = 8  # a longer one trusts the slope so far too much
+_SHORTEST_STRIDE = 1.6  # a shorter one costs a whole probe, and says little
+_FIRST_STRIDE = 4  # where one row was quick and light; otherwise 2
+_TIME_FOR_TWO_STRIDES = 12  # with time for a stride this long, another will follow the next
+_FIRST_OF_TWO = 1 / 4  # of the rows that there is time for; the rest is kept for the last stride
+_TIME_MARGIN = 0.85  # time may grow faster than the rows
+_HEAVY_ROW = 1 / 8  # of the RAM bound; a first stride from here would take half of it
+_CLEAR_GROWTH = 24 * MB  # less is too near the allocator's noise to carry out
+_MOST_FIRST_MISSES = 3  # with no point yet; a function may need a few rows at once
+
+# The seconds that the last probe took. Past the deadline, they decide whether one more is worth it.
+_SLOW_ROW = 0.03  # a first stride from here could use much of a short budget
+_QUICK = 0.1  # go on until memory shows
+_CHEAP = 0.25  # one more, to tell a line from a parabola
+_BEARABLE = 2.0  # one more, to have three points or to follow a failure
 
 
 @dataclass(frozen=True)
 class Bounds:
+    """Where a climb stops: at the real batch's rows, or near any of the other limits."""
+
     rows: int
     seconds: float
     ram: float
@@ -27,15 +39,15 @@ class Bounds:
 
 
 def climb(measure: Callable[[int], Point | None], bounds: Bounds) -> tuple[Point, ...]:
-    """Points from one row up. A size that fails is passed over, twice at the most."""
-    deadline = time.monotonic() + bounds.seconds
+    """Points from one row up. After a size that fails, one smaller is tried; with no point yet, larger ones."""
+    deadline = clock.now() + bounds.seconds
     points: list[Point] = []
     rows: int | None = 1
     misses, whole = 0, bounds.rows
     while rows is not None:
-        began = time.monotonic()
+        began = clock.now()
         point = measure(rows)
-        now = time.monotonic()
+        now = clock.now()
         if point is not None:
             points.append(point)
             rows = _next_size(points, bounds, now - began, deadline - now)
@@ -44,21 +56,18 @@ def climb(measure: Callable[[int], Point | None], bounds: Bounds) -> tuple[Point
         if points:  # too large: try once between the two
             between = int((points[-1].rows * rows) ** 0.5)
             bounds = replace(bounds, rows=between, seconds=0)
-            affordable = len(points) < _FEWEST_POINTS or now - began < 8 * _CHEAP_SECONDS
+            affordable = len(points) < curves.FEWEST_POINTS or now - began < _BEARABLE
             rows = between if between > points[-1].rows and misses == 1 and affordable else None
         else:
-            rows = min(2 * rows, bounds.rows) if misses <= 3 and rows < bounds.rows else None
-    if bounds.may_bend and (middle := _to_confirm_a_bend(points, whole)) and (point := measure(middle)):
+            rows = min(2 * rows, bounds.rows) if misses <= _MOST_FIRST_MISSES and rows < bounds.rows else None
+    middle = curves.to_confirm_a_bend(_peaks(points), whole) if bounds.may_bend else None
+    if middle and (point := measure(middle)):
         points.insert(-1, point)
     return tuple(points)
 
 
-def _to_confirm_a_bend(points: list[Point], whole: int) -> int | None:
-    """Over long strides, a line with a square on top and two lines that meet look alike."""
-    if not _steepens(points, 1.12) or points[-2].peak - points[-3].peak < _CLEAR_GROWTH / 16:
-        return None
-    middle = points[-1].rows // 2
-    return middle if middle > 1.3 * points[-2].rows and whole > 2 * points[-1].rows else None
+def _peaks(points: list[Point]) -> curves.Points:
+    return [(point.rows, point.peak) for point in points]
 
 
 def _next_size(points: list[Point], bounds: Bounds, took: float, time_left: float) -> int | None:
@@ -66,7 +75,8 @@ def _next_size(points: list[Point], bounds: Bounds, took: float, time_left: floa
     if last.rows >= bounds.rows:
         return None
     if len(points) == 1:
-        return min(2 * last.rows if took > 0.03 or last.peak > bounds.ram / 8 else 4 * last.rows, bounds.rows)
+        costly = took > _SLOW_ROW or last.peak > _HEAVY_ROW * bounds.ram
+        return min((2 if costly else _FIRST_STRIDE) * last.rows, bounds.rows)
     before = points[-2]
     added = last.rows - before.rows
     most = float(_LONGEST_STRIDE * last.rows)
@@ -74,29 +84,20 @@ def _next_size(points: list[Point], bounds: Bounds, took: float, time_left: floa
         most = min(most, last.rows + (points[0].peak + bounds.ram - last.peak) / per_row)
     if bounds.gpu is not None and (per_row := (last.gpu_allocated - before.gpu_allocated) / added) > 0:
         most = min(most, last.rows + (bounds.gpu - last.gpu_allocated) / per_row)
-    in_time = 0.85 * last.rows * time_left / took
-    if len(points) < _FEWEST_POINTS:
-        in_time = max(in_time, 2 * last.rows) if took < 2.0 else in_time
+    in_time = _TIME_MARGIN * last.rows * time_left / took
+    if len(points) < curves.FEWEST_POINTS:
+        in_time = max(in_time, 2 * last.rows) if took < _BEARABLE else in_time
     if took < _QUICK and last.peak - points[0].peak < _CLEAR_GROWTH:  # nothing to carry out from yet
         in_time = max(in_time, last.rows * min(2 * _QUICK / took, _LONGEST_STRIDE))
-    if _steepens(points):  # it may be a square, which a long stride would take far past the bound
+    # It may be a square, which a long stride would take far past the bound.
+    if curves.steepens(_peaks(points)):
         most = min(most, last.rows * (bounds.ram / (last.peak - points[0].peak)) ** 0.5)
-        if bounds.may_bend and took < _CHEAP_SECONDS and not _steepens(points[:-1]):
+        if bounds.may_bend and took < _CHEAP and not curves.steepens(_peaks(points[:-1])):
             in_time = max(in_time, 2 * last.rows) if bounds.rows > 2 * last.rows else in_time
     most = min(most, in_time)
     if most >= bounds.rows:
         return bounds.rows
-    # One long last step says more about the slope than two short ones.
-    if in_time > 12 * last.rows:
-        most = min(most, in_time / 4)
-    return int(most) if most >= 1.6 * last.rows else None
-
-
-def _steepens(points: list[Point], times: float = 1.5) -> bool:
-    if len(points) < _FEWEST_POINTS:
-        return False
-    early, late = ((b.peak - a.peak) / (b.rows - a.rows) for a, b in pairwise(points[-3:]))
-    return (
-        points[-1].peak - max(point.peak for point in points[:-1]) > _CLEAR_GROWTH / 2
-        and late > times * early
-    )
+    # Leave time for one long last step, which says more about the slope than two short ones.
+    if in_time > _TIME_FOR_TWO_STRIDES * last.rows:
+        most = min(most, _FIRST_OF_TWO * in_time)
+    return int(most) if most >= _SHORTEST_STRIDE * last.rows else None
