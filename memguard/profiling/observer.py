@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pickle
 import sys
-import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -17,14 +17,16 @@ from typing import Any
 import numpy as np
 from datasets import Audio, Dataset
 
+from memguard import clock
 from memguard.profiling.sampling import Sample
 from memguard.records.observations import Clips, Seen
 from memguard.sandbox.cursor import START
 from memguard.tables import headers
 from memguard.usercode import preprocessors, quote
 
-_MOST_CALLS = 24  # in one request
-_MOST_CLIPS = 64
+_MOST_CALLS = 24  # in one request; each record reads the stack and writes to disk
+_MOST_CLIPS = 64  # described in one call; channels read as a batch make thousands
+_PADDING_SHARE = 1 / 20  # of a clip; a shorter silent tail may be the recording's own
 _SETTINGS = ("feature_size", "sampling_rate", "n_samples", "do_normalize", "model_max_length", "is_fast")
 _STAND_IN_CODE = {"text": "tokenizer(text)", "audio": "extractor(audio)", "image": "processor(images)"}
 _RATE_NAMES = ("sampling_rate", "sample_rate", "sr")
@@ -35,12 +37,14 @@ def read_seen(file: Path) -> tuple[Seen, ...]:
     found: dict[object, Seen] = {}
     with suppress(OSError, EOFError, pickle.UnpicklingError), file.open("rb") as records:
         while True:
-            key, seen = pickle.load(records)
-            found[key] = seen
+            label, seen = pickle.load(records)
+            found[label] = seen
     return tuple(found.values())
 
 
 class Observer:
+    """Watches the calls that one sample causes, and appends each to `file` as a `Seen`."""
+
     def __init__(
         self, file: Path, dataset: Dataset, sample: Sample, cursor: memoryview, batched: bool
     ) -> None:
@@ -57,9 +61,9 @@ class Observer:
                 stack.callback(torch.nn.modules.module.register_module_forward_hook(self._on_forward).remove)
             yield
 
-    def _write(self, key: object, seen: Seen) -> None:
+    def _write(self, label: object, seen: Seen) -> None:
         with self._file.open("ab") as records:
-            pickle.dump((key, seen), records)
+            pickle.dump((label, seen), records)
 
     def _on_call(
         self, kind: str, owner: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
@@ -71,7 +75,7 @@ class Observer:
         settings = {name: getattr(owner, name, None) for name in _SETTINGS}
         settings["ignores_pad_to_max_length"] = preprocessors.ignores_pad_to_max_length()
         arguments = {name: value for name, value in kwargs.items() if type(value) in (bool, int, str)}
-        key, row = time.monotonic_ns(), self._cursor[START]
+        label, row = uuid.uuid4(), self._cursor[START]
         seen = Seen(
             kind,
             type(owner).__name__,
@@ -89,15 +93,15 @@ class Observer:
                     seen,
                     source_rates=_source_rates(self._dataset, self._sample.rows if self._batched else [row]),
                 )
-        self._write(key, seen)
-        began = time.perf_counter()
+        self._write(label, seen)
+        began = clock.now()
         result = call(*args, **kwargs)
-        seen = replace(seen, seconds=time.perf_counter() - began)
+        seen = replace(seen, seconds=clock.now() - began)
         with suppress(Exception):
             masks = [np.asarray(mask) for mask in result["attention_mask"]]
             masks = masks if masks[0].ndim else [np.asarray(result["attention_mask"])]
             seen = replace(seen, width=max(map(len, masks)), padding=1 - float(np.concatenate(masks).mean()))
-        self._write(key, seen)
+        self._write(label, seen)
         return result
 
     def _on_forward(self, module: Any, _inputs: Any, output: Any) -> None:
@@ -126,7 +130,7 @@ def describe_clips(audio: Any) -> Clips:
         dtype=str(clips[0].dtype),
         peak=max(float(np.abs(np.nan_to_num(part.astype(np.float32))).max(initial=0)) for part in values),
         has_nan=any(not np.isfinite(part).all() for part in values),
-        padded_by_hand=alike and len(silent_tails) > 1 and max(silent_tails) > len(clips[0]) // 20,
+        padded_by_hand=alike and len(silent_tails) > 1 and max(silent_tails) > _PADDING_SHARE * len(clips[0]),
     )
 
 

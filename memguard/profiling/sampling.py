@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_MEMBERS = 40_000
-_BLOCKS = 100
+MOST_MEMBERS = 40_000  # rows that stand for a batch: enough for its mix of sizes, and quick to sort and send
+_BLOCKS = 100  # runs in a sample; more cover the data better, and take longer to fetch
+_FIXED_IN_A_MIXTURE = 3  # the shortest row, the longest and the repeat
 
 
 @dataclass(frozen=True)
 class Sample:
+    """The rows of one probe, with the mean and the largest of their sizes."""
+
     split: int
     rows: Sequence[int]
     mean: float = 0
@@ -58,7 +61,7 @@ class Batch:
 
     def mixture(self, count: int) -> Sample:
         """Rows that bring out batch dependence: the shortest, the longest, others, and a repeat."""
-        middle = _strata(self.sizes, max(count - 3, 1), 0)
+        middle = _strata(self.sizes, max(count - _FIXED_IN_A_MIXTURE, 1), 0)
         return self._sample([0, len(self.sizes) - 1, *middle, middle[0]])
 
     def _sample(self, indices: Sequence[int]) -> Sample:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,23 +11,31 @@ import pyarrow as pa
 from datasets import Dataset
 from numpy.typing import NDArray
 
+from memguard import clock
 from memguard.call import MapCall, Split
 from memguard.profiling.sampling import MOST_MEMBERS, Batch, batch_of, blocks
 from memguard.records.profile import Sizes
 from memguard.tables import headers, internals
 from memguard.tables.sizes import Floats, column_sizes
 
-MOST_ROWS = 12_000_000
-_MOST_GATHERED = 20_000
-_LARGEST_STORED = 64
-_HEAVIER = 1.1
-_STRETCHES = 200
+MOST_ROWS = 12_000_000  # past this, rows are sampled: each costs time, and several arrays' worth of RAM
+_MOST_GATHERED = 20_000  # in a sample through a shuffled index, which fetches rows one by one
+_HEAVIER = 1.1  # times the first batch; a closer rival is not worth a ladder of its own
+_SIZE_STEP, _MOST_SIZE_STEPS = 4, 13  # the batch sizes at which figures are tabled; others are interpolated
+_STRETCHES = 200  # in a split's density: fine enough for the time left, and small to send
+
+_MOST_FILES = 10**6  # more than time would allow, and a bound on the list of them
+_LISTING_SHARE = 1 / 4  # of the time, for stored sizes, which cost far less than headers
+_LARGEST_STORED = 64  # files whose headers come first, since the longest row is likely among them
+_FEWEST_HEADERS = 8 * _LARGEST_STORED  # read however slow the disk, so that the sample means something
 
 Rows = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Scan:
+    """The rows' sizes, and the batches that are worth a probe."""
+
     sizes: Sizes
     worst: list[Batch]
     heaviest: Batch
@@ -64,7 +71,8 @@ def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows
     worst += [longest] if longest.longest > _HEAVIER * padded.longest else []
     worst += [heaviest] if heaviest.mean * heaviest.rows > _HEAVIER * padded.mean * padded.rows else []
     everywhere = _batch(main, 0, len(main.sizes), main.split.rows)
-    ladder = sorted({4**power for power in range(13) if 4**power < call.window} | {call.window})
+    steps = (_SIZE_STEP**power for power in range(_MOST_SIZE_STEPS))
+    windows = sorted({size for size in steps if size < call.window} | {call.window})
     stride = max(len(main.sizes) // MOST_MEMBERS, 1)
     percentiles = np.percentile(main.sizes[::stride], range(101))
     mean = sum(float(m.sizes.mean(dtype=np.float64)) * m.split.rows for m in measured) / call.rows
@@ -77,8 +85,8 @@ def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows
         longest_row=longest.anchor,
         longest_split=holder.number,
         coverage=sum(len(m.sizes) for m in measured) / call.rows,
-        mean_longest={size: _mean_longest(main.sizes, size) for size in ladder},
-        heaviest_mean={size: max(_heaviest_mean(m.sizes, size) for m in measured) for size in ladder},
+        mean_longest={size: _mean_longest(main.sizes, size) for size in windows},
+        heaviest_mean={size: max(_heaviest_mean(m.sizes, size) for m in measured) for size in windows},
         percentiles=tuple(percentiles.tolist()),
         density={m.number: _density(m.sizes, mean) for m in measured if mean},
     )
@@ -133,9 +141,9 @@ def _read_headers(
     table: Any, stored: Any, count: int, readers: dict[str, headers.SizeReader], seconds: float
 ) -> tuple[Rows, dict[str, Floats]]:
     """As many as time allows: first the largest files, which cost little to find, then at random."""
-    began = time.monotonic()
+    began = clock.now()
     columns = {name: table[name] for name in readers}
-    order = np.random.default_rng(0).choice(count, min(count, 10**6), replace=False).tolist()
+    order = np.random.default_rng(0).choice(count, min(count, _MOST_FILES), replace=False).tolist()
 
     def stored_row(index: int) -> int:
         return index if stored is None else int(stored[index])
@@ -143,14 +151,14 @@ def _read_headers(
     on_disk = {}
     for index in order:
         on_disk[index] = sum(headers.stored_size(column[stored_row(index)]) for column in columns.values())
-        if time.monotonic() - began > seconds / 4:
+        if clock.now() - began > _LISTING_SHARE * seconds:
             break
     largest = sorted(on_disk, key=on_disk.__getitem__, reverse=True)[:_LARGEST_STORED]
     found: dict[int, list[float]] = {}
     for index in (*largest, *order):
         if index not in found:
             found[index] = [readers[name](column[stored_row(index)]) for name, column in columns.items()]
-        if len(found) > 8 * _LARGEST_STORED and time.monotonic() - began > seconds:
+        if len(found) > _FEWEST_HEADERS and clock.now() - began > seconds:
             # Keep the sample fair: of the rows picked for their size, only the very largest stays.
             drawn = set(order[: len(found) - _LARGEST_STORED]) | {max(found, key=lambda i: sum(found[i]))}
             found = {index: sizes for index, sizes in found.items() if index in drawn}

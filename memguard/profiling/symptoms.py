@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import FunctionType, ModuleType
@@ -13,15 +12,17 @@ import pyarrow as pa
 from datasets import Dataset
 from datasets.fingerprint import Hasher
 
+from memguard import clock
 from memguard.calling.plain import Caller
 from memguard.records.observations import Column
 from memguard.tables import internals
+from memguard.units import MB
 from memguard.usercode.digest import Captured
 from memguard.usercode.variables import MISSING
 
-_SHORTEST_TAIL = 3
-_GATHERED_ROWS = 500
-_LARGEST_HASHED = 50 * 10**6
+_SHORTEST_TAIL = 3  # equal values at a row's end; fewer happen by chance
+_GATHERED_ROWS = 500  # enough to time, and cheap to fetch
+_LARGEST_HASHED = 50 * MB  # hashing pickles a value, which takes time and a copy of it
 
 
 class _RecordingRow(dict[str, Any]):
@@ -56,9 +57,9 @@ class CuriousCaller(Caller):
             row = _RecordingRow(arguments[0])
             row.read = self.read = self.read or set()
             arguments = (row, *arguments[1:])
-        began = time.perf_counter()
+        began = clock.now()
         result = super().wrapped(*arguments)
-        self.seconds += time.perf_counter() - began
+        self.seconds += clock.now() - began
         if isinstance(result, Mapping):
             returned = getattr(result, "data", result)  # a lazy row, or a tokenizer's encoding
             if isinstance(result, _RecordingRow) and self.read is not None:
@@ -123,11 +124,11 @@ def gather_seconds(dataset: Dataset) -> float:
     if (places := internals.stored_places(dataset, 0, count)) is None or (np.diff(places) == 1).all():
         return 0.0
     raw = dataset.with_format("arrow")
-    began = time.perf_counter()
+    began = clock.now()
     raw[len(dataset) - count :].combine_chunks()
-    middle = time.perf_counter()
+    middle = clock.now()
     dataset.data.fast_slice(0, count)
-    return max((middle - began) - (time.perf_counter() - middle), 0) / count
+    return max((middle - began) - (clock.now() - middle), 0) / count
 
 
 def datasets_hashes(captured: Captured) -> dict[str, str | None]:

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 
 class TensorCounter(TorchDispatchMode):
+    """While entered, `peak` is the most that new tensors have held at once."""
+
     def __init__(self) -> None:
         super().__init__()
         self._live: dict[int, int] = {}
@@ -28,8 +30,8 @@ class TensorCounter(TorchDispatchMode):
         self.peak = max(self.peak, self._bytes)
         return result
 
-    def _release(self, key: int) -> None:
-        self._bytes -= self._live.pop(key)
+    def _release(self, identity: int) -> None:
+        self._bytes -= self._live.pop(identity)
 
 
 def _storages(values: Any) -> list[Any]:

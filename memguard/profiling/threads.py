@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from memguard import clock
 from memguard.profiling.probe_client import Prober
 from memguard.profiling.probe_server import Probe
 from memguard.records.profile import Point, Profile
@@ -14,9 +14,11 @@ from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.workers import request
 
-Timer = Callable[
-    [int, int, float, float], Point | None
-]  # of a variant, its rows, their row_seconds and a timeout
+_SLOWEST = 8  # times one thread's time; the verdict is plain by then, so the probe is stopped
+_SHORTEST_TIMEOUT = 2.0  # seconds, for a fresh probe to start its pools
+
+# Of a variant, its rows, their row_seconds and a timeout.
+Timer = Callable[[int, int, float, float], Point | None]
 
 
 def as_in_the_kernel(
@@ -27,14 +29,14 @@ def as_in_the_kernel(
     prober.pool.reset()
     prober.pool.setup = Setup(found.kernel_threads, guarded=True, parallel_tokenizers=True)
     rows = found.plain[0].rows
-    timeout = found.warm_up_seconds + max(8 * row_seconds * rows, 2.0)
+    timeout = found.warm_up_seconds + max(_SLOWEST * row_seconds * rows, _SHORTEST_TIMEOUT)
     hashes = prober.ask(request(Probe.datasets_hashes)) if with_hashes else None
     threaded, times = False, []
     for variant, count in enumerate((min(rows, 2), rows, rows)):
-        began = time.monotonic()
+        began = clock.now()
         point = timed(variant, count, row_seconds, timeout)
         if point is None or prober.latest is None:
-            timed_out = time.monotonic() - began >= timeout
+            timed_out = clock.now() - began >= timeout
             return (
                 replace(found, threaded=True, thread_speedup=row_seconds * count / timeout)
                 if timed_out
@@ -45,9 +47,8 @@ def as_in_the_kernel(
         if variant and not threaded:
             break
     speedup = min(row_seconds * rows / min(times[1:]), cpus) if threaded else 1.0
-    if (
-        found.kernel_threads <= cpus
-    ):  # threads with a CPU each are not slower: that is another program's noise
+    # Threads with a CPU each are not slower: that is another program's noise.
+    if found.kernel_threads <= cpus:
         speedup = max(speedup, 1.0)
     observed = replace(
         found.observed, unstable=_unstable(hashes, hashes and prober.ask(request(Probe.datasets_hashes)))

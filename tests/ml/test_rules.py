@@ -11,7 +11,7 @@ import transformers
 
 from memguard import flow
 from memguard.machine.disk import Disk
-from memguard.profiling import steps
+from memguard.profiling import bench
 from memguard.rules import _evidence, _reference, all_rules
 from tests.ml.notebook import Notebook, finding, rules
 
@@ -174,7 +174,7 @@ CASES = [
 @pytest.fixture
 def notebook(tmp_path, monkeypatch):
     # Short profiles, and jobs of a second count as slow, to keep the data small.
-    monkeypatch.setattr(steps, "_LONGEST_BUDGET", 1.0)
+    monkeypatch.setattr(bench, "_LONGEST_BUDGET", 1.0)
     monkeypatch.setattr(_evidence, "_SLOW_ENOUGH_SECONDS", 0.3)
     return Notebook(
         folder=tmp_path / "data",

@@ -1,0 +1,72 @@
+"""What the steps of one profile share: the probe, the figures so far, and the time and room to spend."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from memguard import clock
+from memguard.machine import Machine
+from memguard.options import Options
+from memguard.profiling.probe_client import Prober
+from memguard.profiling.sampling import Batch
+from memguard.records.profile import Point, Profile, Series
+from memguard.sandbox.watchdog import Watchdog
+from memguard.units import MB
+
+_LONGEST_BUDGET = 6.5  # seconds; more would sharpen the forecast, but someone is waiting for it
+_SHORTEST_BUDGET = 0.5  # with less, timings are mostly noise
+_SHARE_OF_JOB = 0.03  # what profiling may add to a run
+_MOST_LADDER_RAM = 400 * MB  # far above the allocator's noise, yet quick to fill
+_SHARE_OF_ROOM = 0.5  # of the free RAM or GPU memory, since a probe can overshoot its aim
+
+
+class Bench:
+    """Each step measures through `prober`, keeps within its share of `budget`, and adds to `found`."""
+
+    def __init__(
+        self,
+        prober: Prober,
+        found: Profile,
+        options: Options,
+        machine: Machine,
+        watchdog: Watchdog,
+        thorough: bool,
+    ) -> None:
+        self.prober, self.call, self.found = prober, prober.call, found
+        self.options, self.machine, self.watchdog = options, machine, watchdog
+        self.thorough = thorough
+        self.budget = _LONGEST_BUDGET
+        self._began = clock.now()
+
+    def note(self, **figures: Any) -> None:
+        self.found = replace(self.found, **figures)
+
+    def fit_budget(self, row_seconds: float) -> None:
+        """A short job gets a short profile, unless the profile is all that was asked for."""
+        if not self.thorough:
+            job = row_seconds * self.call.rows / self.machine.cpus
+            self.budget = min(max(_SHARE_OF_JOB * job, _SHORTEST_BUDGET), _LONGEST_BUDGET)
+
+    def time_left(self) -> float:
+        """The first call's imports and loading are not charged."""
+        return self.budget - (clock.now() - self._began - self.found.warm_up_seconds)
+
+    def usable(self, batch: Batch) -> Batch:
+        return batch.without(self.prober.bad_rows)
+
+    def ladder_ram(self) -> float:
+        return min(_MOST_LADDER_RAM, _SHARE_OF_ROOM * self.watchdog.headroom)
+
+    def gpu_room(self) -> float | None:
+        """What a probe may hold on the device, weights included."""
+        if self.found.gpu_uuid is None:
+            return None
+        device, held = self.machine.gpu(self.found.gpu_uuid), self.found.gpu_held
+        room = min(device.free if device else math.inf, (self.options.gpu_memory_limit or math.inf) - held)
+        return held + _SHARE_OF_ROOM * room
+
+
+def series_of(batch: Batch, points: tuple[Point, ...]) -> Series:
+    return Series(batch.rows, batch.mean, batch.longest, points)

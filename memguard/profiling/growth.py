@@ -1,0 +1,130 @@
+"""Measure how memory grows: with the rows of the costliest batches, and with the rows gone by."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from memguard import clock
+from memguard.profiling.bench import Bench, series_of
+from memguard.profiling.ladder import Bounds, climb
+from memguard.profiling.probe_server import Probe
+from memguard.profiling.sampling import Batch, Sample
+from memguard.profiling.scan import Scan
+from memguard.profiling.timing import EQUAL_RUNS
+from memguard.records.profile import Point, Series
+from memguard.sandbox.workers import request
+from memguard.units import MB
+
+# One long run of a function with state. Longer ones show slower leaks, and cost more.
+_LONG_RUN_SHARE = 1 / 20  # of the budget
+_LONG_RUNS_IN_A_JOB = 30  # at the least, so that all the runs together redo a tenth of it at most
+_MOST_LONG_RUN_ROWS = 12_000
+_PLAIN_LEAK = 20 * MB  # so much would have shown in the short samples already
+
+# Of the time left. A batched function needs more of the rest, to check whether its batch matters.
+_SHARE_IF_BATCHED, _SHARE_IF_PER_ROW = 0.75, 0.9
+_LEAST_SHARE = 0.45  # of the budget, even if timing overran: memory is what ends a kernel
+_FIRST_BATCH_SHARE = 0.6  # the batches come likeliest first, so each takes most of what remains
+_MOST_CLIMBS = 4  # of one batch; under on_error="skip", its longest rows may be among the bad ones
+_COUNTED_ROWS = 4  # counting tensors is slow, but free of noise, so a few rows give the slope
+_FAIR_PART = 0.01  # of the peak; less is not worth running each probe's rows twice
+
+_OUTLIER = 8  # times its batch's mean; such a row may set the peak alone
+_CLEAR_SPIKE = 16 * MB  # above an ordinary sample's peak; less may be the allocator's noise
+_LONGEST_OF_THE_REST = 4  # times the mean; a longer row could be a second spike
+
+
+def watch_state_grow(bench: Bench, everywhere: Batch, row_seconds: float) -> None:
+    """A set that gains 100 bytes a row shows in no small sample, yet takes a GB in ten million."""
+    plain, window = bench.found.plain, bench.call.window
+    in_time = _LONG_RUN_SHARE * bench.budget / row_seconds
+    rows = int(min(in_time, _MOST_LONG_RUN_ROWS, bench.call.rows // _LONG_RUNS_IN_A_JOB)) // window * window
+    if not bench.found.traits.state or not plain or rows < 2 * plain[0].rows or plain[-1].kept > _PLAIN_LEAK:
+        return
+    pool = bench.usable(everywhere)
+    points = []
+    for variant in range(EQUAL_RUNS):
+        chosen = pool.ordinary(rows, variant).rows
+        samples = [Sample(pool.split, chosen[start : start + window]) for start in range(0, rows, window)]
+        points.append(bench.prober.measure(*samples))
+    bench.note(long_runs=tuple(point for point in points if point is not None))
+
+
+def measure_memory(bench: Bench, scanned: Scan) -> None:
+    bench.prober.ask(request(Probe.pin_heap))
+    share = _SHARE_IF_BATCHED if bench.call.batched else _SHARE_IF_PER_ROW
+    deadline = clock.now() + max(share * bench.time_left(), _LEAST_SHARE * bench.budget)
+    batches = list(scanned.worst)
+    found: list[Series] = []
+    while batches:
+        batch = batches.pop(0)
+        seconds = (deadline - clock.now()) * (_FIRST_BATCH_SHARE if batches else 1)
+        series = (None if found else _lone_spike(bench, batch)) or _grow(
+            bench, batch, scanned.typical, seconds
+        )
+        found += [series] if series.points else []
+        # One row's own spike can hide the growth with the rows, so measure that without it.
+        if len(found) == 1 and series.points and batch.rows > 1 and _is_all_spike(series, bench.found.plain):
+            rest = scanned.heaviest
+            longest = min(_LONGEST_OF_THE_REST * rest.mean, batch.longest / 2)
+            batches = [other for other in batches if other.anchor != batch.anchor]
+            batches.append(rest.without(rest.members[rest.sizes > longest].tolist()))
+    if (real := bench.prober.real_batch) is not None:
+        found.append(Series(real.rows, 0, 0, (real,)))
+    bench.note(worst=tuple(found))
+    if bench.options.gpu_memory_limit and bench.found.traits.weights and not bench.found.gpu_uuid:
+        _count_tensors(bench, bench.usable(scanned.worst[0]))
+
+
+def _count_tensors(bench: Bench, batch: Batch) -> None:
+    bounds = Bounds(min(batch.rows, _COUNTED_ROWS), 0, bench.ladder_ram())
+    points = climb(lambda rows: bench.prober.measure(batch.replica(rows), count_tensors=True), bounds)
+    bench.note(tensors=series_of(batch, points) if points else None)
+
+
+def _lone_spike(bench: Bench, batch: Batch) -> Series | None:
+    """In a per-row map, a row far larger than the rest need not be run again with them."""
+    if bench.call.window_argument == "batch_size" or batch.longest < _OUTLIER * batch.mean:
+        return None
+    point = bench.prober.measure(bench.usable(batch).replica(1))
+    series = point and Series(1, batch.longest, batch.longest, (point,))
+    return series if series and _is_all_spike(series, bench.found.plain) else None
+
+
+def _grow(bench: Bench, batch: Batch, typical: Batch, seconds: float) -> Series:
+    call, prober = bench.call, bench.prober
+    for _ in range(_MOST_CLIMBS):
+        known = len(prober.bad_rows)
+        batch = bench.usable(batch)
+        usual = replace(bench.usable(typical), split=batch.split)
+        # What one batch leaves behind is still there during the next.
+        follows = call.batched and call.splits[batch.split].rows > batch.rows
+        follows = follows and batch.split == typical.split and _leaves_much_behind(bench.found.plain)
+
+        def measure(
+            rows: int, batch: Batch = batch, usual: Batch = usual, follows: bool = follows
+        ) -> Point | None:
+            lead = [replace(usual, start=None).replica(rows)] if follows and rows > 1 else []
+            return prober.measure(*lead, batch.replica(rows))
+
+        points = climb(
+            measure, Bounds(batch.rows, seconds, bench.ladder_ram(), bench.gpu_room(), call.batched)
+        )
+        if len(prober.bad_rows) == known or len(points) > 2:
+            break
+    return series_of(batch, points)
+
+
+def _leaves_much_behind(plain: tuple[Point, ...]) -> bool:
+    """Whether a batch's own input and output are a fair part of its peak, as they are not for a model."""
+    return any(p.output + p.mean * p.rows > _FAIR_PART * (p.peak - p.kept) for p in plain[-1:])
+
+
+def _is_all_spike(series: Series, plain: tuple[Point, ...]) -> bool:
+    first, last = series.points[0], series.points[-1]
+    ordinary = plain[-1].peak if plain else 0
+    return (
+        (last.rows < series.rows or last.rows == 1)
+        and first.peak > ordinary + _CLEAR_SPIKE
+        and last.peak < 2 * first.peak
+    )

@@ -1,0 +1,114 @@
+"""Time ordinary rows, in samples as large as the budget allows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from memguard.profiling.bench import Bench, series_of
+from memguard.profiling.ladder import Bounds, climb
+from memguard.profiling.probe_client import CALL_SECONDS
+from memguard.profiling.sampling import Batch
+from memguard.records.profile import Point
+from memguard.sandbox.pool import Pool
+
+EQUAL_RUNS = 3  # the fewest that give a median, and two gains to tell a leak from a cache
+_MOST_SAMPLES = 12  # so that failing rows or jumpy timings cannot keep the search going
+_MOST_ROWS = 20_000  # in a sample; more would take longer to gather, and tell no more
+_SHORTEST_TIMING = 0.02  # seconds; a shorter sample is mostly jitter
+# One sample's share of the budget: small, since memory needs most of it. A lead runs as many rows again.
+_SHARE, _SHARE_WITH_LEAD = 1 / 28, 1 / 40
+_AFTER_A_QUICK_ROW = 8  # rows; a lone quick row's time is mostly the probe's own, so it cannot size the next
+_MOST_GROWTH = 10  # from one sample to the next, in case cost outgrows the rows
+_WORTH_GROWING = 2  # times the rows; less would hardly sharpen the timing
+_WORTH_STARTING_OVER = 4  # the same, where runs would be thrown away; one may have been slow by chance
+_RETREAT = 4  # after a failure the sample is this many times smaller, so as not to fail again
+# What a sample may take of the ladder's room. Its need is a guess from a smaller one, and a GPU has no watchdog.
+_RAM_SHARE, _GPU_SHARE = 1 / 2, 1 / 4
+
+_QUICK_ROW = 0.005  # seconds; in a slower row, the cost of fresh memory does not show
+_FEWEST_LED_ROWS = 3  # a smaller sample only sizes the next
+_WITH_LONGEST = -1  # the variant of a sample that keeps its batch's longest row
+
+_CLEARLY_LONGER = 1.2  # than the samples' longest row; short of this, they stand for a real batch
+_FEWEST_TYPICAL_ROWS = 4  # enough for a slope, however small the samples were
+_TYPICAL_SHARE = 1 / 12  # of the budget: a few samples' worth
+
+
+def time_ordinary_rows(bench: Bench, everywhere: Batch) -> float:
+    """Seconds a row, from equal samples of other rows each time. What stays behind after each is a leak."""
+    call, prober = bench.call, bench.prober
+    most = max(min(call.window, call.rows // EQUAL_RUNS, _MOST_ROWS), 1)
+    rows, variant, row_seconds = 1, 0, bench.found.warm_up_seconds
+    points: list[Point] = []
+    while len(points) < EQUAL_RUNS and variant < _MOST_SAMPLES:
+        point = timed(bench, bench.usable(everywhere), variant, rows, row_seconds)
+        variant += 1
+        if point is None:
+            if prober.needs_its_batch:
+                rows = min(2 * rows, most)
+            else:
+                rows = most = max(rows // _RETREAT, 1)
+            points = []
+            continue
+        row_seconds = point.seconds / rows
+        if rows == 1:
+            bench.note(lone=point)
+        bench.fit_budget(row_seconds)
+        wanted = int(
+            min(_rows_in_time(bench, rows, row_seconds), most, rows * _times_larger_fits(bench, point))
+        )
+        if wanted >= (_WORTH_STARTING_OVER if points else _WORTH_GROWING) * rows:
+            rows, points = wanted, []
+        else:
+            points.append(point)
+    bench.note(plain=tuple(points), warm_up_seconds=max(bench.found.warm_up_seconds - row_seconds, 0))
+    if isinstance(prober.pool, Pool) and points and prober.latest:
+        bench.watchdog.refresh()
+        bench.note(worker_overhead=max(bench.watchdog.used - bench.watchdog.baseline - points[-1].kept, 0))
+    return row_seconds
+
+
+def time_typical_batch(bench: Bench, typical: Batch, row_seconds: float) -> None:
+    """A batch's time and output can follow its longest row, which a small sample lacks."""
+    call, plain = bench.call, bench.found.plain
+    if not call.batched or not plain or typical.longest < _CLEARLY_LONGER * plain[-1].longest:
+        return
+    if call.window == call.rows:
+        return  # the job's one batch is grown next anyway
+    typical = replace(bench.usable(typical), start=None)
+    most = min(typical.rows, max(plain[-1].rows, _FEWEST_TYPICAL_ROWS))
+    bounds = Bounds(most, _TYPICAL_SHARE * bench.budget, bench.ladder_ram())
+    points = climb(lambda rows: timed(bench, typical, _WITH_LONGEST, rows, row_seconds), bounds)
+    bench.note(typical=series_of(typical, points))
+
+
+def timed(
+    bench: Bench, batch: Batch, variant: int, rows: int, row_seconds: float, timeout: float = CALL_SECONDS
+) -> Point | None:
+    """Where it matters, an untimed lead of other rows goes first."""
+    led = rows >= _FEWEST_LED_ROWS and _needs_lead(bench, row_seconds)
+    lead = [batch.ordinary(rows, variant + _MOST_SAMPLES)] if led else []
+    if variant == _WITH_LONGEST:
+        lead = [replace(sample, rows=[*sample.rows[1:], batch.anchor]) for sample in lead]
+    sample = batch.replica(rows) if variant == _WITH_LONGEST else batch.ordinary(rows, variant)
+    return bench.prober.measure(*lead, sample, timeout=timeout)
+
+
+def _needs_lead(bench: Bench, row_seconds: float) -> bool:
+    """A batch that follows another reuses its memory, which makes quick rows much quicker."""
+    return bench.call.batched and bench.call.rows > 2 * bench.call.window and row_seconds < _QUICK_ROW
+
+
+def _rows_in_time(bench: Bench, rows: int, row_seconds: float) -> float:
+    if rows == 1 and row_seconds < _SHORTEST_TIMING / 2:
+        return _AFTER_A_QUICK_ROW
+    share = _SHARE_WITH_LEAD if _needs_lead(bench, row_seconds) else _SHARE
+    return min(max(share * bench.budget, _SHORTEST_TIMING) / row_seconds, _MOST_GROWTH * rows)
+
+
+def _times_larger_fits(bench: Bench, point: Point) -> float:
+    times = _RAM_SHARE * bench.ladder_ram() / max(point.peak - point.kept, 1)
+    if (gpu_room := bench.gpu_room()) is not None:
+        held = bench.found.gpu_held
+        times = min(times, _GPU_SHARE * (gpu_room - held) / max(point.gpu_allocated - held, 1))
+    return times
