@@ -10,16 +10,34 @@ import numpy as np
 
 from memguard import curves
 from memguard.call import MapCall
+from memguard.planning.breakdown import DECODED_INPUT, PADDING, WORKING_MEMORY, WRITER_BUFFER
 from memguard.records.profile import Point, Profile, Series
 from memguard.units import MB
 
-_SMALLEST_LEAK = 0.5 * MB  # in one sample
-_SORTED_PADDING = 1.15
+_SMALLEST_LEAK = 0.5 * MB  # in one sample; less may be the allocator's noise
+# A leak's last gain, as a share of its first. State gets more leeway, since sets and dicts grow in leaps.
+_STEADY, _STEADY_WITH_STATE = 0.7, 0.3
+_STILL_LEAKING = 0.5  # of its early rate, over the later probes; a bounded cache has slowed by then
+
 _FLUSH_COPIES = 3.0  # the results, Arrow's arrays of them, and those joined
-CUDA_CONTEXT = 400 * MB
+# What malloc may keep. More would widen every range; less would leave real runs above theirs.
+_FRAGMENTED_SHARE, _MOST_FRAGMENTED = 0.6, 100 * MB
+
+_CLEAR_PADDING = 0.2  # of a batch's memory; less may be the noise between two probes
+_CLEARLY_LONGER = 1.2  # one row than another; between closer lengths, padding would not show
+_CLEARLY_COSTLIER = 1.15  # a row among long ones than among ordinary ones; less may be timing noise
+_USUAL_MIX = 1.5  # times the mean row; a heavier batch is costly for its rows, and not for its padding
+_LEAST_UNPADDED = 0.25  # of a padded row's cost, since some of it does not shrink with the length
+_SORTED_PADDING = 1.15  # sorted batches still mix lengths, as far as running/grouping.py lets them
+
+_MOST_OFFSET = 2**31  # Arrow's offsets are signed 32-bit numbers
+_MOST_GPU_SLACK = 1.5  # reserved over allocated; small probes overstate it, as blocks are rounded up
+CUDA_CONTEXT = 400 * MB  # held on the device outside torch's counts; it varies with the card and driver
 
 
 class Costs:
+    """Carries a profile's points out to one process's RAM, time, output and GPU memory at any window."""
+
     def __init__(self, call: MapCall, profile: Profile) -> None:
         assert profile.worst and profile.sizes is not None
         self._call, self._profile, self._sizes = call, profile, profile.sizes
@@ -36,11 +54,11 @@ class Costs:
             return rate
         last = self._profile.worst[0].points[-1]
         since = last.earlier_rows + last.rows - plain[-1].earlier_rows - plain[-1].rows
-        return rate if since <= 0 or last.kept - plain[-1].kept > 0.5 * rate * since else 0.0
+        return rate if since <= 0 or last.kept - plain[-1].kept > _STILL_LEAKING * rate * since else 0.0
 
     @property
     def _steadiness(self) -> float:
-        return 0.3 if self._profile.traits.state else 0.7  # sets and dicts grow in leaps
+        return _STEADY_WITH_STATE if self._profile.traits.state else _STEADY
 
     def _peaks(self, series: Series) -> curves.Points:
         return [(p.rows, max(p.peak - self.leak * (p.earlier_rows + p.rows), 0)) for p in series.points]
@@ -94,19 +112,19 @@ class Costs:
 
     def fragmentation(self, window: int) -> float:
         """What malloc may keep of freed blocks under 32 MB. The probes turn that off, in order to scale."""
-        return min(0.6 * max(self.ram(window) - self._floor, 0), 100 * MB)
+        return min(_FRAGMENTED_SHARE * max(self.ram(window) - self._floor, 0), _MOST_FRAGMENTED)
 
     @cached_property
     def pads(self) -> bool:
         """Whether a row costs more for sharing a batch with a long one."""
-        return self.padding_share > 0.2
+        return self.padding_share > _CLEAR_PADDING
 
     @cached_property
     def padding_share(self) -> float:
         series, plain = self._profile.worst[0], self._profile.plain
         if not self._call.batched or not plain or len(series.points) < 2 or not plain[-1].longest:
             return 0.0
-        if series.longest < 1.2 * self._sizes.mean:
+        if series.longest < _CLEARLY_LONGER * self._sizes.mean:
             return 0.0
         among_long = curves.slope(self._peaks(series))
         ordinary = (plain[-1].peak - plain[-1].kept) / plain[-1].rows
@@ -114,8 +132,8 @@ class Costs:
             ordinary = min(ordinary, among_long) * self._sizes.mean / plain[-1].longest
         return max(1 - ordinary / among_long, 0) if among_long > 0 else 0.0
 
-    def parts(self, window: int) -> dict[str, float]:
-        """`ram`, by where it goes. The split is an estimate; the sum is what was measured."""
+    def breakdown(self, window: int) -> dict[str, float]:
+        """`ram`, by where it goes. The division is an estimate; the sum is what was measured."""
         total, rows = self.ram(window), min(window, self._call.window)
         series = max(self._profile.worst, key=lambda series: self._series_ram(series, window))
         last = series.points[-1]
@@ -130,10 +148,10 @@ class Costs:
         buffer = min(buffer, total - decoded - padding)
         working = total - decoded - padding - buffer
         return {
-            "decoded input": decoded,
-            "working memory": working,
-            "padding": padding,
-            "writer buffer": buffer,
+            DECODED_INPUT: decoded,
+            WORKING_MEMORY: working,
+            PADDING: padding,
+            WRITER_BUFFER: buffer,
         }
 
     def _per_row(self, window: int, figure: str) -> float:
@@ -157,12 +175,12 @@ class Costs:
             if series.rows == self._call.rows == window:
                 return across(series)  # the job is this one batch
             others = (series.mean * series.rows - series.longest) / (series.rows - 1)
-            if series.longest > 1.2 * max(by_longest) and others < 1.5 * sizes.mean:
+            if series.longest > _CLEARLY_LONGER * max(by_longest) and others < _USUAL_MIX * sizes.mean:
                 by_longest[series.longest] = max(across(series), ordinary)
         longest = curves.by_batch_size(sizes.mean_longest, min(window, self._call.window))
         if longest < min(by_longest) and self.pads:
-            return ordinary * max(longest / min(by_longest), 0.25)
-        if max(by_longest.values()) < 1.15 * ordinary:
+            return ordinary * max(longest / min(by_longest), _LEAST_UNPADDED)
+        if max(by_longest.values()) < _CLEARLY_COSTLIER * ordinary:
             return ordinary
         return float(np.interp(longest, list(by_longest), list(by_longest.values())))
 
@@ -186,7 +204,9 @@ class Costs:
     def seconds_per_sorted_row(self) -> float:
         """In a batch of rows of about its own length."""
         seconds, lone, plain = self.seconds_per_row(1), self._profile.lone, self._profile.plain
-        if lone is not None and plain and plain[-1].longest > 1.2 * lone.longest:  # the samples may be padded
+        if (
+            lone is not None and plain and plain[-1].longest > _CLEARLY_LONGER * lone.longest
+        ):  # the samples may be padded
             seconds = min(seconds, lone.seconds)
         return _SORTED_PADDING * seconds
 
@@ -196,7 +216,7 @@ class Costs:
 
     def overflows(self, window: int, margin: float = 1.0) -> bool:
         """Whether one write would hold more than Arrow's 32-bit offsets can point to."""
-        return self.largest_offset(window) * margin >= 2**31
+        return self.largest_offset(window) * margin >= _MOST_OFFSET
 
     def largest_offset(self, window: int) -> float:
         """Bytes of text or items of a list, whichever column has more."""
@@ -218,9 +238,8 @@ class Costs:
                 # The allocator's slack on the activations grows with them; that on the weights does not.
                 first = series.points[0]
                 spread = last.gpu_allocated - first.gpu_allocated
-                slack = (
-                    min(max((last.gpu_reserved - first.gpu_reserved) / spread, 1), 1.5) if spread > 0 else 1
-                )
+                reserved = last.gpu_reserved - first.gpu_reserved
+                slack = min(max(reserved / spread, 1), _MOST_GPU_SLACK) if spread > 0 else 1
                 peaks.append(first.gpu_reserved + slack * (allocated - first.gpu_allocated))
             return max(peaks)
         if profile.tensors is not None:

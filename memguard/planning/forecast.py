@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from memguard.call import MapCall
 from memguard.machine import Machine
+from memguard.planning.breakdown import FINGERPRINTING, KEPT_OUTPUT, LEAK, WORKER_COPIES
 from memguard.planning.costs import Costs
 from memguard.records.forecast import Forecast, Range
 from memguard.records.profile import Profile
@@ -14,21 +15,37 @@ from memguard.records.schedule import Schedule
 from memguard.units import MB
 
 _FIGURES = ("extra_ram", "gpu", "seconds", "disk")
-_SMALLEST_WORKER = 20 * MB
+_SMALLEST_WORKER = 20 * MB  # a worker copies more of the kernel's pages than a short probe has
 _WRITING = 20 * MB  # a worker joins small results into larger record batches
-_NOISE = 25 * MB
+_WRITING_SHARE = 1 / 4  # of the whole output, which bounds that in a small job
+_GROWING_BUFFER = 1.9  # times the result, near the worst that a doubling buffer reaches
+# Another shard's costliest batch, as a share of the costliest of all.
+_LEAST_RIVAL = 0.5  # much of a batch's memory does not follow its longest row
+_RIVAL_OVER_USUAL = 1.2  # the worst of a shard is above its mean
 # Pickling a captured object, to hash it or to send it to a worker, peaks at a multiple of its size.
 _HASHING_COPIES, _SENDING_COPIES, _RECEIVING_COPIES = 2.0, 2.0, 2.0
-_HASHED_A_SECOND = 300 * MB
-_PARALLEL_EFFICIENCY = 0.92
+_HASHED_A_SECOND = 300 * MB  # a rough rate for pickling, which probes do not time
+_PARALLEL_EFFICIENCY = 0.92  # of each of two workers, which share caches and the disk
+
+# The ranges. A wider one holds the real figure more often, and turns more verdicts from "fits" to "tight".
+_NOISE = 25 * MB  # imports and the allocator's own, whatever the job
+_DOUBT, _DOUBT_A_DOUBLING = 0.12, 0.025  # in RAM: at the largest probe, and for each doubling past it
+_UNSEEN_DOUBT = 0.5  # for the share of rows that were not sized, since a longer one may be among them
+_PEAKS_APART = 0.85  # the low end for our workers, whose peaks need not fall together
+_GPU_LOW, _GPU_HIGH, _ESTIMATED_GPU_HIGH = 0.9, 1.15, 1.35  # a count on the CPU misses CUDA's workspaces
+_DISK_LOW, _DISK_HIGH = 0.85, 1.2
+_FASTER, _SLOWER = 1.5, 1.6  # time is the least sure: it is carried out from short samples
+_START_SECONDS = 0.3  # for starting and finishing, which rule a short job
 
 
 @dataclass(frozen=True)
 class PlainRun:
+    """The settings of a call of plain datasets."""
+
     window: int
     processes: int | None
     in_memory: bool
-    excess: str | None = None  # what still takes it past the limit
+    excess: str | None = None  # the entry of its breakdown that still takes it past the limit
 
 
 def unmeasured(why: str) -> Forecast:
@@ -36,6 +53,8 @@ def unmeasured(why: str) -> Forecast:
 
 
 class Forecaster:
+    """Adds `Costs` up over a whole run, of plain datasets or of our workers, and puts a range around it."""
+
     def __init__(self, call: MapCall, profile: Profile, machine: Machine, in_kernel: bool = False) -> None:
         self._in_kernel = in_kernel
         self._call, self._profile, self._machine = call, profile, machine
@@ -48,31 +67,29 @@ class Forecaster:
         processes = min(run.processes or 1, largest)
         window = min(run.window, math.ceil(largest / processes))
         output = costs.output_per_row(window) * call.rows
-        parts = costs.parts(window)
+        uses = costs.breakdown(window)
         if processes > 1:  # the costliest batch is in one shard only, but its rivals are near it
             usual = self._usual_share(window)
-            parts = {name: size * (1 + (processes - 1) * usual) for name, size in parts.items()}
-        parts["leak"] = costs.leak * (largest if run.processes else call.rows)
+            uses = {name: size * (1 + (processes - 1) * usual) for name, size in uses.items()}
+        uses[LEAK] = costs.leak * (largest if run.processes else call.rows)
         if run.in_memory:
-            parts["output kept in RAM"] = self._kept_output(
-                output, window, processes, run.processes is not None
-            )
+            uses[KEPT_OUTPUT] = self._kept_output(output, window, processes, run.processes is not None)
         elif self._machine.disk.is_ram:
-            parts["output kept in RAM"] = output
+            uses[KEPT_OUTPUT] = output
         captured = sum(profile.traits.captured.values())
         if run.processes is not None:
             table = max(split.bytes_in_ram for split in call.splits)
             each = max(profile.worker_overhead, _SMALLEST_WORKER) + _RECEIVING_COPIES * (captured + table)
-            parts["per-worker copies"] = processes * each + _SENDING_COPIES * (captured + table) / 2
+            uses[WORKER_COPIES] = processes * each + _SENDING_COPIES * (captured + table) / 2
         # Hashing comes first and is over before the map starts, so it counts only where it is the peak.
         hashing = 0 if call.arguments.get("new_fingerprint") else _HASHING_COPIES * captured
-        if hashing > sum(parts.values()):
-            parts = {"fingerprinting": hashing}
+        if hashing > sum(uses.values()):
+            uses = {FINGERPRINTING: hashing}
         speedup = (
             _parallel(min(processes, self._machine.cpus)) if processes > 1 else profile.thread_speedup or 1.0
         )
         seconds = self._seconds(window, speedup) + captured / _HASHED_A_SECOND * len(call.splits)
-        forecast = self._forecast(window, parts, seconds, 0 if run.in_memory else output)
+        forecast = self._forecast(window, uses, seconds, 0 if run.in_memory else output)
         if profile.thread_speedup is None and processes == 1 and forecast.seconds is not None:
             fastest = forecast.seconds.low / self._machine.cpus  # its threads were not timed
             forecast = replace(forecast, seconds=replace(forecast.seconds, low=fastest))
@@ -82,54 +99,54 @@ class Forecaster:
         sizes = self._profile.sizes
         if sizes is None or not self.costs.pads or window >= self._call.rows:
             return 1.0
-        return min(max(sizes.mean_longest[self._call.window] / sizes.longest, 0.5) * 1.2, 1.0)
+        usual = sizes.mean_longest[self._call.window] / sizes.longest
+        return min(max(usual, _LEAST_RIVAL) * _RIVAL_OVER_USUAL, 1.0)
 
     def _kept_output(self, output: float, window: int, processes: int, returned: bool) -> float:
         """Arrow's buffer doubles as it fills, and holds the old bytes while it copies them."""
         splits = [split.rows / self._call.rows * output for split in self._call.splits]
         one_write = window >= max(split.rows for split in self._call.splits) / processes
-        growing = 1.0 if one_write else 1.9
+        growing = 1.0 if one_write else _GROWING_BUFFER
         peak = max(sum(splits[:index]) + growing * size for index, size in enumerate(splits))
         return peak + 2 * max(splits) * returned
 
     def worker_ram(self, window: int) -> float:
         if self._in_kernel:
             return self.costs.ram(window)
-        writing = min(self.costs.output_per_row(window) * self._call.rows / 4, _WRITING)
+        writing = min(self.costs.output_per_row(window) * self._call.rows * _WRITING_SHARE, _WRITING)
         return self.costs.ram(window) + max(self._profile.worker_overhead, _SMALLEST_WORKER) + writing
 
     def tuned(self, schedule: Schedule) -> Forecast:
         costs, window, workers, threads = self.costs, schedule.window, schedule.workers, schedule.threads
-        parts = {name: size * workers for name, size in costs.parts(window).items()}
-        parts["per-worker copies"] = workers * (self.worker_ram(window) - costs.ram(window))
-        parts["leak"] = schedule.leak
+        uses = {name: size * workers for name, size in costs.breakdown(window).items()}
+        uses[WORKER_COPIES] = workers * (self.worker_ram(window) - costs.ram(window))
+        uses[LEAK] = schedule.leak
         output = schedule.bytes_per_row * self._call.rows
         if self._machine.disk.is_ram:
-            parts["output kept in RAM"] = output
+            uses[KEPT_OUTPUT] = output
         speedup = _parallel(workers) * (max(self._profile.thread_speedup or 1, 1) if threads > 1 else 1)
-        # The workers' peaks need not fall together.
         seconds = self._profile.warm_up_seconds + (schedule.seconds_per_row or 0) * self._call.rows / speedup
-        return self._forecast(window, parts, seconds, output, 0.85 / workers**0.5)
+        return self._forecast(window, uses, seconds, output, _PEAKS_APART / workers**0.5)
 
     def _seconds(self, window: int, speedup: float) -> float:
         return self._profile.warm_up_seconds + self.costs.seconds_per_row(window) * self._call.rows / speedup
 
     def _forecast(
-        self, window: int, parts: dict[str, float], seconds: float, disk: float, floor: float = 1
+        self, window: int, uses: dict[str, float], seconds: float, disk: float, floor: float = 1
     ) -> Forecast:
         profile, sizes = self._profile, self._profile.sizes
-        breakdown = {name: round(size) for name, size in parts.items() if size >= 1}
+        breakdown = {name: round(size) for name, size in uses.items() if size >= 1}
         ram = sum(breakdown.values())
-        doubt = 0.12 + 0.025 * math.log2(self.costs.reach(window))
-        unseen = 0.5 * (1 - sizes.coverage) if sizes else 0  # a longer row may be among those not sized
+        doubt = _DOUBT + _DOUBT_A_DOUBLING * math.log2(self.costs.reach(window))
+        unseen = _UNSEEN_DOUBT * (1 - sizes.coverage) if sizes else 0
         slack = _NOISE + self.costs.fragmentation(window)
         gpu = self.costs.gpu(window)
-        estimated = profile.gpu_uuid is None
+        gpu_high = _ESTIMATED_GPU_HIGH if profile.gpu_uuid is None else _GPU_HIGH
         return Forecast(
             extra_ram=Range(round(ram / (1 + doubt) * floor), ram, round(ram * (1 + doubt + unseen) + slack)),
-            gpu=None if gpu is None else _bytes(gpu, 0.9, (1.35 if estimated else 1.15) + unseen),
-            seconds=Range(seconds / 1.5, seconds, seconds * 1.6 + 0.3),
-            disk=_bytes(disk, 0.85, 1.2 + unseen / 2),
+            gpu=None if gpu is None else _bytes(gpu, _GPU_LOW, gpu_high + unseen),
+            seconds=Range(seconds / _FASTER, seconds, seconds * _SLOWER + _START_SECONDS),
+            disk=_bytes(disk, _DISK_LOW, _DISK_HIGH + unseen / 2),
             breakdown=breakdown,
             unmeasured={} if gpu is not None else {"gpu": _why_no_gpu(profile)},
         )

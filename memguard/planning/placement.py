@@ -1,4 +1,4 @@
-"""Turn a plan into what each Ray worker asks for."""
+"""Turn a schedule into what each Ray worker asks for."""
 
 from __future__ import annotations
 
@@ -16,8 +16,11 @@ from memguard.records.schedule import Budget, Claim, Node, Schedule
 from memguard.units import GB, MB
 
 _INTERPRETER = 400 * MB  # a Ray worker with datasets, and often torch, imported
+# A worker's room. Asking for more fits fewer on a node; asking for less has more of them stopped.
 _LEAST_ROOM, _UNMEASURED_ROOM = 200 * MB, 1 * GB
-_WORTH_A_WORKER_SECONDS = 1.0
+_MARGIN = 1.25  # over the forecast's high end, since a worker is stopped a little short of its limit
+_WORTH_A_WORKER_SECONDS = 1.0  # of work, to repay starting one
+_WORTH_THREADS = 1.1  # a smaller speed-up may be timing noise
 
 
 def plan_cluster(
@@ -43,14 +46,13 @@ def plan_cluster(
         replace(schedule, workers=1, leak=schedule.leak / schedule.workers)
     ).extra_ram
     assert alone is not None
-    # A worker is stopped a little short of its limit.
-    claim = Claim(1, int(on_gpu), loaded, min(max(int(1.25 * alone.high), _LEAST_ROOM), most_room), most_room)
+    room = min(max(int(_MARGIN * alone.high), _LEAST_ROOM), most_room)
+    claim = Claim(1, int(on_gpu), loaded, room, most_room)
     seconds = (schedule.seconds_per_row or 0) * call.rows
     worthwhile = 1 + int(seconds / (_WORTH_A_WORKER_SECONDS + profile.warm_up_seconds))
     batches = max(math.ceil(split.rows / schedule.window) for split in call.splits)
-    if (
-        profile.thread_speedup or 1
-    ) > 1.1 or on_gpu:  # the CPUs that memory or devices leave idle become threads
+    # The CPUs that memory or devices leave idle become threads.
+    if (profile.thread_speedup or 1) > _WORTH_THREADS or on_gpu:
         shares = [node.cpus // count for node in nodes if (count := _places(node, claim))]
         claim = replace(claim, cpus=min(shares, default=1))
     workers = max(min(sum(_places(node, claim) for node in nodes), batches, worthwhile), 1)

@@ -6,10 +6,16 @@ import os
 from typing import Any
 
 from memguard.call import MapCall
+from memguard.planning.breakdown import FINGERPRINTING
 from memguard.planning.forecast import PlainRun
 from memguard.records.forecast import Plan
 from memguard.records.profile import Profile
 from memguard.records.schedule import Schedule
+
+_LONGEST_LINE = 100  # characters; a longer call would wrap in a notebook cell
+_THREADS_HURT = 0.8  # a speed-up; one nearer to 1 may be timing noise
+# Digits of a hash in a name: enough not to collide, and few enough to read.
+_IN_A_FINGERPRINT, _IN_A_FILE_NAME = 16, 8
 
 
 def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainRun, folder: str) -> Plan:
@@ -24,8 +30,9 @@ def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainR
         arguments["keep_in_memory"] = False
     if any(not split.in_files and not split.cache_file for split in call.splits):
         arguments.update(_cache_files(call, schedule, folder))
-    if plain.excess == "fingerprinting" and not call.is_dict:  # naming it spares the hashing
-        arguments["new_fingerprint"] = f"{schedule.traits.key[:16]}{call.splits[0].fingerprint[:16]}"
+    if plain.excess == FINGERPRINTING and not call.is_dict:  # naming it spares the hashing
+        hashes = (schedule.traits.key, call.splits[0].fingerprint)
+        arguments["new_fingerprint"] = "".join(digits[:_IN_A_FINGERPRINT] for digits in hashes)
         arguments["load_from_cache_file"] = False
     code = _code(call, profile, schedule, arguments)
     if plain.excess and "new_fingerprint" not in arguments:
@@ -37,9 +44,9 @@ def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainR
 
 def _cache_files(call: MapCall, schedule: Schedule, folder: str) -> dict[str, Any]:
     """Without a file, a dataset that lives in RAM maps into RAM."""
+    stem = f"{call.kind}-{schedule.traits.key[:_IN_A_FILE_NAME]}"
     names = {
-        split.name: split.cache_file
-        or os.path.join(folder, f"{call.kind}-{schedule.traits.key[:8]}-{split.fingerprint}-{number}.arrow")
+        split.name: split.cache_file or os.path.join(folder, f"{stem}-{split.fingerprint}-{number}.arrow")
         for number, split in enumerate(call.splits)
     }
     files = {"cache_file_names": names} if call.is_dict else {"cache_file_name": names[None]}
@@ -54,7 +61,7 @@ def call_code(call: MapCall, data: str = "", function: str = "", **changed: Any)
         f"{name}={call.code.get(name) or repr(value)}" for name, value in {**written, **changed}.items()
     ]
     opening = f"result = {data or call.code['data']}.{call.kind}("
-    if len(line := f"{opening}{', '.join(words)})") <= 100:
+    if len(line := f"{opening}{', '.join(words)})") <= _LONGEST_LINE:
         return line
     return "\n".join([opening, *(f"    {word}," for word in words), ")"])
 
@@ -62,9 +69,9 @@ def call_code(call: MapCall, data: str = "", function: str = "", **changed: Any)
 def _code(call: MapCall, profile: Profile, schedule: Schedule, arguments: dict[str, Any]) -> str:
     lines = [call_code(call, **arguments)]
     threads = max(schedule.workers * schedule.threads // (arguments["num_proc"] or 1), 1)
-    if profile.kernel_threads > threads or (profile.thread_speedup or 1) < 0.8:
-        threads = 1 if (profile.thread_speedup or 1) < 0.8 else threads
-        lines = [*thread_code(threads), "", *lines]
+    hurt = (profile.thread_speedup or 1) < _THREADS_HURT
+    if hurt or profile.kernel_threads > threads:
+        lines = [*thread_code(1 if hurt else threads), "", *lines]
     return "\n".join(lines)
 
 

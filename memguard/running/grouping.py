@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from memguard.tables.sizes import Floats
 
-_SIMILAR = 0.85  # of a batch's longest row
+_SIMILAR = 0.85  # of a batch's longest row; nearer to 1 pads less, but makes more and smaller batches
 _SMALLEST_SHARE = 1 / 6  # of the budget; a batch below it would be mostly the call's own cost
 
 

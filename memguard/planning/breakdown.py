@@ -1,0 +1,10 @@
+"""The names in `Forecast.breakdown`. Users see them and the rules look them up, so they are spelled once."""
+
+DECODED_INPUT = "decoded input"
+WORKING_MEMORY = "working memory"
+PADDING = "padding"
+WRITER_BUFFER = "writer buffer"
+LEAK = "leak"
+KEPT_OUTPUT = "output kept in RAM"
+WORKER_COPIES = "per-worker copies"
+FINGERPRINTING = "fingerprinting"
