@@ -18,12 +18,17 @@ from memguard.units import MB
 from memguard.usercode.quote import edit_call
 
 WRONG_RESULT = 1000.0  # outranks any waste
-FAILURE = 2000.0
+FAILURE = 2000.0  # outranks a wrong result
+# Waste below these is not worth the reader's attention. The reference page quotes them.
 _SLOW_ENOUGH_SECONDS = 5.0
+_ALWAYS_MATTERS, _NEVER_MATTERS = 500 * MB, 50 * MB
+_SHARE_THAT_MATTERS = 1 / 4  # of the free RAM, between those two
 
 
 @dataclass(frozen=True)
 class Advice:
+    """A rule's answer, which becomes a `Finding`."""
+
     message: str
     fix: str  # Python, with its explanation in comments
     cost: float  # for ordering: the share of the free RAM, or of the time, that it wastes
@@ -31,6 +36,8 @@ class Advice:
 
 @dataclass(frozen=True)
 class Evidence:
+    """All that is known of a call before it runs, with the judgements that several rules share."""
+
     call: MapCall
     profile: Profile
     machine: Machine
@@ -43,7 +50,7 @@ class Evidence:
 
     def matters(self, size: float) -> bool:
         """Whether this much RAM is worth a finding."""
-        return size > min(500 * MB, max(self.budget.ram / 4, 50 * MB))
+        return size > min(_ALWAYS_MATTERS, max(_SHARE_THAT_MATTERS * self.budget.ram, _NEVER_MATTERS))
 
     def is_slow(self, seconds: float) -> bool:
         return seconds > _SLOW_ENOUGH_SECONDS

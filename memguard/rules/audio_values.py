@@ -11,6 +11,7 @@ from __future__ import annotations
 from memguard.rules._evidence import WRONG_RESULT, Advice, Evidence, replace_call
 
 _LOUDEST = 16  # resampling and gain can pass 1, but not by this much
+_INT16_PEAK, _INT32_PEAK = 2**15, 2**31
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -22,7 +23,7 @@ def check(evidence: Evidence) -> Advice | None:
                 "np.nan_to_num(%s, posinf=0, neginf=0)",
             )
         elif clips.peak > _LOUDEST and not seen.settings["do_normalize"]:
-            scale = 2**15 if clips.peak <= 2**15 else 2**31
+            scale = _INT16_PEAK if clips.peak <= _INT16_PEAK else _INT32_PEAK
             what = f"is {clips.dtype} with values up to {clips.peak:,.0f}, where -1 to 1 is expected"
             why, one = "Scale the integers.", f"np.asarray(%s, np.float32) / {scale}"
         else:

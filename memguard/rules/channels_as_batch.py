@@ -13,16 +13,20 @@ from memguard.rules._evidence import FAILURE, WRONG_RESULT, Advice, Evidence, re
 from memguard.units import count_text, size_text
 from memguard.usercode.preprocessors import MOST_CHANNELS
 
+_MOST_CLIPS = 100  # a longer first axis, beside so short a second, is a clip's samples
+_SAMPLE_BYTES = 4  # float32
+
 
 def check(evidence: Evidence) -> Advice | None:
     for seen, clips in evidence.clips():
         if len(clips.shape) != 2:
             continue
         first, second = clips.shape
-        if second <= MOST_CHANNELS and first > 100:
+        if second <= MOST_CHANNELS and first > _MOST_CLIPS:
             axis, cost, effect = 1, FAILURE, f"reads it as {first:,} clips of {count_text(second, 'sample')}"
-            if window := seen.settings["n_samples"]:
-                effect += f", each padded to {window:,}: {size_text(4 * first * window)} of host RAM, not GPU memory"
+            if padded := seen.settings["n_samples"]:
+                size = size_text(_SAMPLE_BYTES * first * padded)
+                effect += f", each padded to {padded:,}: {size} of host RAM, not GPU memory"
         elif first == 2 and clips.is_array and not evidence.call.batched:
             axis, cost, effect = 0, WRONG_RESULT, "reads it as two clips, so taking [0] keeps one channel"
         else:

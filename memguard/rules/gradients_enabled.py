@@ -11,6 +11,8 @@ from __future__ import annotations
 from memguard.rules._evidence import Advice, Evidence
 from memguard.units import size_text
 
+_ACTIVATIONS = 0.8  # of the RAM; a guess, which only orders the findings
+
 
 def check(evidence: Evidence) -> Advice | None:
     models = evidence.seen("model")
@@ -21,5 +23,5 @@ def check(evidence: Evidence) -> Advice | None:
     return Advice(
         f"{figure} kept for a backward pass that never comes: the model on {seen.place} runs with gradients on.",
         "import torch\n" + evidence.rewritten(function=f"torch.no_grad()({evidence.call.code['function']})"),
-        evidence.ram_share(0.8 * evidence.ram),
+        evidence.ram_share(_ACTIVATIONS * evidence.ram),
     )

@@ -10,10 +10,13 @@ from __future__ import annotations
 
 from memguard.rules._evidence import WITHOUT_PADDING, WRONG_RESULT, Advice, Evidence, replace_call
 
+_CLEAR_PADDING = 0.05  # of a column; shorter constant tails may be real data
+
 
 def check(evidence: Evidence) -> Advice | None:
     column = next(
-        (c for c in evidence.profile.observed.columns if c.mask_covers_it and c.padding > 0.05), None
+        (c for c in evidence.profile.observed.columns if c.mask_covers_it and c.padding > _CLEAR_PADDING),
+        None,
     )
     if column is None:
         return None

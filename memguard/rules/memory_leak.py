@@ -9,12 +9,13 @@ workers as they grow.
 
 from __future__ import annotations
 
+from memguard.planning.breakdown import LEAK
 from memguard.rules._evidence import Advice, Evidence
 from memguard.units import size_text
 
 
 def check(evidence: Evidence) -> Advice | None:
-    call, size = evidence.call, evidence.written.breakdown.get("leak", 0)
+    call, size = evidence.call, evidence.written.breakdown.get(LEAK, 0)
     if evidence.costs is None or not evidence.matters(size):
         return None
     if names := ", ".join(evidence.profile.traits.state):

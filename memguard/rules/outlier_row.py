@@ -7,22 +7,24 @@ Fix: cut the row short, or leave it out, which changes the result.
 
 from __future__ import annotations
 
+from memguard.planning.breakdown import PADDING
 from memguard.records.failure import Cause
 from memguard.rules._evidence import Advice, Evidence
 from memguard.units import size_text
 
-_TIMES_THE_NEXT_PERCENTILE = 5
+_LONG_ROWS = 97  # the percentile to compare with: the tail's, yet below a few outliers
+_FAR_LARGER = 5  # times that; a closer row is only the end of the tail
 
 
 def check(evidence: Evidence) -> Advice | None:
     call, sizes, costs = evidence.call, evidence.profile.sizes, evidence.costs
-    if sizes is None or sizes.longest < _TIMES_THE_NEXT_PERCENTILE * max(sizes.percentiles[97], 1):
+    if sizes is None or sizes.longest < _FAR_LARGER * max(sizes.percentiles[_LONG_ROWS], 1):
         return None
     failed = evidence.profile.failure
     if failed and failed.start == sizes.longest_row and failed.failure.cause is Cause.MEMORY:
         size, cost = float(evidence.budget.ram), "More than all the free RAM"
     elif costs is not None:
-        size = max(costs.spike(), evidence.written.breakdown.get("padding", 0))
+        size = max(costs.spike(), evidence.written.breakdown.get(PADDING, 0))
         cost = size_text(size)
     else:
         return None

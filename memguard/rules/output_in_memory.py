@@ -8,12 +8,13 @@ Fix: name a cache file. No value changes.
 
 from __future__ import annotations
 
+from memguard.planning.breakdown import KEPT_OUTPUT
 from memguard.rules._evidence import Advice, Evidence
 from memguard.units import size_text
 
 
 def check(evidence: Evidence) -> Advice | None:
-    call, size = evidence.call, evidence.written.breakdown.get("output kept in RAM", 0)
+    call, size = evidence.call, evidence.written.breakdown.get(KEPT_OUTPUT, 0)
     if not evidence.matters(size) or not any(call.in_memory(split) for split in call.splits):
         return None
     why = "keep_in_memory=True" if call.arguments["keep_in_memory"] else "the dataset has no file behind it"

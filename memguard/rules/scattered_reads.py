@@ -10,12 +10,14 @@ from __future__ import annotations
 from memguard.rules._evidence import Advice, Evidence
 from memguard.units import duration_text
 
+_RIVALS_THE_WORK = 0.5  # of the function's own time; below this, the fix would hardly be felt
+
 
 def check(evidence: Evidence) -> Advice | None:
     call, plain = evidence.call, evidence.profile.plain
     work = evidence.seconds * min((point.function_share for point in plain), default=1)
     lost = min(evidence.profile.observed.gather_seconds * call.rows, evidence.seconds)
-    if not evidence.is_slow(lost) or lost < 0.5 * work:
+    if not evidence.is_slow(lost) or lost < _RIVALS_THE_WORK * work:
         return None
     data = call.code["data"]
     return Advice(

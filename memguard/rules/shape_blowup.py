@@ -61,11 +61,11 @@ def _meanings(evidence: Evidence) -> dict[int, str]:
     for seen, clips in evidence.clips():
         length = max(clips.lengths)
         meanings[length] = "the clip's length in samples"
-        if window := seen.settings["n_samples"]:
-            meanings[window] = (
-                f"the {window // seen.settings['sampling_rate']} s that every clip is padded to"
+        if padded := seen.settings["n_samples"]:
+            meanings[padded] = (
+                f"the {padded // seen.settings['sampling_rate']} s that every clip is padded to"
             )
-            meanings[window - length + 1] = (
-                f"one channel, padded by the same {window - length:,} samples as the clip"
+            meanings[padded - length + 1] = (
+                f"one channel, padded by the same {padded - length:,} samples as the clip"
             )
     return meanings

@@ -12,7 +12,7 @@ from memguard.planning.snippet import thread_code
 from memguard.rules._evidence import Advice, Evidence
 from memguard.units import count_text, duration_text
 
-_CLEARLY_SLOWER = 1.6
+_CLEARLY_SLOWER = 1.6  # times; two short timings can differ by less on a busy machine
 
 
 def check(evidence: Evidence) -> Advice | None:

@@ -11,16 +11,19 @@ from __future__ import annotations
 from memguard.rules._evidence import Advice, Evidence
 from memguard.units import count_text, size_text
 
+_USABLE = 0.8  # of the free RAM, so that the advice is not itself tight
+_FAR_TOO_MANY = 2  # processes a CPU; up to this, some may rightly be waiting on a disk
+
 
 def check(evidence: Evidence) -> Advice | None:
     asked, cpus, free = evidence.call.processes, evidence.machine.cpus, evidence.budget.ram
     each = evidence.ram / asked
-    fitting = int(0.8 * free / each) if each else asked
+    fitting = int(_USABLE * free / each) if each else asked
     if asked == 1 or not each:
         return None
     if evidence.ram > free > each:
         cause = f"{size_text(free)} is free"
-    elif asked > 2 * cpus and evidence.matters(each * (asked - cpus)):
+    elif asked > _FAR_TOO_MANY * cpus and evidence.matters(each * (asked - cpus)):
         cause = f"only {count_text(cpus, 'CPU')} can run them"
     else:
         return None

@@ -12,6 +12,9 @@ import statistics
 from memguard.rules._evidence import Advice, Evidence
 from memguard.units import duration_text
 
+_SAVED = 0.5  # of the time; a guess, since the batched call is not run
+_FAIR_SHARE = 0.2  # of the time, inside the tokenizer; datasets' own cost for each row is much of the rest
+
 
 def check(evidence: Evidence) -> Advice | None:
     call, observed = evidence.call, evidence.profile.observed
@@ -22,13 +25,13 @@ def check(evidence: Evidence) -> Advice | None:
         or call.kind != "map"
         or not calls
         or others
-        or not evidence.is_slow(evidence.seconds / 2)
+        or not evidence.is_slow(_SAVED * evidence.seconds)
     ):
         return None
-    if statistics.median(seen.seconds for seen in calls) * call.rows < 0.2 * evidence.seconds:
+    if statistics.median(seen.seconds for seen in calls) * call.rows < _FAIR_SHARE * evidence.seconds:
         return None  # the time goes elsewhere
     return Advice(
         f"{duration_text(evidence.seconds)} goes to {call.rows:,} separate calls of {calls[0].owner} on {calls[0].place}.",
         f"# Each column then arrives as a list, which the tokenizer takes as it is.\n{evidence.rewritten(batched=True)}",
-        0.5,
+        _SAVED,
     )

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 from memguard.rules._evidence import WRONG_RESULT, Advice, Evidence, replace_call
 
-_UNSET = 10**9
-_HUGE = 8192
+_UNSET = 10**9  # transformers writes "no limit" as a vast number
+_HUGE = 8192  # tokens; few texts come near it, so padding to it is nearly all filler
+_USUAL = 512  # tokens, as BERT and its kin take: a starting point for the reader
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -38,7 +39,7 @@ def check(evidence: Evidence) -> Advice | None:
         else:
             continue
         fix = replace_call(
-            seen, "Choose a length that suits your model.", truncation=True, max_length=min(most, 512)
+            seen, "Choose a length that suits your model.", truncation=True, max_length=min(most, _USUAL)
         )
         return Advice(f"{evidence.where(seen)} {why}.", fix, cost)
     return None

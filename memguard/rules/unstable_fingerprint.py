@@ -12,6 +12,9 @@ from __future__ import annotations
 from memguard.rules._evidence import Advice, Evidence
 from memguard.units import duration_text
 
+_CHANCE_OF_A_RERUN = 0.5  # a guess; only a rerun loses the time
+_COST = 0.1  # low, since this run loses nothing
+
 
 def check(evidence: Evidence) -> Advice | None:
     call, profile = evidence.call, evidence.profile
@@ -20,7 +23,7 @@ def check(evidence: Evidence) -> Advice | None:
     }
     named = call.arguments.get("new_fingerprint") or any(split.cache_file for split in call.splits)
     cached = call.arguments["load_from_cache_file"] is not False and not any(map(call.in_memory, call.splits))
-    if not unstable or named or not cached or not evidence.is_slow(evidence.seconds / 2):
+    if not unstable or named or not cached or not evidence.is_slow(_CHANCE_OF_A_RERUN * evidence.seconds):
         return None
     name, why = next(iter(unstable.items()))
     label = f"{call.splits[0].fingerprint}-v1"
@@ -32,5 +35,5 @@ def check(evidence: Evidence) -> Advice | None:
     return Advice(
         f"{duration_text(evidence.seconds)} is spent again on a rerun: {name} {why}, so datasets misses its own cache.",
         f"# Change this name whenever the function or the data changes.\n{fix}",
-        0.1,
+        _COST,
     )

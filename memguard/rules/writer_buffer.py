@@ -9,12 +9,13 @@ Fix: a smaller `writer_batch_size`. Plain `datasets` takes column types from the
 
 from __future__ import annotations
 
+from memguard.planning.breakdown import WRITER_BUFFER
 from memguard.rules._evidence import Advice, Evidence
 from memguard.units import size_text
 
 
 def check(evidence: Evidence) -> Advice | None:
-    call, costs, size = evidence.call, evidence.costs, evidence.written.breakdown.get("writer buffer", 0)
+    call, costs, size = evidence.call, evidence.costs, evidence.written.breakdown.get(WRITER_BUFFER, 0)
     if costs is None or call.window_argument != "writer_batch_size" or not evidence.matters(size):
         return None
     return Advice(
