@@ -19,12 +19,13 @@ from memguard.store.store import default_folder
 from memguard.units import MB, count_text, size_text
 from memguard.usercode import preprocessors, quote
 
-_ALWAYS_SAFE = 100 * MB
+_ALWAYS_SAFE = 100 * MB  # a call that cannot need more is not worth a probe
+_CLEARLY_FITS = 1 / 2  # of the free RAM; under it, even a rough figure will do
 _COLUMNS = {"text": ("text", "text"), "audio": ("audio", "clip"), "image": ("image", "image")}
 
 
 class LargeCalls:
-    """`on_fit` hears of each call that was sized and fits."""
+    """Refuses a call that would not fit. `on_fit` hears of each that was sized and does."""
 
     def __init__(self, options: Options, on_fit: Callable[[str], None]) -> None:
         self._options, self._on_fit = options, on_fit
@@ -59,17 +60,18 @@ class LargeCalls:
 
     def _size(self, kind: str, owner: Any, call: sizing.DirectCall, bound: float) -> None:
         free = self._free_ram()
-        key = (
+        setting = (
             id(owner),
             repr({name: value for name, value in call.kwargs.items() if isinstance(value, int | str)}),
         )
-        known_bound, known_need = self._costs.get(key, (1.0, 1.0))
-        if min(bound, max(bound / known_bound, 1) * known_need if key in self._costs else bound) < free / 2:
-            return  # a loop over chunks is sized once, not on every turn
+        known_bound, known_need = self._costs.get(setting, (1.0, 1.0))
+        scaled = max(bound / known_bound, 1) * known_need if setting in self._costs else bound
+        if min(bound, scaled) < _CLEARLY_FITS * free:
+            return  # a loop over slices of a list is sized once, not on every turn
         need = sizing.forecast(kind, call, Watchdog(self._options.memory_limit))
         if need is None:
             return  # it fails on a few items too, and will say why itself
-        self._costs[key] = (bound, need.expected)
+        self._costs[setting] = (bound, need.expected)
         place, code = quote.calling_code(preprocessors.is_preprocessor)
         noun = _COLUMNS[kind][1]
         summary = (
@@ -136,7 +138,7 @@ def _as_map(kind: str, owner: Any, call: sizing.DirectCall) -> str:
         for name in lists
     ]
     words += [f"{name}={value!r}" for name, value in keywords.items()]
-    preprocessor = quote.name_of(owner, "") or f"processor.{_PROCESSOR_PARTS[kind]}"
+    preprocessor = quote.name_of(owner, "") or f"processor.{_PROCESSOR_MEMBERS[kind]}"
     return (
         "import memguard\n"
         f"rows = memguard.load({{{columns}}})\n"
@@ -145,4 +147,4 @@ def _as_map(kind: str, owner: Any, call: sizing.DirectCall) -> str:
     )
 
 
-_PROCESSOR_PARTS = {"text": "tokenizer", "audio": "feature_extractor", "image": "image_processor"}
+_PROCESSOR_MEMBERS = {"text": "tokenizer", "audio": "feature_extractor", "image": "image_processor"}

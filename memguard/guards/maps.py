@@ -13,11 +13,12 @@ from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from memguard.patching import inside_guarded_call, patched
 
 Handler = Callable[[str, Any, tuple[Any, ...], dict[str, Any]], Any]
+_OUR_FRAMES = 3  # above the caller: the check, the guard and the patch's wrapper
 
 
 def _is_the_cells_own() -> bool:
     """cast, class_encode_column and others are built on map, and so is our own run."""
-    caller = sys._getframe(3).f_globals.get("__name__", "")
+    caller = sys._getframe(_OUR_FRAMES).f_globals.get("__name__", "")
     return not caller.startswith("datasets.") and not inside_guarded_call()
 
 

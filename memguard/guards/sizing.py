@@ -24,15 +24,22 @@ from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import request
 from memguard.units import MB
 
-_FEWEST_ITEMS = 16
+_FEWEST_ITEMS = 16  # a shorter list has little to gain from being mapped in batches
 # Generous costs for each character, sample and pixel. They decide only whether to measure.
 _BYTES_A_UNIT = {"text": 400, "audio": 64, "image": 64}
-_SMALLEST_IMAGE = 512 * 512
-_SECONDS = 3.0
+_SMALLEST_IMAGE = 512 * 512  # a processor may scale a small image up
+_MOST_TOKENS = 10**6  # a tokenizer with no limit gives a vast number as its model_max_length
+_IMAGE_AXES = 3  # an array with more is a batch
+# The ladder is shorter than a map's, since it holds up a single line.
+_SECONDS, _MOST_RAM = 3.0, 200 * MB
+_TIMEOUT = 30  # seconds; only a probe that hangs takes so long
+_DOUBT = 1.3  # either way, since a few small probes are carried far
 
 
 @dataclass(frozen=True)
 class DirectCall:
+    """A call that the user made on a whole list. A probe repeats it on a few of the items."""
+
     call: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -48,21 +55,23 @@ class DirectCall:
 
     def begin(self, cursor: memoryview) -> None:
         native.pin_heap()
-        self._part([0])  # imports and caches, which come once
+        self._call_on([0])  # imports and caches, which come once
 
-    def _part(self, rows: Sequence[int]) -> Any:
-        def part(value: Any) -> Any:
+    def _call_on(self, rows: Sequence[int]) -> Any:
+        def chosen(value: Any) -> Any:
             if not self._is_parallel(value):
                 return value
             return value[list(rows)] if hasattr(value, "shape") else [value[row] for row in rows]
 
-        return self.call(*map(part, self.args), **{name: part(value) for name, value in self.kwargs.items()})
+        return self.call(
+            *map(chosen, self.args), **{name: chosen(value) for name, value in self.kwargs.items()}
+        )
 
     def peak(self, rows: Sequence[int]) -> int:
         native.trim_heap()
         before = memory.resident(os.getpid())
         memory.reset_peak()
-        self._part(rows)
+        self._call_on(rows)
         return memory.own_peak() - before
 
 
@@ -76,7 +85,7 @@ def _sizes(kind: str, items: Any) -> Any:
 def upper_bound(kind: str, owner: Any, items: Any, kwargs: dict[str, Any]) -> float:
     """0 for a single item or a short list."""
     is_list = isinstance(items, list | tuple) or len(getattr(items, "shape", ())) > (
-        3 if kind == "image" else 1
+        _IMAGE_AXES if kind == "image" else 1
     )
     if (
         not is_list
@@ -90,7 +99,7 @@ def upper_bound(kind: str, owner: Any, items: Any, kwargs: dict[str, Any]) -> fl
         return 0
     padded_to = kwargs.get("max_length") or getattr(owner, "n_samples", 0)
     if kind == "text" and kwargs.get("padding") == "max_length" and not padded_to:
-        padded_to = min(owner.model_max_length, 10**6)
+        padded_to = min(owner.model_max_length, _MOST_TOKENS)
     return (
         len(items) * max(longest, padded_to or 0, _SMALLEST_IMAGE * (kind == "image")) * _BYTES_A_UNIT[kind]
     )
@@ -101,11 +110,11 @@ def forecast(kind: str, call: DirectCall, watchdog: Watchdog) -> Range | None:
     with closing(Pool(call, Setup(1, guarded=False), watchdog, lambda _: None)) as pool:
 
         def measure(rows: int) -> Point | None:
-            reply = pool.call(request(DirectCall.peak, batch.replica(rows).rows), timeout=30)
+            reply = pool.call(request(DirectCall.peak, batch.replica(rows).rows), timeout=_TIMEOUT)
             return None if isinstance(reply.value, Failure) else Point(rows, reply.value, reply.seconds, 0)
 
-        points = climb(measure, Bounds(batch.rows, _SECONDS, min(200 * MB, watchdog.headroom / 2)))
+        points = climb(measure, Bounds(batch.rows, _SECONDS, min(_MOST_RAM, watchdog.headroom / 2)))
     if not points:
         return None
     need = curves.extend([(point.rows, point.peak) for point in points], batch.rows)
-    return Range(need / 1.3, need, need * 1.3)
+    return Range(need / _DOUBT, need, need * _DOUBT)

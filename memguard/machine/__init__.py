@@ -12,6 +12,8 @@ from memguard.machine.gpus import Gpu
 
 @dataclass(frozen=True)
 class Machine:
+    """One reading of the RAM, CPUs, disk and GPUs that a call can use."""
+
     host_ram: int
     allowed_ram: int  # the host's, or a tighter cgroup limit
     kernel_ram: int  # held now by this process and its descendants

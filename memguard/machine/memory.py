@@ -17,6 +17,10 @@ from memguard.machine.cgroups import Cgroups
 from memguard.units import GB, MB
 
 _KILOBYTES = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
+# RAM that is never planned for: the Jupyter server, the file cache and the OS need some too.
+_RESERVED_SHARE, _LEAST_RESERVE, _MOST_RESERVE = 1 / 20, 200 * MB, GB
+_MINOR_FAULTS = 7  # its place in /proc/PID/stat, after the command's name
+_RESET_PEAK = "5"  # what /proc/PID/clear_refs takes for that
 
 
 class Allowance:
@@ -26,7 +30,7 @@ class Allowance:
         self._groups = groups
         self.host: int = psutil.virtual_memory().total
         self.total = min([self.host, *(group.limit for group in groups.memory_limits())])
-        self._reserve = min(max(self.total // 20, 200 * MB), GB)
+        self._reserve = min(max(int(_RESERVED_SHARE * self.total), _LEAST_RESERVE), _MOST_RESERVE)
 
     def spare(self) -> int:
         free = [group.limit - group.used for group in self._groups.memory_limits()]
@@ -42,7 +46,7 @@ class Reading:
 def proc_fields(pid: int, name: str) -> dict[bytes, int]:
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
-            return {key: int(value) * 1024 for key, value in _KILOBYTES.findall(file.read())}
+            return {field: int(value) * 1024 for field, value in _KILOBYTES.findall(file.read())}
     except OSError:
         return {}
 
@@ -75,7 +79,7 @@ def exact(pid: int) -> Reading | None:
 def page_faults(pid: int) -> int:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            return int(file.read().rpartition(b")")[2].split()[7])
+            return int(file.read().rpartition(b")")[2].split()[_MINOR_FAULTS])
     except (OSError, IndexError):
         return 0
 
@@ -97,7 +101,7 @@ def tree_use() -> int:
 
 def reset_peak() -> None:
     with suppress(OSError), open("/proc/self/clear_refs", "w") as file:
-        file.write("5")
+        file.write(_RESET_PEAK)
 
 
 def own_peak() -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+import inspect
 import io
 import sys
 import tokenize
@@ -16,10 +17,12 @@ from memguard.errors import MemGuardError
 from memguard.libraries import is_library_file
 
 _NOT_CODE = (tokenize.NEWLINE, tokenize.NL, tokenize.COMMENT, tokenize.ENDMARKER, tokenize.DEDENT)
-_COROUTINE = 0x80
+_LONGEST_QUOTE = 60  # characters of a chain of calls, so that each fits on a line
 
 
 class Cell:
+    """The body of a cell under a magic, run one statement at a time."""
+
     def __init__(self, shell: Any, text: str, first_line: int) -> None:
         self._shell = shell
         # Blank lines in place of the magic's own keep line numbers as the user sees them.
@@ -44,7 +47,7 @@ class Cell:
             flags |= steps[-1].co_flags & __future__.annotations.compiler_flag
         if isinstance(last, ast.Expr):
             steps.append(compile(ast.Expression(last.value), self.name, "eval", flags, dont_inherit=True))
-        if any(step.co_flags & _COROUTINE for step in steps):
+        if any(step.co_flags & inspect.CO_COROUTINE for step in steps):
             raise MemGuardError("A magic cannot await. Move the lines with await to a cell of their own.")
         value = None
         for step in steps:
@@ -73,7 +76,9 @@ class Cell:
             node for node in calls if node.lineno >= min(statement.lineno, lines[0]) and node is not current
         ]
         later = [node for node in later if (node.end_lineno or 0) >= lines[0]]
-        return [f"line {node.func.end_lineno}: {ast.unparse(node.func)[-60:]}(...)" for node in later]
+        return [
+            f"line {node.func.end_lineno}: {ast.unparse(node.func)[-_LONGEST_QUOTE:]}(...)" for node in later
+        ]
 
 
 def without_our_frames(error: BaseException) -> TracebackType | None:

@@ -15,11 +15,13 @@ from datasets.table import InMemoryTable
 from memguard.libraries import is_instance
 from memguard.units import MB
 
-_SAMPLES = (200, 20, 5, 2)  # items looked at, by depth
+_SAMPLES = (200, 20, 5, 2)  # items looked at, by depth; they multiply, so deeper levels get fewer
+_SAMPLED_ROWS = 1000  # of a frame, whose strings pandas sizes one by one
+_MOST_LISTED = 5  # variables; the few largest are the ones worth deleting
 _IPYTHONS_OWN = ("In", "Out")
 
 
-def largest_variables(namespace: Mapping[str, Any], count: int = 5) -> list[tuple[str, str, int]]:
+def largest_variables(namespace: Mapping[str, Any], count: int = _MOST_LISTED) -> list[tuple[str, str, int]]:
     """Name, type and bytes. An object with several names is listed once."""
     named = {
         id(v): (n, v) for n, v in reversed(list(namespace.items())) if n[:1] != "_" and n not in _IPYTHONS_OWN
@@ -40,7 +42,7 @@ def footprint(value: Any, depth: int = 0) -> int:
     if is_instance(value, "torch.nn", "Module"):
         return sum(map(footprint, itertools.chain(value.parameters(), value.buffers())))
     if is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series"):
-        sample = value.iloc[:: max(len(value) // 1000, 1)].copy()
+        sample = value.iloc[:: max(len(value) // _SAMPLED_ROWS, 1)].copy()
         return int(np.sum(sample.memory_usage(deep=True, index=False)) * len(value) / max(len(sample), 1))
     if issubclass(kind, Dataset):
         rows = getattr(value.data, "blocks", [[value.data]])

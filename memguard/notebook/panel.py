@@ -18,9 +18,9 @@ from memguard.reporting.html import actual_figures, report_html
 from memguard.reporting.text import report_text
 from memguard.units import count_text, size_text
 
-_REDRAW_SECONDS = 0.4
+_REDRAW_SECONDS = 0.4  # often enough to look live, without flooding the front end
 _WORTH_PLOTS_SECONDS = 30  # they take most of a second, with matplotlib's import
-_MOST_EVENTS = 8
+_MOST_EVENTS = 8  # while live, so that the panel keeps its height; the final report has them all
 
 
 class _Live:
@@ -47,6 +47,8 @@ class _Live:
 
 
 class Panel(Display):
+    """Shows one call in a notebook: its stages, its report, its progress and its outcome."""
+
     def __init__(self) -> None:
         super().__init__()
         self._summary: Any = None  # a handle, so that the saved notebook has its last state
@@ -140,11 +142,11 @@ def _display_widget(widget: Any) -> Any:
 
 
 def _close(widget: Any) -> None:
-    for part in (
+    for child in (
         *getattr(widget, "children", ()),
         getattr(widget, "layout", None),
         getattr(widget, "style", None),
     ):
-        if part is not None:
-            _close(part)
+        if child is not None:
+            _close(child)
     widget.close()

@@ -11,7 +11,7 @@ from memguard.reporting.html import figures_html
 from memguard.reporting.what_if import Explorer
 from memguard.units import GB, size_text
 
-_USUAL_LIMITS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024)
+_USUAL_LIMITS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024)  # GB, as machines are sold
 
 
 def what_if(explorer: Explorer) -> Any:

@@ -13,6 +13,8 @@ from memguard.reporting.markup import BLUE, GREY, Bar
 from memguard.store.store import Store, default_folder
 from memguard.units import size_text
 
+_HOST = "Host shows"
+
 
 def status_bundle(options: Options, namespace: Mapping[str, Any]) -> dict[str, str]:
     folder = default_folder()
@@ -32,12 +34,12 @@ def status_bundle(options: Options, namespace: Mapping[str, Any]) -> dict[str, s
         or "none over 1 MB",
     }
     ram = {
-        "Host shows": machine.host_ram,
+        _HOST: machine.host_ram,
         "Allowed": machine.allowed_ram,
         "A run may reach": limit,
         "This kernel": machine.kernel_ram,
     }
-    cpus = {"Host shows": machine.host_cpus, "Allowed": machine.cpus}
+    cpus = {_HOST: machine.host_cpus, "Allowed": machine.cpus}
     groups = [
         markup.bars("RAM", [Bar(name, size, size_text(size), _colour(name)) for name, size in ram.items()]),
         markup.bars("CPUs", [Bar(name, count, str(count), _colour(name)) for name, count in cpus.items()]),
@@ -53,7 +55,7 @@ def status_bundle(options: Options, namespace: Mapping[str, Any]) -> dict[str, s
 
 
 def _colour(name: str) -> str:
-    return GREY if name == "Host shows" else BLUE
+    return GREY if name == _HOST else BLUE
 
 
 def clean_text() -> str:

@@ -9,11 +9,13 @@ from memguard.reporting.markup import BLUE, GREEN, GREY, RED
 from memguard.units import duration_text, size_text
 
 _WIDTH, _HEIGHT, _RIGHT, _TOP, _BOTTOM = 520, 112, 130, 24, 16
-_MOST_POINTS = 240
+_MOST_POINTS = 240  # more would not show at this width, and each redraw sends them all
 _LABEL_HEIGHT = 12
 
 
 class Timeline:
+    """Collects a run's readings, and draws them against the forecast and the limit."""
+
     def __init__(self, title: str) -> None:
         self._title = title
         self._points: list[tuple[float, int]] = []
@@ -40,7 +42,7 @@ class Timeline:
         if not self._points:
             return ""
         end, needed = max(self._points[-1][0], 1e-3), max(self.peak, self.forecast or 0, 1)
-        limit = self.limit if self.limit is not None and self.limit < 4 * needed else None
+        limit = self.limit if self.limit is not None and self.limit < markup.FAR_LIMIT * needed else None
         top, floor, right = 1.05 * max(needed, limit or 0), _HEIGHT - _BOTTOM, _WIDTH - _RIGHT
 
         def height(size: float) -> float:

@@ -11,7 +11,9 @@ from memguard.reporting.assess import Assessment
 from memguard.reporting.markup import BLUE, GREEN, GREY, QUIET, RED, STRONG, Bar
 from memguard.units import duration_text, size_text
 
-_LONGEST_OPEN_FIX = 4  # lines
+_LONGEST_OPEN_FIX = 4  # lines; a longer one is folded, so that the findings fit on a screen
+_SMALLEST_BAR = 0.005  # of the total; less would draw as nothing
+_AS_WRITTEN = "As written"
 _TITLES = {"extra_ram": "Extra RAM", "gpu": "GPU memory", "seconds": "Time", "disk": "Disk"}
 
 
@@ -26,7 +28,7 @@ def figures_html(
         for label, forecast in forecasts.items():
             if (span := getattr(forecast, figure)) is not None:
                 over = limit is not None and span.expected > limit
-                colour = RED if over else GREY if label == "As written" else BLUE
+                colour = RED if over else GREY if label == _AS_WRITTEN else BLUE
                 items.append(Bar(label, span.expected, text(span.expected) + " ✕" * over, colour, span.high))
         if actual and figure in actual:
             items.append(Bar("Actual", actual[figure], text(actual[figure]), GREEN))
@@ -52,9 +54,9 @@ def report_html(
     with_plots: bool = False,
 ) -> str:
     limits = {"extra_ram": report.free_ram, "gpu": report.gpu_limit, "disk": report.free_disk}
-    parts = [
+    sections = [
         markup.verdict(report.verdict, report.headline),
-        figures_html({"As written": report.as_written, "Tuned": report.tuned}, limits, actual),
+        figures_html({_AS_WRITTEN: report.as_written, "Tuned": report.tuned}, limits, actual),
         *(markup.section(markup.tagged(f.rule, f.message) + _fix_html(f.fix)) for f in report.findings),
         markup.section(
             markup.line(report.outlook, STRONG)
@@ -70,7 +72,7 @@ def report_html(
         markup.folded("Memory during the run", history),
         markup.section(markup.lines(events) + (markup.line(outcome, STRONG) if outcome else "")),
     ]
-    return markup.frame("".join(parts), markup.VERDICTS[report.verdict][1])
+    return markup.frame("".join(sections), markup.VERDICTS[report.verdict][1])
 
 
 def _fix_html(fix: str) -> str:
@@ -79,10 +81,12 @@ def _fix_html(fix: str) -> str:
 
 def _memory_html(report: Assessment, with_plots: bool) -> str:
     groups = []
-    for title, forecast, colour in (("As written", report.as_written, GREY), ("Tuned", report.tuned, BLUE)):
+    for title, forecast, colour in ((_AS_WRITTEN, report.as_written, GREY), ("Tuned", report.tuned, BLUE)):
         total = sum(forecast.breakdown.values())
-        parts = sorted(forecast.breakdown.items(), key=lambda item: -item[1])
-        items = [Bar(name, size, size_text(size), colour) for name, size in parts if size > 0.005 * total]
+        uses = sorted(forecast.breakdown.items(), key=lambda item: -item[1])
+        items = [
+            Bar(name, size, size_text(size), colour) for name, size in uses if size > _SMALLEST_BAR * total
+        ]
         groups += [markup.bars(title, items)] if items else []
     if with_plots and report.explorer is not None:
         from memguard.reporting import plots

@@ -18,6 +18,7 @@ VERDICTS = {
     "unknown": ("?", GREY),
 }
 STRONG, QUIET = "font-weight:600", "opacity:0.75;font-size:92%"
+FAR_LIMIT = 4  # times the largest figure; a drawing that reached further would flatten the figures
 _TINT = "background-color:rgba(128,128,128,0.14)"
 _CELL = "display:inline-block;vertical-align:middle"
 
@@ -73,7 +74,7 @@ def image(source: str, description: str, width: int) -> str:
 def bars(title: str, items: Sequence[Bar], limit: float | None = None, limit_text: str = "") -> str:
     """A limit far beyond every bar is named but not drawn, since it would flatten them."""
     longest = max(max(item.value, item.high) for item in items)
-    drawn = limit if limit is not None and limit < 4 * longest else None
+    drawn = limit if limit is not None and limit < FAR_LIMIT * longest else None
     scale = 100 / (1.02 * max(longest, drawn or 0) or 1)
     rows = []
     for item in items:

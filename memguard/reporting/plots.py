@@ -19,7 +19,8 @@ from memguard.reporting.markup import AMBER, BLUE, GREEN, GREY, RED
 from memguard.reporting.what_if import Explorer
 from memguard.units import MB, size_text
 
-_WIDTH = 370
+_WIDTH = 370  # pixels, so that the two fit side by side
+_UNEVEN = 1.05  # the longest row over the shortest; closer lengths would plot as a flat block
 _INKS = ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color")
 _STYLE = {
     **dict.fromkeys(_INKS, GREY),
@@ -37,7 +38,7 @@ def plots_html(report: Assessment, explorer: Explorer) -> str:
     with matplotlib.style.context(["default", _STYLE]):
         shown = [_image(_memory_plot(report, explorer))] if len(explorer.windows) > 1 else []
         sizes = explorer.profile.sizes
-        if sizes is not None and sizes.longest > 1.05 * sizes.percentiles[0]:
+        if sizes is not None and sizes.longest > _UNEVEN * sizes.percentiles[0]:
             shown.append(_image(_lengths_plot(sizes, explorer)))
     return "".join(shown)
 

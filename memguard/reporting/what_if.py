@@ -17,6 +17,8 @@ from memguard.reporting import wording
 
 @dataclass(frozen=True)
 class Scenario:
+    """The answer for one setting of the sliders."""
+
     forecast: Forecast
     verdict: str
     sentence: str
@@ -59,7 +61,7 @@ class Explorer:
 
     def scenario(self, window: int, processes: int, limit: int) -> Scenario:
         forecast = self.forecast(window, processes)
-        budget = replace(self.budget, ram=max(limit - self.machine.kernel_ram, 0))
+        budget = replace(self.budget, ram=max(self.machine.free_ram(limit, imagined=True), 0))
         overflows = self._forecaster.costs.overflows(window)
         verdict = fit(forecast, budget, overflows)
         sentence = wording.headline(self.call, self.profile, verdict, forecast, budget, overflows, subject="")

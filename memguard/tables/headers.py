@@ -16,7 +16,9 @@ from datasets import Audio, Image, Value
 
 AUDIO_ENDINGS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".m4a", ".sph")
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
-_SNIFFED_ROWS = 20
+_SNIFFED_ROWS = 20  # enough to get past a few null or broken values; each may open a file
+_LONGEST_PATH = 4096  # Linux's limit; a longer string is text
+_SAMPLE_BYTES = _PIXEL_BYTES = 4.0  # float32; and PIL holds even RGB in four bytes
 
 SizeReader = Callable[[Any], float]
 
@@ -50,7 +52,7 @@ def media_reader(feature: Any, column: pa.ChunkedArray) -> SizeReader | None:
 def _may_be(scalar: Any, endings: tuple[str, ...]) -> bool:
     if not scalar.is_valid or "binary" in str(scalar.type):
         return bool(scalar.is_valid)
-    return scalar.as_buffer().size < 4096 and scalar.as_py().lower().endswith(endings)
+    return scalar.as_buffer().size < _LONGEST_PATH and scalar.as_py().lower().endswith(endings)
 
 
 def source_of(scalar: Any) -> Any:
@@ -93,7 +95,7 @@ def audio_header(source: Any) -> AudioHeader:
 
 def _audio_bytes(target_rate: int | None, source: Any) -> float:
     header = audio_header(source)
-    return 4.0 * header.channels * header.frames * (target_rate or header.rate) / header.rate
+    return _SAMPLE_BYTES * header.channels * header.frames * (target_rate or header.rate) / header.rate
 
 
 def _image_bytes(source: Any) -> float:
@@ -102,4 +104,4 @@ def _image_bytes(source: Any) -> float:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the size warning is for those who decode
         with PIL.Image.open(source) as image:
-            return 4.0 * image.width * image.height
+            return _PIXEL_BYTES * image.width * image.height

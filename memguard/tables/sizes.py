@@ -13,6 +13,7 @@ from memguard.tables import headers
 from memguard.units import BOXED_NUMBER
 
 Floats = NDArray[np.float32]
+_OTHER_BYTES = 8.0  # a pointer's worth, for a type whose offsets tell nothing
 
 
 def column_sizes(column: pa.ChunkedArray, boxed: bool) -> Floats:
@@ -50,7 +51,7 @@ def _sizes(array: Any, boxed: bool) -> Any:
         return np.diff(np.concatenate([[0], np.cumsum(inner, dtype=np.float64)])[offsets - offsets[0]])
     if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
         return float(BOXED_NUMBER if boxed else max(kind.bit_width // 8, 1))
-    return 8.0
+    return _OTHER_BYTES
 
 
 def _numbers(array: Any) -> Any:
