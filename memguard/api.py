@@ -50,6 +50,7 @@ def map(
     on_error: str = "raise",
     engine: str = "auto",
     probe: bool = True,
+    row_timeout: float | None = None,
     **kwargs: Any,
 ) -> Dataset | DatasetDict:
     """`data.map(function, *args, **kwargs)`: profiled, tuned, and run in chunks within a memory limit.
@@ -60,8 +61,9 @@ def map(
     on_error: "skip" leaves out the rows that fail, and lists them in `last_run().skipped`.
     engine: "workers" or "kernel", to insist on where the function runs; "ray" for a cluster.
     probe: False calls the function exactly once a row, and so gives no forecast.
+    row_timeout: seconds after which a row has failed.
     """
-    options = read_options(memory_limit, gpu_memory_limit, output, on_error, engine, probe)
+    options = read_options(memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout)
     return run(_capture("map", data, (function, *args), kwargs), options, default_display())
 
 
@@ -75,10 +77,11 @@ def filter(
     on_error: str = "raise",
     engine: str = "auto",
     probe: bool = True,
+    row_timeout: float | None = None,
     **kwargs: Any,
 ) -> Dataset | DatasetDict:
     """`data.filter(function, *args, **kwargs)`, with the options of `memguard.map`."""
-    options = read_options(memory_limit, gpu_memory_limit, output, on_error, engine, probe)
+    options = read_options(memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout)
     return run(_capture("filter", data, (function, *args), kwargs), options, default_display())
 
 

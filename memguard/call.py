@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import bisect
 import difflib
+import functools
 import inspect
+import itertools
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+from numpy.typing import NDArray
 
 from memguard.errors import MemGuardError
 from memguard.tables import files, internals
 from memguard.usercode.quote import function_code, name_of
 
 DEFAULT_WINDOW = 1000
-_OUR_OPTIONS = ("memory_limit", "gpu_memory_limit", "output", "on_error", "engine", "probe")
+_OUR_OPTIONS = ("memory_limit", "gpu_memory_limit", "output", "on_error", "engine", "probe", "row_timeout")
 _OBJECTS = ("features", "fn_kwargs")
 
 
@@ -25,7 +30,7 @@ _OBJECTS = ("features", "fn_kwargs")
 class Split:
     name: str | None  # None for a lone Dataset
     dataset: Dataset
-    rows: int  # those that reach the function: drop_last_batch leaves some out
+    shards: tuple[range, ...]  # the rows that reach the function, as each of datasets' processes gets them
     window: int  # rows that plain datasets holds at once: a batch, or a per-row map's write buffer
     cache_file: str | None
     fingerprint: str
@@ -33,6 +38,30 @@ class Split:
     bytes_in_ram: int
     record_batches: int
     first: int = 0  # the row at which `dataset` begins: a worker on another machine has only its own
+
+    @functools.cached_property
+    def rows(self) -> int:
+        return sum(map(len, self.shards))
+
+    def rank_of(self, row: int) -> int | None:
+        return None if len(self.shards) == 1 else self._shard_number(row)
+
+    def shard_of(self, row: int) -> range:
+        return self.shards[self._shard_number(row)]
+
+    def _shard_number(self, row: int) -> int:
+        return bisect.bisect_right(self.shards, row, key=lambda shard: shard.start) - 1
+
+    def window_at(self, row: int) -> range:
+        """The batch, or the write, that plain datasets would put this row in."""
+        shard = self.shard_of(row)
+        start = row - (row - shard.start) % self.window
+        return range(start, min(start + self.window, shard.stop))
+
+    def places(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Where these rows lie in the dataset's stored table."""
+        places = internals.stored_places(self.dataset, start, stop)
+        return np.arange(start, stop) if places is None else places
 
     def windows(self, start: int, stop: int, size: int) -> Iterator[pa.Table]:
         return files.windows(self.dataset, start - self.first, stop - self.first, size)
@@ -52,6 +81,7 @@ class MapCall:
     named: frozenset[str]  # those that the caller gave
     auto_batch: bool
     code: Mapping[str, str]  # how the user would write the data, the function, features and fn_kwargs
+    row_timeout: float | None = None
 
     @property
     def batched(self) -> bool:
@@ -74,6 +104,16 @@ class MapCall:
     def processes(self) -> int:
         return max(1, self.arguments["num_proc"] or 1)
 
+    @property
+    def is_sharded(self) -> bool:
+        return any(len(split.shards) > 1 for split in self.splits)
+
+    def unsharded(self) -> MapCall:
+        """With the batches and the rank of a serial call."""
+        serial = {**self.arguments, "num_proc": None}
+        splits = tuple(_split(self.kind, s.name, s.dataset, serial, s.cache_file) for s in self.splits)
+        return replace(self, splits=splits)
+
     def columns(self, argument: str) -> list[str] | None:
         value = self.arguments.get(argument)
         return None if value is None else [value] if isinstance(value, str) else list(value)
@@ -86,7 +126,8 @@ class MapCall:
     def is_simple(self, split: Split) -> bool:
         """Whether it is a map that hands plain Python values to a plain function."""
         plain = split.dataset.format["type"] is None and not inspect.iscoroutinefunction(self.function)
-        return self.kind == "map" and plain and not self.arguments["disable_nullable"]
+        guards_index = self.batched and split.dataset.list_indexes()
+        return self.kind == "map" and plain and not guards_index and not self.arguments["disable_nullable"]
 
     def detached(self) -> MapCall:
         """Enough to forecast and to write code, without keeping the user's data or model alive."""
@@ -95,12 +136,16 @@ class MapCall:
             self, function=None, splits=splits, arguments={**self.arguments, **dict.fromkeys(_OBJECTS)}
         )
 
-    def check_columns(self) -> None:
-        """Raise what datasets raises for a column that is not there."""
+    def check_data(self) -> None:
+        """Raise what datasets raises for a column that is not there, or a search index that is."""
         wanted = set((self.columns("input_columns") or []) + (self.columns("remove_columns") or []))
         for split in self.splits:
             if not wanted <= set(split.dataset.column_names):
                 self.run_plain(split)
+            if split.dataset.list_indexes() and self.kind == "filter":
+                self.run_plain(split)
+            if split.dataset.list_indexes() and len(split.shards) > 1:
+                split.dataset.shard(len(split.shards), 0)
 
     def run_plain(self, split: Split) -> Dataset:
         """Hand a split to datasets, for the cases in which it answers without calling the function."""
@@ -181,14 +226,24 @@ def _check(kind: str, function: object, arguments: Mapping[str, Any], auto_batch
         raise MemGuardError('With batch_size="auto", drop_last_batch would drop unknown rows. Name a size.')
 
 
+def _shards(rows: int, processes: int) -> tuple[range, ...]:
+    """As `Dataset.shard` cuts them: side by side, with the remainder going to the first."""
+    count = max(min(processes, rows), 1)
+    size, remainder = divmod(rows, count)
+    edges = [number * size + min(number, remainder) for number in range(count + 1)]
+    return tuple(itertools.starmap(range, itertools.pairwise(edges)))
+
+
 def _split(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[str, Any], file: Any) -> Split:
     if file is not None and arguments["keep_in_memory"]:
         raise ValueError("keep_in_memory and cache_file_name exclude each other. Use one of them.")
-    rows = len(dataset)
+    shards = _shards(len(dataset), arguments["num_proc"] or 1)
     if arguments["batched"] or kind == "filter":
-        window = max(int(arguments["batch_size"] or 0), 0) or max(rows, 1)
-        if arguments.get("drop_last_batch"):
-            rows -= rows % window
+        window = max(int(arguments["batch_size"] or 0), 0) or max(len(shards[0]), 1)
+        if arguments.get("drop_last_batch") and (arguments["batch_size"] or 0) > 0:
+            # datasets passes a shard with no whole batch through unmapped. Serial batches lose less.
+            shards = shards if len(shards[-1]) >= window else (range(len(dataset)),)
+            shards = tuple(shard[: len(shard) - len(shard) % window] for shard in shards)
     else:
         window = max(int(arguments["writer_batch_size"] or DEFAULT_WINDOW), 1)
     in_files = bool(dataset.cache_files)
@@ -196,7 +251,7 @@ def _split(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[str
     return Split(
         name,
         dataset,
-        rows,
+        shards,
         window,
         file and str(file),
         internals.fingerprint_of(dataset),

@@ -17,8 +17,28 @@ class DoesNotFit(MemGuardError, MemoryError):
     """No allowed tuning brings the work within the limit."""
 
 
+class WorkerLost(MemGuardError, RuntimeError):
+    """A RuntimeError too, as it is in datasets."""
+
+
+class WorkerDidNotFit(DoesNotFit, WorkerLost):
+    """A worker was stopped on its way past the limit."""
+
+
+class RowTimeout(MemGuardError, TimeoutError):
+    """A row took longer than `row_timeout`."""
+
+
+class DiskFull(MemGuardError, OSError):
+    """An OSError too, since the function's own write may be the one that failed."""
+
+
+class NotTheSame(Exception):
+    """The named variable holds something else in a fresh interpreter than in the kernel."""
+
+
 RESUMES = "Finished rows are kept, so the same call goes on from here."
 
 
 def disk_full_error() -> MemGuardError:
-    return MemGuardError(f"The disk is full. Free some space, for one with %memguard clean. {RESUMES}")
+    return DiskFull(f"The disk is full. Free some space, for one with %memguard clean. {RESUMES}")

@@ -12,6 +12,7 @@ from memguard.units import parse_size
 
 ENGINES = ("auto", "workers", "kernel", "ray")
 ON_ERROR = ("raise", "skip")
+_LONGEST_TIMEOUT = 366 * 24 * 3600  # the system's timers overflow on much more
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Options:
     skip_errors: bool = False
     engine: str = "auto"
     probe: bool = True
+    row_timeout: float | None = None
 
 
 def read_options(
@@ -31,6 +33,7 @@ def read_options(
     on_error: object = "raise",
     engine: object = "auto",
     probe: object = True,
+    row_timeout: object = None,
 ) -> Options:
     limit_name = "memory_limit"
     if memory_limit is None:
@@ -48,11 +51,26 @@ def read_options(
         skip_errors=on_error == "skip",
         engine=str(engine),
         probe=probe,
+        row_timeout=_seconds(row_timeout),
     )
 
 
 def _optional_size(value: object, name: str) -> int | None:
     return None if value is None else parse_size(value, name)
+
+
+def _seconds(value: object) -> float | None:
+    if value is None:
+        return None
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 < float(value) < _LONGEST_TIMEOUT
+    ):
+        raise MemGuardError(
+            f"row_timeout is {value!r}. Use a number of seconds above 0, up to a year, or None."
+        )
+    return float(value)
 
 
 def _folder(output: object) -> Path | None:

@@ -1,6 +1,7 @@
 import os
 
 import datasets
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -20,7 +21,9 @@ def store(tmp_path, monkeypatch):
     monkeypatch.delenv("MEMGUARD_MEMORY_LIMIT", raising=False)
     before = set(descendants(os.getpid()))
     yield tmp_path / "store"
-    assert set(descendants(os.getpid())) <= before
+    left = [psutil.Process(pid) for pid in set(descendants(os.getpid())) - before]
+    # From Python 3.14, plain datasets' progress bars start this helper.
+    assert [process for process in left if "resource_tracker" not in str(process.cmdline())] == []
 
 
 @pytest.fixture
@@ -29,7 +32,7 @@ def small_chunks(monkeypatch):
     from memguard.planning import planner
     from memguard.running.pace import Pace
 
-    monkeypatch.setattr(Pace, "task_rows", lambda self, window, remaining: window)
+    monkeypatch.setattr(Pace, "task_rows", lambda self, window, remaining, divisible: window)
     monkeypatch.setattr(planner, "_WORTH_A_SECOND_WORKER_SECONDS", 1e-9)
 
 

@@ -15,7 +15,7 @@ from datasets import Features, Value
 
 from memguard.call import MapCall, Split
 from memguard.calling.collector import Collector
-from memguard.calling.plain import Caller
+from memguard.calling.function import Allowance, Function
 from memguard.libraries import is_instance
 from memguard.sandbox.cursor import DONE, INSIDE, START, STOP
 from memguard.tables import lazy_rows
@@ -29,9 +29,16 @@ class Unusual(Exception):
     """The rows have to go through `Dataset.map` after all."""
 
 
-class FastCaller(Caller):
-    def __init__(self, call: MapCall, split: Split, cursor: memoryview, features: Features) -> None:
-        super().__init__(call, split, cursor)
+class FastCaller:
+    """Hands the function the same lazy rows as `Dataset.map`, and converts their results in bulk."""
+
+    def __init__(
+        self, call: MapCall, split: Split, cursor: memoryview, features: Features, allowance: Allowance
+    ) -> None:
+        self._call, self._cursor = call, cursor
+        self._function = Function(call, split, cursor, allowance)
+        self._removed = frozenset(call.columns("remove_columns") or ())
+        self._old_columns = frozenset(split.dataset.column_names) - self._removed
         self._features, self._schema = features, features.arrow_schema
         self._collector = Collector()
         self._source = split.dataset.features
@@ -40,8 +47,11 @@ class FastCaller(Caller):
         self._deleted = self._old_columns - self._names  # by the function, from its own row
         self._old_columns &= self._names
 
+    def is_time_to_stop(self) -> bool:
+        return self._function.is_time_to_stop()
+
     def table(self, stored: pa.Table, rows: Sequence[int]) -> pa.Table:
-        """What `rows`, whose stored values these are, become as one batch or one write."""
+        """What `rows`, whose stored values these are, become. A per-row map ends early once time is up."""
         with self._collector.paused():
             return self._table(stored, rows)
 
@@ -56,7 +66,7 @@ class FastCaller(Caller):
     def _batch(self, window: Window, rows: Sequence[int]) -> dict[str, Any]:
         cursor, batch = self._cursor, window.batch()
         cursor[START], cursor[STOP], cursor[INSIDE] = rows[0], rows[-1] + 1, 1
-        values = self._changes(batch, list(rows))
+        values = self._changes(batch, rows)
         cursor[INSIDE] = 0
         cursor[DONE] += len(rows)
         for column in values.values():
@@ -66,11 +76,15 @@ class FastCaller(Caller):
 
     def _each_row(self, window: Window, rows: Sequence[int]) -> dict[str, Any]:
         cursor, changes, results = self._cursor, self._changes, []
+        is_time_to_stop = self._function.is_time_to_stop
         for index, row in enumerate(rows):
             cursor[START], cursor[STOP], cursor[INSIDE] = row, row + 1, 1
             results.append(changes(window.row(index), row))
             cursor[INSIDE] = 0
             cursor[DONE] += 1
+            if is_time_to_stop():
+                window.cut(index + 1)
+                break
         columns = {}
         for name in self._features:
             values = [result.get(name, _UNTOUCHED) for result in results]
@@ -85,12 +99,9 @@ class FastCaller(Caller):
 
     def _changes(self, inputs: Any, indices: Any) -> dict[str, Any]:
         """The values to write. As in `Dataset.map`, they include each kept input that was read."""
-        extra = (indices, *self._trailing) if self._with_indices else self._trailing
-        if self._input_columns is None:
-            result: Any = self._function(inputs, *extra, **self._keywords)
-        else:
-            result = self._function(*map(inputs.format, self._input_columns), *extra, **self._keywords)
-        data, unread, removed = inputs.data, lazy_rows.unread_columns(inputs), self._removed
+        given = (inputs,) if self._input_columns is None else list(map(inputs.format, self._input_columns))
+        result = self._function(given, indices)
+        data, unread, removed = lazy_rows.values_of(inputs), lazy_rows.unread_columns(inputs), self._removed
         values = {name: data[name] for name in data if name not in unread and name not in removed}
         if result is not inputs:
             if type(result) is not dict and not isinstance(result, Mapping):

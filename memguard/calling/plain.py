@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import os
-import threading
+import shutil
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,20 +16,24 @@ import pyarrow as pa
 from datasets import Dataset, Features
 
 from memguard.call import MapCall, Split
+from memguard.calling.awaiting import on_lasting_loop
+from memguard.calling.function import Allowance, Function
+from memguard.calling.shapes import Shapes
 from memguard.errors import MemGuardError
 from memguard.records.failure import Cause
 from memguard.sandbox.causes import cause_of, summary_of
 from memguard.sandbox.cursor import DONE, INSIDE, START, STOP
-from memguard.tables import lazy_rows
-from memguard.tables.internals import select
+from memguard.tables import internals, lazy_rows
 
 _PASSED_ON = ("remove_columns", "disable_nullable", "try_original_type", "on_mixed_types")
-_UNSEEN = object()
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_SKIPPABLE = (Cause.EXCEPTION, Cause.MEMORY, Cause.ROW_TIMEOUT)
+_WHOLE_BATCHES = 2**30  # as writer_batch_size; in a batched map it only cuts batches up, which slows reading
 
 
 @dataclass
 class Output:
+    done: int = 0  # how many of the rows it covers: fewer than all after an error, or once time is up
+    error: BaseException | None = None  # what the next row raised
     dataset: Dataset | None = None  # None for a filter, and for a function that returns None
     file: Path | None = None
     kept: list[int] = field(default_factory=list)  # the rows that passed a filter
@@ -42,35 +45,43 @@ class Output:
 
 
 class _NoneSucceeded(Exception):
+    """The first row failed, so there is no result to hold its place."""
+
+
+class _TimeIsUp(Exception):
     pass
 
 
-def _shifted(rows: Sequence[int], first: int) -> Sequence[int]:
-    return (
-        range(rows.start - first, rows.stop - first)
-        if isinstance(rows, range)
-        else [row - first for row in rows]
-    )
-
-
 class Caller:
-    """Shows the function what a serial map would, and records where it is for the parent."""
+    """Shows the function what plain datasets would, and records where it is for the parent."""
 
-    def __init__(self, call: MapCall, split: Split, cursor: memoryview, skip_errors: bool = False) -> None:
+    def __init__(
+        self,
+        call: MapCall,
+        split: Split,
+        cursor: memoryview,
+        skip_errors: bool = False,
+        allowance: Allowance = Allowance(),
+    ) -> None:
         self._call, self._split, self._cursor = call, split, cursor
         self._skip_errors = skip_errors and not call.batched
-        self._function: Callable[..., Any] = call.function or _DEFAULTS[call.kind]
-        self._keywords = call.arguments["fn_kwargs"] or {}
-        self._with_indices = call.arguments["with_indices"]
-        self._trailing: tuple[str | None, ...] = (None,) * bool(call.arguments["with_rank"])
-        self._trailing += (split.name,) * bool(call.arguments.get("with_split"))
-        self._removed = frozenset(call.columns("remove_columns") or ())
-        self._old_columns = frozenset(split.dataset.column_names) - self._removed
-        self._shape: object = _UNSEEN
-        self._shape_row = 0
+        self._function = Function(call, split, cursor, allowance)
+        self._shapes = Shapes(call, split)
+        # Of the call of Dataset.map that is under way:
         self._rows: Sequence[int] = ()
+        self._features: Features | None = None
         self._output = Output()
-        self._stand_in: Any = _UNSEEN
+        self._finished = 0
+        self._stand_in: tuple[Any, Any] | None = None  # a good row's inputs and result
+        self._draft: Path | None = None  # the folder in which datasets writes
+        self._ending: BaseException | None = None  # what we raised through datasets, having saved its file
+
+    @staticmethod
+    def is_async(call: MapCall) -> bool:
+        return inspect.iscoroutinefunction(call.function)
+
+    def is_time_to_stop(self) -> bool:
+        return self._function.is_time_to_stop()
 
     def run(
         self,
@@ -80,67 +91,117 @@ class Caller:
         features: Features | None,
         view: Dataset | None = None,
     ) -> Output:
-        """`view` holds `rows`, where the caller has already gathered them."""
-        self._output = output = Output()
-        first = self._split.first
-        self._stand_in = False if self._call.kind == "filter" else _UNSEEN
-        while rows:
-            self._rows = rows
-            self._cursor[START], self._cursor[STOP] = rows[0], rows[0] + 1
-            try:
-                self._apply(
-                    select(self._split.dataset, _shifted(rows, first)) if view is None else view,
-                    window,
-                    folder,
-                    features,
-                )
-                break
-            except _NoneSucceeded:
-                rows, view = rows[len(output.stand_ins) :], None
-                output.stand_ins = []
-        self._stand_in = _UNSEEN
+        """All the rows, or an exception. `view` holds them, where the caller has already gathered them."""
+        output = self.run_while_possible(rows, window, folder, features, view)
+        if output.error is not None:
+            raise output.error
         return output
 
-    def _apply(self, view: Dataset, window: int, folder: Path, features: Features | None) -> None:
-        call, name = self._call, uuid.uuid4().hex
+    def run_while_possible(
+        self,
+        rows: Sequence[int],
+        window: int,
+        folder: Path,
+        features: Features | None,
+        view: Dataset | None = None,
+    ) -> Output:
+        """The rows before the first error, or until time is up."""
+        self._output = output = Output()
+        self._features, first = features, self._split.first
+        while remaining := rows[output.done :]:
+            self._rows, self._finished, self._ending = remaining, 0, None
+            self._stand_in = (None, False) if self._call.kind == "filter" else None
+            self._cursor[START], self._cursor[STOP] = remaining[0], remaining[0] + 1
+            if view is None:
+                view = internals.select(self._split.dataset, _shifted(remaining, first))
+            try:
+                self._apply(view, window, folder)
+                break
+            except _NoneSucceeded:
+                output.done, output.stand_ins, view = output.done + len(output.stand_ins), [], None
+                if self.is_time_to_stop():
+                    break
+        if output.done < len(rows):  # an async function may have run ahead
+            output.failed = {row: why for row, why in output.failed.items() if row < rows[output.done]}
+            output.kept = [row for row in output.kept if row < rows[output.done]]
+        output.kept.sort()
+        self._stand_in = self._ending = None
+        return output
+
+    def _apply(self, view: Dataset, window: int, folder: Path) -> None:
+        call, output, name = self._call, self._output, uuid.uuid4().hex
+        self._draft = draft = folder / name
         arguments = {
-            "function": self._async_wrapper() if self.is_async(call) else self.wrapped,
+            "function": self._async_wrapper() if self._function.is_async else self._keeping_progress,
             "with_indices": True,
             "input_columns": call.columns("input_columns"),
             "batched": call.batched,
             "batch_size": window,
-            "writer_batch_size": window,
+            "writer_batch_size": _WHOLE_BATCHES if call.batched and call.kind == "map" else window,
             "load_from_cache_file": False,
             "new_fingerprint": name,
         }
-        if call.kind == "filter":
-            view.filter(**arguments, keep_in_memory=True)
-            self._output.kept.sort()
-            return
-        arguments.update({key: call.arguments[key] for key in _PASSED_ON if key in call.arguments})
-        if call.batched:
-            arguments["writer_batch_size"] = 2**30  # it only cuts batches up, which slows reading
-        file = folder / f"{name}.arrow"
-        mapped = view.map(**arguments, features=features, cache_file_name=str(file))
-        if self._shape is None:
-            self._output.returned_none = True
-        else:
-            self._output.dataset, self._output.file = mapped, file
+        file, mapped, count = draft.with_suffix(".arrow"), None, len(view)
+        try:
+            if call.kind == "filter":
+                view.filter(**arguments, keep_in_memory=True)
+            else:
+                arguments.update({key: call.arguments[key] for key in _PASSED_ON if key in call.arguments})
+                draft.mkdir(parents=True)
+                features = view.map(
+                    **arguments, features=self._features, cache_file_name=str(draft / "rows.arrow")
+                ).features
+                if not self._shapes.returns_none:
+                    mapped = internals.opened((draft / "rows.arrow").replace(file), features)
+        except BaseException as error:
+            if error is not self._ending:
+                file.unlink(missing_ok=True)
+                raise
+            output.error = None if isinstance(error, _TimeIsUp) else error
+            mapped = internals.opened(file) if file.exists() else None
+            count = self._finished if not self._function.is_async else len(mapped or ())
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        output.done += count
+        output.stand_ins = [at for at in output.stand_ins if at < count and mapped is not None]
+        output.returned_none = self._shapes.returns_none and count > 0
+        output.dataset, output.file = mapped, None if mapped is None else file
 
-    @staticmethod
-    def is_async(call: MapCall) -> bool:
-        return inspect.iscoroutinefunction(call.function)
+    def _save_progress(self) -> bool:
+        """On an exception, datasets writes out the rows so far and then deletes that file. Move it first."""
+        assert self._draft is not None
+        if self._function.is_async and self._call.batched:
+            return False  # there is no telling which batches it holds
+        if self._call.kind == "filter" or self._shapes.returns_none:
+            return True
+        try:
+            (written,) = self._draft.iterdir()
+            written.replace(self._draft.with_suffix(".arrow"))
+        except (OSError, ValueError):  # nothing is written yet; or Windows, which moves no open file
+            return not self._finished
+        return True
+
+    def _keeping_progress(self, *arguments: Any) -> Any:
+        if self._finished and self._function.is_time_to_stop() and self._save_progress():
+            self._ending = _TimeIsUp()
+            raise self._ending
+        try:
+            return self.wrapped(*arguments)
+        except (Exception, KeyboardInterrupt) as error:
+            if not isinstance(error, _NoneSucceeded) and self._save_progress():
+                self._ending = error
+            raise
 
     def wrapped(self, *arguments: Any) -> Any:
         rows = self._enter(arguments[-1])
         try:
-            result = self._start(arguments, rows)
+            result = self._function(arguments[:-1], rows)
         except Exception as error:
             self._note_failure(error, arguments, rows)
-            if self._stand_in is _UNSEEN:
+            if self._stand_in is None:
                 raise _NoneSucceeded from None
-            return self._stand_in
-        return self._leave(result, rows)
+            return self._hold_place(arguments[0])
+        return self._leave(arguments[0], result, rows)
 
     def _async_wrapper(self) -> Callable[..., Any]:
         in_flight = min(len(self._rows), datasets.config.MAX_NUM_RUNNING_ASYNC_MAP_FUNCTIONS_IN_PARALLEL)
@@ -152,31 +213,27 @@ class Caller:
                 raise fatal[0]
             rows = self._enter(arguments[-1])
             try:
-                work = asyncio.run_coroutine_threadsafe(
-                    _caught(self._start(arguments, rows)), _lasting_loop()
-                )
-                result, error = await asyncio.wrap_future(work)
-                if error is not None:
-                    raise error
+                result = await on_lasting_loop(self._function(arguments[:-1], rows))
             except Exception as error:
                 if not fatal and not self._is_skippable(error):
                     fatal.append(error)
                     self._enter(arguments[-1])
+                    self._ending = error if self._save_progress() else None
                 if fatal:
                     settled.set()
                     raise fatal[0] from fatal[0].__cause__
                 self._note_failure(error, arguments, rows)
-                if self._stand_in is _UNSEEN and len(self._output.stand_ins) < in_flight:
+                if self._stand_in is None and len(self._output.stand_ins) < in_flight:
                     await settled.wait()
                 settled.set()
-                if self._stand_in is _UNSEEN:
+                if self._stand_in is None:
                     fatal.append(_NoneSucceeded())
                     raise fatal[0] from None
-                return self._stand_in
+                return self._hold_place(arguments[0])
             if fatal:
                 raise fatal[0]
             settled.set()
-            return self._leave(result, rows)
+            return self._leave(arguments[0], result, rows)
 
         return wrapped
 
@@ -191,21 +248,21 @@ class Caller:
         cursor[STOP] = row + 1
         return row
 
-    def _start(self, arguments: tuple[Any, ...], rows: Any) -> Any:
-        indices = (list(rows) if self._call.batched else rows,) if self._with_indices else ()
-        return self._function(*arguments[:-1], *indices, *self._trailing, **self._keywords)
-
-    def _leave(self, result: Any, rows: Any) -> Any:
+    def _leave(self, inputs: Any, result: Any, rows: Any) -> Any:
         batched = self._call.batched
         if self._call.kind == "filter":
             result = self._keep(result, rows) if batched else self._keep([result], [rows])[0]
         else:
-            self._check_shape(result, rows[0] if batched else rows)
+            result = self._shapes.check(inputs, result, rows[0] if batched else rows, self._features)
             if self._skip_errors:
-                self._stand_in = result
-        self._cursor[INSIDE] = 0
-        self._cursor[DONE] += len(rows) if batched else 1
+                self._stand_in = (inputs, result)
+        self._count(len(rows) if batched else 1)
         return result
+
+    def _count(self, rows: int) -> None:
+        self._cursor[INSIDE] = 0
+        self._cursor[DONE] += rows
+        self._finished += rows
 
     def _keep(self, mask: Iterable[Any], rows: Sequence[int]) -> list[bool]:
         """Note the rows that pass. datasets is told that none did, since its list goes unused."""
@@ -218,66 +275,26 @@ class Caller:
         self._output.kept += [row for row, answer in zip(rows, answers) if answer]
         return [False] * len(rows)
 
-    def _check_shape(self, result: Any, row: int) -> None:
-        shape: object = None if result is None else "something"
-        if not self._call.batched and isinstance(result, Mapping):
-            names = frozenset(result) - self._old_columns
-            shape = names - self._removed if lazy_rows.is_lazy(result) else names
-        if self._shape is _UNSEEN:
-            self._shape, self._shape_row = shape, row
-        elif shape != self._shape:
-            first, second = (self._split.describe(at, at + 1) for at in (self._shape_row, row))
-            if shape is None or self._shape is None:
-                raise mixed_none_error(*((second, first) if shape is None else (first, second)))
-            if isinstance(shape, frozenset) and isinstance(self._shape, frozenset):
-                raise mixed_columns_error(shape ^ self._shape, first, second)
-
     def _is_skippable(self, error: Exception) -> bool:
-        return self._skip_errors and cause_of(error) in (Cause.EXCEPTION, Cause.MEMORY)
+        return self._skip_errors and cause_of(error) in _SKIPPABLE
 
     def _note_failure(self, error: Exception, arguments: tuple[Any, ...], row: int) -> None:
-        """A map cannot drop a row, so another row's result stands in until the file is tidied."""
         if not self._is_skippable(error):
             raise error
         self._output.failed[row] = summary_of(error)
         self._output.stand_ins.append(arguments[-1])
-        if lazy_rows.is_lazy(arguments[0]):
-            lazy_rows.forget_changes(arguments[0])
-        self._cursor[INSIDE] = 0
-        self._cursor[DONE] += 1
+
+    def _hold_place(self, inputs: Any) -> Any:
+        """A map cannot drop a row, so a good row's result stands in until the file is tidied."""
+        assert self._stand_in is not None
+        good_inputs, result = self._stand_in
+        if lazy_rows.is_lazy(inputs) and lazy_rows.is_lazy(good_inputs):
+            lazy_rows.copy_changes(good_inputs, inputs)
+        self._count(1)
+        return result
 
 
-def mixed_none_error(without: str, with_values: str) -> MemGuardError:
-    return MemGuardError(
-        f"The function returned None for {without} but values for {with_values}. Dataset.map would silently "
-        "lose rows or results. Return a dict for every row, and drop rows with filter."
-    )
-
-
-def mixed_columns_error(names: Iterable[str], first: str, second: str) -> MemGuardError:
-    return MemGuardError(
-        f"The function returned {', '.join(map(repr, sorted(names)))} for only one of {first} and {second}. "
-        "Dataset.map would fail or silently lose those values. Return the same columns for every row, with "
-        "None where there is no value."
-    )
-
-
-_DEFAULTS: dict[str, Callable[..., Any]] = {"map": lambda row: row, "filter": lambda row: True}
-
-
-async def _caught(work: Any) -> tuple[Any, BaseException | None]:
-    """Crossing threads as an exception would change some errors' types."""
-    try:
-        return await work, None
-    except asyncio.CancelledError:
-        raise
-    except BaseException as error:
-        return None, error
-
-
-def _lasting_loop() -> asyncio.AbstractEventLoop:
-    """datasets makes a loop for each chunk, but a semaphore or a session stays tied to its first."""
-    if os.getpid() not in _loops:
-        _loops[os.getpid()] = loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, name="memguard-async", daemon=True).start()
-    return _loops[os.getpid()]
+def _shifted(rows: Sequence[int], first: int) -> Sequence[int]:
+    if isinstance(rows, range):
+        return range(rows.start - first, rows.stop - first)
+    return [row - first for row in rows]

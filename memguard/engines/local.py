@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from memguard.call import MapCall
 from memguard.calling.plain import Caller
@@ -19,6 +20,7 @@ from memguard.running.worker import Worker
 from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
+from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Workers
 
 
@@ -27,14 +29,13 @@ class LocalEngine:
     most_task_bytes = math.inf
 
     def __init__(self, *, only_workers: bool = False, only_kernel: bool = False) -> None:
-        self._only_workers = only_workers
-        self.terms = Terms(only_kernel=only_kernel)
+        self.terms = Terms(only_kernel=only_kernel, named_workers=only_workers)
 
     def plan(self, call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
         return plan(call, profile, machine, budget)
 
     def refuse(self, traits: Traits) -> None:
-        if self._only_workers and (why := policy_for(traits, self.terms).why_kernel):
+        if self.terms.named_workers and (why := policy_for(traits, self.terms).why_kernel):
             raise MemGuardError(
                 f'The function {why}, so it cannot run in workers. Leave out engine="workers".'
             )
@@ -44,8 +45,13 @@ class LocalEngine:
         worker = Worker(context.call, context.traits, policy, context.skip_errors)
         if policy.in_kernel:
             return Inline(worker, context.watchdog, on_tick, Caller.is_async(context.call))
-        setup = Setup(threads, guarded=not policy.once, parallel_tokenizers=threads > 1)
+        setup = Setup(threads, guarded=not policy.once, parallel_tokenizers=threads > 1, fresh=policy.fresh)
         return Pool(worker, setup, context.watchdog, on_tick)
+
+    def helper(self, server: Any, watchdog: Watchdog) -> Workers:
+        if self.terms.only_kernel:
+            return Inline(server, watchdog, lambda _: None, is_async=False)
+        return Pool(server, Setup(1, guarded=False), watchdog, lambda _: None)
 
     def worker_room(self, context: Context) -> float:
         return context.watchdog.headroom / context.pace.workers

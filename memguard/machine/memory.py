@@ -84,10 +84,10 @@ def page_faults(pid: int) -> int:
         return 0
 
 
-def tree_pids() -> list[int]:
-    pids = [os.getpid()]
-    if not os.path.exists(f"/proc/self/task/{pids[0]}/children"):
-        return pids + [child.pid for child in psutil.Process().children(recursive=True)]
+def tree_pids(root: int | None = None) -> list[int]:
+    pids = [root or os.getpid()]
+    if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+        return pids + [child.pid for child in psutil.Process(root).children(recursive=True)]
     for pid in pids:  # psutil would read every process on the machine
         for listing in glob.glob(f"/proc/{pid}/task/*/children"):
             with suppress(OSError), open(listing) as file:

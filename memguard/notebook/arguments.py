@@ -43,6 +43,7 @@ PARSER.add_argument("--engine", choices=ENGINES, default="auto", help="where the
 PARSER.add_argument(
     "--no-probe", action="store_true", help="call the function exactly once a row; no forecast"
 )
+PARSER.add_argument("--row-timeout", metavar="SECONDS", type=float, help="a row that takes longer has failed")
 _TAKES_VALUE = {action.option_strings[0]: action.nargs != 0 for action in PARSER._actions}
 
 
@@ -79,6 +80,7 @@ def parse_line(line: str) -> Line:
         given.on_error,
         given.engine,
         not given.no_probe,
+        given.row_timeout,
     )
     statement = rest.strip()
     return Line(command or "", options, given.batch_size, "" if statement.startswith("#") else statement)

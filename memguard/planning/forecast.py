@@ -14,7 +14,7 @@ from memguard.records.profile import Profile
 from memguard.records.schedule import Schedule
 from memguard.units import MB
 
-_FIGURES = ("extra_ram", "gpu", "seconds", "disk")
+FIGURES = ("extra_ram", "gpu", "seconds", "disk")
 _SMALLEST_WORKER = 20 * MB  # a worker copies more of the kernel's pages than a short probe has
 _WRITING = 20 * MB  # a worker joins small results into larger record batches
 _WRITING_SHARE = 1 / 4  # of the whole output, which bounds that in a small job
@@ -49,7 +49,7 @@ class PlainRun:
 
 
 def unmeasured(why: str) -> Forecast:
-    return Forecast(unmeasured=dict.fromkeys(_FIGURES, why))
+    return Forecast(unmeasured=dict.fromkeys(FIGURES, why))
 
 
 class Forecaster:

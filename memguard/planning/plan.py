@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memguard.call import MapCall
 from memguard.machine import Machine
@@ -10,7 +10,7 @@ from memguard.planning.costs import Costs
 from memguard.planning.forecast import PlainRun, unmeasured
 from memguard.planning.planner import Planner, plan_blind
 from memguard.records.forecast import Forecast
-from memguard.records.profile import Profile
+from memguard.records.profile import Dependence, Profile
 from memguard.records.schedule import Budget, Schedule
 
 
@@ -30,6 +30,11 @@ class Planned:
 
 
 def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
+    # State that passes from row to row gives the serial result. Only a function that asks for its rank has shards.
+    if profile.traits.state and not call.arguments["with_rank"]:
+        call = call.unsharded()
+    if profile.traits.unsteady and call.batched:
+        profile = replace(profile, dependence=Dependence.OTHER)
     costs = None
     if profile.worst and not profile.is_fatal:
         planner = Planner(call, profile, machine, budget)

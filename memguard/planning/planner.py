@@ -17,15 +17,20 @@ from memguard.units import MB
 # Few enough that two profiles of one call agree, and so can share their chunks.
 SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 100, 128, 200, 256, 384, 500, 750, 1000, 2000, 5000, 10_000)
 _ENOUGH_FOR_A_BATCH = 200 * MB  # past this a larger batch is no faster on a CPU
-_ENOUGH_FOR_A_WRITE = 24 * MB
-_WORTH_REGROUPING = 500 * MB
-_WORTH_A_SECOND_WORKER_SECONDS = 0.5
-_WORTH_BORROWING = 50 * MB
-_SKIPPED_OVERHEAD = 0.8
+_ENOUGH_FOR_A_WRITE = 24 * MB  # past this a larger write is no faster
+_HEAVY_BATCH = 500 * MB  # worth a word, if half of it could be saved
+_MUCH_FASTER = 1.3  # less may be the timings' noise
+_WORTH_A_WORD_SECONDS, _WORTH_SORTING_SECONDS = 5, 2  # of work in all
+_MUCH_PADDING = 0.3  # of what a model is given
+_WORTH_A_SECOND_WORKER_SECONDS = 0.5  # of work, against the cost of starting it
+_THREADS_PAY = 1.1  # measured speed-up
+_WORTH_BORROWING = 50 * MB  # of disk, against a result that needs its input's files
+_SKIPPED_OVERHEAD = 0.8  # the share of Dataset.map's own time that the fast path saves
 _MOST_BORROWED_BATCHES = 2000
 _USABLE = 0.9  # the watchdog acts before the limit
-_MARGIN = 1.2
-_FIRST_UNPROBED_WINDOW = 8
+_LEAK_ROOM = 0.8  # of that, for workers that leak until they are replaced
+_MARGIN = 1.2  # on a size that we choose, for the forecast's own error
+_FIRST_UNPROBED_WINDOW = 8  # rows: safe for nearly any function
 
 
 def plan_blind(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Schedule:
@@ -94,7 +99,9 @@ class Planner:
         seconds = self._costs.seconds_per_row(window) * self._call.rows
         if policy.in_order or policy.in_kernel:
             return 1
-        batches = max(math.ceil(split.rows / window) for split in self._call.splits)
+        batches = max(
+            math.ceil(split.rows / (window if self._call.batched else 1)) for split in self._call.splits
+        )
         worthwhile = 1 + int(seconds / (_WORTH_A_SECOND_WORKER_SECONDS + self._profile.warm_up_seconds))
         return max(min(self._machine.cpus, batches, worthwhile), 1)
 
@@ -121,14 +128,18 @@ class Planner:
         workers = self._workers(policy, window)
         rows_per_worker = None
         if leak and not policy.in_order and not policy.in_kernel:
-            leak = min(leak, max(0.8 * self._room(window) - workers * self.forecaster.worker_ram(window), 0))
+            leak = min(
+                leak, max(_LEAK_ROOM * self._room(window) - workers * self.forecaster.worker_ram(window), 0)
+            )
             rows_per_worker = max(leak / workers / costs.leak / 2, 1)
         seconds = costs.seconds_per_sorted_row() if sort_by else costs.seconds_per_row(window)
         return Schedule(
             window=window,
             written_window=call.window,
             workers=workers,
-            threads=max(self._machine.cpus // workers, 1) if (profile.thread_speedup or 1.2) > 1.1 else 1,
+            threads=max(self._machine.cpus // workers, 1)
+            if (profile.thread_speedup or math.inf) > _THREADS_PAY
+            else 1,
             traits=traits,
             policy=policy,
             dependence=profile.dependence,
@@ -143,6 +154,8 @@ class Planner:
             sort_by=sort_by,
             borrowed=borrowed,
             density=profile.sizes.density if profile.sizes else {},
+            keeps_rows=costs.keeps_rows,
+            result_in_ram=self._budget.keeps_in_ram(costs.output_per_row(window) * call.rows),
             obstacle=obstacle,
         )
 
@@ -156,24 +169,30 @@ class Planner:
 
     def _sort_column(self, window: int) -> str | None:
         call, profile, costs = self._call, self._profile, self._costs
-        kept = "batch_size" in call.named and not call.auto_batch and window >= call.window
+        # Batches that fit are kept, unless their size was left to us and a model pays for their padding.
+        is_ours = "batch_size" not in call.named and profile.traits.weights
+        kept = window >= call.window and not call.auto_batch and not is_ours
         if kept or not call.batched or self._policy.in_order or profile.dependence is not Dependence.NONE:
             return None
         seconds = costs.seconds_per_row(window)
         times_faster = seconds / max(costs.seconds_per_sorted_row(), 1e-12)
         # Where rows are regrouped anyway, any sign of padding will do: short timings are noisy.
         masked = profile.traits.weights and any(
-            seen.padding > 0.3 for seen in profile.observed.of_kind("text")
+            seen.padding > _MUCH_PADDING for seen in profile.observed.of_kind("text")
         )
         likely = window < call.window and (times_faster > 1 or costs.pads or masked)
-        gains = seconds * call.rows > 2 and (times_faster > 1.3 or likely)
+        gains = seconds * call.rows > _WORTH_SORTING_SECONDS and (times_faster > _MUCH_FASTER or likely)
         return profile.sizes.column if gains and costs.keeps_rows and profile.sizes else None
 
     def _borrowed(self) -> tuple[int, float]:
         """The leading columns that can stay in the input's files, and the bytes a row that this saves."""
         call, (count, size) = self._call, self._costs.untouched()
         in_files = all(
-            s.in_files and not internals.is_reordered(s.dataset) and not s.cache_file and call.is_simple(s)
+            s.in_files
+            and not internals.is_reordered(s.dataset)
+            and not s.cache_file
+            and not call.in_memory(s)
+            and call.is_simple(s)
             for s in call.splits
         )
         # A result that borrows costs the kernel 3 KB for each of the input's record batches.
@@ -197,9 +216,7 @@ class Planner:
             return 1, None, Obstacle.ROW
         if not call.batched:
             # With no retries, only the first write as written is sure to infer the same types.
-            exact = self._policy.in_order and self._costs.ram(written) < min(
-                _WORTH_REGROUPING, self._room(1) / 2
-            )
+            exact = self._policy.in_order and self._costs.ram(written) < min(_HEAVY_BATCH, self._room(1) / 2)
             return written if exact else efficient, None, None
         if call.auto_batch:
             return efficient, None, None
@@ -208,8 +225,6 @@ class Planner:
                 return efficient, None, None
             return self._largest_fitting(), None, Obstacle.BATCH
         if efficient < written and self._gains_much(written, efficient):
-            if free and "batch_size" not in call.named:
-                return efficient, None, None
             return (
                 written,
                 efficient if free or self._profile.dependence is Dependence.PADDING else None,
@@ -219,11 +234,13 @@ class Planner:
 
     def _gains_much(self, written: int, efficient: int) -> bool:
         costs = self._costs
-        lighter = costs.ram(written) > max(_WORTH_REGROUPING, 2 * costs.ram(efficient))
+        lighter = costs.ram(written) > max(_HEAVY_BATCH, 2 * costs.ram(efficient))
         seconds, tuned = (costs.seconds_per_row(size) * self._call.rows for size in (written, efficient))
         policy = self._policy
-        faster = seconds / self._workers(policy, written) > 1.3 * tuned / self._workers(policy, efficient)
-        return lighter or (seconds > 5 and faster)
+        faster = seconds / self._workers(policy, written) > _MUCH_FASTER * tuned / self._workers(
+            policy, efficient
+        )
+        return lighter or (seconds > _WORTH_A_WORD_SECONDS and faster)
 
     def for_plain_datasets(self, schedule: Schedule) -> PlainRun:
         """The same plan, as far as plain datasets can follow it without changing or losing anything."""

@@ -12,6 +12,7 @@ from memguard.calling.blame import failing_rows
 from memguard.profiling.probe_server import Measurement, Probe
 from memguard.profiling.sampling import Sample
 from memguard.records.failure import Cause, Failure
+from memguard.records.policy import Terms
 from memguard.records.profile import Point, RowFailure
 from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
@@ -35,8 +36,8 @@ class Abort(Exception):
 class Prober:
     """The kernel's side of a probe. It keeps the first real failure, and the rows known to be bad."""
 
-    def __init__(self, call: MapCall, pool: Pool | Inline, skip_errors: bool) -> None:
-        self.call, self.pool = call, pool
+    def __init__(self, call: MapCall, pool: Pool | Inline, skip_errors: bool, terms: Terms) -> None:
+        self.call, self.pool, self.terms = call, pool, terms
         self._skip_errors = skip_errors
         self.rows_called = 0
         self.latest: Measurement | None = None
@@ -92,7 +93,10 @@ class Prober:
         )
 
     def _abort_if_final(self, value: object) -> None:
-        if isinstance(value, Failure) and value.cause in (Cause.OUTSIDE, Cause.NEEDS_KERNEL, Cause.DISK_FULL):
+        if not isinstance(value, Failure):
+            return
+        hung_in_fork = value.cause is Cause.STALL and isinstance(self.pool, Pool) and self.pool.forks
+        if hung_in_fork or value.cause in (Cause.OUTSIDE, Cause.NEEDS_KERNEL, Cause.DISK_FULL):
             raise Abort(value)
 
     def _judge(self, split: int, rows: Sequence[int], failure: Failure) -> None:

@@ -18,43 +18,27 @@ from datasets.table import MemoryMappedTable
 
 from memguard import clock
 from memguard.call import MapCall, Split
+from memguard.calling.compare import Outputs, compare
+from memguard.calling.function import Allowance
 from memguard.calling.host import Host, capture_function
 from memguard.calling.plain import Caller
 from memguard.machine import cuda, memory
-from memguard.profiling import dependence, scan, symptoms
-from memguard.profiling.dependence import Outputs
+from memguard.profiling import scan, symptoms
 from memguard.profiling.observer import Observer
 from memguard.profiling.sampling import Sample
 from memguard.records.observations import Observations
+from memguard.records.policy import Terms
 from memguard.records.profile import Dependence, Point
-from memguard.sandbox import native
+from memguard.records.traits import Traits
+from memguard.sandbox import descriptors, native
 from memguard.tables import files, internals, lazy_rows
 from memguard.tables.internals import rebuilt
 from memguard.tables.sizes import largest_offset
-from memguard.usercode.digest import Captured
+from memguard.usercode.captured import Captured, Look
+from memguard.usercode.changes import Change, ChangeWatch
 
 SEEN_FILE = "seen"
-
-
-@dataclass(frozen=True)
-class Inspection:
-    """A `Captured`, less the live variables."""
-
-    key: str
-    opaque: tuple[str, ...]
-    handles: tuple[str, ...]
-    iterators: tuple[str, ...]
-    sizes: dict[str, int]
-    weights: int
-    on_gpu: bool
-    trains: bool
-
-
-@dataclass(frozen=True)
-class Change:
-    label: str
-    name: str
-    only_appended_to: bool
+_ALLOWANCE = Allowance(batch_seconds=10.0)  # no probe is meant to take so long
 
 
 @dataclass(frozen=True)
@@ -92,34 +76,32 @@ class _WatchingCaller(Caller):
 
 
 class Probe(Host):
-    def __init__(self, call: MapCall, folder: Path, skip_errors: bool, in_kernel: bool) -> None:
-        super().__init__(call, guarded=True)
-        self._folder, self._skip_errors, self._in_kernel = folder, skip_errors, in_kernel
+    """Maps a few rows at a time and measures that. Its results are thrown away."""
+
+    def __init__(self, call: MapCall, traits: Traits, terms: Terms, folder: Path, skip_errors: bool) -> None:
+        super().__init__(call, watched=True, strict=not terms.named_workers)
+        self._folder, self._skip_errors, self._in_kernel = folder, skip_errors, traits.uses_cuda
+        self._look = Look(read_gpu=self._in_kernel, skip=() if self._in_kernel else tuple(traits.heavy))
+        self._rounding = traits.rounding
 
     def begin(self, cursor: memoryview) -> None:
         super().begin(cursor)
         self._base: int | None = None
-        self._digests: dict[str, str] | None = None
+        self._overhead = 0.0
+        self._watch = ChangeWatch(self._capture, may_remake=not self._in_kernel)
         self._rows_called = 0
 
-    def _capture(self, thorough: bool = False) -> Captured:
-        return capture_function(self.call, thorough=thorough, read_gpu=self._in_kernel)
+    def _capture(self) -> Captured:
+        return capture_function(self.call, self._look)
 
-    def inspect(self) -> Inspection:
-        found = self._capture(thorough=True)
-        opaque, handles, iterators = map(tuple, (found.opaque, found.handles, found.iterators))
-        trains = any(name in found.attributes for name in ("backward", "autograd"))
-        return Inspection(
-            found.key(), opaque, handles, iterators, found.sizes, found.weights, found.on_gpu, trains
-        )
+    def changes(self) -> tuple[list[Change], list[str]]:
+        """The variables that the function has changed, and those that can no longer be seen into."""
+        with self.guard(self._folder):
+            changes = self._watch.changes()
+        return changes, self._watch.newly_unseen() + descriptors.moved()
 
-    def changes(self) -> list[Change]:
-        found = self._capture()
-        variables = [(label, found.variables[label]) for label in found.changed_since(self._digests or {})]
-        return [
-            Change(label, v.name, not v.is_generator and v.label != v.name and v.name not in found.read)
-            for label, v in variables
-        ]
+    def hollow_rows(self, columns: Sequence[str] | None) -> list[Sample]:
+        return scan.hollow_samples(self.call, columns)
 
     def scan(self, columns: Sequence[str] | None, seconds: float, most_rows: int) -> scan.Scan:
         before = self._settle()
@@ -136,8 +118,7 @@ class Probe(Host):
         """Map the samples in turn, each as one batch or one write. The figures are the last one's."""
         last = samples[-1]
         split = self.call.splits[last.split]
-        if self._digests is None:
-            self._digests, self._overhead = self._capture().digests, self._call_overhead()
+        self._overhead = self._overhead or self._call_overhead()
         rows = last.rows if len(samples) == 1 else [row for sample in samples for row in sample.rows]
         view = self._gather(split.dataset, rows)
         threads = psutil.Process().num_threads()
@@ -150,7 +131,7 @@ class Probe(Host):
         apart = self.call.batched and not (self.call.columns("input_columns") or split.dataset.format["type"])
         apart = apart and not internals.is_reordered(split.dataset) and not Caller.is_async(self.call)
         lead = len(rows) - len(last.rows)
-        caller = _WatchingCaller(lead * apart, self.call, split, self.cursor, self._skip_errors)
+        caller = _WatchingCaller(lead * apart, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
         # A lone row is the one that may end the probe, and watching it costs next to nothing.
         watching = self._observer(last).watching() if len(rows) == 1 else nullcontext()
         with self.guard(self._folder), _tensor_counter(count_tensors) as counter, watching:
@@ -218,7 +199,7 @@ class Probe(Host):
 
     def observe(self, sample: Sample) -> Observations:
         split = self.call.splits[sample.split]
-        caller = symptoms.CuriousCaller(self.call, split, self.cursor, self._skip_errors)
+        caller = symptoms.CuriousCaller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
         with self.guard(self._folder), self._observer(sample).watching():
             mapped = caller.run(
                 sample.rows, len(sample.rows), self._folder, self.call.arguments.get("features")
@@ -239,7 +220,7 @@ class Probe(Host):
 
     def outputs(self, sample: Sample, window: int, with_state: bool) -> Outputs:
         """Each batch is written on its own, so that none is cast to another's types."""
-        caller = Caller(self.call, self.call.splits[sample.split], self.cursor)
+        caller = Caller(self.call, self.call.splits[sample.split], self.cursor, allowance=_ALLOWANCE)
         folder = self._folder / "compared"
         results = []
         with self.guard(self._folder):
@@ -254,12 +235,8 @@ class Probe(Host):
             self._capture().digests if with_state else {},
         )
 
-    def outputs_backwards(self, sample: Sample) -> Outputs:
-        found = self.outputs(Sample(sample.split, sample.rows[::-1]), 1, with_state=False)
-        return Outputs(found.files[::-1], found.kept, found.returned_none)
-
     def compare(self, one: Outputs, other: Outputs) -> tuple[Dependence, tuple[str, ...]]:
-        return dependence.compare(one, other)
+        return compare(one, other, self._rounding)
 
     def _gather(self, dataset: Dataset, rows: Sequence[int]) -> Dataset | None:
         """Put scattered rows side by side in a file, as the real batch is: gathering has its own cost."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,13 +14,17 @@ from numpy.typing import NDArray
 
 from memguard import clock
 from memguard.call import MapCall, Split
-from memguard.profiling.sampling import MOST_MEMBERS, Batch, batch_of, blocks
+from memguard.profiling.sampling import MOST_MEMBERS, Batch, Sample, batch_of, blocks
 from memguard.records.profile import Sizes
 from memguard.tables import headers, internals
+from memguard.tables.oddities import hollow_rows
 from memguard.tables.sizes import Floats, column_sizes
+from memguard.units import MB
 
 MOST_ROWS = 12_000_000  # past this, rows are sampled: each costs time, and several arrays' worth of RAM
 _MOST_GATHERED = 20_000  # in a sample through a shuffled index, which fetches rows one by one
+_MOST_GATHERED_BYTES = 32 * MB
+_MOST_HOLLOW = 12  # rows of one split; each costs the check a call of its own
 _HEAVIER = 1.1  # times the first batch; a closer rival is not worth a ladder of its own
 _SIZE_STEP, _MOST_SIZE_STEPS = 4, 13  # the batch sizes at which figures are tabled; others are interpolated
 _STRETCHES = 200  # in a split's density: fine enough for the time left, and small to send
@@ -93,6 +98,28 @@ def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows
     return Scan(
         sizes, worst, heaviest, _typical(main, everywhere, sizes.mean_longest[call.window]), everywhere
     )
+
+
+def hollow_samples(call: MapCall, columns: Sequence[str] | None) -> list[Sample]:
+    """Each split's null, empty and NaN rows, if it has any."""
+    samples = []
+    for number, split in enumerate(call.splits):
+        dataset, rows = split.dataset, min(split.rows, MOST_ROWS)
+        names = [name for name in columns or () if name in dataset.column_names] or dataset.column_names
+        table, places = dataset.data.table.select(names), internals.stored_places(dataset, 0, rows)
+        found = hollow_rows(table.slice(0, rows if places is None else MOST_ROWS))
+        if places is not None and found:
+            # The stored table's first such rows may not be among those selected, so a sample is searched too.
+            count = min(
+                rows, _MOST_GATHERED, _MOST_GATHERED_BYTES * len(table) // max(dataset.data.nbytes, 1) + 1
+            )
+            gathered = [hollow_rows(part.select(names)) for part in split.windows(0, count, max(count, 1))]
+            found = [
+                *(int(at) for place in found for at in np.flatnonzero(places == place)[:1]),
+                *itertools.chain(*gathered),
+            ]
+        samples += [Sample(number, list(dict.fromkeys(found))[:_MOST_HOLLOW])] if found else []
+    return samples
 
 
 def _measure(

@@ -16,11 +16,11 @@ from memguard.profiling.probe_client import Abort, Prober
 from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.threads import as_in_the_kernel
-from memguard.profiling.traits import batch_dependence, with_state, without_caches
+from memguard.profiling.traits import batch_dependence, with_state
 from memguard.records.failure import Cause, Failure
 from memguard.records.observations import Observations
 from memguard.records.policy import policy_for
-from memguard.records.profile import Profile
+from memguard.records.profile import Dependence, Profile
 from memguard.records.traits import Reason, Why
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.watchdog import Watchdog
@@ -36,7 +36,7 @@ _CHECK_PASSES = 3  # its rows are mapped together, singly and in threes
 _CHEAPEST_CALL = 0.003  # seconds; singly, even the quickest row costs a call of Dataset.map
 _FEWEST_CHECKED, _MOST_CHECKED = 5, 48  # the fewest are the shortest, the longest, two others and a repeat
 _CHECKED_ANYWAY = 4  # rows that are checked together even where the ladder stopped sooner
-_SMALL_MIXTURE = 6  # rows: enough to tell a cache from state, too few to be worth regrouping in threes
+_SMALL_MIXTURE = 6  # rows: too few to be worth regrouping in threes
 
 # The sample for the rules: enough rows to show padding, and no more than a timed sample costs.
 _OBSERVING_SHARE = 1 / 26  # of the budget
@@ -71,6 +71,7 @@ class Steps:
     def run(self, announce: Callable[[str], None]) -> None:
         bench = self._bench
         announce("Trying the first rows")
+        self._note_state()  # with no time limit, since a fresh interpreter has yet to start
         self._warm_up()
         announce("Sizing every row")
         scanned = self._scan()
@@ -125,11 +126,30 @@ class Steps:
             most = min(most, max(last.rows, _CHECKED_ANYWAY))
         in_time = _CHECK_SHARE * bench.budget / (_CHECK_PASSES * max(row_seconds, _CHEAPEST_CALL))
         count = int(min(max(in_time, _FEWEST_CHECKED), most))
-        bench.note(traits=without_caches(self._prober, self.found.traits, everywhere.mixture(_SMALL_MIXTURE)))
-        dependence, columns = batch_dependence(
-            self._prober, self.found.traits, everywhere.mixture(count), count > _SMALL_MIXTURE
+        samples = self._with_hollow_rows(everywhere.mixture(count)) if self._call.batched else []
+        verdicts = [
+            batch_dependence(self._prober, self.found.traits, s, count > _SMALL_MIXTURE) for s in samples
+        ]
+        dependence, columns = max(verdicts, key=lambda found: found[0].value, default=(Dependence.NONE, ()))
+        checked = sum(len(set(sample.rows)) for sample in samples)
+        bench.note(dependence=dependence, dependent_columns=columns, checked_rows=checked)
+
+    def _with_hollow_rows(self, mixture: Sample) -> list[Sample]:
+        """Null, empty and NaN rows are the ones that get filled in from their neighbours."""
+        prober, samples = self._prober, {mixture.split: list(mixture.rows)}
+        found = prober.ask(
+            request(Probe.hollow_rows, prober.latest.columns if prober.latest else None), timeout=None
         )
-        bench.note(dependence=dependence, dependent_columns=columns)
+        for hollow in [] if isinstance(found, Failure) else found:
+            company = samples.get(hollow.split) or range(
+                min(_FEWEST_CHECKED, self._call.splits[hollow.split].rows)
+            )
+            rows = [*company, *hollow.rows]
+            prober.measure(
+                Sample(hollow.split, rows[-len(hollow.rows) - 1 :])
+            )  # one that fails is no dependence
+            samples[hollow.split] = [row for row in rows if row not in prober.bad_rows]
+        return [Sample(split, rows) for split, rows in samples.items() if rows]
 
     def _observe(self, scanned: scan.Scan, row_seconds: float) -> None:
         """A usual batch in small, for the rules. The longest row has been seen already."""
@@ -145,7 +165,7 @@ class Steps:
 
     def _time_threads(self, everywhere: Batch) -> None:
         bench, found, cpus = self._bench, self.found, self._bench.machine.cpus
-        if not isinstance(self._prober.pool, Pool) or not found.plain:
+        if not isinstance(self._prober.pool, Pool) or self._prober.pool.setup.fresh or not found.plain:
             return
         if found.warm_up_seconds > _LONGEST_SECOND_WARM_UP:
             return
@@ -153,7 +173,10 @@ class Steps:
         job = row_seconds * self._call.rows
         # Threads matter to a run only where they are too many, or where workers cannot take every CPU.
         heavy = max((series.points[-1].peak for series in found.worst), default=0)
-        few_workers = policy_for(found.traits).in_order or 2 * heavy * cpus > bench.watchdog.headroom
+        few_workers = (
+            policy_for(found.traits, self._prober.terms).in_order
+            or 2 * heavy * cpus > bench.watchdog.headroom
+        )
         worthwhile = bench.thorough or job > _WORTH_EVERY_CHECK
         if worthwhile or found.kernel_threads > cpus or (job > _WORTH_THREADS and few_workers):
             timed = partial(timing.timed, bench, bench.usable(everywhere))

@@ -17,7 +17,7 @@ from memguard.calling.plain import Caller
 from memguard.records.observations import Column
 from memguard.tables import internals
 from memguard.units import MB
-from memguard.usercode.digest import Captured
+from memguard.usercode.captured import Captured
 from memguard.usercode.variables import MISSING
 
 _SHORTEST_TAIL = 3  # equal values at a row's end; fewer happen by chance
@@ -66,7 +66,8 @@ class CuriousCaller(Caller):
                 self.read |= {
                     name
                     for name in result
-                    if name not in self._removed and name in self._split.dataset.features
+                    if name not in (self._call.columns("remove_columns") or ())
+                    and name in self._split.dataset.features
                 }
             for name, value in dict(returned).items():
                 count = _python_floats(value) / (

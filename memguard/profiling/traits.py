@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from memguard.profiling.dependence import Outputs
-from memguard.profiling.probe_client import Prober
-from memguard.profiling.probe_server import Change, Probe
+from memguard.profiling.probe_client import Abort, Prober
+from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Sample
 from memguard.records.failure import Cause, Failure
+from memguard.records.policy import policy_for
 from memguard.records.profile import Dependence
-from memguard.records.traits import Traits
+from memguard.records.traits import Reason, Traits, Why
 from memguard.sandbox.workers import request
-from memguard.usercode.values import is_cache_name
 
 
 def with_state(prober: Prober, traits: Traits) -> Traits:
     """`traits`, plus whatever the probes so far have changed."""
     found = prober.ask(request(Probe.changes), timeout=None)
-    changes: list[Change] = [] if isinstance(found, Failure) else found
-    changes = [change for change in changes if change.label not in traits.ignored]
+    changes, unseen = ([], []) if isinstance(found, Failure) else found
+    for reason in (Reason(Why.UNSEEN, name) for name in unseen):
+        if policy_for(traits := traits.with_reason(reason), prober.terms).once:
+            raise Abort(Failure.because(Cause.OUTSIDE, reason))
     if not changes:
         return traits
     prober.in_any_order = False
@@ -30,28 +31,6 @@ def with_state(prober: Prober, traits: Traits) -> Traits:
     )
 
 
-def without_caches(prober: Prober, traits: Traits, sample: Sample) -> Traits:
-    """A variable named as a cache is one if neither repeats nor order change what rows become."""
-    if not traits.state or not all(is_cache_name(name) for name in traits.state) or traits.uses_cuda:
-        return traits
-    changes = prober.ask(request(Probe.changes), timeout=None)
-    labels = () if isinstance(changes, Failure) else tuple(change.label for change in changes)
-    warm = prober.ask(request(Probe.outputs, sample, 1, False))
-    prober.pool.reset()
-    forwards = prober.ask(request(Probe.outputs, sample, 1, False))
-    prober.pool.reset()
-    backwards = prober.ask(request(Probe.outputs_backwards, sample))
-    prober.rows_called += 3 * len(sample.rows)
-    if isinstance(forwards, Outputs) and all(
-        isinstance(other, Outputs)
-        and prober.ask(request(Probe.compare, forwards, other)) == (Dependence.NONE, ())
-        for other in (warm, backwards)
-    ):
-        prober.in_any_order = True
-        return replace(traits, state=(), collectors=(), ignored=labels)
-    return traits
-
-
 def batch_dependence(
     prober: Prober, traits: Traits, sample: Sample, cheap: bool
 ) -> tuple[Dependence, tuple[str, ...]]:
@@ -59,7 +38,8 @@ def batch_dependence(
         return Dependence.NONE, ()
     if prober.needs_its_batch:
         return Dependence.OTHER, ()
-    if traits.state and traits.uses_cuda:
+    ranked = prober.call.is_sharded and prober.call.arguments["with_rank"]  # a mixed batch has no one rank
+    if ranked or (traits.state and traits.uses_cuda):
         return Dependence.UNKNOWN, ()
     count = len(sample.rows)
     windows = [count, 1, *([3] if cheap and count > 6 else [])]

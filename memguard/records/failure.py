@@ -11,7 +11,7 @@ from typing import Any
 
 import tblib
 
-from memguard.errors import DoesNotFit, MemGuardError
+from memguard.errors import DoesNotFit, MemGuardError, RowTimeout, WorkerDidNotFit, WorkerLost
 from memguard.records.traits import Reason
 
 _MOST_LINKED_ERRORS = 5  # a chain of causes may be a circle
@@ -23,7 +23,9 @@ class Cause(enum.Enum):
     GPU_MEMORY = enum.auto()
     CRASH = enum.auto()
     STALL = enum.auto()
-    TIMEOUT = enum.auto()
+    TIMEOUT = enum.auto()  # a probe's own limit, which blames no row
+    ROW_TIMEOUT = enum.auto()
+    INTERRUPT = enum.auto()
     DISK_FULL = enum.auto()
     OUTSIDE = enum.auto()
     NEEDS_KERNEL = enum.auto()
@@ -56,6 +58,7 @@ class Failure:
     error_text: str = ""
     ending: str = ""  # how its process ended: a signal's name, or an exit code
     killed: bool = False  # from outside, which says less against a row than a crash of its own does
+    own: bool = False  # the user's code raised it, whatever its text looks like
     reason: Reason | None = None  # for OUTSIDE and NEEDS_KERNEL
 
     @classmethod
@@ -74,16 +77,29 @@ class Failure:
     def exception(self, where: str, advice: str = "") -> BaseException:
         """What to raise in the kernel: the user's own exception where there is one."""
         error = self.error.unpack() if self.error else None
-        if error is not None and self.cause is Cause.REFUSED:
+        if error is not None and self.cause in (Cause.REFUSED, Cause.INTERRUPT):
             return error
-        if error is not None and self.cause is Cause.EXCEPTION:
+        if error is not None and (self.cause is Cause.EXCEPTION or self.own):
             note = Note.of(f"raised on {where}. {advice}".rstrip())
             vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
             return error
-        kind = DoesNotFit if self.cause in (Cause.MEMORY, Cause.GPU_MEMORY) else MemGuardError
-        ours = kind(f"On {where}, the function {self.detail}. {advice}".rstrip())
+        ours = self._our_error()(f"On {where}, the function {self.detail}. {advice}".rstrip())
         ours.__cause__ = error
         return ours
+
+    def _our_error(self) -> type[MemGuardError]:
+        if self.cause in (Cause.MEMORY, Cause.GPU_MEMORY):
+            return WorkerDidNotFit if self.worker_lost else DoesNotFit
+        if self.cause is Cause.ROW_TIMEOUT:
+            return RowTimeout
+        return WorkerLost if self.worker_lost else MemGuardError
+
+
+def text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # the user's own __str__
+        return ""
 
 
 class PackedError:
@@ -91,7 +107,7 @@ class PackedError:
 
     def __init__(self, error: BaseException, depth: int = 0) -> None:
         self._lineage = [(id(kind), kind.__module__, kind.__qualname__) for kind in type(error).__mro__]
-        self._text = str(error)
+        self._text = text_of(error)
         self._whole = _try_pickle(error)
         self._args = _try_pickle(error.args)
         self._attributes = {name: _try_pickle(value) for name, value in vars(error).items()}
@@ -104,7 +120,7 @@ class PackedError:
 
     def unpack(self) -> BaseException:
         error = _try_unpickle(self._whole)
-        if not isinstance(error, BaseException) or str(error) != self._text:
+        if not isinstance(error, BaseException) or text_of(error) != self._text:
             error = self._rebuild()
         if self._linked is not None:
             setattr(error, "__cause__" if self._caused else "__context__", self._linked.unpack())

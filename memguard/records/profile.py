@@ -85,6 +85,7 @@ class Profile:
     traits: Traits
     dependence: Dependence = Dependence.UNKNOWN
     dependent_columns: tuple[str, ...] = ()  # where the dependence showed, if it kept the rows
+    checked_rows: int = 0  # those whose outputs were compared between batches
     sizes: Sizes | None = None
     worst: tuple[Series, ...] = ()  # the batches that could set the peak
     typical: Series | None = None  # a batch whose longest row is of the usual length

@@ -9,6 +9,8 @@ from memguard.records.policy import Policy, Terms
 from memguard.records.profile import Dependence
 from memguard.records.traits import Traits
 
+_RESULT_SHARE = 0.1  # of the free RAM: several such results leave room for the work that follows
+
 
 @dataclass(frozen=True)
 class Node:
@@ -40,6 +42,9 @@ class Budget:
     gpu: int | None
     may_borrow: bool = True  # false where the result must stand on its own, or may lose rows
     terms: Terms = field(default_factory=Terms)
+
+    def keeps_in_ram(self, result_bytes: float) -> bool:
+        return result_bytes <= _RESULT_SHARE * self.ram
 
 
 class Obstacle(enum.Enum):
@@ -74,6 +79,8 @@ class Schedule:
     borrowed: int = 0  # leading columns that are not written again
     density: dict[int, tuple[float, ...]] = field(default_factory=dict)
     claim: Claim | None = None  # for workers on Ray
+    keeps_rows: bool = False  # in every probe, as many came out as went in
+    result_in_ram: bool = True  # wherever plain datasets would keep it there
     obstacle: Obstacle | None = None
 
     def keeps_batches(self, window: int) -> bool:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from memguard.errors import DoesNotFit
+from memguard.planning.forecast import FIGURES, unmeasured
 from memguard.planning.plan import Planned
 from memguard.planning.snippet import make_plan
 from memguard.records.failure import Cause
-from memguard.records.forecast import Finding, Forecast, Plan
+from memguard.records.forecast import Finding, Forecast, Plan, Range
 from memguard.records.profile import Profile
 from memguard.records.schedule import Budget
 from memguard.reporting import wording
 from memguard.reporting.what_if import Explorer, fit
 from memguard.rules import Evidence, diagnose
+from memguard.units import count_text
+
+_REUSED = "the result of an earlier run was reused"
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,45 @@ def assess(planned: Planned, scratch: str) -> Assessment:
         free_disk=machine.disk.free,
         explorer=Explorer(call, profile, machine, budget, schedule, scratch) if explores else None,
     )
+
+
+def concluded(found: Assessment, planned: Planned, changes: Sequence[str], audited_rows: int) -> Assessment:
+    """With what the run itself learned and did."""
+    call, profile, schedule = planned.call, planned.profile, planned.schedule
+    checked = [
+        f"{count_text(audited_rows, 'row')} of the result came out the same when computed again."
+    ] * bool(audited_rows)
+    return replace(
+        found,
+        changes=(*wording.changes(call, profile, schedule), *changes),
+        notes=(*wording.notes(call, profile, schedule), *checked),
+    )
+
+
+def stored_form(found: Assessment) -> dict[str, Any]:
+    return asdict(replace(found, explorer=None, notes=()))
+
+
+def reused(stored: dict[str, Any], same_splits: bool) -> Assessment:
+    """The report of the run whose result is returned. Its forecasts hold only for the same splits."""
+
+    def forecast(fields: dict[str, Any]) -> Forecast:
+        ranges = {name: span and Range(**span) for name, span in fields.items() if name in FIGURES}
+        return Forecast(**{**fields, **ranges}) if same_splits else unmeasured(_REUSED)
+
+    parts = {
+        "as_written": forecast(stored["as_written"]),
+        "tuned": forecast(stored["tuned"]),
+        "plan": Plan(**stored["plan"]),
+        "findings": tuple(Finding(**finding) for finding in stored["findings"]),
+        "changes": tuple(stored["changes"]),
+        "warnings": (),
+        "notes": (
+            "Reused: an earlier run finished this call, so the function was not called. This is that run's report.",
+        ),
+    }
+    headline = {} if same_splits else {"verdict": "unknown", "headline": f"No forecast: {_REUSED}."}
+    return Assessment(**{**stored, **parts, **headline})
 
 
 def refuse_if_hopeless(planned: Planned, found: Assessment, skip_errors: bool) -> None:

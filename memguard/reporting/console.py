@@ -28,8 +28,9 @@ class Console(Display):
 
     def report(self, report: Assessment) -> None:
         super().report(report)
-        self._shown = report
-        self.notice(report_text(report))
+        if self._shown is None:  # a run that is planned again tells its own news
+            self._shown = report
+            self.notice(report_text(report))
 
     def progress(self, progress: Progress) -> None:
         if self._bar is None:

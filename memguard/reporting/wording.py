@@ -94,41 +94,69 @@ def padding_change(call: MapCall, schedule: Schedule) -> str | None:
 
 
 def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
-    found = []
+    """Each says what was checked, and on how many rows. None claims more."""
+    found, policy = [], schedule.policy
+    compared = (
+        f"{count_text(profile.checked_rows, 'row')} came out the same in other batches, apart from rounding"
+    )
     if padded := padding_change(call, schedule):
         found.append(padded)
     elif not schedule.keeps_batches(schedule.window) and not schedule.learns_window:
-        effect = "no value changes"
+        effect = f"column types are still taken from the first {count_text(call.window, 'row')}"
         if call.batched:
-            independent = schedule.dependence is Dependence.NONE
             effect = (
-                "floats may move by rounding" if independent else "a row's output may depend on its batch"
+                compared
+                if schedule.dependence is Dependence.NONE
+                else "a row's output may depend on its batch"
             )
+        elif call.kind == "filter":
+            effect = "the function still gets one row at a time"
         found.append(f"{call.window_argument} is {schedule.window:,}, not {call.window:,}; {effect}.")
     elif call.batched and call.auto_batch and schedule.learns_window:
         found.append("batch_size is chosen during the run; a row's output may depend on its batch.")
     if schedule.sort_by:
         found.append(
-            f"rows are batched by the length of {schedule.sort_by!r}, to pad less, and put back in order; "
-            "floats may move by rounding."
+            f"rows are batched by the length of {schedule.sort_by!r}, to pad less, and put back in order; {compared}."
         )
     if schedule.borrowed:
         found.append("columns that the function leaves alone are read from the input's files, not copied.")
-    if any(call.in_memory(split) for split in call.splits if split.rows) and call.kind == "map":
-        found.append("the result is on disk, not in RAM.")
-    if call.processes > 1 and (
-        call.arguments["with_rank"] or not schedule.regroups_freely or schedule.traits.state
+    if (
+        call.kind == "map"
+        and not schedule.result_in_ram
+        and any(call.in_memory(s) for s in call.splits if s.rows)
     ):
+        found.append("the result is on disk, not in RAM.")
+    if sharding := _sharding(call, schedule):
+        found.append(sharding)
+    elif schedule.workers != call.processes and not policy.once and not policy.in_kernel:
+        text = f"it runs in {count_text(schedule.workers, 'worker')}, not {call.processes}"
+        clean = profile.rows_called and not policy.in_order
         found.append(
-            f"batches, rank (None) and state are a serial map's, not those of {call.processes} shards."
+            f"{text}; {count_text(profile.rows_called, 'probed row')} changed no variable."
+            if clean
+            else f"{text}."
         )
-    if schedule.workers != call.processes and not schedule.policy.once:
-        found.append(
-            f"it runs in {count_text(schedule.workers, 'worker')}, not {call.processes}; no value changes."
-        )
+    found += [
+        f"the function {risk}. It runs in workers, as you named them, so changes to that may be lost or differ by worker."
+        for risk in policy.risks
+    ]
     if dropped := dropped_state(profile, schedule):
         found.append(dropped)
     return found
+
+
+def _sharding(call: MapCall, schedule: Schedule) -> str | None:
+    shards = min(call.processes, max((split.rows for split in call.splits), default=0))
+    if shards > 1 and schedule.traits.state:
+        what = (
+            "state passes from one shard to the next"
+            if call.is_sharded
+            else "batches and state are a serial map's"
+        )
+        return f"{what}; with num_proc={call.processes}, plain datasets gives each process a copy."
+    if shards > 1 and call.batched and any(len(s.shards) == 1 and s.rows > 1 for s in call.splits):
+        return "batches are a serial map's: a shard would have no whole batch, and plain datasets leaves it unmapped."
+    return None
 
 
 def dropped_state(profile: Profile, schedule: Schedule) -> str | None:
@@ -146,11 +174,17 @@ def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
         )
     if policy.in_kernel:
         found.append(unprotected(policy.why_kernel))
+    if policy.fresh and not policy.in_kernel:
+        found.append("The function hangs in a fork of the kernel, so its workers are fresh interpreters.")
     if policy.once:
         found.append(f"The function {policy.why_once}, so it is called once a row, with no retries.")
     if traits.state:
         found.append(
             f"The function changes {', '.join(traits.state)}, so it runs in order and is not resumed."
+        )
+    elif traits.unsteady:
+        found.append(
+            "The function's output depends on more than its row, so it runs in order and is not resumed."
         )
     elif traits.opaque:
         found.append(

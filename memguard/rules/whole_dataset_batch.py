@@ -14,7 +14,7 @@ from memguard.units import size_text
 
 def check(evidence: Evidence) -> Advice | None:
     call, costs, size = evidence.call, evidence.costs, evidence.schedule.light_window
-    if costs is None or not call.batched or call.window < max(split.rows for split in call.splits):
+    if costs is None or not call.batched or call.window < max(len(split.shards[0]) for split in call.splits):
         return None
     excess = costs.ram(call.window) - costs.ram(size)
     if "batch_size" not in call.named or call.auto_batch or not evidence.matters(excess):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from memguard.call import MapCall
+from memguard.log import log
 from memguard.machine import Machine
 from memguard.planning.plan import Planned
 from memguard.records.events import Listener
@@ -18,14 +19,16 @@ from memguard.records.traits import Traits
 from memguard.running.pace import Pace
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Workers
+from memguard.usercode.changes import Change
 
 
 class Restart(Exception):
-    """The run goes on from its reusable parts, with new workers."""
+    """The run is planned again for these traits, and goes on with new workers."""
 
-    def __init__(self, traits: Traits, notice: str) -> None:
+    def __init__(self, traits: Traits, notice: str, *, afresh: bool = False) -> None:
         super().__init__(notice)
         self.traits = traits
+        self.afresh = afresh  # no part so far can be trusted
 
 
 class Engine(Protocol):
@@ -42,37 +45,63 @@ class Engine(Protocol):
 
     def workers(self, context: Context, on_tick: Callable[[str], None]) -> Workers: ...
 
+    def helper(self, server: Any, watchdog: Watchdog) -> Workers:
+        """For work on this machine that calls no function of the user's."""
+
     def worker_room(self, context: Context) -> float:
         """The RAM that one worker may grow by."""
 
 
 @dataclass
 class Context:
-    call: MapCall
-    schedule: Schedule
+    planned: Planned
     engine: Engine
-    traits: Traits
-    pace: Pace
     skip_errors: bool
     watchdog: Watchdog
     display: Listener
+    pace: Pace = field(init=False)
     changes: list[str] = field(default_factory=list)  # beyond those that the plan lists
-    changed: dict[str, str] = field(default_factory=dict)  # the variables that the function has changed
+    alters_rows: bool = False  # one of those alters what the user gets
+    changed: list[Change] = field(default_factory=list)  # the variables that the function has changed
     condemned: dict[int, dict[int, str]] = field(default_factory=dict)  # by split: rows to leave out
     restarts: dict[tuple[int, int], int] = field(default_factory=dict)  # by split and row
+    audited_rows: int = 0
+    audit_seconds: float = 0.0
     _noticed: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.pace = Pace.of(self.schedule)
+
+    @property
+    def call(self) -> MapCall:
+        return self.planned.call
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.planned.schedule
+
+    @property
+    def traits(self) -> Traits:
+        return self.schedule.traits
 
     @property
     def policy(self) -> Policy:
-        return policy_for(self.traits, self.engine.terms)
+        return self.schedule.policy
+
+    def learn(self, traits: Traits) -> None:
+        """For traits that the present workers can go on with."""
+        log.debug("the run goes on with %s", policy := policy_for(traits, self.engine.terms))
+        self.planned = replace(self.planned, schedule=replace(self.schedule, traits=traits, policy=policy))
 
     def notice(self, text: str) -> None:
         if text not in self._noticed:
             self._noticed.add(text)
+            log.debug("%s", text)
             self.display.notice(text)
 
     def change(self, text: str, *, warn: bool = False) -> None:
         if text not in self.changes:
             self.changes.append(text)
+            self.alters_rows |= warn
             if warn:
                 warnings.warn(f"memguard: {text}", stacklevel=2)

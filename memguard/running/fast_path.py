@@ -1,4 +1,4 @@
-"""Faster ways through a chunk. Each gives the part that `Dataset.map` would, or raises `Unusual`."""
+"""Faster ways through a task. Each gives the part that `Dataset.map` would, or raises `Unusual`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from datasets.table import InMemoryTable
 
 from memguard.call import MapCall, Split
 from memguard.calling.fast import FastCaller, Unusual
+from memguard.calling.function import Allowance
 from memguard.calling.plain import Caller
 from memguard.running import grouping
 from memguard.running.schema import same
@@ -24,15 +25,18 @@ from memguard.tables.sizes import row_sizes
 
 
 class FastPath:
-    def __init__(self, call: MapCall, split: Split, task: Task, cursor: memoryview, folder: Path) -> None:
+    def __init__(
+        self, call: MapCall, split: Split, task: Task, cursor: memoryview, folder: Path, allowance: Allowance
+    ) -> None:
         self._call, self._split, self._task, self._cursor, self._folder = call, split, task, cursor, folder
-        self._features = task.features
+        self._features, self._stop = task.features, task.stop
+        self._allowance = allowance
         self._fast = None
         if task.features is not None and call.is_simple(split) and lazy_rows.usable():
-            self._fast = FastCaller(call, split, cursor, task.features)
+            self._fast = FastCaller(call, split, cursor, task.features, allowance)
 
     @property
-    def apply(self) -> bool:
+    def applies(self) -> bool:
         return self._task.sort_by is not None or self._fast is not None
 
     def run(self) -> Part:
@@ -44,8 +48,13 @@ class FastPath:
     def _in_order(self, caller: FastCaller) -> Iterator[tuple[pa.Table, pa.Table]]:
         start = self._task.start
         for stored in self._split.windows(self._task.start, self._task.stop, self._task.window):
-            yield stored, caller.table(stored, range(start, start + len(stored)))
-            start += len(stored)
+            result = caller.table(stored, range(start, start + len(stored)))
+            stored = stored if self._call.batched else stored.slice(0, len(result))
+            self._stop = start = start + len(stored)
+            yield stored, result
+            del stored, result
+            if caller.is_time_to_stop():
+                return
 
     def _sorted(self, column: str) -> tuple[pa.Table, pa.Table]:
         task = self._task
@@ -62,7 +71,7 @@ class FastPath:
     def _through_map(self, stored: pa.Table, rows: list[int]) -> pa.Table:
         source = self._split.dataset
         view = rebuilt(source, InMemoryTable(stored), source.features, "batch")
-        caller = Caller(self._call, self._split, self._cursor)
+        caller = Caller(self._call, self._split, self._cursor, allowance=self._allowance)
         output = caller.run(rows, len(rows), self._folder, self._task.features, view)
         if output.dataset is None or output.file is None:
             raise Unusual
@@ -97,7 +106,7 @@ class FastPath:
         if not sum(counts):
             file.unlink()
             raise Unusual
-        part = Part(task.start, task.stop, task.window, sum(counts), file, file.stat().st_size, features)
+        part = Part(task.start, self._stop, task.window, sum(counts), file, file.stat().st_size, features)
         return replace(part, borrowed=borrowed, widened=task.unpinned)
 
 

@@ -1,77 +1,122 @@
-"""Which rows of one split are done, and which of an earlier run's chunks may stand for them."""
+"""Which rows of one split are done, and by which parts."""
 
 from __future__ import annotations
 
 import bisect
 from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
 
 from memguard.call import Split
-from memguard.calling.plain import mixed_none_error
+from memguard.calling.shapes import mixed_none_error
 from memguard.store.part import Part
 from memguard.store.store import Attempt
 
 
 class Ledger:
-    def __init__(self, split: Split, attempt: Attempt, acceptable: Callable[[Part], bool]) -> None:
+    def __init__(self, split: Split, attempt: Attempt) -> None:
         self.split = split
         self.attempt = attempt
         self.parts: list[Part] = []  # in order, never overlapping
+        self.salvage: list[Part] = []  # stored parts that left rows out. Only those rows are called again
         self.done = 0
-        self._resumed: set[int] = set()
-        self._stateful: set[int] = set()
+        self._resumed: dict[str, int] = {}  # by a part's name: its rows that come from an earlier run
+        self._stateful: set[str] = set()
         self._first_by_none: dict[bool, Part] = {}
-        for part in sorted(attempt.stored, key=lambda part: (part.start, -part.stop)):
+
+    def adopt(self, acceptable: Callable[[Part], bool]) -> None:
+        """Take up an earlier run's parts."""
+        for part in sorted(self.attempt.stored, key=lambda part: (part.start, -part.stop)):
             follows = not self.parts or part.start >= self.parts[-1].stop
-            if follows and part.stop <= split.rows and acceptable(part):
+            if follows and part.stop <= self.split.shards[-1].stop and acceptable(part):
                 self._insert(part)
-                self._resumed.add(part.start)
+                self._resumed[part.name] = part.stop - part.start
 
     @property
     def resumed_rows(self) -> int:
-        return sum(part.stop - part.start for part in self.parts if part.start in self._resumed)
+        return sum(self._resumed.values())
+
+    def reusable_rows(self) -> int:
+        """Before the run: the rows of the parts that it took up, and the good rows of the salvage."""
+        reusable = np.zeros(self.split.shards[-1].stop if self.salvage else 0, bool)
+        for part in sorted(self.salvage, key=lambda part: -len(part.skipped)):
+            reusable[part.start : part.stop], reusable[list(part.skipped)] = True, False
+        return self.resumed_rows + sum(int(reusable[start:stop].sum()) for start, stop in self.gaps())
+
+    def resumed_parts(self) -> list[Part]:
+        return [part for part in self.parts if part.name in self._resumed]
 
     def skipped(self) -> dict[int, str]:
         return {row: reason for part in self.parts for row, reason in sorted(part.skipped.items())}
 
     def gaps(self) -> list[tuple[int, int]]:
+        """No gap crosses from one shard to the next."""
         stops = [0, *(part.stop for part in self.parts)]
-        starts = [*(part.start for part in self.parts), self.split.rows]
-        return [(stop, start) for stop, start in zip(stops, starts) if stop < start]
+        starts = [*(part.start for part in self.parts), self.split.shards[-1].stop]
+        between = [(stop, start) for stop, start in zip(stops, starts) if stop < start]
+        cut = [(max(a, shard.start), min(b, shard.stop)) for a, b in between for shard in self.split.shards]
+        return [(start, stop) for start, stop in cut if start < stop]
 
-    def add(self, part: Part, *, stateful: bool) -> Part:
+    def salvage_at(self, row: int) -> Part | None:
+        holding = (part for part in self.salvage if part.start <= row < part.stop)
+        return min(holding, key=lambda part: len(part.skipped), default=None)
+
+    def add(self, part: Part, *, stateful: bool = False, resumed_rows: int = 0) -> Part:
         self._check_none(part)
-        part = self.attempt.keep(part, reusable=not stateful)
+        if not part.name:
+            part = self.attempt.keep(part, reusable=not stateful)
         self._insert(part)
         if stateful:
-            self._stateful.add(part.start)
+            self._stateful.add(part.name)
+        if resumed_rows:
+            self._resumed[part.name] = resumed_rows
         return part
 
-    def remove(self, part: Part) -> None:
-        self.parts.remove(part)
-        self.done -= part.stop - part.start
-        self._resumed.discard(part.start)
-        self._stateful.discard(part.start)
-        self.attempt.forget(part)
+    def merge(self, parts: list[Part], whole: Part) -> None:
+        """Put one part in the place of several."""
+        stateful = any(part.name in self._stateful for part in parts)
+        resumed = sum(self._resumed.get(part.name, 0) for part in parts)
+        self.add(whole, stateful=stateful, resumed_rows=resumed)
+        self.remove_if(lambda part: any(part is old for old in parts))
+
+    def remove_if(self, condition: Callable[[Part], bool]) -> None:
+        removed = [part for part in self.parts if condition(part)]
+        names, is_private = {part.name for part in removed}, bool(removed) and self.attempt.is_private
+        self.parts = [part for part in self.parts if part.name not in names]
+        self._first_by_none = {
+            key: part for key, part in self._first_by_none.items() if part.name not in names
+        }
+        for part in removed:
+            self.done -= part.stop - part.start
+            self._resumed.pop(part.name, None)
+            self.attempt.forget(part)
+            if is_private and part.file is not None:
+                with suppress(PermissionError):  # Windows, while it is still mapped
+                    part.file.unlink()
 
     def remove_from(self, row: int) -> None:
         """Later parts were made without the state that the function has by `row`."""
-        for part in [part for part in self.parts if part.start >= row]:
-            self.remove(part)
+        self.remove_if(lambda part: part.start >= row)
+        self.salvage = []
+
+    def remove_all(self) -> None:
+        self.remove_from(0)
+        for part in self.attempt.stored:
+            self.attempt.forget(part)
 
     def remove_stateful(self) -> None:
-        for part in [part for part in self.parts if part.start in self._stateful]:
-            self.remove(part)
-            if part.file is not None:
-                part.file.unlink()
+        self.remove_if(lambda part: part.name in self._stateful)
 
     def _insert(self, part: Part) -> None:
         self._check_none(part)
+        if part.returned_none or part.features is not None:
+            self._first_by_none.setdefault(part.returned_none, part)
         bisect.insort(self.parts, part, key=lambda part: part.start)
         self.done += part.stop - part.start
 
     def _check_none(self, part: Part) -> None:
-        if part.returned_none or part.features is not None:
-            self._first_by_none.setdefault(part.returned_none, part)
-        if len(self._first_by_none) == 2:
-            without, with_values = self._first_by_none[True], self._first_by_none[False]
-            raise mixed_none_error(*(self.split.describe(p.start, p.stop) for p in (without, with_values)))
+        other = self._first_by_none.get(not part.returned_none)
+        if other is not None and (part.returned_none or part.features is not None):
+            pair = (part, other) if part.returned_none else (other, part)
+            raise mixed_none_error(*(self.split.describe(p.start, p.stop) for p in pair))

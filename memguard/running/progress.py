@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Collection, Sequence
 
@@ -9,9 +10,12 @@ from memguard.machine import cuda
 from memguard.records.events import Progress, SplitProgress
 from memguard.running.context import Context
 from memguard.running.ledger import Ledger
-from memguard.sandbox.workers import Workers
+from memguard.sandbox.workers import LongCall, Workers
+from memguard.units import duration_text
 
-_SLOW_CALL_SECONDS = 60
+# A call is named once it has taken this many times the usual, within these bounds in seconds.
+_TIMES_THE_USUAL, _SOONEST_NAMED, _LATEST_NAMED = 50, 5, 60
+_MOST_NAMED = 10
 
 
 class Reporter:
@@ -19,7 +23,20 @@ class Reporter:
         self._context, self._ledgers, self._ready = context, ledgers, ready
         self._began = self._ticked_at = time.monotonic()
         self._seconds = [0.0] * len(context.call.splits)
+        self._named: set[str] = set()
         self.current = 0  # the split in hand
+
+    def _name_if_slow(self, call: LongCall) -> None:
+        context = self._context
+        usual = (context.pace.seconds_per_row or math.inf) * (call.stop - call.start)
+        if call.seconds > (bound := min(max(_TIMES_THE_USUAL * usual, _SOONEST_NAMED), _LATEST_NAMED)):
+            where = context.call.splits[self.current].describe(call.start, call.stop)
+            if where not in self._named and len(self._named) < _MOST_NAMED:
+                self._named.add(where)
+                context.notice(
+                    f"The function has spent over {duration_text(bound)} on {where}. Interrupt is safe at any time, "
+                    "and row_timeout (--row-timeout) fails such rows."
+                )
 
     def tick(self, workers: Workers | None, printed: str) -> None:
         context, now = self._context, time.monotonic()
@@ -36,10 +53,8 @@ class Reporter:
         if workers is not None and splits:
             current = splits[self.current]
             current.done = min(current.done + workers.rows_in_flight(), current.total)
-            if workers.longest_call() > _SLOW_CALL_SECONDS:
-                context.notice(
-                    "One call of the function has run for over a minute. Interrupt is safe at any time."
-                )
+            if call := workers.longest_call():
+                self._name_if_slow(call)
         watchdog, on_gpu = context.watchdog, cuda.read_use()
         context.display.progress(
             Progress(

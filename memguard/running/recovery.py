@@ -1,4 +1,4 @@
-"""What to do when a chunk fails: retry it, shrink it, find the row to blame, or stop."""
+"""What to do when a task fails: retry it, shrink it, find the row to blame, or stop."""
 
 from __future__ import annotations
 
@@ -9,19 +9,35 @@ from typing import NoReturn
 from memguard.call import Split
 from memguard.calling.blame import failing_rows
 from memguard.errors import RESUMES, DoesNotFit, disk_full_error
+from memguard.log import log
 from memguard.records.failure import Cause, Failure
 from memguard.records.profile import Dependence, unprotected, why_the_size_is_kept
 from memguard.running.context import Context, Restart
 from memguard.running.tasks import Task
+from memguard.sandbox.child import start_method
 from memguard.units import count_text, size_text
 
 _OR_SKIP = 'To leave such rows out, use on_error="skip" (--on-error skip).'
+_OR_KERNEL = 'It may need engine="kernel".'
 _TRIES = {Cause.CRASH: 3, Cause.STALL: 2}  # a worker can be killed for no fault of its row
 _OUT_OF_MEMORY = (Cause.MEMORY, Cause.GPU_MEMORY)
-_WORTH_HALVING = 16
+_WORTH_HALVING = 16  # rows; below this, fewer workers cost less speed than smaller batches
+# Each shortage adds 1 to the pressure, and each good task takes a little off. One odd row changes nothing.
+_RELIEF, _ENOUGH_PRESSURE, _LASTING_PRESSURE = 0.2, 1.5, 3
+_DROPPED_WORKERS = 4  # one in so many
+_MOST_CONVERSION_TRIES = 3
+_MOST_RESTARTS = 20  # each repeats all the work so far
+_RESTART_SHRINKS = 8  # the window by this much, since a restart is too costly to halve by
 
 
 class Recovery:
+    """Turns a failed task into the tasks that replace it, or raises.
+
+    The rows before and after the suspect one go back as they were. The suspect is tried again after a
+    crash, made smaller after a shortage, and halved until one row is left to blame. A function that
+    cannot be repeated starts again from its first row where that is allowed, and otherwise stops.
+    """
+
     def __init__(self, context: Context, number: int) -> None:
         self._context = context
         self._split: Split = context.call.splits[number]
@@ -29,13 +45,14 @@ class Recovery:
         self._pressure = 0.0  # recent memory failures
 
     def succeeded(self) -> None:
-        self._pressure = max(self._pressure - 0.2, 0)
+        self._pressure = max(self._pressure - _RELIEF, 0)
 
     def recover(self, task: Task, failure: Failure) -> list[Task]:
         """Tasks that cover the failed one's rows."""
+        log.debug("on rows %d to %d, the function %s", task.start, task.stop - 1, failure.detail)
         self._stop_if_final(task, failure)
         if task.recast is not None:
-            if failure.worker_lost and task.strikes < 3:
+            if failure.worker_lost and task.strikes < _MOST_CONVERSION_TRIES:
                 return [replace(task, strikes=task.strikes + 1, alone=True)]
             self._raise(failure, task.start, task.stop)
         if not self._context.policy.repeats:
@@ -67,7 +84,7 @@ class Recovery:
 
     def _stop_if_final(self, task: Task, failure: Failure) -> None:
         traits = self._context.traits
-        if failure.cause is Cause.REFUSED:
+        if failure.cause in (Cause.REFUSED, Cause.INTERRUPT):
             self._raise(failure, task.start, task.stop)
         if failure.cause is Cause.DISK_FULL:
             raise disk_full_error() from (failure.error.unpack() if failure.error else None)
@@ -77,22 +94,40 @@ class Recovery:
             notice = f"The function {reason}, so from here it runs once a row, in order."
             raise Restart(traits.with_reason(reason), notice)
         if traits.with_reason(reason) != traits:
+            self._check_replayable(task, failure)
             raise Restart(traits.with_reason(reason), unprotected(reason))
 
+    def _check_replayable(self, task: Task, failure: Failure) -> None:
+        """Rows that reached outside must not be called again, so none may have been lost with the worker."""
+        lost = failure.worker_lost and failure.start > task.start
+        if self._context.policy.once and (lost or self._context.changed):
+            where = self._split.describe(failure.start, failure.stop)
+            raise failure.exception(
+                where, f"It was not retried, because it {self._context.policy.why_once}. {_OR_KERNEL}"
+            )
+
+    def _leave_the_fork(self, task: Task, failure: Failure) -> None:
+        """A fork inherits locks and thread pools, but not the threads that would release them."""
+        context = self._context
+        if failure.cause is Cause.STALL and not context.policy.fresh and start_method() == "fork":
+            self._check_replayable(task, failure)
+            notice = "The function hangs in a fork of the kernel, so it is tried in a fresh interpreter."
+            raise Restart(replace(context.traits, hangs_in_fork=True), notice)
+
     def _ease(self, task: Task, failure: Failure) -> None:
-        """Make later chunks lighter, once trouble has shown itself to be more than one odd row."""
+        """Make later tasks lighter, once trouble has shown itself to be more than one odd row."""
         context, pace = self._context, self._context.pace
         if (done := failure.start - task.start) > task.window:
             pace.most_rows = done / 2
         urgent = failure.cause is Cause.GPU_MEMORY or context.watchdog.squeezed
         self._pressure += 2 if urgent else 1
-        if self._pressure < 1.5 or task.window > pace.window:
+        if self._pressure < _ENOUGH_PRESSURE or task.window > pace.window:
             return
         self._pressure = 1
         why = "Another program took memory" if context.watchdog.squeezed else "Memory ran short"
         free = context.schedule.regroups_freely
         if pace.workers > 1 and context.engine.shares_memory and not (free and pace.window > _WORTH_HALVING):
-            pace.workers -= max(pace.workers // 4, 1)
+            pace.workers -= max(pace.workers // _DROPPED_WORKERS, 1)
             context.notice(f"{why}: going on with {count_text(pace.workers, 'worker')}.")
         elif free and pace.window > 1:
             pace.window, pace.learns_window = pace.window // 2, False
@@ -108,9 +143,12 @@ class Recovery:
                 return [replace(task, unpinned=True)]
             may_part = self._context.skip_errors or not failure.inside
             if task.rows > 1 and may_part and self._context.schedule.regroups_freely:
+                if self._context.call.batched:
+                    self._context.change("a batch that failed was split, so its rows were in smaller ones.")
                 return [replace(task, window=(task.rows + 1) // 2)]
         elif task.strikes + 1 < _TRIES.get(failure.cause, 1) * (2 if failure.killed else 1):
             return [replace(task, strikes=task.strikes + 1)]
+        self._leave_the_fork(task, failure)
         return self._blame(task, failure)
 
     def _retry_lighter(self, task: Task, failure: Failure) -> list[Task]:
@@ -124,7 +162,7 @@ class Recovery:
             self._note_smaller_batches()
             if not free and not task.shrunk:
                 self._pressure += 1
-                if self._pressure > 3:
+                if self._pressure > _LASTING_PRESSURE:
                     context.pace.window = min(context.pace.window, window)
             return [replace(task, window=window, shrunk=True)]
         if context.watchdog.squeezed and not refused:
@@ -174,6 +212,8 @@ class Recovery:
         largest_passing = max(passing)
         if len(self._condemned) > known:
             return replace(task, inquiry=None, alone=False, strikes=0)
+        if original.cause is Cause.ROW_TIMEOUT and not task.patient:
+            return replace(task, inquiry=None, alone=False, patient=True)
         if original.cause in _OUT_OF_MEMORY and largest_passing:
             why = why_the_size_is_kept(self._context.schedule.dependence)
             advice = f"batch_size={largest_passing} fits here. {why}"
@@ -186,8 +226,11 @@ class Recovery:
         """A retry would see the state of the failed try, so the only way back is from the start."""
         context, traits = self._context, self._context.traits
         start, stop = (failure.start, failure.stop) if failure.inside else (task.start, task.stop)
-        if failure.cause is Cause.EXCEPTION:
+        if failure.cause is Cause.EXCEPTION or (
+            failure.cause is Cause.ROW_TIMEOUT and not failure.worker_lost
+        ):
             self._raise(failure, start, stop)
+        self._leave_the_fork(task, failure)
         where = self._split.describe(start, stop)
         smaller = f"A smaller {context.call.window_argument} may fit. " * (failure.cause in _OUT_OF_MEMORY)
         if not context.policy.replays:
@@ -196,15 +239,18 @@ class Recovery:
         tries = context.restarts[task.split, start] = context.restarts.get((task.split, start), 0) + 1
         memory = failure.cause in _OUT_OF_MEMORY
         if memory and context.schedule.regroups_freely and context.pace.window > 1:
-            context.pace.window = max(context.pace.window // 8, 1)
+            context.pace.window = max(context.pace.window // _RESTART_SHRINKS, 1)
             self._note_smaller_batches()
-        elif tries >= _TRIES.get(failure.cause, 1) or len(context.restarts) > 20:
-            if not context.skip_errors or stop - start > 1 or len(context.restarts) > 20:
-                kept = f"It keeps state in {', '.join(traits.state)}, so its worker cannot be replaced. "
+        elif tries >= _TRIES.get(failure.cause, 1) or len(context.restarts) > _MOST_RESTARTS:
+            if not context.skip_errors or stop - start > 1 or len(context.restarts) > _MOST_RESTARTS:
+                holder = f" in {', '.join(traits.state)}" if traits.state else ""
+                kept = f"It keeps state{holder}, so its worker cannot be replaced. "
                 raise failure.exception(where, kept + smaller)
             self._condemned[start] = failure.summary
         raise Restart(
-            traits, f"On {where}, the function {failure.detail}. It keeps state, so it starts again."
+            traits,
+            f"On {where}, the function {failure.detail}. It keeps state, so it starts again.",
+            afresh=traits.unsteady,
         )
 
     def _raise(self, failure: Failure, start: int, stop: int) -> NoReturn:

@@ -1,19 +1,29 @@
-"""Hand one split's rows to the workers, chunk by chunk, until every row is on disk in one schema."""
+"""Hand one split's rows to the workers until every row is on disk, in one schema.
+
+gaps --cut--> Task --submit--> worker --> Outcome --> parts to the ledger, and some rows to the audit
+  ^             ^                             |
+  |             +------ Recovery <--- failure +
+  +------------------ rows left when time was up
+"""
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-
-from datasets import Features
+from typing import Any
 
 from memguard.errors import MemGuardError
 from memguard.records.failure import Failure
-from memguard.running import schema
+from memguard.running import salvage, surprises
+from memguard.running.audit import Auditor
+from memguard.running.column_types import ColumnTypes
 from memguard.running.context import Context, Restart
+from memguard.running.cutter import Cutter
 from memguard.running.ledger import Ledger
-from memguard.running.pace import Weights
+from memguard.running.pace import LONGEST_TASK_SECONDS
 from memguard.running.recovery import Recovery
 from memguard.running.tasks import Outcome, Task
 from memguard.running.worker import Worker
@@ -21,227 +31,227 @@ from memguard.sandbox.workers import Reply, Workers, request
 from memguard.store.part import Part
 
 PATIENCE_SECONDS = 30.0  # how long a worker may do nothing at all
-_MOST_UNTYPED_WINDOWS = 16  # each costs a Dataset.map call of its own
-_NEARLY_ALL = 0.9
+_MORE_PATIENCE = 4  # times as long on each retry
+_SLOWER_THAN_USUAL = 10  # a batch may take this many times as long as others before it is suspect
+_SHORTEST_BATCH_ALLOWANCE = 1.0  # seconds
+# On a stop, how long the rows in hand are waited for. Those that cannot be repeated are worth longer.
+_HALT_SECONDS, _HALT_SECONDS_ONCE = 1.0, 10.0
+# When nearly all rows fail, the function is at fault. The bad rows may merely come first, so a share is tried.
+_NEARLY_ALL, _TRIED_SHARE = 0.9, 0.2
+_FEWEST_TRIED, _MOST_TRIED_ONCE = 200, 2000
+# A worker is replaced when it gains this share of its room in a task, and would soon pass that share.
+_LEAK_SHARE, _FULL_SHARE, _NEXT_GAIN = 0.02, 0.8, 1.5
 
 
 class Scheduler:
+    """Knows nothing of processes: `workers` may be children, the kernel, Ray, or a test's script."""
+
     def __init__(
-        self, context: Context, number: int, ledger: Ledger, pool: Workers, on_state: Callable[[], None]
+        self, context: Context, number: int, ledger: Ledger, workers: Workers, on_state: Callable[[], None]
     ) -> None:
-        self._context, self._number, self._ledger, self._pool = context, number, ledger, pool
+        self._context, self._number, self._ledger, self._workers = context, number, ledger, workers
         self._on_state = on_state
         self._split = ledger.split
         self._recovery = Recovery(context, number)
-        self._gaps = deque(ledger.gaps())
-        self._weights = Weights(self._split.rows, context.schedule.density.get(number, ()))
-        data = self._split.dataset.data
-        self._stored_row_bytes = data.nbytes / max(len(data), 1)
+        self._auditor = Auditor(context, number, ledger)
+        self._types = ColumnTypes(context, number, ledger)
+        self._cutter = Cutter(context, number, ledger)
         self._queue: deque[Task] = deque()
+        self._replies: deque[Reply[Outcome]] = deque()
         self._alone = False
+        self._latest_worker: Any = None
         self._kept: dict[object, int] = {}
-        self._converted: set[tuple[int, str]] = set()
-        self._skipped = len(ledger.skipped())
-        self._declared: Features | None = context.call.arguments.get("features")
-        self.features = self._declared
-        self._learn_features(ledger.parts)
 
     def run(self) -> None:
-        while self._submit() or self._convert_odd_parts():
-            for reply in self._pool.wait() if self._pool.busy else ():
-                self._alone = False
-                if isinstance(reply.value, Failure):
-                    self._requeue(reply.ticket, self._recovery.recover(reply.ticket, reply.value))
-                else:
-                    self._accept(reply)
+        try:
+            while self._submit() or self._convert_odd_parts():
+                self._replies.extend(self._workers.wait() if self._workers.busy else ())
+                while self._replies:
+                    self._take(self._replies.popleft())
+        except Restart:
+            raise
+        except BaseException:
+            with suppress(Exception):  # the first error is the one to report
+                self._keep_rows_in_hand()
+            raise
+
+    def _convert_odd_parts(self) -> bool:
+        self._queue.extend(self._types.conversions())
+        return bool(self._queue)
+
+    def _keep_rows_in_hand(self) -> None:
+        if self._context.changed or self._context.traits.state:
+            return
+        seconds = _HALT_SECONDS_ONCE if self._context.policy.once else _HALT_SECONDS
+        for reply in (*self._replies, *self._workers.halt(seconds)):
+            task, outcome = reply.ticket, reply.value
+            if isinstance(outcome, Outcome) and not (
+                outcome.changes or outcome.learned or task.checks or task.recast
+            ):
+                self._store(task, outcome)
 
     def _submit(self) -> bool:
         """Fill the idle workers. Returns whether any work is under way."""
-        pool, context = self._pool, self._context
-        pool.retire_idle(keep=context.pace.workers)
-        while pool.busy < context.pace.workers and not self._alone and (self._queue or self._gaps):
-            task = self._queue.popleft() if self._queue else self._cut()
-            if task.alone and pool.busy:
+        workers, context, scratch = self._workers, self._context, self._ledger.attempt.scratch
+        workers.retire_idle(keep=context.pace.workers)
+        while workers.busy < context.pace.workers and not self._alone:
+            has_rows = bool(self._queue or self._cutter.gaps)
+            if found := self._auditor.next_check(self._latest_worker, last=not has_rows and not workers.busy):
+                workers.submit(found[0], request(Worker.run, found[0], scratch), unlike=found[1])
+                self._latest_worker = None
+                continue
+            if not has_rows:
+                break
+            task = (
+                self._queue.popleft()
+                if self._queue
+                else self._cutter.cut(typed=self._types.features is not None)
+            )
+            if task.alone and workers.busy:
                 self._queue.appendleft(task)
                 break
             if task.alone and not context.policy.in_order:
-                pool.retire_idle()
-            pool.patience = self._patience(task)
+                workers.retire_idle()
+            workers.patience = self._patience(task)
             if task.inquiry is not None:
                 self._queue.appendleft(self._recovery.inquire(task, self._try_rows))
                 continue
-            condemned = context.condemned[self._number]
-            task = replace(
-                task,
-                features=None if task.unpinned else self.features,
-                skip={row: reason for row, reason in condemned.items() if task.start <= row < task.stop},
-            )
-            if context.schedule.regroups_freely and not context.schedule.keeps_batches(context.pace.window):
-                task = replace(task, window=min(task.window, context.pace.window))
-            self._alone = task.alone
-            pool.submit(task, request(Worker.run, task, self._ledger.attempt.scratch))
-        return pool.busy > 0
+            task, self._alone = self._completed(task), task.alone
+            workers.submit(task, request(Worker.run, task, scratch))
+        return workers.busy > 0
+
+    def _completed(self, task: Task) -> Task:
+        """With what is known now, which may be more than when it was cut."""
+        context, schedule = self._context, self._context.schedule
+        condemned = context.condemned[self._number]
+        if schedule.regroups_freely and not schedule.keeps_batches(context.pace.window):
+            task = replace(task, window=min(task.window, context.pace.window))
+        stored = None if task.only is None else self._ledger.salvage_at(task.start)
+        return replace(
+            task,
+            features=None if task.unpinned else self._types.features or (stored and stored.features),
+            skip={row: reason for row, reason in condemned.items() if task.start <= row < task.stop},
+            seconds=math.inf if task.sort_by else LONGEST_TASK_SECONDS,
+            batch_seconds=math.inf if task.patient else self._batch_seconds(task.window),
+        )
+
+    def _batch_seconds(self, rows: int) -> float:
+        """Where the late row could not be found by halving, a batch gets the whole time of each of its rows."""
+        usual = self._context.pace.seconds_per_row
+        if usual is None or not self._context.policy.repeats:
+            return math.inf
+        return max(_SLOWER_THAN_USUAL * usual * rows, _SHORTEST_BATCH_ALLOWANCE)
 
     def _patience(self, task: Task) -> float | None:
-        if self._context.policy.once:
-            return None  # it may be waiting for a service, and could not be retried anyway
-        patience = max(PATIENCE_SECONDS, 10 * self._context.pace.slowest_window) * 4**task.strikes
-        return max(patience, self._pool.patience or 0) if self._pool.busy else patience
+        if self._context.policy.once or self._context.call.row_timeout:
+            return None  # it may be waiting for a service, or the user has said how long to wait
+        patience = max(PATIENCE_SECONDS, _SLOWER_THAN_USUAL * self._context.pace.slowest_window)
+        patience *= _MORE_PATIENCE**task.strikes
+        return max(patience, self._workers.patience or 0) if self._workers.busy else patience
 
     def _try_rows(self, rows: Sequence[int]) -> Failure | None:
-        between = dict.fromkeys(set(range(rows[0], rows[-1])).difference(rows), "")
-        task = Task(self._number, rows[0], rows[-1] + 1, len(rows), skip=between, alone=True)
-        return self._pool.call(request(Worker.try_rows, task, self._ledger.attempt.scratch)).value
+        task = Task(self._number, rows[0], rows[-1] + 1, len(rows), only=frozenset(rows), alone=True)
+        task = replace(task, batch_seconds=self._batch_seconds(len(rows)))
+        return self._workers.call(request(Worker.try_rows, task, self._ledger.attempt.scratch)).value
 
-    def _cut(self) -> Task:
-        schedule, pace = self._context.schedule, self._context.pace
-        window = self._split.window if schedule.keeps_batches(pace.window) else pace.window
-        remaining = sum(self._weights.between(start, stop) for start, stop in self._gaps)
-        start, end = self._gaps.popleft()
-        sendable = self._context.engine.most_task_bytes / max(self._stored_row_bytes, pace.bytes_per_row, 1)
-        rows = int(min(pace.task_rows(window, remaining), sendable))
-        stop = min(start + max(self._weights.rows_for(start, rows) // window, 1) * window, end)
-        if self.features is None and self._context.call.kind == "map" and not self._returns_none():
-            settled_by_one = (
-                self._context.call.batched and window >= self._split.window and not self._ledger.parts
-            )
-            stop = min(stop, start + (1 if settled_by_one else _MOST_UNTYPED_WINDOWS) * window)
-            if not self._context.call.batched:
-                stop = min(stop, (start // self._split.window + 1) * self._split.window)
-        if stop < end:
-            self._gaps.appendleft((stop, end))
-        sort_by = None if self._context.policy.in_order else pace.sort_by
-        return Task(self._number, start, stop, window, sort_by=sort_by, borrowed=schedule.borrowed)
-
-    def _returns_none(self) -> bool:
-        return bool(self._ledger.parts) and self._ledger.parts[0].returned_none
+    def _take(self, reply: Reply[Outcome]) -> None:
+        task, outcome = reply.ticket, reply.value
+        self._latest_worker = reply.worker
+        if task.checks is not None:
+            self._auditor.judge(reply)
+            return
+        self._alone = False
+        failure = outcome if isinstance(outcome, Failure) else outcome.failure
+        done = 0 if isinstance(outcome, Failure) else self._accept(reply, outcome)
+        rest = replace(task, start=task.start + done)
+        if failure is not None:
+            self._requeue(rest, self._recovery.recover(rest, failure))
+        elif rest.rows:
+            self._requeue(rest, [replace(rest, strikes=0)])
 
     def _requeue(self, failed: Task, tasks: list[Task]) -> None:
         for task in reversed(tasks):
             untouched = replace(task, start=failed.start, stop=failed.stop) == replace(failed, strikes=0)
-            ordinary = untouched and not (task.shrunk or task.alone or task.unpinned or task.recast)
-            if ordinary and task.rows > task.window and failed.window >= self._context.pace.window:
-                self._gaps.appendleft((task.start, task.stop))  # to be cut afresh, by what is now known
+            special = task.shrunk or task.alone or task.unpinned or task.patient or task.recast
+            if untouched and not special and task.rows > task.window >= self._context.pace.window:
+                self._cutter.gaps.appendleft(
+                    (task.start, task.stop)
+                )  # to be cut afresh, by what is now known
             else:
                 self._queue.appendleft(task)
 
-    def _accept(self, reply: Reply[Outcome]) -> None:
-        context, task = self._context, reply.ticket
-        outcome = reply.value
-        assert isinstance(outcome, Outcome)
-        first_change = bool(outcome.changed) and not context.changed
+    def _accept(self, reply: Reply[Outcome], outcome: Outcome) -> int:
+        """Returns how many of the task's rows are done."""
+        context, ledger = self._context, self._ledger
+        task = replace(reply.ticket, stop=reply.ticket.start + outcome.rows)
+        for reason in outcome.learned:
+            surprises.note_reason(context, reason)
+        if outcome.learned and not context.policy.reuses:
+            ledger.attempt.retire()
+        first_change = bool(outcome.changes and not context.changed)
+        first_change = first_change and surprises.note_state(context, self._split, reply.ticket, outcome)
+        parts = self._store(task, outcome)
         if first_change:
-            self._begin_state(task, outcome)
-        if task.recast is not None:
-            self._ledger.remove(task.recast)
-        parts = [self._ledger.add(part, stateful=bool(outcome.changed)) for part in outcome.parts]
-        self._learn_features(parts)
-        if context.schedule.disk_is_ram:
-            context.watchdog.files_in_ram += sum(part.size for part in parts)
-        if task.recast is None:
+            ledger.remove_from(task.stop)
+            self._queue.clear()
+            self._cutter.gaps = deque(
+                (max(a, reply.ticket.stop), b) for a, b in ledger.gaps() if b > reply.ticket.stop
+            )
+        self._types.learn(parts)
+        if parts and task.recast is None:
             self._stop_if_nearly_all_fail(parts)
             self._recovery.succeeded()
-            if not task.shrunk and not task.unpinned:
-                weight = self._weights.between(task.start, task.stop)
+            if task.only is None:
+                self._auditor.note(task, parts, reply)
+            if not (task.shrunk or task.unpinned or task.only is not None):
+                weight = self._cutter.weights.between(task.start, task.stop)
                 context.pace.learn(task, outcome, reply.seconds, weight, max(self._split.window, 1))
-        if first_change:
+        if first_change and outcome.failure is None:
             self._on_state()
         elif context.policy.shares:
             context.pace.workers = context.call.processes
         if not context.policy.in_order:
             self._recycle_if_leaking(reply)
+        return outcome.rows
 
-    def _begin_state(self, task: Task, outcome: Outcome) -> None:
-        context = self._context
-        names = tuple(dict.fromkeys(outcome.changed.values()))
-        context.engine.refuse(replace(context.traits, state=names))
-        if not context.policy.in_order and not context.policy.in_kernel:
-            notice = f"The function changed {', '.join(names)}, so from here it runs in order, in one worker."
-            raise Restart(replace(context.traits, state=names), notice)
-        if task.sort_by is not None:
-            raise MemGuardError(
-                f"The function changed {', '.join(names)} on {self._split.describe(task.start, task.stop)}, "
-                "which had been sorted by length. Its state needs the rows in order: name a batch_size."
-            )
-        if context.pace.workers > 1:
-            raise MemGuardError(
-                f"The function changed {', '.join(names)} on {self._split.describe(task.start, task.stop)}, "
-                "while several workers ran it. Its state needs one worker: leave out num_proc."
-            )
-        context.traits = replace(context.traits, state=names)
-        context.changed = outcome.changed
-        self._ledger.remove_from(task.stop)
-        self._queue.clear()
-        self._gaps = deque([(task.stop, self._split.rows)] if task.stop < self._split.rows else [])
+    def _store(self, task: Task, outcome: Outcome) -> list[Part]:
+        context, ledger, stateful = self._context, self._ledger, bool(self._context.changed)
+        if task.recast is not None:
+            ledger.merge([task.recast], replace(outcome.parts[0], name=""))
+            return []
+        parts = []
+        for part in outcome.parts:
+            reused = 0
+            if task.only is not None and (stored := ledger.salvage_at(task.start)):
+                reused = sum(row not in stored.skipped for row in range(part.start, part.stop))
+                part = salvage.spliced(context.call, self._split, stored, part, ledger.attempt.scratch)
+            parts.append(ledger.add(part, stateful=stateful, resumed_rows=reused))
+        if context.schedule.disk_is_ram:
+            context.watchdog.files_in_ram += sum(part.size for part in parts)
+        return parts
 
     def _recycle_if_leaking(self, reply: Reply[Outcome]) -> None:
         context, worker = self._context, reply.worker
         if worker is None:
             return
-        # A first chunk also loads libraries and models, which is no leak.
+        # A first task also loads libraries and models, which is no leak.
         before = self._kept.get(worker, 0 if context.schedule.rows_per_worker else reply.kept)
         self._kept[worker] = reply.kept
-        gained, share = reply.kept - before, context.engine.worker_room(context)
-        if gained > 0.02 * share and reply.peak + 1.5 * gained > 0.8 * share:
+        gained, room = reply.kept - before, context.engine.worker_room(context)
+        if gained > _LEAK_SHARE * room and reply.peak + _NEXT_GAIN * gained > _FULL_SHARE * room:
             context.notice("The function holds on to memory, so its workers are replaced as they grow.")
-            self._pool.retire(worker)
+            self._workers.retire(worker)
             del self._kept[worker]
 
     def _stop_if_nearly_all_fail(self, parts: list[Part]) -> None:
-        self._skipped += sum(len(part.skipped) for part in parts)
+        if not any(part.skipped for part in parts):
+            return
         done, total = self._ledger.done, self._split.rows
-        # The bad rows may merely come first, so a fair share is tried.
-        enough = min(total, max(200, min(total // 5, 2000 if self._context.policy.once else total)))
-        if done >= enough and self._skipped > _NEARLY_ALL * done and self._skipped > 1:
+        skipped = sum(len(part.skipped) for part in self._ledger.parts)
+        fair_share = min(_TRIED_SHARE * total, _MOST_TRIED_ONCE if self._context.policy.once else total)
+        if done >= min(total, max(_FEWEST_TRIED, fair_share)) and skipped > max(_NEARLY_ALL * done, 1):
             row, reason = next(iter(self._ledger.skipped().items()))
-            self._ledger.attempt.retire()
             raise MemGuardError(
-                f"{self._skipped:,} of {done:,} rows failed, so the fault is hardly in the rows. "
+                f"{skipped:,} of {done:,} rows failed, so the fault is hardly in the rows. "
                 f"The first was {self._split.describe(row, row + 1)}: {reason}."
             )
-
-    def _learn_features(self, new: list[Part]) -> None:
-        call, parts = self._context.call, self._ledger.parts
-        if self._declared is not None or call.kind == "filter":
-            return
-        if self.features is None:
-            self.features, new = schema.head_features(call, self._split, parts), parts
-        if self.features is not None and (wider := [part for part in new if part.widened and part.rows]):
-            before = self.features
-            self.features = schema.promote(call, self._split, [replace(parts[0], features=before), *wider])
-            for name in (name for name in before if before[name] != self.features[name]):
-                self._context.change(
-                    f"column {name!r} became {self.features[name]}: later rows did not fit the type of the "
-                    "first ones, on which Dataset.map would have failed."
-                )
-
-    def _convert_odd_parts(self) -> bool:
-        """Queue the parts that were written before the final types were known."""
-        target = self.features
-        if target is None or self._declared is not None:
-            return False
-        typical = replace(self._ledger.parts[0], features=target)
-        for part in list(self._ledger.parts):
-            if not part.rows or part.features is None or schema.same(part.features, target):
-                continue
-            if part.features.keys() != target.keys():
-                schema.promote(self._context.call, self._split, [typical, part])
-            lossy = schema.lossy_columns(part.features, target)
-            task = Task(self._number, part.start, part.stop, part.window, recast=part)
-            # A value squeezed into a column's old type ("007" as 7) cannot be cast back.
-            squeezed = [
-                name for name in lossy if part.features[name] == self._split.dataset.features.get(name)
-            ]
-            in_order = self._context.policy.in_order
-            if (part.start, repr(target)) in self._converted or (squeezed and in_order):
-                raise schema.conflict_error(
-                    self._split, (squeezed or lossy or list(target))[0], typical, part
-                )
-            self._converted.add((part.start, repr(target)))
-            if part.borrowed or (lossy and not in_order):
-                self._ledger.remove(part)
-                self._skipped -= len(part.skipped)
-                self._context.condemned[self._number].update(part.skipped)
-                task = replace(task, recast=None)
-            self._queue.append(task)
-        return bool(self._queue)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 import datasets
@@ -13,7 +14,7 @@ import pyarrow as pa
 from datasets import Features, Value
 
 from memguard.call import MapCall, Split
-from memguard.calling.plain import mixed_columns_error
+from memguard.calling.shapes import mixed_columns_error
 from memguard.errors import MemGuardError
 from memguard.store.part import Part
 
@@ -24,13 +25,16 @@ class _Conflict(Exception):
 
 def head_features(call: MapCall, split: Split, parts: Sequence[Part]) -> Features | None:
     """The types of a serial map's first write, once `parts`, in order, cover its rows."""
-    covered, end, head = 0, split.rows, []
+    covered, end, head = 0, split.shards[-1].stop, []
     for part in parts:
-        if part.start != covered or covered >= end:
+        past_dropped_rows = (
+            split.shard_of(covered).stop == covered and split.shard_of(part.start).start == part.start
+        )
+        if covered >= end or not (part.start == covered or past_dropped_rows):
             break
         covered = part.stop
         if part.rows and part.features is not None:
-            end = min(end, (part.start // split.window + 1) * split.window)
+            end = min(end, split.window_at(part.start).stop)
             head.append(part)
     return promote(call, split, head) if head and covered >= end else None
 
@@ -39,8 +43,10 @@ def promote(call: MapCall, split: Split, parts: Sequence[Part]) -> Features:
     """The types that one write of all these parts would infer."""
     first = parts[0]
     assert first.features is not None
+    removed = set(call.columns("remove_columns") or ())
     for part in parts:
-        if names := set(part.features or ()) ^ set(first.features):
+        # A column that was to be removed follows the first row, as it does in one write.
+        if names := (set(part.features or ()) ^ set(first.features)) - (removed - set(first.features)):
             raise mixed_columns_error(names, *(split.describe(p.start, p.stop) for p in (first, part)))
     use_json = call.arguments.get("on_mixed_types") == "use_json"
     promoted = {}
@@ -86,6 +92,8 @@ def _join(one: Any, other: Any, use_json: bool, strict: bool = False) -> Any:
         return other
     if _is_number(one) and _is_number(other):
         return Value(np.promote_types(one.dtype, other.dtype).name)
+    if isinstance(one, Value) and isinstance(other, Value) and (both := _inferred(one, other, strict)):
+        return both
     if hasattr(one, "feature") and type(one) is type(other) and _length(one) == _length(other):
         return replace(one, feature=_join(one.feature, other.feature, use_json, strict))
     if isinstance(one, list) and isinstance(other, list):  # how datasets 3 writes a list of structs
@@ -107,6 +115,25 @@ def _join(one: Any, other: Any, use_json: bool, strict: bool = False) -> Any:
     if use_json:
         return datasets.Json()
     raise _Conflict
+
+
+def _inferred(one: Value, other: Value, lossless: bool) -> Any:
+    """What Arrow makes of a value of each type, one after the other. None if it refuses them."""
+    kinds = (one.pa_type, other.pa_type)
+    if lossless and not (all(map(pa.types.is_decimal, kinds)) or kinds == (pa.string(), pa.binary())):
+        return None
+    try:
+        kind = pa.array([_widest_value(kind) for kind in kinds]).type
+    except (pa.ArrowException, TypeError):
+        return None
+    return Features.from_arrow_schema(pa.schema({"value": kind}))["value"]
+
+
+def _widest_value(kind: pa.DataType) -> object:
+    if pa.types.is_decimal(kind):
+        return Decimal((0, (9,) * kind.precision, -kind.scale))
+    is_text = kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+    return False if pa.types.is_boolean(kind) else pa.scalar("0" if is_text else 0, kind).as_py()
 
 
 def _length(feature: Any) -> int:

@@ -12,7 +12,6 @@ from memguard.records.profile import unprotected
 from memguard.records.traits import Reason, Why
 from memguard.running.context import Context, Restart
 from memguard.running.worker import Worker
-from memguard.sandbox.child import start_method
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.workers import request
 from memguard.usercode.state import StateTracker
@@ -23,7 +22,7 @@ def carry_state(context: Context, pool: Pool, folder: Path, *, final: bool) -> N
     """Rehearse in a fresh fork first. The notebook is touched only at the end, and only if that worked."""
     file, names = folder / "state", ", ".join(context.traits.state)
     # Only a fork knows the notebook's objects by address.
-    possible = start_method() == "fork" or context.changed.keys() <= {g.label for g in generators()}
+    possible = pool.forks or {change.label for change in context.changed} <= {g.label for g in generators()}
     wanted = pool.call(request(Worker.pack_state, file)).value if possible else None
     if final:
         pool.reset()
@@ -33,12 +32,17 @@ def carry_state(context: Context, pool: Pool, folder: Path, *, final: bool) -> N
         with closing(Pool(worker, pool.setup, context.watchdog, lambda _: None)) as rehearsal:
             got = rehearsal.call(request(Worker.rehearse_state, file)).value
     if any(isinstance(reply, Failure) and reply.cause is Cause.MEMORY for reply in (wanted, got)):
+        if final and all(change.only_appended_to for change in context.changed):
+            context.change(
+                f"{names} is not filled in the notebook: all that was appended would not fit.", warn=True
+            )
+            return
         raise DoesNotFit(
             f"What the function keeps in {names} does not fit in the kernel. Keep less, or return it."
         )
     if isinstance(wanted, dict) and isinstance(got, dict) and wanted.items() <= got.items():
         if final:
-            StateTracker(capture_function(context.call).variables).apply(file.read_bytes())
+            StateTracker(capture_function(context.call).variables).apply(file)
     elif context.policy.replays:
         reason = Reason(Why.STUCK_STATE, names)
         raise Restart(context.traits.with_reason(reason), unprotected(reason))

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from datasets import Features
 
 from memguard.records.failure import Failure
+from memguard.records.traits import Reason
 from memguard.store.part import Part
+from memguard.usercode.changes import Change
 
 
 @dataclass(frozen=True)
 class Task:
+    """A range of rows, sent out to a worker. It never crosses from one shard to the next."""
+
     split: int
     start: int
     stop: int
@@ -21,11 +26,16 @@ class Task:
     recast: Part | None = None  # convert this part instead of calling the function
     sort_by: str | None = None  # batch the rows by the size of this column
     borrowed: int = 0  # leading columns that the function is expected to leave alone
+    only: frozenset[int] | None = None  # call just these rows; a stored part has the others
+    checks: Part | None = None  # an audit of this part, whose result is compared and thrown away
+    seconds: float = math.inf  # after which it hands back the rows so far
+    batch_seconds: float = math.inf  # what a batch may take beyond `row_timeout`
     # What recovery knows about these rows:
     unpinned: bool = False
     alone: bool = False
     strikes: int = 0
     shrunk: bool = False
+    patient: bool = False  # its batch passed `row_timeout`, though none of its rows does
     inquiry: Failure | None = None  # find the rows to blame for this, instead of running
 
     @property
@@ -35,6 +45,14 @@ class Task:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What became of a task. Its parts cover its first rows, and need not cover all."""
+
     parts: list[Part]
-    changed: dict[str, str]  # label and name of each variable that the function has changed
-    check_seconds: float
+    failure: Failure | None = None  # of the row that came next
+    changes: list[Change] = field(default_factory=list)  # all that this worker has seen the function make
+    learned: list[Reason] = field(default_factory=list)  # what else it turned out to do
+    check_seconds: float = 0.0
+
+    @property
+    def rows(self) -> int:
+        return sum(part.stop - part.start for part in self.parts)

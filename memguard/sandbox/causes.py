@@ -2,32 +2,51 @@
 
 from __future__ import annotations
 
+import dis
 import errno
 import signal
 import traceback
 from contextlib import suppress
 from dataclasses import replace
 
-from memguard.errors import MemGuardError
-from memguard.libraries import is_library_file
+import pyarrow as pa
+
+from memguard.errors import MemGuardError, NotTheSame, RowTimeout
+from memguard.libraries import is_instance, is_library, is_library_file
 from memguard.machine import cuda
 from memguard.records.failure import (
     Cause,
     Failure,
     PackedError,
+    text_of,
 )
 from memguard.records.traits import Reason, Why
+from memguard.sandbox import descriptors
+from memguard.sandbox.cursor import INSIDE, START, STOP
 from memguard.sandbox.side_effects import ReachesOutside
 from memguard.units import size_text
 
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NOT_INHERITED = (
+    errno.EBADF,
+    errno.ENOTSOCK,
+)  # a child has none of the kernel's sockets, and writes to none of its files
 _LONGEST_TEXT = 300  # characters of an error's first line
 
 
 def from_exception(error: BaseException) -> Failure:
     if isinstance(error, ReachesOutside):
         return Failure.because(Cause.OUTSIDE, error.reason)
-    found = replace(_named(error), error=PackedError(error), place=_place(error))
-    return replace(found, reason=Reason(Why.CUDA)) if found.cause is Cause.NEEDS_KERNEL else found
+    if isinstance(error, NotTheSame):
+        return Failure.because(Cause.NEEDS_KERNEL, Reason(Why.NOT_THE_SAME, str(error)))
+    found = replace(_named(error), error=PackedError(error), place=_place(error), own=_is_own(error))
+    if found.cause is Cause.NEEDS_KERNEL:
+        return replace(found, reason=Reason(Why.CUDA if cuda.is_fork_refusal(error) else Why.INHERITED))
+    return found
+
+
+def located(failure: Failure, position: memoryview) -> Failure:
+    return replace(failure, start=position[START], stop=position[STOP], inside=bool(position[INSIDE]))
 
 
 def summary_of(error: BaseException) -> str:
@@ -35,8 +54,14 @@ def summary_of(error: BaseException) -> str:
 
 
 def _named(error: BaseException) -> Failure:
-    name = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
-    text = (str(error).strip().splitlines() or [""])[0][:_LONGEST_TEXT]
+    name = (
+        "MemoryError"
+        if isinstance(error, MemoryError) and is_library(type(error).__module__)
+        else type(error).__name__
+    )
+    text = (text_of(error).strip().splitlines() or [""])[0][:_LONGEST_TEXT]
+    if isinstance(error, RowTimeout):
+        return Failure(Cause.ROW_TIMEOUT, text)
     return Failure(cause_of(error), f"raised {name}: {text}".rstrip(": "), error_type=name, error_text=text)
 
 
@@ -60,23 +85,49 @@ def from_exit(code: int, last_words: str, peak: int, limit: int) -> Failure:
 
 
 def cause_of(error: BaseException) -> Cause:
-    text = str(error)
+    """By the error's type. Its text only tells apart the errors of one library that share a type."""
+    if isinstance(error, KeyboardInterrupt):
+        return Cause.INTERRUPT
     if isinstance(error, MemGuardError):
-        return Cause.REFUSED
+        return Cause.ROW_TIMEOUT if isinstance(error, RowTimeout) else Cause.REFUSED
+    if not is_library(type(error).__module__):
+        return Cause.EXCEPTION
     if cuda.is_out_of_memory(error):
         return Cause.GPU_MEMORY
-    if cuda.is_fork_refusal(error):
+    if descriptors.in_child and (cuda.is_fork_refusal(error) or _errno(error) in _NOT_INHERITED):
         return Cause.NEEDS_KERNEL
-    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text or is_offset_overflow(text):
+    refused = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in text_of(error)
+    if isinstance(error, MemoryError) or refused or _is_offset_overflow(error):
         return Cause.MEMORY
     # After a failed write, datasets' own clean-up fails too, and hides the first error.
-    for failed in (error, error.__context__, error.__context__ and error.__context__.__context__):
-        if isinstance(failed, OSError) and failed.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return Cause.DISK_FULL
-    return Cause.EXCEPTION
+    hidden = (
+        () if _is_own(error) else (error.__context__, error.__context__ and error.__context__.__context__)
+    )
+    return (
+        Cause.DISK_FULL
+        if any(_errno(failed) in _NO_SPACE for failed in (error, *hidden))
+        else Cause.EXCEPTION
+    )
 
 
-def is_offset_overflow(text: str) -> bool:
+def _errno(error: BaseException | None) -> int | None:
+    return error.errno if isinstance(error, OSError) else None
+
+
+def _is_offset_overflow(error: BaseException) -> bool:
     """Arrow's 2 GB limit on one array, which a smaller write cures just as it cures a lack of RAM."""
     markers = ("smaller than 2GB", "offset overflow", "more than 2147483", "too large to fit in C integer")
-    return any(marker in text for marker in markers)
+    return isinstance(error, OverflowError | pa.ArrowException) and any(m in text_of(error) for m in markers)
+
+
+def _is_own(error: BaseException) -> bool:
+    """Whether a `raise` in the user's code made it. A plain out-of-memory error is ours to explain."""
+    entry = error.__traceback__
+    while entry is not None and entry.tb_next is not None:
+        entry = entry.tb_next
+    if entry is None or type(error) is MemoryError or is_instance(error, "torch.cuda", "OutOfMemoryError"):
+        return False
+    code = entry.tb_frame.f_code
+    return (
+        not is_library_file(code.co_filename) and dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+    )

@@ -24,6 +24,7 @@ from memguard.sandbox import cursor, native, serve
 from memguard.sandbox.workers import Request
 
 _MOST_OUTPUT_AT_ONCE = 64 * 1024
+_HASH_SEED = str(os.getpid())  # one for all fresh interpreters, so that their sets share an order
 _LAST_WORDS = 2000  # characters, enough for what a dying library prints
 
 
@@ -90,7 +91,11 @@ class Child:
         with (self._folder / "output").open("ab") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "memguard.sandbox.spawned", *arguments],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env={
+                    "PYTHONHASHSEED": _HASH_SEED,
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -121,11 +126,12 @@ class Child:
     def growth(self) -> int:
         return max(memory.resident(self.pid) - self.inherited, 0)
 
-    def hold(self, still: bool) -> None:
-        if self.exit_code is None:
-            with suppress(psutil.Error):
-                process = psutil.Process(self.pid)
-                process.suspend() if still else process.resume()
+    def family(self) -> list[int]:
+        """It, and all that the function has started."""
+        try:
+            return memory.tree_pids(self.pid)
+        except psutil.Error:
+            return []
 
     def has_exited(self) -> bool:
         """Its connection may outlive it, in a process that the function started."""
@@ -146,14 +152,12 @@ class Child:
     def kill(self) -> None:
         if not self.pid or self.exit_code is not None:
             return
-        if sys.platform == "win32":
+        for pid in self.family():
             with suppress(psutil.Error):
-                for process in (*psutil.Process(self.pid).children(recursive=True), psutil.Process(self.pid)):
-                    process.kill()
-        else:
-            for kill in (os.kill, os.killpg):
-                with suppress(OSError):
-                    kill(self.pid, signal.SIGKILL)
+                psutil.Process(pid).kill()
+        if sys.platform != "win32":
+            with suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
         if self._reaper is not None:
             self._reaper.kill()
             self._reaper.communicate()

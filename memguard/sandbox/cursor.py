@@ -5,12 +5,16 @@ from __future__ import annotations
 import mmap
 from pathlib import Path
 
-START, STOP, INSIDE, DONE = range(4)
-_BYTES = 4 * 8
+START, STOP = 0, 1  # the rows of the latest call of the function
+INSIDE = 2  # 1 during that call
+DONE = 3  # rows finished in this request
+ALLOWED = 4  # milliseconds for that call, or 0 for no limit
+HALT = 5  # set by the parent: hand back what is finished, and stop
+_SLOTS = 6
+_BYTES = 8 * _SLOTS
 
 
 def open_cursor(path: Path | None = None) -> memoryview:
-    """START and STOP are the rows of the latest call of the function, INSIDE is 1 during it."""
     if path is None:
         return memoryview(bytearray(_BYTES)).cast("q")
     if not path.exists():
@@ -20,5 +24,5 @@ def open_cursor(path: Path | None = None) -> memoryview:
 
 
 def clear(cursor: memoryview) -> None:
-    for slot in (START, STOP, INSIDE, DONE):
+    for slot in range(_SLOTS):
         cursor[slot] = 0

@@ -16,9 +16,8 @@ from memguard.machine import cuda, memory
 from memguard.patching import guarded_call
 from memguard.records.failure import Cause, Failure
 from memguard.sandbox import cursor
-from memguard.sandbox.causes import from_exception
+from memguard.sandbox.causes import from_exception, located
 from memguard.sandbox.child import Child
-from memguard.sandbox.pool import located
 from memguard.sandbox.side_effects import ReachesOutside
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Reply, Request, Result
@@ -47,10 +46,10 @@ class Inline:
     def rows_in_flight(self) -> int:
         return 0
 
-    def longest_call(self) -> float:
-        return 0.0
+    def longest_call(self) -> None:
+        """Its calls cannot be watched from here."""
 
-    def submit(self, ticket: object, request: Request[Any]) -> None:
+    def submit(self, ticket: object, request: Request[Any], unlike: Any = None) -> None:
         cursor.clear(self._cursor)
         memory.reset_peak()
         began = time.monotonic()
@@ -63,7 +62,8 @@ class Inline:
                 value = self._run(request)
         except (Exception, ReachesOutside) as error:
             value = located(from_exception(error), self._cursor)
-        if isinstance(value, Failure) and value.cause is Cause.GPU_MEMORY:
+        failure = getattr(value, "failure", value)
+        if isinstance(failure, Failure) and failure.cause is Cause.GPU_MEMORY:
             cuda.release()
         peak = max(memory.own_peak() - self._began_with, 0)
         self._watchdog.peak = max(self._watchdog.peak, self._watchdog.baseline + peak)
@@ -82,6 +82,10 @@ class Inline:
         self._watchdog.is_over()
         replies, self._replies = self._replies, []
         self._on_tick("")
+        return replies
+
+    def halt(self, seconds: float) -> list[Reply[Any]]:
+        replies, self._replies = self._replies, []
         return replies
 
     def retire(self, child: Child | None) -> None:

@@ -8,9 +8,7 @@ import pickle
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +17,22 @@ import cloudpickle
 from memguard.log import log
 from memguard.records.failure import Cause, Failure
 from memguard.records.traits import Reason, Why
-from memguard.sandbox import causes, cursor, native
+from memguard.sandbox import causes, native
+from memguard.sandbox.causes import located
 from memguard.sandbox.child import Child, start_method
+from memguard.sandbox.cursor import DONE, HALT, INSIDE, START, STOP
+from memguard.sandbox.sentry import IS_POSSIBLE, Sentry
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.stalls import StallWatch
 from memguard.sandbox.watchdog import Watchdog
-from memguard.sandbox.workers import Reply, Request, Result
+from memguard.sandbox.workers import LongCall, Reply, Request, Result
 from memguard.units import GB, size_text
 
 _TICK_SECONDS = 0.1
-_PROBE_POLL_SECONDS = 0.004
+_PROBE_POLL_SECONDS = 0.004  # a probe's peak comes from these polls
+_GUARDED_POLL_SECONDS = 0.01  # often enough for the recorded peak, while the sentry holds the limit
 _STALL_CHECK_SECONDS = 1.0
-_NEAR_THE_LIMIT = 2 * GB
-
-
-def located(problem: Failure, position: memoryview) -> Failure:
-    start, stop, inside = position[cursor.START], position[cursor.STOP], position[cursor.INSIDE]
-    return replace(problem, start=start, stop=stop, inside=bool(inside))
+_NEAR_THE_LIMIT = 2 * GB  # closer than this, no row starts before the sentry is on watch
 
 
 class Pool:
@@ -50,6 +47,7 @@ class Pool:
         self._children: dict[Child, StallWatch] = {}
         self._replies: list[Reply[Any]] = []
         self._printed = ""
+        self._sentry: Sentry | None = None
         self._ticked_at = self._stalls_checked_at = time.monotonic()
         self.setup = setup
         self.patience: float | None = None  # how long a child may idle
@@ -66,13 +64,23 @@ class Pool:
         return len(self._children)
 
     def rows_in_flight(self) -> int:
-        return sum(child.cursor[cursor.DONE] for child in self._working())
+        return sum(child.cursor[DONE] for child in self._working())
 
-    def longest_call(self) -> float:
-        return max((self._children[child].seconds_on_this_call() for child in self._working()), default=0.0)
+    @property
+    def forks(self) -> bool:
+        return start_method() == "fork" and not self.setup.fresh
 
-    def submit(self, ticket: object, request: Request[Any]) -> None:
-        child = next((child for child in self._children if child.ticket is None), None)
+    def longest_call(self) -> LongCall | None:
+        calls = [
+            LongCall(self._children[child].seconds_on_this_call(), child.cursor[START], child.cursor[STOP])
+            for child in self._working()
+            if child.cursor[INSIDE]
+        ]
+        return max(calls, default=None)
+
+    def submit(self, ticket: object, request: Request[Any], unlike: Any = None) -> None:
+        idle = [child for child in self._children if child.ticket is None]
+        child = min(idle, key=lambda child: child is unlike, default=None)
         if child is None and (problem := self._ship_server()):
             self._replies.append(Reply(ticket, problem, 0.0))
         else:
@@ -85,42 +93,51 @@ class Pool:
     def wait(self, timeout: float | None = None) -> list[Reply[Any]]:
         """Watch until a request ends, in whatever way."""
         while not self._replies:
-            pause = min(self._watchdog.poll_seconds, _PROBE_POLL_SECONDS if timeout else 1)
-            ready = multiprocessing.connection.wait([child.connection for child in self._working()], pause)
-            for child in self._working():
-                child.peak = max(child.peak, child.growth())
-                if child.connection in ready:
-                    self._receive(child)
-                elif timeout is not None and time.monotonic() - child.asked_at > timeout:
-                    self._stop(child, Cause.TIMEOUT, f"took more than {timeout:.0f} s")
-            if self._watchdog.is_over():
-                self._relieve()
+            self._poll(timeout)
             self._tick()
         replies, self._replies = self._replies, []
         return replies
 
+    def halt(self, seconds: float) -> list[Reply[Any]]:
+        for child in self._working():
+            child.cursor[HALT] = 1
+        until = time.monotonic() + seconds
+        while self._working() and time.monotonic() < until:
+            self._poll(None)
+        replies, self._replies = self._replies, []
+        return replies
+
+    def _poll(self, timeout: float | None) -> None:
+        sentry = None if self._sentry is None or self._sentry.has_ended else self._sentry
+        pause = max(self._watchdog.poll_seconds, _GUARDED_POLL_SECONDS if sentry else 0)
+        waited: list[Any] = [child.connection for child in self._working()] + ([sentry] if sentry else [])
+        ready: list[Any] = multiprocessing.connection.wait(waited, _PROBE_POLL_SECONDS if timeout else pause)
+        for child in self._working():
+            child.peak = max(child.peak, child.growth())
+            if child.connection in ready:
+                self._receive(child)
+            elif timeout is not None and time.monotonic() - child.asked_at > timeout:
+                self._stop(child, Cause.TIMEOUT, f"took more than {timeout:.0f} s")
+        if sentry is not None and sentry in ready and sentry.has_frozen():
+            log.debug("the sentry froze the workers")
+            self._watchdog.refresh()
+        if self._watchdog.is_over():
+            self._relieve()
+        self._tell_sentry()
+
+    def _tell_sentry(self) -> None:
+        if self._sentry is not None:
+            self._sentry.tell(self._watchdog, [child.pid for child in self._children])
+
     def retire(self, child: Child | None) -> None:
         if child is not None and child in self._children:
-            with self._unwatched():
-                child.kill()
-                self._printed += child.read_output()
-                child.close()
-                del self._children[child]
-                self._watchdog.forks.pop(child.pid, None)
-                self._watchdog.refresh()
-
-    @contextmanager
-    def _unwatched(self) -> Iterator[None]:
-        """Starting or ending a child takes long enough for the others to run past a near limit."""
-        near = self._watchdog.threshold - self._watchdog.used < _NEAR_THE_LIMIT
-        held = self._working() if near else []
-        try:
-            for child in held:
-                child.hold(True)
-            yield
-        finally:
-            for child in held:
-                child.hold(False)
+            child.kill()
+            self._printed += child.read_output()
+            child.close()
+            del self._children[child]
+            self._watchdog.forks.pop(child.pid, None)
+            self._watchdog.refresh()
+            self._tell_sentry()
 
     def retire_idle(self, keep: int = 0) -> None:
         for child in [child for child in self._children if child.ticket is None]:
@@ -137,12 +154,14 @@ class Pool:
 
     def close(self) -> None:
         self.reset()
+        if self._sentry is not None:
+            self._sentry.close()
         shutil.rmtree(self._folder, ignore_errors=True)
         self._on_tick(self._printed)
 
     def _ship_server(self) -> Failure | None:
         path = self._folder / "server"
-        if start_method() == "spawn" and not path.exists():
+        if not self.forks and not path.exists():
             try:
                 with path.open("wb") as file:
                     cloudpickle.dump(self._server, file)
@@ -152,15 +171,20 @@ class Pool:
         return None
 
     def _start(self) -> Child:
+        if self._sentry is None and IS_POSSIBLE:
+            self._sentry = Sentry()
         child = Child(self._folder / str(next(self._numbers)))
         self._children[child] = StallWatch(child)  # first, so that an interrupt cannot lose it
-        with self._unwatched():
-            if start_method() == "fork":
-                native.trim_heap()
-                child.fork(self._server, self.setup)
-                self._watchdog.forks[child.pid] = child.inherited
-            else:
-                child.spawn(self.setup)
+        if self.forks:
+            native.trim_heap()
+            child.fork(self._server, self.setup)
+            self._watchdog.forks[child.pid] = child.inherited
+        else:
+            child.spawn(self.setup)
+        self._watchdog.refresh()
+        self._tell_sentry()
+        near = self._watchdog.threshold - self._watchdog.used < _NEAR_THE_LIMIT
+        if near and self._sentry is not None and not self._sentry.has_spoken and self._sentry.has_frozen():
             self._watchdog.refresh()
         return child
 
@@ -195,7 +219,9 @@ class Pool:
         used, limit = size_text(self._watchdog.used), size_text(self._watchdog.limit)
         if working := self._working():
             detail = f"was stopped with SIGKILL at a peak of {used}, on its way past the limit of {limit}"
-            self._stop(max(working, key=Child.growth), Cause.MEMORY, detail)
+            self._stop(
+                max(working, key=lambda child: self._watchdog.held_by(child.family())), Cause.MEMORY, detail
+            )
 
     def _tick(self) -> None:
         now = time.monotonic()
@@ -207,8 +233,8 @@ class Pool:
             for child in self._working():
                 if child.has_exited() and not child.connection.poll():
                     self._bury(child)
-                elif detail := self._children[child].check(self.patience):
-                    self._stop(child, Cause.STALL, detail)
+                elif found := self._children[child].check(self.patience):
+                    self._stop(child, *found)
         self.flush()
 
     def flush(self) -> None:

@@ -7,7 +7,6 @@ import gc
 import os
 import pickle
 import signal
-import stat
 import sys
 import threading
 from contextlib import suppress
@@ -21,7 +20,7 @@ import tqdm
 
 from memguard.machine import memory
 from memguard.patching import guarded_call
-from memguard.sandbox import native, side_effects
+from memguard.sandbox import descriptors, native
 from memguard.sandbox.causes import from_exception
 from memguard.sandbox.cursor import open_cursor
 
@@ -34,6 +33,7 @@ class Setup:
     threads: int
     guarded: bool  # whether the function is kept from reaching outside
     parallel_tokenizers: bool = False
+    fresh: bool = False  # a fresh interpreter, even where a fork is the rule
 
 
 def serve(connection: Any, server: Any, setup: Setup, folder: Path) -> None:
@@ -46,11 +46,14 @@ def serve(connection: Any, server: Any, setup: Setup, folder: Path) -> None:
     if not setup.parallel_tokenizers or "TOKENIZERS_PARALLELISM" in os.environ:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # forced on, it hangs after a fork
     native.set_threads(setup.threads)
-    server.begin(open_cursor(folder / "cursor"))
+    descriptors.in_child, begun = True, False
     with guarded_call():
         while True:
             request = connection.recv()
             try:
+                if not begun:
+                    server.begin(open_cursor(folder / "cursor"))
+                    begun = True
                 reply = pickle.dumps(request.answer(server))
             except BaseException as error:
                 reply = pickle.dumps(from_exception(error))
@@ -68,20 +71,7 @@ def detach_fork(parent: int, keep: int, setup: Setup) -> None:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
-    _drop_descriptors(keep, setup.guarded)
-
-
-def _drop_descriptors(keep: int, guarded: bool) -> None:
-    import fcntl
-
-    null = os.open(os.devnull, os.O_RDWR)
-    for fd in {int(name) for name in os.listdir("/proc/self/fd")} - {1, 2, keep}:
-        with suppress(OSError):
-            mode = os.fstat(fd).st_mode
-            if fd == 0 or stat.S_ISSOCK(mode):
-                os.dup2(null, fd, inheritable=fd == 0)  # a held port would block a kernel restart
-            elif guarded and stat.S_ISREG(mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_WRONLY:
-                side_effects.divert(fd, os.readlink(f"/proc/self/fd/{fd}"))
+    descriptors.detach(keep, setup.guarded)
 
 
 def _redirect_output(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import os
 import sys
 import threading
@@ -10,13 +11,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from memguard.libraries import is_library_file
 from memguard.records.traits import Reason, Why
+from memguard.sandbox import descriptors
 
 _NETWORK = {"socket.connect", "socket.sendto", "socket.sendmsg"}
 _PROGRAMS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn"}
 _FILES = {"open", "os.remove", "os.rename", "os.rmdir", "os.truncate", "os.link", "os.symlink"}
 _TEMPORARY = {"tempfile.mkstemp", "tempfile.mkdtemp"}
 _WATCHED = _NETWORK | _PROGRAMS | _FILES | _TEMPORARY | {"sqlite3.connect"}
+_OPENERS = ("open", "_open", "__init__")
+# What follows the call in a `with` statement, in each Python, and in open(...).write(...).
+_USES_AT_ONCE = ("SETUP_WITH", "BEFORE_WITH", "COPY", "LOAD_METHOD", "LOAD_ATTR", "POP_TOP")
 _WRITING = os.O_WRONLY | os.O_RDWR
 # What an import or the tempfile module does is housekeeping, and harmless to repeat.
 _HOUSEKEEPING = ("importlib._bootstrap", "_frozen_importlib", "tempfile", "numba.core.caching", "ctypes.util")
@@ -34,36 +40,29 @@ class ReachesOutside(BaseException):
 class _Watch:
     allowed: list[str]
     other_threads: set[int | None]
+    stops: bool
     seen: list[Reason] = field(default_factory=list)
 
 
 _watch: _Watch | None = None
 _hook_installed = False
-_diverted: list[tuple[int, str]] = []
 
 
 @contextmanager
-def kept_inside(folders: list[str], other_threads: set[int | None]) -> Iterator[None]:
-    """Raise ReachesOutside instead of acting outside `folders`, even if the function swallows it."""
+def kept_inside(folders: list[str], other_threads: set[int | None], *, stops: bool) -> Iterator[list[Reason]]:
+    """List what acts outside `folders`. With `stops`, raise instead, even if the function swallows that."""
     global _watch, _hook_installed
     if not _hook_installed:
         sys.addaudithook(_audit)  # cannot be removed, so it idles while there is no watch
         _hook_installed = True
-    _watch = watch = _Watch([*folders, os.devnull, "/proc/"], other_threads)
+    _watch = watch = _Watch([*folders, os.devnull, "/proc/"], other_threads, stops)
     try:
-        yield
+        yield watch.seen
     finally:
         _watch = None
-        watch.seen += [Reason(Why.FILE, path) for fd, path in _diverted if os.fstat(fd).st_size]
-        if watch.seen:
+        watch.seen += [Reason(Why.FILE, path) for path in descriptors.written()]
+        if watch.seen and stops:
             raise ReachesOutside(watch.seen[0])
-
-
-def divert(fd: int, path: str) -> None:
-    """Send writes through an inherited descriptor, which raise no audit event, to a stand-in."""
-    stand_in = os.memfd_create("memguard")
-    os.dup2(stand_in, fd, inheritable=False)
-    _diverted.append((stand_in, path))
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
@@ -73,8 +72,12 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in _TEMPORARY:
         watch.allowed.append(os.fsdecode(args[0]))
     elif (action := _action(event, args, watch.allowed)) and not _is_housekeeping():
-        watch.seen.append(action)
-        raise ReachesOutside(action)
+        if event == "open" and _is_handed_back():
+            action = Reason(Why.KEPT_FILE, action.subject)
+        if not watch.seen:
+            watch.seen.append(action)
+        if watch.stops:
+            raise ReachesOutside(action)
 
 
 def _action(event: str, args: tuple[Any, ...], allowed: list[str]) -> Reason | None:
@@ -88,6 +91,23 @@ def _action(event: str, args: tuple[Any, ...], allowed: list[str]) -> Reason | N
     if path == ":memory:" or os.path.abspath(path).startswith(tuple(allowed)):
         return None
     return Reason(Why.DATABASE if event == "sqlite3.connect" else Why.FILE, path)
+
+
+def _is_handed_back() -> bool:
+    """Whether the user's code gets the file that is being opened, and does not end it at once."""
+    frame: Any = sys._getframe(2)
+    while frame is not None and is_library_file(frame.f_code.co_filename):
+        if frame.f_code.co_name not in _OPENERS:
+            return False
+        frame = frame.f_back
+    if frame is None:
+        return False
+    following = next(
+        step
+        for step in dis.get_instructions(frame.f_code)
+        if step.offset > frame.f_lasti and step.opname != "CALL"
+    )
+    return following.opname not in _USES_AT_ONCE
 
 
 def _is_housekeeping() -> bool:

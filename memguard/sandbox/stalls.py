@@ -9,9 +9,12 @@ from pathlib import Path
 
 import psutil
 
+from memguard.records.failure import Cause
 from memguard.sandbox.child import Child
+from memguard.sandbox.cursor import ALLOWED, INSIDE
 
 DEADLOCK_SECONDS = 3.0
+_ALARM_SECONDS = 1.0  # for the child's own alarm to end a late row first, which spares the rows before it
 _IDLE_CPU_SHARE = 0.02
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
 
@@ -28,7 +31,7 @@ class StallWatch:
     def seconds_on_this_call(self) -> float:
         return self._checked_at - self._moved_at
 
-    def check(self, patience: float | None) -> str | None:
+    def check(self, patience: float | None) -> tuple[Cause, str] | None:
         """What is wrong, if anything. An idle child that could still wake gets `patience` seconds."""
         now, cpu = time.monotonic(), _cpu_seconds(self._child.pid)
         position = (self._child.requests, self._child.cursor.tolist())
@@ -39,10 +42,20 @@ class StallWatch:
         elif not _waits_for_ever(self._child.pid):
             self._locked_at = now
         self._position, self._cpu, self._checked_at = position, cpu, now
+        cursor = self._child.cursor
+        if (
+            cursor[INSIDE]
+            and cursor[ALLOWED]
+            and now - self._moved_at > cursor[ALLOWED] / 1000 + _ALARM_SECONDS
+        ):
+            return (
+                Cause.ROW_TIMEOUT,
+                f"took longer than the {cursor[ALLOWED] / 1000:g} s that row_timeout allows",
+            )
         if now - self._locked_at > DEADLOCK_SECONDS:
-            return "deadlocked: every thread waited for a lock that nothing could release"
+            return Cause.STALL, "deadlocked: every thread waited for a lock that nothing could release"
         if patience is not None and now - self._active_at > patience:
-            return f"stalled: it did nothing for {patience:.0f} s"
+            return Cause.STALL, f"stalled: it did nothing for {patience:.0f} s"
         return None
 
 

@@ -4,25 +4,35 @@ from __future__ import annotations
 
 import mmap
 import os
-import time
 
+from memguard import clock
 from memguard.machine import cgroups, memory
 from memguard.units import GB, MB
 
-_ALLOWANCE_SECONDS = 0.1
+_ALLOWANCE_SECONDS = 0.1  # between looks at what other programs have left
 _EXACT_SECONDS = 0.5
-_FAST_GROWTH = 4 * MB  # in one poll
+_FAST_GROWTH = 4 * MB  # in one poll; no time for an exact reading then
+# The margin below the limit is what a process can fill before it is stopped, but never much of a small room.
+_MARGIN_SHARE, _LARGEST_MARGIN_SHARE = 1 / 12, 1 / 5
+_SMALLEST_MARGIN, _LARGEST_MARGIN = 40 * MB, 250 * MB
+_SQUEEZED = 0.7  # of the first headroom
+_TWICE_THE_FASTEST_FILL = 16 * GB  # a second
+_SHORTEST_POLL, _USUAL_POLL, _LONGEST_POLL = 0.002, 0.02, 0.1
+_RELAXED_FILL = 64 * GB  # a second; with gigabytes to spare, polls serve only the recorded peak
+_POLLS_SO_FAR = 50  # a young job is polled often, since a long one repeats its peaks
+_READING_COSTS, _READING_POLLS = 40, 25  # exact readings are this far apart, to keep them under 3% of a core
+_URGENT_READING_COSTS = 3
 
 
 class Watchdog:
     """Exact readings are slow, so between them it adds each process's resident growth."""
 
     def __init__(self, limit: int | None) -> None:
-        self._asked_limit, self._began = limit, time.monotonic()
+        self._asked_limit, self._began = limit, clock.now()
         self._allowance = memory.Allowance(cgroups.discover())
-        self._readings: dict[int, memory.Reading] = {}
-        self._faults: dict[int, int] = {}
-        self._read_at = self._read_cost = self._allowed_at = 0.0
+        self.readings: dict[int, memory.Reading] = {}
+        self.faults: dict[int, int] = {}
+        self.read_at = self._read_cost = self._allowed_at = 0.0
         self.forks: dict[int, int] = {}  # what each forked child held at birth
         self.files_in_ram = 0  # our own files on a tmpfs
         self.used = self.peak = self.limit = 0
@@ -38,7 +48,9 @@ class Watchdog:
     def threshold(self) -> int:
         """Short of the limit by what a process can fill before a kill lands."""
         room = max(self.limit - self.baseline, 0)
-        return self.limit - min(max(room // 12, 40 * MB), room // 5, 250 * MB)
+        return self.limit - int(
+            min(max(_MARGIN_SHARE * room, _SMALLEST_MARGIN), _LARGEST_MARGIN_SHARE * room, _LARGEST_MARGIN)
+        )
 
     @property
     def headroom(self) -> int:
@@ -47,43 +59,47 @@ class Watchdog:
     @property
     def squeezed(self) -> bool:
         """Whether other programs have taken much of what was free at the start."""
-        return self.headroom < 0.7 * self.first_headroom
+        return self.headroom < _SQUEEZED * self.first_headroom
 
     @property
     def poll_seconds(self) -> float:
         """Half of what the fastest fill would need to reach the threshold."""
         room = self.threshold - self.used
-        # Far from the limit, polls serve only the recorded peak, and a long job repeats its peaks.
-        relaxed = min(room / (64 * GB), (time.monotonic() - self._began) / 50, 0.1)
-        return max(min(max(room / (16 * GB), 0.002), 0.02), relaxed)
+        relaxed = min(room / _RELAXED_FILL, (clock.now() - self._began) / _POLLS_SO_FAR, _LONGEST_POLL)
+        return max(min(max(room / _TWICE_THE_FASTEST_FILL, _SHORTEST_POLL), _USUAL_POLL), relaxed)
 
     def refresh(self) -> None:
-        began = time.monotonic()
+        began = clock.now()
         pids = memory.tree_pids()
-        self._faults = {pid: memory.page_faults(pid) for pid in pids}
-        self._readings = {pid: memory.exact(pid) or self._rough(pid) for pid in pids}
-        self._read_at = time.monotonic()
-        self._read_cost = self._read_at - began
-        self._note(sum(reading.share for reading in self._readings.values()))
+        self.faults = {pid: memory.page_faults(pid) for pid in pids}
+        self.readings = {pid: memory.exact(pid) or self._rough(pid) for pid in pids}
+        self.read_at = clock.now()
+        self._read_cost = self.read_at - began
+        self._note(sum(reading.share for reading in self.readings.values()))
+        self.used_when_read = self.used
         self._follow_machine()
 
     def is_over(self) -> bool:
-        before, now = self.used, time.monotonic()
-        self._note(sum(r.share + memory.resident(pid) - r.resident for pid, r in self._readings.items()))
+        before, now = self.used, clock.now()
+        self._note(self.held_by(list(self.readings)))
         if self.used <= self.threshold and self.used - before < _FAST_GROWTH and self._is_stale(now):
             self.refresh()
-        elif now - self._allowed_at > max(_ALLOWANCE_SECONDS, 3 * self.poll_seconds):
+        elif now - self._allowed_at > _ALLOWANCE_SECONDS + self.poll_seconds:
             self._follow_machine()
         return self.used > self.threshold
 
+    def held_by(self, pids: list[int]) -> int:
+        known = [(pid, self.readings[pid]) for pid in pids if pid in self.readings]
+        return sum(reading.share + memory.resident(pid) - reading.resident for pid, reading in known)
+
     def _is_stale(self, now: float) -> bool:
-        age = now - self._read_at
-        if age > max(_EXACT_SECONDS, 40 * self._read_cost, 25 * self.poll_seconds):
+        age = now - self.read_at
+        if age > max(_EXACT_SECONDS, _READING_COSTS * self._read_cost, _READING_POLLS * self.poll_seconds):
             return True
-        if age < 3 * self._read_cost:
+        if age < _URGENT_READING_COSTS * self._read_cost:
             return False
         # Copy-on-write shows in no cheap counter but this one, which bounds it.
-        faults = sum(memory.page_faults(pid) - self._faults.get(pid, 0) for pid in self.forks)
+        faults = sum(memory.page_faults(pid) - self.faults.get(pid, 0) for pid in self.forks)
         at_risk = min(faults * mmap.PAGESIZE, sum(self.forks.values()))
         return self.used + at_risk > self.threshold
 
@@ -92,10 +108,10 @@ class Watchdog:
         return memory.Reading(max(resident - self.forks.get(pid, 0), 0), resident)
 
     def _note(self, used: int) -> None:
-        self.used = max(used, self._readings[os.getpid()].share) + self.files_in_ram
+        self.used = max(used, self.readings[os.getpid()].share) + self.files_in_ram
         self.peak = max(self.peak, self.used)
 
     def _follow_machine(self) -> None:
-        self._allowed_at = time.monotonic()
+        self._allowed_at = clock.now()
         real = self.used + self._allowance.spare()
         self.limit = min(real, self._asked_limit or real)

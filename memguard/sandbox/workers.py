@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from memguard.records.failure import Failure
 
@@ -42,6 +42,12 @@ class Reply(Generic[Result]):
     worker: Any = None  # a Child, or a Ray actor
 
 
+class LongCall(NamedTuple):
+    seconds: float
+    start: int
+    stop: int
+
+
 class Workers(Protocol):
     """Every submitted request gets one reply, whatever becomes of its worker."""
 
@@ -55,13 +61,17 @@ class Workers(Protocol):
 
     def rows_in_flight(self) -> int: ...
 
-    def longest_call(self) -> float: ...
+    def longest_call(self) -> LongCall | None: ...
 
-    def submit(self, ticket: object, request: Request[Any]) -> None: ...
+    def submit(self, ticket: object, request: Request[Any], unlike: Any = None) -> None:
+        """To another worker than `unlike`, if one is idle."""
 
     def call(self, request: Request[Result]) -> Reply[Result]: ...
 
     def wait(self) -> list[Reply[Any]]: ...
+
+    def halt(self, seconds: float) -> list[Reply[Any]]:
+        """Have the busy workers hand back the rows that they have finished, and wait that long for them."""
 
     def retire(self, worker: Any) -> None: ...
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
+import tempfile
 from pathlib import Path
 
 from datasets import Dataset
@@ -76,7 +76,9 @@ def publish(folder: Path, call: MapCall, results: list[tuple[Dataset, list[Path]
             "_data_files": [{"filename": file.relative_to(home).as_posix()} for file in files],
             **internals.saved_state(dataset, with_format=_is_json(dataset.format["format_kwargs"])),
         }
-        _write_json(home / "dataset_info.json", asdict(dataset.info))
+        with tempfile.TemporaryDirectory() as draft:
+            dataset.info.write_to_directory(draft)
+            _write_json(home / "dataset_info.json", json.loads(Path(draft, "dataset_info.json").read_bytes()))
         _write_json(home / "state.json", state)
     if call.is_dict:
         _write_json(folder / "dataset_dict.json", {"splits": [str(split.name) for split in call.splits]})

@@ -1,4 +1,4 @@
-"""The identity under which a split's parts may be reused."""
+"""The identity under which a split's parts may be reused. It covers all that could change them."""
 
 from __future__ import annotations
 
@@ -6,31 +6,30 @@ import xxhash
 from datasets import Features
 
 from memguard.call import MapCall, Split
+from memguard.tables import identity
 
-# These change what is written. The others only tune, or are settled part by part.
-_KEY_ARGUMENTS = (
-    "with_indices",
-    "with_rank",
-    "with_split",
-    "input_columns",
-    "batched",
-    "remove_columns",
-    "disable_nullable",
-    "try_original_type",
-    "on_mixed_types",
+# Known to leave each row's values alone, or covered below. Any other argument counts, a future one too.
+_NOT_IN_THE_KEY = frozenset(
+    "keep_in_memory load_from_cache_file cache_file_name cache_file_names writer_batch_size suffix_template "
+    "desc fn_kwargs features batch_size num_proc".split()
 )
 
 
-def job_key(call: MapCall, split: Split, function_key: str) -> str:
+def split_key(call: MapCall, split: Split, function_key: str, *, portable: bool) -> str:
     features: Features | None = call.arguments.get("features")
-    identity = (
+    arguments = {name: value or None for name, value in call.arguments.items() if name not in _NOT_IN_THE_KEY}
+    arguments.update({name: call.columns(name) for name in ("input_columns", "remove_columns")})
+    arguments["remove_columns"] = sorted(arguments["remove_columns"] or ())
+    covered = (
         call.kind,
         function_key,
-        split.fingerprint,
+        identity.rows_of(split.dataset, portable),
         split.dataset.format["type"],
         split.dataset.features.to_dict(),
         split.name if call.arguments.get("with_split") else None,
         features and features.to_dict(),
-        [call.arguments.get(name) or None for name in _KEY_ARGUMENTS],
+        sorted((name, value) for name, value in arguments.items() if value is not None),
+        call.batched and ("auto" if call.auto_batch else split.window),
+        (call.batched or call.arguments["with_rank"]) and split.shards,
     )
-    return xxhash.xxh3_128_hexdigest(repr(identity).encode())
+    return xxhash.xxh3_128_hexdigest(repr(covered).encode())

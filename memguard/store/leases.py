@@ -53,6 +53,11 @@ def end_run(folder: Path) -> None:
     _running.remove(folder)
 
 
+def has_others(root: Path, folder: Path) -> bool:
+    others = [lease.stem for lease in folder.glob("*.lease") if lease.stem != owner(root)]
+    return _running.count(folder) > 1 or any(is_alive(root, name) for name in others)
+
+
 def unused(root: Path, folders: list[Path]) -> list[Path]:
     if not folders:
         return []

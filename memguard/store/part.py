@@ -5,7 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 from datasets import Features
+from numpy.typing import NDArray
+
+from memguard.tables.files import read_batches
 
 
 @dataclass(frozen=True)
@@ -23,3 +28,22 @@ class Part:
     widened: bool = False  # its values did not fit the types of the rows before it
     skipped: dict[int, str] = field(default_factory=dict)
     borrowed: int = 0  # leading columns that are the input's own, and not in the file
+    name: str = ""  # of its record, once it is in the store
+
+    @property
+    def has_a_row_for_each(self) -> bool:
+        """Whether as many rows came out as went in, less those that were left out."""
+        return self.rows == self.stop - self.start - len(self.skipped)
+
+
+def table_of(part: Part) -> pa.Table:
+    """Mapped, and not read into RAM."""
+    assert part.file is not None
+    return pa.concat_tables(read_batches(part.file))
+
+
+def kept_places(part: Part) -> NDArray[np.int64]:
+    """What a filter's part holds: where the rows that passed lie in the input's stored table."""
+    return (
+        np.zeros(0, np.int64) if part.file is None else table_of(part)["indices"].to_numpy().astype(np.int64)
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 from datasets import is_caching_enabled
 
 from memguard.call import MapCall, Split
@@ -21,26 +22,31 @@ def outlives_its_run(call: MapCall, split: Split) -> bool:
     return is_caching_enabled() and not call.in_memory(split) and not split.cache_file
 
 
-def why_not(part: Part, split: Split, schedule: Schedule, skip_errors: bool) -> str | None:
-    if part.skipped and not skip_errors:
-        return "it left rows out"
-    # Saving a shuffled dataset keeps its fingerprint, though its rows then lie in another order.
+def why_not(part: Part, call: MapCall, split: Split, schedule: Schedule) -> str | None:
+    if part.skipped:
+        return "it left rows out, and those are tried again"
     if part.borrowed and internals.is_reordered(split.dataset):
         return "it borrows columns from rows that now lie in another order"
-    if schedule.regroups_freely:
+    if not call.batched or is_as_written(part, split):
         return None
-    if _pads_less(schedule):
-        return None if part.window <= split.window else "its batches were larger"
-    on_the_grid = part.start % split.window == 0 and (
-        part.stop % split.window == 0 or part.stop == split.rows
-    )
-    same_size = min(part.window, split.rows) == min(split.window, split.rows)
-    return None if on_the_grid and same_size else "its batches were not the call's"
+    if part.stop > split.shard_of(part.start).stop:
+        return "its batches cross from one shard to the next"
+    smaller_now = schedule.dependence is Dependence.PADDING and not schedule.keeps_batches(schedule.window)
+    if schedule.regroups_freely or (smaller_now and part.window <= split.window):
+        return None
+    return "its batches were not the call's"
 
 
-def pads_otherwise(part: Part, schedule: Schedule) -> bool:
-    return not schedule.regroups_freely and _pads_less(schedule) and part.window != schedule.window
+def is_as_written(part: Part, split: Split) -> bool:
+    first, last = split.window_at(part.start), split.window_at(part.stop - 1)
+    same_shard = part.stop <= split.shard_of(part.start).stop
+    return (first.start, last.stop) == (part.start, part.stop) and part.window == split.window and same_shard
 
 
-def _pads_less(schedule: Schedule) -> bool:
-    return schedule.dependence is Dependence.PADDING and not schedule.keeps_batches(schedule.window)
+def has_good_rows(part: Part, call: MapCall, split: Split, schedule: Schedule) -> bool:
+    """Whether the rows that it did not leave out can be told apart, and so be kept."""
+    if not part.skipped or call.batched or schedule.traits.state:
+        return False
+    if call.kind == "filter":  # it holds places in the stored table, and two rows may share one
+        return len(np.unique(split.places(part.start, part.stop))) == part.stop - part.start
+    return part.returned_none or (part.has_a_row_for_each and part.rows > 0)

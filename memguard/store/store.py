@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import datasets
 from datasets import Features
@@ -20,6 +21,8 @@ from memguard.store import leases
 from memguard.store.part import Part
 
 VERSION = 1
+# The format of a record, apart from `features` and `skipped`. Listed, so that a rename cannot change it.
+_PLAIN_FIELDS = ("start", "stop", "window", "rows", "size", "returned_none", "widened", "borrowed")
 
 
 def default_folder() -> Path:
@@ -28,6 +31,8 @@ def default_folder() -> Path:
 
 
 class Store:
+    """A folder of attempts, by key."""
+
     def __init__(self, folder: Path) -> None:
         self.root = folder / f"v{VERSION}"
 
@@ -46,6 +51,14 @@ class Store:
         )
         return Attempt(self.root, folder)
 
+    def summary(self, key: str) -> dict[str, Any] | None:
+        """What the latest attempt left when it finished, if it may be reused."""
+        for folder in self.attempts(key)[-1:]:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                found = json.loads((folder / "finished").read_bytes())
+                return found if found["version"] == VERSION and not (folder / "final").exists() else None
+        return None
+
     @contextmanager
     def draft(self) -> Iterator[Path]:
         """A folder for work whose key is not yet known."""
@@ -59,10 +72,10 @@ class Store:
     def size(self) -> int:
         return _size(self.root)
 
-    def remove_unused(self, key: str = "*") -> int:
+    def remove_unused(self) -> int:
         """Returns the bytes freed."""
         freed = 0
-        for folder in leases.unused(self.root, self.attempts(key)):
+        for folder in leases.unused(self.root, self.attempts()):
             freed += _size(folder)
             shutil.rmtree(folder, ignore_errors=True)
             with suppress(OSError):
@@ -78,7 +91,7 @@ class Attempt:
     """One try at one split of one job. Files in it never change, so two kernels can share it."""
 
     def __init__(self, root: Path, folder: Path) -> None:
-        self.folder = folder
+        self._root, self.folder = root, folder
         is_new = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         leases.take(root, folder)
@@ -97,11 +110,11 @@ class Attempt:
                 fields = json.loads(record.read_bytes())
                 file = record.with_suffix(".arrow") if fields["rows"] else None
                 # An Arrow stream that is cut short between two batches would load without an error.
-                if fields.pop("version") != VERSION or (file and file.stat().st_size != fields["size"]):
+                if fields["version"] != VERSION or (file and file.stat().st_size != fields["size"]):
                     raise ValueError(record)
-                features, skipped = fields.pop("features"), fields.pop("skipped")
-                features = None if features is None else Features.from_dict(features)
-                parts.append(Part(**fields, file=file, features=features, skipped=dict(skipped)))
+                features = None if fields["features"] is None else Features.from_dict(fields["features"])
+                plain, skipped = {name: fields[name] for name in _PLAIN_FIELDS}, dict(fields["skipped"])
+                parts.append(Part(**plain, file=file, features=features, skipped=skipped, name=record.stem))
             except (OSError, ValueError, KeyError, TypeError):
                 self.damaged += 1
                 record.unlink(missing_ok=True)
@@ -110,10 +123,9 @@ class Attempt:
     def keep(self, part: Part, *, reusable: bool) -> Part:
         """Move a part out of the scratch folder. Its record, written last, is what makes it count."""
         name = f"part-{part.start:012d}-{uuid.uuid4().hex[:12]}"
-        if part.file is not None:
-            part = replace(part, file=part.file.replace(self.folder / f"{name}.arrow"))
+        part = replace(part, name=name, file=part.file and part.file.replace(self.folder / f"{name}.arrow"))
         if reusable:
-            fields = {key: value for key, value in vars(part).items() if key != "file"}
+            fields = {key: getattr(part, key) for key in _PLAIN_FIELDS}
             fields["features"] = None if part.features is None else part.features.to_dict()
             fields["skipped"] = sorted(part.skipped.items())
             draft = self.scratch / f"{name}.json"
@@ -125,14 +137,26 @@ class Attempt:
 
     def forget(self, part: Part) -> None:
         """The file stays until the folder goes, since another kernel may have taken it up."""
-        if part.file is not None:
-            part.file.with_suffix(".json").unlink(missing_ok=True)
+        (self.folder / f"{part.name}.json").unlink(missing_ok=True)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether no result, and no other process, can be using its files."""
+        return not (self.folder / "finished").exists() and not leases.has_others(self._root, self.folder)
 
     def retire(self) -> None:
         (self.folder / "final").touch()
 
-    def finish(self) -> None:
-        (self.folder / "finished").touch()
+    def finish(self, summary: dict[str, Any] | None) -> None:
+        """`summary` lets the same call return at once. Without one, it is profiled and checked again."""
+        draft = self.scratch / "finished"
+        draft.write_text("" if summary is None else json.dumps({"version": VERSION, **summary}))
+        draft.replace(self.folder / "finished")
+
+    def delete(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        with suppress(OSError):
+            self.folder.parent.rmdir()
 
     def close(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)

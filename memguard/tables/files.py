@@ -79,7 +79,7 @@ def windows(dataset: Dataset, start: int, stop: int, size: int) -> Iterator[pa.T
 
 
 def recast(tables: Iterable[pa.Table], features: Features) -> Iterator[pa.Table]:
-    return (table_cast(table, features.arrow_schema) for table in tables)
+    return (table_cast(table.select(list(features)), features.arrow_schema) for table in tables)
 
 
 def write(tables: Iterable[pa.Table], schema: pa.Schema, folder: Path) -> Path:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import uuid
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, Features
-from datasets.table import Table
+from datasets import Dataset, DatasetInfo, Features
+from datasets.table import MemoryMappedTable, Table
 from numpy.typing import NDArray
 
 
@@ -60,11 +61,22 @@ def saved_state(dataset: Dataset, *, with_format: bool) -> dict[str, Any]:
     }
 
 
-def select(dataset: Dataset, rows: Sequence[int]) -> Dataset:
-    if dataset.list_indexes():
+def select(dataset: Dataset, rows: Sequence[int], *, keeps_index_rule: bool = True) -> Dataset:
+    """Also with a search index, which forbids `select`. A batched map then still refuses to drop rows."""
+    indexes = dataset.list_indexes()
+    if indexes:
         dataset = copy.copy(dataset)
-        dataset._indexes = {}  # a search index forbids select, and map drops it anyway
-    return dataset.select(rows, keep_in_memory=True, new_fingerprint=uuid.uuid4().hex)
+        dataset._indexes = {}
+    view = dataset.select(rows, keep_in_memory=True, new_fingerprint=uuid.uuid4().hex)
+    view._indexes = dict.fromkeys(indexes if keeps_index_rule else ())
+    return view
+
+
+def opened(file: Path, features: Features | None = None) -> Dataset:
+    """`Dataset.from_file`, without the time that it takes to make a fingerprint."""
+    return Dataset(
+        MemoryMappedTable.from_file(str(file)), DatasetInfo(features=features), fingerprint=file.stem
+    )
 
 
 def reindexed(source: Dataset, indices: Table, fingerprint: str) -> Dataset:

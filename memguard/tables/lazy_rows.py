@@ -58,10 +58,9 @@ def read_columns(row: Any) -> set[str]:
     return row.data.keys() - row.keys_to_format if is_lazy(row) else set()
 
 
-def forget_changes(row: Any) -> None:
-    """Undo what a function did to its lazy row."""
-    row.data = dict.fromkeys(row.pa_table.column_names)
-    row.keys_to_format = set(row.data)
+def copy_changes(source: Any, row: Any) -> None:
+    """Put what a function did to one lazy row in place of what it did to another."""
+    row.data, row.keys_to_format = dict(source.data), set(source.keys_to_format)
 
 
 def as_written(values: Any, feature: Any) -> Any:
@@ -89,6 +88,11 @@ class Window:
 
     def row(self, index: int) -> Any:
         return self._row_class(self, index)
+
+    def cut(self, rows: int) -> None:
+        """Keep only the first rows."""
+        self.table = self.table.slice(0, rows)
+        self.decoded = {name: values[:rows] for name, values in self.decoded.items()}
 
     def batch(self) -> Any:
         return _formatting("LazyBatch")(self.table, self.formatter)

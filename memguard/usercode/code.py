@@ -14,6 +14,7 @@ from types import CodeType
 import xxhash
 
 _VARIABLE_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "STORE_DEREF")
+_LARGEST_READ_FILE = 10**7  # a larger one is a compiled library, which its version covers
 _COLLECTING = {"append", "extend", "add", "appendleft"}
 
 
@@ -23,6 +24,7 @@ class Usage:
     attributes: dict[str, None] = field(default_factory=dict)
     imports: list[tuple[int, str, tuple[str, ...]]] = field(default_factory=list)  # level, module, names
     read: set[str] = field(default_factory=set)  # variables used for anything but being appended to
+    assigns: bool = False  # to a global, an enclosing variable or an attribute
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -41,6 +43,8 @@ def usage_of(code: CodeType) -> Usage:
         usage.attributes.update({c: None for c in block.co_consts if isinstance(c, str) and c.isidentifier()})
         steps = [step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG"]
         for index, step in enumerate(steps):
+            enclosing = step.opname == "STORE_DEREF" and step.argval in block.co_freevars
+            usage.assigns |= enclosing or step.opname in ("STORE_GLOBAL", "STORE_ATTR")
             if step.opname == "IMPORT_NAME":
                 level, names = steps[index - 2].argval, steps[index - 1].argval
                 usage.imports.append((level, step.argval, tuple(names or ())))
@@ -68,7 +72,7 @@ def edition_of(module_name: str) -> tuple[str, str]:
     if path and module_name != "__main__":
         with suppress(OSError):
             info = os.stat(path)
-            large = info.st_size > 10**7
+            large = info.st_size > _LARGEST_READ_FILE
             digest = str(info.st_size) if large else _file_digest(path, info.st_mtime_ns, info.st_size)
     return str(package.get("__version__", "")), digest
 

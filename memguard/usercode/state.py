@@ -9,18 +9,21 @@ from __future__ import annotations
 import collections
 import gc
 import io
+import logging
 import pickle
 import random
 from collections.abc import Iterable
+from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from memguard.libraries import is_instance
+from memguard.usercode import long_lists
+from memguard.usercode.values import ATOMS, keeping_handlers
 from memguard.usercode.variables import MISSING, Variable
 
-_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 _SEQUENCES = (list, collections.deque, bytearray)
 _LARGEST_COPY = 16 * 2**20
 _Inventory = dict[int, Any]
@@ -40,13 +43,15 @@ class StateTracker:
         for objects in self._objects.values():
             self._known.update(objects)
 
-    def pack(self, labels: Iterable[str]) -> bytes:
-        file = io.BytesIO()
-        _Packer(file, self._known).dump(self._read([label for label in labels if label in self._variables]))
-        return file.getvalue()
+    def pack(self, labels: Iterable[str], path: Path) -> None:
+        with path.open("wb") as file:
+            _Packer(file, self._known).dump(
+                self._read([label for label in labels if label in self._variables])
+            )
 
-    def apply(self, packed: bytes) -> None:
-        self.restore(_Unpacker(io.BytesIO(packed), self._known).load())
+    def apply(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self.restore(_Unpacker(file, self._known).load())
 
     def snapshot(self) -> _State:
         """For undoing probes made in the kernel itself. Large arrays are not copied."""
@@ -71,7 +76,7 @@ class StateTracker:
 
 
 def _is_data(item: object) -> bool:
-    return not isinstance(item, type | ModuleType | FunctionType)
+    return not isinstance(item, type | ModuleType | FunctionType | logging.Logger)
 
 
 def _inventory(root: object) -> _Inventory:
@@ -79,10 +84,12 @@ def _inventory(root: object) -> _Inventory:
     pending = [root]
     while pending:
         item = pending.pop()
-        if type(item) in _ATOMS or id(item) in found:
+        if type(item) in ATOMS or id(item) in found:
             continue
         found[id(item)] = item
-        if _is_data(item):
+        if isinstance(item, logging.Logger):  # through its manager it reaches every other
+            pending += keeping_handlers(item)
+        elif _is_data(item) and not long_lists.unchanged(item):
             # An instance's dict may be made on demand, at another address in each process.
             own = getattr(item, "__dict__", None)
             pending += [child for child in gc.get_referents(item) if child is not own]
@@ -101,6 +108,8 @@ def _contents(item: Any) -> Any:
         return list(item.items())
     if isinstance(item, (*_SEQUENCES, set)):
         return list(item)
+    if isinstance(item, io.StringIO | io.BytesIO) and not item.closed:
+        return item.__getstate__()
     if isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
         return item.getstate()
     if isinstance(item, np.random.RandomState):
@@ -143,6 +152,8 @@ def _refill(item: Any, content: Any) -> None:
     elif isinstance(item, (*_SEQUENCES, set)):
         item.clear()
         item.update(content) if isinstance(item, set) else item.extend(content)
+    elif isinstance(item, io.StringIO | io.BytesIO):
+        item.__setstate__(content)  # type: ignore[union-attr]
     elif isinstance(item, random.Random):
         item.setstate(content)
     elif isinstance(item, np.random.BitGenerator):
@@ -156,8 +167,8 @@ def _refill(item: Any, content: Any) -> None:
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, known: _Inventory) -> None:
-        super().__init__(file, protocol=4)
+    def __init__(self, file: BinaryIO, known: _Inventory) -> None:
+        super().__init__(file, protocol=5)  # which writes an array without copying it
         self._known = known
 
     def persistent_id(self, item: object) -> int | None:
@@ -165,7 +176,7 @@ class _Packer(pickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, known: _Inventory) -> None:
+    def __init__(self, file: BinaryIO, known: _Inventory) -> None:
         super().__init__(file)
         self._known = known
 

@@ -1,73 +1,146 @@
-"""Descriptions of the objects that pickle would copy whole, describe unstably or refuse."""
+"""Which objects are harmless, which are live, and how to read those that pickle would copy or refuse."""
 
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import io
 import logging
+import logging.handlers
+import marshal
+import mmap
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from memguard.libraries import is_instance
+from memguard.libraries import is_instance, is_library
 
+ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 _SLAB_BYTES = 8 * 2**20
+_SLAB_ITEMS = 2000
+_UNSHARED_MARSHAL = 2  # later versions tell equal strings apart by their reference counts
 _STATELESS = (
     type(threading.Lock()),
     type(threading.RLock()),
     threading.Semaphore,
     threading.Condition,
-    threading.local,
     asyncio.Lock,
     asyncio.Semaphore,
     asyncio.AbstractEventLoop,
-    logging.Logger,
 )
-# Libraries write these on every call; no result depends on them.
-_BOOKKEEPING = ("deprecation_warnings", "call_count", "_in_target_context_manager", "__weakref__")
+_LIVE = (
+    ("sqlite3", "Connection"),
+    ("sqlite3", "Cursor"),
+    ("_csv", "Writer"),
+    ("http.client", "HTTPConnection"),
+    ("subprocess", "Popen"),
+    ("concurrent.futures._base", "Executor"),
+    ("multiprocessing.pool", "Pool"),
+    ("multiprocessing.managers", "BaseProxy"),
+    ("multiprocessing.shared_memory", "SharedMemory"),
+    ("multiprocess.managers", "BaseProxy"),
+    ("tqdm.std", "tqdm"),
+    ("ipywidgets", "Widget"),
+)
+# Their models and preprocessors answer from their input alone, also where a part of them cannot be read.
+_STEADY_PACKAGES = frozenset(
+    "transformers tokenizers sentence_transformers peft accelerate torch torchvision torchaudio timm "
+    "sklearn onnxruntime sentencepiece tiktoken fasttext fasttext_pybind".split()
+)
+# Pickling these copies little, so the kernel can afford to do it.
+_LIGHT_PACKAGES = (_STEADY_PACKAGES - {"fasttext", "fasttext_pybind"}) | frozenset(
+    "numpy pandas scipy pyarrow datasets PIL regex pydantic pydantic_core".split()
+)
+# Written on every call, and no result depends on them. The class decides, never the name alone.
+_BOOKKEEPING = {
+    ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase"): (
+        "deprecation_warnings",
+        "_in_target_context_manager",
+        "cache",
+    ),
+    ("transformers.processing_utils", "ProcessorMixin"): ("_in_target_context_manager",),
+    ("transformers.pipelines.base", "Pipeline"): ("call_count",),
+}
+
+
+def package_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def is_steady(value: object) -> bool:
+    return package_of(type(value)) in _STEADY_PACKAGES and not isinstance(value, Iterator)
+
+
+def is_light(kind: type) -> bool:
+    return package_of(kind) in _LIGHT_PACKAGES or package_of(kind) in sys.stdlib_module_names
 
 
 def is_stateless(value: object) -> bool:
     streams = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-    is_stream = any(value is stream for stream in streams) or is_instance(
-        value, "ipykernel.iostream", "OutStream"
+    is_stream = any(value is stream for stream in streams)
+    return (
+        is_stream
+        or is_instance(value, "ipykernel.iostream", "OutStream")
+        or issubclass(type(value), _STATELESS)
     )
-    return is_stream or issubclass(type(value), _STATELESS)
+
+
+def is_immutable(value: Any) -> bool:
+    if type(value) in (tuple, frozenset):
+        return all(map(is_immutable, value))
+    return type(value) in ATOMS or isinstance(value, np.generic)
 
 
 def is_handle(value: object) -> bool:
     """Something live, whose buffers, offset or threads a second process cannot share."""
     if isinstance(value, io.IOBase):
         return not isinstance(value, io.StringIO | io.BytesIO) and not value.closed
-    live = [
-        ("sqlite3", "Connection"),
-        ("sqlite3", "Cursor"),
-        ("_csv", "Writer"),
-        ("subprocess", "Popen"),
-        ("concurrent.futures._base", "Executor"),
-        ("multiprocessing.pool", "Pool"),
-        ("tqdm.std", "tqdm"),
-        ("ipywidgets", "Widget"),
-    ]
-    return isinstance(value, socket.socket) or any(is_instance(value, *kind) for kind in live)
+    return isinstance(value, socket.socket) or any(is_instance(value, *kind) for kind in _LIVE)
 
 
-def is_cache_name(name: str) -> bool:
-    words = name.lower().replace("_", " ").split()
-    return "cache" in name.lower() or any(word in ("memo", "memos", "memoized") for word in words)
+def is_shared_memory(value: Any) -> bool:
+    """Whether a write to it in a fork would reach the kernel, or a file."""
+    if isinstance(value, ctypes.Array | ctypes.Structure | ctypes._SimpleCData):
+        return not value._b_needsfree_
+    if not isinstance(value, np.ndarray) or not value.flags.writeable:
+        return False
+    while isinstance(value, np.ndarray | memoryview):
+        if getattr(value, "mode", None) == "c":
+            return False
+        value = value.obj if isinstance(value, memoryview) else value.base
+    return isinstance(value, mmap.mmap) or (value is not None and is_shared_memory(value))
 
 
-def library_attributes(attributes: dict[Any, Any]) -> dict[Any, Any]:
-    return {
-        name: value
-        for name, value in attributes.items()
-        if name not in _BOOKKEEPING and not (is_cache_name(str(name)) and hasattr(value, "clear"))
-    }
+def keeping_handlers(logger: logging.Logger) -> list[object]:
+    """Where a logger's records stay in this process. Those that go to a stream or a file do not."""
+    found: list[object] = []
+    for handler in logger.handlers:
+        keeps = isinstance(handler, logging.handlers.BufferingHandler | logging.handlers.QueueHandler)
+        if keeps or not is_library(type(handler).__module__):
+            found.append(handler)
+        elif isinstance(stream := getattr(handler, "stream", None), io.StringIO):
+            found.append(stream)
+    return found + (keeping_handlers(logger.parent) if logger.parent and logger.propagate else [])
+
+
+def without_bookkeeping(value: object, attributes: dict[Any, Any]) -> dict[Any, Any]:
+    left_out = {name for kind, names in _BOOKKEEPING.items() if is_instance(value, *kind) for name in names}
+    return {name: item for name, item in attributes.items() if name not in left_out}
+
+
+def flat_digest(atoms: Iterable[object]) -> tuple[str, int]:
+    """The digest and size of many plain values. Pickle would leave a UTF-8 copy in each string."""
+    hasher, size, remaining = xxhash.xxh3_128(), 0, iter(atoms)
+    while slab := list(islice(remaining, _SLAB_ITEMS)):
+        hasher.update(packed := marshal.dumps(slab, _UNSHARED_MARSHAL))
+        size += len(packed)
+    return hasher.hexdigest(), size
 
 
 def array_digest(array: Any) -> str:
@@ -93,7 +166,11 @@ def _slabs(array: Any) -> Iterator[Any]:
             yield from _slabs(array[start : start + step])
 
 
-def tokenizer_rules(backend: Any) -> str:
-    """A Rust tokenizer's JSON, less the padding and truncation at its head, which each call resets."""
-    text: str = backend.to_str()
-    return text[max(text.find('"added_tokens"'), 0) :]
+def tokenizer_rules(backend: Any, *, whole: bool, with_padding: bool) -> object:
+    """What a Rust tokenizer does. Each call through transformers resets its padding and truncation."""
+    stages = (backend.normalizer, backend.pre_tokenizer, backend.post_processor, backend.decoder)
+    rules = [*map(repr, stages), repr(sorted(backend.get_added_tokens_decoder().items()))]
+    if whole:
+        text: str = backend.to_str()
+        rules.append(text[max(text.find('"added_tokens"'), 0) :])
+    return (rules, (backend.padding, backend.truncation) if with_padding else None)

@@ -25,6 +25,8 @@ class Variable:
     get: Callable[[], Any]
     set: Callable[[Any], None]
     is_generator: bool = False
+    is_imported: bool = False  # it belongs to a module that a fresh interpreter would import again
+    made_by: Callable[[], object] | None = None  # for a memo's entry: makes its value afresh
 
 
 def entry(namespace: dict[str, Any], name: str) -> Variable:
@@ -34,7 +36,18 @@ def entry(namespace: dict[str, Any], name: str) -> Variable:
             del namespace[name]
 
     label = f"{namespace.get('__name__')}.{name}"
-    return Variable(name, label, (id(namespace), name), lambda: namespace.get(name, MISSING), assign)
+    return Variable(
+        name,
+        label,
+        (id(namespace), name),
+        lambda: namespace.get(name, MISSING),
+        assign,
+        is_imported=_is_importable(namespace.get("__name__")),
+    )
+
+
+def _is_importable(module: str | None) -> bool:
+    return module != "__main__" and module in sys.modules
 
 
 def cell(owner: str, name: str, content: CellType) -> Variable:
@@ -53,7 +66,12 @@ def attribute(owner: Any, name: str) -> Variable:
 
     shown = owner.__name__ if name.startswith("__") else f"{owner.__name__}.{name}"
     return Variable(
-        shown, f"{owner.__qualname__}/{name}", (id(owner), name), read, partial(setattr, owner, name)
+        shown,
+        f"{owner.__qualname__}/{name}",
+        (id(owner), name),
+        read,
+        partial(setattr, owner, name),
+        is_imported=_is_importable(owner.__module__) and "<locals>" not in owner.__qualname__,
     )
 
 

@@ -50,7 +50,7 @@ def test_using_a_tokenizer_between_runs_does_not_start_afresh_but_changing_it_do
         return memguard.last_run().resumed_rows
 
     assert reused() == 0
-    tokenizer(["other", "schedule " * 600], padding=True)
+    tokenizer(["other", "settings " * 600], padding=True)
     assert reused() == 50
     tokenizer.add_tokens(["photosynthesis"])
     assert reused() == 0

@@ -60,7 +60,8 @@ class RayWorker:
     def load(
         self, packed: Any, traits: Traits, policy: Policy, skip_errors: bool, setup: Setup, on_gpu: bool
     ) -> tuple[str, dict[str, str]]:
-        call = pickle.loads(packed)
+        call, from_kernel = pickle.loads(packed)
+        from_kernel.arrive(call)
         worker = _PartialWorker(call, traits, policy, skip_errors)
         self._printed, self._watchdog = io.StringIO(), Watchdog(None)
         self._folder = Path(tempfile.mkdtemp(prefix="memguard-"))

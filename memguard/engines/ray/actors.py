@@ -37,6 +37,7 @@ _ROOM_OVER_PEAK = 1.4  # a worker is stopped short of its room, and peaks vary
 class _Order:
     ticket: object
     request: Request[Any]  # of a task, and a folder on this machine
+    unlike: Any = None
 
     @property
     def task(self) -> Task:
@@ -86,11 +87,11 @@ class Actors:
     def rows_in_flight(self) -> int:
         return 0
 
-    def longest_call(self) -> float:
-        return 0.0
+    def longest_call(self) -> None:
+        """Its calls cannot be watched from here."""
 
-    def submit(self, ticket: object, request: Request[Any]) -> None:
-        self._queue.append(_Order(ticket, request))
+    def submit(self, ticket: object, request: Request[Any], unlike: Any = None) -> None:
+        self._queue.append(_Order(ticket, request, unlike))
         self._dispatch()
 
     def call(self, request: Request[Result]) -> Reply[Result]:
@@ -112,6 +113,13 @@ class Actors:
             self._tick()
             if reply is not None:
                 return [reply]
+
+    def halt(self, seconds: float) -> list[Reply[Any]]:
+        """An actor takes one message at a time, so this can only wait for its task to end."""
+        self._queue.clear()
+        awaited = {actor.awaited: actor for actor in self._actors if actor.order is not None}
+        ready = ray.wait(list(awaited), num_returns=len(awaited), timeout=seconds)[0] if awaited else []
+        return [self._receive(awaited[answer]) for answer in ready]
 
     def retire(self, child: Any) -> None:
         if child in self._actors:
@@ -138,7 +146,9 @@ class Actors:
         room = self._claim.most_room if self._queue and self._queue[0].alone else self._claim.room
         if self._queue:  # a worker of another size would hold the resources that the right one waits for
             self._end([actor for actor in self._actors if actor.order is None and actor.room != room])
-        for actor in self._actors:
+        for actor in sorted(
+            self._actors, key=lambda actor: bool(self._queue) and actor is self._queue[0].unlike
+        ):
             if self._queue and actor.awaited is None:
                 actor.order = order = self._queue.popleft()
                 actor.awaited = actor.handle.serve.remote(
@@ -151,7 +161,12 @@ class Actors:
         context, claim = self._context, replace(self._claim, room=room)
         needs = {"num_cpus": claim.cpus, "num_gpus": claim.gpus, "memory": claim.memory}
         handle = ray.remote(RayWorker).options(**needs, scheduling_strategy="SPREAD").remote()
-        setup = Setup(claim.cpus, guarded=not context.policy.once, parallel_tokenizers=claim.cpus > 1)
+        setup = Setup(
+            claim.cpus,
+            guarded=not context.policy.once,
+            parallel_tokenizers=claim.cpus > 1,
+            fresh=context.policy.fresh,
+        )
         loading = handle.load.remote(
             self._packed, context.traits, context.policy, context.skip_errors, setup, bool(claim.gpus)
         )
@@ -205,7 +220,7 @@ class Actors:
         value = answer.value
         if isinstance(value, Outcome):
             value = wire.with_files(value, answer.files, order.request.arguments[-1])
-            if order.alone:  # what it needed is what later workers ask for
+            if order.alone and value.failure is None:  # what it needed is what later workers ask for
                 room = min(max(self._claim.room, int(_ROOM_OVER_PEAK * answer.peak)), self._claim.most_room)
                 self._claim = replace(self._claim, room=room)
         return Reply(order.ticket, value, answer.seconds, answer.peak, answer.kept, actor)

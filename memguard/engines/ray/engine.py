@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from memguard.call import MapCall
+from memguard.engines.local import LocalEngine
 from memguard.engines.ray.cluster import LOCALLY, connect
 from memguard.errors import MemGuardError
 from memguard.machine import Machine
@@ -16,12 +18,13 @@ from memguard.records.profile import Profile
 from memguard.records.schedule import Budget
 from memguard.records.traits import Traits
 from memguard.running.context import Context
+from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Workers
 from memguard.units import MB
 
 
 class RayEngine:
-    terms = Terms(gpu_workers=True)
+    terms = Terms(named_workers=True, gpu_workers=True)
     shares_memory = False
     most_task_bytes: float = 32 * MB  # the kernel holds a task's rows while it sends them
 
@@ -32,7 +35,7 @@ class RayEngine:
         planned = plan(call, profile, machine, budget)
         if profile.is_fatal:
             return planned
-        schedule, tuned = plan_cluster(call, profile, machine, budget, self._nodes)
+        schedule, tuned = plan_cluster(planned.call, planned.profile, machine, budget, self._nodes)
         return replace(
             planned, schedule=schedule, tuned=tuned, room=schedule.claim.most_room if schedule.claim else 0
         )
@@ -50,6 +53,9 @@ class RayEngine:
         from memguard.engines.ray.actors import Actors  # Ray is optional
 
         return Actors(context, on_tick)
+
+    def helper(self, server: Any, watchdog: Watchdog) -> Workers:
+        return LocalEngine().helper(server, watchdog)
 
     def worker_room(self, context: Context) -> float:
         assert context.schedule.claim is not None

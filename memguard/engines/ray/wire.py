@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +18,7 @@ import xxhash
 from datasets.table import InMemoryTable
 
 from memguard.call import MapCall, Split
+from memguard.calling.host import Travelled
 from memguard.engines.ray.cluster import LOCALLY
 from memguard.errors import MemGuardError
 from memguard.libraries import is_library_file
@@ -59,7 +60,10 @@ def pack_call(call: MapCall) -> Any:
 
     try:
         return np.frombuffer(
-            cloudpickle.dumps(replace(call, splits=tuple(map(emptied, call.splits)))), np.uint8
+            cloudpickle.dumps(
+                (replace(call, splits=tuple(map(emptied, call.splits))), Travelled(call, strict=False))
+            ),
+            np.uint8,
         )
     except Exception as error:
         raise MemGuardError(f"The function cannot be sent to Ray ({error}). {LOCALLY}") from error
@@ -86,9 +90,10 @@ def with_files(outcome: Outcome, contents: Sequence[Any], folder: Path) -> Outco
 
 
 def paths_in_errors(value: Any) -> list[str]:
-    reasons: Iterable[str] = [value.detail] if isinstance(value, Failure) else []
+    reasons: list[str] = [value.detail] if isinstance(value, Failure) else []
     if isinstance(value, Outcome):
-        reasons = (reason for part in value.parts for reason in part.skipped.values())
+        reasons = [reason for part in value.parts for reason in part.skipped.values()]
+        reasons += [value.failure.detail] if value.failure else []
     quoted = dict.fromkeys("".join(found) for reason in reasons for found in _PATH.findall(reason))
     return [text for text in quoted if re.search(r"[/\\.]\w", text)]  # a bare word is a key or a name
 

@@ -1,0 +1,54 @@
+"""One call of the user's function, with the arguments that datasets would add, and within its time."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from memguard.call import MapCall, Split
+from memguard.calling import timeouts
+from memguard.sandbox.cursor import ALLOWED, HALT
+
+_DEFAULTS: dict[str, Callable[..., Any]] = {"map": lambda row: row, "filter": lambda row: True}
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How long a task may go on."""
+
+    until: float = math.inf  # on the monotonic clock; it then ends at the next row or batch
+    batch_seconds: float = math.inf  # what a batch may take beyond `row_timeout`, for its other rows
+
+
+class Function:
+    def __init__(self, call: MapCall, split: Split, cursor: memoryview, allowance: Allowance) -> None:
+        self._split, self._cursor, self._allowance = split, cursor, allowance
+        self._function = call.function or _DEFAULTS[call.kind]
+        self._keywords = call.arguments["fn_kwargs"] or {}
+        self._batched, self._timeout = call.batched, call.row_timeout
+        self._with_indices, self._with_rank = call.arguments["with_indices"], call.arguments["with_rank"]
+        self._split_name = (split.name,) if call.arguments.get("with_split") else ()
+        self._is_bare = not (self._with_indices or self._with_rank or self._split_name or self._timeout)
+        self.is_async = inspect.iscoroutinefunction(call.function)
+
+    def is_time_to_stop(self) -> bool:
+        return bool(self._cursor[HALT]) or time.monotonic() > self._allowance.until
+
+    def __call__(self, inputs: Sequence[Any], rows: Any) -> Any:
+        """`rows` is one row's number, or those of a batch."""
+        if self._is_bare:
+            return self._function(*inputs, **self._keywords)
+        added: list[Any] = [list(rows) if self._batched else rows] if self._with_indices else []
+        added += [self._split.rank_of(rows[0] if self._batched else rows)] if self._with_rank else []
+        work = functools.partial(self._function, *inputs, *added, *self._split_name, **self._keywords)
+        if self._timeout is None:
+            return work()
+        others = (len(rows) - 1) * self._timeout if self._batched else 0
+        seconds = self._timeout + min(others, self._allowance.batch_seconds)
+        self._cursor[ALLOWED] = math.ceil(1000 * seconds)
+        return timeouts.awaited_within(seconds, work()) if self.is_async else timeouts.within(seconds, work)

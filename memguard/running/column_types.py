@@ -1,0 +1,67 @@
+"""Keep one split's parts in the column types of plain `map`, as those become known."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from datasets import Features
+
+from memguard.running import schema
+from memguard.running.context import Context
+from memguard.running.ledger import Ledger
+from memguard.running.tasks import Task
+from memguard.store.part import Part
+
+
+class ColumnTypes:
+    def __init__(self, context: Context, number: int, ledger: Ledger) -> None:
+        self._context, self._number, self._ledger, self._split = context, number, ledger, ledger.split
+        self._declared: Features | None = context.call.arguments.get("features")
+        self._converted: set[tuple[int, str]] = set()
+        self.features = self._declared  # None until the rows of plain map's first write are done
+        self.learn(ledger.parts)
+
+    def learn(self, new: list[Part]) -> None:
+        call, parts = self._context.call, self._ledger.parts
+        if self._declared is not None or call.kind == "filter":
+            return
+        if self.features is None:
+            self.features, new = schema.head_features(call, self._split, parts), parts
+        if self.features is not None and (wider := [part for part in new if part.widened and part.rows]):
+            before = self.features
+            self.features = schema.promote(call, self._split, [replace(parts[0], features=before), *wider])
+            for name in (name for name in before if before[name] != self.features[name]):
+                self._context.change(
+                    f"column {name!r} became {self.features[name]}: later rows did not fit the type of the first."
+                )
+
+    def conversions(self) -> Iterator[Task]:
+        """For the parts that were written before the final types were known."""
+        target, context = self.features, self._context
+        if target is None or self._declared is not None:
+            return
+        typical = replace(self._ledger.parts[0], features=target)
+        for part in list(self._ledger.parts):
+            if not part.rows or part.features is None or schema.same(part.features, target):
+                continue
+            if part.features.keys() != target.keys():
+                schema.promote(context.call, self._split, [typical, part])
+            lossy = schema.lossy_columns(part.features, target)
+            # A value squeezed into a column's old type ("007" as 7) cannot be cast back.
+            squeezed = [
+                name for name in lossy if part.features[name] == self._split.dataset.features.get(name)
+            ]
+            if (part.start, repr(target)) in self._converted or (squeezed and not context.policy.repeats):
+                raise schema.conflict_error(
+                    self._split, (squeezed or lossy or list(target))[0], typical, part
+                )
+            self._converted.add((part.start, repr(target)))
+            if part.borrowed or (lossy and context.policy.repeats):
+                self._ledger.remove_if(partial(operator.is_, part))
+                context.condemned[self._number].update(part.skipped)
+                yield Task(self._number, part.start, part.stop, part.window)
+            else:
+                yield Task(self._number, part.start, part.stop, part.window, recast=part)

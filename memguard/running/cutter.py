@@ -1,0 +1,75 @@
+"""Cut the rows that are still to do into tasks of the right length."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+
+from memguard.running.context import Context
+from memguard.running.ledger import Ledger
+from memguard.running.pace import Weights
+from memguard.running.tasks import Task
+
+_MOST_UNTYPED_WINDOWS = 16  # each costs a Dataset.map call of its own
+
+
+class Cutter:
+    def __init__(self, context: Context, number: int, ledger: Ledger) -> None:
+        self._context, self._number, self._ledger, self._split = context, number, ledger, ledger.split
+        self.gaps = deque(ledger.gaps())
+        self.weights = Weights(self._split.shards[-1].stop, context.schedule.density.get(number, ()))
+        data = self._split.dataset.data
+        self._sent_row_bytes = 0 if context.engine.shares_memory else data.nbytes / max(len(data), 1)
+
+    def cut(self, *, typed: bool) -> Task:
+        """`typed`: whether the columns' types are known yet."""
+        context, split, ledger = self._context, self._split, self._ledger
+        remaining = sum(self.weights.between(start, stop) for start, stop in self.gaps)
+        start, end = self.gaps.popleft()
+        window = split.window if context.schedule.keeps_batches(context.pace.window) else context.pace.window
+        task = Task(self._number, start, end, window, borrowed=context.schedule.borrowed)
+        if stored := ledger.salvage_at(start):
+            task = replace(task, stop=min(stored.stop, end), only=frozenset(stored.skipped))
+        else:
+            # datasets infers each shard's types afresh, and a row that is called once cannot try two.
+            begins_shard = 0 < split.shard_of(start).start == split.window_at(start).start
+            unpinned = begins_shard and not context.policy.repeats and self._infers_types()
+            stops = [
+                end,
+                start + self._rows(start, window, remaining),
+                *self._stops(start, window, typed, unpinned),
+            ]
+            sort_by = context.pace.sort_by if context.policy.repeats else None
+            task = replace(task, stop=min(stops), unpinned=unpinned, sort_by=sort_by)
+        if task.stop < end:
+            self.gaps.appendleft((task.stop, end))
+        return task
+
+    def _rows(self, start: int, window: int, remaining: float) -> int:
+        pace, batched = self._context.pace, self._context.call.batched
+        sendable = self._context.engine.most_task_bytes / max(self._sent_row_bytes, pace.bytes_per_row, 1)
+        rows = self.weights.rows_for(
+            start, int(min(pace.task_rows(window, remaining, not batched), sendable))
+        )
+        return rows // window * window or (window if batched else max(rows, 1))
+
+    def _stops(self, start: int, window: int, typed: bool, unpinned: bool) -> Iterator[int]:
+        """Rows that a task from `start` must not pass."""
+        batched, as_written, parts = (
+            self._context.call.batched,
+            self._split.window_at(start),
+            self._ledger.parts,
+        )
+        yield from (part.start for part in self._ledger.salvage if part.start > start)
+        # The second comes after a reused part of other batches.
+        if unpinned or (batched and window == self._split.window and start != as_written.start):
+            yield as_written.stop
+        if not typed and self._infers_types() and not (parts and parts[0].returned_none):
+            settled_by_one = batched and window == self._split.window and not parts
+            yield start + (1 if settled_by_one else _MOST_UNTYPED_WINDOWS) * window
+            if not batched:
+                yield as_written.stop
+
+    def _infers_types(self) -> bool:
+        return self._context.call.kind == "map" and self._context.call.arguments.get("features") is None

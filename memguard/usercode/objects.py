@@ -1,0 +1,242 @@
+"""Describe an object by all that a result could depend on, without copying it."""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import copyreg
+import enum
+import functools
+import gc
+import logging
+import struct
+import threading
+import weakref
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
+from contextlib import suppress
+from itertools import islice
+from types import GeneratorType, MappingProxyType, MemberDescriptorType
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from datasets import Dataset
+
+from memguard.libraries import is_instance, is_library
+from memguard.tables import identity, internals
+from memguard.units import MB
+from memguard.usercode import clients, code, memos, values
+from memguard.usercode.captured import Captured, Look
+from memguard.usercode.variables import Variable
+
+_MOST_MEMO_ENTRIES = 64  # watched one by one; the audit stands behind the rest
+_WEIGHTS_READ_WHOLE = 500 * MB  # by a quick look, in about 50 ms. Past that it reads a sample of each
+_SAMPLED_ROWS = 16
+_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
+
+
+class Walk(Protocol):
+    look: Look
+    found: Captured
+    name: str
+    label: str
+    size: int
+
+    def add(self, variable: Variable) -> str: ...
+
+    def digest(self, value: object) -> str: ...
+
+    def opaque(self, value: object, why: object) -> str: ...
+
+
+class Objects:
+    """Each description is plain data, or other objects, which the walk then digests in turn."""
+
+    def __init__(self, walk: Walk) -> None:
+        self._walk, self._look, self._found = walk, walk.look, walk.found
+        self._cached_attributes = 0
+
+    def describe(self, value: Any) -> object:
+        walk, found = self._walk, self._found
+        if values.is_stateless(value):
+            return "stateless"
+        if (live := values.is_handle(value)) or values.is_shared_memory(value):
+            (found.handles if live else found.shared).append(walk.name)
+            found.opaque.append(walk.name)
+            return type(value).__qualname__
+        if isinstance(value, Iterator):
+            found.iterators.append(walk.name)
+        return self._wrapper(value) or self._data(value) or self._client(value) or self._instance(value)
+
+    def _wrapper(self, value: Any) -> object:
+        if isinstance(value, functools._lru_cache_wrapper):
+            self._watch_cache(value)
+        if isinstance(value, functools._lru_cache_wrapper | staticmethod | classmethod):
+            return ("wraps", value.__wrapped__)
+        if isinstance(value, property):
+            return ("property", value.fget, value.fset)
+        if isinstance(value, functools.cached_property):
+            self._found.can_keep = True
+            return ("property", value.func)
+        if isinstance(value, enum.Enum):
+            return (type(value), value.name, value.value)
+        if isinstance(value, MappingProxyType):
+            return ("proxy", dict(value))
+        if isinstance(value, KeysView | ValuesView | ItemsView) and type(value).__module__ == "builtins":
+            return ("view", list(value))
+        if isinstance(value, weakref.ref):
+            return ("weak", value())
+        if isinstance(value, threading.local):
+            self._found.can_keep = True
+            return (type(value), vars(value))
+        if isinstance(value, contextvars.ContextVar):
+            return ("context", value.name, value.get(None))
+        if isinstance(value, logging.Logger):
+            return ("logger", values.keeping_handlers(value))
+        if isinstance(value, struct.Struct):
+            return ("struct", value.format)
+        if isinstance(value, GeneratorType):
+            # Its place in an inner loop lives on the frame's stack, where only the collector sees it.
+            inner = [item for item in gc.get_referents(value) if isinstance(item, Iterator)]
+            frame = value.gi_frame
+            return (value.gi_code, frame and (frame.f_lasti, dict(frame.f_locals)), inner)
+        return None
+
+    def _watch_cache(self, wrapper: Any) -> None:
+        if is_library(getattr(wrapper, "__module__", None)):
+            return
+        self._found.can_keep = True
+        mutable = (entry for entry in memos.cache_entries(wrapper) if not values.is_immutable(entry[1]))
+        for key, result in islice(mutable, _MOST_MEMO_ENTRIES):
+            label = f"{getattr(wrapper, '__qualname__', '')}({self._walk.digest(key)})"
+            self._walk.add(memos.cache_entry(wrapper, label, key, result))
+
+    def _data(self, value: Any) -> object:
+        walk, look = self._walk, self._look
+        if isinstance(value, Dataset):
+            walk.size += 0 if value.cache_files else value.data.nbytes
+            rows = (
+                identity.rows_of(value, look.portable) if look.thorough else internals.fingerprint_of(value)
+            )
+            return (
+                "dataset",
+                rows,
+                value.format,
+                look.thorough and list(map(value.get_index, value.list_indexes())),
+            )
+        if isinstance(value, np.memmap) and value.mode == "r" and value.filename and not look.thorough:
+            return ("read-only", value.shape)
+        if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+            walk.size += value.nbytes
+            return values.array_digest(value)
+        if isinstance(value, pa.Buffer):
+            walk.size += value.size
+            return xxhash.xxh3_128_hexdigest(value)
+        if is_instance(value, "torch", "Tensor") and not (value.is_sparse or value.is_quantized):
+            return self._tensor(value)
+        if is_instance(value, "torch", "Generator"):
+            return ("generator", value.get_state() if value.device.type == "cpu" else value.initial_seed())
+        if is_instance(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
+            attributes = values.without_bookkeeping(value, vars(value))
+            backend = attributes.pop("_tokenizer", None)
+            by_hand = any(name in self._found.attributes for name in ("backend_tokenizer", "_tokenizer"))
+            rules = backend and values.tokenizer_rules(backend, whole=look.thorough, with_padding=by_hand)
+            return (type(value), attributes, rules)
+        return None
+
+    def _tensor(self, tensor: Any) -> object:
+        found, look = self._found, self._look
+        self._walk.size += tensor.nbytes
+        found.weights += tensor.nbytes
+        if tensor.is_floating_point():
+            found.float_types.add(str(tensor.dtype).removeprefix("torch."))
+        on_device = tensor.is_cuda or tensor.device.type not in ("cpu", "meta")
+        found.on_gpu |= on_device
+        is_weight = is_instance(tensor, "torch.nn", "Parameter")
+        if not on_device and not is_weight and tensor.is_shared():
+            found.shared.append(self._walk.name)
+        gradient = tensor.grad if tensor.is_leaf else None
+        version = 0 if tensor.is_inference() else tensor._version
+        if tensor.is_meta or (on_device and (not look.read_gpu or (is_weight and not look.thorough))):
+            return ("tensor", tuple(tensor.shape), version, gradient)
+        # Its version counts most changes, but none that go through `.data` or NumPy.
+        if is_weight and not look.thorough and found.weights > _WEIGHTS_READ_WHOLE and tensor.ndim > 1:
+            return (
+                values.array_digest(tensor.detach()[:: len(tensor) // _SAMPLED_ROWS + 1]),
+                version,
+                gradient,
+            )
+        return (values.array_digest(tensor), tensor.requires_grad, gradient)
+
+    def _client(self, value: object) -> object:
+        if not clients.is_client(value):
+            return None
+        self._found.clients.append(self._walk.name)
+        return (type(value), self._look.thorough and clients.settings_of(value), clients.histories_of(value))
+
+    def _instance(self, value: Any) -> object:
+        kind = type(value)
+        authors = [base for base in kind.__mro__[:-1] if any(name in vars(base) for name in _PICKLING)]
+        if any(not is_library(base.__module__) for base in authors):
+            # The user's own way to pickle it may leave out the very thing that changes.
+            return (
+                kind,
+                self._attributes(value, getattr(value, "__dict__", {})),
+                _slots(value),
+                _items(value),
+            )
+        reducer = copyreg.dispatch_table.get(kind)
+        if self._look.cautious and not all(map(values.is_light, [*authors, *[kind] * bool(reducer)])):
+            self._found.deferred += (self._walk.name,)
+            return "deferred"
+        try:
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception as error:
+            # Its attributes still show changes, but not all that a result may depend on.
+            return (self._walk.opaque(value, error), self._attributes(value, getattr(value, "__dict__", {})))
+        if isinstance(reduced, str):
+            return (kind, reduced, code.edition_of(getattr(value, "__module__", None) or ""))
+        maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        if type(state) is dict or state is None:
+            state = self._attributes(value, state or {})
+        return (maker, arguments, state, _list(items), _list(pairs))
+
+    def _attributes(self, value: Any, attributes: dict[Any, Any]) -> dict[Any, Any]:
+        """Less its cached properties: a library's follow from the rest, and the user's are watched apart."""
+        apart = set()
+        kind: Any = type(value)
+        for name, member in memos.cached_properties(kind).items():
+            if is_library(getattr(member.func, "__module__", None)):
+                apart.add(name)
+            elif self._cached_attributes < _MOST_MEMO_ENTRIES:
+                self._cached_attributes += 1
+                self._walk.add(memos.cached_attribute(value, name, f"{self._walk.label}.{name}"))
+                apart.add(name)
+        kept = {name: item for name, item in attributes.items() if name not in apart}
+        return values.without_bookkeeping(value, kept)
+
+
+def _list(items: Any) -> list[Any] | None:
+    return None if items is None else list(items)
+
+
+def _slots(value: object) -> dict[str, object]:
+    found = {}
+    for base in type(value).__mro__:
+        for name, member in vars(base).items():
+            if isinstance(member, MemberDescriptorType):
+                with suppress(AttributeError):
+                    found[name] = member.__get__(value)
+    return found
+
+
+def _items(value: object) -> object:
+    """What a built-in base class holds."""
+    bases: tuple[Any, ...] = (dict, list, tuple, set, frozenset, str, bytes, int, float)
+    for base in bases:
+        if isinstance(value, base):
+            return dict(value.items()) if isinstance(value, dict) else base(value)
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    return list(value) if isinstance(value, collections.deque) else None
