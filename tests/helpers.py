@@ -5,6 +5,7 @@ from pathlib import Path
 import psutil
 from datasets import Dataset, DatasetDict, load_from_disk
 
+import memguard
 from memguard.machine.memory import tree_use
 from memguard.sandbox.native import trim_heap
 
@@ -28,6 +29,10 @@ def limit(megabytes):
     """A memory limit that leaves this much above what the test process holds."""
     trim_heap()
     return tree_use() + megabytes * MB
+
+
+def notes():
+    return memguard.last_run().report.to_dict()["notes"]
 
 
 def column(dataset, name):

@@ -1,7 +1,6 @@
 """Functions that keep state, draw random numbers, await or reach outside."""
 
 import asyncio
-import functools
 import itertools
 import logging
 import random
@@ -53,7 +52,7 @@ def test_an_object_with_state_ends_as_map_leaves_it_and_is_not_resumed(tmp_path)
     assert_same(memguard.map(data, ours, writer_batch_size=6), data.map(plain))
     assert (ours.ids, counts.tolist()) == (plain.ids, plain.counts.tolist())
     assert ours.generator.random() == plain.generator.random()
-    assert not any("Unprotected" in note for note in memguard.last_run().report.to_dict()["notes"])
+    assert memguard.last_run().report._assessment.explorer.schedule.policy.in_kernel is False
     again = Vocabulary()
     memguard.map(data, again, writer_batch_size=6)
     assert (memguard.last_run().resumed_rows, again.ids) == (0, plain.ids)
@@ -95,18 +94,10 @@ def test_seeded_augmentation_matches_and_leaves_the_generator_advanced(module, b
     assert module.random() == after
 
 
-def test_caches_are_not_state():
+def test_a_dict_is_state_whatever_its_name():
     word_cache = {}
-
-    @functools.lru_cache
-    def length(text):
-        return len(text)
-
-    def function(row):
-        return {"a": length(row["text"]), "b": word_cache.setdefault(row["text"], row["text"].upper())}
-
-    report = memguard.profile(sentences(60), function, writer_batch_size=5)
-    assert not any("in order" in note for note in report.to_dict()["notes"])
+    memguard.map(sentences(60), lambda row: {"v": word_cache.setdefault(row["text"], 1)}, writer_batch_size=5)
+    assert (len(word_cache), memguard.last_run().report.plan.num_proc) == (23, 1)
 
 
 def test_a_so_called_cache_that_numbers_its_keys_is_state():

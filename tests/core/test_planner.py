@@ -73,7 +73,7 @@ def test_where_memory_allows_few_workers_threads_take_the_rest_if_they_were_meas
 
 @pytest.mark.parametrize(("lone_seconds", "column"), [(0.004, "n"), (0.01, None)])
 def test_rows_are_sorted_where_a_lone_row_shows_that_the_timed_samples_were_padded(lone_seconds, column):
-    found = profile()
+    found = replace(profile(), traits=Traits(weights=MB))
     lone = replace(found.plain[0], rows=1, seconds=lone_seconds, longest=40)
     assert plan(replace(found, lone=lone)).sort_by == column
 
@@ -103,14 +103,14 @@ def test_64_workers_finish_together_on_skewed_rows(shape):
     start, now, running = 0, 0.0, []
     while start < ROWS or running:
         while start < ROWS and len(running) < pace.workers:
-            rows = weights.rows_for(start, pace.task_rows(16, weights.between(start, ROWS)))
+            rows = weights.rows_for(start, pace.task_rows(16, weights.between(start, ROWS), False))
             stop = min(start + max(rows // 16, 1) * 16, ROWS)
             heapq.heappush(running, (now + cost[start:stop].sum(), start, stop))
             start = stop
         now, first, last = heapq.heappop(running)
         pace.learn(
             Task(0, first, last, 16),
-            Outcome([], {}, 0),
+            Outcome([]),
             cost[first:last].sum(),
             weights.between(first, last),
             1000,

@@ -25,6 +25,7 @@ from memguard.machine import disk
 from memguard.notebook.status import clean_text
 from memguard.running import job
 from memguard.store.store import Store
+from memguard.usercode.captured import Look
 from memguard.usercode.digest import capture
 from tests.helpers import MB, assert_same, column, exists, limit, numbers, saved
 
@@ -103,18 +104,12 @@ def test_tuning_does_not_count_but_code_values_arguments_and_data_do(data):
     assert resumed(data.with_format("numpy"), scale(2)) == 0
 
 
-def test_batch_size_counts_only_where_it_changes_the_output(data):
-    def independent(batch):
+def test_a_named_batch_size_and_its_shards_always_count(data):
+    def function(batch):
         return {"v": batch["n"]}
 
-    def dependent(batch):
-        return {"v": [sum(batch["n"])] * len(batch["n"])}
-
-    for function, reused in ((independent, 100), (dependent, 0)):
-        resumed(data, function, batched=True, batch_size=10)
-        ours = memguard.map(data, function, batched=True, batch_size=20)
-        assert memguard.last_run().resumed_rows == reused
-        assert_same(ours, data.map(function, batched=True, batch_size=20))
+    calls = [{"batch_size": 10}, {"batch_size": 20}, {"batch_size": 20, "num_proc": 2}, {"batch_size": 10}]
+    assert [resumed(data, function, batched=True, **arguments) for arguments in calls] == [0, 0, 0, 100]
 
 
 def test_what_map_would_recompute_is_recomputed(data):
@@ -142,7 +137,7 @@ def test_rows_skipped_earlier_are_tried_again_without_skip(data):
         return {"v": 1 / (row["n"] - 55)}
 
     resumed(data, function, on_error="skip")
-    assert (resumed(data, function, on_error="skip"), memguard.last_run().skipped[0].row) == (100, 55)
+    assert (resumed(data, function, on_error="skip"), memguard.last_run().skipped[0].row) == (99, 55)
     with pytest.raises(ZeroDivisionError):
         resumed(data, function)
 
@@ -189,7 +184,7 @@ def test_the_key_sees_one_changed_element_without_copying_the_array():
     table = np.zeros((100, MB // 8))[:, ::2]
 
     def key():
-        return capture({"f": lambda row: table[row]}, thorough=True).key()
+        return capture({"f": lambda row: table[row]}, Look(thorough=True)).key()
 
     tracemalloc.start()
     before = key()
@@ -246,14 +241,16 @@ def test_clean_spares_a_view_of_a_live_result(data, store):
     assert Store(store).size() == 0
 
 
-def test_recomputing_does_not_pile_up_copies(store):
+def test_recomputing_leaves_each_result_until_clean(data, store):
     for _ in range(3):
-        resumed(numbers(20), double)
+        resumed(data, double, load_from_cache_file=False)
         gc.collect()
-    assert len(Store(store).attempts()) == 1
+    assert len(Store(store).attempts()) == 3
+    clean_text()
+    assert Store(store).attempts() == []
 
 
-def test_a_store_of_version_one_is_read(data, store):
+def test_records_are_written_in_version_one(data, store):
     """The record's fields are the documented format: changing them needs a new version."""
     resumed(data, double)
     record = json.loads(min(store.glob("v1/*/run-*/part-*.json")).read_text())

@@ -1,6 +1,7 @@
 """The traps of mapping in chunks, one by one."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -24,10 +25,9 @@ def pack(batch):
 
 
 @pytest.mark.parametrize("arguments", [{}, {"batch_size": 7}, {"batch_size": 7, "num_proc": 2}])
-def test_packing_keeps_the_batches_of_a_serial_map(arguments):
+def test_packing_keeps_the_batches_of_plain_map(arguments):
     data, common = sentences(90), {"batched": True, "remove_columns": ["n", "text"]}
-    serial = data.map(pack, **common, batch_size=arguments.get("batch_size", 1000))
-    assert_same(memguard.map(data, pack, **common, **arguments), serial)
+    assert_same(memguard.map(data, pack, **common, **arguments), data.map(pack, **common, **arguments))
 
 
 def test_indices_are_global_and_positional_arguments_bind_as_in_datasets():
@@ -189,16 +189,16 @@ class TestPromiseThree:
         assert_same(ours, sentences(400).map(lengths, batched=True))
         report = memguard.last_run().report
         assert report.verdict == "too_big"
-        assert any(f"batch_size is {report.plan.batch_size}, not 400" in change for change in report.changes)
+        checked = rf"batch_size is {report.plan.batch_size}, not 400; \d+ rows came out the same"
+        assert any(re.match(checked, change) for change in report.changes)
 
     def test_a_named_size_that_fits_is_kept_and_a_better_one_is_shown(self):
         report = memguard.profile(sentences(900), heavy(lengths), batched=True, batch_size=450)
         assert report.plan.batch_size == 450
         assert "would be lighter" in repr(report)
 
-    def test_the_default_size_gives_way_only_to_a_large_gain(self):
-        assert memguard.profile(sentences(2000), heavy(lengths), batched=True).plan.batch_size < 1000
-        assert memguard.profile(sentences(2000), lengths, batched=True).plan.batch_size == 1000
+    def test_the_default_size_is_kept_too_where_it_fits(self):
+        assert memguard.profile(sentences(2000), heavy(lengths), batched=True).plan.batch_size == 1000
 
     @pytest.mark.parametrize("side", [1, -1], ids=["right", "left"])
     def test_padding_is_made_smaller_with_a_warning(self, side):

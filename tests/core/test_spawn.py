@@ -54,3 +54,27 @@ def test_a_function_that_cannot_be_sent_falls_back_to_the_kernel(capsys):
     source = (n for n in range(9))
     assert column(memguard.map(numbers(9), lambda row: {"v": next(source)}), "v") == list(range(9))
     assert "cannot be sent to a new process" in capsys.readouterr().err
+
+
+def test_what_the_notebook_set_on_a_module_arrives(tmp_path, monkeypatch):
+    (tmp_path / "scales_mg.py").write_text(
+        "FACTOR = 1\nclass Unit: size = 1\ndef scale(n): return n * FACTOR * Unit.size\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    scales = __import__("scales_mg")
+    scales.FACTOR, scales.Unit.size = 10, 2
+    ours = memguard.map(numbers(3), lambda row: {"v": scales.scale(row["n"])}, probe=False, engine="workers")
+    assert column(ours, "v") == [0, 20, 40]
+
+
+def test_an_object_that_pickle_changes_stays_in_the_kernel(capsys):
+    class Lossy:
+        factor = 1
+
+        def __getstate__(self):
+            return None
+
+    lossy = Lossy()
+    lossy.factor = 10
+    assert column(memguard.map(numbers(3), lambda row: {"v": lossy.factor}), "v") == [10] * 3
+    assert "finds another value in lossy" in capsys.readouterr().err

@@ -9,6 +9,7 @@ from datasets import Dataset
 
 import memguard
 from benchmarks import data, stories
+from memguard.usercode.captured import Look
 from memguard.usercode.digest import capture
 from tests.helpers import assert_same, saved
 
@@ -60,7 +61,7 @@ def test_the_key_follows_a_models_weights():
     model = torch.nn.Linear(4, 4).to(torch.bfloat16)
 
     def key():
-        return capture({"f": lambda row: model(row)}, thorough=True).key()
+        return capture({"f": lambda row: model(row)}, Look(thorough=True)).key()
 
     before = key()
     model(torch.ones(4, dtype=torch.bfloat16))

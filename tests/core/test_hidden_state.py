@@ -1,0 +1,288 @@
+"""State that is hard to see gives the serial result, and ends up in the notebook."""
+
+import ctypes
+import functools
+import hashlib
+import io
+import json
+import logging
+import multiprocessing
+import os
+import queue
+import re
+import struct
+import threading
+import types
+
+import numpy as np
+import pytest
+
+import memguard
+from tests.helpers import MB, assert_same, column, limit, notes, numbers
+
+pytestmark = pytest.mark.usefixtures("small_chunks")
+ROWS = 60
+
+
+def cached_function(**options):
+    return functools.lru_cache(**options)(lambda size=0: {})
+
+
+def behind_cached_property():
+    class Encoder:
+        @functools.cached_property
+        def ids(self):
+            return {}
+
+    encoder = Encoder()
+    return lambda: encoder.ids
+
+
+def behind_thread_local():
+    local = threading.local()
+    return lambda: vars(local).setdefault("ids", {})
+
+
+def named_like_a_cache():
+    holder = types.SimpleNamespace(cache={})
+    return lambda: holder.cache
+
+
+def left_out_of_pickles():
+    class Shy:
+        def __init__(self):
+            self.ids = {}
+
+        def __getstate__(self):
+            return {}
+
+    shy = Shy()
+    return lambda: shy.ids
+
+
+HIDING_PLACES = {
+    "cache": lambda: cached_function(maxsize=None),
+    "lru_cache": lambda: functools.partial(cached_function(maxsize=4, typed=True), size=3),
+    "cached_property": behind_cached_property,
+    "thread-local": behind_thread_local,
+    "a name": named_like_a_cache,
+    "__getstate__": left_out_of_pickles,
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+@pytest.mark.parametrize("first", [0, 41], ids=["every row", "late rows"])
+def test_lazy_state(place, first, blind_probes):
+    def numbering(ids):
+        return lambda row: {"id": ids().setdefault(row["n"] * 5 % 7, len(ids())) if row["n"] >= first else -1}
+
+    ours, plain = HIDING_PLACES[place](), HIDING_PLACES[place]()
+    assert_same(
+        memguard.map(numbers(ROWS), numbering(ours), writer_batch_size=10),
+        numbers(ROWS).map(numbering(plain)),
+    )
+    assert ours() == plain() != {}
+
+
+def native_hash(folder):
+    digest = hashlib.md5()
+    return lambda n: digest.update(bytes([n])), digest.hexdigest
+
+
+def native_queue(folder):
+    found = queue.SimpleQueue()
+    return found.put, lambda: [found.get() for _ in range(found.qsize())]
+
+
+def memory_map(folder):
+    counts = np.memmap(folder / "counts", "i8", "w+", shape=(7,))
+    view = np.asarray(counts)[1:]
+    return lambda n: np.add.at(view, n % 6, 1), counts.tolist
+
+
+def shared_value(folder):
+    total = multiprocessing.get_context("fork").RawValue(ctypes.c_long)
+    return lambda n: setattr(total, "value", total.value + n), lambda: total.value
+
+
+def log_handler(folder):
+    class Keep(logging.Handler):
+        def emit(self, record):
+            records.append(record.getMessage())
+
+    records, logger = [], logging.Logger("rows")
+    logger.addHandler(Keep())
+    return logger.warning, lambda: records
+
+
+def text_buffer(folder):
+    text = io.StringIO()
+    return lambda n: text.write(str(n)) and None, text.getvalue
+
+
+def read_descriptor(folder):
+    (folder / "bytes").write_bytes(bytes(range(200)))
+    fd = os.open(folder / "bytes", os.O_RDONLY)
+    return lambda n: os.read(fd, 2), lambda: (os.lseek(fd, 0, os.SEEK_CUR), os.close(fd))
+
+
+def written_descriptor(folder):
+    fd = os.open(folder / "bytes", os.O_RDWR | os.O_CREAT)
+    return lambda n: os.write(fd, bytes([n])), lambda: (os.close(fd), (folder / "bytes").read_bytes())
+
+
+def file_opened_on_first_use(folder):
+    files = {}
+
+    def write(n):
+        if n % 2 not in files:
+            files[n % 2] = open(folder / str(n % 2), "w")  # noqa: SIM115
+        files[n % 2].write(str(n))
+
+    return write, lambda: [(file.close(), (folder / str(key)).read_text()) for key, file in files.items()]
+
+
+def through_globals(folder):
+    names = {"__name__": "cell", "total": 0}
+    exec("def add(n): globals()['total'] += n", names)
+    return names["add"], lambda: names["total"]
+
+
+EFFECTS = [
+    native_hash, native_queue, memory_map, shared_value, log_handler, text_buffer, read_descriptor,
+    written_descriptor, file_opened_on_first_use, through_globals,
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("make", EFFECTS)
+def test_each_effect_happens_once_a_row_and_survives(make, tmp_path):
+    found = []
+    for run in (memguard.map, type(numbers(1)).map):
+        (folder := tmp_path / str(len(found))).mkdir()
+        act, look = make(folder)
+        result = run(
+            numbers(ROWS),
+            lambda row, act=act: {"v": act(row["n"])},
+            writer_batch_size=10,
+            new_fingerprint="x",
+        )
+        found.append((column(result, "v"), look()))
+    assert found[0] == found[1]
+
+
+def test_a_file_that_a_worker_keeps_open_is_flushed(tmp_path):
+    log = functools.cache(lambda: (tmp_path / "log").open("w"))
+    with pytest.warns(UserWarning, match="stays in its worker"):
+        memguard.map(numbers(9), lambda row: {"v": log().write(str(row["n"]))}, probe=False)
+    assert (tmp_path / "log").read_text() == "012345678"
+
+
+def test_named_workers_take_what_cannot_be_seen_and_list_the_risk():
+    digest = hashlib.md5()
+    ours = memguard.map(numbers(ROWS), lambda row: {"v": digest.hexdigest()}, engine="workers")
+    report = memguard.last_run().report
+    assert (set(ours["v"]), report.plan.num_proc) == ({digest.hexdigest()}, 2)
+    assert any("uses digest, which memguard cannot see into" in change for change in report.changes)
+
+
+@pytest.mark.parametrize("kind", ["map", "filter"])
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_audit_catches_state_that_no_inspection_sees(kind, batched, monkeypatch):
+    def count():
+        json.calls += 1
+        return json.calls if kind == "map" else json.calls <= 25
+
+    def function(rows):
+        value = [count() for _ in rows["n"]] if batched else count()
+        return {"v": value} if kind == "map" else value
+
+    monkeypatch.setattr(json, "calls", 0, raising=False)
+    arguments = {"batched": batched, "batch_size": 10, "writer_batch_size": 10}
+    ours = getattr(memguard, kind)(numbers(200), function, **arguments)
+    assert_same(ours, getattr(numbers(200), kind)(function, **arguments))
+    assert any("came out differently" in change for change in memguard.last_run().report.changes)
+
+
+def test_the_audit_catches_a_batch_dependence_that_the_probes_missed(blind_probes):
+    def function(batch):
+        return {"v": [n if n < 8 else n + len(batch["n"]) for n in batch["n"]]}
+
+    def too_heavy(batch):
+        np.ones((len(batch["n"]), 250_000)).sum()
+        return function(batch)
+
+    with pytest.raises(MemoryError, match=r"batch_size=\d+"):
+        memguard.map(numbers(800), too_heavy, batched=True, batch_size=400, memory_limit=limit(300))
+
+
+def pure_helpers():
+    class Cleaner:
+        @functools.cached_property
+        def pattern(self):
+            return re.compile(r"\d")
+
+    class Unhashable:
+        def __reduce__(self):
+            raise SystemError
+
+    cleaner, odd, packer, table = Cleaner(), Unhashable(), struct.Struct("<i"), {n: [n] for n in range(ROWS)}
+    loop = [1]
+    loop.append(loop)
+    length = functools.cache(lambda n: len(str(n)))
+    digits = functools.lru_cache(8)(lambda n, base=10: list(str(n % base)))
+    logger, keys = logging.getLogger("quiet"), table.keys()
+    return {
+        "memos": lambda n: length(n) + len(digits(n, base=9)) + len(cleaner.pattern.findall(str(n))),
+        "tables": lambda n: table[n][0] + (n in keys) + len(loop) + len(packer.pack(n)),
+        "odd objects": lambda n: logger.debug(n) or odd is None,
+    }
+
+
+@pytest.mark.parametrize("name", ["memos", "tables", "odd objects"])
+def test_pure_functions_keep_their_workers(name):
+    helper = pure_helpers()[name]
+    ours = memguard.map(numbers(ROWS), lambda row: {"v": helper(row["n"])}, writer_batch_size=10)
+    assert column(ours, "v") == [helper(n) for n in range(ROWS)]
+    assert memguard.last_run().report.plan.num_proc == 2
+    assert "came out the same" in notes()[-1]
+
+
+@pytest.mark.parametrize("kind", [list, dict])
+def test_a_large_lookup_is_not_copied_past_the_limit(kind):
+    texts = [f"some text {n:060d}" for n in range(1_000_000)]  # 130 MB
+    texts = texts if kind is list else dict(enumerate(texts))
+    ours = memguard.map(numbers(ROWS), lambda row: {"v": texts[row["n"]]}, memory_limit=limit(110))
+    assert column(ours, "v") == [texts[n] for n in range(ROWS)]
+    assert memguard.last_run().extra_ram < 110 * MB
+    assert any("Unprotected" in note for note in notes()) == (kind is dict)
+
+
+def test_a_change_to_one_item_of_a_long_list_is_state():
+    counts = [0] * 20_000
+    memguard.map(numbers(ROWS), lambda row: counts.__setitem__(7, counts[7] + 1), writer_batch_size=10)
+    assert counts[7] == ROWS
+
+
+def test_a_late_write_in_the_kernel_repeats_no_row(tmp_path, blind_probes, monkeypatch):
+    monkeypatch.setattr(os, "fork", None)
+    seen = set()
+
+    def first_time(row):
+        if row["n"] == 47:
+            (tmp_path / "log").write_text("odd")
+        return row["n"] not in seen and not seen.add(row["n"])
+
+    assert (
+        len(
+            memguard.filter(
+                numbers(ROWS), first_time, engine="kernel", batch_size=10, output=tmp_path / "out"
+            )
+        )
+        == ROWS
+    )
+
+
+def test_a_list_that_fits_once_but_not_twice_comes_back():
+    collected = []
+    memguard.map(numbers(200), lambda row: collected.append(np.ones(100_000)), memory_limit=limit(270))
+    assert len(collected) == 200

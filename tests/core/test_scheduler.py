@@ -1,0 +1,171 @@
+"""The scheduler and recovery against scripted workers: no process, no clock and no real shortage."""
+
+import logging
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from memguard import MemGuardError
+from memguard.call import capture_call
+from memguard.engines.local import LocalEngine
+from memguard.records.events import Listener
+from memguard.records.failure import Cause, Failure
+from memguard.records.policy import policy_for
+from memguard.records.profile import Dependence
+from memguard.records.schedule import Schedule
+from memguard.records.traits import Reason, Traits, Why
+from memguard.running.assemble import assemble
+from memguard.running.context import Context, Restart
+from memguard.running.ledger import Ledger
+from memguard.running.scheduler import Scheduler
+from memguard.running.worker import Worker
+from memguard.sandbox.cursor import open_cursor
+from memguard.sandbox.workers import Reply
+from memguard.store.store import Store
+from tests.helpers import MB, column, numbers
+
+ROWS, BAD = 64, 37
+
+
+class Scripted:
+    """Answers in this process, the latest request first. `script` may put a failure in an answer's place."""
+
+    patience, size = None, 2
+
+    def __init__(self, context, script):
+        self.server = Worker(context.call, context.traits, replace(context.policy, in_kernel=True), False)
+        self.server.begin(open_cursor())
+        self.script, self.pending, self.tasks, self.most_busy = script, [], [], 0
+
+    busy = property(lambda self: len(self.pending))
+
+    def submit(self, ticket, request, unlike=None):
+        self.pending.append((ticket, request))
+        self.most_busy = max(self.most_busy, self.busy)
+
+    def call(self, request):
+        task = request.arguments[0]
+        self.tasks.append(task)
+        rows = set(task.only or range(task.start, task.stop)) - set(task.skip)
+        failure = None if task.checks else self.script(task, rows)
+        return Reply(task, failure or request.answer(self.server), 0.01, worker=len(self.tasks) % 2)
+
+    def wait(self):
+        return [self.call(self.pending.pop()[1])]
+
+    def halt(self, seconds):
+        return [self.call(request) for _, request in self.pending]
+
+    def retire_idle(self, keep=0):
+        """It has no process to end."""
+
+
+@pytest.fixture
+def run(store):
+    def run(script, *, batched=True, dependence=Dependence.NONE, skip=False, **traits):
+        call = capture_call(
+            "map",
+            numbers(ROWS),
+            (lambda rows: {"v": rows["n"]},),
+            {"batched": batched, "batch_size": 8, "writer_batch_size": 8},
+        )
+        traits = Traits(**traits)
+        policy, free = policy_for(traits), not batched or dependence is Dependence.NONE
+        schedule = Schedule(
+            8, 8, 1 if policy.in_order else 2, 1, traits, policy, dependence, free, False, keeps_rows=True
+        )
+        watchdog = SimpleNamespace(squeezed=False, headroom=1000 * MB)
+        context = Context(
+            SimpleNamespace(call=call, schedule=schedule), LocalEngine(), skip, watchdog, Listener()
+        )
+        context.pace.task_rows = lambda window, remaining, divisible: window
+        run.ledger = Ledger(call.splits[0], Store(store).open("key", resume=False, reuse_finished=False))
+        run.context, run.workers = context, Scripted(context, script)
+        try:
+            Scheduler(context, 0, run.ledger, run.workers, lambda: None).run()
+        finally:
+            run.ledger.attempt.close()
+        return column(assemble(call, run.ledger), "v")
+
+    return run
+
+
+def fails(cause, times=10**6, above=0, **fields):
+    """On the bad row, so many times, in batches of more than so many rows."""
+    left = [times]
+
+    def script(task, rows):
+        if BAD in rows and left[0] and min(task.window, len(rows)) > above:
+            left[0] -= 1
+            return Failure(cause, "failed", start=BAD, stop=BAD + 1, inside=True, worker_lost=True, **fields)
+
+    return script
+
+
+def test_replies_in_any_order_give_the_rows_in_theirs(run):
+    assert run(lambda task, rows: None) == list(range(ROWS))
+    assert run.workers.most_busy == 2
+    assert run.context.audited_rows > 0
+
+
+@pytest.mark.parametrize(("killed", "times"), [(False, 2), (True, 5)])
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_crash_is_tried_again_and_a_kill_from_outside_more_often(run, killed, times, batched):
+    assert run(fails(Cause.CRASH, times, killed=killed), batched=batched) == list(range(ROWS))
+
+
+@pytest.mark.parametrize("cause", [Cause.CRASH, Cause.MEMORY, Cause.ROW_TIMEOUT])
+@pytest.mark.parametrize("dependence", [Dependence.NONE, Dependence.OTHER])
+def test_a_row_that_always_fails_is_found_and_named_or_left_out(run, cause, dependence):
+    with pytest.raises(MemGuardError, match=f"On row {BAD},"):
+        run(fails(cause), dependence=dependence)
+    assert run(fails(cause), dependence=dependence, skip=True) == [n for n in range(ROWS) if n != BAD]
+
+
+def test_a_shortage_halves_only_batches_that_may_change(run):
+    assert run(fails(Cause.MEMORY, above=2)) == list(range(ROWS))
+    assert min(part.window for part in run.ledger.parts) == 2
+    with pytest.raises(MemoryError, match="batch_size=2 fits"):
+        run(fails(Cause.MEMORY, above=2), dependence=Dependence.OTHER)
+
+
+def test_a_slow_batch_of_quick_rows_is_given_their_whole_time(run):
+    slow = fails(Cause.ROW_TIMEOUT, above=4)
+    assert run(lambda task, rows: None if task.patient else slow(task, rows)) == list(range(ROWS))
+
+
+def test_a_stall_leaves_the_fork_before_it_blames_the_row(run):
+    with pytest.raises(Restart) as restart:
+        run(fails(Cause.STALL))
+    assert restart.value.traits.hangs_in_fork
+    with pytest.raises(MemGuardError, match=f"On row {BAD},"):
+        run(fails(Cause.STALL), hangs_in_fork=True)
+
+
+def test_a_function_that_is_called_once_a_row_is_never_retried(run):
+    with pytest.raises(RuntimeError, match="not retried"):
+        run(fails(Cause.CRASH, 1), outside=Reason(Why.NETWORK))
+    assert [task.start for task in run.workers.tasks] == [0, 8, 16, 24, 32]
+    assert run.ledger.done == 32
+
+
+def test_a_function_with_state_starts_again_after_a_crash(run):
+    with pytest.raises(Restart) as restart:
+        run(fails(Cause.CRASH, 1), state=("seen",))
+    assert restart.value.traits == run.context.traits
+
+
+def test_a_stop_keeps_the_tasks_that_were_in_hand(run):
+    with pytest.raises(MemGuardError):
+        run(lambda task, rows: Failure(Cause.REFUSED, "was refused") if BAD in rows else None)
+    sent = {task.start for task in run.workers.tasks if not task.checks} - {32}
+    assert {part.start for part in run.ledger.parts} == sent
+    assert run.workers.pending
+
+
+def test_the_log_traces_the_decisions(run, caplog):
+    with caplog.at_level(logging.DEBUG, "memguard"):
+        run(fails(Cause.CRASH, 1))
+    assert "on rows 32 to 39, the function failed" in caplog.messages
+    assert any(message.startswith("checked rows") for message in caplog.messages)
