@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import memguard
-from memguard import curves
+from memguard import clock, curves
 from memguard.profiling.ladder import Bounds, climb
 from memguard.profiling.sampling import blocks
 from memguard.records.profile import Point
+from tests.fake_clock import FakeClock
 from tests.helpers import MB, limit, numbers
 
 ROWS = 50_000
@@ -23,8 +24,14 @@ COSTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def fake(monkeypatch):
+    return FakeClock(monkeypatch)
+
+
 def forecast(cost, room, seconds):
     def measure(rows):
+        clock.spend(0.01)
         peak = 3 * MB + cost(rows)
         return Point(rows, peak, 0.01, rows) if peak < room * MB else None
 
@@ -44,6 +51,39 @@ def test_a_square_is_found_while_a_line_still_outweighs_it():
         return 20_000 * rows + 2 * rows**2
 
     assert forecast(cost, room=1200, seconds=5) == pytest.approx(cost(ROWS), rel=0.15)
+
+
+def sizes_tried(row_seconds, seconds, row_bytes=100_000, fails_from=ROWS + 1):
+    tried = []
+
+    def measure(rows):
+        tried.append(rows)
+        clock.spend(row_seconds * rows)
+        return Point(rows, row_bytes * rows, row_seconds * rows, 0) if rows < fails_from else None
+
+    climb(measure, Bounds(ROWS, seconds, 400 * MB))
+    return tried
+
+
+@pytest.mark.parametrize("row_seconds", [0.002, 0.01, 0.1])
+def test_the_ladder_uses_most_of_its_time_and_no_more(fake, row_seconds):
+    sizes_tried(row_seconds, seconds=5)
+    assert 2.5 < fake.spent <= 5
+
+
+@pytest.mark.parametrize(("row_seconds", "tried"), [(0.5, [1, 2, 4]), (1.5, [1, 2])])
+def test_with_no_time_a_third_point_is_taken_only_if_it_is_bearable(row_seconds, tried):
+    assert sizes_tried(row_seconds, seconds=0) == tried
+
+
+def test_quick_probes_go_on_past_the_deadline_until_memory_shows():
+    assert sizes_tried(1e-5, seconds=0) == [1, 4, 32, 256]
+    assert sizes_tried(1e-5, seconds=0, row_bytes=10 * MB) == [1, 4, 8]
+
+
+@pytest.mark.parametrize(("row_seconds", "after"), [(0.001, [90]), (0.02, [])])
+def test_after_a_failure_a_smaller_size_is_tried_unless_probes_are_slow(row_seconds, after):
+    assert sizes_tried(row_seconds, seconds=1000, fails_from=200) == [1, 4, 32, 256, *after]
 
 
 @pytest.mark.parametrize("room", [200, 700])

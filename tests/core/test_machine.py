@@ -1,11 +1,11 @@
 import os
-import time
 from types import SimpleNamespace
 
 import numpy as np
 import pynvml
 import pytest
 
+from memguard import clock
 from memguard.errors import MemGuardError
 from memguard.machine import cgroups, cpus, disk, gpus, memory
 from memguard.sandbox.watchdog import Watchdog
@@ -195,7 +195,7 @@ def test_the_watchdog_relaxes_only_in_a_long_job_far_from_its_limit():
     watchdog = Watchdog(None)
 
     def pause(room, age):
-        watchdog.limit, watchdog._began = watchdog.used + room, time.monotonic() - age
+        watchdog.limit, watchdog._began = watchdog.used + room, clock.now() - age
         return watchdog.poll_seconds
 
     assert pause(10**10, age=60) == 0.1

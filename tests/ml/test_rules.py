@@ -1,18 +1,20 @@
 """For each rule: a call that has the problem, its fix pasted, and a near miss."""
 
 import os
-import time
 from dataclasses import dataclass, replace
 
 import pytest
 import soundfile
 import torch
 import transformers
+from datasets import Image
+from datasets.table import Table
 
-from memguard import flow
+from memguard import clock, flow
 from memguard.machine.disk import Disk
 from memguard.profiling import bench
-from memguard.rules import _evidence, _reference, all_rules
+from memguard.rules import _reference, all_rules
+from tests.fake_clock import FakeClock
 from tests.ml.notebook import Notebook, finding, rules
 
 OLD_TRANSFORMERS = transformers.__version__.startswith("4.")
@@ -27,6 +29,7 @@ class Case:
     near_miss: tuple[str, str]  # a replacement in the cell that makes it right
     room: int = 1000
     has_code: bool = True
+    timed: bool = False  # by the fake clock, which only `clock.spend` and the charges below move
 
 
 TEXTS = "data = saved(Dataset.from_dict({'text': synthetic.texts(synthetic.heavy_tail(%d, 20, 0.6, 200))}), folder)"
@@ -89,9 +92,10 @@ CASES = [
         "padding-waste",
         TEXTS % 6000 + "\nmodel = torch.nn.Sequential(torch.nn.Embedding(31_000, 64), torch.nn.Linear(64, 1024))",
         "@torch.no_grad()\ndef f(batch):\n    ids = bert(batch['text'], padding=True, return_tensors='pt').input_ids\n"
-        "    return {'v': model(ids).sin().sum((1, 2))}\ndata.map(f, batched=True, batch_size=200)",
+        "    clock.spend(1e-4 * ids.numel())\n    return {'v': model(ids).sin().sum((1, 2))}\ndata.map(f, batched=True, batch_size=200)",
         "what the model computes is filler",
         ("batch_size=200", "batch_size=1"),
+        timed=True,
     ),
     Case("mask-covers-padding", RAGGED + "\nspeech = transformers.SpeechT5FeatureExtractor()", HAND_PADDED, "all ones", ("speech(padded", "speech(clips")),
     Case(
@@ -144,27 +148,30 @@ CASES = [
     Case("audio-truncated", CLIPS % "[1] * 7 + [34] + [1] * 9", whisper_cell("audio"), "for row 7, gets a clip of 34.0 s", ("audio = audio", "audio = audio[:480_000]"), has_code=False),
     Case("audio-values", RAGGED, whisper_cell("np.append(audio, np.nan)"), "NaN", ("np.nan", "0")),
     Case("audio-values", RAGGED, whisper_cell("(audio * 32767).astype(np.int16)"), "is int16", ("(audio * 32767).astype(np.int16)", "audio * 4")),
-    Case("unbatched-tokenizer", TEXTS % 20_000, tokenizing("", "batched=False"), "20,000 separate calls", ("batched=False", "batched=True")),
+    Case("unbatched-tokenizer", TEXTS % 20_000, tokenizing("", "batched=False"), "20,000 separate calls", ("batched=False", "batched=True"), timed=True),
     Case(
         "needless-decoding",
-        "data = numbers(4000, image=synthetic.image_files(folder, [(900, 900)]) * 4000).cast_column('image', Image())",
+        "data = numbers(4000, image=synthetic.image_files(folder, [(90, 90)]) * 4000).cast_column('image', Image())",
         "data.filter(lambda row: row['n'] % 2, batch_size=20)",
-        "decoding 'image'",
+        "40 s goes to decoding 'image'",
         ("row['n'] % 2", "row['n'] % row['image'].width"),
+        timed=True,
     ),
     Case(
         "scattered-reads",
-        "data = saved(numbers(400_000), folder).shuffle(seed=0)",
+        "data = saved(numbers(20_000), folder).shuffle(seed=0)",
         "data.map(lambda batch: {'v': batch['n']}, batched=True)",
-        "400,000 rows one by one",
+        "20,000 rows one by one",
         ("data.map", "data.select(range(500)).map"),
+        timed=True,
     ),
     Case(
         "unstable-fingerprint",
         "import threading\nlock = threading.local()\ndata = saved(numbers(3000), folder)\nother = 1",
-        "data.map(lambda row: {'v': time.sleep(0.003) or bool(lock)})",
+        "data.map(lambda row: {'v': clock.spend(5) or bool(lock)})",
         "lock cannot be pickled",
-        ("lock", "other"),
+        ("bool(lock)", "bool(other)"),
+        timed=True,
     ),
     Case("gradients-enabled", GRADIENTS, "def f(row):\n    out = model(torch.ones(8))\n    return {'v': out.detach()}\ndata.map(f)", "line 2 (f)", ("    return", "    torch.autograd.grad(out.sum(), model.bias)\n    return")),
     Case("removed-argument", TEXTS % 50, tokenizing(", max_length=64, truncation=True, pad_to_max_length=True"), "is ignored", ("pad_to_max_length=True", "padding='max_length'")),
@@ -173,19 +180,30 @@ CASES = [
 
 @pytest.fixture
 def notebook(tmp_path, monkeypatch):
-    # Short profiles, and jobs of a second count as slow, to keep the data small.
     monkeypatch.setattr(bench, "_LONGEST_BUDGET", 1.0)
-    monkeypatch.setattr(_evidence, "_SLOW_ENOUGH_SECONDS", 0.3)
     return Notebook(
         folder=tmp_path / "data",
         bert=transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased"),
         whisper=transformers.WhisperFeatureExtractor(),
-        **{module.__name__: module for module in (soundfile, time, torch, transformers)},
+        clock=clock,
+        **{module.__name__: module for module in (soundfile, torch, transformers)},
     )
 
 
+@pytest.fixture
+def fake(monkeypatch):
+    """What the libraries cost, for the rules about speed."""
+    fake = FakeClock(monkeypatch)
+    fake.charge(transformers.PreTrainedTokenizerBase, "__call__", 0.001)
+    fake.charge(Image, "decode_example", 0.01)
+    fake.charge(Table, "fast_gather", lambda table, rows: 0.001 * len(rows))
+    return fake
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.rule)
-def test_a_rule_fires_stays_quiet_on_a_near_miss_and_its_fix_works(notebook, case):
+def test_a_rule_fires_stays_quiet_on_a_near_miss_and_its_fix_works(notebook, case, request):
+    if case.timed:
+        request.getfixturevalue("fake")
     notebook.room = case.room
     notebook.run(case.setup)
     found = finding(notebook.profile(case.cell), case.rule)
@@ -234,17 +252,20 @@ def test_decoder_missing(notebook, monkeypatch):
     assert notebook.names["result"][0]["samples"] == 8000
 
 
-def test_thread_oversubscription_is_measured(notebook):
-    """Two threads on one CPU: they hurt a function with many small parallel steps, and not an idle one."""
+def test_thread_oversubscription_is_measured(notebook, fake):
+    """Two threads on one CPU: they count only against a function that starts them, and is slower for it."""
     cpus, threads = os.sched_getaffinity(0), torch.get_num_threads()
     notebook.run("data, matrix = numbers(2000), torch.ones(300, 300)")
-    cell = "data.map(lambda row: {'v': sum(float((matrix + 1).sum()) for _ in range(10))})"
+    cell = (
+        "data.map(lambda row: {'v': clock.spend(5 * torch.get_num_threads()) or float((matrix + 1).sum())})"
+    )
     torch.set_num_threads(2)
     os.sched_setaffinity(0, {min(cpus)})
     try:
         found = finding(notebook.profile(cell), "thread-oversubscription")
-        assert "2 of them share 1 CPU" in found.message
-        assert rules(notebook.profile("data.map(lambda row: time.sleep(0.002))")) == []
+        assert "2 of them share 1 CPU, and rows took 2.0 times as long" in found.message
+        assert rules(notebook.profile(cell.replace("torch.get_num_threads()", "1"))) == []
+        assert rules(notebook.profile("data.map(lambda row: clock.spend(5 * torch.get_num_threads()))")) == []
         assert rules(notebook.profile(found.fix)) == []
     finally:
         os.sched_setaffinity(0, cpus)

@@ -1,0 +1,108 @@
+"""How long profiling takes, by a clock that only the mapped function moves."""
+
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+from datasets import Dataset
+
+import memguard
+from memguard import clock
+from memguard.profiling import scan, threads
+from memguard.profiling.steps import Steps
+from memguard.records.profile import Point, Profile
+from memguard.records.traits import Traits
+from memguard.sandbox.pool import Pool
+from memguard.tables import headers
+from tests.fake_clock import FakeClock
+from tests.helpers import numbers
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    monkeypatch.setenv("RUNPOD_CPU_COUNT", "1")  # a run's budget follows the job's time on all the CPUs
+    return FakeClock(monkeypatch)
+
+
+@pytest.fixture
+def probing(fake, monkeypatch):
+    """The `seconds` that the steps took, and what they `found`."""
+    real, latest = Steps.run, SimpleNamespace()
+
+    def run(steps, announce):
+        began = fake.spent
+        real(steps, announce)
+        latest.seconds, latest.found = fake.spent - began, steps.found
+
+    monkeypatch.setattr(Steps, "run", run)
+    return latest
+
+
+def taking(seconds, batched=False):
+    def function(rows):
+        clock.spend(seconds * (len(rows["n"]) if batched else 1))
+        return {"v": rows["n"]}
+
+    return function
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "row_seconds", "budget"),
+    [(1000, 0.002, 0.5), (5000, 0.02, 3.0), (20_000, 0.05, 6.5)],
+    ids=["the shortest", "3% of the job", "the longest"],
+)
+def test_a_run_is_profiled_for_about_its_budget(probing, rows, row_seconds, budget, batched):
+    memguard.map(numbers(rows), taking(row_seconds, batched), batched=batched)
+    assert 0.5 * budget < probing.seconds < 1.25 * budget
+    assert [point.seconds / point.rows for point in probing.found.plain] == pytest.approx(
+        [row_seconds] * 3, rel=1e-3
+    )
+
+
+def test_a_profile_alone_gets_the_longest_budget_however_short_the_job(probing):
+    memguard.profile(numbers(1000), taking(0.01))
+    assert 0.5 * 6.5 < probing.seconds < 1.25 * 6.5
+
+
+def test_loading_on_the_first_call_takes_nothing_from_the_budget(probing):
+    def loads_first(row):
+        clock.spend(0.01 if hasattr(clock, "loaded") else 60.01)
+        clock.loaded = True  # in the probe alone, and out of sight, as a library's own cache is
+
+    memguard.profile(numbers(1000), taking(0.01))
+    ladder = [point.rows for point in probing.found.worst[0].points]
+    memguard.profile(numbers(1000), loads_first)
+    assert probing.found.warm_up_seconds == pytest.approx(60, abs=1e-3)
+    assert [point.rows for point in probing.found.worst[0].points] == ladder
+
+
+def test_rows_slower_than_the_whole_budget_are_still_measured_in_a_few_calls(probing):
+    report = memguard.profile(numbers(1000), taking(10))
+    assert report.as_written.seconds.expected == pytest.approx(10_000, rel=1e-3)
+    assert probing.seconds < 15 * 10
+
+
+@pytest.mark.parametrize(("header_seconds", "read"), [(1e-4, 3000), (2e-3, 1000), (1.0, 512)])
+def test_the_scan_reads_headers_while_it_has_time_and_finds_the_largest_anyway(
+    fake, probing, monkeypatch, header_seconds, read
+):
+    monkeypatch.setattr(headers, "_audio_bytes", lambda rate, source: 10.0 * source.size())
+    fake.charge(headers, "_size", header_seconds)
+    data = Dataset.from_dict({"clip": [bytes(500 if n == 1234 else 10 + n % 7) for n in range(3000)]})
+    memguard.profile(data, lambda row: {"v": len(row["clip"])})
+    sizes = probing.found.sizes
+    assert read - scan._LARGEST_STORED <= round(sizes.coverage * 3000) <= read
+    assert (sizes.longest_row, sizes.longest) == (1234, 5000)
+
+
+@pytest.mark.parametrize(("share_of_timeout", "speedup"), [(1, 1 / 8), (0.1, None)])
+def test_a_threaded_probe_that_gives_nothing_counts_as_slow_only_if_it_ran_out_of_time(
+    fake, share_of_timeout, speedup
+):
+    def timed(variant, rows, row_seconds, timeout):
+        fake.spend(share_of_timeout * timeout)
+
+    found = Profile(Traits(), plain=(Point(2, 0, 2.0, 0),), kernel_threads=8)
+    prober = SimpleNamespace(pool=Mock(Pool), latest=None)
+    assert threads.as_in_the_kernel(prober, found, timed, 1.0, 2, with_hashes=False).thread_speedup == speedup
