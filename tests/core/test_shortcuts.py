@@ -1,10 +1,9 @@
-"""The faster ways through a chunk give what Dataset.map gives."""
+"""The faster ways through a task give what Dataset.map gives."""
 
 import copy
 import functools
 import gc
 import pickle
-import time
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +14,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import memguard
+from memguard import clock
+from memguard.calling.fast import FastCaller
 from memguard.planning import planner
 from memguard.running import grouping
 from memguard.store.store import Store
+from memguard.tables import lazy_rows
 from memguard.tables.convert import to_arrow
-from tests.helpers import assert_same, column, numbers, saved, sentences
+from tests.fake_clock import FakeClock
+from tests.helpers import assert_same, column, numbers, once, saved, sentences
 
 ITEMS = st.sampled_from([0, 1, -7, 300, 2**31, 2**40, 0.5, 2.0, True, None, "3"])
 DTYPES = st.sampled_from(["int8", "int32", "int64", "float32", "float64"])
@@ -84,15 +87,53 @@ def test_what_a_function_does_to_its_own_row_counts(small_chunks, function):
     assert_same(memguard.map(data, function, writer_batch_size=7), data.map(function, writer_batch_size=7))
 
 
+@pytest.fixture
+def uncached_names():
+    caches = (lazy_rows.usable, lazy_rows._row_class)
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "missing",
+    [None, "LazyRow", "LazyBatch", "PythonFormatter", "OptimizedTypedSequence", "cast_array_to_feature"],
+)
+def test_the_fast_path_turns_off_if_datasets_lacks_a_name(
+    small_chunks, uncached_names, monkeypatch, tmp_path, missing
+):
+    find, table = lazy_rows._find, FastCaller.table
+
+    def noted(*arguments):
+        once(tmp_path / "fast")
+        return table(*arguments)
+
+    def function(row):
+        return {"v": row["text"].upper()}
+
+    # datasets itself still needs the name, so it is hidden from memguard alone.
+    monkeypatch.setattr(
+        lazy_rows, "_find", lambda module, name: find(module, name + "Gone" * (name == missing))
+    )
+    monkeypatch.setattr(FastCaller, "table", noted)
+    data = sentences(50)
+    assert_same(memguard.map(data, function, writer_batch_size=7), data.map(function, writer_batch_size=7))
+    assert (tmp_path / "fast").exists() == (missing is None)
+
+
 def padded_model(batch):
     """Its cost follows the batch's longest row, and its result does not."""
     lengths = [len(text) for text in batch["text"]]
     np.ones((len(lengths), max(lengths), 100))
-    time.sleep(1e-5 * len(lengths) * max(lengths))
+    clock.spend(1e-4 * len(lengths) * max(lengths))
     return {"length": lengths}
 
 
-def test_rows_are_batched_by_length_and_put_back_in_order():
+def test_rows_are_batched_by_length_and_put_back_in_order(monkeypatch):
+    monkeypatch.setenv("RUNPOD_CPU_COUNT", "1")  # two workers could lose each other's steps of the clock
+    fake = FakeClock(monkeypatch)
     lengths = np.random.default_rng(0).lognormal(4, 1, 400).astype(int)
     data = numbers(400, text=["x" * length for length in lengths])
 
@@ -100,11 +141,15 @@ def test_rows_are_batched_by_length_and_put_back_in_order():
         assert indices == batch["n"]
         return padded_model(batch)
 
-    ours = memguard.map(data, function, batched=True, with_indices=True)
+    ours = memguard.map(data, function, batched=True, batch_size="auto", with_indices=True)
     assert (column(ours, "n"), column(ours, "length")) == (list(range(400)), lengths.tolist())
     assert any("batched by the length of 'text'" in change for change in memguard.last_run().report.changes)
-    memguard.map(data.select(range(100)), padded_model, batched=True, batch_size=50)
-    assert not any("by the length" in change for change in memguard.last_run().report.changes)
+    assert fake.spent < 0.5 * 1e-4 * 400 * lengths.max()  # probes included
+
+    began = fake.spent
+    memguard.map(data, padded_model, batched=True, batch_size=50)
+    as_written = 1e-4 * 50 * lengths.reshape(-1, 50).max(axis=1).sum()
+    assert fake.spent - began > as_written
 
 
 @given(st.lists(st.integers(0, 5000), min_size=1, max_size=200), st.integers(1, 64))
