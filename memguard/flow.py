@@ -24,6 +24,7 @@ from memguard.patching import guarded_call
 from memguard.planning.budget import budget_for, check_room
 from memguard.planning.plan import Planned
 from memguard.profiling.profiler import Profiler
+from memguard.records.effort import Effort
 from memguard.records.policy import policy_for
 from memguard.records.profile import Profile
 from memguard.reporting import assess
@@ -51,7 +52,7 @@ def last_run() -> Run | None:
 def report_on(call: MapCall, options: Options, display: Display) -> Report:
     with _call_in_hand(display):
         steps = _Steps(call, options, display, runs=False)
-        steps.plan(steps.profile())
+        steps.plan(steps.profile(Effort.THOROUGH))
         return Report.of(steps.found)
 
 
@@ -66,8 +67,13 @@ def run(call: MapCall, options: Options, display: Display) -> Dataset | DatasetD
                 result = shelf.result(lambda _: False)
                 _last_run = steps.as_run(shelf)
             else:
+                effort = Effort.BEFORE_RESUME if shelf.has_parts() else Effort.BEFORE_RUN
                 context = Context(
-                    steps.plan(steps.profile()), steps.engine, options.skip_errors, steps.watchdog, display
+                    steps.plan(steps.profile(effort)),
+                    steps.engine,
+                    options.skip_errors,
+                    steps.watchdog,
+                    display,
                 )
                 try:
                     result = Job(context, shelf, steps.plan).run()
@@ -117,7 +123,7 @@ class _Steps:
             partial(self.engine.helper, watchdog=self.watchdog),
         )
 
-    def profile(self) -> Profile:
+    def profile(self, effort: Effort) -> Profile:
         profiler = Profiler(
             self._call,
             self._options,
@@ -125,7 +131,7 @@ class _Steps:
             self._machine,
             self.watchdog,
             self._display,
-            not self._runs,
+            effort,
         )
         return profiler.profile(self.traits)
 

@@ -33,7 +33,7 @@ def small_chunks(monkeypatch):
     from memguard.running.pace import Pace
 
     monkeypatch.setattr(Pace, "task_rows", lambda self, window, remaining, divisible: window)
-    monkeypatch.setattr(planner, "_WORTH_A_SECOND_WORKER_SECONDS", 1e-9)
+    monkeypatch.setattr(planner.Planner, "_worthwhile_workers", lambda self, window: 64)
 
 
 @pytest.fixture
@@ -46,12 +46,15 @@ def blind_probes(monkeypatch):
     real = scan.scan
 
     def first_rows(call, *arguments):
-        splits = tuple(replace(s, rows=min(s.rows, 8), window=min(s.window, 8)) for s in call.splits)
+        splits = tuple(
+            replace(s, shards=(range(min(s.rows, 8)),), window=min(s.window, 8)) for s in call.splits
+        )
         found = real(replace(call, splits=splits), *arguments)
         by_size = {**found.sizes.mean_longest, call.window: found.sizes.longest}
         return replace(found, sizes=replace(found.sizes, mean_longest=by_size))
 
     monkeypatch.setattr(scan, "scan", first_rows)
+    monkeypatch.setattr(scan, "hollow_samples", lambda call, columns: [])
 
 
 @pytest.fixture(scope="session")

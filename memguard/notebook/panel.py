@@ -38,7 +38,7 @@ class _Live:
             bar.value = split.done / split.total if split.total else 1
             name = "" if split.name is None else f"{split.name}: "
             text.value = markup.frame(
-                markup.line(f"{name}{split.done:,} of {split.total:,} · {progress.pace_text(split)}")
+                markup.line(f"{name}{split.done:,} of {split.total:,} · {progress.speed_text(split)}")
             )
         work = f"{count_text(progress.workers, 'worker')} · {size_text(progress.written)} written · Interrupt stops the run"
         self._charts.value = markup.frame(

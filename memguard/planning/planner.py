@@ -95,15 +95,17 @@ class Planner:
                 return fitting[0]
         return 1
 
-    def _most_workers(self, policy: Policy, window: int) -> int:
+    def _worthwhile_workers(self, window: int) -> int:
         seconds = self._costs.seconds_per_row(window) * self._call.rows
+        return 1 + int(seconds / (_WORTH_A_SECOND_WORKER_SECONDS + self._profile.warm_up_seconds))
+
+    def _most_workers(self, policy: Policy, window: int) -> int:
         if policy.in_order or policy.in_kernel:
             return 1
-        batches = max(
+        pieces = max(
             math.ceil(split.rows / (window if self._call.batched else 1)) for split in self._call.splits
         )
-        worthwhile = 1 + int(seconds / (_WORTH_A_SECOND_WORKER_SECONDS + self._profile.warm_up_seconds))
-        return max(min(self._machine.cpus, batches, worthwhile), 1)
+        return max(min(self._machine.cpus, pieces, self._worthwhile_workers(window)), 1)
 
     def _workers(self, policy: Policy, window: int) -> int:
         counts = range(self._most_workers(policy, window), 1, -1)

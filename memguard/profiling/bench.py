@@ -11,11 +11,13 @@ from memguard.machine import Machine
 from memguard.options import Options
 from memguard.profiling.probe_client import Prober
 from memguard.profiling.sampling import Batch
+from memguard.records.effort import Effort
 from memguard.records.profile import Point, Profile, Series
 from memguard.sandbox.watchdog import Watchdog
 from memguard.units import MB
 
 _LONGEST_BUDGET = 6.5  # seconds; more would sharpen the forecast, but someone is waiting for it
+_LONGEST_TO_RESUME = 2.0
 _SHORTEST_BUDGET = 0.5  # with less, timings are mostly noise
 _SHARE_OF_JOB = 0.03  # what profiling may add to a run
 _MOST_LADDER_RAM = 400 * MB  # far above the allocator's noise, yet quick to fill
@@ -32,11 +34,11 @@ class Bench:
         options: Options,
         machine: Machine,
         watchdog: Watchdog,
-        thorough: bool,
+        effort: Effort,
     ) -> None:
         self.prober, self.call, self.found = prober, prober.call, found
         self.options, self.machine, self.watchdog = options, machine, watchdog
-        self.thorough = thorough
+        self.effort = effort
         self.budget = _LONGEST_BUDGET
         self._began = clock.now()
 
@@ -45,9 +47,10 @@ class Bench:
 
     def fit_budget(self, row_seconds: float) -> None:
         """A short job gets a short profile, unless the profile is all that was asked for."""
-        if not self.thorough:
+        if self.effort is not Effort.THOROUGH:
+            longest = _LONGEST_BUDGET if self.effort is Effort.BEFORE_RUN else _LONGEST_TO_RESUME
             job = row_seconds * self.call.rows / self.machine.cpus
-            self.budget = min(max(_SHARE_OF_JOB * job, _SHORTEST_BUDGET), _LONGEST_BUDGET)
+            self.budget = min(max(_SHARE_OF_JOB * job, _SHORTEST_BUDGET), longest)
 
     def time_left(self) -> float:
         """The first call's imports and loading are not charged."""

@@ -21,6 +21,7 @@ from memguard.profiling.observer import read_seen
 from memguard.profiling.probe_client import Abort, Prober
 from memguard.profiling.probe_server import SEEN_FILE, Probe
 from memguard.profiling.steps import Steps
+from memguard.records.effort import Effort
 from memguard.records.events import Listener
 from memguard.records.failure import Cause
 from memguard.records.policy import Terms, policy_for
@@ -47,7 +48,7 @@ class Profiler:
     machine: Machine
     watchdog: Watchdog
     display: Listener
-    thorough: bool  # if not, a short job gets a short profile
+    effort: Effort
 
     def profile(self, traits: Traits) -> Profile:
         """Each attempt that has to be given up adds to the traits, and so the next is made elsewhere."""
@@ -98,7 +99,7 @@ class Profiler:
     def _probe(self, pool: Pool | Inline, traits: Traits) -> Profile:
         prober = Prober(self.call, pool, self.options.skip_errors, self.terms)
         found = Profile(traits, kernel_threads=native.current_threads())
-        steps = Steps(prober, found, self.options, self.machine, self.watchdog, self.thorough)
+        steps = Steps(prober, found, self.options, self.machine, self.watchdog, self.effort)
         try:
             steps.run(self.display.stage)
             found = steps.found

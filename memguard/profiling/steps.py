@@ -17,6 +17,7 @@ from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.threads import as_in_the_kernel
 from memguard.profiling.traits import batch_dependence, with_state
+from memguard.records.effort import Effort
 from memguard.records.failure import Cause, Failure
 from memguard.records.observations import Observations
 from memguard.records.policy import policy_for
@@ -59,10 +60,10 @@ class Steps:
         options: Options,
         machine: Machine,
         watchdog: Watchdog,
-        thorough: bool,
+        effort: Effort,
     ) -> None:
         self._prober, self._call = prober, prober.call
-        self._bench = Bench(prober, found, options, machine, watchdog, thorough)
+        self._bench = Bench(prober, found, options, machine, watchdog, effort)
 
     @property
     def found(self) -> Profile:
@@ -177,7 +178,9 @@ class Steps:
             policy_for(found.traits, self._prober.terms).in_order
             or 2 * heavy * cpus > bench.watchdog.headroom
         )
-        worthwhile = bench.thorough or job > _WORTH_EVERY_CHECK
+        worthwhile = bench.effort is Effort.THOROUGH or (
+            bench.effort is Effort.BEFORE_RUN and job > _WORTH_EVERY_CHECK
+        )
         if worthwhile or found.kernel_threads > cpus or (job > _WORTH_THREADS and few_workers):
             timed = partial(timing.timed, bench, bench.usable(everywhere))
             cached = (

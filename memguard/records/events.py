@@ -46,7 +46,7 @@ class Progress:
     def total(self) -> int:
         return sum(split.total for split in self.splits)
 
-    def pace_text(self, split: SplitProgress) -> str:
+    def speed_text(self, split: SplitProgress) -> str:
         """A split that has yet to start is timed by the one before it."""
         rate = split.rows_per_second
         if split.done >= split.total:

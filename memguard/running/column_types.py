@@ -20,7 +20,7 @@ class ColumnTypes:
     def __init__(self, context: Context, number: int, ledger: Ledger) -> None:
         self._context, self._number, self._ledger, self._split = context, number, ledger, ledger.split
         self._declared: Features | None = context.call.arguments.get("features")
-        self._converted: set[tuple[int, str]] = set()
+        self._tries: dict[tuple[int, str], int] = {}
         self.features = self._declared  # None until the rows of plain map's first write are done
         self.learn(ledger.parts)
 
@@ -54,12 +54,13 @@ class ColumnTypes:
             squeezed = [
                 name for name in lossy if part.features[name] == self._split.dataset.features.get(name)
             ]
-            if (part.start, repr(target)) in self._converted or (squeezed and not context.policy.repeats):
+            self._tries[part.start, repr(target)] = tries = self._tries.get((part.start, repr(target)), 0) + 1
+            is_redone = context.policy.repeats and tries == 1  # a second try can only cast
+            if tries > 2 or (squeezed and not is_redone):
                 raise schema.conflict_error(
                     self._split, (squeezed or lossy or list(target))[0], typical, part
                 )
-            self._converted.add((part.start, repr(target)))
-            if part.borrowed or (lossy and context.policy.repeats):
+            if part.borrowed or (lossy and is_redone):
                 self._ledger.remove_if(partial(operator.is_, part))
                 context.condemned[self._number].update(part.skipped)
                 yield Task(self._number, part.start, part.stop, part.window)

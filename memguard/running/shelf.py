@@ -60,6 +60,13 @@ class Shelf:
             default_folder() if self.output is None else destination.chunks_folder(self.output, split)
         )
 
+    def has_parts(self) -> bool:
+        """Whether an earlier run of this call left any."""
+        latest = (self._store(split).attempts(key)[-1:] for split, key in zip(self._call.splits, self._keys))
+        return reuse.is_wanted(self._call) and any(
+            any(f.glob("part-*.json")) for found in latest for f in found
+        )
+
     def open(self, *, resume: bool) -> None:
         call, wanted = self._call, reuse.is_wanted(self._call)
         if self.output is not None:

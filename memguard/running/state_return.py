@@ -32,7 +32,9 @@ def carry_state(context: Context, pool: Pool, folder: Path, *, final: bool) -> N
         with closing(Pool(worker, pool.setup, context.watchdog, lambda _: None)) as rehearsal:
             got = rehearsal.call(request(Worker.rehearse_state, file)).value
     if any(isinstance(reply, Failure) and reply.cause is Cause.MEMORY for reply in (wanted, got)):
-        if final and all(change.only_appended_to for change in context.changed):
+        if not final:  # the worker's own copy is still in the way
+            return
+        if all(change.only_appended_to for change in context.changed):
             context.change(
                 f"{names} is not filled in the notebook: all that was appended would not fit.", warn=True
             )

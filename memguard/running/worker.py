@@ -43,6 +43,7 @@ class Worker(Host):
         super().__init__(call, watched=not policy.once, stops=not policy.in_kernel, strict=not policy.trusts)
         self._policy, self._skip_errors = policy, skip_errors
         unread = traits.ignored + (() if policy.in_kernel else tuple(traits.heavy))
+        self._state = traits.state
         self._look = Look(read_gpu=traits.uses_cuda, skip=unread)
 
     def begin(self, cursor: memoryview) -> None:
@@ -51,7 +52,7 @@ class Worker(Host):
         if not policy.in_kernel:  # and not in probes, which stand for plain datasets
             native.keep_heap()
         look = functools.partial(capture_function, self.call, self._look)
-        self._watch = ChangeWatch(look, may_remake=policy.repeats and not policy.in_kernel)
+        self._watch = ChangeWatch(look, may_remake=not (policy.once or policy.in_kernel), state=self._state)
         self._changes: list[Change] = []
         self._given_up = 0
         if policy.in_order and not policy.in_kernel:

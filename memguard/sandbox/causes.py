@@ -90,6 +90,8 @@ def cause_of(error: BaseException) -> Cause:
         return Cause.INTERRUPT
     if isinstance(error, MemGuardError):
         return Cause.ROW_TIMEOUT if isinstance(error, RowTimeout) else Cause.REFUSED
+    if is_instance(error, "datasets.arrow_dataset", "DatasetTransformationNotAllowedError"):
+        return Cause.REFUSED
     if not is_library(type(error).__module__):
         return Cause.EXCEPTION
     if cuda.is_out_of_memory(error):

@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from memguard.log import log
 from memguard.sandbox.watchdog import Watchdog
 
 IS_POSSIBLE = sys.platform == "linux"
@@ -38,6 +39,8 @@ class Sentry:
         """Waits for its next word."""
         said = os.read(self.fileno(), 4096)
         self.has_spoken, self.has_ended = True, not said
+        if self.has_ended:
+            log.debug("the sentry has ended, so only the kernel watches the limit")
         return b"!" in said
 
     def tell(self, watchdog: Watchdog, workers: list[int]) -> None:

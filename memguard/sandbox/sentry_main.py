@@ -33,7 +33,7 @@ def resident(pid: int) -> int:
     sizes = dict(
         line.split()[:2] for line in _read(f"/proc/{pid}/status").splitlines() if line.endswith(b" kB")
     )
-    return 1024 * (int(sizes.get(b"RssAnon", sizes.get(b"VmRSS", 0))) + int(sizes.get(b"RssShmem", 0)))
+    return 1024 * (int(sizes.get(b"RssAnon:", sizes.get(b"VmRSS:", 0))) + int(sizes.get(b"RssShmem:", 0)))
 
 
 def page_faults(pid: int) -> int:

@@ -79,7 +79,17 @@ def windows(dataset: Dataset, start: int, stop: int, size: int) -> Iterator[pa.T
 
 
 def recast(tables: Iterable[pa.Table], features: Features) -> Iterator[pa.Table]:
-    return (table_cast(table.select(list(features)), features.arrow_schema) for table in tables)
+    schema = features.arrow_schema
+    for table in tables:
+        columns = {field.name: _castable(table[field.name], field.type) for field in schema}
+        yield table_cast(pa.table(columns), schema)
+
+
+def _castable(column: pa.ChunkedArray, target: pa.DataType) -> pa.ChunkedArray:
+    """Arrow casts integers only to a decimal that could hold any of them, but any decimal that fits."""
+    if pa.types.is_integer(column.type) and pa.types.is_decimal128(target):
+        return column.cast(pa.decimal128(38, target.scale))
+    return column
 
 
 def write(tables: Iterable[pa.Table], schema: pa.Schema, folder: Path) -> Path:

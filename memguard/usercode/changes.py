@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from memguard.usercode import values
 from memguard.usercode.captured import Captured
 from memguard.usercode.digest import capture
-from memguard.usercode.variables import MISSING, Variable
+from memguard.usercode.variables import MISSING, Variable, generators
 
 _MOST_REMADE = 4  # entries of one memo; each costs a call of the user's helper
 
@@ -24,8 +24,11 @@ class Change:
 class ChangeWatch:
     """Compares each look with the first. A memo may gain entries, if they are as a fresh call makes them."""
 
-    def __init__(self, look: Callable[[], Captured], *, may_remake: bool) -> None:
-        self._look, self._may_remake = look, may_remake
+    def __init__(
+        self, look: Callable[[], Captured], *, may_remake: bool, state: Collection[str] = ()
+    ) -> None:
+        """`state` names the variables that are already known to change."""
+        self._look, self._may_remake, self._state = look, may_remake, state
         self.first = self.latest = look()
         self._before = {
             label: digest
@@ -39,10 +42,12 @@ class ChangeWatch:
         """All so far, since a value that has come back was still changed."""
         self.latest = now = self._look()
         labels = now.changed_since(self._before)
+        others = [now.variables[label] for label in (*labels, *self._changed) if label in now.variables]
+        has_state = any(not variable.is_generator for variable in others)
         for label, variable in now.variables.items():
             if variable.made_by and label not in self._before and variable.get() is not MISSING:
                 self._before[label] = now.digests[label]
-                labels += [] if self._is_as_made(variable) else [label]
+                labels += [] if self._is_as_made(variable, has_state) else [label]
         for label in labels:
             variable = now.variables[label]
             rebindable = (
@@ -56,13 +61,24 @@ class ChangeWatch:
         before, now = ({*found.unseen, *found.handles, *found.shared} for found in (self.first, self.latest))
         return sorted(now - before)
 
-    def _is_as_made(self, entry: Variable) -> bool:
+    def _is_as_made(self, entry: Variable, has_state: bool) -> bool:
         value = entry.get()
+        if entry.name in self._state:
+            return False
         if not self._may_remake or values.is_steady(value) or self._remade[entry.name] >= _MOST_REMADE:
             return True
         assert entry.made_by is not None
+        if has_state:  # a second call could change that too. Lazy state is made with no arguments
+            return entry.has_arguments or values.is_immutable(value)
         self._remade[entry.name] += 1
         held = capture({"": value}, with_generators=False)
         if held.weights:  # a model may not fit twice
             return True
-        return held.digests[""] == capture({"": entry.made_by()}, with_generators=False).digests[""]
+        draws = [(generator, generator.get()) for generator in generators()]
+        try:
+            return held.digests[""] == capture({"": entry.made_by()}, with_generators=False).digests[""]
+        except Exception:
+            return False
+        finally:
+            for generator, position in draws:
+                generator.set(position)

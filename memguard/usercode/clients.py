@@ -25,6 +25,7 @@ _DEEPEST = 3  # a chat model holds a resource, which holds an SDK's client, whic
 _PRIVATE_SETTINGS = frozenset(
     "_base_url _headers _default_headers _custom_headers _params _custom_query _auth _endpoint _api_key".split()
 )
+_CONNECTIONS = ("cookies", "pools", "pool", "num_connections", "num_requests")  # public, but no settings
 
 
 def is_client(value: object, depth: int = _DEEPEST) -> bool:
@@ -43,7 +44,7 @@ def settings_of(client: object, depth: int = _DEEPEST) -> list[tuple[str, object
     """Clients fill some of these on first use, so they belong in the key, and are not watched as state."""
     found: list[tuple[str, object]] = []
     for name, value in sorted(_attributes(client).items()):
-        if isinstance(getattr(type(client), name, None), functools.cached_property) or name == "cookies":
+        if isinstance(getattr(type(client), name, None), functools.cached_property) or name in _CONNECTIONS:
             continue
         if is_client(value):
             found.append((name, settings_of(value, depth - 1) if depth else None))

@@ -38,6 +38,7 @@ def cache_entry(wrapper: Any, label: str, key: object, result: object) -> Variab
         lambda: result,
         lambda _: None,
         made_by=_call_for(wrapper, key),
+        has_arguments=key != (),
     )
 
 

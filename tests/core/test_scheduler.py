@@ -126,8 +126,8 @@ def test_a_row_that_always_fails_is_found_and_named_or_left_out(run, cause, depe
 def test_a_shortage_halves_only_batches_that_may_change(run):
     assert run(fails(Cause.MEMORY, above=2)) == list(range(ROWS))
     assert min(part.window for part in run.ledger.parts) == 2
-    with pytest.raises(MemoryError, match="batch_size=2 fits"):
-        run(fails(Cause.MEMORY, above=2), dependence=Dependence.OTHER)
+    with pytest.raises(MemoryError, match="batch_size=4 fits"):
+        run(fails(Cause.MEMORY, above=4), dependence=Dependence.OTHER)
 
 
 def test_a_slow_batch_of_quick_rows_is_given_their_whole_time(run):

@@ -119,17 +119,16 @@ def test_a_row_that_hangs_for_good_is_named(blind_probes, monkeypatch):
         )
 
 
-def test_a_slow_row_is_not_a_stall(blind_probes, monkeypatch, capsys):
+def test_a_slow_row_is_not_a_stall(monkeypatch):
     monkeypatch.setattr(stalls, "DEADLOCK_SECONDS", 0.5)
 
     def function(row):
         until = time.monotonic() + 2.5 * (row["n"] in (20, 30))
         while time.monotonic() < until:
             time.sleep(2.5 * (row["n"] == 20))
-        return {"v": row["n"]}
+        return {"worker": os.getpid()}
 
-    assert len(memguard.map(numbers(40), function)) == 40
-    assert "Replaced" not in capsys.readouterr().err
+    assert len(set(memguard.map(numbers(40), function, probe=False)["worker"])) == 1
 
 
 def hungry_late(output):
