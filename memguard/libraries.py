@@ -9,6 +9,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+_GENERATED = ("_cython_", "pybind11_", "nanobind")  # where binding tools put their own types
+
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
@@ -45,6 +47,8 @@ def _installed_in(folder: str) -> frozenset[str]:
 
 def is_library(module_name: str | None) -> bool:
     """Whether a module is installed code, which is known by its version instead of being walked."""
+    if str(module_name).startswith(_GENERATED):
+        return True
     module = sys.modules.get(module_name or "")
     if module is None or module_name == "__main__":
         return False

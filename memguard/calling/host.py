@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -18,7 +19,7 @@ from memguard.sandbox import side_effects
 from memguard.units import MB
 from memguard.usercode.captured import Captured, Look
 from memguard.usercode.digest import capture
-from memguard.usercode.variables import generators
+from memguard.usercode.variables import Variable, generators
 
 _LARGEST_SETTING = 16 * MB  # each is pickled in the kernel
 
@@ -65,6 +66,11 @@ class Host:
             yield []
 
 
+def _is_code(variable: Variable) -> bool:
+    """It arrives whole, but with cells of its own where it shared them, which changes its digest."""
+    return isinstance(variable.get(), FunctionType | staticmethod | classmethod | property)
+
+
 class Travelled:
     """What the kernel's variables held. Pickle sends a module by name, so its settings would stay behind."""
 
@@ -74,7 +80,8 @@ class Travelled:
         self._digests = {
             label: found.digests[label]
             for label, variable in found.variables.items()
-            if (strict or variable.is_imported) and not (variable.is_generator or variable.made_by)
+            if (variable.is_imported or (strict and not _is_code(variable)))
+            and not (variable.is_generator or variable.made_by)
         }
         self._values: dict[str, bytes] = {}
         for label, variable in found.variables.items():

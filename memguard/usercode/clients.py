@@ -28,16 +28,19 @@ _PRIVATE_SETTINGS = frozenset(
 _CONNECTIONS = ("cookies", "pools", "pool", "num_connections", "num_requests")  # public, but no settings
 
 
+def may_be_client(kind: type) -> bool:
+    """Not a partial or a namespace, which may hold anything else beside a client."""
+    return is_library(kind.__module__) and not values.is_light(kind)
+
+
 def is_client(value: object, depth: int = _DEEPEST) -> bool:
     """A transport, or a library's object that is built on one."""
-    if type(value) in values.ATOMS or isinstance(value, type) or not is_library(type(value).__module__):
+    if type(value) in values.ATOMS or isinstance(value, type):
         return False
-    if any(is_instance(value, *kind) for kind in _TRANSPORTS):
+    if is_library(type(value).__module__) and any(is_instance(value, *kind) for kind in _TRANSPORTS):
         return True
-    # A partial or a namespace may hold anything else beside it.
-    if not depth or values.is_light(type(value)):
-        return False
-    return any(is_client(part, depth - 1) for part in _attributes(value).values())
+    parts = _attributes(value).values() if depth and may_be_client(type(value)) else ()
+    return any(is_client(part, depth - 1) for part in parts)
 
 
 def settings_of(client: object, depth: int = _DEEPEST) -> list[tuple[str, object]]:

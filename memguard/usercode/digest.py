@@ -12,7 +12,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any, get_args
 
 import xxhash
@@ -25,6 +32,7 @@ from memguard.usercode.objects import Objects
 from memguard.usercode.variables import MISSING, Variable, attribute, cell, constant, entry, generators
 
 _CONTAINERS = frozenset({list, tuple, dict})
+_OFTEN_EMPTY = (collections.OrderedDict, set)  # each layer of a model has a dozen, for its hooks
 _UNTRACEABLE = ("eval", "exec", "globals", "get_ipython")
 _FUNCTION_PARTS = ("__defaults__", "__kwdefaults__", "__dict__")
 # Python fills these in, and they differ between two runs of one cell, or after a first use.
@@ -216,7 +224,7 @@ class Walker:
         return (body, cells, own, read, imported, self._description(function))
 
     def _class(self, kind: type) -> object:
-        if kind.__module__ != "__main__" and is_library(kind.__module__):
+        if is_library(kind.__module__) or _is_native(kind):
             return (kind.__module__, kind.__qualname__, code.edition_of(kind.__module__))
         members = [
             self.add(attribute(kind, name))
@@ -275,6 +283,8 @@ class _Pickler(pickle.Pickler):
         if kind in _CONTAINERS and (count := len(value)) < long_lists.LONG:
             self.objects += count + 1
             return None
+        if kind in _OFTEN_EMPTY and not value and not getattr(value, "__dict__", None):
+            return kind.__name__
         return self._reference(value)
 
 
@@ -282,6 +292,14 @@ def _slabs(items: Any) -> Iterator[list[object]]:
     remaining = iter(items)
     while slab := list(islice(remaining, long_lists.LONG - 1)):
         yield slab
+
+
+def _is_native(kind: type) -> bool:
+    """An extension's class may name any module, or none that exists."""
+    return any(
+        isinstance(member, WrapperDescriptorType | MethodDescriptorType) and member.__objclass__ is kind
+        for member in vars(kind).values()
+    )
 
 
 def _is_written_by_hand(name: str, member: object) -> bool:

@@ -55,8 +55,7 @@ def _call_for(wrapper: Any, key: object) -> Callable[[], object]:
     return functools.partial(wrapper.__wrapped__, *words[:mark], **named)
 
 
-@functools.lru_cache(maxsize=1024)
-def cached_properties(kind: Any) -> dict[str, Any]:
+def cached_properties(kind: type) -> dict[str, Any]:
     members = (member for base in reversed(kind.__mro__) for member in vars(base).items())
     return {name: member for name, member in members if isinstance(member, functools.cached_property)}
 
@@ -73,5 +72,5 @@ def cached_attribute(owner: Any, name: str, label: str) -> Variable:
         (id(owner), name),
         lambda: vars(owner).get(name, MISSING),
         assign,
-        made_by=functools.partial(cached_properties(owner.__class__)[name].func, owner),
+        made_by=functools.partial(cached_properties(type(owner))[name].func, owner),
     )

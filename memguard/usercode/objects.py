@@ -5,15 +5,18 @@ from __future__ import annotations
 import collections
 import contextvars
 import copyreg
+import ctypes
 import enum
 import functools
 import gc
+import io
 import logging
 import struct
 import threading
 import weakref
 from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from types import GeneratorType, MappingProxyType, MemberDescriptorType
 from typing import Any, Protocol
@@ -32,7 +35,11 @@ from memguard.usercode.variables import Variable
 
 _MOST_MEMO_ENTRIES = 64  # watched one by one; the audit stands behind the rest
 _WEIGHTS_READ_WHOLE = 500 * MB  # by a quick look, in about 50 ms. Past that it reads a sample of each
+# Large copies of what a Rust tokenizer's backend holds.
+_TOKEN_TABLES = ("_vocab", "_merges", "_added_tokens_decoder", "_added_tokens_encoder", "tokens_trie")
 _SAMPLED_ROWS = 16
+_TREE_COUNTERS = range(7, 11)  # in a search tree's state: statistics of its queries
+_DIFFER_BY_VALUE = (np.ndarray, io.IOBase, Iterator, ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
 _PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
@@ -50,15 +57,29 @@ class Walk(Protocol):
     def opaque(self, value: object, why: object) -> str: ...
 
 
+@dataclass(frozen=True)
+class _Way:
+    """How the objects of one type are read."""
+
+    by_attributes: bool  # the user's own way to pickle it may leave out the very thing that changes
+    is_light: bool
+    left_out: frozenset[str]  # bookkeeping, and a library's cached properties, which follow from the rest
+    cached: tuple[str, ...]  # the user's cached properties, which are watched apart
+
+
 class Objects:
     """Each description is plain data, or other objects, which the walk then digests in turn."""
 
     def __init__(self, walk: Walk) -> None:
         self._walk, self._look, self._found = walk, walk.look, walk.found
         self._cached_attributes = 0
+        self._ordinary: set[type] = set()
+        self._ways: dict[type, _Way] = {}
 
     def describe(self, value: Any) -> object:
         walk, found = self._walk, self._found
+        if type(value) in self._ordinary:
+            return self._instance(value)
         if values.is_stateless(value):
             return "stateless"
         if (live := values.is_handle(value)) or values.is_shared_memory(value):
@@ -67,7 +88,12 @@ class Objects:
             return type(value).__qualname__
         if isinstance(value, Iterator):
             found.iterators.append(walk.name)
-        return self._wrapper(value) or self._data(value) or self._client(value) or self._instance(value)
+        if described := self._wrapper(value) or self._data(value) or self._client(value):
+            return described
+        # A model has thousands of objects of a few types, so each type is sorted only once.
+        if not isinstance(value, _DIFFER_BY_VALUE) and not clients.may_be_client(type(value)):
+            self._ordinary.add(type(value))
+        return self._instance(value)
 
     def _wrapper(self, value: Any) -> object:
         if isinstance(value, functools._lru_cache_wrapper):
@@ -133,13 +159,19 @@ class Objects:
         if isinstance(value, pa.Buffer):
             walk.size += value.size
             return xxhash.xxh3_128_hexdigest(value)
-        if is_instance(value, "torch", "Tensor") and not (value.is_sparse or value.is_quantized):
-            return self._tensor(value)
+        if is_instance(value, "torch", "Tensor"):
+            return self._instance(value) if value.is_sparse or value.is_quantized else self._tensor(value)
+        if any(is_instance(value, "sklearn.neighbors", name) for name in ("KDTree", "BallTree")):
+            state = value.__getstate__()
+            return (type(value), state[: _TREE_COUNTERS.start], state[_TREE_COUNTERS.stop :])
         if is_instance(value, "torch", "Generator"):
             return ("generator", value.get_state() if value.device.type == "cpu" else value.initial_seed())
         if is_instance(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
-            attributes = values.without_bookkeeping(value, vars(value))
+            attributes = self._attributes(value, vars(value))
             backend = attributes.pop("_tokenizer", None)
+            if backend is not None:
+                copies = _TOKEN_TABLES if look.thorough else (*_TOKEN_TABLES, "init_kwargs")
+                attributes = {name: item for name, item in attributes.items() if name not in copies}
             by_hand = any(name in self._found.attributes for name in ("backend_tokenizer", "_tokenizer"))
             rules = backend and values.tokenizer_rules(backend, whole=look.thorough, with_padding=by_hand)
             return (type(value), attributes, rules)
@@ -176,10 +208,8 @@ class Objects:
         return (type(value), self._look.thorough and clients.settings_of(value), clients.histories_of(value))
 
     def _instance(self, value: Any) -> object:
-        kind = type(value)
-        authors = [base for base in kind.__mro__[:-1] if any(name in vars(base) for name in _PICKLING)]
-        if any(not is_library(base.__module__) for base in authors):
-            # The user's own way to pickle it may leave out the very thing that changes.
+        kind, way = type(value), self._way(value)
+        if way.by_attributes:
             return (
                 kind,
                 self._attributes(value, getattr(value, "__dict__", {})),
@@ -187,7 +217,7 @@ class Objects:
                 _items(value),
             )
         reducer = copyreg.dispatch_table.get(kind)
-        if self._look.cautious and not all(map(values.is_light, [*authors, *[kind] * bool(reducer)])):
+        if self._look.cautious and not way.is_light:
             self._found.deferred += (self._walk.name,)
             return "deferred"
         try:
@@ -202,19 +232,28 @@ class Objects:
             state = self._attributes(value, state or {})
         return (maker, arguments, state, _list(items), _list(pairs))
 
-    def _attributes(self, value: Any, attributes: dict[Any, Any]) -> dict[Any, Any]:
-        """Less its cached properties: a library's follow from the rest, and the user's are watched apart."""
-        apart = set()
-        kind: Any = type(value)
-        for name, member in memos.cached_properties(kind).items():
-            if is_library(getattr(member.func, "__module__", None)):
-                apart.add(name)
-            elif self._cached_attributes < _MOST_MEMO_ENTRIES:
-                self._cached_attributes += 1
-                self._walk.add(memos.cached_attribute(value, name, f"{self._walk.label}.{name}"))
-                apart.add(name)
-        kept = {name: item for name, item in attributes.items() if name not in apart}
-        return values.without_bookkeeping(value, kept)
+    def _way(self, value: object) -> _Way:
+        if (kind := type(value)) not in self._ways:
+            authors = [base for base in kind.__mro__[:-1] if any(name in vars(base) for name in _PICKLING)]
+            cached = memos.cached_properties(kind)
+            own = tuple(name for name, member in cached.items() if not is_library(member.func.__module__))
+            self._ways[kind] = _Way(
+                any(not is_library(base.__module__) for base in authors),
+                all(map(values.is_light, [*authors, *[kind] * (kind in copyreg.dispatch_table)])),
+                frozenset(values.bookkeeping_of(value) | cached.keys() - set(own)),
+                own,
+            )
+        return self._ways[kind]
+
+    def _attributes(self, value: object, attributes: dict[Any, Any]) -> dict[Any, Any]:
+        way = self._way(value)
+        apart = way.cached[: max(_MOST_MEMO_ENTRIES - self._cached_attributes, 0)]
+        for name in apart:
+            self._cached_attributes += 1
+            self._walk.add(memos.cached_attribute(value, name, f"{self._walk.label}.{name}"))
+        return {
+            name: item for name, item in attributes.items() if name not in way.left_out and name not in apart
+        }
 
 
 def _list(items: Any) -> list[Any] | None:

@@ -78,7 +78,8 @@ def is_steady(value: object) -> bool:
 
 
 def is_light(kind: type) -> bool:
-    return package_of(kind) in _LIGHT_PACKAGES or package_of(kind) in sys.stdlib_module_names
+    package = package_of(kind)
+    return package in _LIGHT_PACKAGES or package in sys.stdlib_module_names or package.startswith("_cython_")
 
 
 def is_stateless(value: object) -> bool:
@@ -129,9 +130,8 @@ def keeping_handlers(logger: logging.Logger) -> list[object]:
     return found + (keeping_handlers(logger.parent) if logger.parent and logger.propagate else [])
 
 
-def without_bookkeeping(value: object, attributes: dict[Any, Any]) -> dict[Any, Any]:
-    left_out = {name for kind, names in _BOOKKEEPING.items() if is_instance(value, *kind) for name in names}
-    return {name: item for name, item in attributes.items() if name not in left_out}
+def bookkeeping_of(value: object) -> set[str]:
+    return {name for kind, names in _BOOKKEEPING.items() if is_instance(value, *kind) for name in names}
 
 
 def flat_digest(atoms: Iterable[object]) -> tuple[str, int]:

@@ -1,6 +1,7 @@
 """In a real Jupyter kernel, watched from outside."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -89,7 +90,7 @@ def test_the_kernel_and_its_variables_outlive_every_fault(kernel):
     execution = kernel.run("%%memguard\ndata.map(mine)")
     assert execution.error == "ZeroDivisionError"
     assert all(words in execution.text for words in ("row 777", "row['n'] - 777"))
-    assert "memguard/running" not in execution.text
+    assert re.findall(r"memguard/(\S+\.py)", execution.text) in ([], ["notebook/magics.py"])
 
 
 def test_async_functions_prints_and_html_in_a_kernel(kernel):
@@ -102,8 +103,7 @@ len(data.map(fetch))"""
     assert all(words in kernel.must_run(cell).text for words in ("from a worker", "\n1200"))
     execution = kernel.run("%%memguard\ndata.map(lambda row: row['<img src=x>'])")
     html = execution.of_type("update_display_data")[-1]["data"]["text/html"]
-    assert "&lt;img src=x&gt;" in html
-    assert "<img" not in html
+    assert html.count("&lt;img src=x&gt;") == html.count("img src=x") > 0
 
 
 def test_the_profiles_plots_controls_and_status_reach_the_front_end(kernel):

@@ -47,7 +47,7 @@ def test_a_huge_list_stops_the_cell_and_its_replacement_gives_the_same_rows(guar
 def test_small_calls_pass_through_untouched_and_nothing_stays_patched(guarded, bert, capsys):
     before = (type(bert).__call__, torch.load)
     assert guarded("bert(['one', 'two three'], padding=True)") == bert(["one", "two three"], padding=True)
-    assert "handed" not in capsys.readouterr().out
+    assert len(capsys.readouterr().out.splitlines()) == 1  # that the cell ran as usual
     assert (type(bert).__call__, torch.load) == before
 
 

@@ -70,10 +70,8 @@ def test_late_types_bad_rows_and_prints_are_handled_as_they_are_locally(small_ch
 
 def test_the_forecast_is_rays_request_and_a_gpu_function_has_a_worker_a_device(small_chunks, monkeypatch):
     class Loaded:
-        at = 0
-
         def __setstate__(self, _):
-            self.at = time.time_ns()
+            os.environ["LOADS"] = str(int(os.getenv("LOADS", 0)) + 1)
 
         def __getstate__(self):
             return {"sent": True}
@@ -83,14 +81,14 @@ def test_the_forecast_is_rays_request_and_a_gpu_function_has_a_worker_a_device(s
     def function(row):
         time.sleep(0.02)
         return {
-            "loaded": model.at,
+            "loads": model and os.getenv("LOADS"),
             "threads": os.environ["OMP_NUM_THREADS"],
             "device": os.getenv("CUDA_VISIBLE_DEVICES", ""),
         }
 
     watch(monkeypatch, lambda progress: progress.workers == 2 and free.append(ray.available_resources()))
     ours = on_ray(numbers(400), function, writer_batch_size=10, gpu_memory_limit="1GB")
-    assert len(set(ours["loaded"])) == 2
+    assert set(ours["loads"]) == {"1"}
     assert (set(ours["threads"]), set(ours["device"])) == ({"1"}, {"0"})
     held = {
         name: total - free[len(free) // 2].get(name, 0) for name, total in ray.cluster_resources().items()
