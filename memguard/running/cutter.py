@@ -30,7 +30,7 @@ class Cutter:
         window = split.window if context.schedule.keeps_batches(context.pace.window) else context.pace.window
         task = Task(self._number, start, end, window, borrowed=context.schedule.borrowed)
         if stored := ledger.salvage_at(start):
-            task = replace(task, stop=min(stored.stop, end), only=frozenset(stored.skipped))
+            task = replace(task, stop=min(stored.stop, end), only=frozenset(stored.skipped), mends=stored)
         else:
             # datasets infers each shard's types afresh, and a row that is called once cannot try two.
             begins_shard = 0 < split.shard_of(start).start == split.window_at(start).start

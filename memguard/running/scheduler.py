@@ -126,10 +126,9 @@ class Scheduler:
         condemned = context.condemned[self._number]
         if schedule.regroups_freely and not schedule.keeps_batches(context.pace.window):
             task = replace(task, window=min(task.window, context.pace.window))
-        stored = None if task.only is None else self._ledger.salvage_at(task.start)
         return replace(
             task,
-            features=None if task.unpinned else self._types.features or (stored and stored.features),
+            features=None if task.unpinned else self._types.features or (task.mends and task.mends.features),
             skip={row: reason for row, reason in condemned.items() if task.start <= row < task.stop},
             seconds=math.inf if task.sort_by else LONGEST_TASK_SECONDS,
             batch_seconds=math.inf if task.patient else self._batch_seconds(task.window),
@@ -174,9 +173,8 @@ class Scheduler:
             untouched = replace(task, start=failed.start, stop=failed.stop) == replace(failed, strikes=0)
             special = task.shrunk or task.alone or task.unpinned or task.patient or task.recast
             if untouched and not special and task.rows > task.window >= self._context.pace.window:
-                self._cutter.gaps.appendleft(
-                    (task.start, task.stop)
-                )  # to be cut afresh, by what is now known
+                # To be cut afresh, by what is now known.
+                self._cutter.gaps.appendleft((task.start, task.stop))
             else:
                 self._queue.appendleft(task)
 
@@ -201,9 +199,9 @@ class Scheduler:
         if parts and task.recast is None:
             self._stop_if_nearly_all_fail(parts)
             self._recovery.succeeded()
-            if task.only is None:
+            if task.mends is None:
                 self._auditor.note(task, parts, reply)
-            if not (task.shrunk or task.unpinned or task.only is not None):
+            if not (task.shrunk or task.unpinned or task.mends):
                 weight = self._cutter.weights.between(task.start, task.stop)
                 context.pace.learn(task, outcome, reply.seconds, weight, max(self._split.window, 1))
         if first_change and outcome.failure is None:
@@ -222,7 +220,7 @@ class Scheduler:
         parts = []
         for part in outcome.parts:
             reused = 0
-            if task.only is not None and (stored := ledger.salvage_at(task.start)):
+            if stored := task.mends:
                 reused = sum(row not in stored.skipped for row in range(part.start, part.stop))
                 part = salvage.spliced(context.call, self._split, stored, part, ledger.attempt.scratch)
             parts.append(ledger.add(part, stateful=stateful, resumed_rows=reused))

@@ -44,9 +44,9 @@ def note_state(context: Context, split: Split, task: Task, outcome: Outcome) -> 
             f"The function changed {listed} on {where}, which had been sorted by length. "
             "Its state needs the rows in order: name a batch_size."
         )
-    if context.pace.workers > 1 or task.only is not None:
+    if context.pace.workers > 1 or task.mends:
         if not all(change.only_appended_to for change in outcome.changes):
-            cure = "leave out num_proc" if task.only is None else "pass load_from_cache_file=False"
+            cure = "leave out num_proc" if task.mends is None else "pass load_from_cache_file=False"
             raise MemGuardError(
                 f"The function changed {listed} on {where}, while other rows were done elsewhere. "
                 f"Its state needs every row in one worker: {cure}."

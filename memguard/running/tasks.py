@@ -26,7 +26,8 @@ class Task:
     recast: Part | None = None  # convert this part instead of calling the function
     sort_by: str | None = None  # batch the rows by the size of this column
     borrowed: int = 0  # leading columns that the function is expected to leave alone
-    only: frozenset[int] | None = None  # call just these rows; a stored part has the others
+    only: frozenset[int] | None = None  # call just these rows
+    mends: Part | None = None  # the stored part that left those out, and has the others
     checks: Part | None = None  # an audit of this part, whose result is compared and thrown away
     seconds: float = math.inf  # after which it hands back the rows so far
     batch_seconds: float = math.inf  # what a batch may take beyond `row_timeout`
