@@ -59,7 +59,8 @@ class Auditor:
             if context.call.batched and (task.sort_by or not reuse.is_as_written(part, self._split))
         ]
         self._regrouped.update(regrouped)
-        if not context.policy.repeats or not (regrouped or context.pace.workers > 1 or len(self._makers) > 1):
+        context.is_serial &= context.pace.workers == len(self._makers) == 1
+        if not context.policy.repeats or (context.is_serial and not regrouped):
             return
         part = self._random.choice(parts)
         seconds = max(_SHARE * reply.seconds, _CHECK_SECONDS)
@@ -76,7 +77,7 @@ class Auditor:
             return None
         for entry in self._waiting:
             urgent = entry[0].strikes > 0
-            due = last or len(self._makers) == self._context.pace.workers == 1 or entry[1] is not idle_worker
+            due = last or self._context.pace.workers == 1 or entry[1] is not idle_worker
             if urgent or (due and self._credit > 0):
                 self._waiting.remove(entry)
                 return entry

@@ -85,7 +85,7 @@ class Job:
                     ledger.remove_all()
                 return
             check = f"{count_text(context.audited_rows, 'row')} came out the same when computed again."
-            context.audited_rows = 0
+            context.audited_rows, context.is_serial = 0, False
         rows = sum(ledger.reusable_rows() for ledger in shelf.ledgers)
         context.notice(
             f"Resumed: {rows:,} of {context.call.rows:,} rows are reused from an earlier run. {check}"

@@ -161,6 +161,8 @@ class Scheduler:
             return
         self._alone = False
         failure = outcome if isinstance(outcome, Failure) else outcome.failure
+        if failure is not None or (isinstance(outcome, Outcome) and outcome.repeated) or task.sort_by:
+            self._context.is_serial = False
         done = 0 if isinstance(outcome, Failure) else self._accept(reply, outcome)
         rest = replace(task, start=task.start + done)
         if failure is not None:

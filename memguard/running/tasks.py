@@ -53,6 +53,7 @@ class Outcome:
     changes: list[Change] = field(default_factory=list)  # all that this worker has seen the function make
     learned: list[Reason] = field(default_factory=list)  # what else it turned out to do
     check_seconds: float = 0.0
+    repeated: bool = False  # some of its rows were called twice
 
     @property
     def rows(self) -> int:

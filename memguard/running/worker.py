@@ -63,6 +63,7 @@ class Worker(Host):
             return Outcome([_recast(task.recast, task, folder)], changes=self._changes)
         allowance = Allowance(time.monotonic() + task.seconds, task.batch_seconds)
         pieces: list[Piece] = []
+        given_up = self._given_up
         failure = None
         with self.guard(folder) as reached:
             try:
@@ -80,7 +81,8 @@ class Worker(Host):
         if self._policy.once and not self._policy.in_kernel:
             descriptors.flush_own_files()
         unseen = [Reason(Why.UNSEEN, name) for name in (*self._watch.newly_unseen(), *descriptors.moved())]
-        return Outcome(parts, failure, self._changes, [*reached, *unseen], time.perf_counter() - began)
+        seconds, repeated = time.perf_counter() - began, self._given_up > given_up
+        return Outcome(parts, failure, self._changes, [*reached, *unseen], seconds, repeated)
 
     def _fast(self, task: Task, allowance: Allowance, folder: Path, reached: list[Reason]) -> Part | None:
         """Giving it up calls the rows again, so it is only for a function that may be repeated."""
