@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import shutil
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -161,7 +161,10 @@ class Caller:
             mapped = internals.opened(file) if file.exists() else None
             count = self._finished if not self._function.is_async else len(mapped or ())
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            with suppress(OSError):  # by whole paths, which the guard knows to be ours
+                for left in draft.iterdir():
+                    left.unlink()
+                draft.rmdir()
         output.done += count
         output.stand_ins = [at for at in output.stand_ins if at < count and mapped is not None]
         output.returned_none = self._shapes.returns_none and count > 0

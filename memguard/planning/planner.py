@@ -182,7 +182,7 @@ class Planner:
         masked = profile.traits.weights and any(
             seen.padding > _MUCH_PADDING for seen in profile.observed.of_kind("text")
         )
-        likely = window < call.window and (times_faster > 1 or costs.pads or masked)
+        likely = masked or (window < call.window and (times_faster > 1 or costs.pads))
         gains = seconds * call.rows > _WORTH_SORTING_SECONDS and (times_faster > _MUCH_FASTER or likely)
         return profile.sizes.column if gains and costs.keeps_rows and profile.sizes else None
 

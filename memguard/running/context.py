@@ -66,6 +66,7 @@ class Context:
     condemned: dict[int, dict[int, str]] = field(default_factory=dict)  # by split: rows to leave out
     restarts: dict[tuple[int, int], int] = field(default_factory=dict)  # by split and row
     is_serial: bool = True  # so far one process has seen each row once, in order, as plain map's would
+    fitting_window: int | None = None  # the latest that was seen to fit
     audited_rows: int = 0
     audit_seconds: float = 0.0
     _noticed: set[str] = field(default_factory=set)

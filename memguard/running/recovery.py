@@ -233,6 +233,9 @@ class Recovery:
         self._leave_the_fork(task, failure)
         where = self._split.describe(start, stop)
         smaller = f"A smaller {context.call.window_argument} may fit. " * (failure.cause in _OUT_OF_MEMORY)
+        if smaller and traits.unsteady and context.call.batched and context.fitting_window:
+            why = why_the_size_is_kept(Dependence.OTHER)
+            raise failure.exception(where, f"batch_size={context.fitting_window} fits here. {why}")
         if not context.policy.replays:
             why = context.policy.why_once or "keeps state"
             raise failure.exception(where, f"It was not retried, because it {why}. {smaller}{RESUMES}")

@@ -201,6 +201,9 @@ class Scheduler:
         if parts and task.recast is None:
             self._stop_if_nearly_all_fail(parts)
             self._recovery.succeeded()
+            context.fitting_window = (
+                task.window if task.window < self._split.window else context.fitting_window
+            )
             if task.mends is None:
                 self._auditor.note(task, parts, reply)
             if not (task.shrunk or task.unpinned or task.mends):

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import os
 import random
 import socket
 import subprocess
@@ -39,9 +40,11 @@ def test_a_seen_set_is_filled_in_order_across_splits_and_left_in_the_notebook():
 
 class Vocabulary:
     def __init__(self):
+        self.processes = set()
         self.ids, self.counts, self.generator = {}, np.zeros(3), np.random.default_rng(5)
 
     def __call__(self, row):
+        self.processes.add(os.getpid())
         self.counts[row["n"] % 3] += 1
         return {"id": self.ids.setdefault(row["text"], len(self.ids)), "noise": self.generator.random()}
 
@@ -52,7 +55,7 @@ def test_an_object_with_state_ends_as_map_leaves_it_and_is_not_resumed(tmp_path)
     assert_same(memguard.map(data, ours, writer_batch_size=6), data.map(plain))
     assert (ours.ids, counts.tolist()) == (plain.ids, plain.counts.tolist())
     assert ours.generator.random() == plain.generator.random()
-    assert memguard.last_run().report._assessment.explorer.schedule.policy.in_kernel is False
+    assert os.getpid() not in ours.processes
     again = Vocabulary()
     memguard.map(data, again, writer_batch_size=6)
     assert (memguard.last_run().resumed_rows, again.ids) == (0, plain.ids)

@@ -1,5 +1,7 @@
 """The magics, in a real IPython shell."""
 
+import re
+
 import pytest
 from datasets import Dataset, DatasetDict
 from IPython import InteractiveShell
@@ -7,7 +9,7 @@ from IPython.core.error import UsageError
 from traitlets.config import Config
 
 import memguard
-from tests.helpers import column, numbers
+from tests.helpers import column, numbers, saved
 
 PLAIN = (Dataset.map, Dataset.filter, DatasetDict.map, DatasetDict.filter)
 
@@ -137,11 +139,12 @@ def test_help_lists_every_option(shell):
     assert all(word in help_text for word in ("--memory-limit", "--no-probe", "%memguard status"))
 
 
-def test_status_and_clean_show_and_free_our_disk_use(shell, capsys):
-    shell.run_line_magic("memguard", "run data.map(double);")
+def test_status_and_clean_show_and_free_our_disk_use(shell, capsys, tmp_path):
+    shell.user_ns["on_disk"] = saved(numbers(9), tmp_path / "data")
+    shell.run_line_magic("memguard", "run on_disk.map(double);")
     for command in ("status", "clean", "status"):
         shell.run_line_magic("memguard", command)
     before, after = capsys.readouterr().out.split("Freed")
     assert all(word in before for word in ("RAM", "CPUs", "GPUs", "Disk"))
-    assert "Chunks  0 bytes" not in before
+    assert re.search(r"Chunks  [\d.]+ KB", before)
     assert "Chunks  0 bytes" in after

@@ -27,7 +27,8 @@ from tests.helpers import MB, numbers
 
 GB, ROWS = 1000 * MB, 200_000
 MACHINE = Machine(256 * GB, 256 * GB, GB, 250 * GB, 64, 64, Disk("/", 1000 * GB, False), ())
-CALL = capture_call("map", numbers(ROWS), (dict,), {"batched": True})
+CALL = capture_call("map", numbers(ROWS), (dict,), {"batched": True, "batch_size": "auto"})
+AS_WRITTEN = capture_call("map", numbers(ROWS), (dict,), {"batched": True})
 
 
 def profile(seconds_a_row=0.01, fixed=0, **more):
@@ -49,8 +50,8 @@ def profile(seconds_a_row=0.01, fixed=0, **more):
     return Profile(Traits(), Dependence.NONE, sizes=sizes, worst=(series,), plain=(point(8),) * 3, **more)
 
 
-def plan(found, ram=250 * GB):
-    planner = Planner(CALL, found, MACHINE, Budget(ram, None))
+def plan(found, ram=250 * GB, call=CALL):
+    planner = Planner(call, found, MACHINE, Budget(ram, None))
     schedule = planner.schedule()
     assert planner.forecaster.tuned(schedule).extra_ram.expected <= ram
     assert schedule.workers * schedule.threads <= 64
@@ -84,7 +85,16 @@ def test_regrouped_rows_are_sorted_for_a_model_that_is_seen_to_get_padding_whate
 ):
     seen = Seen("text", "Tokenizer", "", "", 0, 0, padding=padding)
     found = replace(profile(), traits=Traits(weights=MB), observed=Observations((seen,)))
-    assert plan(found).sort_by == column
+    assert plan(found).sort_by == plan(found, call=AS_WRITTEN).sort_by == column
+
+
+def test_batches_that_fit_are_kept_at_the_cost_of_workers_unless_a_model_pays_for_their_padding():
+    schedule = plan(
+        replace(profile(), lone=replace(profile().plain[0], rows=1, seconds=0.004, longest=40)),
+        8 * GB,
+        AS_WRITTEN,
+    )
+    assert (schedule.window, schedule.sort_by, schedule.workers) == (1000, None, 5)
 
 
 def test_a_short_job_does_not_start_64_workers():

@@ -130,6 +130,18 @@ def test_a_shortage_halves_only_batches_that_may_change(run):
         run(fails(Cause.MEMORY, above=4), dependence=Dependence.OTHER)
 
 
+def test_batches_that_fit_only_one_at_a_time_get_fewer_workers(run):
+    def short_in_company(task, rows):
+        return (
+            Failure(Cause.MEMORY, "was stopped", start=task.start, worker_lost=True)
+            if run.workers.busy
+            else None
+        )
+
+    assert run(short_in_company, dependence=Dependence.OTHER) == list(range(ROWS))
+    assert (run.context.pace.workers, {part.window for part in run.ledger.parts}) == (1, {8})
+
+
 def test_a_slow_batch_of_quick_rows_is_given_their_whole_time(run):
     slow = fails(Cause.ROW_TIMEOUT, above=4)
     assert run(lambda task, rows: None if task.patient else slow(task, rows)) == list(range(ROWS))

@@ -166,17 +166,6 @@ def test_an_unforeseen_heavy_padded_batch_is_made_smaller_with_a_warning(blind_p
     assert [sum(row) for row in ours["v"]] == [n % 5 for n in range(96)]
 
 
-def test_batches_that_fit_only_one_at_a_time_get_fewer_workers(blind_probes, small_chunks, capsys):
-    def function(batch):
-        block = fill(200 if batch["n"][0] >= 8 else 1)
-        time.sleep(0.1)
-        return {"v": [sum(batch["n"]) * block[0]] * len(batch["n"])}
-
-    ours = memguard.map(numbers(64), function, batched=True, batch_size=8, memory_limit=limit(350))
-    assert column(ours, "v") == [sum(range(n // 8 * 8, n // 8 * 8 + 8)) for n in range(64)]
-    assert "going on with 1 worker" in capsys.readouterr().err
-
-
 def leak_natively(size):
     malloc = ctypes.CDLL(None).malloc
     malloc.restype = ctypes.c_void_p
