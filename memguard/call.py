@@ -147,11 +147,11 @@ class MapCall:
             if split.dataset.list_indexes() and len(split.shards) > 1:
                 split.dataset.shard(len(split.shards), 0)
 
-    def run_plain(self, split: Split) -> Dataset:
+    def run_plain(self, split: Split, num_proc: int | None = None) -> Dataset:
         """Hand a split to datasets, for the cases in which it answers without calling the function."""
         accepted = inspect.signature(getattr(Dataset, self.kind)).parameters
         arguments = {name: value for name, value in self.arguments.items() if name in accepted}
-        arguments.update(num_proc=None, cache_file_name=split.cache_file)
+        arguments.update(num_proc=num_proc, cache_file_name=split.cache_file)
         return getattr(split.dataset, self.kind)(self.function, **arguments)
 
 

@@ -27,7 +27,15 @@ def store(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
+def no_small_jobs(monkeypatch):
+    """Each call is probed and planned, as a long job would be."""
+    from memguard.running.opening import Opening
+
+    monkeypatch.setattr(Opening, "run_alone", Opening.give_up)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch, no_small_jobs):
     """Several workers and one window a chunk, as a long job would have."""
     from memguard.planning import planner
     from memguard.running.pace import Pace
@@ -37,7 +45,7 @@ def small_chunks(monkeypatch):
 
 
 @pytest.fixture
-def blind_probes(monkeypatch):
+def blind_probes(monkeypatch, no_small_jobs):
     """Probes see only the first eight rows, so that a fault in a later row is left for the run."""
     from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Map rows whose column types are known, without `Dataset.map`'s cost for each row and value.
+"""Map rows without `Dataset.map`'s cost for each row and value.
 
 It covers the common conventions only. At anything else it gives up, and `Caller` does those rows.
 """
@@ -18,7 +18,7 @@ from memguard.calling.collector import Collector
 from memguard.calling.function import Allowance, Function
 from memguard.libraries import is_instance
 from memguard.sandbox.cursor import DONE, INSIDE, START, STOP
-from memguard.tables import lazy_rows
+from memguard.tables import files, lazy_rows
 from memguard.tables.convert import to_arrow
 from memguard.tables.lazy_rows import Window
 
@@ -33,19 +33,28 @@ class FastCaller:
     """Hands the function the same lazy rows as `Dataset.map`, and converts their results in bulk."""
 
     def __init__(
-        self, call: MapCall, split: Split, cursor: memoryview, features: Features, allowance: Allowance
+        self, call: MapCall, split: Split, cursor: memoryview, features: Features | None, allowance: Allowance
     ) -> None:
+        """Without `features`, each window's are inferred as those of a first write."""
         self._call, self._cursor = call, cursor
         self._function = Function(call, split, cursor, allowance)
         self._removed = frozenset(call.columns("remove_columns") or ())
-        self._old_columns = frozenset(split.dataset.column_names) - self._removed
-        self._features, self._schema = features, features.arrow_schema
         self._collector = Collector()
         self._source = split.dataset.features
         self._input_columns = call.columns("input_columns")
-        self._names = frozenset(features)
-        self._deleted = self._old_columns - self._names  # by the function, from its own row
-        self._old_columns &= self._names
+        self._is_typed, self.features = features is not None, features  # of the latest window
+        self._order: list[str] = []
+        if features is not None:
+            self._schema = features.arrow_schema
+            self._expect(list(features))
+
+    def _expect(self, columns: list[str]) -> None:
+        self._order, self._names = columns, frozenset(columns)
+        kept = frozenset(self._source) - self._removed
+        self._old_columns, self._deleted = (
+            kept & self._names,
+            kept - self._names,
+        )  # by the function, from its row
 
     def is_time_to_stop(self) -> bool:
         return self._function.is_time_to_stop()
@@ -58,7 +67,8 @@ class FastCaller:
     def _table(self, stored: pa.Table, rows: Sequence[int]) -> pa.Table:
         window = Window(stored, self._source)
         values = self._batch(window, rows) if self._call.batched else self._each_row(window, rows)
-        arrays = [self._column(window, name, values.get(name, _UNTOUCHED)) for name in self._features]
+        columns = {name: self._changed(window, name, values.get(name, _UNTOUCHED)) for name in self._order}
+        arrays = self._typed(window, columns) if self._is_typed else self._inferred(window, columns)
         if len({len(array) for array in arrays}) != 1:
             raise Unusual
         return pa.Table.from_arrays(arrays, schema=self._schema)
@@ -86,15 +96,15 @@ class FastCaller:
                 window.cut(index + 1)
                 break
         columns = {}
-        for name in self._features:
+        touched = set().union(*results)
+        for name in (name for name in self._order if name in touched):
             values = [result.get(name, _UNTOUCHED) for result in results]
             untouched = [index for index, value in enumerate(values) if value is _UNTOUCHED]
-            if len(untouched) < len(values):
-                if untouched and name not in self._old_columns:
-                    raise Unusual
-                for index in untouched:
-                    values[index] = window.table[name][index].as_py()
-                columns[name] = values
+            if untouched and name not in self._old_columns:
+                raise Unusual
+            for index in untouched:
+                values[index] = window.table[name][index].as_py()
+            columns[name] = values
         return columns
 
     def _changes(self, inputs: Any, indices: Any) -> dict[str, Any]:
@@ -112,21 +122,63 @@ class FastCaller:
                     name: value for name, value in lazy_rows.values_of(result).items() if name not in unread
                 }
             values.update(result)
+        if not self._order:
+            old = [name for name in self._source if name in values or (name in data and name not in removed)]
+            self._expect(old + [name for name in values if name not in self._source])
         if not self._names.issuperset(values) or not data.keys() >= self._old_columns:
             raise Unusual
         if self._deleted and not self._deleted.isdisjoint(data):
             raise Unusual
         return values
 
-    def _column(self, window: Window, name: str, values: Any) -> Any:
-        feature, read = self._features[name], window.decoded.get(name)
-        same_type = feature == self._source.get(name)
+    def _changed(self, window: Window, name: str, values: Any) -> Any:
+        """`values`, unless they are the very ones that were read."""
         if values is _UNTOUCHED:
             if name not in self._old_columns:
                 raise Unusual
-            return window.table[name] if same_type else lazy_rows.cast_column(window.table[name], feature)
-        if same_type and read is not None and all(map(operator.is_, values, read)):
-            return window.table[name]
-        if feature == Value("null") or not len(values):
+            return values
+        if not len(values):
             raise Unusual
-        return to_arrow(values, feature)
+        read = window.decoded.get(name)
+        same_type = not self._is_typed or (self.features or {})[name] == self._source.get(name)
+        return (
+            _UNTOUCHED if same_type and read is not None and all(map(operator.is_, values, read)) else values
+        )
+
+    def _typed(self, window: Window, columns: dict[str, Any]) -> list[Any]:
+        arrays = []
+        for (name, values), feature in zip(columns.items(), (self.features or {}).values()):
+            if values is _UNTOUCHED:
+                stored = window.table[name]
+                arrays.append(
+                    stored if feature == self._source[name] else lazy_rows.cast_column(stored, feature)
+                )
+            elif feature == Value("null"):
+                raise Unusual
+            else:
+                arrays.append(to_arrow(values, feature))
+        return arrays
+
+    def _inferred(self, window: Window, columns: dict[str, Any]) -> list[Any]:
+        changed = {name: values for name, values in columns.items() if values is not _UNTOUCHED}
+        written, found = {}, {}
+        if len({len(values) for values in changed.values()}) > 1:
+            raise Unusual
+        if changed:
+            before = Features({name: self._source[name] for name in changed if name in self._source})
+            table = lazy_rows.as_first_written(changed, before, self._call.arguments)
+            found = Features.from_arrow_schema(table.schema)
+            table = next(files.recast([table], found))
+            written = dict(zip(table.column_names, table.columns))
+        kinds = {name: found[name] if name in changed else self._source[name] for name in columns}
+        if self.features is None or not _is_same(self.features, self._schema, kinds, written):
+            self.features = Features(kinds)
+            self._schema = self.features.arrow_schema
+        return [written[name] if name in changed else window.table[name] for name in columns]
+
+
+def _is_same(features: Features, schema: pa.Schema, kinds: dict[str, Any], written: dict[str, Any]) -> bool:
+    """Two structs are equal as features, whatever the order of their fields."""
+    return features == kinds and all(
+        schema.field(name).type == column.type for name, column in written.items()
+    )

@@ -4,24 +4,51 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from memguard.call import MapCall
+from memguard.calling.host import Host
 from memguard.calling.plain import Caller
 from memguard.errors import MemGuardError
 from memguard.machine import Machine
 from memguard.planning.plan import Planned, plan
+from memguard.profiling.observer import Observer
+from memguard.profiling.sampling import Sample
 from memguard.records.policy import Terms, policy_for
 from memguard.records.profile import Profile
 from memguard.records.schedule import Budget
 from memguard.records.traits import Traits
 from memguard.running.context import Context
+from memguard.running.tasks import Outcome, Task
 from memguard.running.worker import Worker
+from memguard.sandbox.child import start_method
 from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Workers
+
+_OBSERVED_TASKS = 4
+
+
+class ObservedWorker(Worker):
+    """Records what its first rows hand to tokenizers and extractors, since a small job has no probe."""
+
+    def __init__(self, file: Path, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._file, self._tasks_left = file, _OBSERVED_TASKS
+
+    def run(self, task: Task, folder: Path) -> Outcome:
+        self._tasks_left -= 1
+        if self._tasks_left < 0 or task.recast or task.checks:
+            return super().run(task, folder)
+        sample, dataset = (
+            Sample(task.split, range(task.start, task.stop)),
+            self.call.splits[task.split].dataset,
+        )
+        with Observer(self._file, dataset, sample, self.cursor, self.call.batched).watching():
+            return super().run(task, folder)
 
 
 class LocalEngine:
@@ -29,7 +56,11 @@ class LocalEngine:
     most_task_bytes = math.inf
 
     def __init__(self, *, only_workers: bool = False, only_kernel: bool = False) -> None:
-        self.terms = Terms(only_kernel=only_kernel, named_workers=only_workers)
+        self.terms = Terms(
+            only_kernel=only_kernel,
+            named_workers=only_workers,
+            quick_workers=start_method() == "fork" and not only_kernel,
+        )
 
     def plan(self, call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
         return plan(call, profile, machine, budget)
@@ -43,6 +74,10 @@ class LocalEngine:
     def workers(self, context: Context, on_tick: Callable[[str], None]) -> Workers:
         policy, threads = context.policy, context.schedule.threads
         worker = Worker(context.call, context.traits, policy, context.skip_errors)
+        if context.observations is not None:
+            worker = ObservedWorker(
+                context.observations, context.call, context.traits, policy, context.skip_errors
+            )
         if policy.in_kernel:
             return Inline(worker, context.watchdog, on_tick, Caller.is_async(context.call))
         setup = Setup(threads, guarded=not policy.once, parallel_tokenizers=threads > 1, fresh=policy.fresh)
@@ -51,7 +86,7 @@ class LocalEngine:
     def helper(self, server: Any, watchdog: Watchdog) -> Workers:
         if self.terms.only_kernel:
             return Inline(server, watchdog, lambda _: None, is_async=False)
-        return Pool(server, Setup(1, guarded=False), watchdog, lambda _: None)
+        return Pool(server, Setup(1, guarded=isinstance(server, Host)), watchdog, lambda _: None)
 
     def worker_room(self, context: Context) -> float:
         return context.watchdog.headroom / context.pace.workers

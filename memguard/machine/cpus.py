@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+import time
+from contextlib import suppress
+from pathlib import Path
 
 from memguard.machine.cgroups import Cgroups
 
@@ -21,3 +24,24 @@ def allowed_cpus(groups: Cgroups) -> int:
     if (pod := os.environ.get("RUNPOD_CPU_COUNT", "")).isdigit() and int(pod):
         limits.append(int(pod))
     return min(limits)
+
+
+class Waits:
+    """Tells a process that waits for files or sleeps from one that other programs keep off the CPU."""
+
+    def __init__(self) -> None:
+        self._began, self._busy = time.perf_counter(), _busy_seconds()
+
+    def share(self, less: float = 0.0) -> float:
+        """Of the time since it was made, leaving out `less` seconds of known work."""
+        passed = time.perf_counter() - self._began
+        idle = max(passed - (_busy_seconds() - self._busy), 0)
+        return idle / max(passed - less, idle, 1e-9)
+
+
+def _busy_seconds() -> float:
+    """On a CPU, or queued for one. https://docs.kernel.org/scheduler/sched-stats.html"""
+    times, queued = os.times(), 0.0
+    with suppress(OSError, IndexError):
+        queued = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return time.process_time() + times.children_user + times.children_system + queued

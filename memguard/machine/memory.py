@@ -41,6 +41,7 @@ class Allowance:
 class Reading:
     share: int  # pages shared between processes are divided among them
     resident: int  # the same memory undivided, at the same moment
+    own: int = 0  # shared with no other process
 
 
 def proc_fields(pid: int, name: str) -> dict[bytes, int]:
@@ -73,7 +74,11 @@ def exact(pid: int) -> Reading | None:
     if b"Pss_Anon" not in rollup:
         return None
     shared_memory = proc_fields(pid, "status").get(b"RssShmem", 0)
-    return Reading(rollup[b"Pss_Anon"] + rollup[b"Pss_Shmem"], rollup[b"Anonymous"] + shared_memory)
+    return Reading(
+        rollup[b"Pss_Anon"] + rollup[b"Pss_Shmem"],
+        rollup[b"Anonymous"] + shared_memory,
+        rollup.get(b"Private_Dirty", 0),
+    )
 
 
 def page_faults(pid: int) -> int:

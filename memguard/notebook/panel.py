@@ -73,9 +73,12 @@ class Panel(Display):
     def report(self, report: Assessment) -> None:
         super().report(report)
         self._events = [event for event in self._events if event not in report.notes]
-        self._show(report_text(report), report_html(report))
+        if not report.is_done:
+            self._show(report_text(report), report_html(report))
 
     def progress(self, progress: Progress) -> None:
+        if self.assessment is not None and self.assessment.is_done:
+            return
         self._last = progress
         self._record(progress)
         if time.monotonic() - self._drawn_at < _REDRAW_SECONDS:
@@ -109,6 +112,10 @@ class Panel(Display):
         if report is None:
             if self._summary is not None:
                 self._show("", "")
+            return
+        if report.is_brief and outcome:
+            line = f"memguard: {outcome}"
+            self._show(line, markup.frame(markup.folded(line, report_html(report, self._events))))
             return
         last = self._last
         whole = (

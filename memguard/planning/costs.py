@@ -33,6 +33,8 @@ _SORTED_PADDING = 1.15  # sorted batches still mix lengths, as far as running/gr
 _MOST_OFFSET = 2**31  # Arrow's offsets are signed 32-bit numbers
 _MOST_GPU_SLACK = 1.5  # reserved over allocated; small probes overstate it, as blocks are rounded up
 CUDA_CONTEXT = 400 * MB  # held on the device outside torch's counts; it varies with the card and driver
+_CLEARLY_WAITS = 0.5  # of a row's time
+_FAR_LONGER = 3  # than the samples' mean; between closer sizes, a slope would be mostly noise
 
 
 class Costs:
@@ -73,7 +75,7 @@ class Costs:
         if self._call.window_argument == "batch_size" or last.rows >= window or not last.output:
             return 0.0
         copies = min((last.peak - last.kept) / last.output, _FLUSH_COPIES)
-        return self._floor + copies * (self.output_per_row(window) - self.untouched()[1]) * window
+        return self._floor + copies * (self.output_per_row(window) - self.untouched_bytes()) * window
 
     def _series_ram(self, series: Series, window: int) -> float:
         as_written = window >= self._call.window
@@ -167,6 +169,8 @@ class Costs:
             return (value(last) + added * (series.rows - last.rows)) / series.rows
 
         ordinary = statistics.median(value(point) / point.rows for point in plain)
+        if not self.pads:
+            ordinary = self._by_size(figure)[0]
         # Where rows are padded, a row's cost follows the longest of its batch.
         by_longest = {statistics.median(point.longest for point in plain): ordinary}
         for series in (profile.typical, profile.worst[0]) if self._call.batched else ():
@@ -195,11 +199,37 @@ class Costs:
     def keeps_rows(self) -> bool:
         return all(point.keeps_rows for point in self._points)
 
-    def untouched(self) -> tuple[int, float]:
-        """How many leading columns every probe left as they were, and their bytes a row."""
-        count = min(len(point.untouched) for point in self._points)
+    def untouched_bytes(self) -> float:
+        """A row's, in the columns that every probe left as they were."""
+        names = set.intersection(*(set(point.untouched) for point in self._points))
         usual = self._profile.plain or self._points
-        return count, statistics.median(sum(point.untouched[:count]) / point.rows for point in usual)
+        return statistics.median(sum(point.untouched[name] for name in names) / point.rows for point in usual)
+
+    @cached_property
+    def waiting(self) -> float:
+        """The share of a row's time that needs no CPU. Only a clear share counts, since clocks are noisy."""
+        share = min((point.waiting for point in self._profile.plain), default=0)
+        return share if share > _CLEARLY_WAITS else 0.0
+
+    @cached_property
+    def size_share(self) -> float:
+        """The share of an average row's time that follows its size."""
+        ordinary, a_byte = self._by_size("seconds")
+        return min(a_byte * self._sizes.mean / ordinary, 1) if ordinary else 0.0
+
+    def _by_size(self, figure: str) -> tuple[float, float]:
+        """For the average row, and for each byte more. A small sample has none of a heavy tail's rows."""
+        plain = self._profile.plain or self._profile.worst[0].points[-1:]
+        usual = statistics.median(getattr(point, figure) / point.rows for point in plain)
+        sampled, longest = statistics.median(point.mean for point in plain), self._profile.worst[0].points[0]
+        if longest.rows > 1 or longest.longest < _FAR_LONGER * sampled or not sampled:
+            return usual, 0.0
+        # The cost of a lone call is no part of the row's, and nor is anything past its share by size.
+        alone = getattr(self._profile.lone, figure, usual)
+        a_byte = max(getattr(longest, figure) - max(alone, usual), 0) / (longest.longest - sampled)
+        return max(
+            usual + a_byte * (self._sizes.mean - sampled), usual * min(self._sizes.mean / sampled, 1)
+        ), a_byte
 
     def seconds_per_sorted_row(self) -> float:
         """In a batch of rows of about its own length."""

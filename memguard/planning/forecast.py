@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from memguard.call import MapCall
 from memguard.machine import Machine
-from memguard.planning.breakdown import FINGERPRINTING, KEPT_OUTPUT, LEAK, WORKER_COPIES
+from memguard.planning.breakdown import FINGERPRINTING, KEPT_OUTPUT, LEAK, WORKER_COPIES, WORKING_MEMORY
 from memguard.planning.costs import Costs
+from memguard.planning.weights import Weights
+from memguard.records.effort import short_profile_seconds
 from memguard.records.forecast import Forecast, Range
-from memguard.records.profile import Profile
-from memguard.records.schedule import Schedule
+from memguard.records.profile import Point, Profile
+from memguard.records.schedule import USUAL_SIZE_SHARE, Schedule
 from memguard.units import MB
 
 FIGURES = ("extra_ram", "gpu", "seconds", "disk")
@@ -30,11 +35,13 @@ _PARALLEL_EFFICIENCY = 0.92  # of each of two workers, which share caches and th
 # The ranges. A wider one holds the real figure more often, and turns more verdicts from "fits" to "tight".
 _NOISE = 25 * MB  # imports and the allocator's own, whatever the job
 _DOUBT, _DOUBT_A_DOUBLING = 0.12, 0.025  # in RAM: at the largest probe, and for each doubling past it
+_CUT_SHORT_DOUBT = 3  # times as much, where the slope comes from probes that hardly rose above the noise
 _UNSEEN_DOUBT = 0.5  # for the share of rows that were not sized, since a longer one may be among them
 _PEAKS_APART = 0.85  # the low end for our workers, whose peaks need not fall together
 _GPU_LOW, _GPU_HIGH, _ESTIMATED_GPU_HIGH = 0.9, 1.15, 1.35  # a count on the CPU misses CUDA's workspaces
 _DISK_LOW, _DISK_HIGH = 0.85, 1.2
 _FASTER, _SLOWER = 1.5, 1.6  # time is the least sure: it is carried out from short samples
+_WORKER_SECONDS = 0.04  # to start and end one
 _START_SECONDS = 0.3  # for starting and finishing, which rule a short job
 
 
@@ -50,6 +57,22 @@ class PlainRun:
 
 def unmeasured(why: str) -> Forecast:
     return Forecast(unmeasured=dict.fromkeys(FIGURES, why))
+
+
+def measured(run: Point) -> Forecast:
+    """For a job that is already done."""
+    ram, disk = round(run.peak), round(run.output)
+    figures = (
+        Range(ram, ram, ram),
+        None,
+        Range(run.seconds, run.seconds, run.seconds),
+        Range(disk, disk, disk),
+    )
+    return Forecast(
+        *figures,
+        breakdown={WORKING_MEMORY: ram} if ram else {},
+        unmeasured={"gpu": "the function uses no CUDA model"},
+    )
 
 
 class Forecaster:
@@ -85,15 +108,34 @@ class Forecaster:
         hashing = 0 if call.arguments.get("new_fingerprint") else _HASHING_COPIES * captured
         if hashing > sum(uses.values()):
             uses = {FINGERPRINTING: hashing}
-        speedup = (
-            _parallel(min(processes, self._machine.cpus)) if processes > 1 else profile.thread_speedup or 1.0
-        )
+        speedup = self._sharded_speedup(processes) if processes > 1 else profile.thread_speedup or 1.0
         seconds = self._seconds(window, speedup) + captured / _HASHED_A_SECOND * len(call.splits)
         forecast = self._forecast(window, uses, seconds, 0 if run.in_memory else output)
         if profile.thread_speedup is None and processes == 1 and forecast.seconds is not None:
             fastest = forecast.seconds.low / self._machine.cpus  # its threads were not timed
             forecast = replace(forecast, seconds=replace(forecast.seconds, low=fastest))
         return forecast
+
+    @property
+    def size_share(self) -> float:
+        return self.costs.size_share or USUAL_SIZE_SHARE
+
+    def weights(self, number: int) -> Weights:
+        density = self._profile.sizes.density.get(number, ()) if self._profile.sizes else ()
+        return Weights(max(self._call.splits[number].shards[-1].stop, 1), density, self.size_share)
+
+    def _speedup(self, workers: int) -> float:
+        """Those that wait need no CPU meanwhile."""
+        return _parallel(min(workers, self._machine.cpus / max(1 - self.costs.waiting, 1 / workers)))
+
+    def _sharded_speedup(self, processes: int) -> float:
+        """datasets gives each process an equal count of rows, and waits for the slowest."""
+        slowest = whole = 0.0
+        for number, split in enumerate(self._call.splits):
+            weights, edges = self.weights(number), np.linspace(0, split.rows, processes + 1).astype(int)
+            shards = [weights.between(start, stop) for start, stop in itertools.pairwise(edges.tolist())]
+            slowest, whole = slowest + max(shards), whole + sum(shards)
+        return min(self._speedup(processes), whole / slowest)
 
     def _usual_share(self, window: int) -> float:
         sizes = self._profile.sizes
@@ -124,8 +166,21 @@ class Forecaster:
         output = schedule.bytes_per_row * self._call.rows
         if self._machine.disk.is_ram:
             uses[KEPT_OUTPUT] = output
-        speedup = _parallel(workers) * (max(self._profile.thread_speedup or 1, 1) if threads > 1 else 1)
-        seconds = self._profile.warm_up_seconds + (schedule.seconds_per_row or 0) * self._call.rows / speedup
+        speedup = self._speedup(workers) * (max(self._profile.thread_speedup or 1, 1) if threads > 1 else 1)
+        profile = self._profile
+        work = (schedule.seconds_per_row or 0) * (self._call.rows - profile.rows_done) / speedup
+        # A thorough profile is no part of a run, which makes a short one of its own.
+        before = (
+            profile.seconds
+            if profile.before_run
+            else short_profile_seconds(work * speedup / self._machine.cpus) + profile.warm_up_seconds
+        )
+        seconds = (
+            before
+            + profile.warm_up_seconds * (workers > 1 or not profile.rows_done)
+            + work
+            + _WORKER_SECONDS * workers
+        )
         return self._forecast(window, uses, seconds, output, _PEAKS_APART / workers**0.5)
 
     def _seconds(self, window: int, speedup: float) -> float:
@@ -138,6 +193,7 @@ class Forecaster:
         breakdown = {name: round(size) for name, size in uses.items() if size >= 1}
         ram = sum(breakdown.values())
         doubt = _DOUBT + _DOUBT_A_DOUBLING * math.log2(self.costs.reach(window))
+        doubt *= _CUT_SHORT_DOUBT if profile.cut_short else 1
         unseen = _UNSEEN_DOUBT * (1 - sizes.coverage) if sizes else 0
         slack = _NOISE + self.costs.fragmentation(window)
         gpu = self.costs.gpu(window)
@@ -152,7 +208,7 @@ class Forecaster:
         )
 
 
-def _parallel(workers: int) -> float:
+def _parallel(workers: float) -> float:
     return 1 + (workers - 1) * (2 * _PARALLEL_EFFICIENCY - 1)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from memguard.call import MapCall
 from memguard.machine import Machine
 from memguard.planning.costs import Costs
-from memguard.planning.forecast import PlainRun, unmeasured
+from memguard.planning.forecast import PlainRun, measured, unmeasured
 from memguard.planning.planner import Planner, plan_blind
 from memguard.records.forecast import Forecast
 from memguard.records.profile import Dependence, Profile
@@ -29,6 +29,17 @@ class Planned:
     costs: Costs | None  # None where no probe finished
 
 
+def plan_first_rows(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
+    """Before anything is measured."""
+    planned = plan(call, profile, machine, budget)
+    return replace(planned, schedule=plan_as_written(planned.call, profile, machine, budget))
+
+
+def plan_as_written(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Schedule:
+    blind = plan_blind(call, profile, machine, budget)
+    return replace(blind, window=max(call.window, 1), workers=1, threads=1, learns_window=not call.batched)
+
+
 def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
     # State that passes from row to row gives the serial result. Only a function that asks for its rank has shards.
     if profile.traits.state and not call.arguments["with_rank"]:
@@ -46,6 +57,10 @@ def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> P
             planner.for_plain_datasets(schedule),
             forecaster.costs,
         )
+    elif profile.whole_run is not None:
+        schedule = replace(plan_as_written(call, profile, machine, budget), learns_window=False)
+        written = tuned = measured(profile.whole_run)
+        plain = PlainRun(schedule.window, None, in_memory=False)
     else:
         schedule = plan_blind(call, profile, machine, budget)
         written = tuned = unmeasured(profile.unmeasured or "the function fails")

@@ -10,7 +10,7 @@ from memguard.machine import Machine
 from memguard.planning.forecast import Forecaster, PlainRun
 from memguard.records.policy import Policy, policy_for
 from memguard.records.profile import Dependence, Profile
-from memguard.records.schedule import Budget, Obstacle, Schedule
+from memguard.records.schedule import WORTH_BORROWING, Budget, Obstacle, Schedule
 from memguard.tables import internals
 from memguard.units import MB
 
@@ -24,13 +24,25 @@ _WORTH_A_WORD_SECONDS, _WORTH_SORTING_SECONDS = 5, 2  # of work in all
 _MUCH_PADDING = 0.3  # of what a model is given
 _WORTH_A_SECOND_WORKER_SECONDS = 0.5  # of work, against the cost of starting it
 _THREADS_PAY = 1.1  # measured speed-up
-_WORTH_BORROWING = 50 * MB  # of disk, against a result that needs its input's files
 _SKIPPED_OVERHEAD = 0.8  # the share of Dataset.map's own time that the fast path saves
-_MOST_BORROWED_BATCHES = 2000
+_MOST_BORROWED_BATCHES = 2000  # a result that borrows costs the kernel 3 KB for each of the input's
+_MOST_WAITING_WORKERS = 32  # each takes time to start, and more would hardly be served at once
 _USABLE = 0.9  # the watchdog acts before the limit
 _LEAK_ROOM = 0.8  # of that, for workers that leak until they are replaced
 _MARGIN = 1.2  # on a size that we choose, for the forecast's own error
 _FIRST_UNPROBED_WINDOW = 8  # rows: safe for nearly any function
+
+
+def may_borrow(call: MapCall, budget: Budget, policy: Policy) -> bool:
+    """Whether the result may read columns from the input's own files."""
+    in_files = all(
+        s.in_files
+        and not (internals.is_reordered(s.dataset) or s.cache_file or call.in_memory(s))
+        and call.is_simple(s)
+        for s in call.splits
+    )
+    light = sum(split.record_batches for split in call.splits) <= _MOST_BORROWED_BATCHES
+    return in_files and light and budget.may_borrow and policy.repeats
 
 
 def plan_blind(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Schedule:
@@ -51,6 +63,7 @@ def plan_blind(call: MapCall, profile: Profile, machine: Machine, budget: Budget
         free,
         machine.disk.is_ram,
         free,
+        may_borrow=may_borrow(call, budget, policy),
     )
 
 
@@ -90,7 +103,7 @@ class Planner:
         sizes = self._candidates(min(call.window, DEFAULT_WINDOW))
         if self._profile.gpu_uuid is None and self._profile.tensors is None:
             sizes = [size for size in sizes if costs.ram(size) - costs.ram(1) <= enough]
-        for workers in range(self._most_workers(self._policy, 1), 0, -1):
+        for workers in range(min(self._most_workers(self._policy, 1), self._machine.cpus), 0, -1):
             if fitting := [size for size in sizes if self.fits(size, workers, _MARGIN)]:
                 return fitting[0]
         return 1
@@ -99,13 +112,18 @@ class Planner:
         seconds = self._costs.seconds_per_row(window) * self._call.rows
         return 1 + int(seconds / (_WORTH_A_SECOND_WORKER_SECONDS + self._profile.warm_up_seconds))
 
+    def _busy_workers(self) -> int:
+        """As many as keep the CPUs busy. Only some of those that wait need one at a time."""
+        cpus = self._machine.cpus
+        return max(cpus, min(int(cpus / max(1 - self._costs.waiting, 1e-9)), _MOST_WAITING_WORKERS))
+
     def _most_workers(self, policy: Policy, window: int) -> int:
         if policy.in_order or policy.in_kernel:
             return 1
         pieces = max(
             math.ceil(split.rows / (window if self._call.batched else 1)) for split in self._call.splits
         )
-        return max(min(self._machine.cpus, pieces, self._worthwhile_workers(window)), 1)
+        return max(min(self._busy_workers(), pieces, self._worthwhile_workers(window)), 1)
 
     def _workers(self, policy: Policy, window: int) -> int:
         counts = range(self._most_workers(policy, window), 1, -1)
@@ -118,7 +136,7 @@ class Planner:
         sort_by = None if obstacle else self._sort_column(window)
         if sort_by is not None:
             window, better = min(window, self._efficient()), None
-        borrowed, saved = self._borrowed()
+        saved = self._borrowed_bytes()
         traits, policy, leak = profile.traits, self._policy, costs.leak * call.rows
         spare = self._room(window) - self.forecaster.worker_ram(window)
         if policy.in_order and leak > spare and not obstacle:
@@ -134,7 +152,6 @@ class Planner:
                 leak, max(_LEAK_ROOM * self._room(window) - workers * self.forecaster.worker_ram(window), 0)
             )
             rows_per_worker = max(leak / workers / costs.leak / 2, 1)
-        seconds = costs.seconds_per_sorted_row() if sort_by else costs.seconds_per_row(window)
         return Schedule(
             window=window,
             written_window=call.window,
@@ -147,27 +164,34 @@ class Planner:
             dependence=profile.dependence,
             regroups_freely=free,
             disk_is_ram=self._machine.disk.is_ram,
-            seconds_per_row=max(seconds * self._share_left(), 1e-8),
+            seconds_per_row=max(self._seconds_per_row(window, sort_by is not None), 1e-8),
             bytes_per_row=max(costs.output_per_row(window) - saved, 0),
             leak=leak,
             rows_per_worker=rows_per_worker,
             light_window=self._efficient(),
             better_window=better,
             sort_by=sort_by,
-            borrowed=borrowed,
+            may_borrow=may_borrow(call, self._budget, policy),
+            borrows=saved > 0,
+            size_share=self.forecaster.size_share,
             density=profile.sizes.density if profile.sizes else {},
             keeps_rows=costs.keeps_rows,
             result_in_ram=self._budget.keeps_in_ram(costs.output_per_row(window) * call.rows),
             obstacle=obstacle,
         )
 
-    def _share_left(self) -> float:
-        """Of plain datasets' time, once its own work on each row and value is mostly skipped."""
-        call, profile = self._call, self._profile
-        if self._policy.in_order or not profile.plain or not all(map(call.is_simple, call.splits)):
-            return 1.0
-        quick = sum(max(split.rows - split.window, 0) for split in call.splits) / call.rows
-        return 1 - _SKIPPED_OVERHEAD * quick * (1 - profile.plain[-1].function_share)
+    def _seconds_per_row(self, window: int, is_sorted: bool) -> float:
+        """In one of our workers. The run's own first rows say it best."""
+        call, profile, costs = self._call, self._profile, self._costs
+        if is_sorted or (call.batched and window < call.window) or not profile.first_rows:
+            seconds = costs.seconds_per_sorted_row() if is_sorted else costs.seconds_per_row(window)
+            is_fast = self._policy.repeats and profile.plain and all(map(call.is_simple, call.splits))
+            return seconds * (
+                1 - _SKIPPED_OVERHEAD * (1 - profile.plain[-1].function_share) if is_fast else 1
+            )
+        weights = [self.forecaster.weights(number) for number in range(len(call.splits))]
+        done = sum(weights[span.split].between(span.start, span.stop) for span in profile.first_rows)
+        return sum(span.seconds for span in profile.first_rows) / done
 
     def _sort_column(self, window: int) -> str | None:
         call, profile, costs = self._call, self._profile, self._costs
@@ -186,30 +210,11 @@ class Planner:
         gains = seconds * call.rows > _WORTH_SORTING_SECONDS and (times_faster > _MUCH_FASTER or likely)
         return profile.sizes.column if gains and costs.keeps_rows and profile.sizes else None
 
-    def _borrowed(self) -> tuple[int, float]:
-        """The leading columns that can stay in the input's files, and the bytes a row that this saves."""
-        call, (count, size) = self._call, self._costs.untouched()
-        in_files = all(
-            s.in_files
-            and not internals.is_reordered(s.dataset)
-            and not s.cache_file
-            and not call.in_memory(s)
-            and call.is_simple(s)
-            for s in call.splits
-        )
-        # A result that borrows costs the kernel 3 KB for each of the input's record batches.
-        light = sum(split.record_batches for split in call.splits) <= _MOST_BORROWED_BATCHES
-        # The first write goes through Dataset.map, which copies them.
-        saved = size * sum(max(split.rows - split.window, 0) for split in call.splits)
-        if (
-            in_files
-            and light
-            and self._budget.may_borrow
-            and not self._policy.in_order
-            and saved > _WORTH_BORROWING
-        ):
-            return count, saved / call.rows
-        return 0, 0.0
+    def _borrowed_bytes(self) -> float:
+        """What a row saves, for columns that can stay in the input's files."""
+        size = self._costs.untouched_bytes()
+        worthwhile = size * max(split.rows for split in self._call.splits) > WORTH_BORROWING
+        return size if worthwhile and may_borrow(self._call, self._budget, self._policy) else 0.0
 
     def _choose_window(self, free: bool) -> tuple[int, int | None, Obstacle | None]:
         """Promise 3. Returns the size to run, a better one if that is kept, and what prevents a run."""

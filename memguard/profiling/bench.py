@@ -11,15 +11,12 @@ from memguard.machine import Machine
 from memguard.options import Options
 from memguard.profiling.probe_client import Prober
 from memguard.profiling.sampling import Batch
-from memguard.records.effort import Effort
+from memguard.records import effort as effort_levels
+from memguard.records.effort import Effort, short_profile_seconds
 from memguard.records.profile import Point, Profile, Series
 from memguard.sandbox.watchdog import Watchdog
 from memguard.units import MB
 
-_LONGEST_BUDGET = 6.5  # seconds; more would sharpen the forecast, but someone is waiting for it
-_LONGEST_TO_RESUME = 2.0
-_SHORTEST_BUDGET = 0.5  # with less, timings are mostly noise
-_SHARE_OF_JOB = 0.03  # what profiling may add to a run
 _MOST_LADDER_RAM = 400 * MB  # far above the allocator's noise, yet quick to fill
 _SHARE_OF_ROOM = 0.5  # of the free RAM or GPU memory, since a probe can overshoot its aim
 
@@ -39,7 +36,7 @@ class Bench:
         self.prober, self.call, self.found = prober, prober.call, found
         self.options, self.machine, self.watchdog = options, machine, watchdog
         self.effort = effort
-        self.budget = _LONGEST_BUDGET
+        self.budget = effort_levels.LONGEST_BUDGET
         self._began = clock.now()
 
     def note(self, **figures: Any) -> None:
@@ -48,9 +45,7 @@ class Bench:
     def fit_budget(self, row_seconds: float) -> None:
         """A short job gets a short profile, unless the profile is all that was asked for."""
         if self.effort is not Effort.THOROUGH:
-            longest = _LONGEST_BUDGET if self.effort is Effort.BEFORE_RUN else _LONGEST_TO_RESUME
-            job = row_seconds * self.call.rows / self.machine.cpus
-            self.budget = min(max(_SHARE_OF_JOB * job, _SHORTEST_BUDGET), longest)
+            self.budget = short_profile_seconds(row_seconds * self.call.rows / self.machine.cpus, self.effort)
 
     def time_left(self) -> float:
         """The first call's imports and loading are not charged."""

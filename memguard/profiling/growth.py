@@ -32,6 +32,8 @@ _FAIR_PART = 0.01  # of the peak; less is not worth running each probe's rows tw
 _OUTLIER = 8  # times its batch's mean; such a row may set the peak alone
 _CLEAR_SPIKE = 16 * MB  # above an ordinary sample's peak; less may be the allocator's noise
 _LONGEST_OF_THE_REST = 4  # times the mean; a longer row could be a second spike
+_FAR_REACH = 16  # times the largest probe
+_SHORT_LADDER = 1 / 5  # of the RAM that a ladder aims at
 
 
 def watch_state_grow(bench: Bench, everywhere: Batch, row_seconds: float) -> None:
@@ -128,3 +130,17 @@ def _is_all_spike(series: Series, plain: tuple[Point, ...]) -> bool:
         and first.peak > ordinary + _CLEAR_SPIKE
         and last.peak < 2 * first.peak
     )
+
+
+def is_cut_short(bench: Bench) -> bool:
+    """Whether a batch that matters is forecast from probes that time, and not memory, kept small."""
+    for series in bench.found.worst:
+        first, last = series.points[0], series.points[-1]
+        grown, reach = last.peak - first.peak, series.rows / last.rows
+        if (
+            reach > _FAR_REACH
+            and grown < _SHORT_LADDER * bench.ladder_ram()
+            and grown * reach > bench.ladder_ram()
+        ):
+            return True
+    return False

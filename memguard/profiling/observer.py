@@ -20,6 +20,7 @@ from datasets import Audio, Dataset
 from memguard import clock
 from memguard.profiling.sampling import Sample
 from memguard.records.observations import Clips, Seen
+from memguard.sandbox import side_effects
 from memguard.sandbox.cursor import START
 from memguard.tables import headers
 from memguard.usercode import preprocessors, quote
@@ -62,7 +63,8 @@ class Observer:
             yield
 
     def _write(self, label: object, seen: Seen) -> None:
-        with self._file.open("ab") as records:
+        # The first rows' worker may outlive the folder, once their records are no longer wanted.
+        with side_effects.our_own(), suppress(FileNotFoundError), self._file.open("ab") as records:
             pickle.dump((label, seen), records)
 
     def _on_call(

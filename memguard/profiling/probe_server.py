@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import itertools
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -22,7 +21,7 @@ from memguard.calling.compare import Outputs, compare
 from memguard.calling.function import Allowance
 from memguard.calling.host import Host, capture_function
 from memguard.calling.plain import Caller
-from memguard.machine import cuda, memory
+from memguard.machine import cpus, cuda, memory
 from memguard.profiling import scan, symptoms
 from memguard.profiling.observer import Observer
 from memguard.profiling.sampling import Sample
@@ -134,12 +133,14 @@ class Probe(Host):
         caller = _WatchingCaller(lead * apart, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
         # A lone row is the one that may end the probe, and watching it costs next to nothing.
         watching = self._observer(last).watching() if len(rows) == 1 else nullcontext()
+        waits = cpus.Waits()
         with self.guard(self._folder), _tensor_counter(count_tensors) as counter, watching:
             output = caller.run(rows, len(last.rows), self._folder, self.call.arguments.get("features"), view)
         seconds, peak = (
             (clock.now() - caller.began) / (1 if apart else len(samples)),
             memory.own_peak(),
         )
+        waiting = waits.share(less=self._overhead)
         inside = caller.seconds / (1 if apart else len(samples))
         seconds = max(seconds - self._overhead * (not lead), seconds / 4)
         table = None if output.dataset is None else output.dataset.data.table
@@ -149,7 +150,7 @@ class Probe(Host):
         elif table is not None:
             written, offset = table.nbytes / len(samples), largest_offset(table) / len(samples)
         keeps_rows = table is not None and len(table) == len(rows)
-        untouched = _untouched(split, view, rows, output.dataset, lead) if keeps_rows else ()
+        untouched = _untouched(split, view, rows, output.dataset, lead) if keeps_rows else {}
         gpu = max(cuda.read_use(), key=lambda use: use.peak_allocated - use.allocated, default=None)
         columns, in_function, failed = (
             self.call.columns("input_columns") or caller.columns,
@@ -174,6 +175,7 @@ class Probe(Host):
             gpu_reserved=gpu.peak_reserved if gpu else 0,
             keeps_rows=keeps_rows,
             untouched=untouched,
+            waiting=waiting,
         )
         return Measurement(
             point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, gpu
@@ -260,15 +262,16 @@ class Probe(Host):
 
 def _untouched(
     split: Split, view: Dataset | None, rows: Sequence[int], mapped: Any, lead: int
-) -> tuple[float, ...]:
+) -> dict[str, float]:
     if internals.is_reordered(split.dataset):
-        return ()
+        return {}
     stored = split.dataset.data.fast_slice(rows[0], len(rows)) if view is None else view.data.table
-    names = itertools.takewhile(
-        lambda name: name in stored.column_names and stored[name].equals(mapped.data.table[name]),
-        mapped.column_names[:-1],  # a file needs a column of its own
-    )
-    return tuple(stored[name].slice(lead).nbytes for name in names)
+    before, after = (dict(zip(table.column_names, table.columns)) for table in (stored, mapped.data.table))
+    return {
+        name: old.slice(lead).nbytes
+        for name, old in before.items()
+        if name in after and old.equals(after[name])
+    }
 
 
 def _tensor_counter(wanted: bool) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -49,6 +49,7 @@ class Profiler:
     watchdog: Watchdog
     display: Listener
     effort: Effort
+    meanwhile: Callable[[], None]  # called about ten times a second
 
     def profile(self, traits: Traits) -> Profile:
         """Each attempt that has to be given up adds to the traits, and so the next is made elsewhere."""
@@ -64,7 +65,13 @@ class Profiler:
                 log.debug("probing again, for %s", found.traits)
                 traits = found.traits
             observed = replace(found.observed, calls=read_seen(Path(folder, SEEN_FILE)))
-        return replace(found, observed=observed, rows_called=rows_called, seconds=time.monotonic() - began)
+        return replace(
+            found,
+            observed=observed,
+            rows_called=rows_called,
+            before_run=self.effort is not Effort.THOROUGH,
+            seconds=time.monotonic() - began,
+        )
 
     def _attempt(self, traits: Traits, folder: Path) -> Profile:
         policy = policy_for(traits, self.terms)
@@ -81,7 +88,7 @@ class Profiler:
         probe = Probe(self.call, traits, self.terms, folder, self.options.skip_errors)
         if not traits.uses_cuda:
             setup = Setup(1, guarded=True, fresh=policy.fresh)
-            with closing(Pool(probe, setup, self.watchdog, lambda _: None)) as pool:
+            with closing(Pool(probe, setup, self.watchdog, lambda _: self.meanwhile())) as pool:
                 return self._probe(pool, traits)
         self.display.notice(unprotected(Reason(Why.CUDA)))
         with self._undone(), open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):

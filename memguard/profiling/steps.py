@@ -83,6 +83,7 @@ class Steps:
         growth.watch_state_grow(bench, scanned.everywhere, row_seconds)
         announce("Growing the costliest batch")
         growth.measure_memory(bench, scanned)
+        bench.note(cut_short=growth.is_cut_short(bench))
         self._note_state()
         announce("Checking whether the batch changes a row")
         self._check_batches(scanned, row_seconds)

@@ -63,8 +63,7 @@ def time_ordinary_rows(bench: Bench, everywhere: Batch) -> float:
             points.append(point)
     bench.note(plain=tuple(points), warm_up_seconds=max(bench.found.warm_up_seconds - row_seconds, 0))
     if isinstance(prober.pool, Pool) and points and prober.latest:
-        bench.watchdog.refresh()
-        bench.note(worker_overhead=max(bench.watchdog.used - bench.watchdog.baseline - points[-1].kept, 0))
+        bench.note(worker_overhead=max(prober.pool.own_memory() - points[-1].kept, 0))
     return row_seconds
 
 

@@ -13,6 +13,7 @@ class Terms:
 
     only_kernel: bool = False
     named_workers: bool = False  # the user's word that workers will do, whatever we cannot see
+    quick_workers: bool = False  # one starts in well under a second
     gpu_workers: bool = False  # its workers can use CUDA
 
 

@@ -57,7 +57,10 @@ class Point:
     gpu_reserved: float = 0
     function_share: float = 1  # of `seconds`; the rest is datasets' own
     keeps_rows: bool = True  # as many came out as went in
-    untouched: tuple[float, ...] = ()  # the bytes of each leading column that came out as it went in
+    untouched: dict[str, float] = field(
+        default_factory=dict
+    )  # the bytes of each column that came out as it went in
+    waiting: float = 0  # the share of `seconds` in which it neither used a CPU nor queued for one
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,16 @@ class Series:
     mean: float
     longest: float
     points: tuple[Point, ...]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Rows that the run itself has done, and their time."""
+
+    split: int
+    start: int
+    stop: int
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -101,8 +114,14 @@ class Profile:
     thread_speedup: float | None = None  # of the kernel's thread setting, over one thread
     threaded: bool = True  # until a probe shows that it starts no threads
     observed: Observations = field(default_factory=Observations)
+    first_rows: tuple[Span, ...] = ()  # done beside the probes, once the function had warmed up
+    rows_done: int = 0  # all that were done by then
+    whole_run: Point | None = None  # for a job so small that it ended before any probe
+    cut_short: bool = False  # time ran out before the costliest batch had grown much
     failure: RowFailure | None = None
     unmeasured: str | None = None  # why there are no points
+    is_reused: bool = False  # datasets' own cache has the result
+    before_run: bool = False
     rows_called: int = 0
     seconds: float = 0
 

@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from memguard.records.policy import Policy, Terms
 from memguard.records.profile import Dependence
 from memguard.records.traits import Traits
+from memguard.units import MB
 
+USUAL_SIZE_SHARE = 0.8  # where no row is long enough to measure it by
+WORTH_BORROWING = 50 * MB  # of disk, against a result that needs its input's files
 _RESULT_SHARE = 0.1  # of the free RAM: several such results leave room for the work that follows
 
 
@@ -76,8 +79,10 @@ class Schedule:
     light_window: int = 1  # the size that it would choose, were it free to
     better_window: int | None = None  # where the caller's own size was kept
     sort_by: str | None = None  # the column by whose size the rows are batched
-    borrowed: int = 0  # leading columns that are not written again
+    may_borrow: bool = False  # columns that the function leaves alone need not be written again
+    borrows: bool = False  # and some are not
     density: dict[int, tuple[float, ...]] = field(default_factory=dict)
+    size_share: float = USUAL_SIZE_SHARE  # of an average row's time, which follows its size
     claim: Claim | None = None  # for workers on Ray
     keeps_rows: bool = False  # in every probe, as many came out as went in
     result_in_ram: bool = True  # wherever plain datasets would keep it there

@@ -41,6 +41,11 @@ class Assessment:
     gpu_limit: int | None
     free_disk: int
     explorer: Explorer | None = field(compare=False)  # None where nothing was measured
+    is_done: bool = False  # it was made after the fact, so one line may say all
+
+    @property
+    def is_brief(self) -> bool:
+        return self.is_done and not self.findings and not self.warnings
 
 
 def assess(planned: Planned, scratch: str) -> Assessment:
@@ -77,6 +82,7 @@ def assess(planned: Planned, scratch: str) -> Assessment:
         gpu_limit=budget.gpu,
         free_disk=machine.disk.free,
         explorer=Explorer(call, profile, machine, budget, schedule, scratch) if explores else None,
+        is_done=profile.whole_run is not None or profile.is_reused,
     )
 
 
@@ -111,6 +117,7 @@ def reused(stored: dict[str, Any], same_splits: bool) -> Assessment:
         "findings": tuple(Finding(**finding) for finding in stored["findings"]),
         "changes": tuple(stored["changes"]),
         "warnings": (),
+        "is_done": True,
         "notes": (
             "Reused: an earlier run finished this call, so the function was not called. This is that run's report.",
         ),

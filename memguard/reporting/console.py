@@ -30,9 +30,12 @@ class Console(Display):
         super().report(report)
         if self._shown is None:  # a run that is planned again tells its own news
             self._shown = report
-            self.notice(report_text(report))
+            if not report.is_brief:
+                self.notice(report_text(report))
 
     def progress(self, progress: Progress) -> None:
+        if self._shown is not None and self._shown.is_done:
+            return
         if self._bar is None:
             self._bar = _Bar(
                 total=progress.total,
@@ -59,19 +62,23 @@ class Console(Display):
         report, outcome = self.assessment, self.outcome
         if self._bar is not None:
             self._bar.close()
-        if report is not None and self._shown is not None:
+        if report is not None and self._shown is not None and not report.is_brief:
             for change in report.changes:
                 if change not in self._shown.changes:
                     self.notice(f"Changed: {change}")
         if outcome:
-            self.notice(outcome)
+            self.notice(f"memguard: {outcome}" if report is not None and report.is_brief else outcome)
 
 
-def outcome_text(run: Run, rows: int) -> str:
+def outcome_text(run: Run, rows: int, found: Assessment) -> str:
     text = f"Done: {count_text(rows, 'row')} in {duration_text(run.seconds)}, "
     text += f"with a peak of {size_text(run.extra_ram)} more RAM"
-    if (ram := run.report.tuned.extra_ram) and (seconds := run.report.tuned.seconds) and not run.resumed_rows:
-        text += f" (forecast: {duration_text(seconds.expected)} after profiling, {size_text(ram.expected)})"
+    if (
+        (ram := run.report.tuned.extra_ram)
+        and (seconds := run.report.tuned.seconds)
+        and not (run.resumed_rows or found.is_done)
+    ):
+        text += f" (forecast: {duration_text(seconds.expected)}, {size_text(ram.expected)})"
     if run.resumed_rows:
         text += f"; {count_text(run.resumed_rows, 'row')} reused"
     if run.skipped:

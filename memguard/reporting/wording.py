@@ -28,6 +28,8 @@ def headline(
     if (failed := profile.failure) is not None:
         where = call.splits[failed.split].describe(failed.start, failed.stop)
         return f"{opening}: on {where}, the function {failed.failure.detail.rstrip('.')}."
+    if profile.whole_run is not None:
+        return f"{opening}: it took {size_text(profile.whole_run.peak)} more RAM; {size_text(budget.ram)} is free."
     if (ram := written.extra_ram) is None:
         return f"No forecast: {profile.unmeasured}."
     text = f"{opening}: needs {_about(ram)} more RAM "
@@ -95,7 +97,10 @@ def padding_change(call: MapCall, schedule: Schedule) -> str | None:
 
 def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
     """Each says what was checked, and on how many rows. None claims more."""
-    found, policy = [], schedule.policy
+    found: list[str] = []
+    policy = schedule.policy
+    if profile.is_reused:
+        return found
     compared = (
         f"{count_text(profile.checked_rows, 'row')} came out the same in other batches, apart from rounding"
     )
@@ -118,7 +123,7 @@ def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
         found.append(
             f"rows are batched by the length of {schedule.sort_by!r}, to pad less, and put back in order; {compared}."
         )
-    if schedule.borrowed:
+    if schedule.borrows:
         found.append("columns that the function leaves alone are read from the input's files, not copied.")
     if (
         call.kind == "map"
@@ -168,6 +173,8 @@ def dropped_state(profile: Profile, schedule: Schedule) -> str | None:
 
 def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
     traits, policy, found = schedule.traits, schedule.policy, []
+    if profile.is_reused:
+        return [f"Reused: {profile.unmeasured}."]
     if schedule.better_window:
         found.append(
             f"Your batch_size fits and is kept; batch_size={schedule.better_window} would be lighter."
@@ -192,6 +199,8 @@ def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
         )
     if profile.sizes is not None and profile.sizes.coverage < 1:
         found.append(f"Only {profile.sizes.coverage:.1%} of the rows were sized, so the ranges are wider.")
+    if profile.cut_short:
+        found.append("The probes were cut short for time, so the range of RAM is wider.")
     if profile.rows_called:
         found.append(
             f"Profiling took {duration_text(profile.seconds)} and called the function on "

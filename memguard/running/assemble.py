@@ -13,8 +13,9 @@ import xxhash
 from datasets import Dataset
 from datasets.table import InMemoryTable, MemoryMappedTable, Table, concat_tables
 
-from memguard.call import MapCall
+from memguard.call import MapCall, Split
 from memguard.running.ledger import Ledger
+from memguard.store.part import Part
 from memguard.tables import internals
 from memguard.tables.files import INDEX_SCHEMA, read_batches, write
 from memguard.tables.internals import rebuilt, select
@@ -58,16 +59,24 @@ def _table(files: list[Path], in_ram: bool = False) -> Table:
 
 
 def _with_borrowed_columns(ledger: Ledger) -> Table:
-    tables = []
-    for borrowed, group in itertools.groupby(ledger.parts, lambda part: part.borrowed):
-        parts = list(group)
-        if files := [part.file for part in parts if part.file is not None]:
-            tables.append(_table(files))
-        if borrowed:
-            rows = ledger.split.dataset.data.slice(parts[0].start, parts[-1].stop - parts[0].start)
-            names = list(parts[0].features or ())[:borrowed]
-            tables[-1] = concat_tables([rows.select(names), tables[-1]], axis=1)
-    return concat_tables(tables)
+    alike = itertools.groupby((part for part in ledger.parts if part.file), lambda part: part.borrowed)
+    return concat_tables([with_borrowed(list(parts), ledger.split) for _, parts in alike])
+
+
+def with_borrowed(parts: list[Part], split: Split) -> Table:
+    """Of neighbours that borrow the same columns."""
+    own, borrowed = _table([part.file for part in parts if part.file is not None]), parts[0].borrowed
+    if not borrowed:
+        return own
+    spans = [(part.start, part.stop) for part in parts]
+    joined = (
+        spans if any(a[1] != b[0] for a, b in itertools.pairwise(spans)) else [(spans[0][0], spans[-1][1])]
+    )
+    stored = concat_tables([split.dataset.data.slice(start, stop - start) for start, stop in joined])
+    runs = itertools.groupby(parts[0].features or (), frozenset(borrowed).__contains__)
+    return concat_tables(
+        [(stored if is_borrowed else own).select(list(names)) for is_borrowed, names in runs], axis=1
+    )
 
 
 def compact(ledger: Ledger) -> None:

@@ -60,7 +60,7 @@ class ColumnTypes:
                 raise schema.conflict_error(
                     self._split, (squeezed or lossy or list(target))[0], typical, part
                 )
-            if part.borrowed or (lossy and is_redone):
+            if is_redone and (lossy or part.borrowed):
                 self._ledger.remove_if(partial(operator.is_, part))
                 context.condemned[self._number].update(part.skipped)
                 yield Task(self._number, part.start, part.stop, part.window)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Protocol
 
 from memguard.call import MapCall
@@ -13,7 +14,7 @@ from memguard.machine import Machine
 from memguard.planning.plan import Planned
 from memguard.records.events import Listener
 from memguard.records.policy import Policy, Terms, policy_for
-from memguard.records.profile import Profile
+from memguard.records.profile import Profile, Span
 from memguard.records.schedule import Budget, Schedule
 from memguard.records.traits import Traits
 from memguard.running.pace import Pace
@@ -65,6 +66,9 @@ class Context:
     changed: list[Change] = field(default_factory=list)  # the variables that the function has changed
     condemned: dict[int, dict[int, str]] = field(default_factory=dict)  # by split: rows to leave out
     restarts: dict[tuple[int, int], int] = field(default_factory=dict)  # by split and row
+    recovers: bool = True  # false for the first rows, whose failures the profile explains better
+    timed: list[Span] = field(default_factory=list)  # those rows
+    observations: Path | None = None  # the file for what the rules need to see of them
     is_serial: bool = True  # so far one process has seen each row once, in order, as plain map's would
     fitting_window: int | None = None  # the latest that was seen to fit
     audited_rows: int = 0

@@ -6,19 +6,21 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
+from memguard.planning.weights import Weights
 from memguard.running.context import Context
 from memguard.running.ledger import Ledger
-from memguard.running.pace import Weights
 from memguard.running.tasks import Task
 
-_MOST_UNTYPED_WINDOWS = 16  # each costs a Dataset.map call of its own
+_MOST_UNTYPED_WINDOWS = 16  # off the fast path, each costs a Dataset.map call of its own
 
 
 class Cutter:
     def __init__(self, context: Context, number: int, ledger: Ledger) -> None:
         self._context, self._number, self._ledger, self._split = context, number, ledger, ledger.split
         self.gaps = deque(ledger.gaps())
-        self.weights = Weights(self._split.shards[-1].stop, context.schedule.density.get(number, ()))
+        self.weights = Weights(
+            self._split.shards[-1].stop, context.schedule.density.get(number, ()), context.schedule.size_share
+        )
         data = self._split.dataset.data
         self._sent_row_bytes = 0 if context.engine.shares_memory else data.nbytes / max(len(data), 1)
 
@@ -28,7 +30,7 @@ class Cutter:
         remaining = sum(self.weights.between(start, stop) for start, stop in self.gaps)
         start, end = self.gaps.popleft()
         window = split.window if context.schedule.keeps_batches(context.pace.window) else context.pace.window
-        task = Task(self._number, start, end, window, borrowed=context.schedule.borrowed)
+        task = Task(self._number, start, end, window, may_borrow=context.schedule.may_borrow)
         if stored := ledger.salvage_at(start):
             task = replace(task, stop=min(stored.stop, end), only=frozenset(stored.skipped), mends=stored)
         else:
@@ -67,7 +69,9 @@ class Cutter:
             yield as_written.stop
         if not typed and self._infers_types() and not (parts and parts[0].returned_none):
             settled_by_one = batched and window == self._split.window and not parts
-            yield start + (1 if settled_by_one else _MOST_UNTYPED_WINDOWS) * window
+            is_fast = self._context.policy.repeats and self._context.call.is_simple(self._split)
+            if settled_by_one or batched or not is_fast:
+                yield start + (1 if settled_by_one else _MOST_UNTYPED_WINDOWS) * window
             if not batched:
                 yield as_written.stop
 

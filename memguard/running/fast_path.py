@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,7 @@ from memguard.call import MapCall, Split
 from memguard.calling.fast import FastCaller, Unusual
 from memguard.calling.function import Allowance
 from memguard.calling.plain import Caller
+from memguard.records.schedule import WORTH_BORROWING
 from memguard.running import grouping
 from memguard.running.schema import same
 from memguard.running.tasks import Task
@@ -22,6 +25,8 @@ from memguard.store.part import Part
 from memguard.tables import files, lazy_rows
 from memguard.tables.internals import rebuilt
 from memguard.tables.sizes import row_sizes
+
+Item = TypeVar("Item")
 
 
 class FastPath:
@@ -31,8 +36,14 @@ class FastPath:
         self._call, self._split, self._task, self._cursor, self._folder = call, split, task, cursor, folder
         self._features, self._stop = task.features, task.stop
         self._allowance = allowance
-        self._fast = None
-        if task.features is not None and call.is_simple(split) and lazy_rows.usable():
+        self._fast, self.repeats_rows = None, False
+        # A task whose rows did not fit the earlier types may hold several of its own.
+        if (
+            not task.unpinned
+            and call.is_simple(split)
+            and lazy_rows.usable()
+            and (task.features or not task.sort_by)
+        ):
             self._fast = FastCaller(call, split, cursor, task.features, allowance)
 
     @property
@@ -41,7 +52,7 @@ class FastPath:
 
     def run(self) -> Part:
         if self._task.sort_by is not None:
-            return self._write([self._sorted(self._task.sort_by)])
+            return self._write(iter([self._sorted(self._task.sort_by)]))
         assert self._fast is not None
         return self._write(self._in_order(self._fast))
 
@@ -49,6 +60,10 @@ class FastPath:
         start = self._task.start
         for stored in self._split.windows(self._task.start, self._task.stop, self._task.window):
             result = caller.table(stored, range(start, start + len(stored)))
+            self._features = self._features or caller.features
+            if caller.features is not self._features:  # these rows begin another part, in the next task
+                self.repeats_rows = True
+                return
             stored = stored if self._call.batched else stored.slice(0, len(result))
             self._stop = start = start + len(stored)
             yield stored, result
@@ -83,31 +98,53 @@ class FastPath:
             raise Unusual
         return table
 
-    def _write(self, results: Iterable[tuple[pa.Table, pa.Table]]) -> Part:
-        task, features = self._task, self._features
+    def _write(self, results: Iterator[tuple[pa.Table, pa.Table]]) -> Part:
+        task, held = self._task, [next(results)]
+        features = self._features
         assert features is not None
-        names = list(features)
-        borrowed = task.borrowed if task.features is not None else 0
-        source = self._split.dataset.features
-        if borrowed >= len(names) or any(features[name] != source.get(name) for name in names[:borrowed]):
-            borrowed = 0
-        counts = []
+        borrowed = self._borrowed(features, *held[0])
+        own = [name for name in features if name not in borrowed]
+        counts, stop = [], task.stop
 
         def tables() -> Iterator[pa.Table]:
-            for stored, result in results:
-                if not all(_unchanged(stored[name], result[name]) for name in names[:borrowed]):
-                    raise Unusual
+            nonlocal stop
+            for stored, result in itertools.chain(_taken(held), results):
+                if not all(_unchanged(stored[name], result[name]) for name in borrowed):
+                    self.repeats_rows = True  # the next task writes that column
+                    return
                 counts.append(len(result))
-                yield result.select(names[borrowed:])
+                stop = self._stop
+                yield result.select(own)
                 del stored, result
 
-        schema = Features({name: features[name] for name in names[borrowed:]}).arrow_schema
-        file = files.write(tables(), schema, self._folder)
+        file = files.write(
+            tables(), Features({name: features[name] for name in own}).arrow_schema, self._folder
+        )
         if not sum(counts):
             file.unlink()
             raise Unusual
-        part = Part(task.start, self._stop, task.window, sum(counts), file, file.stat().st_size, features)
+        part = Part(task.start, stop, task.window, sum(counts), file, file.stat().st_size, features)
         return replace(part, borrowed=borrowed, widened=task.unpinned)
+
+    def _borrowed(self, features: Features, stored: pa.Table, result: pa.Table) -> tuple[str, ...]:
+        """The columns that came out as they went in, if leaving them in the input's files is worth it."""
+        if not self._task.may_borrow:
+            return ()
+        source = self._split.dataset.features
+        sizes = {
+            name: stored[name].nbytes
+            for name in features
+            if features[name] == source.get(name) and _unchanged(stored[name], result[name])
+        }
+        if len(sizes) == len(features):  # a file needs a column of its own
+            del sizes[min(sizes, key=sizes.__getitem__)]
+        return tuple(sizes) if sum(sizes.values()) * self._split.rows / len(stored) > WORTH_BORROWING else ()
+
+
+def _taken(held: list[Item]) -> Iterator[Item]:
+    """Lets go of each item, so that the first window is not kept for the whole task."""
+    while held:
+        yield held.pop()
 
 
 def _unchanged(stored: pa.ChunkedArray, result: pa.ChunkedArray) -> bool:

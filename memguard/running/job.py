@@ -34,9 +34,18 @@ from memguard.units import count_text, size_text
 class Job:
     """Has each split scheduled in turn. `replan` is asked again whenever the function surprises it."""
 
-    def __init__(self, context: Context, shelf: Shelf, replan: Callable[[Profile], Planned]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        shelf: Shelf,
+        replan: Callable[[Profile], Planned],
+        workers: Pool | None = None,
+    ) -> None:
+        """`workers` are those of the first rows, if they go on."""
         self._context, self._shelf, self._replan = context, shelf, replan
-        self._workers: Workers | None = None
+        self._workers: Workers | None = workers
+        if workers is not None:
+            workers.on_tick = self._tick
         self._reporter = Reporter(context, shelf.ledgers, shelf.ready)
 
     def run(self) -> Dataset | DatasetDict:
@@ -62,7 +71,6 @@ class Job:
 
     def _resume(self) -> None:
         context, shelf = self._context, self._shelf
-        shelf.open(resume=context.policy.reuses)
         for ledger, split in zip(shelf.ledgers, context.call.splits):
             ledger.split = split
             ledger.adopt(partial(self._may_reuse, ledger))
@@ -72,7 +80,7 @@ class Job:
             ]
         if shelf.damaged:
             context.notice(f"Redoing {count_text(shelf.damaged, 'stored chunk')}: missing or cut short.")
-        if not any(ledger.parts or ledger.salvage for ledger in shelf.ledgers):
+        if not any(ledger.resumed_rows or ledger.salvage for ledger in shelf.ledgers):
             return
         check = "The function may not be called twice on a row, so none was computed again to check them."
         if context.policy.repeats:

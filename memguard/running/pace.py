@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from memguard.records.schedule import Schedule
 from memguard.running.tasks import Outcome, Task
@@ -21,7 +18,6 @@ _TASK_BYTES = 256 * MB
 _WRITE_BYTES = 8 * MB
 _SORTED_TASK_BYTES = 16 * MB  # held in RAM until their order is restored
 _SORTED_TASK_SECONDS = 4.0  # more rows give closer neighbours
-_FIXED_SHARE = 0.2  # of an average row's cost, taken not to follow its size
 _FASTEST_GROWTH = 8  # of a task or a window from one to the next, where nothing was probed
 _LEAST_TRUST, _MOST_TRUST = 0.3, 0.5  # in one task's timing, against all before it
 _RECOVERY = 1.1  # how fast a cap on a task's rows is relaxed again
@@ -38,6 +34,7 @@ class Pace:
     learns_window: bool  # nothing was probed, so it starts small and grows
     most_rows: float = math.inf  # what a leak allows in one task
     sort_by: str | None = None
+    longest_task: float = math.inf  # in seconds
     check_seconds: float = 0.0
     slowest_window: float = 0.0
     _last_rows: int = 0
@@ -85,20 +82,3 @@ class Pace:
         if self.learns_window:
             fitting = min(_WRITE_BYTES / max(self.bytes_per_row, 1), TASK_SECONDS / row_seconds)
             self.window = max(1, min(int(fitting), _FASTEST_GROWTH * self.window, largest_window))
-
-
-class Weights:
-    """Counts a stretch of long rows as more rows, so that no worker is left alone with it."""
-
-    def __init__(self, rows: int, density: Sequence[float]) -> None:
-        weights = _FIXED_SHARE + (1 - _FIXED_SHARE) * np.array(density or [1.0])
-        self._edges = np.linspace(0, rows, len(weights) + 1)
-        self._totals = np.concatenate([[0], np.cumsum(weights * np.diff(self._edges))])
-
-    def between(self, start: int, stop: int) -> float:
-        return float(np.diff(np.interp([start, stop], self._edges, self._totals))[0])
-
-    def rows_for(self, start: int, weight: int) -> int:
-        """Never more than `weight` rows, since a row's output need not follow its size."""
-        end = np.interp(self.between(0, start) + weight, self._totals, self._edges)
-        return weight if end == self._edges[-1] else min(round(float(end)) - start, weight)

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from memguard.errors import MemGuardError
 from memguard.records.failure import Failure
+from memguard.records.profile import Span
 from memguard.running import salvage, surprises
 from memguard.running.audit import Auditor
 from memguard.running.column_types import ColumnTypes
@@ -63,11 +64,17 @@ class Scheduler:
         self._kept: dict[object, int] = {}
 
     def run(self) -> None:
+        for _ in self.steps(self._workers.wait):
+            pass
+
+    def steps(self, replies: Callable[[], list[Reply[Outcome]]]) -> Generator[None, None, None]:
+        """Yields after each look for `replies`. Closing it keeps the rows in hand."""
         try:
             while self._submit() or self._convert_odd_parts():
-                self._replies.extend(self._workers.wait() if self._workers.busy else ())
+                self._replies.extend(replies() if self._workers.busy else ())
                 while self._replies:
                     self._take(self._replies.popleft())
+                yield
         except Restart:
             raise
         except BaseException:
@@ -89,6 +96,16 @@ class Scheduler:
                 outcome.changes or outcome.learned or task.checks or task.recast
             ):
                 self._store(task, outcome)
+                self._note_time(task, outcome)
+                self._context.is_serial &= outcome.failure is None and not outcome.repeated
+            else:
+                self._context.is_serial = False
+
+    def _note_time(self, task: Task, outcome: Outcome) -> None:
+        if outcome.rows and not self._context.recovers:
+            self._context.timed.append(
+                Span(self._number, task.start, task.start + outcome.rows, outcome.seconds)
+            )
 
     def _submit(self) -> bool:
         """Fill the idle workers. Returns whether any work is under way."""
@@ -130,7 +147,7 @@ class Scheduler:
             task,
             features=None if task.unpinned else self._types.features or (task.mends and task.mends.features),
             skip={row: reason for row, reason in condemned.items() if task.start <= row < task.stop},
-            seconds=math.inf if task.sort_by else LONGEST_TASK_SECONDS,
+            seconds=math.inf if task.sort_by else min(LONGEST_TASK_SECONDS, context.pace.longest_task),
             batch_seconds=math.inf if task.patient else self._batch_seconds(task.window),
         )
 
@@ -165,6 +182,8 @@ class Scheduler:
             self._context.is_serial = False
         done = 0 if isinstance(outcome, Failure) else self._accept(reply, outcome)
         rest = replace(task, start=task.start + done)
+        if failure is not None and not self._context.recovers:
+            raise failure.exception(self._split.describe(rest.start, rest.stop))
         if failure is not None:
             self._requeue(rest, self._recovery.recover(rest, failure))
         elif rest.rows:
@@ -201,6 +220,7 @@ class Scheduler:
         if parts and task.recast is None:
             self._stop_if_nearly_all_fail(parts)
             self._recovery.succeeded()
+            self._note_time(task, outcome)
             context.fitting_window = (
                 task.window if task.window < self._split.window else context.fitting_window
             )
@@ -208,7 +228,9 @@ class Scheduler:
                 self._auditor.note(task, parts, reply)
             if not (task.shrunk or task.unpinned or task.mends):
                 weight = self._cutter.weights.between(task.start, task.stop)
-                context.pace.learn(task, outcome, reply.seconds, weight, max(self._split.window, 1))
+                context.pace.learn(
+                    task, outcome, outcome.seconds or reply.seconds, weight, max(self._split.window, 1)
+                )
         if first_change and outcome.failure is None:
             self._on_state()
         elif context.policy.shares:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -41,11 +41,12 @@ class Shelf:
         self._in_ram: list[Ledger] = []
         self.is_on_disk = False  # whether the result is, even where plain datasets would keep it in RAM
         self._opened = ExitStack()
+        self._cached_rows = 0
         self._damaged = 0  # records that a first look found, and removed
 
     @property
     def resumed_rows(self) -> int:
-        return sum(ledger.resumed_rows for ledger in self.ledgers)
+        return self._cached_rows + sum(ledger.resumed_rows for ledger in self.ledgers)
 
     @property
     def skipped(self) -> tuple[SkippedRow, ...]:
@@ -60,15 +61,23 @@ class Shelf:
             default_folder() if self.output is None else destination.chunks_folder(self.output, split)
         )
 
+    @property
     def has_parts(self) -> bool:
         """Whether an earlier run of this call left any."""
-        latest = (self._store(split).attempts(key)[-1:] for split, key in zip(self._call.splits, self._keys))
-        return reuse.is_wanted(self._call) and any(
-            any(f.glob("part-*.json")) for found in latest for f in found
+        return (
+            any(ledger.attempt.stored or ledger.attempt.damaged for ledger in self.ledgers)
+            or self._damaged > 0
         )
 
-    def open(self, *, resume: bool) -> None:
+    @property
+    def is_answered(self) -> bool:
+        return len(self.ready) == len(self.ledgers)
+
+    def open(self, *, resume: bool, cached: Mapping[int, Dataset] | None = None) -> None:
+        """`cached` has the splits that datasets' own cache answers."""
         call, wanted = self._call, reuse.is_wanted(self._call)
+        self.ready.update(cached or {})
+        self._cached_rows = sum(call.splits[number].rows for number in self.ready)
         if self.output is not None:
             destination.claim(self.output, call)
         for number, (split, key) in enumerate(zip(call.splits, self._keys)):
@@ -138,7 +147,14 @@ class Shelf:
                 parts = [part.name for part in ledger.parts]
                 ledger.attempt.finish({**self._signature, "parts": parts, "report": report})
 
+    @property
+    def borrows(self) -> bool:
+        return any(part.borrowed for ledger in self.ledgers for part in ledger.parts)
+
     def close(self) -> None:
+        for ledger in self.ledgers:
+            if not (ledger.parts or ledger.attempt.stored or self.output) and ledger.attempt.is_private:
+                ledger.attempt.delete()
         self._opened.close()
         self.ledgers.clear()
         self.ready.clear()

@@ -25,7 +25,7 @@ class Task:
     skip: dict[int, str] = field(default_factory=dict)
     recast: Part | None = None  # convert this part instead of calling the function
     sort_by: str | None = None  # batch the rows by the size of this column
-    borrowed: int = 0  # leading columns that the function is expected to leave alone
+    may_borrow: bool = False  # columns that the function leaves alone need not be written
     only: frozenset[int] | None = None  # call just these rows
     mends: Part | None = None  # the stored part that left those out, and has the others
     checks: Part | None = None  # an audit of this part, whose result is compared and thrown away
@@ -53,6 +53,7 @@ class Outcome:
     changes: list[Change] = field(default_factory=list)  # all that this worker has seen the function make
     learned: list[Reason] = field(default_factory=list)  # what else it turned out to do
     check_seconds: float = 0.0
+    seconds: float = 0.0  # in the worker, the check included
     repeated: bool = False  # some of its rows were called twice
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from memguard.log import log
 from memguard.records.failure import Cause
 from memguard.records.policy import Policy
 from memguard.records.traits import Reason, Traits, Why
+from memguard.running.assemble import with_borrowed
 from memguard.running.fast_path import FastPath
 from memguard.running.pieces import Piece, tidy
 from memguard.running.tasks import Outcome, Task
@@ -44,6 +46,7 @@ class Worker(Host):
         self._policy, self._skip_errors = policy, skip_errors
         unread = traits.ignored + (() if policy.in_kernel else tuple(traits.heavy))
         self._state = traits.state
+        self._tokenizers_may_use_threads = "TOKENIZERS_PARALLELISM" not in os.environ
         self._look = Look(read_gpu=traits.uses_cuda, skip=unread)
 
     def begin(self, cursor: memoryview) -> None:
@@ -54,16 +57,19 @@ class Worker(Host):
         look = functools.partial(capture_function, self.call, self._look)
         self._watch = ChangeWatch(look, may_remake=not (policy.once or policy.in_kernel), state=self._state)
         self._changes: list[Change] = []
-        self._given_up = 0
+        self._given_up = self._repeats = 0
         if policy.in_order and not policy.in_kernel:
             self._tracker = StateTracker(self._watch.first.variables)
 
     def run(self, task: Task, folder: Path) -> Outcome:
         if task.recast is not None:
-            return Outcome([_recast(task.recast, task, folder)], changes=self._changes)
+            return Outcome(
+                [_recast(task.recast, task, self.call.splits[task.split], folder)], changes=self._changes
+            )
+        started = time.perf_counter()
         allowance = Allowance(time.monotonic() + task.seconds, task.batch_seconds)
         pieces: list[Piece] = []
-        given_up = self._given_up
+        repeats = self._repeats
         failure = None
         with self.guard(folder) as reached:
             try:
@@ -81,8 +87,10 @@ class Worker(Host):
         if self._policy.once and not self._policy.in_kernel:
             descriptors.flush_own_files()
         unseen = [Reason(Why.UNSEEN, name) for name in (*self._watch.newly_unseen(), *descriptors.moved())]
-        seconds, repeated = time.perf_counter() - began, self._given_up > given_up
-        return Outcome(parts, failure, self._changes, [*reached, *unseen], seconds, repeated)
+        ended, repeated = time.perf_counter(), self._repeats > repeats
+        return Outcome(
+            parts, failure, self._changes, [*reached, *unseen], ended - began, ended - started, repeated
+        )
 
     def _fast(self, task: Task, allowance: Allowance, folder: Path, reached: list[Reason]) -> Part | None:
         """Giving it up calls the rows again, so it is only for a function that may be repeated."""
@@ -94,7 +102,9 @@ class Worker(Host):
         if not fast.applies:
             return None
         try:
-            return fast.run()
+            part = fast.run()
+            self._repeats += fast.repeats_rows
+            return part
         except Exception as error:
             skippable = self._skip_errors and not self.call.batched
             if not (isinstance(error, Unusual) or skippable):
@@ -105,7 +115,7 @@ class Worker(Host):
                     "The function changed a variable or a file on rows that had been sorted by length. "
                     "It needs them in order: name a batch_size."
                 ) from error
-        self._given_up += 1
+        self._given_up, self._repeats = self._given_up + 1, self._repeats + 1
         self.cursor[DONE] = 0
         return None
 
@@ -120,6 +130,11 @@ class Worker(Host):
                 raise output.error
             if part.stop < span.stop or caller.is_time_to_stop():
                 return
+
+    def use_threads(self, threads: int) -> None:
+        native.set_threads(threads)
+        if threads > 1 and self._tokenizers_may_use_threads:
+            del os.environ["TOKENIZERS_PARALLELISM"]
 
     def try_rows(self, task: Task, folder: Path) -> None:
         """Call the function on one batch, only to see whether it fails."""
@@ -197,8 +212,14 @@ class Worker(Host):
         return part, output
 
 
-def _recast(part: Part, task: Task, folder: Path) -> Part:
+def _recast(part: Part, task: Task, split: Split, folder: Path) -> Part:
     assert part.file is not None and task.features is not None
-    tables = files.recast(files.read_batches(part.file), task.features)
+    whole = with_borrowed([part], split).table.to_batches() if part.borrowed else None
+    stored = (
+        files.read_batches(part.file)
+        if whole is None
+        else (pa.Table.from_batches([batch]) for batch in whole)
+    )
+    tables = files.recast(stored, task.features)
     file = files.write(tables, task.features.arrow_schema, folder)
-    return replace(part, file=file, size=file.stat().st_size, features=task.features)
+    return replace(part, file=file, size=file.stat().st_size, features=task.features, borrowed=())

@@ -41,7 +41,7 @@ class Pool:
     def __init__(self, server: Any, setup: Setup, watchdog: Watchdog, on_tick: Callable[[str], None]) -> None:
         self._server = server
         self._watchdog = watchdog
-        self._on_tick = on_tick
+        self.on_tick = on_tick
         self._folder = Path(tempfile.mkdtemp(prefix="memguard-"))
         self._numbers = itertools.count()
         self._children: dict[Child, StallWatch] = {}
@@ -50,6 +50,7 @@ class Pool:
         self._sentry: Sentry | None = None
         self._ticked_at = self._stalls_checked_at = time.monotonic()
         self.setup = setup
+        self.is_beside_other_work = False  # so it is polled in passing, and must not keep that waiting
         self.patience: float | None = None  # how long a child may idle
 
     def _working(self) -> list[Child]:
@@ -98,6 +99,14 @@ class Pool:
         replies, self._replies = self._replies, []
         return replies
 
+    def ready(self) -> list[Reply[Any]]:
+        """Those that have ended, after one poll."""
+        if not self._replies:
+            self._poll(None, at_once=self.is_beside_other_work)
+            self._tick()
+        replies, self._replies = self._replies, []
+        return replies
+
     def halt(self, seconds: float) -> list[Reply[Any]]:
         for child in self._working():
             child.cursor[HALT] = 1
@@ -107,11 +116,13 @@ class Pool:
         replies, self._replies = self._replies, []
         return replies
 
-    def _poll(self, timeout: float | None) -> None:
+    def _poll(self, timeout: float | None, *, at_once: bool = False) -> None:
         sentry = None if self._sentry is None or self._sentry.has_ended else self._sentry
         pause = max(self._watchdog.poll_seconds, _GUARDED_POLL_SECONDS if sentry else 0)
         waited: list[Any] = [child.connection for child in self._working()] + ([sentry] if sentry else [])
-        ready: list[Any] = multiprocessing.connection.wait(waited, _PROBE_POLL_SECONDS if timeout else pause)
+        ready: list[Any] = multiprocessing.connection.wait(
+            waited, 0 if at_once else _PROBE_POLL_SECONDS if timeout else pause
+        )
         for child in self._working():
             child.peak = max(child.peak, child.growth())
             if child.connection in ready:
@@ -121,7 +132,7 @@ class Pool:
         if sentry is not None and sentry in ready and sentry.has_frozen():
             log.debug("the sentry froze the workers")
             self._watchdog.refresh()
-        if self._watchdog.is_over():
+        if self._watchdog.is_over() and (self.is_beside_other_work or not self._watchdog.spare_work()):
             self._relieve()
         self._tell_sentry()
 
@@ -131,13 +142,29 @@ class Pool:
 
     def retire(self, child: Child | None) -> None:
         if child is not None and child in self._children:
+            self._end([child])
+
+    def _end(self, children: list[Child]) -> None:
+        for child in children:
             child.kill()
+        for child in children:
             self._printed += child.read_output()
             child.close()
             del self._children[child]
             self._watchdog.forks.pop(child.pid, None)
+        if children:
             self._watchdog.refresh()
             self._tell_sentry()
+
+    def own_memory(self) -> int:
+        """What its children hold beyond the kernel's pages."""
+        self._watchdog.refresh()
+        found = (self._watchdog.readings.get(pid) for child in self._children for pid in child.family())
+        return sum(reading.own or reading.share for reading in found if reading is not None)
+
+    def growth(self) -> int:
+        """The highest that any child has reached in its latest request."""
+        return max((child.peak for child in self._children), default=0)
 
     def retire_idle(self, keep: int = 0) -> None:
         for child in [child for child in self._children if child.ticket is None]:
@@ -146,10 +173,7 @@ class Pool:
 
     def reset(self) -> None:
         """Drop every child, and whatever it was doing."""
-        for child in self._children:
-            child.kill()
-        for child in list(self._children):
-            self.retire(child)
+        self._end(list(self._children))
         self._replies = []
 
     def close(self) -> None:
@@ -157,7 +181,7 @@ class Pool:
         if self._sentry is not None:
             self._sentry.close()
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._on_tick(self._printed)
+        self.on_tick(self._printed)
 
     def _ship_server(self) -> Failure | None:
         path = self._folder / "server"
@@ -178,10 +202,10 @@ class Pool:
         if self.forks:
             native.trim_heap()
             child.fork(self._server, self.setup)
-            self._watchdog.forks[child.pid] = child.inherited
+            self._watchdog.add_fork(child.pid, child.inherited)
         else:
             child.spawn(self.setup)
-        self._watchdog.refresh()
+            self._watchdog.refresh()
         self._tell_sentry()
         near = self._watchdog.threshold - self._watchdog.used < _NEAR_THE_LIMIT
         if near and self._sentry is not None and not self._sentry.has_spoken and self._sentry.has_frozen():
@@ -239,4 +263,4 @@ class Pool:
 
     def flush(self) -> None:
         printed, self._printed = self._printed, ""
-        self._on_tick(printed + "".join(child.read_output() for child in self._children))
+        self.on_tick(printed + "".join(child.read_output() for child in self._children))

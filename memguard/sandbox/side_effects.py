@@ -65,6 +65,17 @@ def kept_inside(folders: list[str], other_threads: set[int | None], *, stops: bo
             raise ReachesOutside(watch.seen[0])
 
 
+@contextmanager
+def our_own() -> Iterator[None]:
+    """For memguard's own records, written in the middle of a watched call."""
+    global _watch
+    watch, _watch = _watch, None
+    try:
+        yield
+    finally:
+        _watch = watch
+
+
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     watch = _watch
     if watch is None or event not in _WATCHED or threading.get_ident() in watch.other_threads:

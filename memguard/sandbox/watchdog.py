@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+from collections.abc import Callable
 
 from memguard import clock
 from memguard.machine import cgroups, memory
@@ -34,6 +35,7 @@ class Watchdog:
         self.faults: dict[int, int] = {}
         self.read_at = self._read_cost = self._allowed_at = 0.0
         self.forks: dict[int, int] = {}  # what each forked child held at birth
+        self.spare_work: Callable[[], bool] = lambda: False  # ends work that can wait, if there is any
         self.files_in_ram = 0  # our own files on a tmpfs
         self.used = self.peak = self.limit = 0
         self.refresh()
@@ -78,6 +80,10 @@ class Watchdog:
         self._note(sum(reading.share for reading in self.readings.values()))
         self.used_when_read = self.used
         self._follow_machine()
+
+    def add_fork(self, pid: int, inherited: int) -> None:
+        """A new fork adds nothing to the sum, so no exact reading is needed."""
+        self.forks[pid], self.readings[pid], self.faults[pid] = inherited, memory.Reading(0, inherited), 0
 
     def is_over(self) -> bool:
         before, now = self.used, clock.now()

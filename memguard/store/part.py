@@ -27,7 +27,7 @@ class Part:
     returned_none: bool = False
     widened: bool = False  # its values did not fit the types of the rows before it
     skipped: dict[int, str] = field(default_factory=dict)
-    borrowed: int = 0  # leading columns that are the input's own, and not in the file
+    borrowed: tuple[str, ...] = ()  # columns that are the input's own, and not in the file
     name: str = ""  # of its record, once it is in the store
 
     @property

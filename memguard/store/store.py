@@ -21,8 +21,8 @@ from memguard.store import leases
 from memguard.store.part import Part
 
 VERSION = 1
-# The format of a record, apart from `features` and `skipped`. Listed, so that a rename cannot change it.
-_PLAIN_FIELDS = ("start", "stop", "window", "rows", "size", "returned_none", "widened", "borrowed")
+# The format of a record, apart from `features`, `skipped` and `borrowed`. Listed, so that a rename cannot change it.
+_PLAIN_FIELDS = ("start", "stop", "window", "rows", "size", "returned_none", "widened")
 
 
 def default_folder() -> Path:
@@ -114,7 +114,17 @@ class Attempt:
                     raise ValueError(record)
                 features = None if fields["features"] is None else Features.from_dict(fields["features"])
                 plain, skipped = {name: fields[name] for name in _PLAIN_FIELDS}, dict(fields["skipped"])
-                parts.append(Part(**plain, file=file, features=features, skipped=skipped, name=record.stem))
+                borrowed = tuple(fields.get("borrowed_columns") or list(features or ())[: fields["borrowed"]])
+                parts.append(
+                    Part(
+                        **plain,
+                        file=file,
+                        features=features,
+                        skipped=skipped,
+                        name=record.stem,
+                        borrowed=borrowed,
+                    )
+                )
             except (OSError, ValueError, KeyError, TypeError):
                 self.damaged += 1
                 record.unlink(missing_ok=True)
@@ -128,6 +138,9 @@ class Attempt:
             fields = {key: getattr(part, key) for key in _PLAIN_FIELDS}
             fields["features"] = None if part.features is None else part.features.to_dict()
             fields["skipped"] = sorted(part.skipped.items())
+            fields["borrowed"] = len(part.borrowed)
+            if part.borrowed != tuple(part.features or ())[: len(part.borrowed)]:
+                fields["borrowed_columns"] = part.borrowed
             draft = self.scratch / f"{name}.json"
             draft.write_text(json.dumps({"version": VERSION, **fields}))
             draft.replace(self.folder / draft.name)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
+import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, DatasetInfo, Features
+from datasets import Dataset, DatasetInfo, Features, arrow_dataset
 from datasets.table import MemoryMappedTable, Table
 from numpy.typing import NDArray
+
+from memguard.patching import patched
 
 
 def fingerprint_of(dataset: Dataset) -> str:
@@ -77,6 +80,29 @@ def opened(file: Path, features: Features | None = None) -> Dataset:
     return Dataset(
         MemoryMappedTable.from_file(str(file)), DatasetInfo(features=features), fingerprint=file.stem
     )
+
+
+class _NotCached(BaseException):
+    pass
+
+
+def if_cached(plain_call: Callable[[], Dataset]) -> Dataset | None:
+    """Its result, if that needs no work. datasets makes its progress bar just before it starts on any."""
+
+    def stop(*_: object, **__: object) -> None:
+        raise _NotCached
+
+    if "hf_tqdm" not in vars(arrow_dataset):
+        return None
+    environment, setting = os.environ, os.environ.get("TOKENIZERS_PARALLELISM")
+    try:
+        with patched(arrow_dataset, "hf_tqdm", stop):
+            return plain_call()
+    except (_NotCached, Exception):
+        return None
+    finally:  # with num_proc it sets this, and puts it back only after the work
+        environment.pop("TOKENIZERS_PARALLELISM", None)
+        environment.update({} if setting is None else {"TOKENIZERS_PARALLELISM": setting})
 
 
 def reindexed(source: Dataset, indices: Table, fingerprint: str) -> Dataset:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -34,6 +34,7 @@ def usable() -> bool:
         for inputs, value in ((window.row(0), 7), (window.batch(), [7])):
             if unread_columns(inputs) != {"n"} or inputs["n"] != value or unread_columns(inputs):
                 raise ValueError("a lazy row does not track what was read")
+        as_first_written({"n": [7]}, features, {})
         cast_column(as_written([7], features["n"]), Value("int32"))
     except Exception as error:
         log.debug("the fast path is off, since this release of datasets differs: %r", error)
@@ -66,6 +67,21 @@ def copy_changes(source: Any, row: Any) -> None:
 def as_written(values: Any, feature: Any) -> Any:
     """The array that datasets' writer makes of `values`."""
     return pa.array(_find("arrow_writer", "OptimizedTypedSequence")(values, type=feature))
+
+
+def as_first_written(columns: dict[str, Any], before: Features, arguments: Mapping[str, Any]) -> pa.Table:
+    """What the first write of a map makes of them. The table's metadata holds the features."""
+    stream, passed = (
+        pa.BufferOutputStream(),
+        {key: arguments[key] for key in ("on_mixed_types",) if key in arguments},
+    )
+    writer = _find("arrow_writer", "ArrowWriter")(
+        features=before, stream=stream, update_features=True, **passed
+    )
+    tries_old = arguments.get("try_original_type", True) or not arguments.get("batched")
+    writer.write_batch(columns, writer_batch_size=2**30, try_original_type=tries_old)
+    writer.finalize()
+    return pa.ipc.open_stream(stream.getvalue()).read_all()
 
 
 def cast_column(column: Any, feature: Any) -> Any:

@@ -130,9 +130,9 @@ def fill(record):
 def test_the_limit_holds_while_the_kernel_is_busy(grandchild, tmp_path, monkeypatch):
     record, real = tmp_path / "blocks", pool.Pool._poll
 
-    def poll_late(self, timeout):
+    def poll_late(self, timeout, **more):
         time.sleep(1.5 * record.exists())
-        real(self, timeout)
+        real(self, timeout, **more)
 
     def function(row):
         if row["n"] == 21:

@@ -16,12 +16,13 @@ from memguard.machine import Machine
 from memguard.machine.disk import Disk
 from memguard.planning.placement import plan_cluster
 from memguard.planning.planner import Planner
+from memguard.planning.weights import Weights
 from memguard.records.observations import Observations, Seen
 from memguard.records.policy import Terms
 from memguard.records.profile import Dependence, Point, Profile, Series, Sizes
 from memguard.records.schedule import Budget, Node
 from memguard.records.traits import Traits
-from memguard.running.pace import Pace, Weights
+from memguard.running.pace import Pace
 from memguard.running.tasks import Outcome, Task
 from tests.helpers import MB, numbers
 
@@ -109,7 +110,7 @@ def test_64_workers_finish_together_on_skewed_rows(shape):
     cost = np.where(np.arange(ROWS) // 10_000 == 13, 20.0, 1) if cost is None else cost
     cost = 0.01 * cost / cost.mean()
     schedule = replace(plan(profile()), window=16)
-    pace, weights = Pace.of(schedule), Weights(ROWS, tuple(cost.reshape(200, -1).mean(1) / 0.01))
+    pace, weights = Pace.of(schedule), Weights(ROWS, tuple(cost.reshape(200, -1).mean(1) / 0.01), 0.8)
     start, now, running = 0, 0.0, []
     while start < ROWS or running:
         while start < ROWS and len(running) < pace.workers:

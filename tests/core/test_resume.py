@@ -20,7 +20,7 @@ import pytest
 from datasets import DatasetDict, load_from_disk
 
 import memguard
-from memguard import flow
+from memguard import stages
 from memguard.machine import disk
 from memguard.notebook.status import clean_text
 from memguard.running import job
@@ -277,9 +277,9 @@ def test_too_little_disk_is_refused_up_front(monkeypatch, store):
 
 
 def test_a_store_on_tmpfs_counts_as_ram(monkeypatch):
-    real = flow.read_machine
+    real = stages.read_machine
     monkeypatch.setattr(
-        flow, "read_machine", lambda folder: replace(real(folder), disk=disk.Disk("", 10**12, True))
+        stages, "read_machine", lambda folder: replace(real(folder), disk=disk.Disk("", 10**12, True))
     )
     with pytest.raises(memguard.MemGuardError, match="tmpfs"):
         memguard.map(numbers(500), lambda row: {"v": np.ones(125_000)}, memory_limit=limit(300))

@@ -10,9 +10,9 @@ import transformers
 from datasets import Image
 from datasets.table import Table
 
-from memguard import clock, flow
+from memguard import clock, stages
 from memguard.machine.disk import Disk
-from memguard.profiling import bench
+from memguard.records import effort
 from memguard.rules import _reference, all_rules
 from tests.fake_clock import FakeClock
 from tests.ml.notebook import Notebook, finding, rules
@@ -180,7 +180,7 @@ CASES = [
 
 @pytest.fixture
 def notebook(tmp_path, monkeypatch):
-    monkeypatch.setattr(bench, "_LONGEST_BUDGET", 1.0)
+    monkeypatch.setattr(effort, "LONGEST_BUDGET", 1.0)
     return Notebook(
         folder=tmp_path / "data",
         bert=transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased"),
@@ -231,9 +231,9 @@ def test_the_collator_in_the_padding_fix_pads_to_the_batchs_longest(notebook):
 
 
 def test_disk_full(notebook, monkeypatch):
-    real = flow.read_machine
+    real = stages.read_machine
     monkeypatch.setattr(
-        flow, "read_machine", lambda folder: replace(real(folder), disk=Disk("/small", 10**8, False))
+        stages, "read_machine", lambda folder: replace(real(folder), disk=Disk("/small", 10**8, False))
     )
     assert (
         "100 MB is free under /small"
