@@ -57,9 +57,9 @@ class Stages:
         self.engine = engine_named(options.engine)
         self._reused = ""
         native.trim_heap()
-        self._machine = read_machine(options.output or default_folder())
-        check_room(self._machine, options.memory_limit)
         self.watchdog = Watchdog(options.memory_limit)
+        self._machine = read_machine(options.output or default_folder(), self.watchdog.baseline)
+        check_room(self._machine, options.memory_limit)
         display.stage("Reading the function")
         self.traits = inspect(call, options, self.engine.terms, self.watchdog)
 

@@ -156,7 +156,10 @@ class FastCaller:
             elif feature == Value("null"):
                 raise Unusual
             else:
-                arrays.append(to_arrow(values, feature))
+                try:
+                    arrays.append(to_arrow(values, feature))
+                except (pa.ArrowInvalid, pa.ArrowTypeError, TypeError) as error:  # the writer has other ways
+                    raise Unusual from error
         return arrays
 
     def _inferred(self, window: Window, columns: dict[str, Any]) -> list[Any]:

@@ -34,6 +34,7 @@ class Function:
         self._with_indices, self._with_rank = call.arguments["with_indices"], call.arguments["with_rank"]
         self._split_name = (split.name,) if call.arguments.get("with_split") else ()
         self._is_bare = not (self._with_indices or self._with_rank or self._split_name or self._timeout)
+        self._turns = timeouts.Turns()
         self.is_async = inspect.iscoroutinefunction(call.function)
 
     def is_time_to_stop(self) -> bool:
@@ -50,5 +51,7 @@ class Function:
             return work()
         others = (len(rows) - 1) * self._timeout if self._batched else 0
         seconds = self._timeout + min(others, self._allowance.batch_seconds)
+        if self.is_async:
+            return self._turns.within(seconds, work())
         self._cursor[ALLOWED] = math.ceil(1000 * seconds)
-        return timeouts.awaited_within(seconds, work()) if self.is_async else timeouts.within(seconds, work)
+        return timeouts.within(seconds, work)

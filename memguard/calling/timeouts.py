@@ -49,11 +49,27 @@ def within(seconds: float, work: Callable[[], Any]) -> Any:
     return result
 
 
-async def awaited_within(seconds: float, work: Awaitable[Any]) -> Any:
-    task = asyncio.ensure_future(work)
-    try:
-        if not (await asyncio.wait([task], timeout=seconds))[0]:
-            raise _error(seconds)
-        return task.result()
-    finally:
-        task.cancel()
+class Turns:
+    """Times async calls. A thousand start at once, and most may only wait their turn at a semaphore.
+
+    So a call's time runs from when all earlier ones have ended.
+    """
+
+    def __init__(self) -> None:
+        self._latest: asyncio.Future[None] | None = None
+
+    async def within(self, seconds: float, work: Awaitable[Any]) -> Any:
+        earlier, task = self._latest, asyncio.ensure_future(work)
+        self._latest = mine = asyncio.get_running_loop().create_future()
+        try:
+            if earlier is not None:
+                await asyncio.wait([task, earlier], return_when=asyncio.FIRST_COMPLETED)
+            if not (await asyncio.wait([task], timeout=seconds))[0]:
+                raise _error(seconds)
+            return task.result()
+        finally:
+            task.cancel()
+            if earlier is None or earlier.done():
+                mine.set_result(None)
+            else:
+                earlier.add_done_callback(lambda _: mine.set_result(None))

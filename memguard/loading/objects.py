@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from datasets import Features, Value
-from datasets.arrow_writer import TypedSequence
-from datasets.features.features import require_decoding
 
 from memguard.errors import MemGuardError
 from memguard.libraries import is_instance
 from memguard.loading.reading import QUOTED_ROW, QUOTED_VALUE, Reading
+from memguard.tables import lazy_rows
 from memguard.tables.files import BATCH_BYTES
 from memguard.units import BOXED_NUMBER
 
@@ -207,12 +206,14 @@ def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
         if wanted is None and _mixes_truth_and_numbers(values):
             raise TypeError("it mixes True or False with numbers")
         if wanted is not None and not isinstance(wanted, Value) and not kinds <= {str}:
-            return pa.array(TypedSequence(Features({name: wanted}).encode_column(values, name), type=wanted))
+            return pa.array(
+                lazy_rows.typed_sequence(Features({name: wanted}).encode_column(values, name), wanted)
+            )
         if kinds <= {str}:
             return pa.array(values)
-        sequence = TypedSequence(values)
+        sequence = lazy_rows.typed_sequence(values)
         array = pa.array(sequence)
-        if require_decoding(feature := sequence.get_inferred_type()):
+        if lazy_rows.needs_decoding(feature := sequence.get_inferred_type()):
             reading.features[name] = feature
         return array
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:

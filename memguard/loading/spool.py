@@ -9,13 +9,11 @@ from typing import Any
 
 import pyarrow as pa
 from datasets import Features, Value
-from datasets.features.features import generate_from_arrow_type
-from datasets.table import cast_array_to_feature
 
 from memguard.errors import MemGuardError
 from memguard.loading import numbers
 from memguard.loading.reading import Reading
-from memguard.tables import files
+from memguard.tables import files, lazy_rows
 
 
 def spool(tables: Iterable[pa.Table], reading: Reading, folder: Path) -> tuple[Path, Features]:
@@ -82,7 +80,7 @@ def _features(types: dict[str, Any], stored: Any, reading: Reading) -> Features:
                 or kind
             )
         try:
-            features[name] = generate_from_arrow_type(kind) if feature is None else feature
+            features[name] = lazy_rows.feature_of(kind) if feature is None else feature
         except ValueError as error:
             raise MemGuardError(f"Column {name!r} is {kind}, which datasets cannot hold.") from error
     audio = [feature for feature in features.values() if hasattr(feature, "sampling_rate")]
@@ -115,5 +113,5 @@ def _cast(column: Any, feature: Any, kind: Any, name: str, reading: Reading) -> 
             else column.cast(kind)
         )
     if name in reading.types or name in reading.features:
-        return cast_array_to_feature(column, feature)
+        return lazy_rows.cast_column(column, feature)
     return pa.array(column.to_pylist(), kind)  # a cast cannot add a struct's later fields in every version

@@ -38,13 +38,14 @@ class Machine:
         )
 
 
-def read_machine(store: Path) -> Machine:
+def read_machine(store: Path, kernel_ram: int | None = None) -> Machine:
+    """`kernel_ram` spares a slow reading, where the caller has just taken one."""
     groups = cgroups.discover()
     allowance = memory.Allowance(groups)
     return Machine(
         host_ram=allowance.host,
         allowed_ram=allowance.total,
-        kernel_ram=memory.tree_use(),
+        kernel_ram=kernel_ram or memory.tree_use(),
         spare_ram=allowance.spare(),
         host_cpus=cpus.host_cpus(),
         cpus=cpus.allowed_cpus(groups),

@@ -32,11 +32,9 @@ class Waits:
     def __init__(self) -> None:
         self._began, self._busy = time.perf_counter(), _busy_seconds()
 
-    def share(self, less: float = 0.0) -> float:
-        """Of the time since it was made, leaving out `less` seconds of known work."""
-        passed = time.perf_counter() - self._began
-        idle = max(passed - (_busy_seconds() - self._busy), 0)
-        return idle / max(passed - less, idle, 1e-9)
+    def seconds(self) -> float:
+        """Since it was made."""
+        return max(time.perf_counter() - self._began - (_busy_seconds() - self._busy), 0)
 
 
 def _busy_seconds() -> float:

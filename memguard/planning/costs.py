@@ -208,8 +208,9 @@ class Costs:
     @cached_property
     def waiting(self) -> float:
         """The share of a row's time that needs no CPU. Only a clear share counts, since clocks are noisy."""
-        share = min((point.waiting for point in self._profile.plain), default=0)
-        return share if share > _CLEARLY_WAITS else 0.0
+        plain = self._profile.plain
+        clearly = plain and min(point.waiting * point.function_share for point in plain) > _CLEARLY_WAITS
+        return statistics.median(point.waiting for point in plain) if clearly else 0.0
 
     @cached_property
     def size_share(self) -> float:

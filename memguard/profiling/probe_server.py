@@ -140,7 +140,7 @@ class Probe(Host):
             (clock.now() - caller.began) / (1 if apart else len(samples)),
             memory.own_peak(),
         )
-        waiting = waits.share(less=self._overhead)
+        waited = waits.seconds() / len(samples)
         inside = caller.seconds / (1 if apart else len(samples))
         seconds = max(seconds - self._overhead * (not lead), seconds / 4)
         table = None if output.dataset is None else output.dataset.data.table
@@ -175,7 +175,7 @@ class Probe(Host):
             gpu_reserved=gpu.peak_reserved if gpu else 0,
             keeps_rows=keeps_rows,
             untouched=untouched,
-            waiting=waiting,
+            waiting=min(waited / max(inside, 1e-9), 1),
         )
         return Measurement(
             point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, gpu

@@ -60,7 +60,9 @@ class Point:
     untouched: dict[str, float] = field(
         default_factory=dict
     )  # the bytes of each column that came out as it went in
-    waiting: float = 0  # the share of `seconds` in which it neither used a CPU nor queued for one
+    waiting: float = (
+        0  # the share of the function's own time in which it neither used a CPU nor queued for one
+    )
 
 
 @dataclass(frozen=True)

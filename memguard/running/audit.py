@@ -149,7 +149,8 @@ class Auditor:
             start, rows = start - (start - part.start) % part.window, part.window
         stop = min(start + min(rows, part.window), part.stop)
         skip = {row: reason for row, reason in part.skipped.items() if start <= row < stop}
-        return Task(self._number, start, stop, part.window, part.features, skip, checks=part)
+        check = Task(self._number, start, stop, part.window, part.features, skip, checks=part)
+        return check if len(skip) < check.rows else None
 
     def _as_made(self, check: Task) -> Task | None:
         """A kept batch may matter to its rows. Only the whole of it can show that their history does."""

@@ -32,7 +32,9 @@ class ColumnTypes:
             self.features, new = schema.head_features(call, self._split, parts), parts
         if self.features is not None and (wider := [part for part in new if part.widened and part.rows]):
             before = self.features
-            self.features = schema.promote(call, self._split, [replace(parts[0], features=before), *wider])
+            known = replace(parts[0], features=before, file=None)
+            elsewhere = all(self._split.rank_of(part.start) for part in wider)
+            self.features = schema.promote(call, self._split, [known, *wider], across_shards=elsewhere)
             for name in (name for name in before if before[name] != self.features[name]):
                 self._context.change(
                     f"column {name!r} became {self.features[name]}: later rows did not fit the type of the first."
@@ -49,7 +51,7 @@ class ColumnTypes:
                 continue
             if part.features.keys() != target.keys():
                 schema.promote(context.call, self._split, [typical, part])
-            lossy = schema.lossy_columns(part.features, target)
+            lossy = [n for n in schema.lossy_columns(part.features, target) if not schema.is_all_nan(part, n)]
             # A value squeezed into a column's old type ("007" as 7) cannot be cast back.
             squeezed = [
                 name for name in lossy if part.features[name] == self._split.dataset.features.get(name)

@@ -145,7 +145,7 @@ class Scheduler:
             task = replace(task, window=min(task.window, context.pace.window))
         return replace(
             task,
-            features=None if task.unpinned else self._types.features or (task.mends and task.mends.features),
+            features=None if task.unpinned else self._types.features,
             skip={row: reason for row, reason in condemned.items() if task.start <= row < task.stop},
             seconds=math.inf if task.sort_by else min(LONGEST_TASK_SECONDS, context.pace.longest_task),
             batch_seconds=math.inf if task.patient else self._batch_seconds(task.window),

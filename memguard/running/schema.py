@@ -11,12 +11,13 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Features, Value
 
 from memguard.call import MapCall, Split
 from memguard.calling.shapes import mixed_columns_error
 from memguard.errors import MemGuardError
-from memguard.store.part import Part
+from memguard.store.part import Part, table_of
 
 
 class _Conflict(Exception):
@@ -39,7 +40,7 @@ def head_features(call: MapCall, split: Split, parts: Sequence[Part]) -> Feature
     return promote(call, split, head) if head and covered >= end else None
 
 
-def promote(call: MapCall, split: Split, parts: Sequence[Part]) -> Features:
+def promote(call: MapCall, split: Split, parts: Sequence[Part], *, across_shards: bool = False) -> Features:
     """The types that one write of all these parts would infer."""
     first = parts[0]
     assert first.features is not None
@@ -48,10 +49,13 @@ def promote(call: MapCall, split: Split, parts: Sequence[Part]) -> Features:
         # A column that was to be removed follows the first row, as it does in one write.
         if names := (set(part.features or ()) ^ set(first.features)) - (removed - set(first.features)):
             raise mixed_columns_error(names, *(split.describe(p.start, p.stop) for p in (first, part)))
-    use_json = call.arguments.get("on_mixed_types") == "use_json"
+    use_json = (
+        call.arguments.get("on_mixed_types") == "use_json" and not across_shards
+    )  # whose structs datasets merges
     promoted = {}
     for name in first.features:
         kinds = [part.features[name] for part in parts if part.features is not None]
+        kinds = _without_gaps(name, parts, kinds)
         # A write tries a column's old type first, and gives it up if any value does not fit.
         fresh = [kind for kind in kinds if kind != split.dataset.features.get(name)] or kinds
         try:
@@ -60,6 +64,20 @@ def promote(call: MapCall, split: Split, parts: Sequence[Part]) -> Features:
             other = next(part for part, kind in zip(parts, kinds) if kind != kinds[0])
             raise conflict_error(split, name, first, other) from None
     return Features(promoted)
+
+
+def _without_gaps(name: str, parts: Sequence[Part], kinds: list[Any]) -> list[Any]:
+    """NaN is how pandas marks missing text. Beside text, a write takes it for null."""
+    if Value("string") not in kinds:
+        return kinds
+    return [Value("null") if is_all_nan(part, name) else kind for part, kind in zip(parts, kinds)]
+
+
+def is_all_nan(part: Part, name: str) -> bool:
+    if part.file is None or (part.features or {}).get(name) != Value("float64") or name in part.borrowed:
+        return False
+    column = table_of(part)[name]
+    return pa.types.is_floating(column.type) and bool(pc.all(pc.is_null(column, nan_is_null=True)).as_py())
 
 
 def conflict_error(split: Split, name: str, first: Part, other: Part) -> MemGuardError:

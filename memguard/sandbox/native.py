@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import signal
 import sys
@@ -17,6 +18,7 @@ _PR_SET_PDEATHSIG = 1
 _OMP_PAUSE_SOFT = 1
 
 
+@functools.cache
 def _libc(name: str) -> Any:
     return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
 
@@ -47,16 +49,22 @@ def die_with_parent() -> None:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+@functools.lru_cache(maxsize=1)
+def _pools(modules: int) -> Any:
+    """Finding them reads every loaded library, so it is done again only after an import."""
+    return threadpoolctl.ThreadpoolController()
+
+
 def pause_openmp() -> None:
     """End OpenMP's idle threads. A fork inherits none of them, and would wait for them for ever."""
-    for pool in threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
+    for pool in _pools(len(sys.modules)).select(user_api="openmp").lib_controllers:
         if pause := getattr(pool.dynlib, "omp_pause_resource_all", None):
             pause(_OMP_PAUSE_SOFT)
 
 
 def current_threads() -> int:
     """The widest native pool in this process."""
-    widths = [pool["num_threads"] or 1 for pool in threadpoolctl.threadpool_info()]
+    widths = [pool["num_threads"] or 1 for pool in _pools(len(sys.modules)).info()]
     if torch := sys.modules.get("torch"):
         widths.append(torch.get_num_threads())
     return max(widths, default=1)
@@ -65,7 +73,7 @@ def current_threads() -> int:
 def set_threads(count: int) -> None:
     """For a child only: the variables reach libraries that it has yet to import."""
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))
-    threadpoolctl.threadpool_limits(count)
+    _pools(len(sys.modules)).limit(limits=count)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(count)
     if opencv := sys.modules.get("cv2"):

@@ -152,9 +152,10 @@ class Pool:
             child.close()
             del self._children[child]
             self._watchdog.forks.pop(child.pid, None)
-        if children:
+            self._watchdog.is_outdated = True
+        if children and self._children:
             self._watchdog.refresh()
-            self._tell_sentry()
+        self._tell_sentry()
 
     def own_memory(self) -> int:
         """What its children hold beyond the kernel's pages."""

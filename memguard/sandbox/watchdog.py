@@ -71,6 +71,7 @@ class Watchdog:
         return max(min(max(room / _TWICE_THE_FASTEST_FILL, _SHORTEST_POLL), _USUAL_POLL), relaxed)
 
     def refresh(self) -> None:
+        self.is_outdated = False  # true once a process has ended, whose share of the pages is now others'
         began = clock.now()
         pids = memory.tree_pids()
         self.faults = {pid: memory.page_faults(pid) for pid in pids}
@@ -83,9 +84,13 @@ class Watchdog:
 
     def add_fork(self, pid: int, inherited: int) -> None:
         """A new fork adds nothing to the sum, so no exact reading is needed."""
+        if self.is_outdated:
+            self.refresh()
         self.forks[pid], self.readings[pid], self.faults[pid] = inherited, memory.Reading(0, inherited), 0
 
     def is_over(self) -> bool:
+        if self.is_outdated:
+            self.refresh()
         before, now = self.used, clock.now()
         self._note(self.held_by(list(self.readings)))
         if self.used <= self.threshold and self.used - before < _FAST_GROWTH and self._is_stale(now):

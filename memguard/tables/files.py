@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Dataset, Features
 from datasets.table import Table, table_cast
 
@@ -86,7 +87,9 @@ def recast(tables: Iterable[pa.Table], features: Features) -> Iterator[pa.Table]
 
 
 def _castable(column: pa.ChunkedArray, target: pa.DataType) -> pa.ChunkedArray:
-    """Arrow casts integers only to a decimal that could hold any of them, but any decimal that fits."""
+    if pa.types.is_floating(column.type) and target == pa.string():
+        return pc.if_else(pc.is_nan(column), None, column)
+    # Arrow casts integers only to a decimal that could hold any of them, but any decimal that fits.
     if pa.types.is_integer(column.type) and pa.types.is_decimal128(target):
         return column.cast(pa.decimal128(38, target.scale))
     return column

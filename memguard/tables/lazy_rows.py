@@ -1,6 +1,7 @@
 """datasets' lazy rows and its writer's conversions, which it does not document.
 
-Only the fast path depends on them. Where a release lacks one, `usable` is false and that path is off.
+Each is looked up when it is first used, so a release that lacks one cannot break the import. Where the fast path
+would miss one, `usable` is false and that path is off.
 """
 
 from __future__ import annotations
@@ -86,6 +87,22 @@ def as_first_written(columns: dict[str, Any], before: Features, arguments: Mappi
 
 def cast_column(column: Any, feature: Any) -> Any:
     return _find("table", "cast_array_to_feature")(column, feature)
+
+
+def typed_sequence(values: Any, feature: Any = None) -> Any:
+    return _find("arrow_writer", "TypedSequence")(values, type=feature)
+
+
+def needs_decoding(feature: Any) -> bool:
+    return _find("features.features", "require_decoding")(feature)
+
+
+def feature_of(kind: pa.DataType) -> Any:
+    return _find("features.features", "generate_from_arrow_type")(kind)
+
+
+def torch_formatter() -> Any:
+    return _find("formatting.torch_formatter", "TorchFormatter")()
 
 
 def column_decoder(features: Features) -> Callable[[pa.Table], list[Any]]:

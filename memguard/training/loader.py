@@ -15,7 +15,7 @@ from datasets import Dataset
 
 from memguard.errors import MemGuardError
 from memguard.options import is_count
-from memguard.tables import internals
+from memguard.tables import internals, lazy_rows
 from memguard.tables.sizes import row_sizes
 from memguard.training.collator import Collator, collator, require_torch
 from memguard.training.order import Order
@@ -86,9 +86,7 @@ class _WithTensors:
     collate: Callable[[list[dict[str, Any]]], Any]
 
     def __call__(self, rows: list[dict[str, Any]]) -> Any:
-        from datasets.formatting.torch_formatter import TorchFormatter
-
-        formatter = TorchFormatter()
+        formatter = lazy_rows.torch_formatter()
         return self.collate([formatter.recursive_tensorize(_writable(row)) for row in rows])
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import collections
 import functools
+import logging
+from collections import deque
 from collections.abc import Mapping
+from http.cookiejar import CookieJar
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from memguard.libraries import is_instance, is_library
+from memguard.libraries import is_instance, is_library, is_library_file
 from memguard.usercode import values
 
 _TRANSPORTS = (
@@ -20,12 +23,13 @@ _TRANSPORTS = (
     ("redis", "Redis"),
     ("elastic_transport", "Transport"),
 )
+_MOST_SEARCHED = 2000  # objects; an SDK's client may reach its whole service model
 _DEEPEST = 3  # a chat model holds a resource, which holds an SDK's client, which holds the transport
 # Where clients keep settings under a private name. Their other private attributes are caches and pools.
 _PRIVATE_SETTINGS = frozenset(
-    "_base_url _headers _default_headers _custom_headers _params _custom_query _auth _endpoint _api_key".split()
+    "_cookies _base_url _headers _default_headers _custom_headers _params _custom_query _auth _endpoint _api_key".split()
 )
-_CONNECTIONS = ("cookies", "pools", "pool", "num_connections", "num_requests")  # public, but no settings
+_CONNECTIONS = ("pools", "pool", "num_connections", "num_requests")  # public, but no settings
 
 
 def may_be_client(kind: type) -> bool:
@@ -56,11 +60,36 @@ def settings_of(client: object, depth: int = _DEEPEST) -> list[tuple[str, object
     return found
 
 
-def histories_of(client: object) -> list[object]:
-    """A chat session keeps its messages beside its client, and those are state."""
-    if any(is_instance(client, *kind) for kind in _TRANSPORTS):
+def state_of(client: object) -> list[object]:
+    """The user's own hooks and handlers in it, and the messages that a chat session keeps beside it."""
+    is_transport = any(is_instance(client, *kind) for kind in _TRANSPORTS)
+    found = [
+        item for item in _attributes(client).values() if isinstance(item, list | deque) and not is_transport
+    ]
+    level, seen = [client], {id(client)}
+    for _ in range(2 * _DEEPEST):
+        parts = [part for holder in level for part in _parts(holder) if type(part) not in values.ATOMS]
+        level = list({id(part): part for part in parts if id(part) not in seen}.values())[:_MOST_SEARCHED]
+        seen.update(map(id, level))
+        found += filter(_is_the_users, level)
+        level = [part for part in level if not _is_the_users(part)]
+    return found
+
+
+def _parts(holder: Any) -> list[object]:
+    if isinstance(holder, dict | list | tuple):
+        return list(holder.values() if isinstance(holder, dict) else holder)
+    if isinstance(holder, MethodType | functools.partial):
+        return [holder.__self__] if isinstance(holder, MethodType) else [holder.func]
+    if isinstance(holder, type | ModuleType | FunctionType | logging.Logger) or values.is_stateless(holder):
         return []
-    return [value for value in _attributes(client).values() if isinstance(value, list | collections.deque)]
+    return [part for name, part in _attributes(holder).items() if name.lstrip("_") not in _CONNECTIONS]
+
+
+def _is_the_users(value: object) -> bool:
+    if isinstance(value, FunctionType):
+        return not is_library_file(value.__code__.co_filename) and not is_library(value.__module__)
+    return not isinstance(value, type | ModuleType) and not is_library(type(value).__module__)
 
 
 def _attributes(value: object) -> dict[str, Any]:
@@ -68,12 +97,17 @@ def _attributes(value: object) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
-def _plain(value: Any) -> object:
+def _plain(value: Any, depth: int = _DEEPEST) -> object:
     if type(value) in values.ATOMS:
         return value
+    if isinstance(jar := getattr(value, "jar", value), CookieJar):
+        return sorted((cookie.domain, cookie.path, cookie.name, cookie.value or "") for cookie in jar)
     if isinstance(value, Mapping):
-        return [(str(key), _plain(item)) for key, item in value.items()]
+        pairs = getattr(value, "multi_items", value.items)()  # a query may repeat a name
+        return [(str(key), _plain(item, depth)) for key, item in pairs if key not in _CONNECTIONS]
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    text = str(value)  # a URL, say
-    return type(value).__qualname__ if " at 0x" in text else text
+        return [_plain(item, depth) for item in value]
+    if type(value).__repr__ is not object.__repr__ and " at 0x" not in (text := str(value)):
+        return text  # a URL, say
+    is_read = depth and not is_client(value, 0) and not values.is_stateless(value)
+    return (type(value).__qualname__, _plain(_attributes(value), depth - 1) if is_read else None)

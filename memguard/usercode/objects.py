@@ -37,6 +37,7 @@ _MOST_MEMO_ENTRIES = 64  # watched one by one; the audit stands behind the rest
 _WEIGHTS_READ_WHOLE = 500 * MB  # by a quick look, in about 50 ms. Past that it reads a sample of each
 # Large copies of what a Rust tokenizer's backend holds.
 _TOKEN_TABLES = ("_vocab", "_merges", "_added_tokens_decoder", "_added_tokens_encoder", "tokens_trie")
+_HASH_BYTES = 32
 _SAMPLED_ROWS = 16
 _TREE_COUNTERS = range(7, 11)  # in a search tree's state: statistics of its queries
 _DIFFER_BY_VALUE = (np.ndarray, io.IOBase, Iterator, ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
@@ -120,6 +121,13 @@ class Objects:
             return ("context", value.name, value.get(None))
         if isinstance(value, logging.Logger):
             return ("logger", values.keeping_handlers(value))
+        if is_instance(value, "_hashlib", "HASH") or type(value).__module__ in ("_blake2", "_sha3"):
+            return (
+                value.name,
+                value.digest(_HASH_BYTES) if value.name.startswith("shake") else value.digest(),
+            )
+        if type(value).__module__ == "_json":  # a decoder's scanner, whose settings its decoder holds too
+            return type(value)
         if isinstance(value, struct.Struct):
             return ("struct", value.format)
         if isinstance(value, GeneratorType):
@@ -205,7 +213,7 @@ class Objects:
         if not clients.is_client(value):
             return None
         self._found.clients.append(self._walk.name)
-        return (type(value), self._look.thorough and clients.settings_of(value), clients.histories_of(value))
+        return (type(value), self._look.thorough and clients.settings_of(value), clients.state_of(value))
 
     def _instance(self, value: Any) -> object:
         kind, way = type(value), self._way(value)

@@ -131,6 +131,8 @@ def keeping_handlers(logger: logging.Logger) -> list[object]:
 
 
 def bookkeeping_of(value: object) -> set[str]:
+    if package_of(type(value)) == "pandas":
+        return {"_cache", "_item_cache"}
     return {name for kind, names in _BOOKKEEPING.items() if is_instance(value, *kind) for name in names}
 
 

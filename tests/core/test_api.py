@@ -39,11 +39,14 @@ def test_a_report_is_plain_json_and_says_why_a_figure_is_missing():
 
 
 def test_a_terminal_gets_the_report_a_bar_and_the_outcome():
-    script = "import datasets, memguard; memguard.map(datasets.Dataset.from_dict({'n': [1, 2]}), lambda r: r)"
+    script = """
+import datasets, memguard, time
+memguard.map(datasets.Dataset.from_dict({'n': range(300)}), lambda row: time.sleep(0.02))
+"""
     shown = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert shown.stdout == ""
     assert all(
-        words in shown.stderr for words in ("Fits as written", "Plan:", "100%|", "RAM ", "Done: 2 rows")
+        words in shown.stderr for words in ("Fits as written", "Plan:", "100%|", "RAM ", "Done: 300 rows")
     )
 
 

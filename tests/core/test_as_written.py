@@ -4,6 +4,7 @@ import datetime
 import os
 from decimal import Decimal
 
+import datasets
 import numpy as np
 import pytest
 from datasets import Dataset
@@ -16,6 +17,7 @@ from memguard.running import assemble
 from tests.helpers import assert_same, column, limit, numbers, saved
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
+needs_json = pytest.mark.skipif(not hasattr(datasets, "Json"), reason="older releases refuse mixed values")
 
 
 def describe(batch, indices, rank):
@@ -107,6 +109,38 @@ def test_types_are_those_of_one_write(value, probe, monkeypatch):
         return {"v": value(row["n"])}
 
     assert_same(memguard.map(numbers(30), function, probe=probe), numbers(30).map(function))
+
+
+@needs_json
+@pytest.mark.parametrize(
+    ("value", "arguments"),
+    [
+        (lambda n: float("nan") if n < 12 else "text", {}),
+        (lambda n: "text" if n < 12 else n, {"writer_batch_size": 10}),
+        (lambda n: {"a": 1} if n < 15 else {"b": 2}, {"num_proc": 2}),
+    ],
+    ids=["NaN then text", "text then ints", "other keys in each shard"],
+)
+def test_mixed_values_become_what_they_do_in_plain_map(value, arguments, monkeypatch):
+    if not arguments:
+        monkeypatch.setattr(planner.Planner, "_efficient", lambda self: 4)
+
+    def function(row):
+        return {"v": value(row["n"])}
+
+    assert_same(memguard.map(numbers(30), function, **arguments), numbers(30).map(function, **arguments))
+
+
+@pytest.mark.parametrize(("usual", "odd"), [(1, 2.0), (1, 0.5), ([], ["rare"]), (None, "text")])
+def test_a_skipped_row_that_is_tried_again_has_its_say_in_the_types(usual, odd, tmp_path):
+    def function(row):
+        assert row["n"] != 15 or (tmp_path / "mended").exists()
+        return {"v": odd if row["n"] == 15 else usual}
+
+    data = saved(numbers(30), tmp_path / "data")
+    memguard.map(data, function, on_error="skip")
+    (tmp_path / "mended").touch()
+    assert_same(memguard.map(data, function, on_error="skip"), data.map(function))
 
 
 def lazy(row):

@@ -70,6 +70,17 @@ def test_row_timeout_raises_and_names_the_row(late):
         memguard.map(numbers(30), function, row_timeout=0.5)
 
 
+def test_waiting_for_a_semaphore_is_no_part_of_an_async_rows_time():
+    gate = asyncio.Semaphore(1)
+
+    async def function(row):
+        async with gate:
+            await asyncio.sleep(0.005)
+        return {"v": 1}
+
+    assert len(memguard.map(numbers(400), function, row_timeout=1, probe=False)) == 400
+
+
 @pytest.mark.parametrize("seconds", [0, -1, "soon", True, float("nan"), float("inf")])
 def test_a_bad_row_timeout_is_named(seconds):
     with pytest.raises(memguard.MemGuardError, match="row_timeout is"):

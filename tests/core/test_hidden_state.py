@@ -15,6 +15,7 @@ import threading
 import types
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import memguard
@@ -178,11 +179,11 @@ def test_a_file_that_a_worker_keeps_open_is_flushed(tmp_path):
 
 
 def test_named_workers_take_what_cannot_be_seen_and_list_the_risk():
-    digest = hashlib.md5()
-    ours = memguard.map(numbers(ROWS), lambda row: {"v": digest.hexdigest()}, engine="workers")
+    native = queue.SimpleQueue()
+    ours = memguard.map(numbers(ROWS), lambda row: {"v": native.qsize()}, engine="workers")
     report = memguard.last_run().report
-    assert (set(ours["v"]), report.plan.num_proc) == ({digest.hexdigest()}, 2)
-    assert any("uses digest, which memguard cannot see into" in change for change in report.changes)
+    assert (set(ours["v"]), report.plan.num_proc) == ({0}, 2)
+    assert any("uses native, which memguard cannot see into" in change for change in report.changes)
 
 
 @pytest.mark.parametrize("kind", ["map", "filter"])
@@ -215,6 +216,11 @@ def test_the_audit_catches_a_batch_dependence_that_the_probes_missed(blind_probe
         memguard.map(numbers(800), too_heavy, batched=True, batch_size=400, memory_limit=limit(300))
 
 
+def test_the_audit_takes_no_skipped_row_for_a_difference():
+    memguard.map(numbers(200), lambda row: {"v": 1 / (row["n"] % 3)}, writer_batch_size=4, on_error="skip")
+    assert (memguard.last_run().report.plan.num_proc, len(memguard.last_run().report.changes)) == (2, 2)
+
+
 def pure_helpers():
     class Cleaner:
         @functools.cached_property
@@ -231,14 +237,20 @@ def pure_helpers():
     length = functools.cache(lambda n: len(str(n)))
     digits = functools.lru_cache(8)(lambda n, base=10: list(str(n % base)))
     logger, keys = logging.getLogger("quiet"), table.keys()
+    decoder, salted, groups = (
+        json.JSONDecoder(),
+        hashlib.sha256(b"salt"),
+        pd.DataFrame({"a": [1, 2]}).groupby("a"),
+    )
     return {
         "memos": lambda n: length(n) + len(digits(n, base=9)) + len(cleaner.pattern.findall(str(n))),
         "tables": lambda n: table[n][0] + (n in keys) + len(loop) + len(packer.pack(n)),
+        "libraries": lambda n: decoder.decode("1") + salted.copy().digest()[0] + len(groups.get_group(1)),
         "odd objects": lambda n: logger.debug(n) or odd is None,
     }
 
 
-@pytest.mark.parametrize("name", ["memos", "tables", "odd objects"])
+@pytest.mark.parametrize("name", ["memos", "tables", "libraries", "odd objects"])
 def test_pure_functions_keep_their_workers(name):
     helper = pure_helpers()[name]
     ours = memguard.map(numbers(ROWS), lambda row: {"v": helper(row["n"])}, writer_batch_size=10)

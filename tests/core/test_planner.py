@@ -14,6 +14,7 @@ from memguard.call import capture_call
 from memguard.engines.ray import wire
 from memguard.machine import Machine
 from memguard.machine.disk import Disk
+from memguard.planning.forecast import Forecaster, PlainRun
 from memguard.planning.placement import plan_cluster
 from memguard.planning.planner import Planner
 from memguard.planning.weights import Weights
@@ -96,6 +97,35 @@ def test_batches_that_fit_are_kept_at_the_cost_of_workers_unless_a_model_pays_fo
         AS_WRITTEN,
     )
     assert (schedule.window, schedule.sort_by, schedule.workers) == (1000, None, 5)
+
+
+def test_time_follows_a_heavy_tail_and_its_slowest_shard():
+    """One row in twenty is 100 times as long and as slow. They come last, and no small sample has one."""
+    short, long = (
+        Point(1, MB, 0.004, 8, mean=100, longest=100),
+        Point(1, MB, 0.4, 8, mean=10_000, longest=10_000),
+    )
+    density, by_size = (100 / 595,) * 19 + (10_000 / 595,), {1: 595, 1000: 10_000}
+    sizes = Sizes("n", False, 595, 100, 10_000, 999, 0, 1, by_size, by_size, density={0: density})
+    found = Profile(
+        Traits(),
+        Dependence.NONE,
+        sizes=sizes,
+        plain=(short,) * 3,
+        lone=short,
+        worst=(Series(1000, 595, 10_000, (long,)),),
+    )
+    forecaster = Forecaster(capture_call("map", numbers(1000), (dict,), {}), found, MACHINE)
+    seconds = [forecaster.plain(PlainRun(1000, processes, False)).seconds.expected for processes in (None, 2)]
+    assert seconds == pytest.approx([23.8, 21.8], rel=0.01)
+
+
+def test_probes_that_were_cut_short_widen_the_range():
+    whole, short = (
+        Forecaster(CALL, profile(cut_short=cut), MACHINE).plain(PlainRun(1000, None, False)).extra_ram
+        for cut in (False, True)
+    )
+    assert short.low < whole.low < whole.expected == short.expected < whole.high < short.high
 
 
 def test_a_short_job_does_not_start_64_workers():

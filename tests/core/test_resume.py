@@ -279,7 +279,7 @@ def test_too_little_disk_is_refused_up_front(monkeypatch, store):
 def test_a_store_on_tmpfs_counts_as_ram(monkeypatch):
     real = stages.read_machine
     monkeypatch.setattr(
-        stages, "read_machine", lambda folder: replace(real(folder), disk=disk.Disk("", 10**12, True))
+        stages, "read_machine", lambda *given: replace(real(*given), disk=disk.Disk("", 10**12, True))
     )
     with pytest.raises(memguard.MemGuardError, match="tmpfs"):
         memguard.map(numbers(500), lambda row: {"v": np.ones(125_000)}, memory_limit=limit(300))

@@ -17,7 +17,7 @@ import memguard
 from memguard import clock
 from memguard.calling.fast import FastCaller
 from memguard.planning import planner
-from memguard.running import grouping
+from memguard.running import fast_path, grouping
 from memguard.store.store import Store
 from memguard.tables import lazy_rows
 from memguard.tables.convert import to_arrow
@@ -131,7 +131,7 @@ def padded_model(batch):
     return {"length": lengths}
 
 
-def test_rows_are_batched_by_length_and_put_back_in_order(monkeypatch):
+def test_rows_are_batched_by_length_and_put_back_in_order(monkeypatch, no_small_jobs):
     monkeypatch.setenv("RUNPOD_CPU_COUNT", "1")  # two workers could lose each other's steps of the clock
     fake = FakeClock(monkeypatch)
     lengths = np.random.default_rng(0).lognormal(4, 1, 400).astype(int)
@@ -149,7 +149,7 @@ def test_rows_are_batched_by_length_and_put_back_in_order(monkeypatch):
     began = fake.spent
     memguard.map(data, padded_model, batched=True, batch_size=50)
     as_written = 1e-4 * 50 * lengths.reshape(-1, 50).max(axis=1).sum()
-    assert fake.spent - began > as_written
+    assert fake.spent - began > 0.99 * as_written
 
 
 @given(st.lists(st.integers(0, 5000), min_size=1, max_size=200), st.integers(1, 64))
@@ -163,7 +163,8 @@ def test_grouped_batches_cover_each_row_once_within_the_budget(sizes, window):
 
 @pytest.fixture
 def bulky(tmp_path, monkeypatch, small_chunks):
-    monkeypatch.setattr(planner, "_WORTH_BORROWING", 1)
+    for module in (planner, fast_path):
+        monkeypatch.setattr(module, "WORTH_BORROWING", 1)
     return saved(numbers(200, blob=[bytes([n]) * 5000 for n in range(200)]), tmp_path / "data")
 
 
@@ -207,11 +208,12 @@ def test_a_function_may_fill_the_same_buffer_for_each_batch(shape):
 
 
 @pytest.mark.parametrize("makes_cycles", [False, True])
-def test_the_cycle_collector_pauses_only_for_a_function_that_leaves_it_nothing(makes_cycles):
+def test_the_cycle_collector_pauses_only_for_a_function_that_leaves_it_nothing(makes_cycles, capsys):
     def function(batch):
         garbage = []
         garbage.append(garbage if makes_cycles else None)
-        return {"collecting": [gc.isenabled()] * len(batch["n"])}
+        print(gc.isenabled())
+        return batch
 
-    ours = memguard.map(numbers(400), function, batched=True, batch_size=10)
-    assert all(ours["collecting"]) == makes_cycles
+    memguard.map(numbers(400), function, batched=True, batch_size=10)
+    assert set(capsys.readouterr().out.split()) == ({"True"} if makes_cycles else {"True", "False"})

@@ -11,6 +11,7 @@ import threading
 import types
 
 import pytest
+import requests
 import urllib3
 from datasets import Dataset, DatasetDict, load_from_disk
 
@@ -243,3 +244,30 @@ def test_a_function_with_a_client_resumes_and_repeats_only_the_failed_call(data,
     memguard.map(data, ask, num_proc=num_proc)
     assert memguard.last_run().resumed_rows == 0
     client.clear()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda session: session.cookies.set("lang", "fr"),
+        lambda session: setattr(session.auth, "username", "other"),
+        lambda session: session.params.append(("field", "b")),
+        lambda session: session.hooks["response"].append(lambda response: None),
+    ],
+    ids=["cookie", "auth", "params", "hook"],
+)
+def test_the_key_covers_a_clients_settings(edit):
+    session = requests.Session()
+    session.auth, session.params = requests.auth.HTTPBasicAuth("one", "x"), [("field", "a")]
+    before = capture({"f": session}, Look(thorough=True)).key()
+    edit(session)
+    assert capture({"f": session}, Look(thorough=True)).key() != before
+
+
+def test_what_a_clients_hook_collects_comes_back(service):
+    statuses, url = [], service.url
+    with requests.Session() as session:
+        session.trust_env = False
+        session.hooks["response"].append(lambda response, **_: statuses.append(response.status_code))
+        memguard.map(numbers(12), lambda row: {"v": session.get(f"{url}/{row['n']}").ok})
+    assert statuses == [200] * 12

@@ -233,7 +233,7 @@ def test_the_collator_in_the_padding_fix_pads_to_the_batchs_longest(notebook):
 def test_disk_full(notebook, monkeypatch):
     real = stages.read_machine
     monkeypatch.setattr(
-        stages, "read_machine", lambda folder: replace(real(folder), disk=Disk("/small", 10**8, False))
+        stages, "read_machine", lambda *given: replace(real(*given), disk=Disk("/small", 10**8, False))
     )
     assert (
         "100 MB is free under /small"

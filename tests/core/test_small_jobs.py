@@ -1,0 +1,132 @@
+"""A job's first rows are done for real, so a small one needs no probe and says one line."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+from datasets import Dataset, DatasetDict
+
+import memguard
+from memguard.profiling.profiler import Profiler
+from memguard.running import opening
+from tests.helpers import MB, assert_same, column, exists, limit, notes, numbers, once, saved
+
+
+@pytest.fixture
+def unhurried(monkeypatch):
+    """However busy the machine, the first rows get all the time that they need."""
+    for name in ("ALONE_SECONDS", "_WITHOUT_PROBES_SECONDS", "_TASK_SECONDS"):
+        monkeypatch.setattr(opening, name, 100)
+
+
+@pytest.fixture
+def no_probes(monkeypatch, unhurried):
+    monkeypatch.setattr(Profiler, "profile", None)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_small_job_calls_each_row_once_in_a_child_and_says_one_line(no_probes, capsys, batched):
+    def function(rows):
+        print(np.size(rows["n"]))
+        return {"v": rows["n"]}
+
+    data = DatasetDict(train=numbers(30), test=numbers(5))
+    ours = memguard.map(data, function, batched=batched, batch_size=8)
+    shown, run = capsys.readouterr(), memguard.last_run()
+    assert sum(map(int, shown.out.split())) == 35
+    assert [line[:27] for line in shown.err.splitlines()] == ["memguard: Done: 35 rows in "]
+    assert (run.report.verdict, run.report.as_written.extra_ram.expected > 0) == ("fits", True)
+    assert_same(ours, data.map(function, batched=batched, batch_size=8))
+
+
+def test_a_small_job_with_state_gives_it_back(no_probes):
+    seen = []
+    ours = memguard.map(numbers(30), lambda row: seen.append(row["n"]) or {"v": len(seen)})
+    assert (column(ours, "v"), seen) == (list(range(1, 31)), list(range(30)))
+
+
+def test_a_small_job_that_skips_a_row_fails_as_written(no_probes):
+    assert len(memguard.map(numbers(9), lambda row: {"v": 1 / row["n"]}, on_error="skip")) == 8
+    assert memguard.last_run().report.verdict == "fails"
+
+
+def test_first_rows_that_take_much_memory_give_way_to_a_profile(unhurried):
+    def function(batch):
+        np.ones((len(batch["n"]), 250_000)).sum()
+        return {"v": batch["n"]}
+
+    assert len(memguard.map(numbers(400), function, batched=True, memory_limit=limit(300))) == 400
+    assert (memguard.last_run().report.verdict, memguard.last_run().extra_ram < 300 * MB) == ("too_big", True)
+
+
+def test_the_first_rows_go_on_beside_the_probes_and_their_worker_stays(tmp_path, monkeypatch):
+    """Hidden state shows any row that is done twice, or by a second process."""
+    monkeypatch.setattr(opening, "ALONE_SECONDS", 0)
+    monkeypatch.setattr(opening, "_TASK_SECONDS", 0)
+    monkeypatch.setattr("memguard.planning.planner.Planner._worthwhile_workers", lambda *_: 1)
+    monkeypatch.setattr(json, "calls", 0, raising=False)
+
+    def function(row):
+        json.calls += 1
+        return {"v": json.calls}
+
+    assert column(memguard.map(numbers(5000), function), "v") == list(range(1, 5001))
+    assert memguard.last_run().report.changes == ()
+    assert any(note.startswith("Profiling took") for note in notes())
+
+
+@pytest.mark.parametrize("kind", ["map", "filter"])
+@pytest.mark.parametrize("arguments", [{}, {"batched": True, "batch_size": 7}, {"num_proc": 2}], ids=str)
+def test_datasets_own_cache_is_used_unless_its_rows_are_stale(tmp_path, kind, arguments):
+    edited = str(tmp_path / "edited")
+
+    def function(rows):
+        value = ((np.array(rows["n"]) + exists(edited)) % 2).tolist()
+        return {"v": value} if kind == "map" else value
+
+    data = saved(numbers(40), tmp_path / "data")
+    plain = getattr(data, kind)(function, **arguments)
+    ours = getattr(memguard, kind)(data, function, **arguments)
+    assert_same(ours, plain)
+    assert (ours.cache_files, memguard.last_run().resumed_rows) == (plain.cache_files, 40)
+    once(edited)
+    fresh = getattr(memguard, kind)(data, function, **arguments)
+    assert_same(fresh, getattr(data, kind)(function, load_from_cache_file=False, **arguments))
+
+
+def test_a_cached_function_that_reaches_outside_is_not_called_to_check_it(tmp_path):
+    log = str(tmp_path / "log")
+
+    def function(row):
+        with open(log, "a") as file:
+            return {"v": file.write("x")}
+
+    data = saved(numbers(5), tmp_path / "data")
+    assert_same(data.map(function), memguard.map(data, function))
+    assert (tmp_path / "log").read_text() == "xxxxx"
+    assert "may not be called twice" in notes()[0]
+
+
+def test_untouched_columns_are_never_written_wherever_they_stand(tmp_path, store):
+    def function(row):
+        row["text"], row["length"] = row["text"].upper(), 1
+        return row
+
+    data = saved(
+        Dataset.from_dict({"text": ["a"] * 120, "clip": [bytes(500_000)] * 120, "n": range(120)}),
+        tmp_path / "data",
+    )
+    for _ in range(2):
+        ours = memguard.map(memguard.map(data, function), function)
+        assert (ours.column_names, ours[119]) == (["text", "clip", "n", "length"], function(data[119]))
+        assert sum(file.stat().st_size for file in store.rglob("*.arrow")) < MB / 10
+    assert_same(saved(ours.select([5]), tmp_path / "copy"), data.select([5]).map(function))
+
+
+def test_a_function_that_waits_gets_more_workers_than_cores(monkeypatch):
+    monkeypatch.setenv("RUNPOD_CPU_COUNT", "1")
+    monkeypatch.setattr("memguard.records.effort.LONGEST_BUDGET", 0.5)
+    waits = memguard.profile(numbers(5000), lambda row: time.sleep(0.05))
+    computes = memguard.profile(numbers(5000), lambda row: {"v": sum(range(500_000))})
+    assert (waits.plan.num_proc > 4, computes.plan.num_proc) == (True, 1)
