@@ -43,14 +43,17 @@ class Auditor:
     def __init__(self, context: Context, number: int, ledger: Ledger) -> None:
         self._context, self._number, self._ledger, self._split = context, number, ledger, ledger.split
         work = (context.pace.seconds_per_row or 0) * (self._split.rows - ledger.done)
-        self._credit = min(_FIRST_SECONDS + _SHARE * work, _MOST_FIRST_SECONDS)
+        self._credit = self._first_credit = min(_FIRST_SECONDS + _SHARE * work, _MOST_FIRST_SECONDS)
         self._waiting: collections.deque[tuple[Task, Any]] = collections.deque(maxlen=_MOST_WAITING)
+        self._closing: list[tuple[Task, Any]] = []
         self._makers: set[Any] = set()
         self._regrouped: set[str] = set()
         self._random = random.Random(0)
 
     def note(self, task: Task, parts: list[Part], reply: Reply[Outcome]) -> None:
         context = self._context
+        if self._makers and reply.worker not in self._makers:
+            self._keep_for_the_end(parts[0], reply.seconds / task.rows, reply.worker)
         self._makers.add(reply.worker)
         self._credit += _SHARE * reply.seconds
         regrouped = [
@@ -71,6 +74,12 @@ class Auditor:
         checks = {(check.start, check.stop): check for at in starts if (check := self._check(part, *at))}
         self._waiting.extendleft((check, reply.worker) for check in reversed(checks.values()))
 
+    def _keep_for_the_end(self, part: Part, row_seconds: float, maker: Any) -> None:
+        """A later worker's first row had no history at all. Early on, its check would have little more."""
+        check = self._check(part, part.start, 1)
+        if check is not None and not self._closing and check.rows * row_seconds < self._first_credit:
+            self._closing.append((check, maker))
+
     def next_check(self, idle_worker: Any, *, last: bool) -> tuple[Task, Any] | None:
         """With its part's maker. One of another worker's comes first; `last` takes any."""
         if not self._context.policy.repeats:
@@ -81,7 +90,7 @@ class Auditor:
             if urgent or (due and self._credit > 0):
                 self._waiting.remove(entry)
                 return entry
-        return None
+        return self._closing.pop() if last and self._closing else None
 
     def judge(self, reply: Reply[Outcome]) -> None:
         task, context = reply.ticket, self._context

@@ -95,6 +95,11 @@ class Job:
             check = f"{count_text(context.audited_rows, 'row')} came out the same when computed again."
             context.audited_rows, context.is_serial = 0, False
         rows = sum(ledger.reusable_rows() for ledger in shelf.ledgers)
+        if context.policy.once:
+            context.change(
+                f"The function {context.policy.why_once}. It was not called again for {count_text(rows, 'stored row')}, "
+                "so what it did for them was not done again. load_from_cache_file=False calls it on every row."
+            )
         context.notice(
             f"Resumed: {rows:,} of {context.call.rows:,} rows are reused from an earlier run. {check}"
         )

@@ -237,8 +237,8 @@ class Recovery:
             why = why_the_size_is_kept(Dependence.OTHER)
             raise failure.exception(where, f"batch_size={context.fitting_window} fits here. {why}")
         if not context.policy.replays:
-            why = context.policy.why_once or "keeps state"
-            raise failure.exception(where, f"It was not retried, because it {why}. {smaller}{RESUMES}")
+            once = context.policy.why_once or "keeps state"
+            raise failure.exception(where, f"It was not retried, because it {once}. {smaller}{RESUMES}")
         tries = context.restarts[task.split, start] = context.restarts.get((task.split, start), 0) + 1
         memory = failure.cause in _OUT_OF_MEMORY
         if memory and context.schedule.regroups_freely and context.pace.window > 1:

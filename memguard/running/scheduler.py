@@ -40,6 +40,7 @@ _HALT_SECONDS, _HALT_SECONDS_ONCE = 1.0, 10.0
 # When nearly all rows fail, the function is at fault. The bad rows may merely come first, so a share is tried.
 _NEARLY_ALL, _TRIED_SHARE = 0.9, 0.2
 _FEWEST_TRIED, _MOST_TRIED_ONCE = 200, 2000
+_FEWEST_BATCHES = 3  # the first two may fail by chance
 # A worker is replaced when it gains this share of its room in a task, and would soon pass that share.
 _LEAK_SHARE, _FULL_SHARE, _NEXT_GAIN = 0.02, 0.8, 1.5
 
@@ -274,7 +275,10 @@ class Scheduler:
         done, total = self._ledger.done, self._split.rows
         skipped = sum(len(part.skipped) for part in self._ledger.parts)
         fair_share = min(_TRIED_SHARE * total, _MOST_TRIED_ONCE if self._context.policy.once else total)
-        if done >= min(total, max(_FEWEST_TRIED, fair_share)) and skipped > max(_NEARLY_ALL * done, 1):
+        # A function that may not be called again loses a whole batch to one bad row.
+        lost_whole = self._context.call.batched and not self._context.policy.repeats
+        fewest = max(_FEWEST_TRIED, _FEWEST_BATCHES * parts[0].window * lost_whole)
+        if done >= min(total, max(fewest, fair_share)) and skipped > max(_NEARLY_ALL * done, 1):
             row, reason = next(iter(self._ledger.skipped().items()))
             raise MemGuardError(
                 f"{skipped:,} of {done:,} rows failed, so the fault is hardly in the rows. "

@@ -63,7 +63,7 @@ def settings_of(client: object, depth: int = _DEEPEST) -> list[tuple[str, object
 def state_of(client: object) -> list[object]:
     """The user's own hooks and handlers in it, and the messages that a chat session keeps beside it."""
     is_transport = any(is_instance(client, *kind) for kind in _TRANSPORTS)
-    found = [
+    found: list[object] = [
         item for item in _attributes(client).values() if isinstance(item, list | deque) and not is_transport
     ]
     level, seen = [client], {id(client)}
@@ -107,7 +107,7 @@ def _plain(value: Any, depth: int = _DEEPEST) -> object:
         return [(str(key), _plain(item, depth)) for key, item in pairs if key not in _CONNECTIONS]
     if isinstance(value, list | tuple):
         return [_plain(item, depth) for item in value]
-    if type(value).__repr__ is not object.__repr__ and " at 0x" not in (text := str(value)):
+    if " at 0x" not in (text := str(value)):
         return text  # a URL, say
     is_read = depth and not is_client(value, 0) and not values.is_stateless(value)
     return (type(value).__qualname__, _plain(_attributes(value), depth - 1) if is_read else None)

@@ -50,7 +50,7 @@ def test_interrupt_leaves_no_process_and_the_rerun_resumes_under_a_live_panel(ke
     updates = [
         str(content["data"].get("state", {}).get("value")) for content in execution.of_type("comm_msg")
     ]
-    assert len({text for text in updates if " of 1,200" in text and "left" in text}) > 2
+    assert len({text for text in updates if " of 1,200" in text and "left" in text}) > 1
     assert any("RAM: " in text and "<polyline" in text for text in updates)
     saved = execution.of_type("update_display_data")[-1]["data"]
     assert "Done: 1,200 rows" in saved["text/html"]

@@ -60,7 +60,7 @@ def test_every_record_of_a_map_reads_with_its_rows(old_store, run, stop, window,
     for part in parts:
         kept = [n for n in range(part.start, part.stop) if n not in skipped]
         assert (part.rows, part.window, part.features) == (len(kept), window, features)
-        assert (part.returned_none, part.widened, part.borrowed) == (False, False, 0)
+        assert (part.returned_none, part.widened, part.borrowed) == (False, False, ())
         assert joined([part]).to_list() == [{"n": n, "label": n % 2, name: value(n)} for n in kept]
 
 

@@ -172,7 +172,7 @@ def test_untouched_columns_are_not_written_again(bulky, store, tmp_path):
     def function(row):
         return {"v": row["n"] * 2}
 
-    plain = bulky.map(function, writer_batch_size=10)
+    plain = bulky.map(function, writer_batch_size=10, keep_in_memory=True)
     for reused in (0, 200):
         ours = memguard.map(bulky, function, writer_batch_size=10)
         assert_same(ours, plain)
@@ -208,7 +208,9 @@ def test_a_function_may_fill_the_same_buffer_for_each_batch(shape):
 
 
 @pytest.mark.parametrize("makes_cycles", [False, True])
-def test_the_cycle_collector_pauses_only_for_a_function_that_leaves_it_nothing(makes_cycles, capsys):
+def test_the_cycle_collector_pauses_only_for_a_function_that_leaves_it_nothing(
+    makes_cycles, capsys, no_small_jobs
+):
     def function(batch):
         garbage = []
         garbage.append(garbage if makes_cycles else None)

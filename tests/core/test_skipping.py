@@ -22,6 +22,18 @@ def test_such_rows_are_skipped_and_listed(name, batched):
     assert [skipped.row for skipped in memguard.last_run().skipped] == [0, 37]
 
 
+def test_one_bad_row_in_the_first_batch_does_not_stop_a_function_with_state():
+    seen = []
+
+    def function(batch):
+        if 7 in batch["n"]:
+            raise ValueError("seven")
+        seen.extend(batch["n"])
+
+    memguard.map(numbers(1500), function, batched=True, batch_size=300, on_error="skip")
+    assert seen == list(range(300, 1500))
+
+
 def pictures(bad_rows):
     values = [{"bytes": b"not a picture", "path": None} if n in bad_rows else png(n) for n in range(30)]
     return Dataset.from_dict({"image": values}, Features(image=Image()))

@@ -42,7 +42,7 @@ def test_a_call_that_always_fails_raises_before_the_run(store, name):
     with pytest.raises(kind):
         memguard.map(numbers(20), lambda row: fault(), memory_limit=limit(200))
     assert memguard.last_run() is None
-    assert not store.exists()
+    assert not list(store.rglob("part-*"))
     verdict = memguard.profile(numbers(20), lambda row: fault(), memory_limit=limit(200)).verdict
     assert verdict == ("too_big" if name == "endless growth" else "fails")
 

@@ -25,7 +25,7 @@ def fake(monkeypatch):
 
 
 @pytest.fixture
-def probing(fake, monkeypatch):
+def probing(fake, monkeypatch, no_small_jobs):
     """The `seconds` that the steps took, and what they `found`."""
     real, latest = Steps.run, SimpleNamespace()
 
