@@ -69,7 +69,8 @@ test-gpu: .venv-dev/ready
 
 # A missed target fails the whole, but does not stop the rest.
 bench: .venv-dev/ready
-	status=0; for arguments in speed "speed --small" "speed --tenfold" "cluster -m benchmarks.ray_speed"; do \
+	.venv-dev/bin/python -m pip install --quiet --no-compile trl
+	status=0; for arguments in speed costs "speed --tenfold" "cluster -m benchmarks.ray_speed"; do \
 		.venv-dev/bin/python -m benchmarks.$$arguments || status=1; \
 	done; exit $$status
 

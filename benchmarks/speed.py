@@ -1,7 +1,7 @@
 """memguard against map as written, and against the best map on a grid of settings.
 
-python -m benchmarks.speed [NAME ...]            the five workloads, side by side
-python -m benchmarks.speed --small               what memguard adds to a small job
+python -m benchmarks.speed [NAME ...]            the six workloads, side by side
+python -m benchmarks.speed --quick [NAME ...]    one round, against the grid's last winner
 python -m benchmarks.speed --tenfold [NAME ...]  the same call on ten times the rows
 """
 
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 import traceback
+from functools import partial
 from multiprocessing import Pipe, get_context
 
 import datasets
@@ -22,14 +23,17 @@ import numpy as np
 import pyarrow as pa
 
 import memguard
+from benchmarks import sft
 from benchmarks.forecast import FOLDER
 from benchmarks.meter import Meter
 from benchmarks.speed_workloads import WORKLOADS, repeated
 from memguard.sandbox.native import keep_heap, set_threads
+from memguard.stages import Stages
 
 CPUS = len(os.sched_getaffinity(0))
 SCRATCH = FOLDER / "speed-results"
 GRID_SHARE = 10  # the grid runs on a tenth of the rows, and its finalists then on all
+HEADINGS = ("Workload", "Best hand-tuned", "memguard", "Gain", "Over the floor", "Own forecast", "Audit")
 ROUNDS = 3  # of the best finalist and memguard, in turn
 
 
@@ -72,14 +76,27 @@ def plain(workload, dataset, name, threads=None, **settings):
 
 
 def guarded(workload, dataset):
-    return in_fork(
-        lambda: memguard.map(dataset, workload.function, **workload.arguments, load_from_cache_file=False)
-    )
+    """Its value is the result, the forecast of the run's own seconds, and each worker's seconds in the audit."""
+
+    def work():
+        real, audits = Stages.conclude, []
+        Stages.conclude = lambda stages, context, shelf: (
+            audits.append(context.audit_seconds / context.pace.workers),
+            real(stages, context, shelf),
+        )
+        result = memguard.map(dataset, workload.function, **workload.arguments, load_from_cache_file=False)
+        return result, memguard.last_run().report.tuned.seconds.expected, sum(audits)
+
+    return in_fork(work)
+
+
+def size_argument(workload):
+    return "batch_size" if workload.arguments.get("batched") else "writer_batch_size"
 
 
 def grid(workload, sample):
     """For each way to share the CPUs, the size that is quickest on the sample."""
-    size = "batch_size" if workload.arguments.get("batched") else "writer_batch_size"
+    size = size_argument(workload)
     shapes = [(None, CPUS), (CPUS, 1)] + [(CPUS // 2, 2)] * (CPUS > 2)
     return [
         min(
@@ -90,22 +107,23 @@ def grid(workload, sample):
     ]
 
 
-def floor(workload, sample, settings, busy_cores=1):
-    """The function's own CPU time on one thread, with its input already decoded, divided by the cores."""
+def floor(workload, sample, settings):
+    """The CPU time of decoding and of the function, with a copy on each core, divided by the cores."""
+    decodes = any(isinstance(kind, datasets.Audio | datasets.Image) for kind in sample.features.values())
     fork = get_context("fork")
     times = fork.SimpleQueue()
 
     def work():
         set_threads(1)
         keep_heap()
-        size, spent = settings.get("batch_size"), 0.0
+        size, spent, start = settings.get("batch_size"), 0.0, time.process_time()
         for rows in sample.iter(size) if size else sample:
             began = time.process_time()
             workload.function(rows)
             spent += time.process_time() - began
-        times.put(spent)
+        times.put(time.process_time() - start if decodes else spent)
 
-    copies = [fork.Process(target=work) for _ in range(busy_cores)]
+    copies = [fork.Process(target=work) for _ in range(CPUS)]
     for copy in copies:
         copy.start()
     for copy in copies:
@@ -135,30 +153,59 @@ def equal(ours, theirs):
     return True
 
 
-def contest(name):
+def contest(name, quick):
     workload = load(name)
     dataset = workload.dataset
     sample = dataset.select(range(len(dataset) // GRID_SHARE))
-    written = plain(workload, dataset, "written")
-    settings = min(grid(workload, sample), key=lambda chosen: plain(workload, dataset, "rival", **chosen)[0])
+    if quick:
+        settings = {"num_proc": CPUS, "threads": 1, size_argument(workload): workload.best_size}
+    else:
+        finalists = grid(workload, sample)
+        settings = min(finalists, key=lambda chosen: plain(workload, dataset, "rival", **chosen)[0])
     rounds = []
-    for _ in range(ROUNDS):
-        rival = plain(workload, dataset, "rival", **settings)[:2]
-        *ours, result = guarded(workload, dataset)
-        if not in_fork(lambda result=result: equal(result, written[2]))[2]:
+    for _ in range(1 if quick else ROUNDS):
+        *rival, expected = plain(workload, dataset, "rival", **settings)
+        *ours, (result, forecast, audit) = guarded(workload, dataset)
+        if not in_fork(partial(equal, result, expected))[2]:
             sys.exit(f"{name}: memguard's result differs from map's")
         shutil.rmtree(SCRATCH / "store")
-        rounds.append((*rival, *ours, *(floor(workload, sample, settings, busy) for busy in (1, CPUS))))
-    rival, rival_ram, seconds, ram, alone, together = map(statistics.median, zip(*rounds))
+        rounds.append((*rival, *ours, floor(workload, sample, settings), forecast, audit))
+    return show(name, settings, rounds)
+
+
+def trainer_contest(quick):
+    run = sft.notebook(FOLDER / "speed-sft")
+    choices = [CPUS] if quick else [None, CPUS]
+    num_proc = min(choices, key=lambda n: quick or in_fork(partial(run, guarded=False, num_proc=n))[0])
+    rounds = []
+    for _ in range(1 if quick else ROUNDS):
+        *rival, expected = in_fork(partial(run, guarded=False, num_proc=num_proc))
+        *ours, result = in_fork(partial(run, guarded=True))
+        if not result.equals(expected):
+            sys.exit("sft: memguard's result differs from map's")
+        shutil.rmtree(SCRATCH / "store")
+        rounds.append((*rival, *ours))
+    return show("sft", {"dataset_num_proc": num_proc}, rounds)
+
+
+def show(name, settings, rounds):
+    """Prints the table's row. Returns the gain, the RAM above the rival's, and the audit's share."""
+    rival, rival_ram, seconds, ram, *accounts = map(statistics.median, zip(*rounds))
     gains = sorted(figures[0] / figures[2] for figures in rounds)
-    cells = [f"{s:.1f} s, {r / 1e6:,.0f} MB" for s, r in (written[:2], (rival, rival_ram), (seconds, ram))]
+    gain = statistics.median(gains)
     chosen = ", ".join(f"{key}={value}" for key, value in settings.items())
-    print(
-        f"| {name} | {cells[0]} | {cells[1]} ({chosen}) | {cells[2]} | "
-        f"{statistics.median(gains):.2f} ({gains[0]:.2f} to {gains[-1]:.2f}) | {alone:.1f} s | {together:.1f} s |",
-        flush=True,
-    )
-    return statistics.median(gains), ram - rival_ram
+    cells = [
+        name,
+        f"{rival:.1f} s, {rival_ram / 1e6:,.0f} MB ({chosen})",
+        f"{seconds:.1f} s, {ram / 1e6:,.0f} MB",
+        f"{gain:.2f}" + f" ({gains[0]:.2f} to {gains[-1]:.2f})" * (len(gains) > 1),
+    ]
+    audit = 0.0
+    if accounts:
+        least, forecast, audit = accounts
+        cells += [f"{seconds / least - 1:+.0%}", f"{forecast / seconds - 1:+.0%}", f"{audit / seconds:.1%}"]
+    print(f"| {' | '.join(cells + [''] * (len(HEADINGS) - len(cells)))} |", flush=True)
+    return gain, ram - rival_ram, audit / seconds
 
 
 def load(name):
@@ -169,50 +216,40 @@ def load(name):
     return WORKLOADS[name](folder)
 
 
-def small():
-    added = []
-    for name in ("clean_up", "mbert"):
-        workload = load(name)
-        sample = workload.dataset.select(range(1000))
-        pairs = [(plain(workload, sample, "small")[0], guarded(workload, sample)[0]) for _ in range(5)]
-        theirs, ours = map(statistics.median, zip(*pairs))
-        print(f"{name}, 1,000 rows: map {theirs:.2f} s, memguard {ours:.2f} s")
-        added.append(ours - theirs)
-    return max(added) <= 1
-
-
 def tenfold(names):
     growth = []
     for name in names:
         workload = load(name)
         larger = repeated(workload.dataset, 10 * len(workload.dataset), FOLDER / f"speed-{name}")
-        once, tenfold = (guarded(workload, dataset)[0] for dataset in (workload.dataset, larger))
-        print(f"{name}: {once:.1f} s, and {tenfold:.1f} s for ten times the rows")
-        growth.append(tenfold / once)
+        runs = [guarded(workload, dataset)[:2] for dataset in (workload.dataset, larger)]
+        once, tenfold = (f"{seconds:.1f} s and {ram / 1e6:,.0f} MB" for seconds, ram in runs)
+        print(f"{name}: {once}; with ten times the rows, {tenfold}")
+        growth.append(runs[1][0] / runs[0][0])
     return max(growth) <= 11
 
 
-def side_by_side(names):
+def side_by_side(names, quick):
     """Each in a process of its own, so that none forks with another's libraries loaded."""
-    print("| Workload | As written | Best hand-tuned | memguard | Gain | Floor | Floor, all cores busy |")
-    print("|---" * 7 + "|", flush=True)
+    print(f"| {' | '.join(HEADINGS)} |")
+    print("|---" * len(HEADINGS) + "|", flush=True)
     results = []
     for name in names:
-        command = [sys.executable, "-m", "benchmarks.speed", "--contest", name]
+        command = [sys.executable, "-m", "benchmarks.speed", "--contest", name, *["--quick"] * quick]
         *shown, figures = subprocess.run(
             command, stdout=subprocess.PIPE, text=True, check=True
         ).stdout.splitlines()
         print(shown[-1], flush=True)
         results.append(tuple(map(float, figures.split())))
-    gains, more_ram = zip(*results)
+    gains, more_ram, audits = zip(*results)
     print(f"Geometric mean of the gains: {statistics.geometric_mean(gains):.2f}")
-    return statistics.geometric_mean(gains) >= 1.5 and min(gains) >= 1 and max(more_ram) <= 100e6
+    is_fast = statistics.geometric_mean(gains) >= 1.5 and min(gains) >= 1
+    return is_fast and max(more_ram) <= 100e6 and max(audits) < 0.03
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*")
-    for flag in ("--small", "--tenfold", "--contest"):
+    for flag in ("--quick", "--tenfold", "--contest"):
         parser.add_argument(flag, action="store_true")
     given = parser.parse_args()
     datasets.disable_progress_bars()
@@ -220,10 +257,11 @@ def main():
     SCRATCH.mkdir(parents=True, exist_ok=True)
     try:
         if given.contest:
-            return print(*contest(given.names[0]))
-        if given.small or given.tenfold:
-            return not (small() if given.small else tenfold(given.names or ["clean_up", "minilm"]))
-        return not side_by_side(given.names or list(WORKLOADS))
+            name = given.names[0]
+            return print(*(trainer_contest(given.quick) if name == "sft" else contest(name, given.quick)))
+        if given.tenfold:
+            return not tenfold(given.names or ["clean_up", "minilm"])
+        return not side_by_side(given.names or [*WORKLOADS, "sft"], given.quick)
     finally:
         shutil.rmtree(SCRATCH, ignore_errors=True)
 

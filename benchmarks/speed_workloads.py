@@ -14,11 +14,12 @@ class Workload:
     function: object
     arguments: dict
     sizes: tuple  # for the rival's grid: batch_size, or a per-row map's writer_batch_size
+    best_size: int  # the grid's last winner, with a process for each core; --quick takes it on trust
 
 
 def whisper(folder):
     dataset, features = workloads.whisper(folder, 600)
-    return Workload(repeated(dataset, 2800, folder), features, {}, (10, 50, 200))
+    return Workload(repeated(dataset, 2800, folder), features, {}, (10, 50, 200), 50)
 
 
 def mbert(folder):
@@ -28,12 +29,12 @@ def mbert(folder):
         return bert(batch["text"], padding="max_length", truncation=True, max_length=128)
 
     dataset = data.on_disk(folder / "data", lambda: {"text": data.many_texts(600_000)})
-    return Workload(dataset, tokenize, {"batched": True}, (100, 1000, 4000))
+    return Workload(dataset, tokenize, {"batched": True}, (100, 1000, 4000), 100)
 
 
 def minilm(folder):
     dataset = workloads.text_data(folder, data.heavy_tail(1500, 30, 0.9, 400))
-    return Workload(dataset, workloads.mini_lm(), {"batched": True}, (1, 2, 8, 32))
+    return Workload(dataset, workloads.mini_lm(), {"batched": True}, (1, 2, 8, 32), 1)
 
 
 def images(folder):
@@ -42,7 +43,9 @@ def images(folder):
         return {"pixel_values": pixels.transpose(2, 0, 1)}
 
     dataset = workloads.image_data(folder, np.random.default_rng(3).integers(300, 900, (1000, 2)))
-    return Workload(repeated(dataset, 12_000, folder), resize, {"remove_columns": "image"}, (20, 100, 1000))
+    return Workload(
+        repeated(dataset, 12_000, folder), resize, {"remove_columns": "image"}, (20, 100, 1000), 1000
+    )
 
 
 def clean_up(folder):
@@ -52,7 +55,7 @@ def clean_up(folder):
         return {"text": spaces.sub(" ", row["text"]).strip().lower()}
 
     dataset = data.on_disk(folder / "data", lambda: {"text": data.many_texts(1_500_000)})
-    return Workload(dataset, clean, {}, (100, 1000, 10_000))
+    return Workload(dataset, clean, {}, (100, 1000, 10_000), 1000)
 
 
 def repeated(dataset, rows, folder):

@@ -240,6 +240,7 @@ def test_a_function_with_a_client_resumes_and_repeats_only_the_failed_call(data,
     ours = memguard.map(data, ask, num_proc=num_proc)
     assert sorted(service.hits) == sorted([*range(60), 45, 99])
     assert len(set(ours["worker"])) >= (num_proc or 1)
+    assert any("was not called again for" in change for change in memguard.last_run().report.changes)
     client.headers["model"] = "large"
     memguard.map(data, ask, num_proc=num_proc)
     assert memguard.last_run().resumed_rows == 0
