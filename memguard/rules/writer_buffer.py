@@ -13,10 +13,14 @@ from memguard.planning.breakdown import WRITER_BUFFER
 from memguard.rules._evidence import Advice, Evidence
 from memguard.units import size_text
 
+_MOST_INFLATED = 100  # Python's objects against Arrow's bytes; more is the noise of a probe on very few rows
+
 
 def check(evidence: Evidence) -> Advice | None:
     call, costs, size = evidence.call, evidence.costs, evidence.written.breakdown.get(WRITER_BUFFER, 0)
     if costs is None or call.window_argument != "writer_batch_size" or not evidence.matters(size):
+        return None
+    if size > _MOST_INFLATED * call.window * costs.output_per_row(call.window):
         return None
     return Advice(
         f"{size_text(size)} goes to results that wait to be written: {call.window:,} rows of "

@@ -278,7 +278,7 @@ def test_a_removed_method_is_named(notebook):
     assert rules(report) == ([] if OLD_TRANSFORMERS else ["removed-argument"])
 
 
-def test_findings_come_most_costly_first(notebook):
+def test_findings_come_most_costly_first(notebook, fake):
     notebook.run(CLIPS % "np.linspace(0.5, 6, 40)" + "\ndata = data.select(list(range(40)) * 100)")
     notebook.run("speech = transformers.SpeechT5FeatureExtractor()")
     found = rules(notebook.profile(HAND_PADDED.replace("batched=True", "batched=True, batch_size=None")))
