@@ -73,24 +73,19 @@ def cached_by_datasets():
 
 
 def growth(small, large):
+    """Several parts of a per-row map make up its first write, which is the costly way to find types."""
     figures = []
     for data in (saved(small), saved(large)):
-        arguments = {"batched": True, "load_from_cache_file": False}
-        plain = timed(data.map, double_batch, **arguments)
-        figures.append(
-            (plain, timed(memguard.map, data, double_batch, **arguments), memguard.last_run().extra_ram)
-        )
+        arguments = {"load_from_cache_file": False}
+        plain = timed(data.map, double, **arguments)
+        figures.append((plain, timed(memguard.map, data, double, **arguments), memguard.last_run().extra_ram))
     plain, ours, ram = zip(*figures)
     shown = f"{ours[0]:.2f} s, then {ours[1]:.2f} s ({ram[0] / 1e6:.0f} MB, then {ram[1] / 1e6:.0f} MB)"
     return f"{plain[0]:.2f} s, then {plain[1]:.2f} s", shown, ours[1] < 11 * ours[0]
 
 
-def double_batch(batch):
-    return {"v": [2 * n for n in batch["c0"]]}
-
-
 def tenfold_columns():
-    return growth(numbers(3000, 60), numbers(3000, 600))
+    return growth(numbers(300, 60), numbers(300, 600))
 
 
 def tenfold_splits():

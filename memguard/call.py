@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+from datasets import Dataset, DatasetDict, Features, IterableDataset, IterableDatasetDict
 from numpy.typing import NDArray
 
 from memguard.errors import MemGuardError
@@ -42,6 +42,11 @@ class Split:
     @functools.cached_property
     def rows(self) -> int:
         return sum(map(len, self.shards))
+
+    @functools.cached_property
+    def features(self) -> Features:
+        """Only to read. `Dataset.features` copies every column's on each use."""
+        return self.dataset.features
 
     def rank_of(self, row: int) -> int | None:
         return None if len(self.shards) == 1 else self._shard_number(row)

@@ -124,10 +124,14 @@ class Stages:
                 self._context(self._plan_first_rows(Profile(self.traits))), observations=Path(folder, "seen")
             )
             with closing(Opening(first, shelf, self._plan_first_rows, self._display)) as opening:
-                profile = opening.as_profile(self._profile_beside(opening))
-                if opening.is_finished:
-                    profile = replace(profile, observed=_seen_in_small_job(first, shelf))
-                context = self._context(self.plan(profile))
+                try:
+                    profile = opening.as_profile(self._profile_beside(opening))
+                    if opening.is_finished:
+                        profile = replace(profile, observed=_seen_in_small_job(first, shelf))
+                    context = self._context(self.plan(profile))
+                except BaseException:
+                    opening.show_output()
+                    raise
                 return context, opening.hand_over(context)
 
     def _profile_beside(self, opening: Opening) -> Profile:

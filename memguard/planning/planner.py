@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from datasets.table import ConcatenationTable, Table
+
 from memguard.call import DEFAULT_WINDOW, MapCall
 from memguard.machine import Machine
 from memguard.planning.forecast import Forecaster, PlainRun
@@ -33,12 +35,20 @@ _MARGIN = 1.2  # on a size that we choose, for the forecast's own error
 _FIRST_UNPROBED_WINDOW = 8  # rows: safe for nearly any function
 
 
+def _blocks_are_in_order(table: Table) -> bool:
+    """`select_columns` reorders a joined table but not its blocks, from which a slice of it is made."""
+    return not isinstance(table, ConcatenationTable) or all(
+        [name for block in row for name in block.column_names] == table.column_names for row in table.blocks
+    )
+
+
 def may_borrow(call: MapCall, budget: Budget, policy: Policy) -> bool:
     """Whether the result may read columns from the input's own files."""
     in_files = all(
         s.in_files
         and not (internals.is_reordered(s.dataset) or s.cache_file or call.in_memory(s))
         and call.is_simple(s)
+        and _blocks_are_in_order(s.dataset.data)
         for s in call.splits
     )
     light = sum(split.record_batches for split in call.splits) <= _MOST_BORROWED_BATCHES

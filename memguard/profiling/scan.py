@@ -136,7 +136,8 @@ def _measure(
         table = pa.concat_tables([raw[int(run[0]) : int(run[-1]) + 1] for run in runs]).select(names)
         stored = None
     count = split.rows if rows is None else len(rows)
-    readers = {name: headers.media_reader(dataset.features[name], table[name]) for name in names}
+    features = dataset.features
+    readers = {name: headers.media_reader(features[name], table[name]) for name in names}
     total, weights = np.zeros(count, np.float32), {}
     for name in (name for name in names if readers[name] is None):
         sizes = column_sizes(table[name], boxed=dataset.format["type"] is None)

@@ -67,13 +67,13 @@ class CuriousCaller(Caller):
                     name
                     for name in result
                     if name not in (self._call.columns("remove_columns") or ())
-                    and name in self._split.dataset.features
+                    and name in self._split.features
                 }
             for name, value in dict(returned).items():
                 count = _python_floats(value) / (
                     len(value) if self._call.batched and isinstance(value, list) and value else 1
                 )
-                if name not in self._split.dataset.features and count > (self.boxed_output or ("", 0))[1]:
+                if name not in self._split.features and count > (self.boxed_output or ("", 0))[1]:
                     self.boxed_output = (name, count)
         return result
 

@@ -145,7 +145,7 @@ class Auditor:
             rare = rows[kept] if kept.mean() < 0.5 else rows[~kept]
             return [int(rare[self._random.randrange(len(rare))])] if len(rare) else []
         table = table_of(part)
-        new = [name for name in table.column_names if name not in self._split.dataset.column_names]
+        new = [name for name in table.column_names if name not in self._split.features]
         return [int(rows[at]) for at in unusual_rows(table.select(new or table.column_names), _UNUSUAL_ROWS)]
 
     def _check(self, part: Part, row: int, rows: int) -> Task | None:

@@ -53,9 +53,7 @@ class ColumnTypes:
                 schema.promote(context.call, self._split, [typical, part])
             lossy = [n for n in schema.lossy_columns(part.features, target) if not schema.is_all_nan(part, n)]
             # A value squeezed into a column's old type ("007" as 7) cannot be cast back.
-            squeezed = [
-                name for name in lossy if part.features[name] == self._split.dataset.features.get(name)
-            ]
+            squeezed = [name for name in lossy if part.features[name] == self._split.features.get(name)]
             self._tries[part.start, repr(target)] = tries = self._tries.get((part.start, repr(target)), 0) + 1
             is_redone = context.policy.repeats and tries == 1  # a second try can only cast
             if tries > 2 or (squeezed and not is_redone):

@@ -153,4 +153,22 @@ def _unchanged(stored: pa.ChunkedArray, result: pa.ChunkedArray) -> bool:
     def places(column: pa.ChunkedArray) -> list[object]:
         return [(c.offset, len(c), [b.address for b in c.buffers() if b is not None]) for c in column.chunks]
 
-    return places(stored) == places(result) or bool(stored.equals(result))
+    return places(stored) == places(result) or (
+        bool(stored.equals(result)) and not _has_negative_zero(stored) and not _has_negative_zero(result)
+    )
+
+
+def _has_negative_zero(column: pa.ChunkedArray | pa.Array) -> bool:
+    """Arrow takes it for equal to zero."""
+    if isinstance(column, pa.ChunkedArray):
+        return any(map(_has_negative_zero, column.chunks))
+    if isinstance(column, pa.ExtensionArray):
+        return _has_negative_zero(column.storage)
+    if isinstance(column, pa.StructArray):
+        return any(map(_has_negative_zero, column.flatten()))
+    if pa.types.is_nested(column.type):
+        return _has_negative_zero(column.flatten())
+    if not pa.types.is_floating(column.type):
+        return False
+    numbers = column.to_numpy(zero_copy_only=False)
+    return bool(np.signbit(numbers[numbers == 0]).any())

@@ -61,6 +61,7 @@ class Opening:
         self._steps: Generator[None, None, None] | None = self._run()
         self._began, self._peak = time.monotonic(), 0
         self.is_finished = False
+        self._given_up_text = ""
 
     def run_alone(self) -> None:
         context = self.context
@@ -118,12 +119,16 @@ class Opening:
                 pool.call(request(Worker.use_threads, threads))
         return pool
 
+    def show_output(self) -> None:
+        """When no run follows, these lines are all that the user has to go on."""
+        self._display.output(self._held.text or self._given_up_text)
+
     def give_up(self) -> bool:
         """Returns whether that freed a worker."""
         had_worker = self._pool is not None
         if not self.is_finished and (had_worker or self._steps is not None):
             self.close()
-            self._held.text, self.context.timed = "", []
+            self._given_up_text, self._held.text, self.context.timed = self._held.text, "", []
             for ledger in self._shelf.ledgers:
                 ledger.remove_all()
         return had_worker

@@ -57,7 +57,7 @@ def promote(call: MapCall, split: Split, parts: Sequence[Part], *, across_shards
         kinds = [part.features[name] for part in parts if part.features is not None]
         kinds = _without_gaps(name, parts, kinds)
         # A write tries a column's old type first, and gives it up if any value does not fit.
-        fresh = [kind for kind in kinds if kind != split.dataset.features.get(name)] or kinds
+        fresh = [kind for kind in kinds if kind != split.features.get(name)] or kinds
         try:
             promoted[name] = functools.reduce(lambda a, b: _join(a, b, use_json), fresh)
         except _Conflict:

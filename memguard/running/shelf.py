@@ -139,9 +139,18 @@ class Shelf:
         """With a `report`, the same call will return at once."""
         for number, ledger in enumerate(self.ledgers):
             unused = ledger in self._in_ram or (number in self.ready and self.output is None)
-            if unused and ledger.attempt.is_private:
+            # A function that returns nothing is there for what it does, so datasets never caches its call.
+            is_for_effect = any(part.returned_none for part in ledger.parts)
+            if is_for_effect:
+                ledger.attempt.retire()
+            if (unused or (is_for_effect and self.output is None)) and ledger.attempt.is_private:
                 ledger.attempt.delete()
-            elif report is None or number in self.ready or any(part.skipped for part in ledger.parts):
+            elif (
+                report is None
+                or is_for_effect
+                or number in self.ready
+                or any(part.skipped for part in ledger.parts)
+            ):
                 ledger.attempt.finish(None)
             else:
                 parts = [part.name for part in ledger.parts]

@@ -6,8 +6,10 @@ import functools
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from typing import TextIO, cast
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +25,7 @@ from memguard.records.failure import Cause
 from memguard.records.policy import Policy
 from memguard.records.traits import Reason, Traits, Why
 from memguard.running.assemble import with_borrowed
+from memguard.running.echo import EchoFilter
 from memguard.running.fast_path import FastPath
 from memguard.running.pieces import Piece, tidy
 from memguard.running.tasks import Outcome, Task
@@ -71,10 +74,11 @@ class Worker(Host):
         pieces: list[Piece] = []
         repeats = self._repeats
         failure = None
-        with self.guard(folder) as reached:
+        with self.guard(folder) as reached, self._without_echo(task) as echo:
             try:
                 whole = self._fast(task, allowance, folder, reached)
                 if whole is None:
+                    echo.rewind()
                     for piece in self._pieces(task, allowance, folder):
                         pieces.append(piece)  # one by one, so that an error keeps those before it
             except (Exception, KeyboardInterrupt) as error:
@@ -91,6 +95,12 @@ class Worker(Host):
         return Outcome(
             parts, failure, self._changes, [*reached, *unseen], ended - began, ended - started, repeated
         )
+
+    @contextmanager
+    def _without_echo(self, task: Task) -> Iterator[EchoFilter]:
+        echo = EchoFilter(is_muted=task.checks is not None)
+        with nullcontext() if self._policy.in_kernel else redirect_stdout(cast(TextIO, echo)):
+            yield echo
 
     def _fast(self, task: Task, allowance: Allowance, folder: Path, reached: list[Reason]) -> Part | None:
         """Giving it up calls the rows again, so it is only for a function that may be repeated."""

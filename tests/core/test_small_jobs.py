@@ -40,6 +40,30 @@ def test_a_small_job_calls_each_row_once_in_a_child_and_says_one_line(no_probes,
     assert_same(ours, data.map(function, batched=batched, batch_size=8))
 
 
+@pytest.mark.parametrize("result", [None, {"v": None}])
+def test_rows_that_leave_the_fast_path_print_once(no_probes, capsys, result):
+    memguard.map(numbers(4), lambda row: print("row", row["n"]) or result)
+    assert capsys.readouterr().out == "row 0\nrow 1\nrow 2\nrow 3\n"
+
+
+def test_what_a_function_printed_before_it_failed_is_shown(unhurried, capsys):
+    with pytest.raises(ZeroDivisionError):
+        memguard.map(numbers(6), lambda row: print("row", row["n"]) or {"v": 1 / (2 - row["n"])})
+    assert capsys.readouterr().out.startswith("row 0\nrow 1\nrow 2\n")
+
+
+def test_a_finished_map_that_returns_nothing_runs_again(tmp_path):
+    data, marks = saved(numbers(5), tmp_path / "data"), tmp_path / "marks"
+
+    def export(row):
+        with marks.open("a") as file:
+            file.write("x")
+
+    for count in (5, 10):
+        memguard.map(data, export)
+        assert marks.read_text() == "x" * count
+
+
 def test_a_small_job_with_state_gives_it_back(no_probes):
     seen = []
     ours = memguard.map(numbers(30), lambda row: seen.append(row["n"]) or {"v": len(seen)})
@@ -122,6 +146,15 @@ def test_untouched_columns_are_never_written_wherever_they_stand(tmp_path, store
         assert (ours.column_names, ours[119]) == (["text", "clip", "n", "length"], function(data[119]))
         assert sum(file.stat().st_size for file in store.rglob("*.arrow")) < MB / 10
     assert_same(saved(ours.select([5]), tmp_path / "copy"), data.select([5]).map(function))
+
+
+def test_borrowing_keeps_the_order_of_columns_and_the_sign_of_zero(tmp_path):
+    columns = {"n": range(120), "clip": [bytes(500_000)] * 120, "z": [[-0.0]] * 120}
+    data = saved(Dataset.from_dict(columns), tmp_path / "data")
+    first = memguard.map(data, lambda row: {"z": [abs(z) for z in row["z"]], "v": 1})
+    assert str(first[0]["z"]) == "[0.0]"
+    second = memguard.map(first.select_columns(["v", "n", "clip"]), lambda row: {"w": 2})
+    assert second.column_names == list(second.features) == ["v", "n", "clip", "w"]
 
 
 def test_a_function_that_waits_gets_more_workers_than_cores(monkeypatch):
