@@ -1,0 +1,189 @@
+"""Seeded functions that hide state, each run by memguard and by plain datasets, and compared.
+
+python -m benchmarks.answers [--cases 1000] [--first SEED]    the table; fails if any is silently wrong
+python -m benchmarks.answers --only SEED                      one case, with its source and its reports
+
+memguard is called through its public API. So that a case of 1,500 rows is cheap and still has several
+workers and tasks, some private thresholds are moved: see `answer_kernels.shrink_thresholds`.
+Probes and audits follow the clock, so a case on the edge may not end the same way each time.
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import datasets
+
+from benchmarks.answer_cases import BATCH, PURE, case_for, control_for
+from benchmarks.answer_kernels import Plain, guarded, play, warm_up
+
+EQUAL = "equal to plain: rows and objects"
+CHANGE = "explained by a change"
+ERROR = "explained by a memguard error"
+HIDDEN = "right rows; an object that nothing can see stayed in a worker"
+UNDONE = "equal to plain, had the stopped call never been made"
+CACHED = "as stale as datasets' own cache"
+WRONG = "SILENTLY WRONG"
+ENDINGS = (EQUAL, CHANGE, ERROR, HIDDEN, UNDONE, CACHED, WRONG)
+
+# The only lines that excuse a difference, each for the kind that it speaks of.
+_ABOUT_STATE = "may be lost or differ by worker"
+_ABOUT_OBJECTS = f"{_ABOUT_STATE}|is not filled in the notebook|could not be carried back|stays in its worker"
+_ABOUT_BATCHES = "may depend on its batch|reused rows were made in batches"
+_ABOUT_FAILED_BATCHES = "a batch that failed was split"
+_IN_KERNEL = "runs in the kernel"
+_HELD_BACK = f"{_IN_KERNEL}|runs in order|called once a row"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    ending: str
+    why: str = ""
+    workers: int = 0  # of the last call that finished; one where it was held to the kernel or to order
+
+
+def _line(pattern, lines):
+    return next((line for line in lines if re.search(pattern, line)), "")
+
+
+def _same_rows(got, want):
+    return (got.rows, got.features) == (want.rows, want.features)
+
+
+def _same(got, want):
+    return got.error == want.error and _same_rows(got, want) and got.objects == want.objects
+
+
+def _differing_rows(got, want):
+    ours, theirs = (set(zip(*(seen.rows[name] for name in sorted(seen.rows)))) for seen in (got, want))
+    return sorted({row[1] for row in ours ^ theirs})  # the columns are key, n and value
+
+
+def _describe(got, want):
+    if got.features != want.features:
+        return f"features {got.features}, not {want.features}"
+    if got.rows != want.rows:
+        rows = _differing_rows(got, want)
+        return f"{len(rows)} rows differ, from row {rows[0]}" if rows else "rows are repeated or out of order"
+    return f"objects are {str(got.objects)[:40]}, not {str(want.objects)[:40]}"
+
+
+def _excuse(case, got, want):
+    """The line that bears on how `got` differs from `want`, if any does."""
+    if _same_rows(got, want):
+        return _line(_ABOUT_OBJECTS, got.said)
+    if case.keeps_state:
+        return _line(_ABOUT_STATE, got.said)
+    if case.what != BATCH or got.features != want.features:
+        return ""
+    reach = max(case.arguments.get("batch_size", 1000), 150)
+    if all(any(abs(n - bad) < reach for bad in case.bad_rows) for n in _differing_rows(got, want)):
+        return _line(f"{_ABOUT_BATCHES}|{_ABOUT_FAILED_BATCHES}", got.said)
+    return _line(_ABOUT_BATCHES, got.said)
+
+
+def _judge_call(case, number, calls, want, oracle):
+    """For a call that differs. `oracle` plays the case again, with another `Plain`."""
+    got = calls[number]
+    if got.is_memguard_error:
+        return Verdict(ERROR, got.message)
+    if got.error != want.error:
+        return Verdict(WRONG, f"ended with {got.error or 'no error'}: {got.message[-200:]!r}")
+    if excuse := _excuse(case, got, want):
+        return Verdict(CHANGE, excuse)
+    plain = Plain()
+    # A batch that may not be called again fails as a whole. All else must be as if those rows were not there.
+    if case.arguments.get("batched") and any(set(call.skipped) - set(case.bad_rows) for call in calls):
+        plain = Plain(also_left_out=tuple(call.skipped for call in calls))
+        want = oracle(plain)[number]
+        if _same(got, want) and (line := _line("failed, and were left out", got.said)):
+            return Verdict(CHANGE, f"{line} Good rows of the same batches were among them.")
+    wanted = [want]
+    if number and case.stop and case.keeps_state and not case.restarts:
+        wanted.append(oracle(replace(plain, makes_stopped_call=False))[number])
+        if _same(got, wanted[-1]):
+            return Verdict(UNDONE)
+    is_out_of_sight = case.place.hidden and case.keeps_state and not _line(_IN_KERNEL, got.notes)
+    if is_out_of_sight and any(_same_rows(got, each) for each in wanted):
+        return Verdict(HIDDEN)
+    if number and not case.stop and _same(got, oracle(replace(plain, cached=True))[number]):
+        return Verdict(CACHED)
+    return Verdict(WRONG, f"call {number + 1}: {_describe(got, want)}")
+
+
+def judge(case, folder, caller=guarded, verbose=False):
+    """The first finished call that differs decides, since the next one starts from other objects."""
+
+    def oracle(plain):
+        return play(case, plain, folder / "plain")
+
+    calls, wanted = play(case, caller, folder / "guarded"), oracle(Plain())
+    if [want.error for want in wanted] != [case.stop or "", ""][: case.calls]:
+        raise AssertionError(f"Plain datasets failed on seed {case.seed}: {[w.message for w in wanted]}")
+    for got in calls if verbose else ():
+        print(replace(got, rows=None, objects=str(got.objects)[:200]))
+    workers = 0 if calls[-1].error else 1 if _line(_HELD_BACK, calls[-1].notes) else calls[-1].workers
+    verdict = Verdict(EQUAL)
+    for number, (got, want) in enumerate(zip(calls, wanted)):
+        if _same(got, want) or (want.error and got.error == want.error):
+            continue
+        if verdict.ending == EQUAL:
+            verdict = _judge_call(case, number, calls, want, oracle)
+        elif case.restarts and (later := _judge_call(case, number, calls, want, oracle)).ending == WRONG:
+            verdict = later
+    return replace(verdict, workers=workers)
+
+
+def control_workers(case, folder):
+    """What the same call gets with a function that plainly does nothing."""
+    return judge(control_for(case), folder).workers
+
+
+def _print_counts(counts):
+    for text, count in counts.most_common():
+        print(f"    {count:5}  {text}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--cases", type=int, default=1000)
+    parser.add_argument("--first", type=int, default=0, metavar="SEED")
+    parser.add_argument("--only", type=int, metavar="SEED")
+    parser.add_argument("--explained", action="store_true", help="also list the explained differences")
+    asked = parser.parse_args()
+    seeds = range(asked.first, asked.first + asked.cases) if asked.only is None else [asked.only]
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity_error()  # it warns of each function that it cannot hash
+    warm_up()
+    began, reasons, pure, lost = time.monotonic(), {ending: Counter() for ending in ENDINGS}, 0, Counter()
+    for case in map(case_for, seeds):
+        if asked.only is not None:
+            print(f"# {case}\n{case.source}\n# The edit:\n{case.edit_source}\n")
+        with tempfile.TemporaryDirectory() as name:
+            verdict = judge(case, Path(name), verbose=asked.only is not None)
+            if case.what in PURE and case.engine != "kernel":
+                pure += 1
+                if verdict.workers < 2 and verdict.workers < control_workers(case, Path(name)):
+                    lost[f"{case.where}, {case.what}"] += 1
+        if verdict.ending == WRONG:
+            print(f"seed {case.seed}: {verdict.why} ({case})", flush=True)
+        elif verdict.ending != EQUAL and asked.explained:
+            print(f"  seed {case.seed}: {verdict.ending}: {verdict.why} ({case})", flush=True)
+        reason = case.where if verdict.ending in (WRONG, CACHED) else re.sub(r"\d[\d,]*", "N", verdict.why)
+        reasons[verdict.ending][reason.removeprefix("memguard: ")[:100]] += 1
+    print(f"\n{len(seeds):,} cases in {time.monotonic() - began:.0f} s")
+    for ending, counts in reasons.items():
+        print(f"{counts.total():5}  {ending}")
+        _print_counts(Counter({text: count for text, count in counts.items() if text}))
+    print(f"{lost.total():5}  of {pure} pure functions lost their workers")
+    _print_counts(lost)
+    return int(bool(reasons[WRONG]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
