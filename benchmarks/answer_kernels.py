@@ -17,10 +17,11 @@ import pyarrow as pa
 import tqdm
 
 import memguard
-from benchmarks.answer_cases import KEYS, TOOLBOX
+from benchmarks.answer_places import KEYS, TOOLBOX
 
 _PATIENCE = 120  # seconds for one kernel, which needs about one
 _TASK_ROWS = 200
+_MOST_WORKERS = 3
 _PROFILING_SECONDS = 0.05
 _POLL_SECONDS = 0.1  # memory is not at issue here, and reading it is dear
 
@@ -42,29 +43,30 @@ class Seen:
     resumed_rows: int = 0
 
 
-def shrink_thresholds():
-    """A small job then goes as a long one does: several workers, many tasks, and probes that miss most rows."""
+def as_a_long_job():
+    """The patches under which a small job has several workers, many tasks, and probes that miss most rows."""
     from memguard.planning import planner
-    from memguard.profiling import bench
+    from memguard.records import effort
+    from memguard.running.opening import Opening
     from memguard.running.pace import Pace
     from memguard.sandbox import pool
 
     def task_rows(self, window, remaining, divisible):
         return _TASK_ROWS // window * window or (_TASK_ROWS if divisible else window)
 
-    for owner, name, value in [
+    return [
+        (Opening, "run_alone", Opening.give_up),
         (Pace, "task_rows", task_rows),
-        (planner, "_WORTH_A_SECOND_WORKER_SECONDS", 1e-9),
-        (bench, "_SHORTEST_BUDGET", _PROFILING_SECONDS),
+        (planner.Planner, "_worthwhile_workers", lambda self, window: _MOST_WORKERS),
+        (effort, "_SHORTEST_BUDGET", _PROFILING_SECONDS),
         (pool, "_PROBE_POLL_SECONDS", _POLL_SECONDS),
         (pool, "_GUARDED_POLL_SECONDS", _POLL_SECONDS),
-    ]:
-        getattr(owner, name)  # a renamed one must not go unnoticed
-        setattr(owner, name, value)
+    ]
 
 
 def guarded(case, data, function, arguments, number):
-    shrink_thresholds()
+    for patch in as_a_long_job() if case.is_long else ():
+        setattr(*patch)
     on_error = "skip" if case.bad_rows else "raise"
     return getattr(memguard, case.kind)(data, function, engine=case.engine, on_error=on_error, **arguments)
 
@@ -192,6 +194,8 @@ def play(case, caller, folder):
 
 def warm_up():
     """Each fork would otherwise import all this again."""
+    for owner, name, _ in as_a_long_job():
+        getattr(owner, name)  # one that was renamed must not go unnoticed
     data = datasets.Dataset.from_dict({"n": [1, 2]})
     data.map(lambda row: {"value": 1}).filter(lambda row: True)[:]
     memguard.profile(data, lambda row: {"value": 1})

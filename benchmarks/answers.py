@@ -3,8 +3,8 @@
 python -m benchmarks.answers [--cases 1000] [--first SEED]    the table; fails if any is silently wrong
 python -m benchmarks.answers --only SEED                      one case, with its source and its reports
 
-memguard is called through its public API. So that a case of 1,500 rows is cheap and still has several
-workers and tasks, some private thresholds are moved: see `answer_kernels.shrink_thresholds`.
+memguard is called through its public API. So that 1,500 cheap rows still get several workers and tasks, three
+cases in four move some private thresholds: see `answer_kernels.as_a_long_job`. The rest run as small jobs.
 Probes and audits follow the clock, so a case on the edge may not end the same way each time.
 """
 
@@ -19,8 +19,9 @@ from pathlib import Path
 
 import datasets
 
-from benchmarks.answer_cases import BATCH, PURE, case_for, control_for
+from benchmarks.answer_cases import case_for, control_for
 from benchmarks.answer_kernels import Plain, guarded, play, warm_up
+from benchmarks.answer_places import BATCH, PURE
 
 EQUAL = "equal to plain: rows and objects"
 CHANGE = "explained by a change"
@@ -44,7 +45,9 @@ _HELD_BACK = f"{_IN_KERNEL}|runs in order|called once a row"
 class Verdict:
     ending: str
     why: str = ""
-    workers: int = 0  # of the last call that finished; one where it was held to the kernel or to order
+    workers: int = (
+        0  # the fewest of any call that ran to its end; one where it was held to the kernel or to order
+    )
 
 
 def _line(pattern, lines):
@@ -127,7 +130,8 @@ def judge(case, folder, caller=guarded, verbose=False):
         raise AssertionError(f"Plain datasets failed on seed {case.seed}: {[w.message for w in wanted]}")
     for got in calls if verbose else ():
         print(replace(got, rows=None, objects=str(got.objects)[:200]))
-    workers = 0 if calls[-1].error else 1 if _line(_HELD_BACK, calls[-1].notes) else calls[-1].workers
+    ran = [got for got in calls if not got.error and not _line("^Reused", got.notes)]
+    workers = min((1 if _line(_HELD_BACK, got.notes) else got.workers for got in ran), default=0)
     verdict = Verdict(EQUAL)
     for number, (got, want) in enumerate(zip(calls, wanted)):
         if _same(got, want) or (want.error and got.error == want.error):
@@ -139,9 +143,9 @@ def judge(case, folder, caller=guarded, verbose=False):
     return replace(verdict, workers=workers)
 
 
-def control_workers(case, folder):
-    """What the same call gets with a function that plainly does nothing."""
-    return judge(control_for(case), folder).workers
+def lost_workers(case, verdict, folder):
+    """Whether it ran alone, where the same call with a function that uses only its row does not."""
+    return verdict.workers < 2 <= judge(control_for(case), folder).workers
 
 
 def _print_counts(counts):
@@ -160,15 +164,17 @@ def main():
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()  # it warns of each function that it cannot hash
     warm_up()
+    with tempfile.TemporaryDirectory() as name:
+        print(f"A plainly pure function gets {judge(control_for(case_for(1)), Path(name)).workers} workers.")
     began, reasons, pure, lost = time.monotonic(), {ending: Counter() for ending in ENDINGS}, 0, Counter()
     for case in map(case_for, seeds):
         if asked.only is not None:
             print(f"# {case}\n{case.source}\n# The edit:\n{case.edit_source}\n")
         with tempfile.TemporaryDirectory() as name:
             verdict = judge(case, Path(name), verbose=asked.only is not None)
-            if case.what in PURE and case.engine != "kernel":
+            if case.what in PURE and case.is_long and case.engine != "kernel":
                 pure += 1
-                if verdict.workers < 2 and verdict.workers < control_workers(case, Path(name)):
+                if lost_workers(case, verdict, Path(name)):
                     lost[f"{case.where}, {case.what}"] += 1
         if verdict.ending == WRONG:
             print(f"seed {case.seed}: {verdict.why} ({case})", flush=True)
@@ -180,7 +186,7 @@ def main():
     for ending, counts in reasons.items():
         print(f"{counts.total():5}  {ending}")
         _print_counts(Counter({text: count for text, count in counts.items() if text}))
-    print(f"{lost.total():5}  of {pure} pure functions lost their workers")
+    print(f"{lost.total():5}  of {pure} pure functions in long jobs lost their workers")
     _print_counts(lost)
     return int(bool(reasons[WRONG]))
 
