@@ -1,12 +1,16 @@
 """Seeded runs with random kills of workers and of the kernel, each resumed to the end.
 
-python -m benchmarks.faults [RUNS]     the kills
-python -m benchmarks.faults --scale    the kernel's own memory, from 1 million to 10 million rows
+python -m benchmarks.faults [RUNS] [--first SEED]    the kills, with RUNS seeds from SEED on
+python -m benchmarks.faults --scale                  the kernel's own memory, from 1 million to 10 million rows
 """
 
+import argparse
+import gc
+import glob
 import multiprocessing
 import os
 import random
+import resource
 import signal
 import sys
 import tempfile
@@ -28,10 +32,14 @@ from benchmarks import data
 from benchmarks.kernel import Kernel
 from benchmarks.meter import Meter, descendants
 
-ROWS = 600
+ROWS = 300
+FAILING = (7, 150, 151, 298)
 LIMIT = 350_000_000
 STOPPED = 4  # an exit code
 AT_ONCE = 4  # the functions mostly sleep
+SECONDS_BETWEEN_KILLS = 0.3  # on average
+MOST_KILLS = 3  # in a run; with no bound, a busy machine's kernels die before they get any work done
+SHARE_KILLED_EARLY = 0.3  # of the kernels; the rest first store a chunk, so that there is work to resume
 
 
 def per_row(row, index):
@@ -47,7 +55,7 @@ def packing(batch, indices):
 def hungry(batch, indices):
     """Rows that no scan can tell apart need far more than the others."""
     time.sleep(0.004 * len(indices))
-    block = np.ones(sum(4_000_000 if 300 <= n < 330 else 20_000 for n in batch["n"]))
+    block = np.ones(sum(4_000_000 if 160 <= n < 190 else 20_000 for n in batch["n"]))
     return {"v": [n + block[0] for n in batch["n"]]}
 
 
@@ -56,12 +64,33 @@ def odd(row, index):
     return row["n"] % 2
 
 
+def above_the_mean(batch, indices):
+    """Its answers show where each batch began."""
+    time.sleep(0.006 * len(indices))
+    return [n > np.mean(batch["n"]) for n in batch["n"]]
+
+
+def odd_or_failing(row, index):
+    if row["n"] in FAILING:
+        raise ValueError(index)
+    return odd(row, index)
+
+
 CALLS = [
     ("map", per_row, {}),
     ("map", packing, {"batched": True, "batch_size": 25}),
     ("map", hungry, {"batched": True, "batch_size": 20}),
     ("filter", odd, {}),
+    ("filter", above_the_mean, {"batched": True, "batch_size": 25}),
+    ("filter", odd_or_failing, {"on_error": "skip"}),
 ]
+
+
+def plain(dataset, call):
+    kind, function, arguments = call
+    if "on_error" in arguments:
+        dataset, arguments = dataset.filter(lambda row: row["n"] not in FAILING), {}
+    return getattr(dataset, kind)(function, with_indices=True, **arguments)
 
 
 def kernel_process(dataset, call, limit, expected):
@@ -70,6 +99,7 @@ def kernel_process(dataset, call, limit, expected):
         return pid
     code = 1
     try:
+        gc.freeze()  # a collection would copy every page of the fork
         kind, function, arguments = call
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
         result = getattr(memguard, kind)(
@@ -90,16 +120,27 @@ def is_running(pid):
     return False
 
 
-def attempt(pid, generator, tally):
+def is_worker(pid):
+    """The sentry is not one, but like every other descendant it must not outlive the kernel."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return is_running(pid) and process.name() != "sh" and "sentry" not in " ".join(process.cmdline()[-1:])
+    return False
+
+
+def attempt(pid, generator, tally, store):
     """Kill at random until the kernel ends. Returns its exit code, or None if it was killed."""
+    spared = generator.random() > SHARE_KILLED_EARLY
     while True:
-        deadline = time.monotonic() + generator.expovariate(1 / 1.0)
-        while time.monotonic() < deadline:
+        deadline = time.monotonic() + generator.expovariate(1 / SECONDS_BETWEEN_KILLS)
+        is_enough = tally["kernel kills"] + tally["worker kills"] >= MOST_KILLS
+        while is_enough or spared or time.monotonic() < deadline:
             if (ended := os.waitpid(pid, os.WNOHANG))[0]:
                 return os.waitstatus_to_exitcode(ended[1])
+            spared = spared and not glob.glob(f"{store}/*/*/*/part-*.json")
             time.sleep(0.02)
         with suppress(psutil.Error):
-            workers = [child for child in descendants(pid) if psutil.Process(child).name() != "sh"]
+            workers = list(filter(is_worker, descendants(pid)))
             if generator.random() < 0.25:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
@@ -112,11 +153,12 @@ def attempt(pid, generator, tally):
 
 def one_run(seed, folder, dataset, expected):
     generator, code, tally, worst = random.Random(seed), None, Counter(), 0.0
-    os.environ["MEMGUARD_CACHE_DIR"] = str(folder / f"store-{seed}")
+    store = os.environ["MEMGUARD_CACHE_DIR"] = str(folder / f"store-{seed}")
+    call = CALLS[seed % len(CALLS)]
     while code in (None, STOPPED):
-        pid = kernel_process(dataset, CALLS[seed % len(CALLS)], LIMIT, expected)
-        with Meter(pid, rest=3) as meter:
-            code = attempt(pid, generator, tally)
+        pid = kernel_process(dataset, call, LIMIT, expected)
+        with Meter(pid, rest=3 if call[1] is hungry else 30) as meter:
+            code = attempt(pid, generator, tally, store)
         worst = max(worst, meter.peak / LIMIT)
         tally["stopped to blame a row that was killed again and again"] += code == STOPPED
         deadline = time.monotonic() + 2
@@ -125,24 +167,34 @@ def one_run(seed, folder, dataset, expected):
         tally["orphans"] += sum(map(is_running, meter.seen))
     tally["equal to plain"] += code in (0, 3)
     tally["finished on reused chunks"] += code == 3
+    tally["filters"] += call[0] == "filter"
+    if code not in (0, 3) or tally["orphans"] or worst > 1.1:
+        print(f"  seed {seed}: exit code {code}, {tally['orphans']} orphans, peak {worst:.0%}", flush=True)
     return tally, worst
 
 
-def kills(runs, folder):
+def kills(seeds, folder):
     # tqdm's own lock is shared by all forks, so one that is killed holding it would stop the rest.
     tqdm.std.tqdm.set_lock(threading.RLock())
     datasets.disable_progress_bars()
-    dataset = data.on_disk(folder / "data", lambda: {"n": list(range(ROWS))}).shuffle(seed=0).sort("n")
-    expected = [getattr(dataset, kind)(f, with_indices=True, **arguments) for kind, f, arguments in CALLS]
-    tally, worst = Counter(), 0.0
+    on_disk = data.on_disk(folder / "data", lambda: {"n": list(range(ROWS))}).shuffle(seed=0).sort("n")
+    in_memory = datasets.Dataset.from_dict(on_disk[:])  # its results are read back into RAM
+    expected = [plain(on_disk, call) for call in CALLS]
+    memguard.profile(in_memory, lambda row: row)  # so that no kernel has to import the rest
+    tally, worst, began = Counter(), 0.0, time.monotonic()
     with ProcessPoolExecutor(AT_ONCE, multiprocessing.get_context("fork")) as pool:
-        for run in [
-            pool.submit(one_run, seed, folder, dataset, expected[seed % len(CALLS)]) for seed in range(runs)
-        ]:
+        runs = []
+        for seed in seeds:
+            turn, number = divmod(seed, len(CALLS))
+            dataset = (on_disk, on_disk, in_memory)[turn % 3]
+            runs.append(pool.submit(one_run, seed, folder, dataset, expected[number]))
+        for run in runs:
             tally.update(run.result()[0])
             worst = max(worst, run.result()[1])
-    print(f"{runs} runs: {dict(tally)}; highest peak: {worst:.0%} of the limit")
-    return tally["equal to plain"] == runs and not tally["orphans"] and worst <= 1.1
+    seconds, cpu = time.monotonic() - began, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    print(f"{len(seeds)} runs in {seconds:.0f} s, with {cpu:.0f} s of CPU time")
+    print(f"{dict(tally)}; highest peak: {worst:.0%} of the limit")
+    return tally["equal to plain"] == len(seeds) and not tally["orphans"] and worst <= 1.1
 
 
 def scale(folder):
@@ -164,8 +216,11 @@ def scale(folder):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("runs", type=int, nargs="?", default=100, metavar="RUNS")
+    parser.add_argument("--first", type=int, default=0, metavar="SEED")
+    parser.add_argument("--scale", action="store_true")
+    asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        argument = sys.argv[1] if len(sys.argv) > 1 else "100"
-        sys.exit(
-            0 if (scale(Path(name)) if argument == "--scale" else kills(int(argument), Path(name))) else 1
-        )
+        seeds = range(asked.first, asked.first + asked.runs)
+        sys.exit(0 if (scale(Path(name)) if asked.scale else kills(seeds, Path(name))) else 1)
