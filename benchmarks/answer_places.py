@@ -56,9 +56,7 @@ PLACES = {
     "dict named cache": Place("cache = {'state': INITIAL}", "cache['state']"),
     "helper module": Place("import toolbox\ntoolbox.state = INITIAL", "toolbox.state"),
     "behind a helper's function": Place("import toolbox\ntoolbox.box()[0] = INITIAL", "toolbox.box()[0]"),
-    "standard module's attribute": Place(
-        "import colorsys\ncolorsys.state = INITIAL", "colorsys.state", hidden=True
-    ),
+    "standard module's attribute": Place("import colorsys\ncolorsys.state = INITIAL", "colorsys.state"),
     "standard module, by name": Place(
         "vars(importlib.import_module('colorsys'))['my state'] = INITIAL",
         "vars(importlib.import_module('colorsys'))['my state']",

@@ -19,15 +19,15 @@ prepared = SFTTrainer(model, settings, train_dataset=chats, processing_class=tok
 """
 
 
-def chats():
-    texts = data.many_texts(2 * ROWS).to_pylist()
+def chats(rows):
+    texts = data.many_texts(2 * rows).to_pylist()
     turns = zip(texts[::2], texts[1::2])
     return {
         "messages": [[{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in turns]
     }
 
 
-def notebook(folder):
+def notebook(folder, rows):
     """A function that runs the cell, under the magic or not, and returns the prepared rows."""
     from transformers import GPT2Config, GPT2LMHeadModel
     from trl import SFTConfig, SFTTrainer
@@ -38,7 +38,7 @@ def notebook(folder):
     shell = InteractiveShell.instance()
     shell.run_line_magic("load_ext", "memguard")
     model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=8))
-    dataset = data.on_disk(folder / "data", chats)
+    dataset = data.on_disk(folder / f"rows-{rows}", lambda: chats(rows))
     shell.push({"SFTConfig": SFTConfig, "SFTTrainer": SFTTrainer, "folder": str(folder / "trainer")})
     shell.push({"model": model, "tokenizer": tokenizer, "chats": dataset})
 

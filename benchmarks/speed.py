@@ -1,7 +1,7 @@
 """memguard against map as written, and against the best map on a grid of settings.
 
 python -m benchmarks.speed [NAME ...]            the six workloads, side by side
-python -m benchmarks.speed --quick [NAME ...]    one round, against the grid's last winner
+python -m benchmarks.speed --quick [NAME ...]    one round on a quarter of the rows, against the grid's last winner
 python -m benchmarks.speed --tenfold [NAME ...]  the same call on ten times the rows
 """
 
@@ -34,6 +34,7 @@ CPUS = len(os.sched_getaffinity(0))
 SCRATCH = FOLDER / "speed-results"
 GRID_SHARE = 10  # the grid runs on a tenth of the rows, and its finalists then on all
 HEADINGS = ("Workload", "Best hand-tuned", "memguard", "Gain", "Over the floor", "Own forecast", "Audit")
+QUICK_SHARE = 4  # --quick runs a quarter of the rows
 ROUNDS = 3  # of the best finalist and memguard, in turn
 
 
@@ -156,6 +157,8 @@ def equal(ours, theirs):
 def contest(name, quick):
     workload = load(name)
     dataset = workload.dataset
+    if quick:
+        dataset = repeated(dataset, len(dataset) // QUICK_SHARE, FOLDER / f"speed-{name}")
     sample = dataset.select(range(len(dataset) // GRID_SHARE))
     if quick:
         settings = {"num_proc": CPUS, "threads": 1, size_argument(workload): workload.best_size}
@@ -174,7 +177,7 @@ def contest(name, quick):
 
 
 def trainer_contest(quick):
-    run = sft.notebook(FOLDER / "speed-sft")
+    run = sft.notebook(FOLDER / "speed-sft", sft.ROWS // (QUICK_SHARE if quick else 1))
     choices = [CPUS] if quick else [None, CPUS]
     num_proc = min(choices, key=lambda n: quick or in_fork(partial(run, guarded=False, num_proc=n))[0])
     rounds = []

@@ -7,7 +7,9 @@ import os
 import site
 import sys
 import sysconfig
+from collections import deque
 from pathlib import Path
+from types import ModuleType
 
 _GENERATED = ("_cython_", "pybind11_", "nanobind")  # where binding tools put their own types
 
@@ -57,6 +59,18 @@ def is_library(module_name: str | None) -> bool:
         top = str(module_name).partition(".")[0]
         return top in sys.builtin_module_names or (top != module_name and is_library(top))
     return is_library_file(path)
+
+
+def was_attached(module: ModuleType, name: str) -> bool:
+    """Whether a library's module holds plain data under a name that its source never mentions."""
+    path = vars(module).get("__file__")
+    is_data = isinstance(vars(module).get(name), list | dict | set | deque | int | float | str)
+    return is_data and isinstance(path, str) and path.endswith(".py") and name.encode() not in _source(path)
+
+
+@functools.lru_cache(maxsize=32)
+def _source(path: str) -> bytes:
+    return Path(path).read_bytes() if os.path.isfile(path) else b""
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

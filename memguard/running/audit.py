@@ -52,8 +52,8 @@ class Auditor:
 
     def note(self, task: Task, parts: list[Part], reply: Reply[Outcome]) -> None:
         context = self._context
-        if self._makers and reply.worker not in self._makers:
-            self._keep_for_the_end(parts[0], reply.seconds / task.rows, reply.worker)
+        if len(self._makers) == 1 and reply.worker not in self._makers:
+            self._keep_for_the_end(parts[0], [parts[0].start], reply)
         self._makers.add(reply.worker)
         self._credit += _SHARE * reply.seconds
         regrouped = [
@@ -65,6 +65,8 @@ class Auditor:
         context.is_serial &= context.pace.workers == len(self._makers) == 1
         if not context.policy.repeats or (context.is_serial and not regrouped):
             return
+        if parts[-1].stop == self._split.rows and self._lines_up(parts[-1]):
+            self._keep_for_the_end(parts[-1], [*self._unusual(parts[-1]), parts[-1].stop - 1], reply)
         part = self._random.choice(parts)
         seconds = max(_SHARE * reply.seconds, _CHECK_SECONDS)
         rows = max(int(task.rows * seconds / max(reply.seconds, seconds)), 1)
@@ -74,11 +76,13 @@ class Auditor:
         checks = {(check.start, check.stop): check for at in starts if (check := self._check(part, *at))}
         self._waiting.extendleft((check, reply.worker) for check in reversed(checks.values()))
 
-    def _keep_for_the_end(self, part: Part, row_seconds: float, maker: Any) -> None:
-        """A later worker's first row had no history at all. Early on, its check would have little more."""
-        check = self._check(part, part.start, 1)
-        if check is not None and not self._closing and check.rows * row_seconds < self._first_credit:
-            self._closing.append((check, maker))
+    def _keep_for_the_end(self, part: Part, rows: list[int], reply: Reply[Outcome]) -> None:
+        """History shows most in a later worker's first row, which had none, and in the last rows of all."""
+        row_seconds, allowed = reply.seconds / reply.ticket.rows, self._first_credit / 2
+        checks = {(c.start, c.stop): c for row in rows if (c := self._check(part, row, 1))}
+        for check in checks.values():
+            if (allowed := allowed - check.rows * row_seconds) > 0:
+                self._closing.append((check, reply.worker))
 
     def next_check(self, idle_worker: Any, *, last: bool) -> tuple[Task, Any] | None:
         """With its part's maker. One of another worker's comes first; `last` takes any."""

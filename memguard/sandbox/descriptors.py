@@ -6,6 +6,7 @@ import gc
 import io
 import os
 import stat
+import tempfile
 from contextlib import suppress
 
 in_child = False
@@ -32,7 +33,8 @@ def detach(keep: int, guarded: bool) -> None:
 
 def _divert(fd: int) -> None:
     """A write through a descriptor raises no audit event, so it goes to a stand-in."""
-    path, stand_in = os.readlink(f"/proc/self/fd/{fd}"), os.memfd_create("memguard")
+    with tempfile.TemporaryFile() as file:  # some builds of Python have no os.memfd_create
+        path, stand_in = os.readlink(f"/proc/self/fd/{fd}"), os.dup(file.fileno())
     os.dup2(stand_in, fd, inheritable=False)
     _diverted.append((stand_in, path))
 

@@ -24,7 +24,7 @@ from typing import Any, get_args
 
 import xxhash
 
-from memguard.libraries import is_library, is_library_file
+from memguard.libraries import is_library, is_library_file, was_attached
 from memguard.log import log
 from memguard.usercode import code, long_lists, values
 from memguard.usercode.captured import Captured, Look
@@ -112,8 +112,13 @@ class Walker:
 
     def _add_module_attributes(self) -> None:
         for module in list(self._modules.values()):
+            is_own = not is_library(module.__name__)
             for name in self.found.attributes:
-                if name in vars(module) and not name.startswith("__"):
+                if (
+                    name in vars(module)
+                    and not name.startswith("__")
+                    and (is_own or was_attached(module, name))
+                ):
                     self.add(entry(vars(module), name))
                     self.found.read.add(name)
 
@@ -168,8 +173,7 @@ class Walker:
         if issubclass(kind, type):
             return self._class(value)
         if issubclass(kind, ModuleType):
-            if not is_library(value.__name__):
-                self._modules[value.__name__] = value
+            self._modules[value.__name__] = value
             return (
                 value.__name__,
                 code.edition_of(value.__name__),

@@ -190,8 +190,8 @@ def test_named_workers_take_what_cannot_be_seen_and_list_the_risk():
 @pytest.mark.parametrize("batched", [False, True])
 def test_the_audit_catches_state_that_no_inspection_sees(kind, batched, monkeypatch):
     def count():
-        json.calls += 1
-        return json.calls if kind == "map" else json.calls <= 25
+        vars(json)["calls"] += 1
+        return vars(json)["calls"] if kind == "map" else vars(json)["calls"] <= 25
 
     def function(rows):
         value = [count() for _ in rows["n"]] if batched else count()
@@ -202,6 +202,20 @@ def test_the_audit_catches_state_that_no_inspection_sees(kind, batched, monkeypa
     ours = getattr(memguard, kind)(numbers(200), function, **arguments)
     assert_same(ours, getattr(numbers(200), kind)(function, **arguments))
     assert any("came out differently" in change for change in memguard.last_run().report.changes)
+
+
+def test_state_that_the_user_attached_to_a_library_is_seen(monkeypatch):
+    monkeypatch.setattr(json, "seen", set(), raising=False)
+
+    def is_first_of_the_rare(row):
+        is_new = row["n"] % 50 == 49 and not json.seen
+        json.seen.update([row["n"]] * is_new)
+        return is_new
+
+    assert (list(memguard.filter(numbers(200), is_first_of_the_rare, batch_size=10)["n"]), json.seen) == (
+        [49],
+        {49},
+    )
 
 
 def test_the_audit_catches_a_batch_dependence_that_the_probes_missed(blind_probes):

@@ -92,8 +92,8 @@ def test_the_first_rows_go_on_beside_the_probes_and_their_worker_stays(tmp_path,
     monkeypatch.setattr(json, "calls", 0, raising=False)
 
     def function(row):
-        json.calls += 1
-        return {"v": json.calls}
+        vars(json)["calls"] += 1
+        return {"v": vars(json)["calls"]}
 
     assert column(memguard.map(numbers(5000), function), "v") == list(range(1, 5001))
     assert memguard.last_run().report.changes == ()
