@@ -130,6 +130,5 @@ def _is_own(error: BaseException) -> bool:
     if entry is None or type(error) is MemoryError or is_instance(error, "torch.cuda", "OutOfMemoryError"):
         return False
     code = entry.tb_frame.f_code
-    return (
-        not is_library_file(code.co_filename) and dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
-    )
+    instruction = code.co_code[entry.tb_lasti :][:1]  # a Cython frame may have none
+    return not is_library_file(code.co_filename) and instruction == bytes([dis.opmap["RAISE_VARARGS"]])

@@ -228,8 +228,9 @@ class Walker:
         return (body, cells, own, read, imported, self._description(function))
 
     def _class(self, kind: type) -> object:
-        if is_library(kind.__module__) or _is_native(kind):
-            return (kind.__module__, kind.__qualname__, code.edition_of(kind.__module__))
+        module = str(kind.__module__)  # for the type of Cython's functions, it is a descriptor
+        if is_library(module) or _is_native(kind):
+            return (module, kind.__qualname__, code.edition_of(module))
         members = [
             self.add(attribute(kind, name))
             for name, member in sorted(vars(kind).items())
