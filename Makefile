@@ -50,11 +50,13 @@ test-colab: .venv-colab/ready
 	.venv-colab/bin/$(PYTEST) $(addprefix tests/core/test_,kernel.py magics.py) tests/core/load
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py effects.py resume.py \
+	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py resume.py \
 		same_answer.py public_surface.py released_formats.py)
 
+# The tests that lean on bytecode and on Python's own objects. NEWEST=tests/core runs the rest too.
+NEWEST = $(addprefix tests/core/test_,api.py hidden_state.py shortcuts.py small_jobs.py staleness.py)
 test-newest: .venv-newest/ready
-	.venv-newest/bin/$(PYTEST) tests/core
+	.venv-newest/bin/$(PYTEST) $(NEWEST)
 
 test-transformers4: .venv-dev/ready
 	.venv-dev/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-transformers4 \

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import datasets
 import psutil
@@ -12,6 +13,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 datasets.disable_progress_bars()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 
 @pytest.fixture(autouse=True)

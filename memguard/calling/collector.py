@@ -6,7 +6,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_MOST_DIRTY_WINDOWS = 2  # the first may hold datasets' own garbage
+_MOST_DIRTY_WINDOWS = 5  # the first few hold the kernel's garbage, and that of each library's first use
 
 
 class Collector:

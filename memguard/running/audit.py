@@ -19,7 +19,7 @@ from memguard.calling.compare import compare_tables
 from memguard.log import log
 from memguard.records.failure import Cause, Failure
 from memguard.records.profile import Dependence
-from memguard.running.context import Context, Restart
+from memguard.running.context import LESS_PADDING, Context, Restart
 from memguard.running.ledger import Ledger
 from memguard.running.tasks import Outcome, Task
 from memguard.running.worker import Worker
@@ -222,5 +222,8 @@ class Auditor:
         found, _ = compare_tables(
             [stored[0].slice(first, count)], [now_table], self._context.traits.rounding, stored
         )
-        padded = found is Dependence.PADDING and self._context.schedule.dependence is Dependence.PADDING
-        return found is Dependence.NONE or padded
+        schedule = self._context.schedule
+        if found is Dependence.PADDING and part.name in self._regrouped and part.window < schedule.window:
+            self._context.change(LESS_PADDING, warn=True)  # which the probes' few rows did not show
+            return True
+        return found is Dependence.NONE or found is schedule.dependence is Dependence.PADDING

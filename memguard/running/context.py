@@ -22,6 +22,8 @@ from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Workers
 from memguard.usercode.changes import Change
 
+LESS_PADDING = "some batches ran short of memory and were made smaller, so their rows have less padding."
+
 
 class Restart(Exception):
     """The run is planned again for these traits, and goes on with new workers."""

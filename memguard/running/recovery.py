@@ -12,7 +12,7 @@ from memguard.errors import RESUMES, DoesNotFit, disk_full_error
 from memguard.log import log
 from memguard.records.failure import Cause, Failure
 from memguard.records.profile import Dependence, unprotected, why_the_size_is_kept
-from memguard.running.context import Context, Restart
+from memguard.running.context import LESS_PADDING, Context, Restart
 from memguard.running.tasks import Task
 from memguard.sandbox.child import start_method
 from memguard.units import count_text, size_text
@@ -172,8 +172,7 @@ class Recovery:
 
     def _note_smaller_batches(self) -> None:
         if not self._context.schedule.regroups_freely:
-            text = "some batches ran short of memory and were made smaller, so their rows have less padding."
-            self._context.change(text, warn=True)
+            self._context.change(LESS_PADDING, warn=True)
         elif self._context.call.batched:
             self._context.change(
                 "some batches ran short of memory and were made smaller; floats may move by rounding."

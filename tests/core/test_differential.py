@@ -3,6 +3,7 @@
 import io
 import tempfile
 import wave
+from importlib.util import find_spec
 
 import datasets
 import numpy as np
@@ -31,6 +32,10 @@ def wav(n):
         clip.setparams((1, 2, 16000, 0, "NONE", ""))
         clip.writeframes(np.full(400 + 40 * (n % 7), n * 50, np.int16).tobytes())
     return {"bytes": file.getvalue(), "path": None}
+
+
+# From datasets 4, audio needs torch, which the environment for the newest Python leaves out.
+MEDIA = ["image", "audio"] if datasets.__version__.startswith("3.") or find_spec("torchcodec") else ["image"]
 
 
 def source(count, media):
@@ -102,7 +107,7 @@ RESIZING_FUNCTIONS = [
 
 @st.composite
 def inputs(draw):
-    media = draw(st.sampled_from([None, None, None, "image", "audio"]))
+    media = draw(st.sampled_from([None, None, None, *MEDIA]))
     dataset = source(draw(st.integers(1, 40)), media)
     if draw(st.booleans()):
         dataset = saved(dataset, tempfile.mkdtemp(dir=FOLDER[0]))
@@ -224,6 +229,8 @@ def test_decoded_media_is_read_and_written_as_map_does(batched):
         }
 
     for media, function in (("image", pictures), ("audio", sounds)):
+        if media not in MEDIA:
+            continue
         dataset = source(21, media)
         arguments = {"batched": batched, "batch_size": 5}
         assert_same(memguard.map(dataset, function, **arguments), dataset.map(function, **arguments))

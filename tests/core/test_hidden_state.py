@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import importlib
 import io
 import json
 import logging
@@ -190,8 +191,9 @@ def test_named_workers_take_what_cannot_be_seen_and_list_the_risk():
 @pytest.mark.parametrize("batched", [False, True])
 def test_the_audit_catches_state_that_no_inspection_sees(kind, batched, monkeypatch):
     def count():
-        vars(json)["calls"] += 1
-        return vars(json)["calls"] if kind == "map" else vars(json)["calls"] <= 25
+        hidden = importlib.import_module("json")
+        hidden.calls += 1
+        return hidden.calls if kind == "map" else hidden.calls <= 25
 
     def function(rows):
         value = [count() for _ in rows["n"]] if batched else count()

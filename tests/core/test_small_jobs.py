@@ -1,5 +1,6 @@
 """A job's first rows are done for real, so a small one needs no probe and says one line."""
 
+import importlib
 import json
 import time
 
@@ -92,8 +93,9 @@ def test_the_first_rows_go_on_beside_the_probes_and_their_worker_stays(tmp_path,
     monkeypatch.setattr(json, "calls", 0, raising=False)
 
     def function(row):
-        vars(json)["calls"] += 1
-        return {"v": vars(json)["calls"]}
+        hidden = importlib.import_module("json")
+        hidden.calls += 1
+        return {"v": hidden.calls}
 
     assert column(memguard.map(numbers(5000), function), "v") == list(range(1, 5001))
     assert memguard.last_run().report.changes == ()
