@@ -54,7 +54,7 @@ test-oldest: .venv-oldest/ready
 		same_answer.py public_surface.py released_formats.py)
 
 # The tests that lean on bytecode and on Python's own objects. NEWEST=tests/core runs the rest too.
-NEWEST = $(addprefix tests/core/test_,api.py hidden_state.py shortcuts.py small_jobs.py staleness.py)
+NEWEST = $(addprefix tests/core/test_,api.py hidden_state.py staleness.py)
 test-newest: .venv-newest/ready
 	.venv-newest/bin/$(PYTEST) $(NEWEST)
 

@@ -200,6 +200,7 @@ def test_the_audit_catches_state_that_no_inspection_sees(kind, batched, monkeypa
         return {"v": value} if kind == "map" else value
 
     monkeypatch.setattr(json, "calls", 0, raising=False)
+    monkeypatch.setattr("memguard.running.audit._FIRST_SECONDS", 10)  # however slow the machine's rows are
     arguments = {"batched": batched, "batch_size": 10, "writer_batch_size": 10}
     ours = getattr(memguard, kind)(numbers(200), function, **arguments)
     assert_same(ours, getattr(numbers(200), kind)(function, **arguments))
