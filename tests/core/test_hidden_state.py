@@ -313,5 +313,9 @@ def test_a_late_write_in_the_kernel_repeats_no_row(tmp_path, blind_probes, monke
 
 def test_a_list_that_fits_once_but_not_twice_comes_back():
     collected = []
-    memguard.map(numbers(200), lambda row: collected.append(np.ones(100_000)), memory_limit=limit(270))
+    # Unprobed, since this near the limit a forecast may give the list up beforehand.
+    memguard.map(
+        numbers(200), lambda row: collected.append(np.ones(100_000)), memory_limit=limit(270), probe=False
+    )
     assert len(collected) == 200
+    assert not any("in the kernel" in note for note in notes())
