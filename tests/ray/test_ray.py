@@ -112,7 +112,7 @@ def test_a_worker_out_of_memory_is_retried_smaller_or_with_more(blind_probes, in
 @pytest.mark.parametrize("engines", [("auto", "ray"), ("ray", "auto")])
 def test_a_job_resumes_on_the_other_engine(engines, small_chunks, monkeypatch):
     def function(row):
-        time.sleep(0.01)
+        time.sleep(0.02)
         return {"v": row["n"] * 2}
 
     def interrupt(progress):
@@ -121,6 +121,7 @@ def test_a_job_resumes_on_the_other_engine(engines, small_chunks, monkeypatch):
             raise KeyboardInterrupt
 
     data, stopped = numbers(300), []
+    monkeypatch.setattr("memguard.planning.planner._MOST_WAITING_WORKERS", 2)  # or it ends before the stop
     watch(monkeypatch, interrupt)
     with pytest.raises(KeyboardInterrupt):
         memguard.map(data, function, writer_batch_size=10, engine=engines[0])
