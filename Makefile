@@ -50,7 +50,7 @@ test-colab: .venv-colab/ready
 	.venv-colab/bin/$(PYTEST) $(addprefix tests/core/test_,kernel.py magics.py) tests/core/load
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py resume.py \
+	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py effects.py resume.py \
 		same_answer.py public_surface.py released_formats.py)
 
 # The tests that lean on bytecode and on Python's own objects. NEWEST=tests/core runs the rest too.
