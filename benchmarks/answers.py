@@ -34,7 +34,10 @@ ENDINGS = (EQUAL, CHANGE, ERROR, HIDDEN, UNDONE, CACHED, WRONG)
 
 # The only lines that excuse a difference, each for the kind that it speaks of.
 _ABOUT_STATE = "may be lost or differ by worker"
-_ABOUT_OBJECTS = f"{_ABOUT_STATE}|is not filled in the notebook|could not be carried back|stays in its worker"
+_ABOUT_OBJECTS = (
+    f"{_ABOUT_STATE}|is not filled in the notebook|could not be carried back|stays in its worker"
+    "|what it did for them was not done again"
+)
 _ABOUT_BATCHES = "may depend on its batch|reused rows were made in batches"
 _ABOUT_FAILED_BATCHES = "a batch that failed was split"
 _IN_KERNEL = "runs in the kernel"

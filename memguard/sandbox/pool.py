@@ -17,7 +17,7 @@ import cloudpickle
 from memguard.log import log
 from memguard.records.failure import Cause, Failure
 from memguard.records.traits import Reason, Why
-from memguard.sandbox import causes, native
+from memguard.sandbox import causes, interrupts, native
 from memguard.sandbox.causes import located
 from memguard.sandbox.child import Child, start_method
 from memguard.sandbox.cursor import DONE, HALT, INSIDE, START, STOP
@@ -196,17 +196,18 @@ class Pool:
         return None
 
     def _start(self) -> Child:
-        if self._sentry is None and IS_POSSIBLE:
-            self._sentry = Sentry()
-        child = Child(self._folder / str(next(self._numbers)))
-        self._children[child] = StallWatch(child)  # first, so that an interrupt cannot lose it
-        if self.forks:
-            native.trim_heap()
-            child.fork(self._server, self.setup)
-            self._watchdog.add_fork(child.pid, child.inherited)
-        else:
-            child.spawn(self.setup)
-            self._watchdog.refresh()
+        with interrupts.postponed():
+            if self._sentry is None and IS_POSSIBLE:
+                self._sentry = Sentry()
+            child = Child(self._folder / str(next(self._numbers)))
+            self._children[child] = StallWatch(child)
+            if self.forks:
+                native.trim_heap()
+                child.fork(self._server, self.setup)
+                self._watchdog.add_fork(child.pid, child.inherited)
+            else:
+                child.spawn(self.setup)
+                self._watchdog.refresh()
         self._tell_sentry()
         near = self._watchdog.threshold - self._watchdog.used < _NEAR_THE_LIMIT
         if near and self._sentry is not None and not self._sentry.has_spoken and self._sentry.has_frozen():

@@ -58,6 +58,14 @@ def test_interrupt_leaves_no_process_and_the_rerun_resumes_under_a_live_panel(ke
     assert "Done: 1,200 rows" in saved["text/html"]
 
 
+def test_an_interrupt_during_a_fork_stops_the_cell(kernel):
+    kernel.must_run(
+        "import os, signal\nos.register_at_fork(before=lambda: signal.raise_signal(signal.SIGINT))"
+    )
+    assert kernel.run(SLOW_CELL).error == "KeyboardInterrupt"
+    assert descendants(kernel.pid) == []
+
+
 def test_a_killed_kernel_leaves_no_orphan_and_a_new_one_resumes(kernel, store, tmp_path):
     kernel.start(SLOW_CELL)
     wait_until(lambda: list(store.rglob("part-*.json")))
