@@ -15,7 +15,6 @@ class Place:
     header: str = "def step(n, key):"
     after: str = ""
     pickles: bool = True  # so that plain datasets can send it to its own processes
-    hidden: bool = False  # from any inspection
     lazy: bool = False  # made on first use
 
 
@@ -60,7 +59,6 @@ PLACES = {
     "standard module, by name": Place(
         "vars(importlib.import_module('colorsys'))['my state'] = INITIAL",
         "vars(importlib.import_module('colorsys'))['my state']",
-        hidden=True,
     ),
 }
 TOOLBOX = "state = None\n_box = [None]\n\n\ndef box():\n    return _box\n"

@@ -26,11 +26,10 @@ from benchmarks.answer_places import BATCH, PURE
 EQUAL = "equal to plain: rows and objects"
 CHANGE = "explained by a change"
 ERROR = "explained by a memguard error"
-HIDDEN = "right rows; an object that nothing can see stayed in a worker"
 UNDONE = "equal to plain, had the stopped call never been made"
 CACHED = "as stale as datasets' own cache"
 WRONG = "SILENTLY WRONG"
-ENDINGS = (EQUAL, CHANGE, ERROR, HIDDEN, UNDONE, CACHED, WRONG)
+ENDINGS = (EQUAL, CHANGE, ERROR, UNDONE, CACHED, WRONG)
 
 # The only lines that excuse a difference, each for the kind that it speaks of.
 _ABOUT_STATE = "may be lost or differ by worker"
@@ -109,14 +108,9 @@ def _judge_call(case, number, calls, want, oracle):
         want = oracle(plain)[number]
         if _same(got, want) and (line := _line("failed, and were left out", got.said)):
             return Verdict(CHANGE, f"{line} Good rows of the same batches were among them.")
-    wanted = [want]
-    if number and case.stop and case.keeps_state and not case.restarts:
-        wanted.append(oracle(replace(plain, makes_stopped_call=False))[number])
-        if _same(got, wanted[-1]):
-            return Verdict(UNDONE)
-    is_out_of_sight = case.place.hidden and case.keeps_state and not _line(_IN_KERNEL, got.notes)
-    if is_out_of_sight and any(_same_rows(got, each) for each in wanted):
-        return Verdict(HIDDEN)
+    follows_a_stop = number and case.stop and case.keeps_state and not case.restarts
+    if follows_a_stop and _same(got, oracle(replace(plain, makes_stopped_call=False))[number]):
+        return Verdict(UNDONE)
     if number and not case.stop and _same(got, oracle(replace(plain, cached=True))[number]):
         return Verdict(CACHED)
     return Verdict(WRONG, f"call {number + 1}: {_describe(got, want)}")

@@ -89,7 +89,10 @@ class Profiler:
         if not traits.uses_cuda:
             setup = Setup(1, guarded=True, fresh=policy.fresh)
             with closing(Pool(probe, setup, self.watchdog, lambda _: self.meanwhile())) as pool:
-                return self._probe(pool, traits)
+                try:
+                    return self._probe(pool, traits)
+                finally:
+                    pool.on_tick = lambda _: None  # what it raises must not replace an interrupt
         self.display.notice(unprotected(Reason(Why.CUDA)))
         with self._undone(), open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
             try:

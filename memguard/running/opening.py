@@ -158,6 +158,9 @@ class Opening:
         except Exception as error:
             log.debug("gave up the first rows: %r", error)
             self.give_up()
+        except BaseException:
+            self._steps = None  # or its next step would look like the end of the rows
+            raise
         else:
             if self._peak > min(_MOST_GROWTH, _GROWTH_SHARE * self.context.watchdog.headroom):
                 log.debug("gave up the first rows, which take too much memory for a small job")

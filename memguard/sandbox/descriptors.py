@@ -18,7 +18,11 @@ def detach(keep: int, guarded: bool) -> None:
     import fcntl
 
     null = os.open(os.devnull, os.O_RDWR)
-    for fd in {int(name) for name in os.listdir("/proc/self/fd")} - {1, 2, keep}:
+    # The listing's own number is free again by now, and would be given to one of our stand-ins.
+    inherited = {
+        int(name) for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")
+    }
+    for fd in inherited - {1, 2, keep}:
         with suppress(OSError):
             mode, access = os.fstat(fd).st_mode, fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
             if fd == 0 or stat.S_ISSOCK(mode):

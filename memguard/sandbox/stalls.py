@@ -33,7 +33,7 @@ class StallWatch:
 
     def check(self, patience: float | None) -> tuple[Cause, str] | None:
         """What is wrong, if anything. An idle child that could still wake gets `patience` seconds."""
-        now, cpu = time.monotonic(), _cpu_seconds(self._child.pid)
+        now, cpu = time.monotonic(), _cpu_seconds(self._child)
         position = (self._child.requests, self._child.cursor.tolist())
         if position != self._position:
             self._moved_at = now
@@ -59,12 +59,11 @@ class StallWatch:
         return None
 
 
-def _cpu_seconds(pid: int) -> float:
+def _cpu_seconds(child: Child) -> float:
     total = 0.0
-    with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        for member in (process, *process.children(recursive=True)):
-            total += sum(member.cpu_times()[:4])
+    for member in child.family():
+        with suppress(psutil.Error):
+            total += sum(psutil.Process(member).cpu_times()[:4])
     return total
 
 

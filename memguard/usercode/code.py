@@ -16,6 +16,8 @@ import xxhash
 _VARIABLE_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "STORE_DEREF")
 _LARGEST_READ_FILE = 10**7  # a larger one is a compiled library, which its version covers
 _COLLECTING = {"append", "extend", "add", "appendleft"}
+_BY_NAME = {"import_module", "__import__", "modules"}
+_LONGEST_NAME = 80  # characters; a longer text is a prompt or a template
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Usage:
     globals: dict[str, None] = field(default_factory=dict)  # dicts, for a stable order
     attributes: dict[str, None] = field(default_factory=dict)
     imports: list[tuple[int, str, tuple[str, ...]]] = field(default_factory=list)  # level, module, names
+    named_modules: list[str] = field(default_factory=list)  # texts by which it may look a module up
     read: set[str] = field(default_factory=set)  # variables used for anything but being appended to
     assigns: bool = False  # to a global, an enclosing variable or an attribute
 
@@ -40,7 +43,10 @@ def usage_of(code: CodeType) -> Usage:
     for block in _nested(code):
         usage.attributes.update(dict.fromkeys(block.co_names))
         # getattr(module, "name") reads an attribute too.
-        usage.attributes.update({c: None for c in block.co_consts if isinstance(c, str) and c.isidentifier()})
+        texts = [c for c in block.co_consts if isinstance(c, str) and len(c) <= _LONGEST_NAME]
+        usage.attributes.update(dict.fromkeys(texts))
+        if _BY_NAME.intersection(block.co_names):
+            usage.named_modules += texts
         steps = [step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG"]
         for index, step in enumerate(steps):
             enclosing = step.opname == "STORE_DEREF" and step.argval in block.co_freevars

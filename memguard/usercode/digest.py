@@ -224,6 +224,10 @@ class Walker:
         names = [name for name in usage.globals if name in namespace or not hasattr(builtins, name)]
         own = [self.add(attribute(function, name)) for name in _FUNCTION_PARTS]
         imported = [module for spec in usage.imports for module in self._import(namespace, *spec)]
+        # Only their variables count. Whether a library is loaded yet must not change the digest.
+        for name in (*usage.named_modules, *(name for _, name, _ in usage.imports)):
+            if isinstance(module := sys.modules.get(name), ModuleType):
+                self._modules[name] = module
         read = [self.add(entry(namespace, name)) for name in names]
         return (body, cells, own, read, imported, self._description(function))
 

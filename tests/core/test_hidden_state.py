@@ -20,6 +20,7 @@ import pandas as pd
 import pytest
 
 import memguard
+from memguard.sandbox import descriptors
 from tests.helpers import MB, assert_same, column, limit, notes, numbers
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -128,6 +129,23 @@ def read_descriptor(folder):
     return lambda n: os.read(fd, 2), lambda: (os.lseek(fd, 0, os.SEEK_CUR), os.close(fd))
 
 
+def module_found_by_name(folder):
+    vars(struct)["my rows"] = []
+    return lambda n: vars(importlib.import_module("struct"))["my rows"].append(n), lambda: vars(struct).pop(
+        "my rows"
+    )
+
+
+def module_imported_inside(folder):
+    def note(n):
+        import struct
+
+        struct.my_rows.append(n)
+
+    struct.my_rows = []
+    return note, lambda: vars(struct).pop("my_rows")
+
+
 def written_descriptor(folder):
     fd = os.open(folder / "bytes", os.O_RDWR | os.O_CREAT)
     return lambda n: os.write(fd, bytes([n])), lambda: (os.close(fd), (folder / "bytes").read_bytes())
@@ -152,7 +170,7 @@ def through_globals(folder):
 
 EFFECTS = [
     native_hash, native_queue, memory_map, shared_value, log_handler, text_buffer, read_descriptor,
-    written_descriptor, file_opened_on_first_use, through_globals,
+    written_descriptor, file_opened_on_first_use, through_globals, module_found_by_name, module_imported_inside,
 ]  # fmt: skip
 
 
@@ -170,6 +188,20 @@ def test_each_effect_happens_once_a_row_and_survives(make, tmp_path):
         )
         found.append((column(result, "v"), look()))
     assert found[0] == found[1]
+
+
+def test_the_offset_of_every_open_file_is_watched_in_a_fork(tmp_path):
+    (tmp_path / "bytes").write_bytes(b"abc")
+    opened = [os.open(tmp_path / "bytes", os.O_RDONLY) for _ in range(20)]
+    os.close(opened.pop())
+    if (pid := os.fork()) == 0:
+        descriptors.detach(-1, guarded=True)
+        for fd in opened:
+            os.read(fd, 1)
+        os._exit(len(descriptors.moved()))
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == len(opened)
+    for fd in opened:
+        os.close(fd)
 
 
 def test_a_file_that_a_worker_keeps_open_is_flushed(tmp_path):
@@ -191,7 +223,7 @@ def test_named_workers_take_what_cannot_be_seen_and_list_the_risk():
 @pytest.mark.parametrize("batched", [False, True])
 def test_the_audit_catches_state_that_no_inspection_sees(kind, batched, monkeypatch):
     def count():
-        hidden = importlib.import_module("json")
+        hidden = importlib.import_module("JSON".lower())  # no inspection can follow that
         hidden.calls += 1
         return hidden.calls if kind == "map" else hidden.calls <= 25
 

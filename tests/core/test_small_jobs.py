@@ -53,6 +53,19 @@ def test_what_a_function_printed_before_it_failed_is_shown(unhurried, capsys):
     assert capsys.readouterr().out.startswith("row 0\nrow 1\nrow 2\n")
 
 
+def test_an_interrupt_in_the_first_rows_beside_the_probes_stops_the_call(monkeypatch):
+    real = opening.Opening._replies
+
+    def interrupted(self, pool):
+        if pool.is_beside_other_work:
+            raise KeyboardInterrupt
+        return real(self, pool)
+
+    monkeypatch.setattr(opening.Opening, "_replies", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        memguard.map(numbers(300), lambda row: time.sleep(0.02) or {"v": 1})
+
+
 def test_a_finished_map_that_returns_nothing_runs_again(tmp_path):
     data, marks = saved(numbers(5), tmp_path / "data"), tmp_path / "marks"
 
@@ -93,7 +106,7 @@ def test_the_first_rows_go_on_beside_the_probes_and_their_worker_stays(tmp_path,
     monkeypatch.setattr(json, "calls", 0, raising=False)
 
     def function(row):
-        hidden = importlib.import_module("json")
+        hidden = importlib.import_module("JSON".lower())  # no inspection can follow that
         hidden.calls += 1
         return {"v": hidden.calls}
 
