@@ -44,6 +44,7 @@ class Case:
     restarts: bool  # the second call is in a new kernel
     source: str
     edit_source: str
+    stop_row: int
     is_long: bool  # it is made to go as a long job does
 
     @property
@@ -154,6 +155,7 @@ def case_for(seed):
         *(seed, where, what, rarity, kind, arguments, engine, rows, on_disk, bad_rows, stop, edit, restarts),
         source=f"{_IMPORTS}\n{step}\n{function}\n",
         edit_source=edit_source,
+        stop_row=stop_row,
         is_long=draw.random() < 0.75,
     )
 

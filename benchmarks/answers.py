@@ -97,6 +97,9 @@ def _judge_call(case, number, calls, want, oracle):
     got = calls[number]
     if got.is_memguard_error:
         return Verdict(ERROR, got.message)
+    if want.error and not got.error and case.stop_row in got.skipped:
+        line = _line("failed, and were left out", got.said)
+        return Verdict(CHANGE if line else WRONG, f"{line} Good rows of the same batches were among them.")
     if got.error != want.error:
         return Verdict(WRONG, f"ended with {got.error or 'no error'}: {got.message[-200:]!r}")
     if excuse := _excuse(case, got, want):

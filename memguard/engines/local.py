@@ -28,6 +28,7 @@ from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Workers
+from memguard.tables import lazy_rows
 
 _OBSERVED_TASKS = 4
 
@@ -80,6 +81,7 @@ class LocalEngine:
             )
         if policy.in_kernel:
             return Inline(worker, context.watchdog, on_tick, Caller.is_async(context.call))
+        lazy_rows.usable()  # once here, and not in every fork
         setup = Setup(threads, guarded=not policy.once, parallel_tokenizers=threads > 1, fresh=policy.fresh)
         return Pool(worker, setup, context.watchdog, on_tick)
 

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 # Version 1 writes "no limit" as a number close to 2**63.
 _UNLIMITED = 2**60
+_COUNTER = re.compile(r"^(\w*active_file|hierarchical_memory_limit) (\d+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _lineage(mount_point: Path, mount_root: str, member: str) -> list[Path]:
 
 
 def _memory_limit(folder: Path) -> MemoryLimit | None:
-    stat = {name: int(value) for name, value in re.findall(r"(\w+) (\d+)", _read(folder / "memory.stat"))}
+    stat = {name: int(value) for name, value in _COUNTER.findall(_read(folder / "memory.stat"))}
     # Above memory.high a process is throttled to a crawl, so it counts as a limit too.
     limits = [_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
     limits.append(stat.get("hierarchical_memory_limit"))

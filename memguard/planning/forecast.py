@@ -41,7 +41,7 @@ _PEAKS_APART = 0.85  # the low end for our workers, whose peaks need not fall to
 _GPU_LOW, _GPU_HIGH, _ESTIMATED_GPU_HIGH = 0.9, 1.15, 1.35  # a count on the CPU misses CUDA's workspaces
 _DISK_LOW, _DISK_HIGH = 0.85, 1.2
 _FASTER, _SLOWER = 1.5, 1.6  # time is the least sure: it is carried out from short samples
-_WORKER_SECONDS = 0.04  # to start and end one
+_QUICKEST_WORKER = 0.02  # seconds to start and end one
 _START_SECONDS = 0.3  # for starting and finishing, which rule a short job
 
 
@@ -120,6 +120,10 @@ class Forecaster:
     def size_share(self) -> float:
         return self.costs.size_share or USUAL_SIZE_SHARE
 
+    @property
+    def worker_seconds(self) -> float:
+        return max(self._profile.start_seconds, _QUICKEST_WORKER)
+
     def weights(self, number: int) -> Weights:
         density = self._profile.sizes.density.get(number, ()) if self._profile.sizes else ()
         return Weights(max(self._call.splits[number].shards[-1].stop, 1), density, self.size_share)
@@ -179,7 +183,7 @@ class Forecaster:
             before
             + profile.warm_up_seconds * (workers > 1 or not profile.rows_done)
             + work
-            + _WORKER_SECONDS * workers
+            + self.worker_seconds * (workers - bool(profile.rows_done))
         )
         return self._forecast(window, uses, seconds, output, _PEAKS_APART / workers**0.5)
 

@@ -122,10 +122,12 @@ class Planner:
         seconds = self._costs.seconds_per_row(window) * self._call.rows
         return 1 + int(seconds / (_WORTH_A_SECOND_WORKER_SECONDS + self._profile.warm_up_seconds))
 
-    def _busy_workers(self) -> int:
+    def _busy_workers(self, window: int) -> int:
         """As many as keep the CPUs busy. Only some of those that wait need one at a time."""
-        cpus = self._machine.cpus
-        return max(cpus, min(int(cpus / max(1 - self._costs.waiting, 1e-9)), _MOST_WAITING_WORKERS))
+        cpus, work = self._machine.cpus, self._costs.seconds_per_row(window) * self._call.rows
+        # Past this count, one more takes longer to start than it saves.
+        paying = math.sqrt(work / self.forecaster.worker_seconds)
+        return max(cpus, int(min(cpus / max(1 - self._costs.waiting, 1e-9), paying, _MOST_WAITING_WORKERS)))
 
     def _most_workers(self, policy: Policy, window: int) -> int:
         if policy.in_order or policy.in_kernel:
@@ -133,7 +135,7 @@ class Planner:
         pieces = max(
             math.ceil(split.rows / (window if self._call.batched else 1)) for split in self._call.splits
         )
-        return max(min(self._busy_workers(), pieces, self._worthwhile_workers(window)), 1)
+        return max(min(self._busy_workers(window), pieces, self._worthwhile_workers(window)), 1)
 
     def _workers(self, policy: Policy, window: int) -> int:
         counts = range(self._most_workers(policy, window), 1, -1)

@@ -17,6 +17,7 @@ from memguard.errors import MemGuardError, disk_full_error
 from memguard.log import log
 from memguard.machine import Machine, cuda
 from memguard.options import Options
+from memguard.profiling.bench import Bench
 from memguard.profiling.observer import read_seen
 from memguard.profiling.probe_client import Abort, Prober
 from memguard.profiling.probe_server import SEEN_FILE, Probe
@@ -90,7 +91,7 @@ class Profiler:
             setup = Setup(1, guarded=True, fresh=policy.fresh)
             with closing(Pool(probe, setup, self.watchdog, lambda _: self.meanwhile())) as pool:
                 try:
-                    return self._probe(pool, traits)
+                    return self._unless_ours(self._probe(pool, traits))
                 finally:
                     pool.on_tick = lambda _: None  # what it raises must not replace an interrupt
         self.display.notice(unprotected(Reason(Why.CUDA)))
@@ -102,6 +103,13 @@ class Profiler:
             finally:
                 cuda.release()
 
+    def _unless_ours(self, found: Profile) -> Profile:
+        """A fresh interpreter lacks what the notebook set inside libraries. The kernel's own rows will tell."""
+        raised = found.is_fatal and found.failure and found.failure.failure.cause is Cause.EXCEPTION
+        if raised and self.terms.only_kernel and self.effort is not Effort.THOROUGH:
+            return Profile(found.traits, unmeasured="the function raised an error in a fresh interpreter")
+        return found
+
     def _has_room_for_interpreter(self, traits: Traits) -> bool:
         sent = sum(traits.captured.values()) + sum(split.bytes_in_ram for split in self.call.splits)
         return min(_INTERPRETER, self.machine.kernel_ram) + _SENT_COPIES * sent < self.watchdog.headroom
@@ -109,7 +117,7 @@ class Profiler:
     def _probe(self, pool: Pool | Inline, traits: Traits) -> Profile:
         prober = Prober(self.call, pool, self.options.skip_errors, self.terms)
         found = Profile(traits, kernel_threads=native.current_threads())
-        steps = Steps(prober, found, self.options, self.machine, self.watchdog, self.effort)
+        steps = Steps(Bench(prober, found, self.options, self.machine, self.watchdog, self.effort))
         try:
             steps.run(self.display.stage)
             found = steps.found

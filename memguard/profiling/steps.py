@@ -8,11 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from memguard.machine import Machine
-from memguard.options import Options
+from memguard import clock
 from memguard.profiling import growth, scan, timing
 from memguard.profiling.bench import Bench
-from memguard.profiling.probe_client import Abort, Prober
+from memguard.profiling.probe_client import Abort
 from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.threads import as_in_the_kernel
@@ -24,7 +23,6 @@ from memguard.records.policy import policy_for
 from memguard.records.profile import Dependence, Profile
 from memguard.records.traits import Reason, Why
 from memguard.sandbox.pool import Pool
-from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import request
 
 _MOST_FIRST_ROWS = 32  # tried in search of one that works; more than the prober needs to give up
@@ -53,17 +51,8 @@ _WORTH_EVERY_CHECK = 200  # beside such a job, their cost does not show
 class Steps:
     """Runs the probes of one call in order. `found` holds what they measured, even if one aborts."""
 
-    def __init__(
-        self,
-        prober: Prober,
-        found: Profile,
-        options: Options,
-        machine: Machine,
-        watchdog: Watchdog,
-        effort: Effort,
-    ) -> None:
-        self._prober, self._call = prober, prober.call
-        self._bench = Bench(prober, found, options, machine, watchdog, effort)
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._prober, self._call = bench, bench.prober, bench.call
 
     @property
     def found(self) -> Profile:
@@ -72,7 +61,9 @@ class Steps:
     def run(self, announce: Callable[[str], None]) -> None:
         bench = self._bench
         announce("Trying the first rows")
+        began = clock.now()
         self._note_state()  # with no time limit, since a fresh interpreter has yet to start
+        bench.note(start_seconds=clock.now() - began)
         self._warm_up()
         announce("Sizing every row")
         scanned = self._scan()

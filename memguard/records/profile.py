@@ -111,6 +111,7 @@ class Profile:
     gpu_uuid: str | None = None  # of the device that the probes used
     gpu_held: int = 0  # torch's cache and weights there, before the probes
     worker_overhead: float = 0  # a child's own cost: copied pages, or a whole interpreter
+    start_seconds: float = 0  # for a child to start, and to read the function
     warm_up_seconds: float = 0
     kernel_threads: int = 1
     thread_speedup: float | None = None  # of the kernel's thread setting, over one thread

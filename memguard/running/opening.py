@@ -32,6 +32,7 @@ _WITHOUT_PROBES_SECONDS = 1.0  # where there is no room or core for both: about 
 _TASK_SECONDS = 0.4  # short, since nothing yet says how much a row's result holds
 _MOST_GROWTH, _GROWTH_SHARE = 300 * MB, 1 / 4  # past either, of the headroom, the job is no small one
 _ROOM_FOR_BOTH = 2 * GB  # so that the first rows cannot crowd out a probe
+_WORTH_JUDGING, _PLAINLY_LONG = 0.05, 5.0  # seconds of rows seen, and of rows to come
 _WORTH_TIMING = 0.2  # seconds of rows
 
 
@@ -60,6 +61,7 @@ class Opening:
         self._pool: Pool | None = None
         self._steps: Generator[None, None, None] | None = self._run()
         self._began, self._peak = time.monotonic(), 0
+        self._first_seen: tuple[float, int] | None = None  # when, and how many rows were done
         self.is_finished = False
         self._given_up_text = ""
 
@@ -70,11 +72,25 @@ class Opening:
             beside = beside and not context.traits.state  # state would have to be carried back in the end
             if time.monotonic() - self._began > (ALONE_SECONDS if beside else _WITHOUT_PROBES_SECONDS):
                 break
+            if beside and self._is_plainly_long():
+                break
             self._step()
         if self._steps is not None and self._pool is not None and beside:
             self._pool.is_beside_other_work, context.watchdog.spare_work = True, self.give_up
         else:
             self.give_up()
+
+    def _is_plainly_long(self) -> bool:
+        """By rows that are under way, since the first of all also pays for imports."""
+        done = self._pool.rows_in_flight() if self._pool is not None else 0
+        if not done or self.context.call.batched:
+            return False
+        self._first_seen = self._first_seen or (time.monotonic(), done)
+        then, done_then = self._first_seen
+        done += sum(ledger.done for ledger in self._shelf.ledgers)
+        seconds = time.monotonic() - then
+        left = seconds / max(done - done_then, 1) * (self.context.call.rows - done)
+        return seconds > _WORTH_JUDGING and left > _PLAINLY_LONG
 
     def go_on(self) -> None:
         """In passing, while the kernel waits for a probe."""

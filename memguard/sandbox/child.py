@@ -106,7 +106,7 @@ class Child:
 
     def _started(self) -> None:
         self._far_end.close()
-        if sys.platform != "win32":
+        if sys.platform not in ("win32", "linux"):  # on Linux the sentry does this
             # If the kernel dies, this pipe closes, and the child goes with all that it started.
             self._reaper = subprocess.Popen(
                 ["/bin/sh", "-c", 'read _; kill -s KILL -- "-$0"', str(self.pid)],
@@ -150,6 +150,7 @@ class Child:
         return text
 
     def kill(self) -> None:
+        """Only sends the signals, so that many children can die at once."""
         if not self.pid or self.exit_code is not None:
             return
         for pid in self.family():
@@ -158,6 +159,10 @@ class Child:
         if sys.platform != "win32":
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
+
+    def wait(self) -> None:
+        if not self.pid or self.exit_code is not None:
+            return
         if self._reaper is not None:
             self._reaper.kill()
             self._reaper.communicate()
@@ -169,6 +174,5 @@ class Child:
                 self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
     def close(self) -> None:
-        self.kill()
         self.connection.close()
         self._output.close()

@@ -48,7 +48,7 @@ class Pool:
         self._replies: list[Reply[Any]] = []
         self._printed = ""
         self._sentry: Sentry | None = None
-        self._ticked_at = self._stalls_checked_at = time.monotonic()
+        self._read_at = self._ticked_at = self._stalls_checked_at = time.monotonic()
         self.setup = setup
         self.is_beside_other_work = False  # so it is polled in passing, and must not keep that waiting
         self.patience: float | None = None  # how long a child may idle
@@ -123,8 +123,11 @@ class Pool:
         ready: list[Any] = multiprocessing.connection.wait(
             waited, 0 if at_once else _PROBE_POLL_SECONDS if timeout else pause
         )
+        # Replies from many workers come far more often than memory has to be read.
+        is_due = bool(timeout) or not ready or sentry in ready or time.monotonic() - self._read_at > pause
         for child in self._working():
-            child.peak = max(child.peak, child.growth())
+            if is_due or child.connection in ready:
+                child.peak = max(child.peak, child.growth())
             if child.connection in ready:
                 self._receive(child)
             elif timeout is not None and time.monotonic() - child.asked_at > timeout:
@@ -132,8 +135,10 @@ class Pool:
         if sentry is not None and sentry in ready and sentry.has_frozen():
             log.debug("the sentry froze the workers")
             self._watchdog.refresh()
-        if self._watchdog.is_over() and (self.is_beside_other_work or not self._watchdog.spare_work()):
-            self._relieve()
+        if is_due:
+            if self._watchdog.is_over() and (self.is_beside_other_work or not self._watchdog.spare_work()):
+                self._relieve()
+            self._read_at = time.monotonic()
         self._tell_sentry()
 
     def _tell_sentry(self) -> None:
@@ -148,6 +153,7 @@ class Pool:
         for child in children:
             child.kill()
         for child in children:
+            child.wait()
             self._printed += child.read_output()
             child.close()
             del self._children[child]
@@ -197,7 +203,9 @@ class Pool:
 
     def _start(self) -> Child:
         with interrupts.postponed():
-            if self._sentry is None and IS_POSSIBLE:
+            if IS_POSSIBLE and (self._sentry is None or self._sentry.has_ended):
+                if self._sentry is not None:
+                    self._sentry.close()
                 self._sentry = Sentry()
             child = Child(self._folder / str(next(self._numbers)))
             self._children[child] = StallWatch(child)

@@ -19,7 +19,7 @@ class Sentry:
     def __init__(self) -> None:
         script = str(Path(__file__).with_name("sentry_main.py"))
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", script],
+            [sys.executable, "-I", "-S", script, str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -1,7 +1,8 @@
 """The sentry's own process. It is run as a file and imports none of memguard, so that it starts in 15 ms.
 
 Each line on stdin is the kernel's latest exact reading. Between readings it adds the workers' resident
-growth, and freezes them past the threshold. It never kills: its sum is rough, so the kernel decides.
+growth, and freezes them past the threshold. Its sum is rough, so it leaves the killing to the kernel.
+Only when the kernel has died does it end the workers, with all that they started.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import mmap
 import os
 import select
 import signal
+import sys
 import time
 from contextlib import suppress
 
@@ -102,17 +104,21 @@ class Sentry:
         self.frozen = pids
 
 
+def _say(word: bytes) -> None:
+    with suppress(BrokenPipeError):  # the kernel has died
+        os.write(1, word)
+
+
 def main() -> None:
     with suppress(OSError):  # only root may; it helps where other programs keep every core busy
         os.nice(-10)
-    sentry, kernel, pause, unread = Sentry(), os.getppid(), _LONGEST_POLL, b""
-    os.write(1, b".")
+    sentry, kernel, pause, unread = Sentry(), int(sys.argv[1]), _LONGEST_POLL, b""
+    _say(b".")
     try:
-        while os.getppid() == kernel:
-            heard = bool(select.select([0], [], [], pause)[0])
+        while (heard := bool(select.select([0], [], [], pause)[0])) or os.getppid() == kernel:
             if heard:
                 if not (more := os.read(0, 2**16)):
-                    return
+                    break
                 *lines, unread = (unread + more).split(b"\n")
                 if lines:
                     sentry.hear(lines[-1])
@@ -120,11 +126,14 @@ def main() -> None:
             if left < 0 and sentry.family:
                 sentry.hold(set(sentry.family))
                 if heard or not was_frozen:
-                    os.write(1, b"!")
+                    _say(b"!")
             elif heard:
                 sentry.hold(set())
             pause = left / _FASTEST_FILL / max(len(sentry.family), 1) / 2
             pause = _LONGEST_POLL if sentry.frozen else min(max(pause, _SHORTEST_POLL), _LONGEST_POLL)
+        for worker in sentry.workers:
+            with suppress(OSError):
+                os.killpg(worker, signal.SIGKILL)
     finally:
         sentry.hold(set())
 

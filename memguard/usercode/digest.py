@@ -104,6 +104,8 @@ class Walker:
     def _variable(self, variable: Variable) -> str:
         try:
             value = variable.get()
+            if variable.is_generator and isinstance(value, tuple):  # hundreds of plain numbers
+                return xxhash.xxh3_128_hexdigest(pickle.dumps(value))
             is_empty = isinstance(value, dict | list) and not len(value)
             self.found.can_keep |= is_empty and "/__" not in variable.label
             return self.digest(value)

@@ -190,6 +190,15 @@ def test_each_effect_happens_once_a_row_and_survives(make, tmp_path):
     assert found[0] == found[1]
 
 
+def test_the_kernel_runs_a_function_that_a_fresh_interpreter_cannot(monkeypatch):
+    monkeypatch.setattr(json, "my_factor", 3, raising=False)
+
+    def scale(row):
+        return {"v": row["n"] * importlib.import_module("JSON".lower()).my_factor}
+
+    assert column(memguard.map(numbers(4), scale, engine="kernel"), "v") == [0, 3, 6, 9]
+
+
 def test_the_offset_of_every_open_file_is_watched_in_a_fork(tmp_path):
     (tmp_path / "bytes").write_bytes(b"abc")
     opened = [os.open(tmp_path / "bytes", os.O_RDONLY) for _ in range(20)]
