@@ -46,6 +46,8 @@ def notebook(folder, rows):
         shell.push({"num_proc": num_proc})
         with contextlib.redirect_stdout(io.StringIO()):
             shell.run_cell("%%memguard" * guarded + CELL).raise_error()
-        return shell.user_ns["prepared"].with_format("arrow")[:]
+        return (
+            shell.user_ns["prepared"].with_format("arrow")[:].combine_chunks()
+        )  # a slice pickles all of its buffer
 
     return run

@@ -9,7 +9,7 @@ from typing import Any
 
 from memguard.api import filter, map, profile
 from memguard.errors import MemGuardError
-from memguard.flow import last_run
+from memguard.flow import last_report, last_run
 from memguard.loading.load import load
 from memguard.reporting.report import Report
 from memguard.training.collator import collator
@@ -21,6 +21,7 @@ __all__ = [
     "Report",
     "collator",
     "filter",
+    "last_report",
     "last_run",
     "load",
     "load_ipython_extension",

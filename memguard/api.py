@@ -64,7 +64,7 @@ def map(
     row_timeout: seconds after which a row has failed.
     """
     options = read_options(memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout)
-    return run(_capture("map", data, (function, *args), kwargs), options, default_display())
+    return run(_capture("map", data, (function, *args), kwargs), options, default_display(), [])
 
 
 def filter(
@@ -82,7 +82,7 @@ def filter(
 ) -> Dataset | DatasetDict:
     """`data.filter(function, *args, **kwargs)`, with the options of `memguard.map`."""
     options = read_options(memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout)
-    return run(_capture("filter", data, (function, *args), kwargs), options, default_display())
+    return run(_capture("filter", data, (function, *args), kwargs), options, default_display(), [])
 
 
 def _capture(kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MapCall:
@@ -90,4 +90,4 @@ def _capture(kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         return capture_call(kind, data, args, kwargs)
     written = repr(os.fspath(data)) if isinstance(data, str | os.PathLike) else name_of(data, "source")
     call = capture_call(kind, load(data), args, kwargs)
-    return replace(call, code={**call.code, "data": f"memguard.load({written})"})
+    return replace(call, code={**call.code, "data": f"memguard.load({written})"}, is_loaded=True)

@@ -9,7 +9,7 @@ import inspect
 import itertools
 import numbers
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,10 @@ from numpy.typing import NDArray
 from memguard.errors import MemGuardError
 from memguard.tables import files, internals
 from memguard.usercode.quote import function_code, name_of
+from memguard.usercode.site import Site, site_of_map
 
 DEFAULT_WINDOW = 1000
-_OUR_OPTIONS = ("memory_limit", "gpu_memory_limit", "output", "on_error", "engine", "probe", "row_timeout")
+OUR_OPTIONS = ("memory_limit", "gpu_memory_limit", "output", "on_error", "engine", "probe", "row_timeout")
 _OBJECTS = ("features", "fn_kwargs")
 
 
@@ -86,6 +87,9 @@ class MapCall:
     named: frozenset[str]  # those that the caller gave
     auto_batch: bool
     code: Mapping[str, str]  # how the user would write the data, the function, features and fn_kwargs
+    site: Site | None = None
+    overridden: Mapping[str, Any] = field(default_factory=dict)  # arguments that its text does not give
+    is_loaded: bool = False  # its data is what `memguard.load` made of a source
     row_timeout: float | None = None
 
     @property
@@ -118,6 +122,11 @@ class MapCall:
         serial = {**self.arguments, "num_proc": None}
         splits = tuple(_split(self.kind, s.name, s.dataset, serial, s.cache_file) for s in self.splits)
         return replace(self, splits=splits)
+
+    def data(self) -> Dataset | DatasetDict:
+        return (
+            DatasetDict({s.name: s.dataset for s in self.splits}) if self.is_dict else self.splits[0].dataset
+        )
 
     def columns(self, argument: str) -> list[str] | None:
         value = self.arguments.get(argument)
@@ -175,7 +184,7 @@ def capture_call(
     is_dict = isinstance(data, DatasetDict)
     signature = inspect.signature(getattr(DatasetDict if is_dict else Dataset, kind))
     for name in kwargs.keys() - signature.parameters.keys():
-        close = difflib.get_close_matches(name, [*signature.parameters, *_OUR_OPTIONS], n=1)
+        close = difflib.get_close_matches(name, [*signature.parameters, *OUR_OPTIONS], n=1)
         hint = f" Did you mean {close[0]!r}?" if close and close[0] != name else ""
         raise TypeError(f"{kind}() got an unexpected keyword argument {name!r}.{hint}")
     bound = signature.bind(data, *args, **kwargs)
@@ -204,7 +213,10 @@ def capture_call(
     code.update(
         {name: name_of(arguments[name], name) for name in _OBJECTS if arguments.get(name) is not None}
     )
-    return MapCall(kind, function, splits, is_dict, arguments, named, auto_batch, code)
+    overridden = {"batch_size": arguments["batch_size"]} if auto_batch or batch_size is not None else {}
+    return MapCall(
+        kind, function, splits, is_dict, arguments, named, auto_batch, code, site_of_map(kind), overridden
+    )
 
 
 def _datasets_of(data: object) -> dict[str | None, Dataset]:

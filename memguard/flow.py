@@ -3,11 +3,14 @@ r"""The way a call goes. The magics and the Python API both come through here.
 call -> key -> finished result?  ->  Dataset
           \-> first rows in a worker -> small job: rules on its real rows, done
                 \-> probe -> Profile -> Policy, plan -> run -> audit -> parts -> Dataset
+                                  \-> rules -> findings -> proof -> rewrite
 """
 
 from __future__ import annotations
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 
 from datasets import Dataset, DatasetDict
 
@@ -15,6 +18,8 @@ from memguard.call import MapCall
 from memguard.options import Options
 from memguard.patching import guarded_call
 from memguard.records.effort import Effort
+from memguard.records.fixes import Fix
+from memguard.reporting.assess import Assessment
 from memguard.reporting.console import outcome_text
 from memguard.reporting.display import Display
 from memguard.reporting.report import Report, Run
@@ -23,6 +28,7 @@ from memguard.stages import Stages
 from memguard.usercode import long_lists
 
 _last_run: Run | None = None
+_last_report: Report | None = None
 
 
 def last_run() -> Run | None:
@@ -30,18 +36,39 @@ def last_run() -> Run | None:
     return _last_run
 
 
+def last_report() -> Report | None:
+    """The latest report, of a profile or a run; None before any."""
+    return _last_report
+
+
+def keep(found: Assessment | None) -> None:
+    global _last_report
+    _last_report = None if found is None else Report.of(found)
+
+
+@contextmanager
+def _guarded(display: Display) -> Iterator[None]:
+    try:
+        with display.showing(), guarded_call(), long_lists.remembering():
+            yield
+    finally:
+        keep(display.assessment)
+
+
 def report_on(call: MapCall, options: Options, display: Display) -> Report:
-    with display.showing(), guarded_call(), long_lists.remembering():
-        stages = Stages(call, options, display, runs=False)
+    with _guarded(display):
+        stages = Stages(call, options, display, [], runs=False)
         stages.plan(stages.profile(Effort.THOROUGH))
+        stages.prove()
         return Report.of(stages.found)
 
 
-def run(call: MapCall, options: Options, display: Display) -> Dataset | DatasetDict:
+def run(call: MapCall, options: Options, display: Display, earlier: list[Fix]) -> Dataset | DatasetDict:
+    """`earlier` has the proven fixes of the cell's earlier calls, and gains those of this one."""
     global _last_run
     _last_run = None
-    with display.showing(), guarded_call(), long_lists.remembering():
-        stages = Stages(call, options, display, runs=True)
+    with _guarded(display):
+        stages = Stages(call, options, display, earlier, runs=True)
         with closing(stages.shelf()) as shelf:
             if stages.is_finished(shelf):
                 result = shelf.result(lambda _: False)
@@ -53,6 +80,8 @@ def run(call: MapCall, options: Options, display: Display) -> Dataset | DatasetD
                 finally:
                     stages.conclude(context, shelf)
                     _last_run = stages.as_run(shelf)
+                stages.prove()
+                _last_run = replace(_last_run, report=Report.of(stages.found))
                 stages.finish(context, shelf)
         display.outcome = outcome_text(_last_run, call.rows, stages.found)
         return result

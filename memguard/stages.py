@@ -11,21 +11,28 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from datasets import Features
+
 from memguard.call import MapCall
 from memguard.calling.inspection import inspect
 from memguard.calling.plain_cache import cached_splits
 from memguard.engines.choice import engine_named
-from memguard.machine import read_machine
+from memguard.machine import Machine, read_machine
 from memguard.options import Options
 from memguard.planning.budget import budget_for, check_room
 from memguard.planning.plan import Planned, plan_first_rows
-from memguard.profiling.observer import read_seen
+from memguard.profiling.observer import with_records
 from memguard.profiling.profiler import Profiler
+from memguard.profiling.returns import describe_stored
 from memguard.profiling.symptoms import padded_columns
+from memguard.proving.bench import Verdict
+from memguard.proving.prove import Prover
 from memguard.records.effort import Effort
-from memguard.records.observations import Column, Observations
+from memguard.records.fixes import Fix
+from memguard.records.observations import Column, Observations, Stored
 from memguard.records.policy import policy_for
 from memguard.records.profile import Profile
+from memguard.records.schedule import Budget
 from memguard.reporting import assess
 from memguard.reporting.display import Display
 from memguard.reporting.report import Report, Run
@@ -42,12 +49,19 @@ from memguard.store.store import default_folder
 from memguard.units import count_text
 
 _PADDED_ROWS = 64  # enough to show padding
+_PROOF_SHARE, _SHORTEST_PROOF, _LONGEST_PROOF = 0.05, 8.0, 90.0  # of the run, and seconds
 
 
 class Stages:
     """Surveys the machine and reads the function, and then takes each stage of the flow on request."""
 
-    def __init__(self, call: MapCall, options: Options, display: Display, *, runs: bool) -> None:
+    _planned: Planned  # the latest
+
+    def __init__(
+        self, call: MapCall, options: Options, display: Display, earlier: list[Fix], *, runs: bool
+    ) -> None:
+        """`earlier` has the proven fixes of the cell's earlier calls."""
+        self._earlier = earlier
         self._began = time.monotonic()
         self._call = call = replace(call, row_timeout=options.row_timeout)
         self._options, self._display, self._runs = options, display, runs
@@ -167,12 +181,32 @@ class Stages:
             self.engine.refuse(profile.traits)
         budget = budget_for(profile, self._machine, self._options, self.engine.terms, imagined=not self._runs)
         planned = self.engine.plan(self._call, profile, self._machine, budget)
+        self._planned = planned
         self._display.report(assess.assess(planned, str(default_folder() / "plain")))
         if self._runs:
+            if planned.profile.is_fatal or planned.schedule.obstacle:
+                self.prove()
             assess.refuse_if_hopeless(planned, self.found, self._options.skip_errors)
             for text in self.found.warnings:
                 warnings.warn(f"memguard: {text}", stacklevel=5)
         return planned
+
+    def prove(self) -> None:
+        """After a run it is brief, since someone is waiting for the result."""
+        if not self.found.awaits_proof:
+            return
+        seconds = _LONGEST_PROOF
+        if self._runs and not (self._planned.profile.is_fatal or self._planned.schedule.obstacle):
+            seconds = min(
+                max(_PROOF_SHARE * (time.monotonic() - self._began), _SHORTEST_PROOF), _LONGEST_PROOF
+            )
+        self._display.proving()
+        judge = partial(_judge, replace(self._options, engine="auto"), self._machine, self._planned.budget)
+        peak = self.watchdog.peak
+        self._display.assessment = Prover(self._planned, self.found, self._earlier).proven(
+            self.watchdog, judge, seconds
+        )
+        self.watchdog.peak = peak  # which is the run's
 
     def conclude(self, context: Context, shelf: Shelf) -> None:
         if skipped := shelf.skipped:
@@ -194,6 +228,16 @@ class Stages:
         return Run(Report.of(self.found), extra_ram, seconds, shelf.resumed_rows, shelf.skipped)
 
 
+def _judge(options: Options, machine: Machine, budget: Budget, call: MapCall, watchdog: Watchdog) -> Verdict:
+    """A fixed call goes the way of any other, as far as its report."""
+    engine = engine_named(options.engine)
+    traits = inspect(call, options, engine.terms, watchdog)
+    profiler = Profiler(call, options, engine.terms, machine, watchdog, Display(), Effort.PROOF, lambda: None)
+    profile = profiler.profile(traits)
+    found = assess.assess(engine.plan(call, profile, machine, budget), str(default_folder() / "plain"))
+    return Verdict(found.verdict, found.as_written, found.advice, profile.dependence, found.headline)
+
+
 def _seen_in_small_job(context: Context, shelf: Shelf) -> Observations:
     """For the rules that find a wrong result. Those about waste have nothing to say of such a job."""
     assert context.observations is not None
@@ -201,9 +245,16 @@ def _seen_in_small_job(context: Context, shelf: Shelf) -> Observations:
         (ledger.split, part)
         for ledger in shelf.ledgers
         for part in ledger.parts
-        if part.file and part.features
+        if part.file and part.features and part.rows
     )
     columns: tuple[Column, ...] = ()
     if (first := next(written, None)) and "attention_mask" in (first[1].features or ()):
         columns = tuple(padded_columns(table_of(first[1]).slice(0, _PADDED_ROWS), first[0].dataset))
-    return Observations(calls=read_seen(context.observations), columns=columns)
+    stored = None
+    if first is not None:
+        split, part = first
+        rows = list(range(part.start, part.stop))[:_PADDED_ROWS]
+        stored = describe_stored(table_of(part).slice(0, _PADDED_ROWS), part.features, split.dataset, rows)
+    if not any(part.rows or part.returned_none for ledger in shelf.ledgers for part in ledger.parts):
+        stored = Stored(Features(), 0)
+    return with_records(Observations(columns=columns, stored=stored), context.observations)

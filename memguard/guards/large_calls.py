@@ -9,26 +9,33 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from memguard.errors import DoesNotFit
-from memguard.guards import sizing
+from memguard.guards import remedies, sizing
 from memguard.machine import read_machine
 from memguard.options import Options
 from memguard.patching import inside_guarded_call, patched
+from memguard.records.fixes import NOWHERE, CallEdit, Rewrite, Wrap
+from memguard.records.forecast import Finding, Range
 from memguard.rules import removed_argument
+from memguard.sandbox.child import start_method
 from memguard.sandbox.watchdog import Watchdog
 from memguard.store.store import default_folder
 from memguard.units import MB, count_text, size_text
-from memguard.usercode import preprocessors, quote
+from memguard.usercode import origins, preprocessors, quote
+from memguard.usercode.call_text import edited_call
+from memguard.usercode.edits import comment
 
 _ALWAYS_SAFE = 100 * MB  # a call that cannot need more is not worth a probe
 _CLEARLY_FITS = 1 / 2  # of the free RAM; under it, even a rough figure will do
 _COLUMNS = {"text": ("text", "text"), "audio": ("audio", "clip"), "image": ("image", "image")}
 
+OnFinding = Callable[[Finding, Range, int, Rewrite | None], None]  # with the call's need, and the free RAM
+
 
 class LargeCalls:
     """Refuses a call that would not fit. `on_fit` hears of each that was sized and does."""
 
-    def __init__(self, options: Options, on_fit: Callable[[str], None]) -> None:
-        self._options, self._on_fit = options, on_fit
+    def __init__(self, options: Options, on_fit: Callable[[str], None], on_finding: OnFinding) -> None:
+        self._options, self._on_fit, self._on_finding = options, on_fit, on_finding
         self._costs: dict[tuple[int, str], tuple[float, float]] = {}  # a rough bound, and the forecast for it
         self._warned = False
 
@@ -72,25 +79,47 @@ class LargeCalls:
         if need is None:
             return  # it fails on a few items too, and will say why itself
         self._costs[setting] = (bound, need.expected)
-        place, code = quote.calling_code(preprocessors.is_preprocessor)
+        place, code, _ = quote.calling_code(preprocessors.is_preprocessor)
         noun = _COLUMNS[kind][1]
         summary = (
             f"{type(owner).__name__} on {place} was handed {count_text(len(call.items), noun)} at once, which "
             f"needs about {size_text(need.expected)} more RAM ({size_text(need.low)} to {size_text(need.high)}); "
             f"{size_text(free)} is free."
         )
-        if need.expected <= free:
+        site = remedies.site_of(preprocessors.is_preprocessor)
+        rule, rewrite = "large-call", None
+        if site is not None and (loop := origins.idle_loop(site.spot)):
+            summary += f" The loop on line {loop.lineno} hands it the whole list on each turn."
+            watchdog = Watchdog(self._options.memory_limit)
+            rule, rewrite = (
+                "whole-list-each-turn",
+                remedies.one_slice_a_turn(site, loop, kind, call, watchdog, free),
+            )
+        if need.expected <= free and rule == "large-call":
             self._on_fit(summary)
             return
         shape: Any = getattr(call.items, "shape", ())
+        fix = f"# Untested. Map over the list instead:\n{_as_map(kind, owner, call)}"
         if kind == "audio" and len(shape) == 2 and shape[1] <= preprocessors.MOST_CHANNELS:
-            mono = quote.edit_call(code or "extractor(audio)", "{}.mean(axis=1)")
-            raise DoesNotFit(
-                f"{summary} Audio shaped {tuple(shape)} is read as that many clips. Mix it down:\n\n{mono}"
+            summary += f" Audio shaped {tuple(shape)} is read as that many clips."
+            mono = edited_call(
+                code or "extractor(audio)", CallEdit(NOWHERE, first=(Wrap(after=".mean(axis=1)"),))
             )
-        raise DoesNotFit(
-            f"{summary} The call was not made. Map over the list instead:\n\n{_as_map(kind, owner, call)}"
-        )
+            fix = f"# Untested. Mix it down:\n{mono}"
+        text = self._report(rule, summary, fix, need, free, rewrite)
+        if need.expected <= free:
+            self._on_fit(f"{summary}\n\n{text}")
+        else:
+            raise DoesNotFit(f"{summary} The call was not made.\n\n{text}")
+
+    def _report(
+        self, rule: str, message: str, fix: str, need: Range, free: int, rewrite: Rewrite | None
+    ) -> str:
+        """Returns the fix to show: the rewrite, where one was proven."""
+        if rewrite is not None:
+            fix = f"{comment(f'To paste in place of your cell. {rewrite.proof}')}\n{rewrite.cell}"
+        self._on_finding(Finding(rule, message, fix, proven=rewrite is not None), need, free, rewrite)
+        return fix
 
     def _on_load(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         file = args[0] if args else kwargs.get("f")
@@ -113,9 +142,16 @@ class LargeCalls:
                     for name, value in kwargs.items()
                     if isinstance(value, bool | str) and name not in ("f", "mmap")
                 )
+                site = remedies.site_of(lambda value: value is sys.modules["torch"].load)
+                rewrite = remedies.mapped_load(site, args, kwargs, Watchdog(self._options.memory_limit))
+                fix = f"# Untested:\ntorch.load({path!r}{kept}, mmap=True)"
+                if site is not None and rewrite is None and start_method() == "fork":
+                    fix = comment(
+                        "mmap=True was tried and failed. It needs a path, and a file saved by torch 1.6 or later."
+                    )
+                text = self._report("large-file", summary, fix, Range(size, size, size), free, rewrite)
                 raise DoesNotFit(
-                    f"{summary} The file was not loaded. Map it instead, so that rows are read as they are "
-                    f"used:\n\ntorch.load({path!r}{kept}, mmap=True)"
+                    f"{summary} The file was not loaded. Map it instead, so that rows are read as they are used.\n\n{text}"
                 )
             self._on_fit(summary)
         return original(*args, **kwargs)

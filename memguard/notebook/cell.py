@@ -15,6 +15,7 @@ from typing import Any
 
 from memguard.errors import MemGuardError
 from memguard.libraries import is_library_file
+from memguard.usercode.cell_text import note_typed
 
 _NOT_CODE = (tokenize.NEWLINE, tokenize.NL, tokenize.COMMENT, tokenize.ENDMARKER, tokenize.DEDENT)
 _LONGEST_QUOTE = 60  # characters of a chain of calls, so that each fits on a line
@@ -29,6 +30,7 @@ class Cell:
         padding = "\n" * (first_line - 1)
         self._source = padding + shell.transform_cell(text)
         self.name = shell.compile.cache(self._source, shell.displayhook.prompt_count or 0)
+        note_typed(self.name, self._source, padding + text)
         self._tree = shell.transform_ast(ast.parse(self._source, self.name))
 
     def run(

@@ -19,6 +19,9 @@ from memguard.notebook.cell import Cell, without_our_frames
 from memguard.notebook.display import default_display
 from memguard.notebook.status import clean_text, status_bundle
 from memguard.patching import guarded_calls_made
+from memguard.records.fixes import Fix, Rewrite
+from memguard.records.forecast import Finding, Range
+from memguard.reporting.assess import of_one_call
 from memguard.rules import removed_argument
 
 HELP = f"""Profile, tune and safely run each Dataset.map and filter in a cell.
@@ -38,12 +41,17 @@ class _Profiled(BaseException):
     """Ends the cell at its first call, so that no name is bound to something that is not the result."""
 
 
+def _keep_report(finding: Finding, need: Range, free_ram: int, rewrite: Rewrite | None) -> None:
+    flow.keep(of_one_call(finding, need, free_ram, rewrite))
+
+
 class _Session:
     """One execution of a guarded cell."""
 
     def __init__(self, line: Line, cell: Cell) -> None:
         self._line, self._cell = line, cell
         self._told: set[str] = set()
+        self._fixes: list[Fix] = []
         self._result: weakref.ref[Any] | None = None
 
     def run(self, local_names: dict[str, Any] | None) -> Any:
@@ -51,13 +59,13 @@ class _Session:
         try:
             with intercepting(self._on_call, self._on_streaming):
                 value = self._cell.run(
-                    local_names, LargeCalls(self._line.options, self._on_large_call).watching
+                    local_names, LargeCalls(self._line.options, self._on_large_call, _keep_report).watching
                 )
         except _Profiled:
             return None
         except AttributeError as error:
             if advice := removed_argument.for_missing_method(str(error)):
-                print(f"memguard: removed-argument: {advice.message}\n{advice.fix}")
+                print(f"memguard: removed-argument: {advice.message}\n{advice.words}")
             raise
         if guarded_calls_made() == before and not self._told:
             print("memguard: this cell ran as usual, and called no Dataset.map or filter.")
@@ -71,7 +79,7 @@ class _Session:
                     "--output holds one result, and this cell makes a second from other data. "
                     "Give each its own cell and folder, or map them as one DatasetDict."
                 )
-            result = flow.run(call, self._line.options, default_display())
+            result = flow.run(call, self._line.options, default_display(), self._fixes)
             self._result = weakref.ref(result)
             return result
         flow.report_on(call, self._line.options, default_display())

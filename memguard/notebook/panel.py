@@ -76,6 +76,11 @@ class Panel(Display):
         if not report.is_done:
             self._show(report_text(report), report_html(report))
 
+    def proving(self) -> None:
+        if (report := self.assessment) is not None:
+            text = "Trying the fixes on your rows…"
+            self._show(f"{report_text(report)}\n{text}", report_html(report, [*self._events, text]))
+
     def progress(self, progress: Progress) -> None:
         if self.assessment is not None and self.assessment.is_done:
             return

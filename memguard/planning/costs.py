@@ -11,7 +11,7 @@ import numpy as np
 from memguard import curves
 from memguard.call import MapCall
 from memguard.planning.breakdown import DECODED_INPUT, PADDING, WORKING_MEMORY, WRITER_BUFFER
-from memguard.records.profile import Point, Profile, Series
+from memguard.records.profile import Dependence, Point, Profile, Series
 from memguard.units import MB
 
 _SMALLEST_LEAK = 0.5 * MB  # in one sample; less may be the allocator's noise
@@ -121,12 +121,28 @@ class Costs:
         """Whether a row costs more for sharing a batch with a long one."""
         return self.padding_share > _CLEAR_PADDING
 
+    @property
+    def _is_never_padded(self) -> bool:
+        """A tokenizer that is not asked to pad, with rows that come out the same in any batch."""
+        profile = self._profile
+        calls = profile.observed.calls
+        unpadded = all(
+            seen.kind == "text" and seen.arguments.get("padding") in (None, False, "do_not_pad")
+            for seen in calls
+        )
+        return (
+            bool(calls)
+            and unpadded
+            and not profile.traits.weights
+            and profile.dependence is not Dependence.PADDING
+        )
+
     @cached_property
     def padding_share(self) -> float:
         series, plain = self._profile.worst[0], self._profile.plain
         if not self._call.batched or not plain or len(series.points) < 2 or not plain[-1].longest:
             return 0.0
-        if series.longest < _CLEARLY_LONGER * self._sizes.mean:
+        if series.longest < _CLEARLY_LONGER * self._sizes.mean or self._is_never_padded:
             return 0.0
         among_long = curves.slope(self._peaks(series))
         ordinary = (plain[-1].peak - plain[-1].kept) / plain[-1].rows

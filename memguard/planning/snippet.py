@@ -7,12 +7,14 @@ from typing import Any
 
 from memguard.call import MapCall
 from memguard.planning.breakdown import FINGERPRINTING
+from memguard.planning.drafts import statement_with
 from memguard.planning.forecast import PlainRun
 from memguard.records.forecast import Plan
 from memguard.records.profile import Profile
 from memguard.records.schedule import Schedule
 
-_LONGEST_LINE = 100  # characters; a longer call would wrap in a notebook cell
+THREAD_IMPORTS = ("import sys", "import threadpoolctl")
+_TO_DISK = ("keep_in_memory", "cache_file_name", "cache_file_names", "load_from_cache_file")
 _THREADS_HURT = 0.8  # a speed-up; one nearer to 1 may be timing noise
 # Digits of a hash in a name: enough not to collide, and few enough to read.
 _IN_A_FINGERPRINT, _IN_A_FILE_NAME = 16, 8
@@ -53,31 +55,24 @@ def _cache_files(call: MapCall, schedule: Schedule, folder: str) -> dict[str, An
     return {**files, "load_from_cache_file": False}  # datasets would reuse a named file for any function
 
 
-def call_code(call: MapCall, data: str = "", function: str = "", **changed: Any) -> str:
-    """The call as the user wrote it, with some arguments changed."""
-    written = {name: value for name, value in call.arguments.items() if name in call.named}
-    words = [function or call.code["function"]]
-    words += [
-        f"{name}={call.code.get(name) or repr(value)}" for name, value in {**written, **changed}.items()
-    ]
-    opening = f"result = {data or call.code['data']}.{call.kind}("
-    if len(line := f"{opening}{', '.join(words)})") <= _LONGEST_LINE:
-        return line
-    return "\n".join([opening, *(f"    {word}," for word in words), ")"])
-
-
 def _code(call: MapCall, profile: Profile, schedule: Schedule, arguments: dict[str, Any]) -> str:
-    lines = [call_code(call, **arguments)]
+    changed = {name: value for name, value in arguments.items() if value != call.arguments.get(name)}
+    if call.auto_batch:
+        changed["batch_size"] = arguments.get("batch_size")
+    if schedule.result_in_ram:  # it is small, so it needs no file
+        changed = {name: value for name, value in changed.items() if name not in _TO_DISK}
+    if "new_fingerprint" in changed:
+        changed["load_from_cache_file"] = False
+    lines = [statement_with(call, changed)]
     threads = max(schedule.workers * schedule.threads // (arguments["num_proc"] or 1), 1)
     hurt = (profile.thread_speedup or 1) < _THREADS_HURT
     if hurt or profile.kernel_threads > threads:
-        lines = [*thread_code(1 if hurt else threads), "", *lines]
+        lines = [*THREAD_IMPORTS, *thread_settings(1 if hurt else threads), "", *lines]
     return "\n".join(lines)
 
 
-def thread_code(threads: int) -> list[str]:
-    return [
-        "import sys, threadpoolctl",
+def thread_settings(threads: int) -> tuple[str, ...]:
+    return (
         f"threadpoolctl.threadpool_limits({threads})",
         f'if "torch" in sys.modules: sys.modules["torch"].set_num_threads({threads})',
-    ]
+    )

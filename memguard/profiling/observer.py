@@ -8,7 +8,7 @@ from __future__ import annotations
 import pickle
 import sys
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,29 +18,44 @@ import numpy as np
 from datasets import Audio, Dataset
 
 from memguard import clock
+from memguard.calling.function import Function
+from memguard.patching import patched
+from memguard.profiling.returns import describe_result
 from memguard.profiling.sampling import Sample
-from memguard.records.observations import Clips, Seen
+from memguard.records.observations import Clips, Observations, Returned, Seen
 from memguard.sandbox import side_effects
 from memguard.sandbox.cursor import START
 from memguard.tables import headers
 from memguard.usercode import preprocessors, quote
+from memguard.usercode.origins import RATE_NAMES
 
 _MOST_CALLS = 24  # in one request; each record reads the stack and writes to disk
+_MOST_RESULTS = 12
 _MOST_CLIPS = 64  # described in one call; channels read as a batch make thousands
 _PADDING_SHARE = 1 / 20  # of a clip; a shorter silent tail may be the recording's own
-_SETTINGS = ("feature_size", "sampling_rate", "n_samples", "do_normalize", "model_max_length", "is_fast")
+_SETTINGS = (
+    "feature_size",
+    "sampling_rate",
+    "n_samples",
+    "do_normalize",
+    "model_max_length",
+    "is_fast",
+    "truncation_side",
+)
 _STAND_IN_CODE = {"text": "tokenizer(text)", "audio": "extractor(audio)", "image": "processor(images)"}
-_RATE_NAMES = ("sampling_rate", "sample_rate", "sr")
 
 
-def read_seen(file: Path) -> tuple[Seen, ...]:
+def with_records(observed: Observations, file: Path) -> Observations:
     """A call that returned is there twice, and its second record replaces the first."""
-    found: dict[object, Seen] = {}
+    found: dict[object, Seen | Returned] = {}
     with suppress(OSError, EOFError, pickle.UnpicklingError), file.open("rb") as records:
         while True:
             label, seen = pickle.load(records)
             found[label] = seen
-    return tuple(found.values())
+    calls = tuple(each for each in found.values() if isinstance(each, Seen))
+    return replace(
+        observed, calls=calls, returned=tuple(r for r in found.values() if isinstance(r, Returned))
+    )
 
 
 class Observer:
@@ -51,21 +66,31 @@ class Observer:
     ) -> None:
         self._file, self._dataset, self._sample = file, dataset, sample
         self._cursor, self._batched = cursor, batched
-        self._calls = 0
+        self._calls = self._results = 0
         self._saw_gradients = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(preprocessors.watching_preprocessors(self._on_call))
+            stack.enter_context(patched(Function, "__call__", self._on_function))
             if torch := sys.modules.get("torch"):
                 stack.callback(torch.nn.modules.module.register_module_forward_hook(self._on_forward).remove)
             yield
 
-    def _write(self, label: object, seen: Seen) -> None:
+    def _write(self, label: object, seen: Seen | Returned) -> None:
         # The first rows' worker may outlive the folder, once their records are no longer wanted.
         with side_effects.our_own(), suppress(FileNotFoundError), self._file.open("ab") as records:
             pickle.dump((label, seen), records)
+
+    def _on_function(self, original: Any, function: Function, inputs: Any, rows: Any) -> Any:
+        result = original(function, inputs, rows)
+        self._results += 1
+        if self._results <= _MOST_RESULTS and isinstance(result, Mapping):
+            with suppress(Exception):  # a result too odd to describe is for datasets to refuse
+                count = len(rows) if self._batched else None
+                self._write(uuid.uuid4(), describe_result(result, self._sample.split, count))
+        return result
 
     def _on_call(
         self, kind: str, owner: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
@@ -73,7 +98,7 @@ class Observer:
         self._calls += 1
         if self._calls > _MOST_CALLS:
             return call(*args, **kwargs)
-        place, code = quote.calling_code(preprocessors.is_preprocessor)
+        place, code, spot = quote.calling_code(preprocessors.is_preprocessor)
         settings = {name: getattr(owner, name, None) for name in _SETTINGS}
         settings["ignores_pad_to_max_length"] = preprocessors.ignores_pad_to_max_length()
         arguments = {name: value for name, value in kwargs.items() if type(value) in (bool, int, str)}
@@ -87,13 +112,19 @@ class Observer:
             row,
             arguments,
             settings,
+            spot=spot,
         )
+        if kind == "text" and not args[1:] and kwargs.get("text_pair") is None:
+            texts = preprocessors.input_of(args, kwargs)
+            texts = texts if isinstance(texts, list) else [texts]
+            if texts and all(isinstance(text, str) for text in texts):
+                seen = replace(seen, characters=sum(map(len, texts)) / len(texts))
         if kind == "audio":
             with suppress(Exception):  # input too odd to describe is for the extractor to refuse
                 seen = replace(seen, clips=describe_clips(preprocessors.input_of(args, kwargs)))
                 seen = replace(
                     seen,
-                    source_rates=_source_rates(self._dataset, self._sample.rows if self._batched else [row]),
+                    source_rates=source_rates(self._dataset, self._sample.rows if self._batched else [row]),
                 )
         self._write(label, seen)
         began = clock.now()
@@ -109,7 +140,9 @@ class Observer:
     def _on_forward(self, module: Any, _inputs: Any, output: Any) -> None:
         if not self._saw_gradients and getattr(output, "grad_fn", None) is not None:
             self._saw_gradients = True
-            place, code = quote.calling_code(lambda value: isinstance(value, sys.modules["torch"].nn.Module))
+            place, code, _ = quote.calling_code(
+                lambda value: isinstance(value, sys.modules["torch"].nn.Module)
+            )
             self._write(
                 "model",
                 Seen("model", type(module).__name__, place, code, self._sample.split, self._cursor[START]),
@@ -136,7 +169,7 @@ def describe_clips(audio: Any) -> Clips:
     )
 
 
-def _source_rates(dataset: Dataset, rows: Sequence[int]) -> dict[int | None, int]:
+def source_rates(dataset: Dataset, rows: Sequence[int]) -> dict[int | None, int]:
     """The rate at which each clip reaches the function, by its length, from headers or a rate column."""
     table = dataset.with_format("arrow")[list(rows[:_MOST_CLIPS])]
     rates: dict[int | None, int] = {}
@@ -151,7 +184,7 @@ def _source_rates(dataset: Dataset, rows: Sequence[int]) -> dict[int | None, int
                     )
     if not rates:
         flat = table.flatten()
-        columns = [flat[name] for name in flat.column_names if name.rpartition(".")[2] in _RATE_NAMES]
+        columns = [flat[name] for name in flat.column_names if name.rpartition(".")[2] in RATE_NAMES]
         samples = [column for column in flat.columns if "list" in str(column.type)]
         for rate, *values in zip(*columns[:1], *samples) if columns else ():
             rates.update({len(value): rate.as_py() for value in values if value.is_valid})

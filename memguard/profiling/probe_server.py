@@ -23,8 +23,11 @@ from memguard.calling.host import Host, capture_function
 from memguard.calling.plain import Caller
 from memguard.machine import cpus, cuda, memory
 from memguard.profiling import scan, symptoms
+from memguard.profiling.lines import LineTracer
 from memguard.profiling.observer import Observer
+from memguard.profiling.returns import describe_stored
 from memguard.profiling.sampling import Sample
+from memguard.records.forecast import Line
 from memguard.records.observations import Observations
 from memguard.records.policy import Terms
 from memguard.records.profile import Dependence, Point
@@ -36,7 +39,7 @@ from memguard.tables.sizes import largest_offset
 from memguard.usercode.captured import Captured, Look
 from memguard.usercode.changes import Change, ChangeWatch
 
-SEEN_FILE = "seen"
+SEEN_FILE, LINE_FILE = "seen", "line"
 _ALLOWANCE = Allowance(batch_seconds=10.0)  # no probe is meant to take so long
 
 
@@ -215,7 +218,20 @@ class Probe(Host):
             read=None if caller.read is None else tuple(caller.read),
             boxed_output=caller.boxed_output,
             gather_seconds=symptoms.gather_seconds(split.dataset),
+            stored=None
+            if mapped is None
+            else describe_stored(mapped.data.table, mapped.features, split.dataset, list(sample.rows)),
         )
+
+    def trace(self, sample: Sample) -> tuple[Line, ...]:
+        split = self.call.splits[sample.split]
+        view = self._gather(split.dataset, sample.rows)
+        caller = Caller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
+        tracer = LineTracer(self.cursor, self._folder / LINE_FILE)
+        self._settle()
+        with self.guard(self._folder), tracer.tracing():
+            caller.run(sample.rows, len(sample.rows), self._folder, self.call.arguments.get("features"), view)
+        return tracer.lines()
 
     def datasets_hashes(self) -> dict[str, str | None]:
         return symptoms.datasets_hashes(self._capture())

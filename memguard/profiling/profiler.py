@@ -18,7 +18,7 @@ from memguard.log import log
 from memguard.machine import Machine, cuda
 from memguard.options import Options
 from memguard.profiling.bench import Bench
-from memguard.profiling.observer import read_seen
+from memguard.profiling.observer import with_records
 from memguard.profiling.probe_client import Abort, Prober
 from memguard.profiling.probe_server import SEEN_FILE, Probe
 from memguard.profiling.steps import Steps
@@ -65,7 +65,7 @@ class Profiler:
                     break
                 log.debug("probing again, for %s", found.traits)
                 traits = found.traits
-            observed = replace(found.observed, calls=read_seen(Path(folder, SEEN_FILE)))
+            observed = with_records(found.observed, Path(folder, SEEN_FILE))
         return replace(
             found,
             observed=observed,
@@ -91,14 +91,14 @@ class Profiler:
             setup = Setup(1, guarded=True, fresh=policy.fresh)
             with closing(Pool(probe, setup, self.watchdog, lambda _: self.meanwhile())) as pool:
                 try:
-                    return self._unless_ours(self._probe(pool, traits))
+                    return self._unless_ours(self._probe(pool, traits, folder))
                 finally:
                     pool.on_tick = lambda _: None  # what it raises must not replace an interrupt
         self.display.notice(unprotected(Reason(Why.CUDA)))
         with self._undone(), open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
             try:
                 return self._probe(
-                    Inline(probe, self.watchdog, lambda _: None, Caller.is_async(self.call)), traits
+                    Inline(probe, self.watchdog, lambda _: None, Caller.is_async(self.call)), traits, folder
                 )
             finally:
                 cuda.release()
@@ -114,10 +114,10 @@ class Profiler:
         sent = sum(traits.captured.values()) + sum(split.bytes_in_ram for split in self.call.splits)
         return min(_INTERPRETER, self.machine.kernel_ram) + _SENT_COPIES * sent < self.watchdog.headroom
 
-    def _probe(self, pool: Pool | Inline, traits: Traits) -> Profile:
+    def _probe(self, pool: Pool | Inline, traits: Traits, folder: Path) -> Profile:
         prober = Prober(self.call, pool, self.options.skip_errors, self.terms)
         found = Profile(traits, kernel_threads=native.current_threads())
-        steps = Steps(Bench(prober, found, self.options, self.machine, self.watchdog, self.effort))
+        steps = Steps(Bench(prober, found, self.options, self.machine, self.watchdog, self.effort), folder)
         try:
             steps.run(self.display.stage)
             found = steps.found
@@ -131,6 +131,7 @@ class Profiler:
                 found = Profile(replace(found.traits, hangs_in_fork=True))
             else:
                 found = replace(found, worst=(), unmeasured=f"in a probe, the function {failure.detail}")
+                found = replace(found, lines=steps.fatal_line(), traced=1)
         return replace(
             found,
             failure=prober.failure if found.worst or found.unmeasured else None,

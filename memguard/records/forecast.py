@@ -44,6 +44,22 @@ class Finding:
     rule: str
     message: str
     fix: str
+    proven: bool = False  # its fix was run on the probe rows, and did what it says
+
+
+DECODING, WRITING = "decoding the input", "writing the result"
+LIBRARY_FUNCTION = "the function, outside your own code"
+
+
+@dataclass(frozen=True)
+class Line:
+    """One line of the user's code. Decoding and writing are lines too, with no file."""
+
+    file: str
+    line: int
+    code: str
+    ram: int  # the most that it adds in one batch or write, as written
+    seconds: float  # over the whole job
 
 
 @dataclass(frozen=True)

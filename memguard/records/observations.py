@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from memguard.records.fixes import Spot
+
 
 @dataclass(frozen=True)
 class Clips:
@@ -33,6 +35,8 @@ class Seen:
     arguments: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # the preprocessor's own
     clips: Clips | None = None
+    spot: Spot | None = None  # of `code`, where its source is known
+    characters: float = 0  # in its average text
     source_rates: dict[int | None, int] = field(default_factory=dict)  # the rows' true rates, by frames
     # Known only if the call returned:
     width: int = 0  # of its longest sequence
@@ -53,8 +57,32 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Returned:
+    """What one call of the function handed back, before datasets stored it."""
+
+    split: int
+    rows: int  # that it was given
+    lengths: dict[str, int]  # of each column, in a batched map
+    widths: dict[str, int]  # the longest row of each column of flat lists
+    floats: tuple[str, ...]  # the columns that hold them
+    images: dict[str, str]  # column, and its images' mode
+    buried_images: tuple[str, ...]  # columns that hold one inside a dict
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What datasets made of some rows."""
+
+    features: Any
+    rows: int
+    growth: dict[str, tuple[float, float]] = field(default_factory=dict)  # an image's bytes, before and after
+
+
+@dataclass(frozen=True)
 class Observations:
     calls: tuple[Seen, ...] = ()
+    returned: tuple[Returned, ...] = ()
+    stored: Stored | None = None
     columns: tuple[Column, ...] = ()
     rows: int = 0  # in the sample that gave `columns`
     seconds: float = 0  # spent in the function for them

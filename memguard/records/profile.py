@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field
 
 from memguard.records.failure import Failure
+from memguard.records.forecast import Line
 from memguard.records.observations import Observations
 from memguard.records.traits import Reason, Traits
 
@@ -116,6 +117,9 @@ class Profile:
     kernel_threads: int = 1
     thread_speedup: float | None = None  # of the kernel's thread setting, over one thread
     threaded: bool = True  # until a probe shows that it starts no threads
+    lines: tuple[Line, ...] = ()  # as measured, on `traced` rows
+    traced: int = 0
+    telling_rows: tuple[tuple[int, int], ...] = ()  # split and row: the shortest, longest, hollow and others
     observed: Observations = field(default_factory=Observations)
     first_rows: tuple[Span, ...] = ()  # done beside the probes, once the function had warmed up
     rows_done: int = 0  # all that were done by then

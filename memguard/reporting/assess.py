@@ -8,13 +8,13 @@ from typing import Any
 
 from memguard.errors import DoesNotFit
 from memguard.planning.forecast import FIGURES, unmeasured
+from memguard.planning.lines import costliest_lines
 from memguard.planning.plan import Planned
 from memguard.planning.snippet import make_plan
 from memguard.records.failure import Cause
-from memguard.records.forecast import Finding, Forecast, Plan, Range
-from memguard.records.profile import Profile
-from memguard.records.schedule import Budget
-from memguard.reporting import wording
+from memguard.records.fixes import Advice, Rewrite
+from memguard.records.forecast import Finding, Forecast, Line, Plan, Range
+from memguard.reporting import fixes, wording
 from memguard.reporting.what_if import Explorer, fit
 from memguard.rules import Evidence, diagnose
 from memguard.units import count_text
@@ -41,7 +41,14 @@ class Assessment:
     gpu_limit: int | None
     free_disk: int
     explorer: Explorer | None = field(compare=False)  # None where nothing was measured
+    lines: tuple[Line, ...] = ()
+    rewrite: Rewrite | None = None
+    advice: dict[str, Advice] = field(default_factory=dict, compare=False)  # by rule, until it is proven
     is_done: bool = False  # it was made after the fact, so one line may say all
+
+    @property
+    def awaits_proof(self) -> bool:
+        return any(advice.fixes for advice in self.advice.values())
 
     @property
     def is_brief(self) -> bool:
@@ -53,7 +60,7 @@ def assess(planned: Planned, scratch: str) -> Assessment:
     schedule, written, tuned, costs = planned.schedule, planned.written, planned.tuned, planned.costs
     overflows = costs is not None and costs.overflows(call.window)
     forks_cuda = profile.traits.uses_cuda and call.processes > 1
-    verdict = "fails" if forks_cuda else _verdict(profile, written, budget, overflows)
+    verdict = "fails" if forks_cuda else _verdict(planned, overflows)
     if profile.is_fatal:
         outlook = "No plan: no batch size cures this."
     elif schedule.obstacle:
@@ -64,17 +71,24 @@ def assess(planned: Planned, scratch: str) -> Assessment:
     plan = make_plan(call, profile, schedule, planned.plain, scratch)
     alarming = (wording.padding_change(call, schedule), wording.dropped_state(profile, schedule))
     explores = costs is not None and not profile.failure
+    lines = costliest_lines(call, profile, costs, written)
+    advice = diagnose(
+        Evidence(call, profile, machine, budget, costs, written, tuned, planned.local, plan, lines)
+    )
+    reached = list(profile.traits.captured)
     return Assessment(
         verdict=verdict,
         as_written=written,
         tuned=tuned,
         plan=plan,
-        findings=diagnose(
-            Evidence(call, profile, machine, budget, costs, written, tuned, planned.local, plan)
+        findings=tuple(
+            Finding(rule, each.message, fixes.untested(call, each, reached)) for rule, each in advice.items()
         ),
+        advice=advice,
+        lines=lines,
         changes=tuple(wording.changes(call, profile, schedule)) if runs else (),
         warnings=tuple(text for text in alarming if text),
-        headline=wording.headline(call, profile, verdict, written, budget, overflows),
+        headline=wording.headline(call, profile, verdict, written, budget, overflows, machine.disk.free),
         outlook=outlook,
         notes=tuple(wording.notes(call, profile, schedule)),
         free_ram=budget.ram,
@@ -100,7 +114,7 @@ def concluded(found: Assessment, planned: Planned, changes: Sequence[str], audit
 
 
 def stored_form(found: Assessment) -> dict[str, Any]:
-    return asdict(replace(found, explorer=None, notes=()))
+    return asdict(replace(found, explorer=None, notes=(), advice={}, rewrite=None))
 
 
 def reused(stored: dict[str, Any], same_splits: bool) -> Assessment:
@@ -115,6 +129,7 @@ def reused(stored: dict[str, Any], same_splits: bool) -> Assessment:
         "tuned": forecast(stored["tuned"]),
         "plan": Plan(**stored["plan"]),
         "findings": tuple(Finding(**finding) for finding in stored["findings"]),
+        "lines": tuple(Line(**line) for line in stored["lines"]),
         "changes": tuple(stored["changes"]),
         "warnings": (),
         "is_done": True,
@@ -128,7 +143,7 @@ def reused(stored: dict[str, Any], same_splits: bool) -> Assessment:
 
 def refuse_if_hopeless(planned: Planned, found: Assessment, skip_errors: bool) -> None:
     if (failed := planned.profile.failure) is not None and not failed.tolerated:
-        advice = f"{found.findings[0].message} Fix: {found.findings[0].fix}" if found.findings else ""
+        advice = found.findings[0].message if found.findings else ""
         if skip_errors and not advice:
             advice = "Every row that was tried failed, so the fault is hardly in the rows."
         where = planned.call.splits[failed.split].describe(failed.start, failed.stop)
@@ -137,11 +152,36 @@ def refuse_if_hopeless(planned: Planned, found: Assessment, skip_errors: bool) -
         raise DoesNotFit(found.outlook)
 
 
-def _verdict(profile: Profile, written: Forecast, budget: Budget, overflows: bool) -> str:
-    if profile.failure is not None:
-        failure = profile.failure.failure
+def _verdict(planned: Planned, overflows: bool) -> str:
+    if planned.profile.failure is not None:
+        failure = planned.profile.failure.failure
         ran_short = failure.cause is Cause.GPU_MEMORY or (
             failure.cause is Cause.MEMORY and failure.worker_lost
         )
         return "too_big" if ran_short else "fails"
-    return fit(written, budget, overflows)
+    return fit(planned.written, planned.budget, overflows, planned.machine.disk.free)
+
+
+def of_one_call(finding: Finding, need: Range, free_ram: int, rewrite: Rewrite | None) -> Assessment:
+    """For a large call that is no map, and so has no plan."""
+    why = "only this call's memory was forecast"
+    written = Forecast(need, unmeasured=dict.fromkeys(FIGURES[1:], why))
+    verdict = "too_big" if need.expected > free_ram else "fits"
+    return Assessment(
+        verdict,
+        written,
+        unmeasured(why),
+        Plan(None, 1, None, 1, "", {}),
+        (finding,),
+        (),
+        (),
+        finding.message,
+        "",
+        (),
+        free_ram,
+        has_plan=False,
+        gpu_limit=None,
+        free_disk=0,
+        explorer=None,
+        rewrite=rewrite,
+    )

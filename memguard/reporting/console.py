@@ -12,7 +12,7 @@ from memguard.records.events import Progress
 from memguard.reporting.assess import Assessment
 from memguard.reporting.display import Display
 from memguard.reporting.report import Run
-from memguard.reporting.text import report_text
+from memguard.reporting.text import fixes_text, report_text
 from memguard.units import count_text, duration_text, size_text
 
 
@@ -63,6 +63,8 @@ class Console(Display):
         if self._bar is not None:
             self._bar.close()
         if report is not None and self._shown is not None and not report.is_brief:
+            if self._shown.awaits_proof:
+                self.notice(fixes_text(report, with_messages=False))
             for change in report.changes:
                 if change not in self._shown.changes:
                     self.notice(f"Changed: {change}")

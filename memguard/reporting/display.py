@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from memguard.errors import MemGuardError
 from memguard.records.events import Listener
@@ -22,6 +23,9 @@ class Display(Listener):
         """The forecast and plan, before the run starts."""
         self.assessment = report
 
+    def proving(self) -> None:
+        """The fixes in `assessment` are about to be tried."""
+
     def finish(self) -> None:
         """Called once, with `assessment` and `outcome` in their last state."""
 
@@ -32,6 +36,7 @@ class Display(Listener):
             yield
         except BaseException as error:
             if self.assessment is not None:
+                self.assessment = replace(self.assessment, advice={})  # its fixes stay untested
                 self.outcome = _stop_text(error)
                 if isinstance(error, MemGuardError):
                     error.report = error.report or Report.of(self.assessment)

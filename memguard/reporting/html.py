@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from memguard.records.events import Progress
-from memguard.records.forecast import Forecast
+from memguard.records.fixes import Rewrite
+from memguard.records.forecast import DECODING, Finding, Forecast, Line
 from memguard.reporting import markup
 from memguard.reporting.assess import Assessment
-from memguard.reporting.markup import BLUE, GREEN, GREY, QUIET, RED, STRONG, Bar
+from memguard.reporting.markup import AMBER, BLUE, GREEN, GREY, QUIET, RED, STRONG, Bar
+from memguard.reporting.text import fix_in_words, needs_a_cause
 from memguard.units import duration_text, size_text
 
 _LONGEST_OPEN_FIX = 4  # lines; a longer one is folded, so that the findings fit on a screen
@@ -57,7 +59,13 @@ def report_html(
     sections = [
         markup.verdict(report.verdict, report.headline),
         figures_html({_AS_WRITTEN: report.as_written, "Tuned": report.tuned}, limits, actual),
-        *(markup.section(markup.tagged(f.rule, f.message) + _fix_html(f.fix)) for f in report.findings),
+        _rewrite_html(report.rewrite) if report.rewrite else "",
+        *(markup.section(markup.tagged(f.rule, f.message) + _fix_html(report, f)) for f in report.findings),
+        markup.folded(
+            "The costliest lines",
+            _lines_html(report.lines),
+            opened=needs_a_cause(report) and not (outcome and report.rewrite),
+        ),
         markup.section(
             markup.line(report.outlook, STRONG)
             + markup.lines(f"Changed: {change}" for change in report.changes)
@@ -75,8 +83,48 @@ def report_html(
     return markup.frame("".join(sections), markup.VERDICTS[report.verdict][1])
 
 
-def _fix_html(fix: str) -> str:
-    return markup.code(fix) if fix.count("\n") < _LONGEST_OPEN_FIX else markup.folded("Fix", markup.code(fix))
+def _rewrite_html(rewrite: Rewrite) -> str:
+    inner = (
+        markup.line("The fix, for plain datasets", STRONG)
+        + markup.diff(rewrite.diff)
+        + markup.line(rewrite.proof, QUIET)
+    )
+    return markup.section(
+        inner + markup.folded("The whole cell, to paste in place of yours", markup.code(rewrite.cell))
+    )
+
+
+def _fix_html(report: Assessment, finding: Finding) -> str:
+    if report.awaits_proof and report.advice[finding.rule].fixes:
+        return markup.line("Its fix is shown once it has been tried on your rows.", QUIET)
+    if words := fix_in_words(report, finding):
+        return markup.line(f"Fixed above. {words}", QUIET)
+    code = markup.code(finding.fix)
+    return code if finding.fix.count("\n") < _LONGEST_OPEN_FIX else markup.folded("Fix", code)
+
+
+def _lines_html(lines: Sequence[Line]) -> str:
+    most_ram, most_seconds = (
+        max((getattr(line, cost) for line in lines), default=0) or 1 for cost in ("ram", "seconds")
+    )
+    in_order = sorted(lines, key=lambda line: (line.code != DECODING, not line.file, line.file, line.line))
+    rows = [
+        markup.source_line(
+            str(line.line or ""),
+            line.code,
+            is_code=bool(line.file),
+            costs=[
+                (line.ram / most_ram, size_text(line.ram) if line.ram else "", BLUE),
+                (line.seconds / most_seconds, duration_text(line.seconds) if line.seconds else "", AMBER),
+            ],
+        )
+        for line in in_order
+    ]
+    return (
+        "".join([markup.line("RAM at once, and time over the whole job, as written.", QUIET), *rows])
+        if rows
+        else ""
+    )
 
 
 def _memory_html(report: Assessment, with_plots: bool) -> str:

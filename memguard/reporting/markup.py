@@ -41,8 +41,36 @@ def lines(texts: Iterable[str], style: str = "") -> str:
 
 
 def code(text: str) -> str:
+    return _block(escape(text), "user-select:all")  # one click takes it all
+
+
+def diff(text: str) -> str:
+    tints = {"+": "rgba(46,158,91,0.22)", "-": "rgba(224,72,62,0.2)"}
+    rows = (
+        f'<span style="display:block;background-color:{tints.get(row[:1], "transparent")}">{escape(row) or " "}</span>'
+        for row in text.split("\n")
+    )
+    return _block("".join(rows), "")
+
+
+def source_line(number: str, text: str, *, is_code: bool, costs: Sequence[tuple[float, str, str]]) -> str:
+    """Each cost is a share of the largest, its figure and a colour."""
+    cells = "".join(
+        f'<span style="{_CELL};width:9%;height:10px;position:relative;{_TINT}">'
+        f"{_layer(100 * share, f'background-color:{colour}')}</span>"
+        f'<span style="{_CELL};width:12%;margin-left:1%">{escape(figure)}</span>'
+        for share, figure, colour in costs
+    )
+    style = "font-family:monospace;font-size:90%" if is_code else "font-style:italic"
+    return (
+        f'<div style="margin:2px 0">{cells}<span style="{_CELL};width:5%;{QUIET}">{escape(number)}</span>'
+        f'<span style="{_CELL};width:50%;{style}">{escape(text)}</span></div>'
+    )
+
+
+def _block(inner: str, more: str) -> str:
     style = f"margin:4px 0;padding:6px 8px;border-radius:4px;{_TINT};white-space:pre-wrap;color:inherit"
-    return f'<pre style="{style};font-size:90%;line-height:1.35">{escape(text)}</pre>'
+    return f'<pre style="{style};font-size:90%;line-height:1.35;{more}">{inner}</pre>'
 
 
 def tagged(tag: str, text: str) -> str:

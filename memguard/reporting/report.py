@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from memguard.records.forecast import Finding, Forecast, Plan, SkippedRow
+from memguard.records.forecast import Finding, Forecast, Line, Plan, SkippedRow
 from memguard.reporting.assess import Assessment
 from memguard.reporting.html import report_html
 from memguard.reporting.text import report_text
@@ -29,6 +29,16 @@ class Report:
             found.verdict, found.as_written, found.tuned, found.plan, found.findings, found.changes, found
         )
 
+    @property
+    def rewrite(self) -> str | None:
+        """One cell to paste in place of the user's, with every proven fix."""
+        return self._assessment.rewrite.cell if self._assessment.rewrite else None
+
+    @property
+    def lines(self) -> tuple[Line, ...]:
+        """The function's costliest lines."""
+        return self._assessment.lines
+
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values."""
         plan = {name: value for name, value in asdict(self.plan).items() if not name.startswith("_")}
@@ -41,6 +51,8 @@ class Report:
             "tuned": asdict(self.tuned),
             "plan": {**plan, "map_arguments": self.plan.map_arguments()},
             "findings": [asdict(finding) for finding in self.findings],
+            "rewrite": self.rewrite,
+            "lines": [asdict(line) for line in self.lines],
             "changes": list(self.changes),
             "notes": list(self._assessment.notes),
         }

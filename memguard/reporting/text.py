@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import textwrap
+
+from memguard.records.forecast import Finding, Line
 from memguard.reporting.assess import Assessment
+from memguard.reporting.fixes import explanation
 from memguard.units import duration_text, size_text
 
 _LARGEST_PARTS = 3  # of the RAM, as many as fit on a line
+_MOST_LINES = 4
+_SLOW_SECONDS = 5  # a job that is quicker, and fits, has no cause to look for
 
 
 def report_text(found: Assessment) -> str:
@@ -16,9 +22,44 @@ def report_text(found: Assessment) -> str:
             f"  It would take {duration_text(written.seconds.expected)} and {size_text(written.disk.expected)} "
             f"of disk. RAM: {', '.join(f'{name} {size_text(size)}' for name, size in largest) or 'next to none'}."
         )
-    for finding in found.findings:
-        lines.append(f"  {finding.rule}: {finding.message}")
-        lines.append("    Fix: " + finding.fix.replace("\n", "\n      "))
+    if needs_a_cause(found):
+        lines += [f"  {_line_text(line)}" for line in found.lines[:_MOST_LINES]]
+    if found.awaits_proof:
+        lines += [f"  {finding.rule}: {finding.message}" for finding in found.findings]
+    else:
+        lines += filter(None, [fixes_text(found)])
     lines.append(found.outlook)
     lines += [f"Changed: {change}" for change in found.changes]
     return "\n".join([*lines, *found.notes])
+
+
+def needs_a_cause(found: Assessment) -> bool:
+    seconds = found.as_written.seconds
+    return found.verdict != "fits" or bool(seconds and seconds.expected > _SLOW_SECONDS)
+
+
+def _line_text(line: Line) -> str:
+    costs = [size_text(line.ram)] * bool(line.ram) + [duration_text(line.seconds)] * bool(line.seconds)
+    return f"{' and '.join(costs) or 'Next to nothing'}: {f'line {line.line}, ' * bool(line.file)}{line.code}"
+
+
+def fix_in_words(found: Assessment, finding: Finding) -> str | None:
+    """None where its code has to be shown, since the rewrite lacks it."""
+    return explanation(finding.fix) if found.rewrite and finding.rule in found.rewrite.rules else None
+
+
+def fixes_text(found: Assessment, *, with_messages: bool = True) -> str:
+    lines = []
+    if (rewrite := found.rewrite) is not None:
+        lines += [
+            f"  To paste in place of your cell. {rewrite.proof}",
+            textwrap.indent(rewrite.cell, "      "),
+        ]
+    for finding in found.findings:
+        fix = fix_in_words(found, finding) or finding.fix.replace("\n", "\n      ")
+        lines.append(
+            f"  {finding.rule}: {finding.message}\n    Fix: {fix}"
+            if with_messages
+            else f"  Fix for {finding.rule}: {fix}"
+        )
+    return "\n".join(lines)

@@ -26,12 +26,14 @@ class Scenario:
     code: str
 
 
-def fit(forecast: Forecast, budget: Budget, overflows: bool) -> str:
+def fit(forecast: Forecast, budget: Budget, overflows: bool, free_disk: int) -> str:
     if forecast.extra_ram is None:
         return "unknown"
     needs = [(forecast.extra_ram, budget.ram)]
     needs += [(forecast.gpu, budget.gpu)] if forecast.gpu is not None and budget.gpu is not None else []
-    if any(need.expected > free for need, free in needs):
+    if any(need.expected > free for need, free in needs) or (
+        forecast.disk and forecast.disk.expected > free_disk
+    ):
         return "too_big"
     if overflows:
         return "fails"
@@ -63,14 +65,18 @@ class Explorer:
         forecast = self.forecast(window, processes)
         budget = replace(self.budget, ram=max(self.machine.free_ram(limit, imagined=True), 0))
         overflows = self._forecaster.costs.overflows(window)
-        verdict = fit(forecast, budget, overflows)
-        sentence = wording.headline(self.call, self.profile, verdict, forecast, budget, overflows, subject="")
+        verdict = fit(forecast, budget, overflows, self.machine.disk.free)
+        sentence = wording.headline(
+            self.call, self.profile, verdict, forecast, budget, overflows, self.machine.disk.free, subject=""
+        )
         if not self.schedule.regroups_freely and (window < self.call.window or processes > 1):
             padding = self.profile.dependence is Dependence.PADDING
             sentence += f" These batches change each row's {'padding' if padding else 'output'}."
         # More than one thread in a forked process can hang.
         threads = 1 if processes > 1 else self.schedule.workers * self.schedule.threads
-        schedule = replace(self.schedule, window=window, workers=processes, threads=threads)
+        schedule = replace(
+            self.schedule, window=window, workers=processes, threads=threads, result_in_ram=False
+        )
         run = PlainRun(window, processes if processes > 1 else None, in_memory=False)
         code = make_plan(self.call, self.profile, schedule, run, self._folder).code
         return Scenario(forecast, verdict, sentence, budget.ram, code)

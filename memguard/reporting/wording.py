@@ -22,6 +22,7 @@ def headline(
     written: Forecast,
     budget: Budget,
     overflows: bool,
+    free_disk: int,
     subject: str = " as written",
 ) -> str:
     opening = _OPENINGS.get(verdict, "Fails") + subject
@@ -34,6 +35,8 @@ def headline(
         return f"No forecast: {profile.unmeasured}."
     text = f"{opening}: needs {_about(ram)} more RAM "
     text += f"({size_text(ram.low)} to {size_text(ram.high)}); {size_text(budget.ram)} is free."
+    if written.disk is not None and written.disk.expected > free_disk:
+        text += f" The result needs {_about(written.disk)} of disk; {size_text(free_disk)} is free."
     if written.gpu is not None:
         estimate = "" if profile.gpu_uuid is not None else ", an estimate from counting tensors on the CPU"
         allowed = "" if budget.gpu is None else f" of {size_text(budget.gpu)}"

@@ -8,8 +8,8 @@ import pkgutil
 from types import ModuleType
 
 from memguard.log import log
-from memguard.records.forecast import Finding
-from memguard.rules._evidence import Advice, Evidence
+from memguard.records.fixes import Advice
+from memguard.rules._evidence import Evidence
 
 __all__ = ["Evidence", "all_rules", "diagnose"]
 
@@ -21,13 +21,13 @@ def all_rules() -> dict[str, ModuleType]:
     return {name.replace("_", "-"): importlib.import_module(f"{__name__}.{name}") for name in files}
 
 
-def diagnose(evidence: Evidence) -> tuple[Finding, ...]:
-    """The most costly first."""
+def diagnose(evidence: Evidence) -> dict[str, Advice]:
+    """By rule, the most costly first."""
     if not evidence.call.rows:
-        return ()
+        return {}
     found = [(name, advice) for name in all_rules() if (advice := _check(name, evidence))]
     found.sort(key=lambda item: item[1].cost, reverse=True)
-    return tuple(Finding(name, advice.message, advice.fix) for name, advice in found)
+    return dict(found)
 
 
 def _check(name: str, evidence: Evidence) -> Advice | None:

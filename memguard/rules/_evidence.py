@@ -1,21 +1,21 @@
-"""What a rule sees, and what it answers."""
+"""What a rule sees."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+
+from datasets import Features
 
 from memguard.call import MapCall
 from memguard.machine import Machine
 from memguard.planning.costs import Costs
-from memguard.planning.snippet import call_code
 from memguard.records.failure import Failure
-from memguard.records.forecast import Forecast, Plan
+from memguard.records.fixes import Difference, Fix
+from memguard.records.forecast import Forecast, Line, Plan
 from memguard.records.observations import Clips, Seen
-from memguard.records.profile import Profile
+from memguard.records.profile import Dependence, Profile
 from memguard.records.schedule import Budget, Schedule
-from memguard.units import MB
-from memguard.usercode.quote import edit_call
+from memguard.units import MB, count_text
 
 WRONG_RESULT = 1000.0  # outranks any waste
 FAILURE = 2000.0  # outranks a wrong result
@@ -23,15 +23,6 @@ FAILURE = 2000.0  # outranks a wrong result
 _SLOW_ENOUGH_SECONDS = 5.0
 _ALWAYS_MATTERS, _NEVER_MATTERS = 500 * MB, 50 * MB
 _SHARE_THAT_MATTERS = 1 / 4  # of the free RAM, between those two
-
-
-@dataclass(frozen=True)
-class Advice:
-    """A rule's answer, which becomes a `Finding`."""
-
-    message: str
-    fix: str  # Python, with its explanation in comments
-    cost: float  # for ordering: the share of the free RAM, or of the time, that it wastes
 
 
 @dataclass(frozen=True)
@@ -47,6 +38,7 @@ class Evidence:
     tuned: Forecast
     schedule: Schedule
     plan: Plan
+    lines: tuple[Line, ...]
 
     def matters(self, size: float) -> bool:
         """Whether this much RAM is worth a finding."""
@@ -83,14 +75,34 @@ class Evidence:
             return text
         return f"{text}, for {self.call.splits[seen.split].describe(seen.row, seen.row + 1)},"
 
-    def rewritten(self, data: str = "", function: str = "", **changed: Any) -> str:
-        return call_code(self.call, data, function, **changed)
+    def smaller(self, size: int | None = None) -> tuple[Fix, ...]:
+        """A smaller batch or write, with the difference that it makes."""
+        call, dependence = self.call, self.profile.dependence
+        size = size or self.schedule.light_window
+        arguments, why = {call.window_argument: size}, f"Hold {count_text(size, 'row')} at once."
+        if size >= call.window:
+            return ()
+        if not call.batched or dependence is Dependence.NONE or self.padded_by_hand:
+            return (Fix(why, arguments=arguments),)
+        if dependence is Dependence.PADDING:
+            why += " Rows are then padded to the longest of that many."
+            return (Fix(why, Difference(padding=True), arguments),)
+        why += " The output depends on its batch, so its values and even its rows may change."
+        return (Fix(why, Difference(values=True, rows=True), arguments, apart=True),)
 
+    @property
+    def padded_by_hand(self) -> Seen | None:
+        return next((seen for seen, clips in self.clips() if clips.padded_by_hand), None)
 
-def replace_call(seen: Seen, why: str, first: str = "{}", **keywords: object) -> str:
-    """A fix that is the user's own call, changed."""
-    imports = "import numpy as np\n" if "np." in first else ""
-    return f"{imports}# {why} On {seen.place}, use:\n{edit_call(seen.code, first, **keywords)}"
+    def seconds_in(self, work: str) -> float:
+        return sum(line.seconds for line in self.lines if line.code == work and not line.file)
 
+    def source_features(self, split: int = 0) -> Features:
+        return self.call.splits[split].features
 
-WITHOUT_PADDING = '[np.trim_zeros(np.asarray(clip), "b") for clip in {}]'
+    @property
+    def is_one_batch(self) -> bool:
+        """Whether the call names a batch_size that holds every row."""
+        call = self.call
+        whole = call.window >= max(len(split.shards[0]) for split in call.splits)
+        return call.batched and whole and "batch_size" in call.named and not call.auto_batch

@@ -8,8 +8,8 @@ Fix: fewer rows in each write.
 
 from __future__ import annotations
 
-from memguard.planning.snippet import call_code
-from memguard.rules._evidence import FAILURE, Advice, Evidence
+from memguard.records.fixes import Advice
+from memguard.rules._evidence import FAILURE, Evidence
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -19,6 +19,7 @@ def check(evidence: Evidence) -> Advice | None:
     return Advice(
         f"One write of {call.window:,} rows would hold {costs.largest_offset(call.window):,.0f} bytes or list "
         "items in a column; Arrow allows 2,147,483,647.",
-        call_code(call, "", "", **{call.window_argument: evidence.schedule.light_window}),
+        f"Use a smaller {call.window_argument}.",
         FAILURE,
+        evidence.smaller(),
     )

@@ -8,7 +8,8 @@ Fix: split long clips together with their transcripts, or leave them out.
 
 from __future__ import annotations
 
-from memguard.rules._evidence import WRONG_RESULT, Advice, Evidence
+from memguard.records.fixes import Advice
+from memguard.rules._evidence import WRONG_RESULT, Evidence
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -21,7 +22,7 @@ def check(evidence: Evidence) -> Advice | None:
             return Advice(
                 f"{evidence.where(seen)} gets a clip of {max(clips.lengths) / rate:.1f} s and keeps its first "
                 f"{kept / rate:.0f} s. Any transcript stays whole.",
-                f"# Split clips over {kept / rate:.0f} s together with their transcripts, or filter them out first.",
+                f"Split clips over {kept / rate:.0f} s together with their transcripts, or filter them out first.",
                 WRONG_RESULT,
             )
     return None

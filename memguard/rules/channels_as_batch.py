@@ -9,12 +9,25 @@ Fix: mix the channels down to mono.
 
 from __future__ import annotations
 
-from memguard.rules._evidence import FAILURE, WRONG_RESULT, Advice, Evidence, replace_call
+from typing import Any
+
+import numpy as np
+
+from memguard.records.fixes import Advice
+from memguard.rules._evidence import FAILURE, WRONG_RESULT, Evidence
+from memguard.rules._fixes import for_each_clip
 from memguard.units import count_text, size_text
 from memguard.usercode.preprocessors import MOST_CHANNELS
 
 _MOST_CLIPS = 100  # a longer first axis, beside so short a second, is a clip's samples
 _SAMPLE_BYTES = 4  # float32
+_MONO = """def mix_to_mono(clip):
+    return np.mean(clip, axis={}) if np.ndim(clip) == 2 else clip"""
+
+
+def _mixed(clip: Any, _rate: int | None) -> Any:
+    """The channels are the shorter axis, whichever way this clip lies."""
+    return np.mean(clip, axis=int(np.argmin(np.shape(clip)))) if np.ndim(clip) == 2 else clip
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -33,7 +46,10 @@ def check(evidence: Evidence) -> Advice | None:
             continue
         return Advice(
             f"{evidence.where(seen)} gets audio shaped {clips.shape}, and {effect}.",
-            replace_call(seen, "Mix the channels down to mono.", f"np.mean({{}}, axis={axis})"),
+            "Mix the channels down to mono.",
             cost,
+            for_each_clip(
+                seen, "Channels are mixed down to mono.", _MONO.format(axis), _mixed, is_batch=False
+            ),
         )
     return None

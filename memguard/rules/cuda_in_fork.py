@@ -7,7 +7,8 @@ Fix: leave out `num_proc`. One process with batches keeps a GPU busy.
 
 from __future__ import annotations
 
-from memguard.rules._evidence import FAILURE, Advice, Evidence
+from memguard.records.fixes import Advice, Difference, Fix
+from memguard.rules._evidence import FAILURE, Evidence
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -16,6 +17,7 @@ def check(evidence: Evidence) -> Advice | None:
         return None
     return Advice(
         f"num_proc={call.processes} forks workers, and the function uses CUDA, which a fork cannot start again.",
-        evidence.rewritten(num_proc=None),
+        "Leave out num_proc.",
         FAILURE,
+        (Fix("One process uses the GPU.", Difference(mends=True), {"num_proc": None}),),
     )

@@ -11,21 +11,18 @@ from __future__ import annotations
 from datasets import Audio
 
 from memguard.records.failure import Cause
-from memguard.rules._evidence import FAILURE, Advice, Evidence
+from memguard.records.fixes import Advice, Difference, Fix, Wrap
+from memguard.rules._evidence import FAILURE, Evidence
 
 _LIBRARIES = ("torchcodec", "soundfile", "librosa", "FFmpeg")
-_FIX = """# Install FFmpeg and the torchcodec release that matches your torch. Or decode with soundfile:
-import io, soundfile
-from datasets import Audio
+_WITH_AUDIO = """def with_soundfile(function, column):
+    def decode(value):
+        if isinstance(value, list):
+            return [decode(each) for each in value]
+        array, rate = soundfile.read(io.BytesIO(value["bytes"]) if value["bytes"] else value["path"], dtype="float32")
+        return {"array": array if array.ndim == 1 else array.mean(axis=1), "sampling_rate": rate}
 
-def decode(value):
-    array, rate = soundfile.read(io.BytesIO(value["bytes"]) if value["bytes"] else value["path"], dtype="float32")
-    return {{"array": array if array.ndim == 1 else array.mean(axis=1), "sampling_rate": rate}}
-
-def with_audio(rows, *args, **kwargs):
-    return ({function})({{**rows, {column!r}: {decoded}}}, *args, **kwargs)
-
-{call}"""
+    return lambda rows, *args, **kwargs: function({**rows, column: decode(rows[column])}, *args, **kwargs)"""
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -42,17 +39,17 @@ def check(evidence: Evidence) -> Advice | None:
         or not any(word in failure.error_text for word in ("install", "load", "No module"))
     ):
         return None
-    decoded = (
-        f"[decode(value) for value in rows[{column!r}]]" if call.batched else f"decode(rows[{column!r}])"
+    fix = Fix(
+        "soundfile decodes the clips, and does not resample them. The result holds them undecoded.",
+        Difference(mends=True),
+        function=Wrap("with_soundfile(", f", {column!r})"),
+        data=Wrap(after=f".cast_column({column!r}, datasets.Audio(decode=False))"),
+        helpers=("import io", "import datasets", "import soundfile", _WITH_AUDIO),
     )
-    data = f"{call.code['data']}.cast_column({column!r}, Audio(decode=False))"
     return Advice(
         f"Column {column!r} cannot be decoded: datasets needs {library} for it, and that does not load here.",
-        _FIX.format(
-            function=call.code["function"],
-            column=column,
-            decoded=decoded,
-            call=evidence.rewritten(data, "with_audio"),
-        ),
+        "Install FFmpeg, and the torchcodec release that matches your torch.",
         FAILURE,
+        # A rate that the column names is a promise to resample, which soundfile would break.
+        () if evidence.source_features()[column].sampling_rate else (fix,),
     )

@@ -7,7 +7,8 @@ Fix: a smaller `batch_size`. Floats may move by rounding.
 
 from __future__ import annotations
 
-from memguard.rules._evidence import FAILURE, Advice, Evidence
+from memguard.records.fixes import Advice
+from memguard.rules._evidence import FAILURE, Evidence
 from memguard.units import size_text
 
 
@@ -18,11 +19,12 @@ def check(evidence: Evidence) -> Advice | None:
     estimate = "" if evidence.profile.gpu_uuid is not None else ", by an estimate made on the CPU"
     message = f"{size_text(need.expected)} of GPU memory is needed{estimate}; there is {size_text(limit)}."
     if (alone := costs.gpu(1) or 0) > limit:
-        fix = "# Use a smaller model, half precision or shorter inputs."
+        fix = "Use a smaller model, half precision or shorter inputs."
         return Advice(f"{message} One row alone needs {size_text(alone)}.", fix, FAILURE)
     size = evidence.schedule.light_window
     return Advice(
         f"{message} Batches of {size:,} instead of {call.window:,} need {size_text(costs.gpu(size) or 0)}.",
-        evidence.rewritten(batch_size=size),
+        "Use a smaller batch_size.",
         need.expected / limit,
+        evidence.smaller(size),
     )

@@ -8,7 +8,8 @@ Fix: `torch.no_grad()`. No value changes.
 
 from __future__ import annotations
 
-from memguard.rules._evidence import Advice, Evidence
+from memguard.records.fixes import Advice, Difference, Fix, Wrap
+from memguard.rules._evidence import Evidence
 from memguard.units import size_text
 
 _ACTIVATIONS = 0.8  # of the RAM; a guess, which only orders the findings
@@ -22,6 +23,14 @@ def check(evidence: Evidence) -> Advice | None:
     figure = f"Part of the {size_text(need.expected)} goes to activations" if need else "Activations are"
     return Advice(
         f"{figure} kept for a backward pass that never comes: the model on {seen.place} runs with gradients on.",
-        "import torch\n" + evidence.rewritten(function=f"torch.no_grad()({evidence.call.code['function']})"),
+        "Call the model under torch.no_grad().",
         evidence.ram_share(_ACTIVATIONS * evidence.ram),
+        (
+            Fix(
+                "No gradients are kept.",
+                Difference(mends=True),
+                function=Wrap("torch.no_grad()(", ")"),
+                helpers=("import torch",),
+            ),
+        ),
     )

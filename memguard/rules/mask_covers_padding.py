@@ -8,7 +8,9 @@ Fix: pass the rows as they are, and let the extractor pad. The mask changes, to 
 
 from __future__ import annotations
 
-from memguard.rules._evidence import WITHOUT_PADDING, WRONG_RESULT, Advice, Evidence, replace_call
+from memguard.records.fixes import Advice
+from memguard.rules._evidence import WRONG_RESULT, Evidence
+from memguard.rules._fixes import without_hand_padding
 
 _CLEAR_PADDING = 0.05  # of a column; shorter constant tails may be real data
 
@@ -20,14 +22,14 @@ def check(evidence: Evidence) -> Advice | None:
     )
     if column is None:
         return None
-    fix = f"# Make the mask from each row's length before padding {column.name!r}: ones for data, zeros for filler."
-    for seen, clips in evidence.clips():
-        if clips.padded_by_hand:
-            why = "Best, delete your own padding. Or take it off again, and let the extractor pad."
-            fix = replace_call(seen, why, WITHOUT_PADDING, padding="longest")
+    by_hand, why = (
+        evidence.padded_by_hand,
+        "The extractor gets the clips unpadded, so the mask leaves padding out.",
+    )
     return Advice(
         f"attention_mask is all ones, yet {column.padding:.0%} of {column.name} is padding: the rows were padded "
         "by hand. A model would take the filler for data.",
-        fix,
+        f"Make the mask from each row's length before padding {column.name!r}: ones for data, zeros for filler.",
         WRONG_RESULT,
+        () if by_hand is None else without_hand_padding(by_hand, why),
     )

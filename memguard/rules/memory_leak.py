@@ -10,7 +10,8 @@ workers as they grow.
 from __future__ import annotations
 
 from memguard.planning.breakdown import LEAK
-from memguard.rules._evidence import Advice, Evidence
+from memguard.records.fixes import Advice
+from memguard.rules._evidence import Evidence
 from memguard.units import size_text
 
 
@@ -19,10 +20,12 @@ def check(evidence: Evidence) -> Advice | None:
     if evidence.costs is None or not evidence.matters(size):
         return None
     if names := ", ".join(evidence.profile.traits.state):
-        holder, fix = f"in {names}", f"# Return these values as a column, instead of keeping them in {names}."
+        holder, fix = f"in {names}", f"Return these values as a column, instead of keeping them in {names}."
     else:
         holder = "though in none of the function's variables: look to a cache or a library that it calls"
-        fix = "# Bound the cache if it is yours. Otherwise keep %%memguard, which replaces workers as they grow."
+        fix = (
+            "Bound the cache if it is yours. Otherwise keep %%memguard, which replaces workers as they grow."
+        )
     return Advice(
         f"{size_text(size)} builds up over {call.rows:,} rows: {size_text(evidence.costs.leak)} stays after each, {holder}.",
         fix,

@@ -9,8 +9,12 @@ from __future__ import annotations
 
 from datasets import Audio, Image
 
-from memguard.rules._evidence import Advice, Evidence
+from memguard.records.fixes import Advice, Fix, Wrap
+from memguard.rules._evidence import Evidence
 from memguard.units import duration_text
+
+_ON_COLUMNS = """def on_columns(function, names):
+    return lambda *values, **kwargs: function(dict(zip(names, values)), *values[len(names) :], **kwargs)"""
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -28,11 +32,16 @@ def check(evidence: Evidence) -> Advice | None:
     if not unused or not evidence.is_slow(lost):
         return None
     names = sorted(observed.read)
-    values = f"dict(zip({names!r}, values)), *values[{len(names)}:]"
-    adapter = f"lambda *values, **kwargs: ({call.code['function']})({values}, **kwargs)"
+    fix = Fix(
+        "Only the columns that it reads are decoded.",
+        arguments={"input_columns": names},
+        function=Wrap("on_columns(", f", {names!r})"),
+        helpers=(_ON_COLUMNS,),
+    )
     return Advice(
         f"About {duration_text(lost)} goes to decoding {', '.join(map(repr, unused))}, while the function reads "
         f"only {', '.join(map(repr, names))}.",
-        evidence.rewritten(function=adapter, input_columns=names),
+        "Name the columns that it reads in input_columns.",
         lost / evidence.seconds,
+        (fix,),
     )

@@ -9,11 +9,16 @@ from __future__ import annotations
 
 from memguard.planning.breakdown import PADDING
 from memguard.records.failure import Cause
-from memguard.rules._evidence import Advice, Evidence
+from memguard.records.fixes import Advice, Difference, Fix, Wrap
+from memguard.rules._evidence import Evidence
 from memguard.units import size_text
 
 _LONG_ROWS = 97  # the percentile to compare with: the tail's, yet below a few outliers
 _FAR_LARGER = 5  # times that; a closer row is only the end of the tail
+_WITHOUT_ROW = """def without_row(data, row, split=None):
+    if split is not None:
+        return type(data)({**data, split: without_row(data[split], row)})
+    return data.select(other for other in range(len(data)) if other != row)"""
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -31,11 +36,18 @@ def check(evidence: Evidence) -> Advice | None:
     if not evidence.matters(size):
         return None
     split, row = call.splits[sizes.longest_split], sizes.longest_row
-    data = call.code["data"] if split.name is None else f"{call.code['data']}[{split.name!r}]"
+    where = split.describe(row, row + 1)
+    fix = Fix(
+        f"It leaves out {where}.",
+        Difference(same_data=True, mends=True),
+        data=Wrap("without_row(", f", {row}{'' if split.name is None else f', {split.name!r}'})"),
+        helpers=(_WITHOUT_ROW,),
+        apart=True,
+    )
     return Advice(
-        f"{cost} is owed to {split.describe(row, row + 1)}: its {sizes.column!r} decodes to "
+        f"{cost} is owed to {where}: its {sizes.column!r} decodes to "
         f"{size_text(sizes.longest)}, {sizes.longest / max(sizes.median, 1):,.0f} times the median.",
-        f"# Cut that row short, or leave it out:\n"
-        f"{data} = {data}.select([row for row in range(len({data})) if row != {row}])\n{evidence.rewritten()}",
+        "Cut that row short, or leave it out.",
         evidence.ram_share(size),
+        (fix,),
     )

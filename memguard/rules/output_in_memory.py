@@ -8,9 +8,15 @@ Fix: name a cache file. No value changes.
 
 from __future__ import annotations
 
+from typing import Any
+
 from memguard.planning.breakdown import KEPT_OUTPUT
-from memguard.rules._evidence import Advice, Evidence
+from memguard.records.fixes import Advice, Fix
+from memguard.rules._evidence import Evidence
 from memguard.units import size_text
+
+_NEW_FILE = """def new_cache_file():
+    return f"{datasets.config.HF_DATASETS_CACHE}/mapped/{uuid.uuid4().hex}.arrow\""""
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -18,12 +24,26 @@ def check(evidence: Evidence) -> Advice | None:
     if not evidence.matters(size) or not any(call.in_memory(split) for split in call.splits):
         return None
     why = "keep_in_memory=True" if call.arguments["keep_in_memory"] else "the dataset has no file behind it"
-    planned = evidence.plan.map_arguments()
-    to_disk = {
-        name: value for name, value in planned.items() if "cache_file" in name or name == "keep_in_memory"
-    }
     return Advice(
         f"{size_text(size)} goes to the result, which stays in RAM because {why}.",
-        evidence.rewritten(**to_disk),
+        "Leave out keep_in_memory, and name a cache_file_name for a dataset that has no file.",
         evidence.ram_share(size),
+        (_to_disk(evidence),),
     )
+
+
+def _to_disk(evidence: Evidence) -> Fix:
+    """A file of its own each time. With a fixed name, a loop or a rerun would write over a result in use."""
+    planned = evidence.plan.map_arguments()
+    arguments: dict[str, Any] = {
+        name: planned[name]
+        for name in ("keep_in_memory", "cache_file_name", "cache_file_names")
+        if name in planned
+    }
+    names = [split.name for split in evidence.call.splits]
+    written = {
+        "cache_file_name": "new_cache_file()",
+        "cache_file_names": f"{{name: new_cache_file() for name in {names!r}}}",
+    }
+    helpers = ("import uuid", "import datasets", _NEW_FILE) if arguments.keys() & written.keys() else ()
+    return Fix("The result goes to disk.", arguments=arguments, written=written, helpers=helpers)

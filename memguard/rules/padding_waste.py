@@ -10,9 +10,10 @@ ragged, and sorting changes their order.
 from __future__ import annotations
 
 from memguard.planning.breakdown import PADDING
-from memguard.rules._evidence import WITHOUT_PADDING, Advice, Evidence, replace_call
+from memguard.records.fixes import Advice, CallEdit, Difference, Fix, Wrap
+from memguard.rules._evidence import Evidence
+from memguard.rules._fixes import NUMPY, without_hand_padding
 from memguard.units import MB, duration_text, size_text
-from memguard.usercode.quote import DROP, callee
 
 _WASTEFUL = 1 / 3  # of the values; less is not worth making rows ragged, or sorting them
 _WORTH_SAVING = 100 * MB  # of disk
@@ -20,9 +21,9 @@ _DISK_AGAINST_RAM = 1 / 4  # a wasted byte on disk ranks below one in RAM
 _MOSTLY_PADDING = 0.5  # of the worst batch seen, which overstates the others
 _SURELY_SAVED = 1 / 4  # of the time that the padding seems to take, for the same reason
 _SORTED_BATCH = 32  # rows: few enough to be of like length, and enough to keep a model busy
-_COLLATOR = """# Then pad each training batch to its own longest row. This is a collate_fn, or a Trainer's data_collator:
-import memguard
-pad_batch = memguard.collator({})"""
+_IN_TRAINING = "Pad each training batch with a collator, such as memguard.collator."
+_BY_LENGTH = """def by_length(data, column):
+    return data.select(np.argsort([len(value) for value in data[column]], kind="stable"))"""
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -40,22 +41,32 @@ def _stored(evidence: Evidence) -> Advice | None:
     in_ram = evidence.written.breakdown.get(PADDING, 0)
     if wasted < _WORTH_SAVING and not evidence.matters(in_ram):
         return None
-    fix = f"# Return {column.name!r} unpadded."
-    seen = max(
-        (seen for seen in observed.calls if seen.kind != "model"), key=lambda seen: seen.width, default=None
-    )
-    if seen is not None:
-        by_hand = any(clips.padded_by_hand for _, clips in evidence.clips())
-        first = WITHOUT_PADDING if by_hand else "{}"
-        fix = replace_call(seen, "Store rows unpadded.", first, padding=False, return_tensors=DROP)
-    preprocessor = callee(seen.code) if seen is not None and seen.code else ""
-    filler = int(column.filler) if float(column.filler).is_integer() else column.filler
-    pads = preprocessor if preprocessor.isidentifier() else f"pad_values={ {column.name: filler} }"
     return Advice(
         f"{size_text(wasted)} of the result is padding: {column.name} is padded to "
         f"({call.window if call.batched else 1}, {column.width}), and {column.padding:.0%} of that is filler.",
-        f"{fix}\n{_COLLATOR.format(pads)}",
+        f"Return {column.name!r} unpadded. {_IN_TRAINING}",
         evidence.ram_share(max(in_ram, _DISK_AGAINST_RAM * wasted)),
+        _unpadded(evidence),
+    )
+
+
+def _unpadded(evidence: Evidence) -> tuple[Fix, ...]:
+    why = f"Rows are stored unpadded, so they differ in length. {_IN_TRAINING}"
+    if evidence.padded_by_hand is not None:
+        return without_hand_padding(evidence.padded_by_hand, why, padding="False", return_tensors=None)
+    padding = [
+        seen for seen in evidence.profile.observed.calls if seen.spot and seen.arguments.get("padding")
+    ]
+    spots = dict.fromkeys(seen.spot for seen in padding if seen.spot)
+    # A ragged batch makes no tensor, while one row's tensor has an axis that the function may count on.
+    choices: list[dict[str, str | None]] = [
+        {"padding": "False", "return_tensors": None},
+        {"padding": "False"},
+    ]
+    return tuple(
+        Fix(why, Difference(padding=True), edits=tuple(CallEdit(spot, keywords) for spot in spots))
+        for keywords in (choices[:1] if evidence.call.batched else choices[::-1])
+        if spots
     )
 
 
@@ -69,13 +80,18 @@ def _computed(evidence: Evidence) -> Advice | None:
     lost = evidence.seconds * seen.padding
     if not ragged or seen.padding < _MOSTLY_PADDING or not evidence.is_slow(_SURELY_SAVED * lost):
         return None
-    data, size = call.code["data"], min(call.window, _SORTED_BATCH)
+    fix = Fix(
+        "Rows of like length share a batch. They come out from the shortest to the longest.",
+        Difference(same_data=True),
+        {"batch_size": min(call.window, _SORTED_BATCH)},
+        data=Wrap("by_length(", f", {sizes.column!r})"),
+        helpers=(NUMPY, _BY_LENGTH),
+        apart=True,
+    )
     return Advice(
         f"About {duration_text(lost)} goes to padding: {evidence.where(seen)} pads a "
         f"batch to {seen.width:,} tokens, and {seen.padding:.0%} of what the model computes is filler.",
-        "import numpy as np\n"
-        f"order = np.argsort([len(value) for value in {data}[{sizes.column!r}]])  # like lengths together\n"
-        f"{evidence.rewritten(data=f'{data}.select(order)', batch_size=size)}\n"
-        "result = result.select(np.argsort(order))  # back in the first order",
+        "Batch rows of like length together, as memguard's own run does.",
         seen.padding,
+        (fix,),
     )

@@ -9,8 +9,11 @@ float64.
 
 from __future__ import annotations
 
-from memguard.rules._evidence import Advice, Evidence
+from memguard.records.fixes import Advice, Difference, Fix
+from memguard.rules._evidence import Evidence
+from memguard.rules._fixes import as_arrays
 from memguard.units import BOXED_NUMBER, size_text
+from memguard.usercode.origins import without_method
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -22,15 +25,24 @@ def check(evidence: Evidence) -> Advice | None:
             return Advice(
                 f"{size_text(size)} goes to {sizes.column!r}, which arrives as Python lists: "
                 f"{size / BOXED_NUMBER:,.0f} numbers at once, at {BOXED_NUMBER} bytes each.",
-                "# The function then gets arrays, and the result has the same format.\n"
-                + evidence.rewritten(data=f'{call.code["data"]}.with_format("numpy")'),
+                'Hand the function arrays, with with_format("numpy").',
                 evidence.ram_share(size),
+                as_arrays(evidence),
             )
     if returned is not None and evidence.matters(size := returned[1] * call.window * BOXED_NUMBER):
         return Advice(
             f"{size_text(size)} goes to {returned[0]!r}, which is returned as Python lists: "
             f"{returned[1]:,.0f} numbers a row, at {BOXED_NUMBER} bytes each.",
-            f"# Return {returned[0]!r} as the array itself: leave out .tolist() or list(...).",
+            f"Return {returned[0]!r} as the array itself: leave out .tolist() or list(...).",
             evidence.ram_share(size),
+            tuple(
+                Fix(
+                    "Arrays are returned, and stored in their own width.",
+                    Difference(float_width=True),
+                    edits=edits,
+                )
+                for line in sorted(evidence.lines, key=lambda line: -line.ram)
+                if line.file and (edits := without_method(line.file, line.line, "tolist"))
+            ),
         )
     return None

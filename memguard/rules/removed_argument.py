@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import re
 
-from memguard.rules._evidence import FAILURE, WRONG_RESULT, Advice, Evidence, replace_call
-from memguard.usercode.quote import DROP
+from memguard.records.fixes import Advice, Difference
+from memguard.rules._evidence import FAILURE, WRONG_RESULT, Evidence
+from memguard.rules._fixes import with_keywords
 
 IGNORED = "pad_to_max_length is ignored or refused by this release of transformers, so it pads nothing."
 _METHOD = re.compile(r"has no attribute '?((?:batch_)?encode_plus)")
@@ -20,10 +21,11 @@ _METHOD = re.compile(r"has no attribute '?((?:batch_)?encode_plus)")
 def check(evidence: Evidence) -> Advice | None:
     for seen in evidence.seen("text"):
         if seen.arguments.get("pad_to_max_length") and seen.settings["ignores_pad_to_max_length"]:
-            fix = replace_call(
-                seen, "Its successor is padding.", pad_to_max_length=DROP, padding="max_length"
+            why = "Rows are padded to max_length, as was meant."
+            fixes = with_keywords(
+                seen, why, Difference(mends=True), pad_to_max_length=None, padding="max_length"
             )
-            return Advice(f"On {seen.place}, {IGNORED}", fix, WRONG_RESULT)
+            return Advice(f"On {seen.place}, {IGNORED}", 'Use padding="max_length".', WRONG_RESULT, fixes)
     return for_missing_method(evidence.failure.error_text) if evidence.failure else None
 
 
@@ -32,7 +34,7 @@ def for_missing_method(error: str) -> Advice | None:
         return None
     return Advice(
         f"{method[1]} was removed in transformers 5.",
-        f"# Call the tokenizer itself: tokenizer.{method[1]}(texts, ...) becomes tokenizer(texts, ...).\n"
-        '# With it, pad_to_max_length=True becomes padding="max_length".',
+        f"Call the tokenizer itself: tokenizer.{method[1]}(texts, ...) becomes tokenizer(texts, ...). "
+        'With it, pad_to_max_length=True becomes padding="max_length".',
         FAILURE,
     )

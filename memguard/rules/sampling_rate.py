@@ -8,10 +8,22 @@ Fix: resample first. The features change, to the right ones.
 
 from __future__ import annotations
 
+import importlib.util
+from functools import partial
+from typing import Any
+
 from datasets import Audio
 
+from memguard.records.fixes import Advice, CallEdit, Correction, Difference, Fix, Wrap
 from memguard.records.observations import Clips, Seen
-from memguard.rules._evidence import FAILURE, WRONG_RESULT, Advice, Evidence, replace_call
+from memguard.rules._evidence import FAILURE, WRONG_RESULT, Evidence
+from memguard.usercode.origins import RATE_NAMES, rate_expressions
+
+_RESAMPLE = """def resample_clip(clip, rate):
+    return clip if rate == {0} else scipy_signal.resample_poly(clip, {0}, int(rate))"""
+_RESAMPLE_EACH = """def resample_clips(clips, rates):
+    pairs = zip(clips, rates, strict=True)
+    return [clip if rate == {0} else scipy_signal.resample_poly(clip, {0}, int(rate)) for clip, rate in pairs]"""
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -24,26 +36,44 @@ def check(evidence: Evidence) -> Advice | None:
         if wanted and wrong:
             return Advice(
                 f"{evidence.where(seen)} expects {wanted:,} Hz and gets audio at {wrong:,} Hz. It does not resample.",
-                _resampling(evidence, seen, clips, wrong, wanted),
+                f"Resample each clip from its own rate to {wanted:,} Hz first.",
                 WRONG_RESULT if claimed in (None, wanted) else FAILURE,
+                _resampling(evidence, seen, clips, wanted),
             )
         if wanted and claimed is None and not seen.source_rates:
             unchecked = Advice(
                 f"{evidence.where(seen)} is not told the audio's rate, and assumes {wanted:,} Hz unchecked.",
-                replace_call(seen, "Put the audio's real rate here.", sampling_rate=wanted),
+                "Pass the audio's real rate as sampling_rate, so that it is checked.",
                 0.0,
             )
     return unchecked
 
 
-def _resampling(evidence: Evidence, seen: Seen, clips: Clips, real: int, wanted: int) -> str:
-    features = evidence.call.splits[seen.split].dataset.features
-    for name, feature in features.items():
-        if isinstance(feature, Audio) and feature.decode:
-            data = f"{evidence.call.code['data']}.cast_column({name!r}, Audio(sampling_rate={wanted}))"
-            return f"from datasets import Audio\n{evidence.rewritten(data=data)}"
-    one = f"resample_poly(%s, {wanted}, {real})"
-    first = f"[{one % 'clip'} for clip in {{}}]" if clips.is_batch else one % "{}"
-    return "from scipy.signal import resample_poly\n" + replace_call(
-        seen, "Resample first.", first, sampling_rate=wanted
+def _resampled(wanted: int, clip: Any, rate: int | None) -> Any:
+    signal = importlib.import_module("scipy.signal")
+    return clip if rate in (None, wanted) else signal.resample_poly(clip, wanted, rate)
+
+
+def _resampling(evidence: Evidence, seen: Seen, clips: Clips, wanted: int) -> tuple[Fix, ...]:
+    features = evidence.source_features(seen.split)
+    why = f"Each clip is resampled from its own rate to {wanted:,} Hz."
+    if decoded := [name for name, kind in features.items() if isinstance(kind, Audio) and kind.decode]:
+        casts = "".join(f".cast_column({name!r}, datasets.Audio(sampling_rate={wanted}))" for name in decoded)
+        difference = Difference(values=True, mends=True)
+        return (Fix(why, difference, data=Wrap(after=casts), helpers=("import datasets",)),)
+    if seen.spot is None or not importlib.util.find_spec("scipy"):
+        return ()
+    is_batch = clips.is_batch and evidence.call.batched
+    right = Correction(seen.spot, {"sampling_rate": wanted}, partial(_resampled, wanted), is_batch)
+    name, helper = ("resample_clips", _RESAMPLE_EACH) if is_batch else ("resample_clip", _RESAMPLE)
+    return tuple(
+        Fix(
+            why,
+            Difference(corrections=(right,), mends=True, alone=is_batch, padding=is_batch),
+            edits=(
+                CallEdit(seen.spot, {"sampling_rate": str(wanted)}, first=(Wrap(f"{name}(", f", {rate})"),)),
+            ),
+            helpers=("import scipy.signal as scipy_signal", helper.format(wanted)),
+        )
+        for rate in rate_expressions(seen.spot, [name for name in features if name in RATE_NAMES])
     )

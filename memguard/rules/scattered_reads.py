@@ -7,7 +7,8 @@ Fix: map first and shuffle afterwards. `flatten_indices` pays the cost once, for
 
 from __future__ import annotations
 
-from memguard.rules._evidence import Advice, Evidence
+from memguard.records.fixes import Advice, Fix, Wrap
+from memguard.rules._evidence import Evidence
 from memguard.units import duration_text
 
 _RIVALS_THE_WORK = 0.5  # of the function's own time; below this, the fix would hardly be felt
@@ -19,11 +20,16 @@ def check(evidence: Evidence) -> Advice | None:
     lost = min(evidence.profile.observed.gather_seconds * call.rows, evidence.seconds)
     if not evidence.is_slow(lost) or lost < _RIVALS_THE_WORK * work:
         return None
-    data = call.code["data"]
+    fix = Fix(
+        "The cost is paid once, for this call and every later one.",
+        data=Wrap(after=".flatten_indices()"),
+        apart=True,
+        unprovable="it copies the whole dataset",
+    )
     return Advice(
         f"About {duration_text(lost)} of {duration_text(evidence.seconds)} goes to fetching {call.rows:,} rows one "
         "by one, through the index of a shuffle, filter or select.",
-        "# Best, map before you shuffle. Or pay once, for this call and every later one:\n"
-        f"{data} = {data}.flatten_indices()\n{evidence.rewritten()}",
+        "Best, map before you shuffle.",
         lost / evidence.seconds,
+        (fix,),
     )

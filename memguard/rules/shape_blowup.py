@@ -12,9 +12,10 @@ from __future__ import annotations
 import re
 
 from memguard.records.failure import Cause
-from memguard.rules._evidence import FAILURE, Advice, Evidence
+from memguard.records.fixes import Advice, CallEdit, Difference, Fix
+from memguard.rules._evidence import FAILURE, Evidence
 from memguard.units import size_text
-from memguard.usercode.quote import callee
+from memguard.usercode.origins import latest_call_with
 
 _SHAPE = re.compile(r"allocate ([\d.]+ \w+) for an array with shape \(([\d, ]+)\)")
 _BYTES = re.compile(r"[Tt]ried to allocate ([\d.]+ \w+)")
@@ -31,7 +32,8 @@ def check(evidence: Evidence) -> Advice | None:
     size = size_text(int(match[1].split()[0])) if match[1].endswith("bytes") else match[1]
     row = evidence.call.splits[failed.split].describe(failed.start, failed.stop)
     message = f"{size} of {memory}, is asked for by {row} alone"
-    fix = "# Print the shapes that go into that line. An (n, 1) array with an (n,) one broadcasts to (n, n)."
+    fixes: tuple[Fix, ...] = ()
+    words = "Print the shapes that go into that line. An (n, 1) array with an (n,) one broadcasts to (n, n)."
     if failure.place:
         message += f", on {failure.place}"
     if match.re is _SHAPE:
@@ -42,14 +44,10 @@ def check(evidence: Evidence) -> Advice | None:
     for seen, _ in evidence.clips():
         if seen.settings["feature_size"] == 1 and seen.settings["n_samples"]:
             message += f". {seen.owner} has feature_size=1, which makes it pad both axes"
-            name = callee(seen.code) + (
-                ".feature_extractor" if "processor" in callee(seen.code).split(".")[-1] else ""
-            )
-            fix = (
-                "# feature_size is the number of mel bins: 80, or 128 for large-v3.\n"
-                f"from transformers import {seen.owner}\n{name} = {seen.owner}(feature_size=80)"
-            )
-    return Advice(f"{message}. No batch size helps.", fix, FAILURE + 1)
+            words = "feature_size is the number of mel bins: 80, or 128 for large-v3."
+            if seen.spot and (spot := latest_call_with("feature_size", 1, seen.spot.file)):
+                fixes = (Fix(words, Difference(mends=True), edits=(CallEdit(spot, {"feature_size": "80"}),)),)
+    return Advice(f"{message}. No batch size helps.", words, FAILURE + 1, fixes)
 
 
 def _meanings(evidence: Evidence) -> dict[int, str]:

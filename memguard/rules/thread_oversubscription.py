@@ -8,8 +8,9 @@ Fix: one thread for each process. Floats may move by rounding.
 
 from __future__ import annotations
 
-from memguard.planning.snippet import thread_code
-from memguard.rules._evidence import Advice, Evidence
+from memguard.planning.snippet import THREAD_IMPORTS, thread_settings
+from memguard.records.fixes import Advice, Fix
+from memguard.rules._evidence import Evidence
 from memguard.units import count_text, duration_text
 
 _CLEARLY_SLOWER = 1.6  # times; two short timings can differ by less on a busy machine
@@ -24,6 +25,7 @@ def check(evidence: Evidence) -> Advice | None:
     return Advice(
         f"About {duration_text(lost)} is lost to threads: {profile.kernel_threads} of them share "
         f"{count_text(cpus, 'CPU')}, and rows took {slowdown:,.1f} times as long as on one thread, or more.",
-        "\n".join([*thread_code(1), evidence.rewritten()]),
+        "Give each process one thread.",
         slowdown - 1,
+        (Fix("Each process uses one thread.", helpers=THREAD_IMPORTS, settings=thread_settings(1)),),
     )

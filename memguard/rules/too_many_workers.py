@@ -8,7 +8,9 @@ Fix: fewer processes. Batches restart in each shard, so padding and packing can 
 
 from __future__ import annotations
 
-from memguard.rules._evidence import Advice, Evidence
+from memguard.records.fixes import Advice, Difference, Fix
+from memguard.records.profile import Dependence
+from memguard.rules._evidence import Evidence
 from memguard.units import count_text, size_text
 
 _USABLE = 0.8  # of the free RAM, so that the advice is not itself tight
@@ -30,6 +32,22 @@ def check(evidence: Evidence) -> Advice | None:
     fewer = min(fitting, cpus)
     return Advice(
         f"{size_text(evidence.ram)} goes to {asked} processes of about {size_text(each)} each, and {cause}.",
-        evidence.rewritten(num_proc=fewer if fewer > 1 else None),
+        "Use fewer processes.",
         evidence.ram_share(each * (asked - max(fewer, 1))),
+        (_fewer(evidence, fewer),),
     )
+
+
+def _fewer(evidence: Evidence, count: int) -> Fix:
+    call, dependence = evidence.call, evidence.profile.dependence
+    why, arguments = f"Use {max(count, 1)} at once.", {"num_proc": count if count > 1 else None}
+    if not call.arguments["with_rank"] and (not call.batched or dependence is Dependence.NONE):
+        return Fix(why, arguments=arguments)
+    if not call.arguments["with_rank"] and dependence is Dependence.PADDING:
+        return Fix(
+            f"{why} Batches then begin at other rows, which changes their padding.",
+            Difference(padding=True),
+            arguments,
+        )
+    why += " Batches and ranks then change, and so may the output."
+    return Fix(why, Difference(values=True, rows=True), arguments, apart=True)

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import statistics
 
-from memguard.rules._evidence import Advice, Evidence
+from memguard.records.fixes import Advice, Fix
+from memguard.rules._evidence import Evidence
 from memguard.units import duration_text
 
-_SAVED = 0.5  # of the time; a guess, since the batched call is not run
+_SAVED = 0.5  # of the time; a guess, which only orders the findings
 _FAIR_SHARE = 0.2  # of the time, inside the tokenizer; datasets' own cost for each row is much of the rest
 
 
@@ -32,6 +33,12 @@ def check(evidence: Evidence) -> Advice | None:
         return None  # the time goes elsewhere
     return Advice(
         f"{duration_text(evidence.seconds)} goes to {call.rows:,} separate calls of {calls[0].owner} on {calls[0].place}.",
-        f"# Each column then arrives as a list, which the tokenizer takes as it is.\n{evidence.rewritten(batched=True)}",
+        "Rewrite the function to take a list for each column, and map it in batches.",
         _SAVED,
+        (
+            Fix(
+                "Each column arrives as a list, which the tokenizer takes as it is.",
+                arguments={"batched": True},
+            ),
+        ),
     )

@@ -8,7 +8,9 @@ Fix: give `max_length`. Longer texts are then cut.
 
 from __future__ import annotations
 
-from memguard.rules._evidence import WRONG_RESULT, Advice, Evidence, replace_call
+from memguard.records.fixes import Advice, Difference
+from memguard.rules._evidence import WRONG_RESULT, Evidence
+from memguard.rules._fixes import with_keywords
 
 _UNSET = 10**9  # transformers writes "no limit" as a vast number
 _HUGE = 8192  # tokens; few texts come near it, so padding to it is nearly all filler
@@ -38,8 +40,8 @@ def check(evidence: Evidence) -> Advice | None:
             )
         else:
             continue
-        fix = replace_call(
-            seen, "Choose a length that suits your model.", truncation=True, max_length=min(most, _USUAL)
-        )
-        return Advice(f"{evidence.where(seen)} {why}.", fix, cost)
+        length = min(most, _USUAL)
+        stated = f"Texts are cut at {length} tokens: choose a length that suits your model."
+        fixes = with_keywords(seen, stated, Difference(mends=True), truncation=True, max_length=length)
+        return Advice(f"{evidence.where(seen)} {why}.", "Give truncation=True and a max_length.", cost, fixes)
     return None

@@ -9,7 +9,8 @@ not need this.
 
 from __future__ import annotations
 
-from memguard.rules._evidence import Advice, Evidence
+from memguard.records.fixes import Advice, Fix
+from memguard.rules._evidence import Evidence
 from memguard.units import duration_text
 
 _CHANCE_OF_A_RERUN = 0.5  # a guess; only a rerun loses the time
@@ -27,13 +28,15 @@ def check(evidence: Evidence) -> Advice | None:
         return None
     name, why = next(iter(unstable.items()))
     label = f"{call.splits[0].fingerprint}-v1"
-    fix = evidence.rewritten(new_fingerprint=label)
-    if call.is_dict:
-        fix = evidence.rewritten(
-            cache_file_names={split.name: f"./cache/{label}-{n}.arrow" for n, split in enumerate(call.splits)}
-        )
+    files = {split.name: f"./cache/{label}-{n}.arrow" for n, split in enumerate(call.splits)}
+    fix = Fix(
+        "Change this name whenever the function or the data changes, or the old result comes back.",
+        arguments={"cache_file_names": files} if call.is_dict else {"new_fingerprint": label},
+        apart=True,
+    )
     return Advice(
         f"{duration_text(evidence.seconds)} is spent again on a rerun: {name} {why}, so datasets misses its own cache.",
-        f"# Change this name whenever the function or the data changes.\n{fix}",
+        "Name the result with new_fingerprint.",
         _COST,
+        (fix,),
     )

@@ -10,7 +10,8 @@ Fix: a smaller `writer_batch_size`. Plain `datasets` takes column types from the
 from __future__ import annotations
 
 from memguard.planning.breakdown import WRITER_BUFFER
-from memguard.rules._evidence import Advice, Evidence
+from memguard.records.fixes import Advice
+from memguard.rules._evidence import Evidence
 from memguard.units import size_text
 
 _MOST_INFLATED = 100  # Python's objects against Arrow's bytes; more is the noise of a probe on very few rows
@@ -25,6 +26,7 @@ def check(evidence: Evidence) -> Advice | None:
     return Advice(
         f"{size_text(size)} goes to results that wait to be written: {call.window:,} rows of "
         f"{size_text(costs.output_per_row(call.window))} each, and the copies made to write them.",
-        evidence.rewritten(writer_batch_size=evidence.schedule.light_window),
+        "Use a smaller writer_batch_size.",
         evidence.ram_share(size),
+        evidence.smaller(),
     )

@@ -56,6 +56,14 @@ def input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return next((value for value in given if value is not None), None)
 
 
+def with_input(
+    args: tuple[Any, ...], kwargs: dict[str, Any], new: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    old = input_of(args, kwargs)
+    named = {name: new if value is old else value for name, value in kwargs.items()}
+    return tuple(new if value is old else value for value in args), named
+
+
 def is_preprocessor(value: object) -> bool:
     owner = getattr(value, "__self__", value)
     return any(kind.__module__.startswith("transformers.") for kind in type(owner).__mro__)

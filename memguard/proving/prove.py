@@ -1,0 +1,118 @@
+"""Prove a report's fixes, and write its findings and its rewrite from what held."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from memguard.log import log
+from memguard.planning.drafts import at_site, excerpt_with
+from memguard.planning.plan import Planned
+from memguard.proving.bench import Bench, Judge, Untested, Verdict
+from memguard.proving.search import Search
+from memguard.records.fixes import Advice, Fix, Rewrite
+from memguard.records.forecast import Finding, Forecast
+from memguard.reporting import fixes as wording
+from memguard.reporting.assess import Assessment
+from memguard.sandbox.watchdog import Watchdog
+from memguard.usercode.call_text import CannotEdit
+from memguard.usercode.cell_text import Draft, diff_of
+
+
+class Prover:
+    def __init__(self, planned: Planned, found: Assessment, earlier: list[Fix]) -> None:
+        """`earlier` has the fixes of the cell's earlier calls, and gains those of this one."""
+        self._planned, self._call, self._found, self._earlier = planned, planned.call, found, earlier
+        self._reached = list(planned.profile.traits.captured)
+        self._findings = {finding.rule: finding for finding in found.findings}
+        self._rewrite: Rewrite | None = None
+
+    def proven(self, watchdog: Watchdog, judge: Judge, seconds: float) -> Assessment:
+        policy, advice = self._planned.schedule.policy, self._found.advice
+        try:
+            if why := policy.why_once or policy.why_kernel:
+                raise Untested(f"the function {why}")
+            with tempfile.TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True) as folder:
+                profile = self._planned.profile
+                bench = Bench(
+                    self._call, profile, watchdog, judge, Path(folder), fresh=policy.fresh, seconds=seconds
+                )
+                together = self._prove(bench, self._candidates(advice, apart=False), {})
+                for rule, fixes in self._candidates(advice, apart=True).items():
+                    self._prove(bench, {rule: fixes}, together)
+        except Untested as untested:
+            self._label_the_rest(str(untested))
+        except Exception:  # a proof is never worth the report
+            log.debug("the proof failed", exc_info=True)
+        return replace(self._found, findings=tuple(self._findings.values()), rewrite=self._rewrite, advice={})
+
+    def _candidates(self, advice: Mapping[str, Advice], *, apart: bool) -> dict[str, list[Fix]]:
+        found = {
+            rule: [
+                fix
+                for fix in each.fixes
+                if fix.apart == apart and not fix.unprovable and self._can_write(fix)
+            ]
+            for rule, each in advice.items()
+        }
+        return {rule: fixes for rule, fixes in found.items() if fixes}
+
+    def _can_write(self, fix: Fix) -> bool:
+        with suppress(CannotEdit):
+            return bool(excerpt_with(self._call, [fix], self._reached))
+        return False
+
+    def _prove(
+        self, bench: Bench, choices: dict[str, list[Fix]], beside: Mapping[str, Fix]
+    ) -> dict[str, Fix]:
+        if not choices:
+            return {}
+        own = list(choices)
+        search = Search(bench, {**{rule: [fix] for rule, fix in beside.items()}, **choices})
+        chosen: dict[str, Fix] = {}
+        try:
+            chosen, after = search.run()
+        finally:
+            for rule in own:
+                if rule in search.failed and rule not in chosen:
+                    self._set(rule, wording.failed(self._found.advice[rule], search.failed[rule]))
+        if after is None:
+            return {}
+        proof = self._proof(bench, list(chosen.values()), after)
+        code = excerpt_with(self._call, list(chosen.values()), self._reached)
+        for rule in own:
+            if rule in chosen:
+                self._set(rule, wording.proven(chosen[rule], proof, code), proven=True)
+        if not any(fix.apart for fix in chosen.values()):
+            self._rewrite = self._rewritten(chosen, proof)
+        return chosen
+
+    def _set(self, rule: str, fix: str, *, proven: bool = False) -> None:
+        self._findings[rule] = Finding(rule, self._findings[rule].message, fix, proven)
+        self._found = replace(
+            self._found, advice={**self._found.advice, rule: replace(self._found.advice[rule], fixes=())}
+        )
+
+    def _label_the_rest(self, why: str) -> None:
+        for rule, advice in self._found.advice.items():
+            if advice.fixes:
+                self._set(rule, wording.untested(self._call, advice, self._reached, why))
+
+    def _proof(self, bench: Bench, fixes: Sequence[Fix], after: Verdict) -> str:
+        stated = map(wording.changes_output, fixes)
+        before = self._found.as_written if self._planned.costs else Forecast()
+        return wording.proof(bench.rows_checked, bench.had_reference, any(stated), before, after.written)
+
+    def _rewritten(self, chosen: Mapping[str, Fix], proof: str) -> Rewrite | None:
+        with suppress(CannotEdit):
+            own = at_site(self._call, list(chosen.values()))
+            draft = Draft(self._call.site, [*self._earlier, *own], self._reached)
+            if draft.is_pasteable:
+                old, new = draft.cell()
+                self._earlier += own
+                notes = wording.stated_differences([*self._earlier])
+                return Rewrite(notes + new, diff_of(old, new), proof, tuple(chosen))
+        return None

@@ -1,0 +1,68 @@
+"""The text of a fix: Python, with comments that say how far it was checked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from memguard.call import MapCall
+from memguard.planning.drafts import excerpt_with
+from memguard.records.fixes import Advice, Difference, Fix
+from memguard.records.forecast import Forecast
+from memguard.units import duration_text, size_text
+from memguard.usercode.call_text import CannotEdit
+from memguard.usercode.edits import comment
+
+_WORTH_TELLING = 1.3  # times; two short profiles differ by less
+_GAINS = (("extra_ram", "RAM", size_text), ("seconds", "time", duration_text), ("disk", "disk", size_text))
+
+
+def proven(fix: Fix, proof: str, code: str) -> str:
+    return f"{comment(fix.why)}\n{comment(proof)}\n{code}"
+
+
+def failed(advice: Advice, why: str) -> str:
+    return f"{comment(advice.words)}\n{comment(f'The usual edit was tried on your rows and failed: {why}.')}"
+
+
+def untested(call: MapCall, advice: Advice, reached: Sequence[str], why: str = "") -> str:
+    for fix in advice.fixes:
+        with suppress(CannotEdit):
+            reason = fix.unprovable or why
+            label = f"Untested, since {reason}." if reason else "Untested."
+            return f"{comment(f'{label} {fix.why}')}\n{excerpt_with(call, [fix], reached)}"
+    return comment(advice.words)
+
+
+def explanation(fix: str) -> str:
+    """Its first comment, where the rewrite shows the code and the proof."""
+    return " ".join(line[2:] for line in fix.partition("\n# Run on ")[0].split("\n"))
+
+
+def proof(rows: int, had_reference: bool, differs: bool, before: Forecast, after: Forecast) -> str:
+    outcome = "the output differs only as stated" if differs else "the output is the same"
+    text = f"Run on {rows:,} of your rows: {outcome if had_reference else 'it works, where the call as written fails'}."
+    gains = []
+    for figure, name, words in _GAINS:
+        old, new = getattr(before, figure), getattr(after, figure)
+        if old and new and max(old.expected, new.expected) > _WORTH_TELLING * min(old.expected, new.expected):
+            gains.append(f"{name} from {words(old.expected)} to {words(new.expected)}")
+    if not gains and after.extra_ram:
+        return f"{text} It needs about {size_text(after.extra_ram.expected)} of RAM."
+    return f"{text} By its own probes, it takes {', '.join(gains)}." if gains else text
+
+
+def changes_output(fix: Fix) -> bool:
+    return (
+        replace(fix.difference, mends=False, same_data=False) != Difference()
+        or fix.apart
+        or bool(fix.instead)
+    )
+
+
+def stated_differences(fixes: Sequence[Fix]) -> str:
+    """They stay in the pasted cell, for whoever reads it later."""
+    return "".join(
+        f"{comment(why)}\n" for why in dict.fromkeys(fix.why for fix in fixes if changes_output(fix))
+    )
