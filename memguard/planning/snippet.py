@@ -66,7 +66,8 @@ def _code(call: MapCall, profile: Profile, schedule: Schedule, arguments: dict[s
     lines = [statement_with(call, changed)]
     threads = max(schedule.workers * schedule.threads // (arguments["num_proc"] or 1), 1)
     hurt = (profile.thread_speedup or 1) < _THREADS_HURT
-    if hurt or profile.kernel_threads > threads:
+    crowded = profile.threaded and (arguments["num_proc"] or 1) > 1 and profile.kernel_threads > threads
+    if hurt or crowded:
         lines = [*THREAD_IMPORTS, *thread_settings(1 if hurt else threads), "", *lines]
     return "\n".join(lines)
 

@@ -10,12 +10,17 @@ from memguard.call import MapCall
 from memguard.planning.drafts import excerpt_with
 from memguard.records.fixes import Advice, Difference, Fix
 from memguard.records.forecast import Forecast
-from memguard.units import duration_text, size_text
+from memguard.units import MB, duration_text, size_text
 from memguard.usercode.call_text import CannotEdit
 from memguard.usercode.edits import comment
 
 _WORTH_TELLING = 1.3  # times; two short profiles differ by less
-_GAINS = (("extra_ram", "RAM", size_text), ("seconds", "time", duration_text), ("disk", "disk", size_text))
+# With the least difference that is more than noise.
+_GAINS = (
+    ("extra_ram", "RAM", size_text, 20 * MB),
+    ("seconds", "time", duration_text, 2),
+    ("disk", "disk", size_text, MB),
+)
 
 
 def proven(fix: Fix, proof: str, code: str) -> str:
@@ -44,13 +49,16 @@ def proof(rows: int, had_reference: bool, differs: bool, before: Forecast, after
     outcome = "the output differs only as stated" if differs else "the output is the same"
     text = f"Run on {rows:,} of your rows: {outcome if had_reference else 'it works, where the call as written fails'}."
     gains = []
-    for figure, name, words in _GAINS:
+    for figure, name, words, noise in _GAINS:
         old, new = getattr(before, figure), getattr(after, figure)
-        if old and new and max(old.expected, new.expected) > _WORTH_TELLING * min(old.expected, new.expected):
+        less, more = sorted([old.expected, new.expected]) if old and new else (0, 0)
+        if more > max(_WORTH_TELLING * less, less + noise):
             gains.append(f"{name} from {words(old.expected)} to {words(new.expected)}")
-    if not gains and after.extra_ram:
+    if gains:
+        return f"{text} Forecast from its own probes: {'; '.join(gains)}."
+    if after.extra_ram and after.extra_ram.expected > MB:
         return f"{text} It needs about {size_text(after.extra_ram.expected)} of RAM."
-    return f"{text} By its own probes, it takes {', '.join(gains)}." if gains else text
+    return text
 
 
 def changes_output(fix: Fix) -> bool:

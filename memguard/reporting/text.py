@@ -7,10 +7,10 @@ import textwrap
 from memguard.records.forecast import Finding, Line
 from memguard.reporting.assess import Assessment
 from memguard.reporting.fixes import explanation
-from memguard.units import duration_text, size_text
+from memguard.units import MB, duration_text, size_text
 
 _LARGEST_PARTS = 3  # of the RAM, as many as fit on a line
-_MOST_LINES = 4
+_MOST_LINES, _SMALL_RAM = 4, 10 * MB
 _SLOW_SECONDS = 5  # a job that is quicker, and fits, has no cause to look for
 
 
@@ -23,7 +23,8 @@ def report_text(found: Assessment) -> str:
             f"of disk. RAM: {', '.join(f'{name} {size_text(size)}' for name, size in largest) or 'next to none'}."
         )
     if needs_a_cause(found):
-        lines += [f"  {_line_text(line)}" for line in found.lines[:_MOST_LINES]]
+        costly = [line for line in found.lines[1:_MOST_LINES] if line.ram > _SMALL_RAM or line.seconds > 1]
+        lines += [f"  {_line_text(line)}" for line in (*found.lines[:1], *costly)]
     if found.awaits_proof:
         lines += [f"  {finding.rule}: {finding.message}" for finding in found.findings]
     else:

@@ -11,9 +11,13 @@ _OPENING = """# Findings
 
 <!-- Generated from memguard/rules by `python -m memguard.rules._reference`. -->
 
-Each finding has one of these names in `.rule`, its evidence in `.message`, and Python to paste in
-`.fix`. Failures come first, then wrong results, then the largest waste. Waste is reported only when it
-matters: over 500 MB or a quarter of the free RAM, or over 5 s. Rules see only the rows that were probed.
+Each finding has one of these names in `.rule`, its evidence in `.message`, and what to do in `.fix`.
+`.proven` says whether that fix was run on your rows and held; see [the guide](guide.md#the-cell-to-paste).
+Failures come first, then wrong results, then the largest waste. Waste is reported only when it matters: over
+500 MB or a quarter of the free RAM, or over 5 s. Rules see only the rows that were probed.
+
+A cell with no map can get three more: `large-call` for a tokenizer or extractor that is handed too much at
+once, `whole-list-each-turn` for a loop that does so on every turn, and `large-file` for `torch.load`.
 """
 
 

@@ -20,7 +20,7 @@ class Request(Generic[Result]):
     arguments: tuple[Any, ...]
 
     def answer(self, server: object) -> Result:
-        return self.method(server, *self.arguments)
+        return getattr(server, self.method.__name__)(*self.arguments)  # a subclass may have its own
 
 
 def request(

@@ -3,8 +3,8 @@
 import logging
 
 import memguard
+from memguard.records.fixes import Advice
 from memguard.rules import arrow_overflow, writer_buffer
-from memguard.rules._evidence import Advice
 from tests.helpers import assert_same, numbers
 
 

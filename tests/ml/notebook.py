@@ -1,7 +1,6 @@
 """A stand-in notebook for the rules: run cells, read the findings, and paste their fixes."""
 
 import linecache
-import re
 import uuid
 
 import numpy as np
@@ -14,6 +13,8 @@ from memguard.guards.maps import intercepting
 from memguard.options import read_options
 from memguard.reporting.display import Display
 from tests.helpers import limit, numbers, saved
+
+APART = ("outlier-row", "unstable-fingerprint")
 
 
 class Notebook:
@@ -47,15 +48,10 @@ class Notebook:
             self.run(code)
         return reports[-1]
 
-    def pasted(self, cell, fix):
-        """The cell after its owner has done what the fix says."""
-        if edit := re.search(r"On line (\d+).*use:\n(.*)", fix):
-            self.run(fix[: fix.rfind("#", 0, edit.start())] + fix[edit.end() :])
-            lines, callee = cell.split("\n"), edit[2].partition("(")[0]
-            line = lines[int(edit[1]) - 1]
-            lines[int(edit[1]) - 1] = line[: line.index(f"{callee}(")] + edit[2]
-            return "\n".join(lines)
-        return fix if re.search(r"\.(map|filter)\(", fix) else f"{fix}\n{cell}"
+    def pasted(self, report, rule):
+        """What its owner would run next: the rewrite, or a fix that is kept out of it."""
+        found = finding(report, rule)
+        return found.fix if report.rewrite is None or not found.proven or rule in APART else report.rewrite
 
 
 def rules(report):

@@ -8,6 +8,7 @@ import torch
 import transformers
 from IPython.core.error import UsageError
 
+import memguard
 from benchmarks import data
 from tests.core.test_magics import shell  # noqa: F401
 from tests.helpers import column, limit
@@ -77,11 +78,24 @@ def test_stereo_audio_is_stopped_before_it_becomes_thousands_of_clips(guarded):
 def test_a_huge_torch_file_is_not_loaded_and_mmap_works(guarded, tmp_path):
     path = guarded.names["path"] = tmp_path / "it's big.pt"
     torch.save(torch.arange(40_000_000), path)
-    with pytest.raises(UsageError, match="needs about 320 MB") as stopped:
+    with pytest.raises(UsageError, match="needs about 320 MB"):
         guarded("cubes = torch.load(path, weights_only=True)", room=200)
-    assert guarded(replacement(stopped), room=200)[-1] == 39_999_999
+    guarded(memguard.last_report().rewrite, room=200)
+    assert guarded.names["cubes"][-1] == 39_999_999
     assert guarded("torch.load(path)", room=2000, command="profile") is None
     assert guarded("len(torch.load(path))", room=2000) == 40_000_000
+
+
+def test_a_loop_that_hands_over_the_whole_list_gets_a_slice_a_turn(guarded, bert):
+    texts = guarded.names["sentences"] = data.many_texts(30_000).to_pylist()
+    with pytest.raises(UsageError, match="hands it the whole list on each turn"):
+        guarded(
+            "ids = []\nfor at in range(0, len(sentences), 3000):\n"
+            "    ids += bert(sentences, padding='max_length', max_length=128, truncation=True).input_ids[:1]"
+        )
+    assert guarded.plain(memguard.last_report().rewrite).success
+    firsts = bert(texts[::3000], padding="max_length", max_length=128, truncation=True)
+    assert guarded.names["ids"] == firsts.input_ids
 
 
 def test_removed_arguments_are_named(guarded, capsys):

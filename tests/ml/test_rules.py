@@ -34,6 +34,7 @@ class Case:
 
 TEXTS = "data = saved(Dataset.from_dict({'text': synthetic.texts(synthetic.heavy_tail(%d, 20, 0.6, 200))}), folder)"
 CLIPS = "data = Dataset.from_dict({'path': synthetic.audio_files(folder, %s)})"
+IMAGES = "data = Dataset.from_dict({'image': synthetic.image_files(folder, [%s]) * %d}).cast_column('image', Image())"
 HUNGRY = "def f(batch):\n    return {'v': np.ones((len(batch['n']), 250_000)).sum(axis=1)}\n"
 WIDE = "def f(row):\n    return {'v': np.ones(250_000, np.float32)}\n"
 
@@ -78,7 +79,7 @@ CASES = [
         "'x', which arrives as Python lists",
         ("batched=True", "batched=True, batch_size=20"),
     ),
-    Case("python-list-blowup", "data = numbers(2000)", "data.map(lambda row: {'v': np.ones(20_000).tolist()})", "'v', which is returned", (".tolist()", ""), has_code=False),
+    Case("python-list-blowup", "data = numbers(2000)", "data.map(lambda row: {'v': np.ones(20_000).tolist()})", "'v', which is returned", (".tolist()", "")),
     Case(
         "arrow-overflow",
         "data = saved(numbers(2000), folder)",
@@ -175,6 +176,40 @@ CASES = [
     ),
     Case("gradients-enabled", GRADIENTS, "def f(row):\n    out = model(torch.ones(8))\n    return {'v': out.detach()}\ndata.map(f)", "line 2 (f)", ("    return", "    torch.autograd.grad(out.sum(), model.bias)\n    return")),
     Case("removed-argument", TEXTS % 50, tokenizing(", max_length=64, truncation=True, pad_to_max_length=True"), "is ignored", ("pad_to_max_length=True", "padding='max_length'")),
+    Case("large-batch", "data = numbers(3000)", HUNGRY + "data.map(f, batched=True)", "a batch of 1,000 rows, most of it on line 2", ("250_000", "25")),
+    Case("row-count-changed", "data = numbers(50)", "data.map(lambda batch: {'v': batch['n'] * 2}, batched=True)", "while 'n' kept", (" * 2", "")),
+    Case("rows-lost", "data = numbers(50)", "data.map(lambda batch: {}, batched=True, remove_columns='n')", "no rows at all", ("{}", "{'v': batch['n']}"), has_code=False),
+    Case("floats-cast-back", "data = numbers(50)", "data.map(lambda row: {'n': float(row['n'])})", "floats in 'n'", ("{'n'", "{'v'")),
+    Case("floats-cast-back", "data = numbers(50)", "data.map(lambda batch: {'n': np.array(batch['n'], float).tolist()}, batched=True)", "floats in 'n'", (", float)", ", int)")),
+    Case(
+        "image-lost",
+        IMAGES % ((40, 40), 8),
+        "data.map(lambda row: {'chat': [{'type': 'text', 'text': 'Describe.'}, {'type': 'image', 'image': row['image']}]})",
+        "inside 'chat'",
+        ("{'type': 'text', 'text': 'Describe.'}, ", ""),
+    ),
+    Case(
+        "images-encoded-again",
+        IMAGES % ((300, 300), 3000),
+        "data.map(lambda row: {'image': row['image'].convert('RGBA')}, writer_batch_size=20)",
+        "encoding 'image' again, as PNG",
+        ("'image': row['image'].convert('RGBA')", "'width': row['image'].convert('RGBA').width"),
+    ),
+    Case(
+        "tokenized-then-cut",
+        "data = Dataset.from_dict({'text': ['light on the river ' * 400] * 9}).select(list(range(9)) * 1000)",
+        tokenizing(", truncation=True, max_length=16", "batched=True, batch_size=1"),
+        "truncated to 16 tokens",
+        ("max_length=16", "max_length=512"),
+        timed=True,
+    ),
+    Case(
+        "slow-lists",
+        "data = Dataset.from_dict({'x': [np.ones(100_000, np.float32)]}).select([0] * 5000)",
+        "data.map(lambda row: {'v': len(row['x'])}, remove_columns='x')",
+        "100,000 numbers a row",
+        ("data.map", "data.with_format('numpy').map"),
+    ),
 ]  # fmt: skip
 
 
@@ -206,28 +241,18 @@ def test_a_rule_fires_stays_quiet_on_a_near_miss_and_its_fix_works(notebook, cas
         request.getfixturevalue("fake")
     notebook.room = case.room
     notebook.run(case.setup)
-    found = finding(notebook.profile(case.cell), case.rule)
-    assert case.words in found.message
     assert case.near_miss[0] in case.cell
     assert case.rule not in rules(notebook.profile(case.cell.replace(*case.near_miss)))
+    report = notebook.profile(case.cell)
+    found = finding(report, case.rule)
+    assert case.words in found.message
 
-    assert case.has_code == any(not line.startswith("#") for line in found.fix.splitlines())
+    assert case.has_code == any(not line.startswith("#") for line in found.fix.splitlines()), found.fix
+    assert found.proven == (case.has_code and case.rule != "scattered-reads"), found.fix
     if case.has_code:
-        notebook.profile(case.cell)
-        fixed = notebook.profile(notebook.pasted(case.cell, found.fix))
+        fixed = notebook.profile(notebook.pasted(report, case.rule))
         assert case.rule not in rules(fixed)
         assert fixed.verdict != "fails"
-
-
-def test_the_collator_in_the_padding_fix_pads_to_the_batchs_longest(notebook):
-    case = next(case for case in CASES if case.rule == "padding-waste")
-    notebook.run(case.setup)
-    fixed = notebook.pasted(case.cell, finding(notebook.profile(case.cell), case.rule).fix)
-    notebook.run(fixed.replace("data.map", "result = data.select(range(4)).map"))
-    rows = list(notebook.names["result"])
-    batch = notebook.names["pad_batch"](rows)
-    assert batch["attention_mask"].sum(1).tolist() == [len(row["input_ids"]) for row in rows]
-    assert batch["input_ids"].shape == (4, max(len(row["input_ids"]) for row in rows))
 
 
 def test_disk_full(notebook, monkeypatch):
@@ -235,20 +260,22 @@ def test_disk_full(notebook, monkeypatch):
     monkeypatch.setattr(
         stages, "read_machine", lambda *given: replace(real(*given), disk=Disk("/small", 10**8, False))
     )
-    assert (
-        "100 MB is free under /small"
-        in finding(notebook.profile(WIDE + "numbers(200).map(f)"), "disk-full").message
-    )
+    report = notebook.profile(WIDE + "out = numbers(200).map(f)")
+    assert "100 MB is free under /small" in finding(report, "disk-full").message
+    assert report.verdict == "too_big"
+    notebook.run(report.rewrite)
+    assert (notebook.names["out"][199]["n"], sum(notebook.names["out"][199]["v"])) == (199, 250_000)
+    assert notebook.names["out"].data.nbytes < 10_000
     assert "disk-full" not in rules(notebook.profile("numbers(50).map(f)"))
 
 
 def test_decoder_missing(notebook, monkeypatch):
     notebook.run(RAGGED + "\ndata = data.cast_column('path', Audio())")
-    cell = "data.map(lambda row: {'samples': len(row['path']['array'])})"
+    cell = "result = data.map(lambda row: {'samples': len(row['path']['array'])})"
     assert rules(notebook.profile(cell)) == []
     monkeypatch.setattr("datasets.config.TORCHCODEC_AVAILABLE", False)
     assert "decoder-missing" not in rules(notebook.profile("data.map(lambda row: row['typo'])"))
-    notebook.run(finding(notebook.profile(cell), "decoder-missing").fix)
+    notebook.run(notebook.profile(cell).rewrite)
     assert notebook.names["result"][0]["samples"] == 8000
 
 

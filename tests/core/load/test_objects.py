@@ -101,7 +101,7 @@ def test_map_takes_the_same_sources_and_resumes_only_on_the_same_rows(tmp_path):
         assert column(memguard.map(tmp_path / "a.txt", upper), "text") == content.upper().split()
         resumed.append(memguard.last_run().resumed_rows)
     assert resumed == [0, 2, 0]
-    assert "memguard.load(source).map(upper" in memguard.profile(["a"], upper).plan.code
+    assert 'memguard.load(["a"]).map(upper' in memguard.profile(["a"], upper).plan.code
 
 
 def test_the_same_rows_are_stored_once_and_clean_spares_them_while_they_live(store):

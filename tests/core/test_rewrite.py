@@ -1,0 +1,86 @@
+"""The cell to paste, its proof and the costliest lines, in a real IPython shell."""
+
+import re
+
+import numpy as np
+import pytest
+from datasets import Dataset
+
+import memguard
+from memguard import stages
+from memguard.records import effort
+from memguard.records.fixes import Advice, Fix
+from memguard.rules import floats_cast_back
+from tests.core.test_magics import shell  # noqa: F401
+from tests.helpers import column, limit, numbers
+
+WIDEN = "def widen(batch):\n    ids = np.array(batch['n'])\n    wide = ids[:, None] + np.zeros(60_000)\n    return {'v': wide.max(1)}"
+HALVE = "lambda row: {'n': float(row['n'])}"
+
+
+@pytest.fixture
+def run(shell, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(effort, "LONGEST_BUDGET", 1.0)
+    monkeypatch.setattr(stages, "_SHORTEST_PROOF", 90.0)  # a busy machine must not leave a fix untested
+    shell.user_ns.update(np=np, many=numbers(3000), memguard=memguard)
+
+    def run(cell):
+        shell.run_cell(cell, store_history=True).raise_error()
+        return memguard.last_report()
+
+    run.names = shell.user_ns
+    return run
+
+
+def test_the_rewrite_is_the_users_cell_with_only_the_fix_changed(run):
+    run(WIDEN)
+    cell = "# mine\nout = (\n    many.shuffle(seed=1).select(range(1500))\n    .map(widen, batched=True, batch_size=None)  # all\n)\nn = len(out)"
+    report = run(f"%%memguard profile --memory-limit {limit(300)}\n{cell}")
+    assert re.sub(r"batch_size=\d+", "batch_size=None", report.rewrite) == cell
+    assert [(finding.rule, finding.proven) for finding in report.findings] == [("whole-dataset-batch", True)]
+    assert re.search(r"RAM from 7\d\d MB to", report.findings[0].fix)
+    assert "many.shuffle(seed=1).select(range(1500))" in report.plan.code
+    costliest = report.lines[0]
+    assert (costliest.line, costliest.code) == (3, "wide = ids[:, None] + np.zeros(60_000)")
+    assert costliest.ram == pytest.approx(1500 * 60_000 * 8, rel=0.2)
+    assert {"decoding the input", "writing the result"} < {line.code for line in report.lines}
+    assert report.to_dict()["rewrite"] == report.rewrite
+    run(report.rewrite)
+    assert column(run.names["out"], "v") == column(numbers(3000).shuffle(seed=1), "n")[:1500]
+
+
+def test_a_run_keeps_its_result_as_written_and_joins_the_fixes_of_its_calls(run):
+    report = run(f"%%memguard\na = data.map({HALVE})\nb = data.select([1]).map({HALVE})")
+    assert (run.names["a"][1]["n"].__class__, report.findings[0].proven) == (int, True)
+    run(report.rewrite)
+    assert [repr(run.names[name][-1]["n"]) for name in "ab"] == ["19.0", "1.0"]
+
+
+def test_a_fix_that_changes_the_rows_is_not_shown_as_code(run, monkeypatch):
+    batching = Advice("Slow.", "Batch it.", 1, (Fix("Batches.", arguments={"batched": True}),))
+    monkeypatch.setattr(floats_cast_back, "check", lambda evidence: batching)
+    run.names["lists"] = Dataset.from_dict({"x": [[1, 2, 3]] * 50})
+    report = run("%%memguard profile\nout = lists.map(lambda row: {'x': row['x'][:2]})")
+    (finding,) = report.findings
+    assert (report.rewrite, finding.proven) == (None, False)
+    assert "failed: it gave 2 rows in place of 50" in finding.fix
+    assert all(line.startswith("#") for line in finding.fix.splitlines())
+
+
+def test_a_function_that_may_be_called_only_once_gets_no_proof(run, monkeypatch, tmp_path):
+    advice = Advice("Slow.", "Write less.", 1, (Fix("Less.", arguments={"writer_batch_size": 2}),))
+    monkeypatch.setattr(floats_cast_back, "check", lambda evidence: advice)
+    run.names["log"] = tmp_path / "log"
+    run("def f(row):\n    with open(log, 'a') as file: file.write('x')\n    return row")
+    report = run("%%memguard\nout = data.map(f)")
+    assert (report.rewrite, report.findings[0].proven, (tmp_path / "log").read_text()) == (
+        None,
+        False,
+        "x" * 20,
+    )
+    assert report.findings[0].fix.startswith("# Untested, since the function")
+
+
+def test_a_call_with_no_source_has_a_fix_and_no_rewrite():
+    report = eval(f"memguard.profile(numbers(5), {HALVE})")
+    assert (report.rewrite, report.findings[0].rule) == (None, "floats-cast-back")
