@@ -37,5 +37,6 @@ def check(evidence: Evidence) -> Advice | None:
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:
-    inner = (kind.field(number).type for number in range(kind.num_fields))
-    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or any(map(_holds_bytes, inner))
+    """Or a path beside them, for an image that is a file."""
+    fields = [kind.field(number) for number in range(kind.num_fields)]
+    return any(field.name == "bytes" or _holds_bytes(field.type) for field in fields)

@@ -41,7 +41,7 @@ def check(evidence: Evidence) -> Advice | None:
                     Difference(float_width=True),
                     edits=edits,
                 )
-                for line in sorted(evidence.lines, key=lambda line: -line.ram)
+                for line in sorted(evidence.profile.lines, key=lambda line: -line.ram)
                 if line.file and (edits := without_method(line.file, line.line, "tolist"))
             ),
         )

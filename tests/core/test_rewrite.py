@@ -14,7 +14,10 @@ from memguard.rules import floats_cast_back
 from tests.core.test_magics import shell  # noqa: F401
 from tests.helpers import column, limit, numbers
 
-WIDEN = "def widen(batch):\n    ids = np.array(batch['n'])\n    wide = ids[:, None] + np.zeros(60_000)\n    return {'v': wide.max(1)}"
+WIDEN = """def widen(batch):
+    ids = np.array(batch['n'])
+    wide = ids[:, None] + np.zeros(60_000)
+    return {'v': wide.max(1)}"""
 HALVE = "lambda row: {'n': float(row['n'])}"
 
 
@@ -34,7 +37,12 @@ def run(shell, monkeypatch):  # noqa: F811
 
 def test_the_rewrite_is_the_users_cell_with_only_the_fix_changed(run):
     run(WIDEN)
-    cell = "# mine\nout = (\n    many.shuffle(seed=1).select(range(1500))\n    .map(widen, batched=True, batch_size=None)  # all\n)\nn = len(out)"
+    cell = """# mine
+out = (
+    many.shuffle(seed=1).select(range(1500))
+    .map(widen, batched=True, batch_size=None)  # all
+)
+n = len(out)"""
     report = run(f"%%memguard profile --memory-limit {limit(300)}\n{cell}")
     assert re.sub(r"batch_size=\d+", "batch_size=None", report.rewrite) == cell
     assert [(finding.rule, finding.proven) for finding in report.findings] == [("whole-dataset-batch", True)]

@@ -2,6 +2,7 @@
 
 import linecache
 import uuid
+from types import FunctionType
 
 import numpy as np
 from datasets import Audio, Dataset, Image
@@ -44,14 +45,18 @@ class Notebook:
             reports.append(flow.report_on(capture_call(kind, dataset, args, kwargs), options, Display()))
             return dataset
 
-        with intercepting(on_call, lambda: None):
+        # The call's place is sought past memguard's own frames, which this one stands in for.
+        inside = FunctionType(
+            on_call.__code__, {**globals(), "__name__": "memguard.cell"}, closure=on_call.__closure__
+        )
+        with intercepting(inside, lambda: None):
             self.run(code)
-        return reports[-1]
+        return reports[-1] if reports else None
 
     def pasted(self, report, rule):
         """What its owner would run next: the rewrite, or a fix that is kept out of it."""
         found = finding(report, rule)
-        return found.fix if report.rewrite is None or not found.proven or rule in APART else report.rewrite
+        return found.fix if not found.proven or rule in APART or "by_length(" in found.fix else report.rewrite
 
 
 def rules(report):

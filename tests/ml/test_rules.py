@@ -93,7 +93,7 @@ CASES = [
         "padding-waste",
         TEXTS % 6000 + "\nmodel = torch.nn.Sequential(torch.nn.Embedding(31_000, 64), torch.nn.Linear(64, 1024))",
         "@torch.no_grad()\ndef f(batch):\n    ids = bert(batch['text'], padding=True, return_tensors='pt').input_ids\n"
-        "    clock.spend(1e-4 * ids.numel())\n    return {'v': model(ids).sin().sum((1, 2))}\ndata.map(f, batched=True, batch_size=200)",
+        "    clock.spend(1e-4 * ids.numel())\n    return {'v': (model(ids).sin() * (ids > 0)[..., None]).sum((1, 2))}\ndata.map(f, batched=True, batch_size=200)",
         "what the model computes is filler",
         ("batch_size=200", "batch_size=1"),
         timed=True,
@@ -116,7 +116,7 @@ CASES = [
     ),
     Case(
         "shape-blowup",
-        CLIPS % "[2.77] * 5" + "\ngood, whisper = whisper, transformers.WhisperFeatureExtractor(feature_size=1)",
+        CLIPS % "[2.77] * 5" + "\ngood = whisper\nwhisper = transformers.WhisperFeatureExtractor(feature_size=1)",
         whisper_cell("audio"),
         "435,681 is one channel, padded by the same 435,680 samples",
         ("whisper(", "good("),
@@ -251,8 +251,8 @@ def test_a_rule_fires_stays_quiet_on_a_near_miss_and_its_fix_works(notebook, cas
     assert found.proven == (case.has_code and case.rule != "scattered-reads"), found.fix
     if case.has_code:
         fixed = notebook.profile(notebook.pasted(report, case.rule))
-        assert case.rule not in rules(fixed)
-        assert fixed.verdict != "fails"
+        assert (fixed is None) == (case.rule == "images-encoded-again")  # whose fix leaves no map
+        assert fixed is None or (case.rule not in rules(fixed) and fixed.verdict != "fails")
 
 
 def test_disk_full(notebook, monkeypatch):
@@ -260,7 +260,7 @@ def test_disk_full(notebook, monkeypatch):
     monkeypatch.setattr(
         stages, "read_machine", lambda *given: replace(real(*given), disk=Disk("/small", 10**8, False))
     )
-    report = notebook.profile(WIDE + "out = numbers(200).map(f)")
+    report = notebook.profile(WIDE + "out = saved(numbers(200), folder).map(f)")
     assert "100 MB is free under /small" in finding(report, "disk-full").message
     assert report.verdict == "too_big"
     notebook.run(report.rewrite)
