@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import multiprocess
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, DatasetDict, Features, IterableDataset, IterableDatasetDict
+from datasets import __version__ as datasets_version
 from numpy.typing import NDArray
 
 from memguard.errors import MemGuardError
@@ -38,6 +40,7 @@ class Split:
     in_files: bool
     bytes_in_ram: int
     record_batches: int
+    same_rank: bool = False  # for a probe, whose model must stay on one device
     first: int = 0  # the row at which `dataset` begins: a worker on another machine has only its own
 
     @functools.cached_property
@@ -50,7 +53,7 @@ class Split:
         return self.dataset.features
 
     def rank_of(self, row: int) -> int | None:
-        return None if len(self.shards) == 1 else self._shard_number(row)
+        return None if len(self.shards) == 1 else 0 if self.same_rank else self._shard_number(row)
 
     def shard_of(self, row: int) -> range:
         return self.shards[self._shard_number(row)]
@@ -112,6 +115,17 @@ class MapCall:
     @property
     def processes(self) -> int:
         return max(1, self.arguments["num_proc"] or 1)
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.is_sharded and bool(self.arguments["with_rank"])
+
+    @property
+    def plain_forks(self) -> bool:
+        """Whether plain datasets would call the function in a fork. From 4.1, even num_proc=1 does."""
+        fewest = 1 if tuple(map(int, datasets_version.split(".")[:2])) >= (4, 1) else 2
+        method = multiprocess.get_start_method(allow_none=True) or multiprocess.get_all_start_methods()[0]
+        return (self.arguments["num_proc"] or 0) >= fewest and method == "fork"
 
     @property
     def is_sharded(self) -> bool:

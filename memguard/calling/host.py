@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -14,9 +14,10 @@ import cloudpickle
 
 from memguard.call import MapCall
 from memguard.errors import NotTheSame
-from memguard.records.traits import Reason
-from memguard.sandbox import side_effects
+from memguard.records.traits import Reason, Traits
+from memguard.sandbox import cuda_start, side_effects
 from memguard.units import MB
+from memguard.usercode import models
 from memguard.usercode.captured import Captured, Look
 from memguard.usercode.digest import capture
 from memguard.usercode.variables import Variable, generators
@@ -34,10 +35,21 @@ def capture_function(call: MapCall, look: Look = Look()) -> Captured:
 class Host:
     """Made in the kernel. `begin` and every request then run wherever the work does."""
 
-    def __init__(self, call: MapCall, *, watched: bool, stops: bool = True, strict: bool = True) -> None:
+    def __init__(
+        self,
+        call: MapCall,
+        *,
+        watched: bool,
+        stops: bool = True,
+        strict: bool = True,
+        traits: Traits = Traits(),
+    ) -> None:
         """`watched`: whether to notice the function reaching outside; `stops`: whether to prevent it too."""
         self.call = call
         self._watched, self._stops, self._strict = watched, stops, strict
+        # A row that is called only once cannot be stopped for a better plan.
+        self._may_start_cuda = traits.on_gpu or not watched
+        self._keeps_every_draw = bool(traits.state) or not watched
         self._generators = {variable.label: variable.get() for variable in generators()}
         self._from_kernel: Travelled | None = None
 
@@ -59,11 +71,13 @@ class Host:
     @contextmanager
     def guard(self, folder: Path) -> Iterator[list[Reason]]:
         """Gives what the function has done to the world so far."""
-        if self._watched:
-            with side_effects.kept_inside([str(folder)], self._other_threads, stops=self._stops) as seen:
-                yield seen
-        else:
-            yield []
+        draws = nullcontext() if self._keeps_every_draw else models.without_idle_draws()
+        with cuda_start.watching(may_start=self._may_start_cuda), draws:
+            if self._watched:
+                with side_effects.kept_inside([str(folder)], self._other_threads, stops=self._stops) as seen:
+                    yield seen
+            else:
+                yield []
 
 
 def _is_code(variable: Variable) -> bool:

@@ -22,7 +22,10 @@ from memguard.usercode.captured import Captured, Look
 _HEAVY_SHARE = 0.5  # of the headroom; a worker needs the rest for its rows
 # How far sums in another order move a model's output, as a share of its largest value, by its narrowest type.
 _ROUNDING = {"bfloat16": 6e-2, "autocast": 6e-2, "float16": 1e-2, "half": 1e-2, "float32": 1e-4}
+_ROUNDING["quantised"] = _ROUNDING["bfloat16"]  # activations are scaled by their batch's largest
+_TF32_ROUNDING = 2e-3  # on a GPU, float32 convolutions keep only ten bits
 _STEADIEST_ROUNDING = 1e-9
+_keys_before_set_up: dict[str, str] = {}
 
 
 def inspect(call: MapCall, options: Options, terms: Terms, watchdog: Watchdog) -> Traits:
@@ -43,7 +46,7 @@ def inspect(call: MapCall, options: Options, terms: Terms, watchdog: Watchdog) -
     elif found.deferred:
         traits = reader.read(look)
     log.debug("read the function: %s", traits)
-    return replace(traits, probed=options.probe)
+    return replace(traits, probed=options.probe, key=_keys_before_set_up.get(traits.key, traits.key))
 
 
 class _Reader:
@@ -63,8 +66,6 @@ def _traits(found: Captured, headroom: int) -> Traits:
         if touched > _HEAVY_SHARE * headroom:
             heavy[label] = found.variables[label].name
             touched -= found.touched[label]
-    # A name such as `half` in the code counts only beside a model.
-    types = found.float_types and found.float_types | (found.attributes.keys() & _ROUNDING.keys())
     return Traits(
         key=found.key(),
         opaque=_distinct(found.opaque),
@@ -79,8 +80,21 @@ def _traits(found: Captured, headroom: int) -> Traits:
         captured=found.sizes,
         weights=found.weights,
         trains=any(name in found.attributes for name in ("backward", "autograd")),
-        rounding=max((_ROUNDING.get(name, _STEADIEST_ROUNDING) for name in types), default=0),
+        rounding=rounding_of(found),
     )
+
+
+def rounding_of(found: Captured) -> float:
+    # A name such as `half` in the code counts only beside a model.
+    types = found.float_types and found.float_types | (found.attributes.keys() & _ROUNDING.keys())
+    rounding = max((_ROUNDING.get(name, _STEADIEST_ROUNDING) for name in types), default=0)
+    return max(rounding, _TF32_ROUNDING) if found.on_gpu and "float32" in types else rounding
+
+
+def note_set_up(call: MapCall, options: Options, key: str) -> None:
+    """The kernel's model has been set up, and the call's stored work still stands under its old key."""
+    look = Look(thorough=True, read_gpu=True, portable=options.output is not None)
+    _keys_before_set_up[capture_function(call, look).key()] = key
 
 
 def _distinct(names: list[str]) -> tuple[str, ...]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,7 @@ from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
-from memguard.sandbox.workers import Workers
+from memguard.sandbox.workers import Request, Workers
 from memguard.tables import lazy_rows
 
 _OBSERVED_TASKS = 4
@@ -50,6 +52,11 @@ class ObservedWorker(Worker):
         )
         with Observer(self._file, dataset, sample, self.cursor, self.call.batched).watching():
             return super().run(task, folder)
+
+
+def _lane_of(context: Context, request: Request[Any]) -> int | None:
+    task = next((each for each in request.arguments if isinstance(each, Task)), None)
+    return None if task is None else context.lane_of(task.split, task.start)
 
 
 class LocalEngine:
@@ -80,10 +87,18 @@ class LocalEngine:
                 context.observations, context.call, context.traits, policy, context.skip_errors
             )
         if policy.in_kernel:
-            return Inline(worker, context.watchdog, on_tick, Caller.is_async(context.call))
+            return Inline(
+                worker,
+                context.watchdog,
+                on_tick,
+                Caller.is_async(context.call),
+                frees_gpu=context.traits.on_gpu,
+            )
         lazy_rows.usable()  # once here, and not in every fork
         setup = Setup(threads, guarded=not policy.once, parallel_tokenizers=threads > 1, fresh=policy.fresh)
-        return Pool(worker, setup, context.watchdog, on_tick)
+        pool = Pool(worker, replace(setup, devices=context.schedule.devices), context.watchdog, on_tick)
+        pool.lane_of = partial(_lane_of, context)
+        return pool
 
     def helper(self, server: Any, watchdog: Watchdog) -> Workers:
         if self.terms.only_kernel:

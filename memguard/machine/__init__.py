@@ -29,14 +29,6 @@ class Machine:
             return self.spare_ram
         return limit - self.kernel_ram if imagined else min(limit - self.kernel_ram, self.spare_ram)
 
-    def gpu(self, uuid: str | None) -> Gpu | None:
-        """The device that torch knows by `uuid`. Their indices need not agree."""
-        if uuid is None:
-            return None
-        return next(
-            (gpu for gpu in self.gpus if uuid and uuid in gpu.uuid), self.gpus[0] if self.gpus else None
-        )
-
 
 def read_machine(store: Path, kernel_ram: int | None = None) -> Machine:
     """`kernel_ram` spares a slow reading, where the caller has just taken one."""

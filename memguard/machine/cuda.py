@@ -4,18 +4,44 @@ from __future__ import annotations
 
 import gc
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+# By the package of the error's type: what its name or its text holds when a device is full.
+_OUT_OF_MEMORY = {
+    "builtins": (
+        "CUDA out of memory",
+        "CUDA error: out of memory",
+        "CUBLAS_STATUS_ALLOC_FAILED",
+        "CUDNN_STATUS_ALLOC_FAILED",
+        "CUDA failed with error out of memory",  # CTranslate2
+        "MPS backend out of memory",
+    ),
+    "torch": ("OutOfMemoryError", "CUDA error: out of memory"),
+    "tensorflow": ("ResourceExhaustedError",),
+    "jax": ("RESOURCE_EXHAUSTED",),
+    "jaxlib": ("RESOURCE_EXHAUSTED",),
+    "cupy": ("OutOfMemoryError",),
+    "cupy_backends": ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY"),
+    "onnxruntime": ("Failed to allocate memory", "out of memory"),
+}
 
 
 @dataclass(frozen=True)
 class CudaUse:
     device: int
-    uuid: str
+    name: str
+    room: int  # all that torch may hold there in this process, its weights and its cache included
     allocated: int
     reserved: int
     peak_allocated: int
     peak_reserved: int
+
+    @property
+    def strain(self) -> float:
+        """The share of its spare room that the work since the last `release` took."""
+        return (self.peak_allocated - self.allocated) / max(self.room - self.allocated, 1)
 
 
 def started() -> Any | None:
@@ -25,42 +51,65 @@ def started() -> Any | None:
 
 
 def _devices_in_use(cuda: Any) -> list[int]:
+    """Asking any other for its free memory would make a context there."""
     return [device for device in range(cuda.device_count()) if cuda.max_memory_reserved(device)]
 
 
+def is_spoiled() -> bool:
+    """After a device-side assert or an illegal access, every CUDA call in this process fails."""
+    if cuda := started():
+        try:
+            for device in _devices_in_use(cuda):
+                cuda.synchronize(device)
+        except RuntimeError:
+            return True
+    return False
+
+
 def read_use() -> list[CudaUse]:
-    cuda = started()
-    if cuda is None:
-        return []
-    return [
-        CudaUse(
-            device,
-            str(getattr(cuda.get_device_properties(device), "uuid", "")),
-            cuda.memory_allocated(device),
-            cuda.memory_reserved(device),
-            cuda.max_memory_allocated(device),
-            cuda.max_memory_reserved(device),
-        )
-        for device in _devices_in_use(cuda)
-    ]
+    if cuda := started():
+        with suppress(RuntimeError):  # a spoiled device
+            return [_use_of(cuda, device) for device in _devices_in_use(cuda)]
+    return []
+
+
+def _use_of(cuda: Any, device: int) -> CudaUse:
+    (free, total), reserved = cuda.mem_get_info(device), cuda.memory_reserved(device)
+    return CudaUse(
+        device,
+        cuda.get_device_properties(device).name,
+        min(free + reserved, int(cuda.get_per_process_memory_fraction(device) * total)),
+        cuda.memory_allocated(device),
+        reserved,
+        cuda.max_memory_allocated(device),
+        cuda.max_memory_reserved(device),
+    )
+
+
+def restart_peaks() -> None:
+    if cuda := started():
+        for device in _devices_in_use(cuda):
+            cuda.reset_peak_memory_stats(device)
 
 
 def release() -> None:
     """Give back cached blocks, those held by a failed call's frames included, and restart the peaks."""
     if cuda := started():
         gc.collect()
-        cuda.empty_cache()
-        for device in _devices_in_use(cuda):
-            cuda.reset_peak_memory_stats(device)
+        with suppress(RuntimeError):  # a spoiled device
+            cuda.empty_cache()
+        restart_peaks()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    kind = getattr(getattr(sys.modules.get("torch"), "cuda", None), "OutOfMemoryError", None)
-    if kind is not None and isinstance(error, kind):
-        return True
-    markers = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
-    return isinstance(error, RuntimeError) and any(marker in str(error) for marker in markers)
+    """On any framework's device."""
+    kind = type(error)
+    if kind.__module__ == "builtins" and kind is not RuntimeError:
+        return False
+    markers = _OUT_OF_MEMORY.get(str(kind.__module__).partition(".")[0], ())
+    return any(marker == kind.__name__ or marker in str(error) for marker in markers)
 
 
 def is_fork_refusal(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and "re-initialize CUDA in forked subprocess" in str(error)
+    markers = ("re-initialize CUDA in forked subprocess", "CUDA failed with error initialization error")
+    return isinstance(error, RuntimeError) and any(marker in str(error) for marker in markers)

@@ -20,20 +20,17 @@ class Gpu:
     used: int
 
 
-def read_gpus() -> tuple[Gpu, ...]:
-    """In CUDA's order. No driver, or no device, gives none."""
+def read_gpus(*, hidden_too: bool = False) -> tuple[Gpu, ...]:
+    """In CUDA's order. No driver, no device or any error gives none: some drivers answer with broken text."""
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return ()
-    try:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-        visible = _visible(handles, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        visible = _visible(handles, None if hidden_too else os.environ.get("CUDA_VISIBLE_DEVICES"))
         return tuple(gpu for handle in visible if (gpu := _describe(handle)))
-    except pynvml.NVMLError:
+    except Exception:
         return ()
     finally:
-        with suppress(pynvml.NVMLError):
+        with suppress(Exception):
             pynvml.nvmlShutdown()
 
 

@@ -57,6 +57,11 @@ def resident(pid: int) -> int:
     status = proc_fields(pid, "status")
     if b"RssAnon" in status:
         return status[b"RssAnon"] + status[b"RssShmem"]
+    if status:  # gVisor, whose resident size includes mapped files
+        with suppress(OSError), open(f"/proc/{pid}/smaps", "rb") as file:
+            return 1024 * sum(
+                int(size) for field, size in _KILOBYTES.findall(file.read()) if field == b"Anonymous"
+            )
     with suppress(psutil.Error):
         info = psutil.Process(pid).memory_info()
         return int(getattr(info, "private", info.rss))

@@ -29,11 +29,11 @@ def check_room(machine: Machine, limit: int | None) -> None:
 def budget_for(
     profile: Profile, machine: Machine, options: Options, terms: Terms, *, imagined: bool
 ) -> Budget:
-    device = machine.gpu(profile.gpu_uuid)
-    gpu_limits = [options.gpu_memory_limit, device and device.free + profile.gpu_held]
+    gpu_limits = [options.gpu_memory_limit, *(device.room for device in profile.devices[:1])]
     return Budget(
         ram=machine.free_ram(options.memory_limit, imagined=imagined),
         gpu=min((limit for limit in gpu_limits if limit), default=None),
         may_borrow=not options.output and not options.skip_errors,
         terms=terms,
+        named_gpu=options.gpu_memory_limit,
     )

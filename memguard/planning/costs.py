@@ -11,7 +11,7 @@ import numpy as np
 from memguard import curves
 from memguard.call import MapCall
 from memguard.planning.breakdown import DECODED_INPUT, PADDING, WORKING_MEMORY, WRITER_BUFFER
-from memguard.records.profile import Dependence, Point, Profile, Series
+from memguard.records.profile import Dependence, Device, Point, Profile, Series
 from memguard.units import MB
 
 _SMALLEST_LEAK = 0.5 * MB  # in one sample; less may be the allocator's noise
@@ -32,6 +32,7 @@ _SORTED_PADDING = 1.15  # sorted batches still mix lengths, as far as running/gr
 
 _MOST_OFFSET = 2**31  # Arrow's offsets are signed 32-bit numbers
 _MOST_GPU_SLACK = 1.5  # reserved over allocated; small probes overstate it, as blocks are rounded up
+ALLOCATOR_SLACK = 1.1  # for an estimate: blocks are rounded up, and a freed one may not suit the next tensor
 CUDA_CONTEXT = 400 * MB  # held on the device outside torch's counts; it varies with the card and driver
 _CLEARLY_WAITS = 0.5  # of a row's time
 _FAR_LONGER = 3  # than the samples' mean; between closer sizes, a slope would be mostly noise
@@ -272,24 +273,32 @@ class Costs:
             for series in self._profile.worst
         )
 
-    def gpu(self, window: int) -> float | None:
-        """All that the process would hold on the device, weights included."""
+    def gpu(self, window: int, device: Device | None = None) -> float | None:
+        """All that one process would hold there, weights included. By default, on the device that sets the batch."""
         profile, rows = self._profile, min(window, self._call.window) if self._call.batched else 1
-        if profile.gpu_uuid is not None:
-            peaks = []
-            for series in profile.worst:
-                last = series.points[-1]
-                allocated = curves.extend(
-                    [(p.rows, p.gpu_allocated) for p in series.points], min(rows, series.rows)
-                )
-                # The allocator's slack on the activations grows with them; that on the weights does not.
-                first = series.points[0]
-                spread = last.gpu_allocated - first.gpu_allocated
-                reserved = last.gpu_reserved - first.gpu_reserved
-                slack = min(max(reserved / spread, 1), _MOST_GPU_SLACK) if spread > 0 else 1
-                peaks.append(first.gpu_reserved + slack * (allocated - first.gpu_allocated))
-            return max(peaks)
+        if profile.devices:
+            index = (device or profile.devices[0]).index
+            return max(_reserved(series, index, rows) for series in profile.worst)
         if profile.tensors is not None:
             counted = curves.extend([(p.rows, p.gpu_allocated) for p in profile.tensors.points], rows)
-            return profile.traits.weights + counted + CUDA_CONTEXT
+            return profile.traits.weights + ALLOCATOR_SLACK * counted + CUDA_CONTEXT
         return None
+
+    def padded_shape(self, window: int) -> tuple[int, ...]:
+        """Of the model's input, in the costliest batch. Empty if its first axis is not the rows."""
+        series = self._profile.tensors or self._profile.worst[0]
+        last = series.points[-1]
+        if not self._call.batched:
+            return last.model_input
+        is_by_row = last.model_input[:1] == (last.rows,)
+        return (min(window, series.rows), *last.model_input[1:]) if is_by_row else ()
+
+
+def _reserved(series: Series, device: int, rows: int) -> float:
+    peaks = [(point.rows, *point.devices.get(device, (0, 0))) for point in series.points]
+    (_, first_allocated, first_reserved), (_, last_allocated, last_reserved) = peaks[0], peaks[-1]
+    allocated = curves.extend([peak[:2] for peak in peaks], min(rows, series.rows))
+    # The allocator's slack on the activations grows with them; that on the weights does not.
+    spread = last_allocated - first_allocated
+    slack = min(max((last_reserved - first_reserved) / spread, 1), _MOST_GPU_SLACK) if spread > 0 else 1
+    return first_reserved + slack * (allocated - first_allocated)

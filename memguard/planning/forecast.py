@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
 from memguard.call import MapCall
 from memguard.machine import Machine
 from memguard.planning.breakdown import FINGERPRINTING, KEPT_OUTPUT, LEAK, WORKER_COPIES, WORKING_MEMORY
-from memguard.planning.costs import Costs
+from memguard.planning.costs import CUDA_CONTEXT, Costs
+from memguard.planning.devices import copies_on_a_gpu
 from memguard.planning.weights import Weights
 from memguard.records.effort import short_profile_seconds
 from memguard.records.forecast import Forecast, Range
@@ -111,6 +112,9 @@ class Forecaster:
         speedup = self._sharded_speedup(processes) if processes > 1 else profile.thread_speedup or 1.0
         seconds = self._seconds(window, speedup) + captured / _HASHED_A_SECOND * len(call.splits)
         forecast = self._forecast(window, uses, seconds, 0 if run.in_memory else output)
+        if forecast.gpu is not None and (copies := copies_on_a_gpu(call, self._machine, processes)) > 1:
+            together = (copies * size + (copies - 1) * CUDA_CONTEXT for size in astuple(forecast.gpu))
+            forecast = replace(forecast, gpu=Range(*together))
         if profile.thread_speedup is None and processes == 1 and forecast.seconds is not None:
             fastest = forecast.seconds.low / self._machine.cpus  # its threads were not timed
             forecast = replace(forecast, seconds=replace(forecast.seconds, low=fastest))
@@ -201,7 +205,7 @@ class Forecaster:
         unseen = _UNSEEN_DOUBT * (1 - sizes.coverage) if sizes else 0
         slack = _NOISE + self.costs.fragmentation(window)
         gpu = self.costs.gpu(window)
-        gpu_high = _ESTIMATED_GPU_HIGH if profile.gpu_uuid is None else _GPU_HIGH
+        gpu_high = _GPU_HIGH if profile.devices else _ESTIMATED_GPU_HIGH
         return Forecast(
             extra_ram=Range(round(ram / (1 + doubt) * floor), ram, round(ram * (1 + doubt + unseen) + slack)),
             gpu=None if gpu is None else _bytes(gpu, _GPU_LOW, gpu_high + unseen),

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from memguard.call import MapCall
 from memguard.machine import Machine
+from memguard.planning.costs import CUDA_CONTEXT
 from memguard.planning.forecast import unmeasured
 from memguard.planning.planner import Planner, plan_blind
 from memguard.records.forecast import Forecast
@@ -27,8 +28,11 @@ def plan_cluster(
     call: MapCall, profile: Profile, machine: Machine, budget: Budget, offered: Sequence[Node]
 ) -> tuple[Schedule, Forecast]:
     """Batches are planned for the largest node, and workers are then counted node by node."""
-    on_gpu = profile.traits.uses_cuda or budget.gpu is not None
+    on_gpu = profile.traits.on_gpu or budget.gpu is not None
     nodes = [node for node in offered if node.gpus or not on_gpu] or offered
+    if on_gpu and (rooms := [node.gpu_room for node in nodes if node.gpu_room]):
+        room = min(rooms) - CUDA_CONTEXT * bool(profile.devices)  # an estimate counts the context itself
+        budget = replace(budget, gpu=min(budget.named_gpu or room, room))
     largest = max(nodes, key=lambda node: node.memory)
     loaded = _INTERPRETER + 2 * sum(profile.traits.captured.values())  # unpickling holds a copy
     most_room = max(largest.memory - loaded, 0)
@@ -56,7 +60,7 @@ def plan_cluster(
         shares = [node.cpus // count for node in nodes if (count := _places(node, claim))]
         claim = replace(claim, cpus=min(shares, default=1))
     workers = max(min(sum(_places(node, claim) for node in nodes), batches, worthwhile), 1)
-    schedule = replace(schedule, workers=workers, threads=claim.cpus, claim=claim)
+    schedule = replace(schedule, workers=workers, threads=claim.cpus, claim=claim, devices=(), by_rank=False)
     tuned = planner.forecaster.tuned(schedule)
     elsewhere = {**tuned.unmeasured, "extra_ram": "the workers' memory is on the cluster"}
     return schedule, replace(tuned, extra_ram=None, breakdown={}, unmeasured=elsewhere)

@@ -9,6 +9,8 @@ from datasets.table import ConcatenationTable, Table
 
 from memguard.call import DEFAULT_WINDOW, MapCall
 from memguard.machine import Machine
+from memguard.machine.gpus import Gpu
+from memguard.planning.devices import usable_gpus
 from memguard.planning.forecast import Forecaster, PlainRun
 from memguard.records.policy import Policy, policy_for
 from memguard.records.profile import Dependence, Profile
@@ -60,7 +62,8 @@ def plan_blind(call: MapCall, profile: Profile, machine: Machine, budget: Budget
     free = not call.batched or call.auto_batch
     window = min(call.window, _FIRST_UNPROBED_WINDOW) if free else call.window
     policy = policy_for(profile.traits, budget.terms)
-    workers = 1 if policy.in_order or policy.in_kernel else min(call.processes, machine.cpus)
+    is_alone = policy.in_order or policy.in_kernel or profile.traits.on_gpu
+    workers = 1 if is_alone else min(call.processes, machine.cpus)
     threads = max(machine.cpus // max(workers, call.processes), 1)
     return Schedule(
         max(window, 1),
@@ -92,11 +95,23 @@ class Planner:
 
     def fits(self, window: int, workers: int = 1, margin: float = 1.0) -> bool:
         gpu, gpu_limit = self._costs.gpu(window), self._budget.gpu
-        return (
-            workers * self.forecaster.worker_ram(window) * margin <= self._room(window)
-            and (gpu is None or gpu_limit is None or gpu * margin**0.5 <= gpu_limit)
-            and not self._costs.overflows(window, margin)
-        )
+        fits_gpu = gpu is None or gpu_limit is None or gpu * margin**0.5 <= gpu_limit
+        return fits_gpu and self._fits_ram(window, workers, margin)
+
+    def _fits_ram(self, window: int, workers: int, margin: float) -> bool:
+        need = workers * self.forecaster.worker_ram(window) * margin
+        return need <= self._room(window) and not self._costs.overflows(window, margin)
+
+    def _gpus(self, window: int) -> tuple[Gpu, ...]:
+        return usable_gpus(self._call, self._profile, self._machine, self._costs.gpu(window) or 0)
+
+    def _most_window(self, window: int, workers: int, free: bool) -> int:
+        """Only batches that we may regroup, and have, follow the GPU's measured peaks."""
+        call = self._call
+        if not (self._profile.devices and call.batched and free and self._policy.repeats):
+            return 0
+        sizes = (size for size in self._candidates(call.window) if self._fits_ram(size, workers, _MARGIN))
+        return max(next(sizes, 1), window)
 
     def _candidates(self, most: int) -> list[int]:
         return [most, *(size for size in reversed(SIZES) if size < most)]
@@ -111,7 +126,7 @@ class Planner:
         call, costs = self._call, self._costs
         enough = _ENOUGH_FOR_A_BATCH if call.batched else _ENOUGH_FOR_A_WRITE
         sizes = self._candidates(min(call.window, DEFAULT_WINDOW))
-        if self._profile.gpu_uuid is None and self._profile.tensors is None:
+        if not self._profile.devices and self._profile.tensors is None:
             sizes = [size for size in sizes if costs.ram(size) - costs.ram(1) <= enough]
         for workers in range(min(self._most_workers(self._policy, 1), self._machine.cpus), 0, -1):
             if fitting := [size for size in sizes if self.fits(size, workers, _MARGIN)]:
@@ -135,7 +150,14 @@ class Planner:
         pieces = max(
             math.ceil(split.rows / (window if self._call.batched else 1)) for split in self._call.splits
         )
-        return max(min(self._busy_workers(window), pieces, self._worthwhile_workers(window)), 1)
+        most = len(self._gpus(window)) if self._profile.traits.starts_cuda else self._busy_workers(window)
+        if self._by_rank:  # each rank's device needs its own copy of the model
+            return max(most, 1)
+        return max(min(most, pieces, self._worthwhile_workers(window)), 1)
+
+    @property
+    def _by_rank(self) -> bool:
+        return self._profile.traits.starts_cuda and self._call.is_ranked
 
     def _workers(self, policy: Policy, window: int) -> int:
         counts = range(self._most_workers(policy, window), 1, -1)
@@ -183,6 +205,12 @@ class Planner:
             light_window=self._efficient(),
             better_window=better,
             sort_by=sort_by,
+            mean_size=profile.sizes.mean if profile.sizes and profile.devices else 0,
+            most_window=self._most_window(window, workers, free),
+            devices=tuple(gpu.uuid for gpu in self._gpus(window))
+            if workers > 1 and not self._by_rank
+            else (),
+            by_rank=self._by_rank and workers > 1,
             may_borrow=may_borrow(call, self._budget, policy),
             borrows=saved > 0,
             size_share=self.forecaster.size_share,
@@ -220,6 +248,9 @@ class Planner:
         )
         likely = masked or (window < call.window and (times_faster > 1 or costs.pads))
         gains = seconds * call.rows > _WORTH_SORTING_SECONDS and (times_faster > _MUCH_FASTER or likely)
+        # On a GPU, a budget of padded tokens lets short rows go in far larger batches than the longest.
+        ragged = profile.sizes is not None and profile.sizes.longest > _MUCH_FASTER * profile.sizes.mean
+        gains = gains or (bool(profile.devices) and window < call.window and ragged)
         return profile.sizes.column if gains and costs.keeps_rows and profile.sizes else None
 
     def _borrowed_bytes(self) -> float:
@@ -265,7 +296,11 @@ class Planner:
         """The same plan, as far as plain datasets can follow it without changing or losing anything."""
         profile = self._profile
         # Each shard restarts the batches; and a fork after threaded work can hang, with no cure from outside.
-        shareable = schedule.regroups_freely and not self._policy.in_order and not profile.threaded
+        shareable = schedule.regroups_freely and not (
+            self._policy.in_order or profile.threaded or profile.traits.on_gpu
+        )
+        if schedule.by_rank and not self._call.plain_forks:
+            return PlainRun(schedule.window, schedule.workers, in_memory=False)
         for processes in range(schedule.workers if shareable else 1, 1, -1):
             run = PlainRun(schedule.window, processes, in_memory=False)
             ram = self.forecaster.plain(run).extra_ram

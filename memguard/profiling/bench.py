@@ -59,11 +59,11 @@ class Bench:
 
     def gpu_room(self) -> float | None:
         """What a probe may hold on the device, weights included."""
-        if self.found.gpu_uuid is None:
+        if not self.found.devices:
             return None
-        device, held = self.machine.gpu(self.found.gpu_uuid), self.found.gpu_held
-        room = min(device.free if device else math.inf, (self.options.gpu_memory_limit or math.inf) - held)
-        return held + _SHARE_OF_ROOM * room
+        device = self.found.devices[0]
+        room = min(device.room, self.options.gpu_memory_limit or math.inf)
+        return device.held + _SHARE_OF_ROOM * (room - device.held)
 
 
 def series_of(batch: Batch, points: tuple[Point, ...]) -> Series:

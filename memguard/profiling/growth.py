@@ -11,7 +11,7 @@ from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.scan import Scan
 from memguard.profiling.timing import EQUAL_RUNS
-from memguard.records.profile import Point, Series
+from memguard.records.profile import Device, Point, Series
 from memguard.sandbox.workers import request
 from memguard.units import MB
 
@@ -74,8 +74,20 @@ def measure_memory(bench: Bench, scanned: Scan) -> None:
     if (real := bench.prober.real_batch) is not None:
         found.append(Series(real.rows, 0, 0, (real,)))
     bench.note(worst=tuple(found))
-    if bench.options.gpu_memory_limit and bench.found.traits.weights and not bench.found.gpu_uuid:
+    if bench.options.gpu_memory_limit and bench.found.traits.weights and not bench.found.devices:
         _count_tensors(bench, bench.usable(scanned.worst[0]))
+
+
+def rank_devices(bench: Bench) -> None:
+    """The one that would fill first sets the batch."""
+    if not bench.found.worst or len(bench.found.devices) < 2:
+        return
+    last = bench.found.worst[0].points[-1]
+
+    def strain(device: Device) -> float:
+        return (last.devices.get(device.index, (0, 0))[0] - device.held) / max(device.room - device.held, 1)
+
+    bench.note(devices=tuple(sorted(bench.found.devices, key=strain, reverse=True)))
 
 
 def _count_tensors(bench: Bench, batch: Batch) -> None:

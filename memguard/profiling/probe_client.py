@@ -40,6 +40,7 @@ class Prober:
         self.call, self.pool, self.terms = call, pool, terms
         self._skip_errors = skip_errors
         self.rows_called = 0
+        self.first_call_seconds = CALL_SECONDS
         self.latest: Measurement | None = None
         self.failure: RowFailure | None = None
         self.bad_rows: set[int] = set()
@@ -69,6 +70,8 @@ class Prober:
         return None
 
     def _try(self, samples: list[Sample], timeout: float, count_tensors: bool = False) -> Point | Failure:
+        if self.latest is None:
+            timeout = max(timeout, self.first_call_seconds)
         for _ in range(_TRIES):
             reply = self.pool.call(request(Probe.measure, samples, count_tensors), timeout=timeout)
             if not (isinstance(reply.value, Failure) and reply.value.killed):
@@ -95,6 +98,9 @@ class Prober:
     def _abort_if_final(self, value: object) -> None:
         if not isinstance(value, Failure):
             return
+        if value.cause is Cause.GPU_SPOILED:
+            self.failure = RowFailure(0, value.start, max(value.stop, value.start + 1), value)
+            raise Abort(value)
         hung_in_fork = value.cause is Cause.STALL and isinstance(self.pool, Pool) and self.pool.forks
         if hung_in_fork or value.cause in (Cause.OUTSIDE, Cause.NEEDS_KERNEL, Cause.DISK_FULL):
             raise Abort(value)

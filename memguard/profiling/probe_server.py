@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +21,9 @@ from memguard.call import MapCall, Split
 from memguard.calling.compare import Outputs, compare
 from memguard.calling.function import Allowance
 from memguard.calling.host import Host, capture_function
+from memguard.calling.inspection import rounding_of
 from memguard.calling.plain import Caller
+from memguard.calling.set_up import SetUp
 from memguard.machine import cpus, cuda, memory
 from memguard.profiling import scan, symptoms
 from memguard.profiling.lines import LineTracer
@@ -50,7 +53,18 @@ class Measurement:
     failed: dict[int, str] = field(default_factory=dict)
     columns: tuple[str, ...] | None = None  # those that the function read, where that can be told
     started_threads: bool = False
-    gpu: cuda.CudaUse | None = None
+    gpus: tuple[cuda.CudaUse, ...] = ()
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What the probes so far have done to the function's variables."""
+
+    changes: list[Change]
+    unseen: list[str]  # those that can no longer be seen into
+    set_up: tuple[str, ...] = ()
+    weights: int = 0  # which a first call may have loaded
+    rounding: float = 0
 
 
 class _WatchingCaller(Caller):
@@ -81,9 +95,12 @@ class Probe(Host):
     """Maps a few rows at a time and measures that. Its results are thrown away."""
 
     def __init__(self, call: MapCall, traits: Traits, terms: Terms, folder: Path, skip_errors: bool) -> None:
-        super().__init__(call, watched=True, strict=not terms.named_workers)
+        if traits.on_gpu:
+            call = replace(call, splits=tuple(replace(split, same_rank=True) for split in call.splits))
+        super().__init__(call, watched=True, strict=not terms.named_workers, traits=traits)
         self._folder, self._skip_errors, self._in_kernel = folder, skip_errors, traits.uses_cuda
-        self._look = Look(read_gpu=self._in_kernel, skip=() if self._in_kernel else tuple(traits.heavy))
+        self._wants_shape = traits.on_gpu
+        self._look = Look(read_gpu=traits.on_gpu, skip=() if self._in_kernel else tuple(traits.heavy))
         self._rounding = traits.rounding
 
     def begin(self, cursor: memoryview) -> None:
@@ -91,16 +108,35 @@ class Probe(Host):
         self._base: int | None = None
         self._overhead = 0.0
         self._watch = ChangeWatch(self._capture, may_remake=not self._in_kernel)
+        self._set_up: SetUp | None = SetUp(self.call, self._look, self._watch.first)
+        self._set_up_labels: tuple[str, ...] = ()
         self._rows_called = 0
+        self._device: int | None = None
 
     def _capture(self) -> Captured:
         return capture_function(self.call, self._look)
 
-    def changes(self) -> tuple[list[Change], list[str]]:
-        """The variables that the function has changed, and those that can no longer be seen into."""
+    def changes(self) -> Effects:
         with self.guard(self._folder):
             changes = self._watch.changes()
-        return changes, self._watch.newly_unseen() + descriptors.moved()
+        latest = self._watch.latest
+        self._rounding = max(self._rounding, rounding_of(latest))
+        unseen = self._watch.newly_unseen() + descriptors.moved()
+        return Effects(changes, unseen, self._set_up_labels, latest.weights, self._rounding)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """After this process's first call, what that did to its models is no longer a change."""
+        with self.guard(self._folder):
+            yield
+        if cuda.is_spoiled():
+            raise RuntimeError("a CUDA error, which it did not pass on")
+        if self._set_up is not None:
+            set_up, self._set_up = self._set_up, None
+            if set_up.is_possible:
+                with self.guard(self._folder):
+                    self._set_up_labels = tuple(each.label for each in set_up.among(self._watch.changes()))
+                self._watch.forgive(self._set_up_labels)
 
     def hollow_rows(self, columns: Sequence[str] | None) -> list[Sample]:
         return scan.hollow_samples(self.call, columns)
@@ -137,13 +173,10 @@ class Probe(Host):
         # A lone row is the one that may end the probe, and watching it costs next to nothing.
         watching = self._observer(last).watching() if len(rows) == 1 else nullcontext()
         waits = cpus.Waits()
-        with self.guard(self._folder), _tensor_counter(count_tensors) as counter, watching:
+        with self._calling(), _tensor_counter(count_tensors, self._wants_shape) as counter, watching:
             output = caller.run(rows, len(last.rows), self._folder, self.call.arguments.get("features"), view)
-        seconds, peak = (
-            (clock.now() - caller.began) / (1 if apart else len(samples)),
-            memory.own_peak(),
-        )
-        waited = waits.seconds() / len(samples)
+            seconds, peak = (clock.now() - caller.began) / (1 if apart else len(samples)), memory.own_peak()
+            waited, gpus = waits.seconds() / len(samples), cuda.read_use()
         inside = caller.seconds / (1 if apart else len(samples))
         seconds = max(seconds - self._overhead * (not lead), seconds / 4)
         table = None if output.dataset is None else output.dataset.data.table
@@ -154,7 +187,8 @@ class Probe(Host):
             written, offset = table.nbytes / len(samples), largest_offset(table) / len(samples)
         keeps_rows = table is not None and len(table) == len(rows)
         untouched = _untouched(split, view, rows, output.dataset, lead) if keeps_rows else {}
-        gpu = max(cuda.read_use(), key=lambda use: use.peak_allocated - use.allocated, default=None)
+        gpus.sort(key=lambda use: (use.device != self._device, -use.strain))
+        self._device = gpus[0].device if gpus else None
         columns, in_function, failed = (
             self.call.columns("input_columns") or caller.columns,
             caller.in_function,
@@ -174,14 +208,15 @@ class Probe(Host):
             mean=last.mean,
             longest=last.longest,
             largest_offset=offset,
-            gpu_allocated=gpu.peak_allocated if gpu else counter.peak,
-            gpu_reserved=gpu.peak_reserved if gpu else 0,
+            gpu_allocated=gpus[0].peak_allocated if gpus else counter.peak,
+            devices={use.device: (use.peak_allocated, use.peak_reserved) for use in gpus},
+            model_input=counter.shape,
             keeps_rows=keeps_rows,
             untouched=untouched,
             waiting=min(waited / max(inside, 1e-9), 1),
         )
         return Measurement(
-            point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, gpu
+            point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, tuple(gpus)
         )
 
     def _call_overhead(self) -> float:
@@ -290,9 +325,9 @@ def _untouched(
     }
 
 
-def _tensor_counter(wanted: bool) -> Any:
-    if not wanted:
-        return nullcontext(SimpleNamespace(peak=0))
-    from memguard.profiling.tensors import TensorCounter
+def _tensor_counter(counts: bool, wants_shape: bool) -> Any:
+    if not (counts or wants_shape) or "torch" not in sys.modules:
+        return nullcontext(SimpleNamespace(peak=0, shape=()))
+    from memguard.profiling.tensors import watching_models
 
-    return TensorCounter()
+    return watching_models(counts=counts)

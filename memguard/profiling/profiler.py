@@ -12,6 +12,7 @@ from pathlib import Path
 
 from memguard.call import MapCall
 from memguard.calling.host import capture_function
+from memguard.calling.inspection import note_set_up
 from memguard.calling.plain import Caller
 from memguard.errors import MemGuardError, disk_full_error
 from memguard.log import log
@@ -38,6 +39,7 @@ from memguard.usercode.captured import Look
 from memguard.usercode.state import StateTracker
 
 _INTERPRETER = 400 * MB  # with datasets and torch imported; never more than the kernel itself holds
+_LOADING_SECONDS = 600.0  # for a first call that fetches a large model, or compiles one
 _SENT_COPIES = 3  # of what is pickled: one in the kernel, and two in the process that loads it
 
 
@@ -76,12 +78,19 @@ class Profiler:
 
     def _attempt(self, traits: Traits, folder: Path) -> Profile:
         policy = policy_for(traits, self.terms)
+        if (
+            not traits.uses_cuda
+            and policy.fresh
+            and not policy.once
+            and not self._has_room_for_interpreter(traits)
+        ):
+            traits = traits.with_reason(Reason(Why.NO_ROOM))
+        if traits.starts_cuda and policy_for(traits, self.terms).in_kernel:
+            traits = traits.with_reason(Reason(Why.CUDA))
         if traits.uses_cuda:
             # Only a GPU is worth unprotected probes: where they can be undone, and the kernel is allowed.
             possible = not traits.iterators and not (self.terms.named_workers and policy.in_kernel)
         else:
-            if policy.fresh and not policy.once and not self._has_room_for_interpreter(traits):
-                traits = traits.with_reason(Reason(Why.NO_ROOM))
             possible = traits.homebound is None
         traits = replace(traits, probed=traits.probed and possible)
         if (why := policy_for(traits, self.terms).why_once) is not None:
@@ -95,13 +104,15 @@ class Profiler:
                 finally:
                     pool.on_tick = lambda _: None  # what it raises must not replace an interrupt
         self.display.notice(unprotected(Reason(Why.CUDA)))
-        with self._undone(), open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-            try:
-                return self._probe(
-                    Inline(probe, self.watchdog, lambda _: None, Caller.is_async(self.call)), traits, folder
-                )
-            finally:
-                cuda.release()
+        kept: list[str] = []
+        with self._undone(kept), open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+            inline = Inline(probe, self.watchdog, lambda _: None, Caller.is_async(self.call), frees_gpu=True)
+            with closing(inline):
+                found = self._probe(inline, traits, folder)
+            kept += found.traits.set_up
+        if kept:
+            note_set_up(self.call, self.options, traits.key)
+        return replace(found, traits=replace(found.traits, set_up=()))
 
     def _unless_ours(self, found: Profile) -> Profile:
         """A fresh interpreter lacks what the notebook set inside libraries. The kernel's own rows will tell."""
@@ -116,6 +127,8 @@ class Profiler:
 
     def _probe(self, pool: Pool | Inline, traits: Traits, folder: Path) -> Profile:
         prober = Prober(self.call, pool, self.options.skip_errors, self.terms)
+        if traits.on_gpu:
+            prober.first_call_seconds = _LOADING_SECONDS
         found = Profile(traits, kernel_threads=native.current_threads())
         steps = Steps(Bench(prober, found, self.options, self.machine, self.watchdog, self.effort), folder)
         try:
@@ -139,17 +152,23 @@ class Profiler:
         )
 
     @contextmanager
-    def _undone(self) -> Iterator[None]:
+    def _undone(self, kept: list[str]) -> Iterator[None]:
+        """But for the labels that are in `kept` by then."""
         look = Look(read_gpu=True)
         before = capture_function(self.call, look)
-        tracker = StateTracker(before.variables)
-        snapshot = tracker.snapshot()
+        undo = StateTracker(before.variables).snapshot()
+
+        def changed() -> list[str]:
+            labels = (
+                [] if cuda.is_spoiled() else capture_function(self.call, look).changed_since(before.digests)
+            )
+            return [label for label in labels if label not in kept]
+
         try:
             yield
         finally:
-            if capture_function(self.call, look).changed_since(before.digests):
-                tracker.restore(snapshot)
-        if stuck := capture_function(self.call, look).changed_since(before.digests):
+            undo(labels := changed())
+        if stuck := labels and changed():
             raise MemGuardError(
                 f"Probing changed {before.variables[stuck[0]].name}, and that could not be undone. "
                 "Make it afresh, and use probe=False (--no-probe)."

@@ -23,8 +23,7 @@ from memguard.records.failure import Cause, Failure
 from memguard.records.forecast import Line
 from memguard.records.observations import Observations
 from memguard.records.policy import policy_for
-from memguard.records.profile import Dependence, Profile
-from memguard.records.traits import Reason, Why
+from memguard.records.profile import Dependence, Device, Profile
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.workers import request
 from memguard.units import MB
@@ -87,6 +86,7 @@ class Steps:
         growth.measure_memory(bench, scanned)
         bench.note(cut_short=growth.is_cut_short(bench))
         self._note_state()
+        growth.rank_devices(bench)
         announce("Checking whether the batch changes a row")
         self._check_batches(scanned, row_seconds)
         self._observe(scanned, row_seconds)
@@ -106,10 +106,11 @@ class Steps:
             if first is not None or self._prober.needs_its_batch:
                 self._bench.note(warm_up_seconds=first.seconds if first else 0)
                 break
-        if self._prober.latest is not None and (gpu := self._prober.latest.gpu):
-            if isinstance(self._prober.pool, Pool):  # it started CUDA itself, as every worker would again
-                raise Abort(Failure.because(Cause.NEEDS_KERNEL, Reason(Why.CUDA)))
-            self._bench.note(gpu_uuid=gpu.uuid, gpu_held=gpu.allocated)
+        if self._prober.latest is not None and self.found.traits.on_gpu:
+            gpus = self._prober.latest.gpus
+            self._bench.note(
+                devices=tuple(Device(use.device, use.name, use.allocated, use.room) for use in gpus)
+            )
         self._note_state()
 
     def _scan(self) -> scan.Scan:
@@ -207,6 +208,8 @@ class Steps:
     def _time_threads(self, everywhere: Batch) -> None:
         bench, found, cpus = self._bench, self.found, self._bench.machine.cpus
         if not isinstance(self._prober.pool, Pool) or self._prober.pool.setup.fresh or not found.plain:
+            return
+        if found.traits.on_gpu:
             return
         if found.warm_up_seconds > _LONGEST_SECOND_WARM_UP:
             return

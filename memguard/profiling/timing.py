@@ -108,6 +108,6 @@ def _rows_in_time(bench: Bench, rows: int, row_seconds: float) -> float:
 def _times_larger_fits(bench: Bench, point: Point) -> float:
     times = _RAM_SHARE * bench.ladder_ram() / max(point.peak - point.kept, 1)
     if (gpu_room := bench.gpu_room()) is not None:
-        held = bench.found.gpu_held
+        held = bench.found.devices[0].held
         times = min(times, _GPU_SHARE * (gpu_room - held) / max(point.gpu_allocated - held, 1))
     return times

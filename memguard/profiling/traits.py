@@ -17,8 +17,16 @@ from memguard.sandbox.workers import request
 def with_state(prober: Prober, traits: Traits) -> Traits:
     """`traits`, plus whatever the probes so far have changed."""
     found = prober.ask(request(Probe.changes), timeout=None)
-    changes, unseen = ([], []) if isinstance(found, Failure) else found
-    for reason in (Reason(Why.UNSEEN, name) for name in unseen):
+    if isinstance(found, Failure):
+        return traits
+    changes, changed = found.changes, {change.label for change in found.changes}
+    traits = replace(
+        traits,
+        set_up=tuple(label for label in dict.fromkeys(traits.set_up + found.set_up) if label not in changed),
+        weights=max(traits.weights, found.weights) if found.set_up else traits.weights,
+        rounding=found.rounding,
+    )
+    for reason in (Reason(Why.UNSEEN, name) for name in found.unseen):
         if policy_for(traits := traits.with_reason(reason), prober.terms).once:
             raise Abort(Failure.because(Cause.OUTSIDE, reason))
     if not changes:
@@ -38,8 +46,8 @@ def batch_dependence(
         return Dependence.NONE, ()
     if prober.needs_its_batch:
         return Dependence.OTHER, ()
-    ranked = prober.call.is_sharded and prober.call.arguments["with_rank"]  # a mixed batch has no one rank
-    if ranked or (traits.state and traits.uses_cuda):
+    # A mixed batch has no one rank. A function that picks its GPU by that is probed on rank 0 alone.
+    if (prober.call.is_ranked and not traits.on_gpu) or (traits.state and traits.uses_cuda):
         return Dependence.UNKNOWN, ()
     count = len(sample.rows)
     windows = [count, 1, *([3] if cheap and count > 6 else [])]

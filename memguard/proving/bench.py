@@ -53,7 +53,7 @@ class _Forecaster(Host):
     """A fork that takes the kernel's part, with probes of its own."""
 
     def __init__(self, call: MapCall, trial: Trial, judge: Judge, room: int) -> None:
-        super().__init__(call, watched=True)
+        super().__init__(call, watched=True, traits=trial.traits)
         self.trial, self._judge, self._room = trial, judge, room
 
     def verdict(self) -> Verdict:

@@ -61,7 +61,7 @@ class Rehearsal(Host):
     """Each request gets a child of its own, since both change what the function can reach."""
 
     def __init__(self, call: MapCall, trial: Trial) -> None:
-        super().__init__(call, watched=True)
+        super().__init__(call, watched=True, traits=trial.traits)
         self.trial, self._difference = trial, trial.difference
         self._file = trial.folder / "reference"
 

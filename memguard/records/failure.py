@@ -14,6 +14,10 @@ import tblib
 from memguard.errors import DoesNotFit, MemGuardError, RowTimeout, WorkerDidNotFit, WorkerLost
 from memguard.records.traits import Reason
 
+_SPOILED = (
+    "That has spoiled the GPU for the process that ran it, so no row can be skipped or tried again. If that was the "
+    "kernel, restart it. The usual cause is an index out of range, such as a text longer than the model allows."
+)
 _MOST_LINKED_ERRORS = 5  # a chain of causes may be a circle
 
 
@@ -21,6 +25,7 @@ class Cause(enum.Enum):
     EXCEPTION = enum.auto()
     MEMORY = enum.auto()
     GPU_MEMORY = enum.auto()
+    GPU_SPOILED = enum.auto()  # every later CUDA call in that process fails
     CRASH = enum.auto()
     STALL = enum.auto()
     TIMEOUT = enum.auto()  # a probe's own limit, which blames no row
@@ -79,7 +84,9 @@ class Failure:
         error = self.error.unpack() if self.error else None
         if error is not None and self.cause in (Cause.REFUSED, Cause.INTERRUPT):
             return error
-        if error is not None and (self.cause is Cause.EXCEPTION or self.own):
+        if self.cause is Cause.GPU_SPOILED:
+            advice = _SPOILED
+        elif error is not None and (self.cause is Cause.EXCEPTION or self.own):
             note = Note.of(f"raised on {where}. {advice}".rstrip())
             vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
             return error

@@ -46,7 +46,7 @@ def policy_for(traits: Traits, terms: Terms = Terms()) -> Policy:
     in_order = bool(why_once or traits.state or traits.unsteady)
     return Policy(
         in_kernel=why_kernel is not None,
-        fresh=traits.hangs_in_fork or terms.only_kernel,
+        fresh=traits.hangs_in_fork or traits.fork_refused or terms.only_kernel,
         in_order=in_order,
         repeats=not in_order,
         replays=not why_once and not (why_kernel and traits.state),

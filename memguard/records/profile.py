@@ -41,6 +41,16 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class Device:
+    """A GPU, as it was once the function had warmed up."""
+
+    index: int
+    name: str
+    held: int  # weights, and whatever else stays there
+    room: int  # for those and a batch together
+
+
+@dataclass(frozen=True)
 class Point:
     """One probe: a single batch or write buffer of `rows` rows."""
 
@@ -54,8 +64,11 @@ class Point:
     mean: float = 0  # the sizes of its rows
     longest: float = 0
     largest_offset: float = 0  # in any Arrow array that it wrote
-    gpu_allocated: float = 0
-    gpu_reserved: float = 0
+    gpu_allocated: float = 0  # on the device that sets the batch; or the tensors counted on the CPU
+    devices: dict[int, tuple[int, int]] = field(
+        default_factory=dict
+    )  # the peaks allocated and reserved on each
+    model_input: tuple[int, ...] = ()  # the shape of the first tensor that reached a model
     function_share: float = 1  # of `seconds`; the rest is datasets' own
     keeps_rows: bool = True  # as many came out as went in
     untouched: dict[str, float] = field(
@@ -109,8 +122,7 @@ class Profile:
     lone: Point | None = None  # one ordinary row, which nothing can pad
     long_runs: tuple[Point, ...] = ()  # the same, over many batches, for a function with state
     tensors: Series | None = None  # live tensor bytes in `gpu_allocated`, counted on the CPU
-    gpu_uuid: str | None = None  # of the device that the probes used
-    gpu_held: int = 0  # torch's cache and weights there, before the probes
+    devices: tuple[Device, ...] = ()  # those that the probes used, with the one that sets the batch first
     worker_overhead: float = 0  # a child's own cost: copied pages, or a whole interpreter
     start_seconds: float = 0  # for a child to start, and to read the function
     warm_up_seconds: float = 0

@@ -22,6 +22,7 @@ class Node:
     cpus: int
     memory: int
     gpus: int
+    gpu_room: int | None = None  # free on the fullest of them
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Budget:
     gpu: int | None
     may_borrow: bool = True  # false where the result must stand on its own, or may lose rows
     terms: Terms = field(default_factory=Terms)
+    named_gpu: int | None = None  # the user's own limit, which also holds on a cluster's devices
 
     def keeps_in_ram(self, result_bytes: float) -> bool:
         return result_bytes <= _RESULT_SHARE * self.ram
@@ -83,6 +85,10 @@ class Schedule:
     borrows: bool = False  # and some are not
     density: dict[int, tuple[float, ...]] = field(default_factory=dict)
     size_share: float = USUAL_SIZE_SHARE  # of an average row's time, which follows its size
+    mean_size: float = 0  # of a row in that column, over the whole call
+    most_window: int = 0  # to which a run on a GPU may grow its batches; 0 where it may not
+    devices: tuple[str, ...] = ()  # one for each worker, as the only one that it sees
+    by_rank: bool = False  # the function picks its device by its rank, so each worker keeps to its own ranks
     claim: Claim | None = None  # for workers on Ray
     keeps_rows: bool = False  # in every probe, as many came out as went in
     result_in_ram: bool = True  # wherever plain datasets would keep it there

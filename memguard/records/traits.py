@@ -22,6 +22,8 @@ class Why(enum.Enum):
     ITERATOR = "advances {}, which no other process can do for it"
     NOT_PROBED = "was not probed"
     CUDA = "uses CUDA"
+    STARTS_CUDA = "starts CUDA itself"
+    FORK_REFUSED = "starts CUDA, which a fork of this kernel cannot"
     NOT_SENT = "cannot be sent to a new process ({})"
     NOT_LOADED = "cannot be loaded in a new process ({})"
     NOT_THE_SAME = "finds another value in {} in a new process"
@@ -57,7 +59,10 @@ class Traits:
     ignored: tuple[str, ...] = ()  # labels of variables whose changes do not count
     probed: bool = True
     outside: Reason | None = None  # what it was about to do to the world
-    uses_cuda: bool = False
+    uses_cuda: bool = False  # on what the kernel already has on a device
+    starts_cuda: bool = False  # it loads or moves its own model
+    fork_refused: bool = False  # the kernel has touched CUDA, so no fork of it can
+    set_up: tuple[str, ...] = ()  # labels of variables whose models only its first call changes
     hangs_in_fork: bool = False
     unsteady: bool = False  # a row came out differently when it was computed again
     homebound: Reason | None = None  # what went wrong in another process that would not in the kernel
@@ -66,10 +71,18 @@ class Traits:
     trains: bool = False  # whether its code asks for gradients
     rounding: float = 0  # how far its model's floats may move, as a share of the largest; 0 with no model
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.uses_cuda or self.starts_cuda
+
     def with_reason(self, reason: Reason) -> Traits:
         """These traits, once a sandbox has reported `reason`."""
         if reason.why is Why.CUDA:
             return replace(self, uses_cuda=True)
+        if reason.why in (Why.STARTS_CUDA, Why.FORK_REFUSED):
+            return replace(
+                self, starts_cuda=True, fork_refused=self.fork_refused or reason.why is Why.FORK_REFUSED
+            )
         if reason.why is Why.UNSEEN:
             return replace(self, unseen=tuple(dict.fromkeys((*self.unseen, reason.subject))))
         if reason.why in (Why.NETWORK, Why.PROGRAM, Why.FILE, Why.KEPT_FILE, Why.DATABASE):

@@ -59,7 +59,7 @@ def assess(planned: Planned, scratch: str) -> Assessment:
     call, profile, machine, budget = planned.call, planned.profile, planned.machine, planned.budget
     schedule, written, tuned, costs = planned.schedule, planned.written, planned.tuned, planned.costs
     overflows = costs is not None and costs.overflows(call.window)
-    forks_cuda = profile.traits.uses_cuda and call.processes > 1
+    forks_cuda = call.plain_forks and (profile.traits.uses_cuda or profile.traits.fork_refused)
     verdict = "fails" if forks_cuda else _verdict(planned, overflows)
     if profile.is_fatal:
         outlook = "No plan: no batch size cures this."
@@ -90,7 +90,7 @@ def assess(planned: Planned, scratch: str) -> Assessment:
         warnings=tuple(text for text in alarming if text),
         headline=wording.headline(call, profile, verdict, written, budget, overflows, machine.disk.free),
         outlook=outlook,
-        notes=tuple(wording.notes(call, profile, schedule)),
+        notes=(*wording.notes(call, profile, schedule), *wording.devices(call, profile, costs)),
         free_ram=budget.ram,
         has_plan=not profile.is_fatal,
         gpu_limit=budget.gpu,
@@ -109,7 +109,11 @@ def concluded(found: Assessment, planned: Planned, changes: Sequence[str], audit
     return replace(
         found,
         changes=(*wording.changes(call, profile, schedule), *changes),
-        notes=(*wording.notes(call, profile, schedule), *checked),
+        notes=(
+            *wording.notes(call, profile, schedule),
+            *wording.devices(call, profile, planned.costs),
+            *checked,
+        ),
     )
 
 

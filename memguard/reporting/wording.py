@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from memguard.call import MapCall
+from memguard.planning.costs import Costs
 from memguard.records.forecast import Forecast, Range
 from memguard.records.profile import Dependence, Profile, unprotected, why_the_size_is_kept
 from memguard.records.schedule import Budget, Obstacle, Schedule
+from memguard.records.traits import Reason, Why
 from memguard.units import count_text, duration_text, size_text
 
 _OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Too big"}
@@ -38,7 +40,7 @@ def headline(
     if written.disk is not None and written.disk.expected > free_disk:
         text += f" The result needs {_about(written.disk)} of disk; {size_text(free_disk)} is free."
     if written.gpu is not None:
-        estimate = "" if profile.gpu_uuid is not None else ", an estimate from counting tensors on the CPU"
+        estimate = "" if profile.devices else ", an estimate from counting tensors on the CPU"
         allowed = "" if budget.gpu is None else f" of {size_text(budget.gpu)}"
         text += f" GPU: {_about(written.gpu)}{allowed}{estimate}."
     return text + (" One write would pass Arrow's limit of 2 GB." if overflows else "")
@@ -148,9 +150,23 @@ def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
         f"the function {risk}. It runs in workers, as you named them, so changes to that may be lost or differ by worker."
         for risk in policy.risks
     ]
+    if schedule.traits.set_up and policy.repeats and not policy.in_kernel:
+        found.append("the function's first call sets its model up in each worker, and not in the notebook.")
     if dropped := dropped_state(profile, schedule):
         found.append(dropped)
     return found
+
+
+def devices(call: MapCall, profile: Profile, costs: Costs | None) -> list[str]:
+    if costs is None or costs.gpu(call.window) is None:
+        return []
+    found = [
+        f"GPU {device.index} ({device.name}): as written, {size_text(costs.gpu(call.window, device) or 0)} of "
+        f"{size_text(device.room)}, with {size_text(device.held)} of that held between batches."
+        for device in sorted(profile.devices, key=lambda device: device.index)
+    ]
+    shape = costs.padded_shape(call.window)
+    return found + [f"The GPU's peak is set by a model input of shape {shape}."] * bool(shape)
 
 
 def _sharding(call: MapCall, schedule: Schedule) -> str | None:
@@ -185,7 +201,8 @@ def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
     if policy.in_kernel:
         found.append(unprotected(policy.why_kernel))
     if policy.fresh and not policy.in_kernel:
-        found.append("The function hangs in a fork of the kernel, so its workers are fresh interpreters.")
+        why = Reason(Why.FORK_REFUSED) if traits.fork_refused else "hangs in a fork of the kernel"
+        found.append(f"The function {why}, so its workers are fresh interpreters.")
     if policy.once:
         found.append(f"The function {policy.why_once}, so it is called once a row, with no retries.")
     if traits.state:

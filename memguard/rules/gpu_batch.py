@@ -16,11 +16,17 @@ def check(evidence: Evidence) -> Advice | None:
     call, costs, need, limit = evidence.call, evidence.costs, evidence.written.gpu, evidence.budget.gpu
     if costs is None or need is None or limit is None or need.expected <= limit:
         return None
-    estimate = "" if evidence.profile.gpu_uuid is not None else ", by an estimate made on the CPU"
+    estimate = "" if evidence.profile.devices else ", by an estimate made on the CPU"
     message = f"{size_text(need.expected)} of GPU memory is needed{estimate}; there is {size_text(limit)}."
     if (alone := costs.gpu(1) or 0) > limit:
         fix = "Use a smaller model, half precision or shorter inputs."
         return Advice(f"{message} One row alone needs {size_text(alone)}.", fix, FAILURE)
+    if call.processes > 1 and (one := costs.gpu(call.window) or 0) <= limit:
+        return Advice(
+            f"{message} Each of {call.processes} processes holds its own model, and one needs {size_text(one)}.",
+            "Use one process for each GPU.",
+            need.expected / limit,
+        )
     size = evidence.schedule.light_window
     return Advice(
         f"{message} Batches of {size:,} instead of {call.window:,} need {size_text(costs.gpu(size) or 0)}.",

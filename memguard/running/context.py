@@ -96,6 +96,14 @@ class Context:
     def policy(self) -> Policy:
         return self.schedule.policy
 
+    def lane_of(self, split: int, row: int) -> int | None:
+        """Which worker must take this row, if that matters."""
+        return (
+            (self.call.splits[split].rank_of(row) or 0) % self.schedule.workers
+            if self.schedule.by_rank
+            else None
+        )
+
     def learn(self, traits: Traits) -> None:
         """For traits that the present workers can go on with."""
         log.debug("the run goes on with %s", policy := policy_for(traits, self.engine.terms))

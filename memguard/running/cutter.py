@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from memguard.planning.weights import Weights
@@ -24,10 +24,17 @@ class Cutter:
         data = self._split.dataset.data
         self._sent_row_bytes = 0 if context.engine.shares_memory else data.nbytes / max(len(data), 1)
 
-    def cut(self, *, typed: bool) -> Task:
+    def cut(self, *, typed: bool, busy_lanes: Collection[int | None] = ()) -> Task:
         """`typed`: whether the columns' types are known yet."""
         context, split, ledger = self._context, self._split, self._ledger
         remaining = sum(self.weights.between(start, stop) for start, stop in self.gaps)
+        if context.schedule.by_rank:
+            free = (
+                n
+                for n, gap in enumerate(self.gaps)
+                if context.lane_of(self._number, gap[0]) not in busy_lanes
+            )
+            self.gaps.rotate(-next(free, 0))
         start, end = self.gaps.popleft()
         window = split.window if context.schedule.keeps_batches(context.pace.window) else context.pace.window
         task = Task(self._number, start, end, window, may_borrow=context.schedule.may_borrow)
@@ -43,7 +50,13 @@ class Cutter:
                 *self._stops(start, window, typed, unpinned),
             ]
             sort_by = context.pace.sort_by if context.policy.repeats else None
-            task = replace(task, stop=min(stops), unpinned=unpinned, sort_by=sort_by)
+            task = replace(
+                task,
+                stop=min(stops),
+                unpinned=unpinned,
+                sort_by=sort_by,
+                mean_size=context.schedule.mean_size,
+            )
         if task.stop < end:
             self.gaps.appendleft((task.stop, end))
         return task

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from memguard.records.schedule import Schedule
+from memguard.running.gpu_pace import GpuPace
 from memguard.running.tasks import Outcome, Task
 from memguard.units import MB
 
@@ -20,6 +21,7 @@ _SORTED_TASK_BYTES = 16 * MB  # held in RAM until their order is restored
 _SORTED_TASK_SECONDS = 4.0  # more rows give closer neighbours
 _FASTEST_GROWTH = 8  # of a task or a window from one to the next, where nothing was probed
 _LEAST_TRUST, _MOST_TRUST = 0.3, 0.5  # in one task's timing, against all before it
+_WINDOWS_IN_A_STEP = 16
 _RECOVERY = 1.1  # how fast a cap on a task's rows is relaxed again
 
 
@@ -34,6 +36,7 @@ class Pace:
     learns_window: bool  # nothing was probed, so it starts small and grows
     most_rows: float = math.inf  # what a leak allows in one task
     sort_by: str | None = None
+    gpu: GpuPace = field(default_factory=lambda: GpuPace(0))
     longest_task: float = math.inf  # in seconds
     check_seconds: float = 0.0
     slowest_window: float = 0.0
@@ -49,6 +52,7 @@ class Pace:
             schedule.learns_window,
             schedule.rows_per_worker or math.inf,
             schedule.sort_by,
+            GpuPace(schedule.most_window),
         )
 
     def task_rows(self, window: int, remaining: float, divisible: bool) -> int:
@@ -64,6 +68,8 @@ class Pace:
             seconds = min(seconds, max(whole_job / 2, floor))
         rows = min(seconds, LONGEST_TASK_SECONDS) / self.seconds_per_row
         rows = min(rows, most_bytes / max(self.bytes_per_row, 1), self.most_rows)
+        if window < self.gpu.most:  # each task is one step of the search, and a shortage may cost all of it
+            rows = min(rows, _WINDOWS_IN_A_STEP * window)
         if self.learns_window:
             rows = min(rows, _FASTEST_GROWTH * max(self._last_rows, window))
         return int(rows // window) * window or (max(int(rows), 1) if divisible else window)
@@ -79,6 +85,8 @@ class Pace:
         self.slowest_window = max(self.slowest_window, seconds * min(task.window / task.rows, 1))
         self.most_rows = self.most_rows * _RECOVERY + 1
         self._last_rows = task.rows
+        if self.gpu.most and outcome.gpu_strain is not None and task.rows >= task.window:
+            self.window = self.gpu.after_task(self.window, task.window, outcome.gpu_strain)
         if self.learns_window:
             fitting = min(_WRITE_BYTES / max(self.bytes_per_row, 1), TASK_SECONDS / row_seconds)
             self.window = max(1, min(int(fitting), _FASTEST_GROWTH * self.window, largest_window))

@@ -11,6 +11,7 @@ from memguard.calling.blame import failing_rows
 from memguard.errors import RESUMES, DoesNotFit, disk_full_error
 from memguard.log import log
 from memguard.records.failure import Cause, Failure
+from memguard.records.policy import policy_for
 from memguard.records.profile import Dependence, unprotected, why_the_size_is_kept
 from memguard.running.context import LESS_PADDING, Context, Restart
 from memguard.running.tasks import Task
@@ -57,6 +58,13 @@ class Recovery:
             self._raise(failure, task.start, task.stop)
         if not self._context.policy.repeats:
             self._recover_in_order(task, failure)
+        context = self._context
+        if failure.cause is Cause.GPU_MEMORY and context.pace.gpu.most and min(task.window, task.rows) > 1:
+            window = context.pace.gpu.after_shortage(min(task.window, task.rows))
+            context.pace.window = min(context.pace.window, window)
+            context.notice("The GPU ran short of memory, so the batches were halved. They will grow again.")
+            self._note_smaller_batches()
+            return [replace(task, window=window)]
         if task.sort_by is not None:  # the rows to blame are found in their own order
             return [replace(task, sort_by=None)]
         on_one_row = failure.inside and not self._context.call.batched
@@ -84,7 +92,7 @@ class Recovery:
 
     def _stop_if_final(self, task: Task, failure: Failure) -> None:
         traits = self._context.traits
-        if failure.cause in (Cause.REFUSED, Cause.INTERRUPT):
+        if failure.cause in (Cause.REFUSED, Cause.INTERRUPT, Cause.GPU_SPOILED):
             self._raise(failure, task.start, task.stop)
         if failure.cause is Cause.DISK_FULL:
             raise disk_full_error() from (failure.error.unpack() if failure.error else None)
@@ -95,7 +103,12 @@ class Recovery:
             raise Restart(traits.with_reason(reason), notice)
         if traits.with_reason(reason) != traits:
             self._check_replayable(task, failure)
-            raise Restart(traits.with_reason(reason), unprotected(reason))
+            traits = traits.with_reason(reason)
+            in_kernel = policy_for(traits, self._context.engine.terms).in_kernel
+            raise Restart(
+                traits,
+                unprotected(reason) if in_kernel else f"The function {reason}, so it gets new workers.",
+            )
 
     def _check_replayable(self, task: Task, failure: Failure) -> None:
         """Rows that reached outside must not be called again, so none may have been lost with the worker."""

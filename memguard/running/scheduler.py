@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 from memguard.errors import MemGuardError
+from memguard.log import log
 from memguard.records.failure import Failure
 from memguard.records.profile import Span
 from memguard.running import salvage, surprises
@@ -62,6 +63,7 @@ class Scheduler:
         self._replies: deque[Reply[Outcome]] = deque()
         self._alone = False
         self._latest_worker: Any = None
+        self._busy_lanes: list[int | None] = []
         self._kept: dict[object, int] = {}
 
     def run(self) -> None:
@@ -123,7 +125,7 @@ class Scheduler:
             task = (
                 self._queue.popleft()
                 if self._queue
-                else self._cutter.cut(typed=self._types.features is not None)
+                else self._cutter.cut(typed=self._types.features is not None, busy_lanes=self._busy_lanes)
             )
             if task.alone and workers.busy:
                 self._queue.appendleft(task)
@@ -135,6 +137,7 @@ class Scheduler:
                 self._queue.appendleft(self._recovery.inquire(task, self._try_rows))
                 continue
             task, self._alone = self._completed(task), task.alone
+            self._busy_lanes.append(context.lane_of(task.split, task.start))
             workers.submit(task, request(Worker.run, task, scratch))
         return workers.busy > 0
 
@@ -178,6 +181,7 @@ class Scheduler:
             self._auditor.judge(reply)
             return
         self._alone = False
+        self._busy_lanes.remove(self._context.lane_of(task.split, task.start))
         failure = outcome if isinstance(outcome, Failure) else outcome.failure
         if failure is not None or (isinstance(outcome, Outcome) and outcome.repeated) or task.sort_by:
             self._context.is_serial = False
@@ -229,9 +233,13 @@ class Scheduler:
                 self._auditor.note(task, parts, reply)
             if not (task.shrunk or task.unpinned or task.mends):
                 weight = self._cutter.weights.between(task.start, task.stop)
+                window = context.pace.window
                 context.pace.learn(
                     task, outcome, outcome.seconds or reply.seconds, weight, max(self._split.window, 1)
                 )
+                if context.pace.gpu.most and context.pace.window > window:
+                    log.debug("the batches grow to %d rows", context.pace.window)
+                    context.change("the batches then grew, as far as the GPU's measured peaks allowed.")
         if first_change and outcome.failure is None:
             self._on_state()
         elif context.policy.shares:

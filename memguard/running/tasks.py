@@ -25,6 +25,9 @@ class Task:
     skip: dict[int, str] = field(default_factory=dict)
     recast: Part | None = None  # convert this part instead of calling the function
     sort_by: str | None = None  # batch the rows by the size of this column
+    mean_size: float = (
+        0  # so that a window is one budget of padded tokens in every task; 0 takes the task's own
+    )
     may_borrow: bool = False  # columns that the function leaves alone need not be written
     only: frozenset[int] | None = None  # call just these rows
     mends: Part | None = None  # the stored part that left those out, and has the others
@@ -55,6 +58,7 @@ class Outcome:
     check_seconds: float = 0.0
     seconds: float = 0.0  # in the worker, the check included
     repeated: bool = False  # some of its rows were called twice
+    gpu_strain: float | None = None  # the share of a device's spare room that it took, on the fullest
 
     @property
     def rows(self) -> int:

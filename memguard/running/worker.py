@@ -6,7 +6,7 @@ import functools
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TextIO, cast
@@ -21,7 +21,8 @@ from memguard.calling.host import Host, capture_function
 from memguard.calling.plain import Caller, Output
 from memguard.errors import MemGuardError
 from memguard.log import log
-from memguard.records.failure import Cause
+from memguard.machine import cuda
+from memguard.records.failure import Cause, Failure
 from memguard.records.policy import Policy
 from memguard.records.traits import Reason, Traits, Why
 from memguard.running.assemble import with_borrowed
@@ -45,12 +46,16 @@ _MOST_GIVEN_UP = 2  # each time repeats a task's rows
 class Worker(Host):
     def __init__(self, call: MapCall, traits: Traits, policy: Policy, skip_errors: bool) -> None:
         # Stopping a row in the kernel would leave the notebook's objects half changed.
-        super().__init__(call, watched=not policy.once, stops=not policy.in_kernel, strict=not policy.trusts)
+        super().__init__(
+            call, watched=not policy.once, stops=not policy.in_kernel, strict=not policy.trusts, traits=traits
+        )
         self._policy, self._skip_errors = policy, skip_errors
         unread = traits.ignored + (() if policy.in_kernel else tuple(traits.heavy))
         self._state = traits.state
         self._tokenizers_may_use_threads = "TOKENIZERS_PARALLELISM" not in os.environ
-        self._look = Look(read_gpu=traits.uses_cuda, skip=unread)
+        self._look = Look(read_gpu=traits.on_gpu, skip=unread)
+        self._to_set_up = traits.set_up if policy.repeats else ()
+        self._on_gpu = traits.on_gpu
 
     def begin(self, cursor: memoryview) -> None:
         super().begin(cursor)
@@ -69,6 +74,10 @@ class Worker(Host):
             return Outcome(
                 [_recast(task.recast, task, self.call.splits[task.split], folder)], changes=self._changes
             )
+        if self._to_set_up:
+            self._set_up(task, folder)
+        if self._on_gpu:
+            cuda.restart_peaks()
         started = time.perf_counter()
         allowance = Allowance(time.monotonic() + task.seconds, task.batch_seconds)
         pieces: list[Piece] = []
@@ -83,6 +92,10 @@ class Worker(Host):
                         pieces.append(piece)  # one by one, so that an error keeps those before it
             except (Exception, KeyboardInterrupt) as error:
                 whole, failure = None, located(from_exception(error), self.cursor)
+            if cuda.is_spoiled():  # the function may have swallowed that, so none of its rows can be trusted
+                spoiled = failure or Failure(Cause.GPU_SPOILED, "met a CUDA error, and did not pass it on")
+                return Outcome([], replace(spoiled, cause=Cause.GPU_SPOILED))
+            strain = max((use.strain for use in cuda.read_use()), default=None) if self._on_gpu else None
             parts = list(tidy(pieces, folder)) if whole is None else [whole]
             if task.checks is not None:
                 return Outcome(parts, failure)
@@ -93,8 +106,24 @@ class Worker(Host):
         unseen = [Reason(Why.UNSEEN, name) for name in (*self._watch.newly_unseen(), *descriptors.moved())]
         ended, repeated = time.perf_counter(), self._repeats > repeats
         return Outcome(
-            parts, failure, self._changes, [*reached, *unseen], ended - began, ended - started, repeated
+            parts,
+            failure,
+            self._changes,
+            [*reached, *unseen],
+            ended - began,
+            ended - started,
+            repeated,
+            strain,
         )
+
+    def _set_up(self, task: Task, folder: Path) -> None:
+        """One row, whose result is thrown away, so that the watch for state can start after it."""
+        with suppress(Exception), redirect_stdout(cast(TextIO, EchoFilter(is_muted=True))):
+            self.try_rows(replace(task, only=frozenset([task.start])), folder)
+        with self.guard(folder):
+            self._watch.changes()
+        self._watch.forgive(self._to_set_up)
+        self._to_set_up, self.cursor[DONE] = (), 0
 
     @contextmanager
     def _without_echo(self, task: Task) -> Iterator[EchoFilter]:

@@ -22,6 +22,7 @@ from memguard.records.failure import (
 )
 from memguard.records.traits import Reason, Why
 from memguard.sandbox import descriptors
+from memguard.sandbox.cuda_start import StartsCuda
 from memguard.sandbox.cursor import INSIDE, START, STOP
 from memguard.sandbox.side_effects import ReachesOutside
 from memguard.units import size_text
@@ -37,11 +38,15 @@ _LONGEST_TEXT = 300  # characters of an error's first line
 def from_exception(error: BaseException) -> Failure:
     if isinstance(error, ReachesOutside):
         return Failure.because(Cause.OUTSIDE, error.reason)
+    if isinstance(error, StartsCuda):
+        return Failure.because(Cause.NEEDS_KERNEL, error.reason)
     if isinstance(error, NotTheSame):
         return Failure.because(Cause.NEEDS_KERNEL, Reason(Why.NOT_THE_SAME, str(error)))
     found = replace(_named(error), error=PackedError(error), place=_place(error), own=_is_own(error))
     if found.cause is Cause.NEEDS_KERNEL:
-        return replace(found, reason=Reason(Why.CUDA if cuda.is_fork_refusal(error) else Why.INHERITED))
+        return replace(
+            found, reason=Reason(Why.FORK_REFUSED if cuda.is_fork_refusal(error) else Why.INHERITED)
+        )
     return found
 
 
@@ -92,10 +97,12 @@ def cause_of(error: BaseException) -> Cause:
         return Cause.ROW_TIMEOUT if isinstance(error, RowTimeout) else Cause.REFUSED
     if is_instance(error, "datasets.arrow_dataset", "DatasetTransformationNotAllowedError"):
         return Cause.REFUSED
-    if not is_library(type(error).__module__):
-        return Cause.EXCEPTION
+    if cuda.is_spoiled():
+        return Cause.GPU_SPOILED
     if cuda.is_out_of_memory(error):
         return Cause.GPU_MEMORY
+    if not is_library(type(error).__module__):
+        return Cause.EXCEPTION
     if descriptors.in_child and (cuda.is_fork_refusal(error) or _errno(error) in _NOT_INHERITED):
         return Cause.NEEDS_KERNEL
     refused = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in text_of(error)

@@ -56,6 +56,7 @@ class Child:
         self.inherited = 0
         self.peak = 0  # of `growth`, during the present request
         self.requests = 0
+        self.lane = 0  # no other child of its pool has the same
         self.last_words = ""
 
     def fork(self, server: Any, setup: serve.Setup) -> None:
@@ -94,6 +95,7 @@ class Child:
                 env={
                     "PYTHONHASHSEED": _HASH_SEED,
                     **os.environ,
+                    **({"CUDA_VISIBLE_DEVICES": setup.devices[0]} if setup.devices else {}),
                     "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
                 },
                 stdin=subprocess.DEVNULL,

@@ -27,12 +27,18 @@ class Inline:
     size = 1
 
     def __init__(
-        self, server: Any, watchdog: Watchdog, on_tick: Callable[[str], None], is_async: bool
+        self,
+        server: Any,
+        watchdog: Watchdog,
+        on_tick: Callable[[str], None],
+        is_async: bool,
+        *,
+        frees_gpu: bool = False,
     ) -> None:
         self._server = server
         self._watchdog = watchdog
         self._on_tick = on_tick
-        self._is_async = is_async
+        self._is_async, self._frees_gpu = is_async, frees_gpu
         self._cursor = cursor.open_cursor()
         self._replies: list[Reply[Any]] = []
         self._began_with = memory.resident(os.getpid())
@@ -97,7 +103,10 @@ class Inline:
     def reset(self) -> None:
         self._replies = []
 
-    close = reset
+    def close(self) -> None:
+        self.reset()
+        if self._frees_gpu:
+            cuda.release()
 
 
 @contextmanager

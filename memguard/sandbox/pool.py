@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -52,13 +53,17 @@ class Pool:
         self.setup = setup
         self.is_beside_other_work = False  # so it is polled in passing, and must not keep that waiting
         self.patience: float | None = None  # how long a child may idle
+        self.lane_of: Callable[[Request[Any]], int | None] = lambda _: (
+            None
+        )  # for requests that need one child
+        self._waiting: list[tuple[object, Request[Any]]] = []  # those, while it is busy
 
     def _working(self) -> list[Child]:
         return [child for child in self._children if child.ticket is not None]
 
     @property
     def busy(self) -> int:
-        return len(self._working()) + len(self._replies)
+        return len(self._working()) + len(self._replies) + len(self._waiting)
 
     @property
     def size(self) -> int:
@@ -80,12 +85,16 @@ class Pool:
         return max(calls, default=None)
 
     def submit(self, ticket: object, request: Request[Any], unlike: Any = None) -> None:
-        idle = [child for child in self._children if child.ticket is None]
+        lane = self.lane_of(request)
+        able = [child for child in self._children if lane in (None, child.lane)]
+        idle = [child for child in able if child.ticket is None]
         child = min(idle, key=lambda child: child is unlike, default=None)
-        if child is None and (problem := self._ship_server()):
+        if child is None and able and lane is not None:
+            self._waiting.append((ticket, request))
+        elif child is None and (problem := self._ship_server()):
             self._replies.append(Reply(ticket, problem, 0.0))
         else:
-            (child or self._start()).ask(ticket, request)
+            (child or self._start(lane)).ask(ticket, request)
 
     def call(self, request: Request[Result], timeout: float | None = None) -> Reply[Result]:
         self.submit(request, request)
@@ -108,6 +117,7 @@ class Pool:
         return replies
 
     def halt(self, seconds: float) -> list[Reply[Any]]:
+        self._waiting = []
         for child in self._working():
             child.cursor[HALT] = 1
         until = time.monotonic() + seconds
@@ -140,6 +150,9 @@ class Pool:
                 self._relieve()
             self._read_at = time.monotonic()
         self._tell_sentry()
+        waiting, self._waiting = self._waiting, []
+        for ticket, request in waiting:
+            self.submit(ticket, request)
 
     def _tell_sentry(self) -> None:
         if self._sentry is not None:
@@ -181,7 +194,7 @@ class Pool:
     def reset(self) -> None:
         """Drop every child, and whatever it was doing."""
         self._end(list(self._children))
-        self._replies = []
+        self._replies, self._waiting = [], []
 
     def close(self) -> None:
         self.reset()
@@ -201,20 +214,24 @@ class Pool:
                 return Failure.because(Cause.NEEDS_KERNEL, Reason(Why.NOT_SENT, str(error)))
         return None
 
-    def _start(self) -> Child:
+    def _start(self, lane: int | None) -> Child:
+        if lane is None:
+            lane = min(set(range(self.size + 1)) - {child.lane for child in self._children})
+        devices = self.setup.devices
+        setup = replace(self.setup, devices=(devices[lane % len(devices)],)) if devices else self.setup
         with interrupts.postponed():
             if IS_POSSIBLE and (self._sentry is None or self._sentry.has_ended):
                 if self._sentry is not None:
                     self._sentry.close()
                 self._sentry = Sentry()
             child = Child(self._folder / str(next(self._numbers)))
-            self._children[child] = StallWatch(child)
+            child.lane, self._children[child] = lane, StallWatch(child)
             if self.forks:
                 native.trim_heap()
-                child.fork(self._server, self.setup)
+                child.fork(self._server, setup)
                 self._watchdog.add_fork(child.pid, child.inherited)
             else:
-                child.spawn(self.setup)
+                child.spawn(setup)
                 self._watchdog.refresh()
         self._tell_sentry()
         near = self._watchdog.threshold - self._watchdog.used < _NEAR_THE_LIMIT

@@ -35,7 +35,14 @@ def resident(pid: int) -> int:
     sizes = dict(
         line.split()[:2] for line in _read(f"/proc/{pid}/status").splitlines() if line.endswith(b" kB")
     )
-    return 1024 * (int(sizes.get(b"RssAnon:", sizes.get(b"VmRSS:", 0))) + int(sizes.get(b"RssShmem:", 0)))
+    if b"RssAnon:" in sizes:
+        return 1024 * (int(sizes[b"RssAnon:"]) + int(sizes[b"RssShmem:"]))
+    with (
+        suppress(OSError),
+        open(f"/proc/{pid}/smaps", "rb") as file,
+    ):  # gVisor, whose VmRSS includes mapped files
+        return 1024 * sum(int(line.split()[1]) for line in file if line.startswith(b"Anonymous:"))
+    return 0
 
 
 def page_faults(pid: int) -> int:

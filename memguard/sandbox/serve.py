@@ -34,11 +34,14 @@ class Setup:
     guarded: bool  # whether the function is kept from reaching outside
     parallel_tokenizers: bool = False
     fresh: bool = False  # a fresh interpreter, even where a fork is the rule
+    devices: tuple[str, ...] = ()  # each child sees one of these, and no other
 
 
 def serve(connection: Any, server: Any, setup: Setup, folder: Path) -> None:
     """Answer each request with `server`. The parent decides when this process ends."""
     _redirect_output(folder / "output")
+    if setup.devices:
+        os.environ["CUDA_VISIBLE_DEVICES"] = setup.devices[0]
     _limit_absurd_requests()
     _quieten_progress_bars()
     with suppress(OSError):

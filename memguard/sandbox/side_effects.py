@@ -26,6 +26,13 @@ _USES_AT_ONCE = ("SETUP_WITH", "BEFORE_WITH", "COPY", "LOAD_METHOD", "LOAD_ATTR"
 _WRITING = os.O_WRONLY | os.O_RDWR
 # What an import or the tempfile module does is housekeeping, and harmless to repeat.
 _HOUSEKEEPING = ("importlib._bootstrap", "_frozen_importlib", "tempfile", "numba.core.caching", "ctypes.util")
+# So is compiling a model, and fetching one into the hub's cache.
+_COMPILING = ("torch._inductor", "torch._dynamo.convert_frame", "triton.")
+_FETCHING = {
+    "huggingface_hub": ("hf_hub_download", "snapshot_download", "_inner_hf_hub_download"),
+    "transformers": ("from_pretrained", "pipeline", "auto_conversion"),
+    "sentence_transformers": ("__init__",),
+}
 
 
 class ReachesOutside(BaseException):
@@ -124,7 +131,10 @@ def _is_handed_back() -> bool:
 def _is_housekeeping() -> bool:
     frame: Any = sys._getframe()
     while frame is not None and not _is_watch_owner(frame):
-        if frame.f_globals.get("__name__", "").startswith(_HOUSEKEEPING):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(_HOUSEKEEPING + _COMPILING) or frame.f_code.co_name in _FETCHING.get(
+            module.partition(".")[0], ()
+        ):
             return True
         frame = frame.f_back
     return False

@@ -15,6 +15,9 @@ class Look:
     read_gpu: bool = False
     cautious: bool = False  # in the kernel: leave out what could take much memory, or run an import
     portable: bool = False  # files count by their content, and not by their path or time
+    past_models: frozenset[int] | None = (
+        None  # look past models, and past preprocessors but those with these ids
+    )
     skip: tuple[str, ...] = ()  # labels of variables to leave unread
 
 
@@ -37,6 +40,7 @@ class Captured:
     attributes: dict[str, None] = field(default_factory=dict)  # every name that the user's code looks up
     can_keep: bool = False  # whether it has anywhere to put a new object for later
     on_gpu: bool = False
+    preprocessors: set[int] = field(default_factory=set)  # their ids, in a look past models
     deferred: tuple[str, ...] = ()  # the variables in which a cautious look left something out
 
     def key(self) -> str:

@@ -38,6 +38,14 @@ class ChangeWatch:
         self._changed: dict[str, Change] = {}
         self._remade: collections.Counter[str] = collections.Counter()
 
+    def forgive(self, labels: Collection[str]) -> None:
+        """Compare these with the latest look from now on, and so the variables that they have brought."""
+        for label in self.latest.digests.keys() - self.first.digests.keys() if labels else ():
+            self._before.setdefault(label, self.latest.digests[label])
+        for label in self.latest.digests.keys() & labels:
+            self._before[label] = self.latest.digests[label]
+            self._changed.pop(label, None)
+
     def changes(self) -> list[Change]:
         """All so far, since a value that has come back was still changed."""
         self.latest = now = self._look()

@@ -26,7 +26,7 @@ import xxhash
 
 from memguard.libraries import is_library, is_library_file, was_attached
 from memguard.log import log
-from memguard.usercode import code, long_lists, values
+from memguard.usercode import code, long_lists, models, values
 from memguard.usercode.captured import Captured, Look
 from memguard.usercode.objects import Objects
 from memguard.usercode.variables import MISSING, Variable, attribute, cell, constant, entry, generators
@@ -141,7 +141,8 @@ class Walker:
 
     def _pickled(self, value: object, *, fast: bool) -> str:
         hasher = _Hasher()
-        pickler = _Pickler(hasher, self._reference)
+        blind = self.look.past_models is not None
+        pickler = _PastModels(hasher, self._reference, self) if blind else _Pickler(hasher, self._reference)
         pickler.fast = fast
         pickler.dump(value)
         self.size += hasher.size
@@ -297,6 +298,23 @@ class _Pickler(pickle.Pickler):
         if kind in _OFTEN_EMPTY and not value and not getattr(value, "__dict__", None):
             return kind.__name__
         return self._reference(value)
+
+
+class _PastModels(_Pickler):
+    """A model counts as None, so loading, moving or changing one leaves the digest as it was."""
+
+    def __init__(self, file: _Hasher, reference: Callable[[object], str], walker: Walker) -> None:
+        super().__init__(file, reference)
+        self._known, self._met = walker.look.past_models, walker.found.preprocessors
+
+    def persistent_id(self, value: Any) -> str | None:
+        if value is None or value is MISSING or models.is_library_model(value):
+            return "none"
+        if models.is_preprocessor(value):
+            if self._known and id(value) not in self._known:
+                return "none"
+            self._met.add(id(value))
+        return super().persistent_id(value)
 
 
 def _slabs(items: Any) -> Iterator[list[object]]:

@@ -29,7 +29,7 @@ from datasets import Dataset
 from memguard.libraries import is_instance, is_library
 from memguard.tables import identity, internals
 from memguard.units import MB
-from memguard.usercode import clients, code, memos, values
+from memguard.usercode import clients, code, memos, models, values
 from memguard.usercode.captured import Captured, Look
 from memguard.usercode.variables import Variable
 
@@ -168,7 +168,16 @@ class Objects:
             walk.size += value.size
             return xxhash.xxh3_128_hexdigest(value)
         if is_instance(value, "torch", "Tensor"):
-            return self._instance(value) if value.is_sparse or value.is_quantized else self._tensor(value)
+            if value.is_quantized or hasattr(value, "__tensor_flatten__"):
+                self._found.float_types.add("quantised")
+            if hasattr(value, "__tensor_flatten__"):  # such as torchao's weights, which only wrap others
+                names, settings = value.__tensor_flatten__()
+                return (type(value), [getattr(value, name) for name in names], repr(settings))
+            if value.is_quantized:
+                return (value.int_repr(), value.dequantize().sum().item())
+            return self._instance(value) if value.is_sparse else self._tensor(value)
+        if is_instance(value, "torch", "ScriptObject") and "PackedParams" in str(value._type()):
+            return value.__getstate__()  # the weights of torch's own quantised layers
         if any(is_instance(value, "sklearn.neighbors", name) for name in ("KDTree", "BallTree")):
             state = value.__getstate__()
             return (type(value), state[: _TREE_COUNTERS.start], state[_TREE_COUNTERS.stop :])
@@ -194,6 +203,10 @@ class Objects:
         on_device = tensor.is_cuda or tensor.device.type not in ("cpu", "meta")
         found.on_gpu |= on_device
         is_weight = is_instance(tensor, "torch.nn", "Parameter")
+        if is_weight and not tensor.is_floating_point():
+            found.float_types.add("quantised")
+        if look.past_models is not None:
+            return models.outline(tensor)
         if not on_device and not is_weight and tensor.is_shared():
             found.shared.append(self._walk.name)
         gradient = tensor.grad if tensor.is_leaf else None
@@ -255,6 +268,8 @@ class Objects:
 
     def _attributes(self, value: object, attributes: dict[Any, Any]) -> dict[Any, Any]:
         way = self._way(value)
+        if self._look.past_models is not None and is_instance(value, "torch.nn", "Module"):
+            attributes = {**attributes, "training": None}
         apart = way.cached[: max(_MOST_MEMO_ENTRIES - self._cached_attributes, 0)]
         for name in apart:
             self._cached_attributes += 1

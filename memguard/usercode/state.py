@@ -12,7 +12,7 @@ import io
 import logging
 import pickle
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, BinaryIO
@@ -53,10 +53,23 @@ class StateTracker:
         with path.open("rb") as file:
             self.restore(_Unpacker(file, self._known).load())
 
-    def snapshot(self) -> _State:
-        """For undoing probes made in the kernel itself. Large arrays are not copied."""
+    def snapshot(self) -> Callable[[Iterable[str]], None]:
+        """Gives a function that undoes probes made in the kernel itself, by label. Large arrays are not copied."""
         contents, bindings = self._read(list(self._variables))
-        return [(item, _small_copy(content), attributes) for item, content, attributes in contents], bindings
+        kept = {id(item): (item, _small_copy(content), attributes) for item, content, attributes in contents}
+        # Moving a model rebinds its buffers, but swaps the data inside its parameters.
+        weights = {
+            key: item.data for key, item in self._known.items() if is_instance(item, "torch.nn", "Parameter")
+        }
+
+        def undo(labels: Iterable[str]) -> None:
+            chosen = {label: bindings[label] for label in labels if label in bindings}
+            keys = {key for label in chosen for key in self._objects[label]}
+            self.restore(([kept[key] for key in keys if key in kept], chosen))
+            for key in keys & weights.keys():
+                self._known[key].data = weights[key]
+
+        return undo
 
     def _read(self, labels: list[str]) -> _State:
         objects = {key: item for label in labels for key, item in self._objects[label].items()}

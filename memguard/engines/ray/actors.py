@@ -62,7 +62,7 @@ class Actors:
         assert context.schedule.claim is not None
         self._context, self._on_tick = context, on_tick
         self._claim = context.schedule.claim
-        if context.traits.uses_cuda:
+        if context.traits.on_gpu:
             self._claim = replace(self._claim, gpus=1)
         if self._claim.gpus and not ray.cluster_resources().get("GPU"):
             raise MemGuardError(
