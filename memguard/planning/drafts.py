@@ -30,9 +30,9 @@ def _edit_of(call: MapCall, fixes: Sequence[Fix], spot: Spot) -> CallEdit:
     return CallEdit(
         spot,
         {name: written.get(name) or repr(value) for name, value in arguments.items()},
-        first=tuple(fix.function for fix in fixes if fix.function),
-        owner=tuple(fix.data for fix in fixes if fix.data),
-        whole=tuple(fix.result for fix in fixes if fix.result),
+        first=tuple(dict.fromkeys(fix.function for fix in fixes if fix.function)),
+        owner=tuple(dict.fromkeys(fix.data for fix in fixes if fix.data)),
+        whole=tuple(dict.fromkeys(fix.result for fix in fixes if fix.result)),
         instead=next((fix.instead for fix in fixes if fix.instead), None),
         parameters=("function", *call.arguments),
     )
@@ -66,7 +66,8 @@ def _made_up(call: MapCall, fixes: Sequence[Fix]) -> str:
     text = f"{call.code['data']}.{call.kind}({', '.join(words)})"
     with suppress(SyntaxError):  # an argument whose repr is no code
         text = edited_call(text, replace(_edit_of(call, fixes, NOWHERE), parameters=()))
-    return f"result = {text}"
+    note = "  # put your own function in its place" * (call.code["function"] == "function")
+    return f"result = {text}{note}"
 
 
 def statement_with(call: MapCall, arguments: Mapping[str, Any]) -> str:

@@ -134,13 +134,24 @@ class Steps:
         count = int(min(max(in_time, _FEWEST_CHECKED), most))
         samples = self._with_hollow_rows(everywhere.mixture(count)) if self._call.batched else []
         verdicts = [
-            batch_dependence(self._prober, self.found.traits, s, count > _SMALL_MIXTURE) for s in samples
+            batch_dependence(self._prober, self.found.traits, s, [1, 3] if count > _SMALL_MIXTURE else [1])
+            for s in samples
         ]
+        verdicts += self._check_a_cap(count)
         dependence, columns = max(verdicts, key=lambda found: found[0].value, default=(Dependence.NONE, ()))
         checked = sum(len(set(sample.rows)) for sample in samples)
         telling = samples or [everywhere.mixture(_TELLING_ROWS)]
         bench.note(telling_rows=tuple((sample.split, row) for sample in telling for row in sample.rows))
         bench.note(dependence=dependence, dependent_columns=columns, checked_rows=checked)
+
+    def _check_a_cap(self, checked: int) -> list[tuple[Dependence, tuple[str, ...]]]:
+        """A function that keeps a batch's best so many rows keeps all of a small sample."""
+        points = self.found.worst[0].points if self._call.batched and self.found.worst else ()
+        if not points or not points[0].keeps_rows or points[-1].keeps_rows or points[-1].rows <= checked:
+            return []
+        rows = range(min(points[-1].rows, self._call.splits[0].rows))
+        sample = Sample(0, [row for row in rows if row not in self._prober.bad_rows])
+        return [batch_dependence(self._prober, self.found.traits, sample, [len(rows) // 2 + 1])]
 
     def _with_hollow_rows(self, mixture: Sample) -> list[Sample]:
         """Null, empty and NaN rows are the ones that get filled in from their neighbours."""

@@ -40,7 +40,7 @@ def with_state(prober: Prober, traits: Traits) -> Traits:
 
 
 def batch_dependence(
-    prober: Prober, traits: Traits, sample: Sample, cheap: bool
+    prober: Prober, traits: Traits, sample: Sample, smaller: list[int]
 ) -> tuple[Dependence, tuple[str, ...]]:
     if not prober.call.batched:
         return Dependence.NONE, ()
@@ -50,7 +50,7 @@ def batch_dependence(
     if (prober.call.is_ranked and not traits.on_gpu) or (traits.state and traits.uses_cuda):
         return Dependence.UNKNOWN, ()
     count = len(sample.rows)
-    windows = [count, 1, *([3] if cheap and count > 6 else [])]
+    windows = [count, *smaller]
     results = []
     for window in windows:
         if traits.state:

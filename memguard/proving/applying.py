@@ -14,8 +14,9 @@ from memguard.call import MapCall
 from memguard.planning.drafts import arguments_of, at_site
 from memguard.records.fixes import Fix, Wrap
 from memguard.usercode.call_text import CannotEdit
-from memguard.usercode.cell_text import Draft
-from memguard.usercode.edits import edited
+from memguard.usercode.cell_text import Draft, Unit
+from memguard.usercode.edits import Edit, edited
+from memguard.usercode.holders import only_joins
 from memguard.usercode.source import Source, remember, source_of, user_frames
 
 _INLINE = ("<listcomp>", "<genexpr>", "<setcomp>", "<dictcomp>")  # edits add and remove these
@@ -76,15 +77,24 @@ def applied(call: MapCall, fixes: Sequence[Fix], reached: Sequence[str]) -> Fixe
     function, arguments, names = fixed.function, fixed.arguments, fixed.names
     for line in draft.settings:
         exec(line, names)
-    rerun = {unit.source.file for unit in draft.reruns} - {call.site and call.site.spot.file, draft.home}
-    for file in {edit.spot.file for edit in draft.edits} - rerun:
+    for file in {edit.spot.file for edit in draft.edits}:
         _swap_code(source_of(file), edited(source_of(file), draft.edits), fixes)
-    if draft.reruns and call.site is not None:
-        for number, unit in enumerate(draft.reruns):
+    # The user's other statements are never run again: a constructor may do what no fork undoes.
+    settings = [unit for unit in draft.units if _sets_an_object(unit, draft.edits)]
+    if settings and call.site is not None:
+        for number, unit in enumerate(u for u in draft.reruns if u in settings or only_joins(u.statement)):
             remember(file := f"<fixed statement {number}>", text := unit.text(draft.edits))
             exec(compile(text, file, "exec"), names)
-        function, arguments = _evaluated(call, fixes)
+        if all(map(only_joins, (*call.site.node.args, *call.site.node.keywords))):
+            function, arguments = _evaluated(call, fixes)
     return Fixed(fixes, function, {**arguments, **arguments_of(fixes)}, names)
+
+
+def _sets_an_object(unit: Unit, edits: Sequence[Edit]) -> bool:
+    """Whether an edit lies in the statement itself, and not in a function that it defines."""
+    source, statement = unit.source, unit.statement
+    nodes = (source.node(edit.spot) for edit in edits if edit.spot.file == source.file)
+    return any(statement in source.statements(node) and source.scope(node) is source.tree for node in nodes)
 
 
 def _define(names: dict[str, Any], fixes: Sequence[Fix]) -> None:

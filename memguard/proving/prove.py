@@ -6,10 +6,11 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from memguard.log import log
-from memguard.planning.drafts import at_site, excerpt_with
+from memguard.planning.drafts import arguments_of, at_site, excerpt_with
 from memguard.planning.plan import Planned
 from memguard.proving.bench import Bench, Judge, Untested, Verdict
 from memguard.proving.search import Search
@@ -81,14 +82,28 @@ class Prover:
                     self._set(rule, wording.failed(self._found.advice[rule], search.failed[rule]))
         if after is None:
             return {}
+        chosen = _without_the_needless(chosen)
         proof = self._proof(bench, list(chosen.values()), after)
         code = excerpt_with(self._call, list(chosen.values()), self._reached)
+        if reaches_others := self._reaches_other_calls(list(chosen.values())):
+            proof += " Other calls may come through the same line, and it may be wrong for them."
         for rule in own:
             if rule in chosen:
                 self._set(rule, wording.proven(chosen[rule], proof, code), proven=True)
-        if not any(fix.apart for fix in chosen.values()):
+        if not reaches_others and not any(fix.apart for fix in chosen.values()):
             self._rewrite = self._rewritten(chosen, proof)
         return chosen
+
+    def _reaches_other_calls(self, fixes: Sequence[Fix]) -> bool:
+        """A proof covers one call, while an edit to a line in a loop or a helper covers them all."""
+        site = self._call.site
+        if (
+            site is None
+            or not site.is_shared
+            or not any(fix.arguments or fix.function or fix.names_columns for fix in fixes)
+        ):
+            return False
+        return not site.has_one_function or any(fix.names_columns for fix in fixes)
 
     def _set(self, rule: str, fix: str, *, proven: bool = False) -> None:
         self._findings[rule] = Finding(rule, self._findings[rule].message, fix, proven)
@@ -116,3 +131,21 @@ class Prover:
                 notes = wording.stated_differences([*self._earlier])
                 return Rewrite(notes + new, diff_of(old, new), proof, tuple(chosen))
         return None
+
+
+def _without_the_needless(chosen: Mapping[str, Fix]) -> dict[str, Fix]:
+    """A rule whose fix another one replaces or outdoes gets that one, so that its words agree with the code."""
+    fixes, used = list(chosen.values()), arguments_of(list(chosen.values()))
+
+    def serving(fix: Fix) -> Fix:
+        if not fix.only_sets_arguments:
+            return fix
+        alike = (
+            each
+            for each in fixes
+            if each.only_sets_arguments and each.arguments.keys() == fix.arguments.keys()
+        )
+        smallest = (each for each in alike if each.arguments.items() <= used.items())
+        return next(chain((each for each in fixes if each.instead), smallest), fix)
+
+    return {rule: serving(fix) for rule, fix in chosen.items()}

@@ -97,6 +97,13 @@ class Fix:
     unprovable: str = ""  # why it is never run
 
     @property
+    def names_columns(self) -> bool:
+        """Then it may be wrong for another dataset."""
+        return bool(
+            self.data or self.instead or {"features", "remove_columns", "input_columns"} & set(self.arguments)
+        )
+
+    @property
     def only_sets_arguments(self) -> bool:
         return not (self.function or self.data or self.result or self.instead or self.edits or self.settings)
 

@@ -16,6 +16,7 @@ from memguard.records.observations import Clips, Seen
 from memguard.records.profile import Dependence, Profile
 from memguard.records.schedule import Budget, Schedule
 from memguard.units import MB, count_text
+from memguard.usercode.origins import has_branches
 
 WRONG_RESULT = 1000.0  # outranks any waste
 FAILURE = 2000.0  # outranks a wrong result
@@ -93,6 +94,12 @@ class Evidence:
     @property
     def padded_by_hand(self) -> Seen | None:
         return next((seen for seen, clips in self.clips() if clips.padded_by_hand), None)
+
+    @property
+    def has_branches(self) -> bool:
+        """Then a change to what the function is handed may break a path that no probe took."""
+        lines = [line for line in self.profile.lines if line.file]
+        return not lines or any(has_branches(line.file, line.line) for line in lines)
 
     def seconds_in(self, work: str) -> float:
         return sum(line.seconds for line in self.lines if line.code == work and not line.file)

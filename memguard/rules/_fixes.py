@@ -11,6 +11,7 @@ from memguard.records.observations import Seen
 from memguard.rules._evidence import Evidence
 from memguard.usercode.origins import before_padding
 
+UNSEEN_PATHS = "the function has branches that a few rows may not take"
 NUMPY = "import numpy as np"
 _UNFORMATTED: dict[str, Any] = {"type": None, "format_kwargs": {}, "output_all_columns": False}
 
@@ -63,12 +64,16 @@ def as_arrays(evidence: Evidence) -> tuple[Fix, ...]:
         for split in call.splits
     ):
         return ()
-    return tuple(
+    is_double = "float64" in repr(evidence.source_features()[sizes.column])
+    dtype, narrower = (
+        (', dtype="float64"', "") if is_double else ("", " Floats that it computes may be float32.")
+    )
+    return (
         Fix(
-            f"The function gets {sizes.column!r} as arrays. Floats that it computes may be float32.",
-            Difference(float_width=True),
+            f"The function gets {sizes.column!r} as arrays.{narrower}",
+            Difference(float_width=not is_double),
             data=Wrap(after=f'.with_format("numpy", [{sizes.column!r}], output_all_columns=True{dtype})'),
             result=Wrap(after=".with_format(None)"),
-        )
-        for dtype in ("", ', dtype="float64"')
+            unprovable=UNSEEN_PATHS * evidence.has_branches,
+        ),
     )

@@ -40,6 +40,6 @@ def check(evidence: Evidence) -> Advice | None:
 
 
 def _only_converts(evidence: Evidence) -> bool:
-    """A test of size or mode in the function could pass on the probe rows alone, so there must be none."""
+    """The fix does away with the function, so that must do nothing else, not even on a rare row."""
     code = getattr(evidence.call.function, "__code__", None)
-    return code is not None and set(code.co_names) == {"convert"}
+    return code is not None and set(code.co_names) == {"convert"} and not evidence.has_branches

@@ -11,7 +11,9 @@ from datasets import Audio, Image
 
 from memguard.records.fixes import Advice, Fix, Wrap
 from memguard.rules._evidence import Evidence
+from memguard.rules._fixes import UNSEEN_PATHS
 from memguard.units import duration_text
+from memguard.usercode.source import source_of
 
 _ON_COLUMNS = """def on_columns(function, names):
     return lambda *values, **kwargs: function(dict(zip(names, values)), *values[len(names) :], **kwargs)"""
@@ -31,17 +33,27 @@ def check(evidence: Evidence) -> Advice | None:
     lost = evidence.seconds - observed.seconds / observed.rows * call.rows
     if not unused or not evidence.is_slow(lost):
         return None
-    names = sorted(observed.read)
+    names = [
+        name for name in dataset.column_names if name not in unused
+    ]  # a rare branch may read any of them
     fix = Fix(
-        "Only the columns that it reads are decoded.",
+        f"The function no longer gets {', '.join(map(repr, unused))}.",
         arguments={"input_columns": names},
         function=Wrap("on_columns(", f", {names!r})"),
         helpers=(_ON_COLUMNS,),
+        unprovable=UNSEEN_PATHS * (evidence.has_branches and _mentions(evidence, unused)),
     )
     return Advice(
         f"About {duration_text(lost)} goes to decoding {', '.join(map(repr, unused))}, while the function reads "
-        f"only {', '.join(map(repr, names))}.",
+        f"only {', '.join(map(repr, sorted(observed.read)))}.",
         "Name the columns that it reads in input_columns.",
         lost / evidence.seconds,
         (fix,),
+    )
+
+
+def _mentions(evidence: Evidence, columns: list[str]) -> bool:
+    texts = [source_of(line.file).text for line in evidence.profile.lines if line.file]
+    return not texts or any(
+        f"{mark}{name}{mark}" in text for text in texts for name in columns for mark in "'\""
     )

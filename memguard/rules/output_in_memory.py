@@ -40,10 +40,10 @@ def _to_disk(evidence: Evidence) -> Fix:
         for name in ("keep_in_memory", "cache_file_name", "cache_file_names")
         if name in planned
     }
-    names = [split.name for split in evidence.call.splits]
     written = {
         "cache_file_name": "new_cache_file()",
-        "cache_file_names": f"{{name: new_cache_file() for name in {names!r}}}",
+        "cache_file_names": "collections.defaultdict(new_cache_file)",
     }
     helpers = ("import uuid", "import datasets", _NEW_FILE) if arguments.keys() & written.keys() else ()
-    return Fix("The result goes to disk.", arguments=arguments, written=written, helpers=helpers)
+    by_split = ("import collections",) * ("cache_file_names" in arguments)
+    return Fix("The result goes to disk.", arguments=arguments, written=written, helpers=by_split + helpers)

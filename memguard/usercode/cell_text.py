@@ -7,11 +7,13 @@ import difflib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from functools import partial
+from types import FunctionType, ModuleType
 
 from memguard.records.fixes import Fix
 from memguard.usercode.call_text import CannotEdit
 from memguard.usercode.edits import Edit, comment, dedented, edited
+from memguard.usercode.holders import holds, only_joins
 from memguard.usercode.site import Site
 from memguard.usercode.source import Source, cells, is_cell, source_of, user_frames
 
@@ -60,6 +62,8 @@ class Draft:
         self.edits = [edit for fix in fixes for edit in fix.edits]
         self.home = site.home[0] if site and site.home and site.through != "profile" else None
         self.units = self._edited_units()
+        self.adoptions: list[str] = []  # statements that give an instance its edited class
+        self._is_held = False  # by an object that cannot be made again
         self.reruns = self._reruns({*reached, *(_names_in(site.node) if site else ())})
 
     def _edited_units(self) -> list[Unit]:
@@ -90,24 +94,30 @@ class Draft:
         if not found:
             return []
         namespace, stale = site.frame().f_globals, {name for unit in found for name in unit.names}
+        is_old = partial(_is_from, found.copy(), [namespace.get(name) for name in stale])
+        holding = {name for name in reached - stale if name in namespace and holds(namespace[name], is_old)}
+        for name in sorted(holding):
+            kind = type(namespace[name])
+            if kind.__name__ in stale and not holds(getattr(namespace[name], "__dict__", is_old), is_old):
+                self.adoptions.append(f"{name}.__class__ = {kind.__name__}  # it keeps what it holds")
+                holding.remove(name)
         for unit in self._latest_bindings():
-            (name, *_), is_known = unit.names, any(unit.names & each.names for each in found)
+            value, statement = namespace.get(min(unit.names)), unit.statement
+            is_class = isinstance(statement, ast.ClassDef)
             used = (
-                _names_in(*unit.statement.bases)
-                if isinstance(unit.statement, ast.ClassDef)
-                else _names_in(unit.statement)
+                _names_in(*statement.bases) if isinstance(statement, ast.ClassDef) else _names_in(statement)
             )
-            value = namespace.get(name)
-            is_holder = callable(value) or type(value).__name__ in stale or isinstance(value, dict)
-            is_function = isinstance(unit.statement, ast.FunctionDef | ast.AsyncFunctionDef)
             if (
-                (name in reached or isinstance(value, type))
-                and is_holder
-                and used & stale
-                and not (is_known or is_function)
+                used & stale
+                and not unit.names & stale
+                and (is_class or (unit.names & holding and callable(value)))
             ):
                 found.append(unit)
                 stale |= unit.names
+        rebound = {
+            name for unit in self._latest_bindings() if unit.source.file == self.home for name in unit.names
+        }
+        self._is_held = bool(holding - stale - rebound)
         return sorted(found, key=lambda unit: (_age(unit.source.file), unit.statement.lineno))
 
     def _latest_bindings(self) -> list[Unit]:
@@ -124,10 +134,15 @@ class Draft:
 
     @property
     def is_pasteable(self) -> bool:
-        """Not where an edit lies in an imported module, or deep in a statement of another cell."""
+        """Not where an edit lies in an imported module, or deep in a statement of another cell, or would not take."""
         in_place = (self.home, self._site.spot.file) if self._site else ()
-        return bool(in_place) and all(
-            unit.source.file in in_place or (is_cell(unit.source.file) and unit.names) for unit in self.units
+        return (
+            bool(in_place)
+            and not self._is_held
+            and all(
+                unit.source.file in in_place or (is_cell(unit.source.file) and unit.names)
+                for unit in self.units
+            )
         )
 
     def helpers(self) -> list[str]:
@@ -167,7 +182,7 @@ class Draft:
             for unit in self._with_reruns(self.units)
         ]
         last = "\n".join([*self.settings, statement or self.statement()])
-        return _joined([*self.helpers(), *shown, last])
+        return _joined([*self.helpers(), *shown, *self.adoptions, last])
 
     def _with_reruns(self, units: list[Unit]) -> list[Unit]:
         distinct = {
@@ -183,7 +198,7 @@ class Draft:
         if self.home is None:
             old = _joined([*(unit.text() for unit in brought), self.statement(as_written=True)])
             last = "\n".join([*self.settings, self.statement()])
-            return old, _joined([*self.helpers(), *(unit.text(self.edits) for unit in brought), last])
+            return old, _joined([*self.helpers(), *self._run_again(brought), last])
         if self._site.spot.file != self.home:  # the call is in a helper from another cell
             brought = [
                 unit
@@ -196,8 +211,16 @@ class Draft:
         future, old, new = self._home_texts()
         return (
             _joined([future, *(unit.text() for unit in brought), old]),
-            _joined([future, *self.helpers(), *(unit.text(self.edits) for unit in brought), new]),
+            _joined([future, *self.helpers(), *self._run_again(brought), new]),
         )
+
+    def _run_again(self, units: list[Unit]) -> Iterator[str]:
+        for unit in units:
+            text = unit.text(self.edits)
+            if not isinstance(unit.statement, _DEFINITIONS) and not only_joins(unit.statement):
+                text = f"# This makes {min(unit.names)} anew, so any later change to it is lost.\n{text}"
+            yield text
+        yield from self.adoptions
 
     def _home_texts(self) -> tuple[str, str, str]:
         """Its imports from __future__, which must stay first; then the rest, old and new."""
@@ -214,6 +237,19 @@ class Draft:
         for python, typed in _as_typed.get(self.home, ()):
             texts = [text.replace(python, typed) for text in texts]
         return source.text[:start], texts[0], texts[1]
+
+
+def _is_from(units: list[Unit], objects: list[object], item: object) -> bool:
+    """Whether these statements made it."""
+    if not isinstance(item, FunctionType):
+        return item is not None and any(item is each for each in objects)
+    code = item.__code__
+    return any(
+        unit.source.file == code.co_filename
+        and unit.statement.lineno - len(getattr(unit.statement, "decorator_list", ())) <= code.co_firstlineno
+        and code.co_firstlineno <= (unit.statement.end_lineno or 0)
+        for unit in units
+    )
 
 
 def diff_of(old: str, new: str) -> str:

@@ -10,6 +10,7 @@ from memguard.usercode.call_text import first_input
 from memguard.usercode.source import Scope, Source, cells, source_of
 
 RATE_NAMES = ("sampling_rate", "sample_rate", "sr")
+_BRANCHES = ast.If | ast.IfExp | ast.BoolOp | ast.Try | ast.While | ast.Match
 _DEEPEST = 5  # assignments that are followed back
 
 
@@ -101,6 +102,17 @@ def without_method(file: str, line: int, method: str) -> tuple[Swap, ...]:
         for node in source.calls
         if isinstance(node.func, ast.Attribute)
         and (node.func.attr, node.func.end_lineno, node.args) == (method, line, [])
+    )
+
+
+def has_branches(file: str, line: int) -> bool:
+    """Whether the function on that line can take a path that a few rows would not show."""
+    source = source_of(file)
+    scopes = [n for n in source.nodes() if isinstance(n, Scope) and n.lineno <= line <= (n.end_lineno or 0)]
+    return not scopes or any(
+        isinstance(node, _BRANCHES) or (isinstance(node, ast.comprehension) and node.ifs)
+        for scope in scopes
+        for node in ast.walk(scope)
     )
 
 

@@ -10,7 +10,18 @@ from types import FrameType
 
 from memguard.libraries import is_library_file
 from memguard.records.fixes import Spot
-from memguard.usercode.source import Source, is_cell, parsed, resolve, running_call, source_of, user_frames
+from memguard.usercode.source import (
+    Scope,
+    Source,
+    is_cell,
+    parsed,
+    resolve,
+    running_call,
+    source_of,
+    user_frames,
+)
+
+_REPEATING = Scope | ast.For | ast.While | ast.ListComp | ast.DictComp | ast.SetComp | ast.GeneratorExp
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,34 @@ class Site:
     def is_whole_statement(self) -> bool:
         """Whether nothing more is done to its result there."""
         return isinstance(next(self.source.above(self.node)), ast.stmt)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other calls may come through the same line: it is in a loop, or in a function."""
+        return any(isinstance(node, _REPEATING) for node in self.source.above(self.node))
+
+    @property
+    def has_one_function(self) -> bool:
+        """Whether each of those calls gets the same function and arguments, as far as the text shows."""
+        around = [node for node in self.source.above(self.node) if isinstance(node, _REPEATING)]
+        if not around:
+            return True
+        given = [*self.node.args[bool(self.through) :], *self.node.keywords]
+        own = {n.arg for part in given for n in ast.walk(part) if isinstance(n, ast.arg)}
+        used = {
+            n.id
+            for part in given
+            for n in ast.walk(part)
+            if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
+        }
+        inside = {id(n) for part in given for n in ast.walk(part)}
+        changing = {
+            n.arg if isinstance(n, ast.arg) else n.id
+            for n in ast.walk(around[-1])
+            if id(n) not in inside
+            and (isinstance(n, ast.arg) or (isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)))
+        }
+        return not (used - own) & changing
 
     def frame(self) -> FrameType:
         """Only while the call lasts. A fork that is made meanwhile has it too."""

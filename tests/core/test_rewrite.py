@@ -92,3 +92,48 @@ def test_a_function_that_may_be_called_only_once_gets_no_proof(run, monkeypatch,
 def test_a_call_with_no_source_has_a_fix_and_no_rewrite():
     report = eval(f"memguard.profile(numbers(5), {HALVE})")
     assert (report.rewrite, report.findings[0].rule) == (None, "floats-cast-back")
+
+
+def test_a_line_that_other_calls_share_is_not_rewritten_for_one_of_them(run):
+    run(WIDEN + "\ndef apply(rows, function):\n    return rows.map(function, batched=True, batch_size=None)")
+    for cell in ("out = apply(many, widen)", f"out = [part.map({HALVE}) for part in (data, many)]"):
+        report = run(f"%%memguard profile --memory-limit {limit(300)}\n{cell}")
+        assert (report.rewrite, report.findings[0].proven) == (None, True)
+        assert "may be wrong for them" in report.findings[0].fix.replace("\n#", "")
+
+
+def test_a_cap_on_a_batchs_rows_keeps_a_smaller_batch_out_of_the_rewrite(run):
+    run(WIDEN + "\ndef best(batch):\n    return {'n': np.sort(widen(batch)['v'])[-100:]}")
+    report = run(f"%%memguard profile --memory-limit {limit(300)}\nout = many.map(best, batched=True)")
+    assert (report.verdict, report.rewrite) == ("too_big", None)
+    assert "batch-dependent" in [finding.rule for finding in report.findings]
+
+
+LISTS = """class Maker:
+    def __init__(self):
+        open(made, 'a').write('x')
+        self.fill = 0.0
+    def __call__(self, row):
+        return {'v': np.full(20_000, self.fill).tolist()}"""
+
+
+def test_an_object_from_another_cell_is_not_made_again(run, tmp_path):
+    run.names["made"] = tmp_path / "made"
+    for cell in (LISTS, "maker = Maker()\nconfig = {'function': Maker()}", "maker.fill = 2.0"):
+        run(cell)
+    profile = "%%memguard profile\nout = many.select(range(1000)).map"
+    held = run(f"{profile}(config['function'])")
+    assert (held.rewrite, all(finding.proven for finding in held.findings)) == (None, True)
+    run(run(f"{profile}(maker)").rewrite)
+    assert isinstance(run.names["maker"](None)["v"], np.ndarray)
+    assert (run.names["out"][0]["v"][0], (tmp_path / "made").read_text()) == (2.0, "xx")
+
+
+def test_arrays_keep_doubles_whole_and_are_not_proven_past_a_branch(run):
+    run.names["times"] = Dataset.from_dict({"x": [1.7e9 + np.arange(20_000.0) + 7]}).select([0] * 300)
+    profile = f"%%memguard profile --memory-limit {limit(500)}\n"
+    profile += "out = times.map(lambda b: {'x': [%s for x in b['x']]}, batched=True)"
+    run(run(profile.replace("%s", "x[:2]")).rewrite)
+    assert run.names["out"][0]["x"] == [1_700_000_007, 1_700_000_008]
+    report = run(profile.replace("%s", "x[:2] if len(x) else x + [0]"))
+    assert not next(finding for finding in report.findings if finding.rule == "python-list-blowup").proven
