@@ -1,8 +1,9 @@
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
 PYTEST = pytest -q --tb=short -n 2 --dist worksteal
 # Packages are installed uncompiled, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
-.PHONY: system demo notebook test test-core test-ml test-browser test-ray test-oldest test-newest test-colab test-transformers4 test-gpu bench lint
+.PHONY: system demo notebook test test-core test-ml test-browser test-ray test-oldest test-newest test-colab test-transformers4 test-gpu gpu-wheels test-gpu-on-cpu bench lint
 
 # Each environment is made on first use, and again when its requirements change.
 .venv-%/ready: pyproject.toml $(wildcard requirements/*.txt)
@@ -35,7 +36,7 @@ system:
 
 # Apart, since every fork is slower in a process that has imported torch.
 test: system test-core test-ml
-	$(MAKE) -j2 test-browser test-ray
+	$(MAKE) -j2 test-browser test-ray test-gpu-on-cpu
 
 test-core test-ml: test-%: .venv-dev/ready
 	.venv-dev/bin/$(PYTEST) tests/$*
@@ -65,9 +66,20 @@ test-transformers4: .venv-dev/ready
 		tests/ml/test_large_calls.py tests/ml/test_rules.py \
 		-k "large_calls or mask or shape or channels or audio or removed or unbounded"
 
-test-gpu: .venv-dev/ready
-	.venv-dev/bin/pytest -q -m gpu tests/ml/test_real_gpu.py
-	.venv-dev/bin/python -m benchmarks.gpu
+# For a GPU machine with no network: it uses the installed Python, torch and transformers, and any wheels that
+# `make gpu-wheels` has fetched elsewhere. The figures go to gpu.json.
+test-gpu:
+	$(if $(wildcard .gpu-wheels/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile \
+		--upgrade --target .gpu-site .gpu-wheels/*.whl)
+	PYTHONPATH=$(CURDIR):$(CURDIR)/.gpu-site $(PYTHON) -m benchmarks.gpu $(GPU_OPTIONS)
+
+gpu-wheels:
+	rm -rf .gpu-wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
+		--dest .gpu-wheels -r requirements/gpu-wheels.txt
+
+test-gpu-on-cpu: .venv-dev/ready
+	$(MAKE) test-gpu PYTHON=.venv-dev/bin/python GPU_OPTIONS=--cpu
 
 # A missed target fails the whole, but does not stop the rest.
 bench: .venv-dev/ready

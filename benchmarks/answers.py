@@ -111,6 +111,8 @@ def _judge_call(case, number, calls, want, oracle):
         want = oracle(plain)[number]
         if _same(got, want) and (line := _line("failed, and were left out", got.said)):
             return Verdict(CHANGE, f"{line} Good rows of the same batches were among them.")
+        if excuse := _excuse(case, got, want):
+            return Verdict(CHANGE, excuse)
     follows_a_stop = number and case.stop and case.keeps_state and not case.restarts
     if follows_a_stop and _same(got, oracle(replace(plain, makes_stopped_call=False))[number]):
         return Verdict(UNDONE)

@@ -1,68 +1,210 @@
-"""GPU forecasts against torch's own peak during plain Dataset.map. It needs a CUDA device, and no download.
+"""GPU forecasts against measured peaks, back-off, and equal output. Each case has a process of its own.
 
-python -m benchmarks.gpu
+python -m benchmarks.gpu [--cpu] [--out FILE] [WORD ...]
+
+On a GPU, another process holds all but 15 GB of the card, and the truth is torch's reserved peak in plain `map`.
+With --cpu the models are smaller, and the tensors in the estimate are compared with what torch's profiler saw.
 """
 
+import argparse
+import gc
+import itertools
+import json
+import multiprocessing.connection
+import os
 import statistics
 import sys
+import tempfile
+import time
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
 
+import datasets
+import numpy as np
 import torch
-from datasets import Dataset
 
 import memguard
-from benchmarks import data
+from benchmarks.gpu_models import WORKLOADS, Size, workload
+from memguard.planning.costs import ALLOCATOR_SLACK, CUDA_CONTEXT
+from memguard.records import effort
 
-# layers, width, the median row's tokens, batch size
-CASES = [
-    (2, 512, 100, 1000),
-    (6, 384, 40, 2000),
-    (12, 768, 120, 512),
-    (4, 1024, 200, 256),
-    (2, 256, 20, 4000),
-]
+CARD = 15 * 10**9
+ON_GPU, ON_CPU = Size("cuda", 768, 6, 1), Size("cpu", 128, 2, 1 / 16)
+MEDIAN_ERROR, WORST_ESTIMATE, CASE_SECONDS = 0.05, 0.10, 120
+FORK = multiprocessing.get_context("fork")  # this process never touches CUDA, so its forks can
 
 
-def workload(layers, width, median, device="cuda"):
+def forecast(name, size):
+    rows, function, batch = workload(name, size)
+    arguments = {"batched": True, "batch_size": batch}
+    if size is ON_GPU:
+        found = memguard.profile(rows, function, **arguments).as_written.gpu
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        rows.map(function, **arguments, new_fingerprint="truth")
+        return {"truth": torch.cuda.max_memory_reserved(), "expected": found.expected, "high": found.high}
+    effort.LONGEST_BUDGET = 1.0  # for the other figures, which are not wanted here
+    found = memguard.profile(rows, function, **arguments, gpu_memory_limit=CARD).as_written.gpu
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        rows.map(function, **arguments, new_fingerprint="truth")
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    peak = max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
+    weights = sum(tensor.nbytes for tensor in _tensors_of_models())
+    return {
+        "truth": peak,
+        "expected": (found.expected - CUDA_CONTEXT - weights) / ALLOCATOR_SLACK,
+        "high": found.high - CUDA_CONTEXT - weights,
+    }
+
+
+def _tensors_of_models():
+    modules = [item for item in gc.get_objects() if issubclass(type(item), torch.nn.Module)]
+    return {tensor for module in modules for tensor in (*module.parameters(), *module.buffers())}
+
+
+def back_off(_name, size):
+    """Some late rows need far more than their size suggests, so no probe foresees it."""
     torch.manual_seed(0)
-    layer = torch.nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True)
-    encoder = torch.nn.TransformerEncoder(layer, layers, enable_nested_tensor=False).to(device).eval()
-    embedding = torch.nn.Embedding(1000, width).to(device)
+    model = torch.nn.Linear(1, 4).to(size.device).requires_grad_(False)
 
-    @torch.no_grad()
-    def embed(batch):
-        rows = [torch.tensor(ids) for ids in batch["ids"]]
-        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
-        return {"vector": encoder(embedding(ids), src_key_padding_mask=ids == 0)[:, 0].cpu().numpy()}
+    def function(batch):
+        need = sum(CARD // 20 for n in batch["n"] if 7030 <= n < 7090)
+        if size is ON_CPU and need > CARD:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        torch.empty(need if size is ON_GPU else 0, dtype=torch.uint8, device=size.device)
+        return {"v": model(torch.tensor(batch["n"], device=size.device)[:, None] / 1e4).cpu().numpy()}
 
-    lengths = data.heavy_tail(8000, median, 0.6, 384)
-    return Dataset.from_dict({"ids": [list(range(1, length + 1)) for length in lengths]}), embed
+    rows = datasets.Dataset.from_dict({"n": range(50_000)})
+    ours = memguard.map(rows, function, batched=True, batch_size=500)
+    shrank = any("smaller" in change for change in memguard.last_run().report.changes)
+    return {"holds": shrank and _same(ours, rows.map(function, batched=True, batch_size=10))}
 
 
-def compare(layers, width, median, batch_size):
-    dataset, embed = workload(layers, width, median)
-    forecast = memguard.profile(dataset, embed, batched=True, batch_size=batch_size).as_written.gpu
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    dataset.map(embed, batched=True, batch_size=batch_size)
-    return forecast, torch.cuda.max_memory_reserved()
+def tuned(_name, size):
+    """One batch of all the rows, under a limit that it passes."""
+    rows, function, _ = workload("encoder", size)
+    limit = 2 * 10**9 if size is ON_GPU else CUDA_CONTEXT + 8 * 10**7
+    ours = memguard.map(
+        rows.select(list(range(len(rows))) * 4),
+        function,
+        batched=True,
+        batch_size=None,
+        gpu_memory_limit=limit,
+    )
+    was_too_big = memguard.last_run().report.verdict == "too_big"
+    return {
+        "holds": was_too_big
+        and _same(ours.select(range(len(rows))), rows.map(function, batched=True, batch_size=8))
+    }
+
+
+def moved(_name, size):
+    """The function moves its own model, and swallows errors, in a kernel whose forks cannot use CUDA."""
+    torch.cuda.is_available()
+    model = torch.nn.Linear(1, 4).requires_grad_(False)
+
+    def function(batch):
+        try:
+            given = torch.tensor(batch["n"], device=size.device)[:, None] / 1e3
+            return {"v": model.to(size.device)(given).cpu().numpy()}
+        except RuntimeError:
+            return {"v": np.zeros((len(batch["n"]), 4), "float32")}
+
+    rows = datasets.Dataset.from_dict({"n": range(2000)})
+    ours = memguard.map(rows, function, batched=True)
+    was_protected = not torch.cuda.is_initialized()
+    return {"holds": was_protected and _same(ours, rows.map(function, batched=True))}
+
+
+def _same(ours, plain):
+    return bool(np.allclose(list(ours["v"]), list(plain["v"]), atol=1e-2))
+
+
+CASES = {**dict.fromkeys(WORKLOADS, forecast), **{case.__name__: case for case in (back_off, tuned, moved)}}
+
+
+def in_a_process(name, size):
+    def work():
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as store:
+            os.environ["MEMGUARD_CACHE_DIR"] = store
+            try:
+                theirs.send(CASES[name](name, size))
+            except Exception:
+                theirs.send({"holds": False, "error": traceback.format_exc()})
+
+    (ours, theirs), began = FORK.Pipe(), time.monotonic()
+    (process := FORK.Process(target=work)).start()
+    multiprocessing.connection.wait([ours, process.sentinel], CASE_SECONDS)
+    result = ours.recv() if ours.poll() else {"holds": False, "error": "It crashed, or ran out of time."}
+    process.join(1)
+    process.kill()
+    process.join()
+    return {**result, "seconds": round(time.monotonic() - began, 1)}
+
+
+@contextmanager
+def ballast():
+    """Gives the card's name."""
+
+    def hold():
+        weight = torch.empty(max(torch.cuda.mem_get_info()[0] - CARD, 0), dtype=torch.uint8, device="cuda")
+        theirs.send(torch.cuda.get_device_name(weight.device))
+        time.sleep(3600)
+
+    ours, theirs = FORK.Pipe()
+    (process := FORK.Process(target=hold, daemon=True)).start()
+    theirs.close()
+    try:
+        yield ours.recv()
+    except EOFError:
+        sys.exit("This needs a CUDA device and a CUDA build of torch. --cpu checks the command without them.")
+    finally:
+        process.kill()
+
+
+def run(names, size, card):
+    results = {}
+    for name in names:
+        results[name] = result = in_a_process(name, size)
+        if "truth" in result:
+            result["error_share"] = error = result["expected"] / result["truth"] - 1
+            result["holds"] = result["truth"] <= result["high"] and (
+                size is ON_GPU or abs(error) <= WORST_ESTIMATE
+            )
+        print(name, result, flush=True)
+    errors = [abs(result["error_share"]) for result in results.values() if "truth" in result]
+    median = statistics.median(errors or [0])
+    holds = median <= MEDIAN_ERROR and all(result["holds"] for result in results.values())
+    return {
+        "version": 1,
+        "device": card,
+        "torch": torch.__version__,
+        "median_error": median,
+        "holds": holds,
+        "cases": results,
+    }
 
 
 def main():
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA device and a CUDA build of torch.")
-    print(torch.cuda.get_device_name())
-    errors = []
-    for case in CASES:
-        forecast, truth = compare(*case)
-        dataset, on_cpu = workload(*case[:3], device="cpu")
-        report = memguard.profile(dataset, on_cpu, batched=True, batch_size=case[3], gpu_memory_limit="80GB")
-        errors.append(forecast.expected / truth - 1)
-        print(
-            f"{case}: reserved {truth / 1e6:,.0f} MB; forecast {errors[-1]:+.0%}, high {forecast.high / truth:.2f}x; "
-            f"estimate from the CPU {report.as_written.gpu.expected / truth - 1:+.0%}"
-        )
-    print(f"median error {statistics.median(map(abs, errors)):.0%}")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--out", type=Path, default=Path("gpu.json"))
+    asked = parser.parse_args()
+    datasets.disable_progress_bars()
+    names = [name for name in CASES if not asked.words or any(word in name for word in asked.words)]
+    if asked.cpu:  # whose kernels for 16-bit floats work in 32-bit copies, which a GPU never makes
+        found = run([name for name in names if "float16" not in name], ON_CPU, "cpu")
+    else:
+        with ballast() as card:
+            found = run(names, ON_GPU, card)
+    asked.out.write_text(json.dumps(found, indent=1))
+    print(
+        f"{found['device']}: median error {found['median_error']:.1%}; {'all' if found['holds'] else 'NOT all'} targets met"
+    )
+    return not found["holds"]
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -205,7 +205,6 @@ class Planner:
             light_window=self._efficient(),
             better_window=better,
             sort_by=sort_by,
-            mean_size=profile.sizes.mean if profile.sizes and profile.devices else 0,
             most_window=self._most_window(window, workers, free),
             devices=tuple(gpu.uuid for gpu in self._gpus(window))
             if workers > 1 and not self._by_rank

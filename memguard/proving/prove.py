@@ -97,13 +97,10 @@ class Prover:
     def _reaches_other_calls(self, fixes: Sequence[Fix]) -> bool:
         """A proof covers one call, while an edit to a line in a loop or a helper covers them all."""
         site = self._call.site
-        if (
-            site is None
-            or not site.is_shared
-            or not any(fix.arguments or fix.function or fix.names_columns for fix in fixes)
-        ):
+        if site is None or not site.is_shared:
             return False
-        return not site.has_one_function or any(fix.names_columns for fix in fixes)
+        edits_the_call = any(fix.arguments or fix.function for fix in fixes)
+        return (edits_the_call and not site.has_one_function) or any(fix.names_columns for fix in fixes)
 
     def _set(self, rule: str, fix: str, *, proven: bool = False) -> None:
         self._findings[rule] = Finding(rule, self._findings[rule].message, fix, proven)

@@ -85,7 +85,6 @@ class Schedule:
     borrows: bool = False  # and some are not
     density: dict[int, tuple[float, ...]] = field(default_factory=dict)
     size_share: float = USUAL_SIZE_SHARE  # of an average row's time, which follows its size
-    mean_size: float = 0  # of a row in that column, over the whole call
     most_window: int = 0  # to which a run on a GPU may grow its batches; 0 where it may not
     devices: tuple[str, ...] = ()  # one for each worker, as the only one that it sees
     by_rank: bool = False  # the function picks its device by its rank, so each worker keeps to its own ranks

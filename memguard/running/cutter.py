@@ -21,6 +21,7 @@ class Cutter:
         self.weights = Weights(
             self._split.shards[-1].stop, context.schedule.density.get(number, ()), context.schedule.size_share
         )
+        self._sizes = Weights(self._split.shards[-1].stop, context.schedule.density.get(number, ()), 1.0)
         data = self._split.dataset.data
         self._sent_row_bytes = 0 if context.engine.shares_memory else data.nbytes / max(len(data), 1)
 
@@ -50,13 +51,9 @@ class Cutter:
                 *self._stops(start, window, typed, unpinned),
             ]
             sort_by = context.pace.sort_by if context.policy.repeats else None
-            task = replace(
-                task,
-                stop=min(stops),
-                unpinned=unpinned,
-                sort_by=sort_by,
-                mean_size=context.schedule.mean_size,
-            )
+            task = replace(task, stop=min(stops), unpinned=unpinned, sort_by=sort_by)
+        if task.sort_by and context.pace.gpu.most:
+            task = replace(task, heaviness=max(self._sizes.between(start, task.stop) / task.rows, 1e-3))
         if task.stop < end:
             self.gaps.appendleft((task.stop, end))
         return task

@@ -75,7 +75,7 @@ class FastPath:
         task = self._task
         stored = next(self._split.windows(task.start, task.stop, task.rows)).combine_chunks()
         sizes = row_sizes(stored[column], self._split.dataset.features[column])
-        batches, results = grouping.by_length(sizes, task.window, task.mean_size), []
+        batches, results = grouping.by_length(sizes, task.window, task.heaviness), []
         for batch in batches:
             call = self._through_map if self._fast is None else self._fast.table
             results.append(call(stored.take(batch), (batch + task.start).tolist()))

@@ -9,7 +9,9 @@ _AIM = 0.85  # of the spare room; the allocator's slack and the next batch's row
 _FASTEST_GROWTH, _WORTH_GROWING = 2.0, 1.15
 _BELOW_A_FAILURE = 0.75  # of the size that failed
 _FIRST_CALM = 2  # good tasks before that size may be tried again; each shortage doubles it
-_MEMORY = 0.8  # of an earlier task's cost, so that one light task does not set the size
+_MEMORY = (
+    0.8  # of an earlier task's cost, so that one light task does not set the size. Sorted ones all cost alike
+)
 
 
 @dataclass
@@ -24,11 +26,11 @@ class GpuPace:
         self._ceiling, self._calm, self._calm_needed = _BELOW_A_FAILURE * window, 0, 2 * self._calm_needed
         return max(window // 2, 1)
 
-    def after_task(self, window: int, measured: int, strain: float) -> int:
+    def after_task(self, window: int, measured: int, strain: float, *, is_sorted: bool) -> int:
         """A task with full windows of `measured` rows took `strain` of the spare room."""
         self._calm += 1
         if self._calm >= self._calm_needed:
             self._ceiling = math.inf
-        self._a_row = max(strain / measured, _MEMORY * self._a_row)
+        self._a_row = max(strain / measured, 0 if is_sorted else _MEMORY * self._a_row)
         wanted = int(min(_AIM / max(self._a_row, 1e-12), _FASTEST_GROWTH * window, self._ceiling, self.most))
         return wanted if wanted >= min(_WORTH_GROWING * window, self.most) and wanted > window else window

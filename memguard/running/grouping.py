@@ -11,11 +11,11 @@ _SIMILAR = 0.85  # of a batch's longest row; nearer to 1 pads less, but makes mo
 _SMALLEST_SHARE = 1 / 6  # of the budget; a batch below it would be mostly the call's own cost
 
 
-def by_length(sizes: Floats, window: int, mean: float = 0) -> list[NDArray[np.int64]]:
+def by_length(sizes: Floats, window: int, heaviness: float = 1) -> list[NDArray[np.int64]]:
     """Longest first. No batch has over `window` rows, or costs more than `window` average ones."""
     order = np.argsort(-sizes, kind="stable")
     descending = np.maximum(sizes[order], 1)
-    negated, budget = -descending, window * (mean or float(descending.mean()))
+    negated, budget = -descending, window * float(descending.mean()) / heaviness
     batches, start = [], 0
     while start < len(order):
         longest = descending[start]

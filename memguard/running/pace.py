@@ -86,7 +86,9 @@ class Pace:
         self.most_rows = self.most_rows * _RECOVERY + 1
         self._last_rows = task.rows
         if self.gpu.most and outcome.gpu_strain is not None and task.rows >= task.window:
-            self.window = self.gpu.after_task(self.window, task.window, outcome.gpu_strain)
+            self.window = self.gpu.after_task(
+                self.window, task.window, outcome.gpu_strain, is_sorted=bool(task.sort_by)
+            )
         if self.learns_window:
             fitting = min(_WRITE_BYTES / max(self.bytes_per_row, 1), TASK_SECONDS / row_seconds)
             self.window = max(1, min(int(fitting), _FASTEST_GROWTH * self.window, largest_window))

@@ -64,7 +64,9 @@ class Recovery:
             context.pace.window = min(context.pace.window, window)
             context.notice("The GPU ran short of memory, so the batches were halved. They will grow again.")
             self._note_smaller_batches()
-            return [replace(task, window=window)]
+            middle = min(task.start + task.window, task.stop)  # the rest is cut afresh, as the batches grow
+            halves = (replace(task, window=window, stop=middle), replace(task, start=middle, strikes=0))
+            return [half for half in halves if half.rows]
         if task.sort_by is not None:  # the rows to blame are found in their own order
             return [replace(task, sort_by=None)]
         on_one_row = failure.inside and not self._context.call.batched

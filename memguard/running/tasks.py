@@ -25,9 +25,7 @@ class Task:
     skip: dict[int, str] = field(default_factory=dict)
     recast: Part | None = None  # convert this part instead of calling the function
     sort_by: str | None = None  # batch the rows by the size of this column
-    mean_size: float = (
-        0  # so that a window is one budget of padded tokens in every task; 0 takes the task's own
-    )
+    heaviness: float = 1  # its mean row over the split's, so that all tasks have one budget of padded tokens
     may_borrow: bool = False  # columns that the function leaves alone need not be written
     only: frozenset[int] | None = None  # call just these rows
     mends: Part | None = None  # the stored part that left those out, and has the others

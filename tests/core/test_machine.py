@@ -7,9 +7,10 @@ import pytest
 
 from memguard import clock
 from memguard.errors import MemGuardError
-from memguard.machine import cgroups, cpus, disk, gpus, memory
+from memguard.machine import cgroups, cpus, cuda, disk, gpus, memory
 from memguard.sandbox.watchdog import Watchdog
 from memguard.units import duration_text, parse_size, size_text
+from tests.helpers import MB
 
 GB = 10**9
 V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n"
@@ -201,3 +202,42 @@ def test_the_watchdog_relaxes_only_in_a_long_job_far_from_its_limit():
     assert pause(10**10, age=60) == 0.1
     assert pause(10**10, age=0) == pause(10**9, age=60) == 0.02
     assert pause(10**7, age=60) == 0.002
+
+
+def test_any_error_from_nvml_means_no_figure(monkeypatch):
+    stand_in_nvml(monkeypatch, [("GPU-aa", 15 * GB, 0)])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda device: b"\xf8\x95")
+    assert gpus.read_gpus() == ()
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "text", "expected"),
+    [
+        ("builtins", "RuntimeError", "MPS backend out of memory (MPS allocated: 9 GB)", True),
+        ("tensorflow.python.framework.errors_impl", "ResourceExhaustedError", "OOM when allocating", True),
+        ("jax.errors", "JaxRuntimeError", "RESOURCE_EXHAUSTED: Out of memory", True),
+        ("cupy.cuda.memory", "OutOfMemoryError", "", True),
+        ("onnxruntime.capi", "RuntimeException", "Failed to allocate memory for requested buffer", True),
+        ("jax.errors", "JaxRuntimeError", "INVALID_ARGUMENT", False),
+        ("google.api_core", "ResourceExhaustedError", "RESOURCE_EXHAUSTED: quota", False),
+    ],
+)
+def test_each_frameworks_out_of_memory_error(module, name, text, expected):
+    kind = RuntimeError if module == "builtins" else type(name, (Exception,), {"__module__": module})
+    assert cuda.is_out_of_memory(kind(text)) == expected
+
+
+def test_mapped_files_are_not_ram_where_proc_is_gvisors(monkeypatch, tmp_path):
+    real = memory.proc_fields
+    np.ones(200 * MB, np.uint8).tofile(tmp_path / "file")
+    monkeypatch.setattr(
+        memory,
+        "proc_fields",
+        lambda pid, name: {b"VmRSS": real(pid, name)[b"VmRSS"]} if name == "status" else {},
+    )
+    before = memory.tree_use()
+    mapped = np.memmap(tmp_path / "file", mode="r")
+    assert mapped.sum() == 200 * MB
+    assert memory.tree_use() - before < 20 * MB
+    copied = np.array(mapped)
+    assert memory.tree_use() - before == pytest.approx(copied.nbytes, rel=0.1)

@@ -175,6 +175,20 @@ def test_ray_workers_are_counted_node_by_node_and_by_device():
     assert (schedule.workers, schedule.claim.gpus, schedule.claim.cpus, schedule.threads) == (4, 1, 4, 4)
 
 
+def test_batches_on_ray_are_planned_for_the_clusters_own_gpus():
+    found = profile()
+    points = [replace(point, gpu_allocated=50 * MB * point.rows) for point in found.worst[0].points]
+    found = replace(
+        found, traits=Traits(starts_cuda=True), tensors=replace(found.worst[0], points=tuple(points))
+    )
+    budget = Budget(GB, 80 * GB, terms=Terms(gpu_workers=True))
+    small, large = (
+        plan_cluster(CALL, found, MACHINE, budget, [Node(16, 64 * GB, 1, room)])[0]
+        for room in (2 * GB, 9 * GB)
+    )
+    assert (small.window, large.window) == (24, 128)
+
+
 def test_without_ray_or_a_cluster_it_says_what_to_do(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(MemGuardError, match="pip install ray"):

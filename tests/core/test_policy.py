@@ -40,6 +40,8 @@ TABLE = [
     ({"heavy": {"cell.table": "table"}}, AUTO, f"in_kernel {FREE}"),
     ({"heavy": {"cell.table": "table"}}, WORKERS, f"{FREE} risks"),
     ({"uses_cuda": True}, AUTO, f"in_kernel {FREE}"),
+    ({"starts_cuda": True}, AUTO, FREE),
+    ({"starts_cuda": True, "fork_refused": True}, AUTO, f"fresh {FREE}"),
     ({"uses_cuda": True}, RAY, FREE),
 ]
 

@@ -1,103 +1,135 @@
-"""The GPU path, against a stand-in NVML and a tensor budget that raises torch's own error."""
+"""The GPU paths, against two stand-in cards of 15 GB."""
 
-import weakref
-from types import SimpleNamespace
+import os
+from pathlib import Path
 
+import multiprocess
 import pytest
 import torch
-import transformers
 from datasets import Dataset
 
 import memguard
-from benchmarks import data, workloads
-from memguard.machine import cuda
-from tests.core.test_machine import stand_in_nvml
-from tests.helpers import MB, column, numbers
+from memguard.planning import planner
+from memguard.records import effort
+from tests.helpers import MB, column, notes, numbers, saved
 from tests.ml.notebook import Notebook, finding, rules
 
 
-class OnDevice(torch.Tensor):
-    is_cuda = True
-
-
-class Device:
-    """The part of torch.cuda that memguard uses, over tensors that are only counted."""
-
-    def __init__(self, capacity):
-        self.capacity, self.now, self.peak, self.refusals = capacity, 100 * MB, 100 * MB, 0
-
-    def allocate(self, size):
-        if self.now + size > self.capacity:
-            self.refusals += 1
-            raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size / 2**30:.2f} GiB")
-        self.now += size
-        self.peak = max(self.peak, self.now)
-        tensor = torch.empty(0)
-        weakref.finalize(tensor, lambda: setattr(self, "now", self.now - size))
-        return tensor
-
-    def as_torch_cuda(self):
-        return SimpleNamespace(
-            device_count=lambda: 1,
-            get_device_properties=lambda _: SimpleNamespace(uuid="bb"),
-            memory_allocated=lambda _: self.now,
-            memory_reserved=lambda _: self.now,
-            max_memory_allocated=lambda _: self.peak,
-            max_memory_reserved=lambda _: int(self.peak * 1.1),
-            reset_peak_memory_stats=lambda _: setattr(self, "peak", self.now),
-            empty_cache=lambda: None,
-            get_rng_state_all=list,
-            set_rng_state_all=lambda _: None,
-        )
-
-
 @pytest.fixture
-def device(monkeypatch):
-    device = Device(2000 * MB)
-    stand_in_nvml(monkeypatch, [("GPU-aa", 80_000 * MB, 0), ("GPU-bb", 2400 * MB, 500 * MB)])
-    monkeypatch.setattr(cuda, "started", device.as_torch_cuda)
-    monkeypatch.setattr(
-        torch.cuda, "stand_in", device, raising=False
-    )  # so that it is not the function's state
-    return device
+def gpus(monkeypatch):
+    monkeypatch.setattr(effort, "LONGEST_BUDGET", 1.0)
+    monkeypatch.syspath_prepend(Path(__file__).with_name("stand_in"))
+    monkeypatch.setenv("STAND_IN_GPUS", "2")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    import stand_in_cuda
+
+    return stand_in_cuda.install(2, monkeypatch.setattr)
 
 
-def model_using(megabytes):
-    weights = torch.ones(4).as_subclass(OnDevice)
+def model_using(megabytes, device=0):
+    """Its weights are on the card already. It prints the size of each batch."""
+    weights = torch.cuda.stand_in.load(1000, device)
 
     def embed(batch):
-        activations = torch.cuda.stand_in.allocate(sum(megabytes(n) for n in batch["n"]) * MB)
+        activations = torch.cuda.stand_in.take(sum(megabytes(n) for n in batch["n"]), device)
+        print(len(batch["n"]))
         return {"v": [n * int(weights[0]) + len(activations) for n in batch["n"]]}
 
     return embed
 
 
-def test_the_batch_is_forecast_on_the_right_device_and_chosen_to_fit(device, capsys):
-    ours = memguard.map(numbers(3000), model_using(lambda n: 10), batched=True)
-    report = memguard.last_run().report
+def batch_sizes(capsys):
+    return list(map(int, capsys.readouterr().out.split()))
+
+
+def test_the_batch_is_forecast_and_chosen_to_fit_and_the_cache_is_given_back(gpus, capsys):
+    ours = memguard.map(numbers(3000), model_using(lambda n: 50), batched=True)
+    report, card = memguard.last_run().report, gpus.cards[0]
     assert column(ours, "v") == list(range(3000))
-    assert (report.verdict, device.refusals) == ("too_big", 0)
-    assert report.as_written.gpu.expected == pytest.approx(1.1 * 10_100 * MB, rel=0.02)
-    assert 100 <= report.plan.batch_size <= 180
+    assert (report.verdict, card.refusals, card.cached) == ("too_big", 0, [])
+    assert report.as_written.gpu.expected == pytest.approx(51_000 * MB, rel=0.02)
+    assert 128 <= report.plan.batch_size <= 270
     shown = capsys.readouterr().err
     assert shown.index("Unprotected") < shown.index("Plan:")
 
 
-def test_an_unforeseen_out_of_memory_error_frees_the_memory_and_backs_off(device, blind_probes):
-    ours = memguard.map(
-        numbers(600), model_using(lambda n: 1 if n < 200 else 40), batched=True, batch_size=200
-    )
-    assert column(ours, "v") == list(range(600))
-    assert 0 < device.refusals < 12
-    assert device.now == 100 * MB
+@pytest.mark.parametrize(
+    ("fraction", "others", "verdict"), [(1, 0, "fits"), (0.5, 0, "too_big"), (1, 7000, "too_big")]
+)
+def test_the_budget_has_torchs_cache_but_not_what_is_capped_or_taken(gpus, fraction, others, verdict):
+    embed, card = model_using(lambda n: 10), gpus.cards[0]
+    gpus.take(13_500)  # a near miss, which stays in the cache
+    card.fraction, card.others = fraction, others * MB
+    assert memguard.profile(numbers(3000), embed, batched=True).verdict == verdict
 
 
-def test_a_row_that_cannot_fit_names_the_gpu(device):
-    with pytest.raises(memguard.MemGuardError, match="GPU memory, is asked for by row 0"):
-        memguard.map(numbers(9), model_using(lambda n: 5000), batched=True)
+def test_each_device_has_its_figure_and_the_fullest_sets_the_batch(gpus):
+    light, heavy = model_using(lambda n: 30, 0), model_using(lambda n: 20, 1)
+    gpus.cards[1].others = 11_000 * MB
+    report = memguard.profile(numbers(3000), lambda batch: light(batch) and heavy(batch), batched=True)
+    assert 64 <= report.plan.batch_size <= 135
+    assert "GPU 0 (Tesla T4): as written, 31 GB of 14.7 GB" in repr(report)
+    assert "GPU 1 (Tesla T4): as written, 21 GB of 3.7 GB" in repr(report)
 
 
-def test_probes_in_the_kernel_leave_no_trace_in_its_state(device):
+def test_the_run_halves_its_batch_on_a_shortage_and_grows_it_again(gpus, blind_probes, capsys):
+    embed = model_using(lambda n: 300 if 1000 <= n < 1400 else 1)
+    ours = memguard.map(numbers(30_000), embed, batched=True, batch_size=200)
+    sizes = batch_sizes(capsys)
+    assert column(ours, "v") == list(range(30_000))
+    assert 0 < gpus.cards[0].refusals < 8
+    assert (sizes[0], max(sizes)) == (200, 200)
+    assert 200 in sizes[sizes.index(25) :]
+    assert gpus.cards[0].allocated == 1000 * MB
+
+
+def test_short_rows_go_in_larger_batches_under_one_budget_of_padded_tokens(gpus, capsys):
+    weights = gpus.load(1000)
+
+    def embed(batch):
+        lengths = list(map(len, batch["ids"]))
+        torch.cuda.stand_in.take(len(lengths) * max(lengths))
+        print(len(lengths))
+        return {"v": [length * int(weights[0]) for length in lengths]}
+
+    lengths = [500 if n % 50 == 7 else 20 + n % 5 for n in range(20_000)]
+    ours = memguard.map(Dataset.from_dict({"ids": [[1] * length for length in lengths]}), embed, batched=True)
+    assert column(ours, "v") == lengths
+    assert memguard.last_run().report.plan.batch_size < 28  # as many of the longest as fit
+    assert max(batch_sizes(capsys)) > 200
+    assert gpus.cards[0].refusals < 4
+
+
+def test_a_row_that_cannot_fit_is_named_or_skipped_after_a_few_tries(gpus, blind_probes):
+    embed = model_using(lambda n: 20_000 if n == 70 else 1)
+    with pytest.raises(MemoryError, match="row 70"):
+        memguard.map(numbers(100), embed, batched=True)
+    gpus.cards[0].refusals = 0
+    ours = memguard.map(numbers(100), embed, batched=True, on_error="skip", load_from_cache_file=False)
+    assert column(ours, "v") == [n for n in range(100) if n != 70]
+    assert gpus.cards[0].refusals < 15
+
+
+@pytest.mark.parametrize("bad_row", [0, 70], ids=["in a probe", "in the run"])
+@pytest.mark.parametrize("swallowed", [False, True])
+def test_a_spoiled_device_stops_the_run_even_where_rows_may_be_skipped(
+    gpus, blind_probes, bad_row, swallowed
+):
+    weights = gpus.load(1000)
+
+    def score(row):
+        try:
+            torch.cuda.stand_in.spoil() if row["n"] == bad_row else torch.cuda.stand_in.take(1)
+        except RuntimeError:
+            if not swallowed:
+                raise
+        return {"v": int(weights[0])}
+
+    with pytest.raises(memguard.MemGuardError, match=r"spoiled the GPU.*restart"):
+        memguard.map(numbers(100), score, on_error="skip")
+
+
+def test_probes_in_the_kernel_leave_no_trace_in_its_state(gpus):
     order, embed = [], model_using(lambda n: 1)
 
     def function(batch):
@@ -108,6 +140,87 @@ def test_probes_in_the_kernel_leave_no_trace_in_its_state(device):
     assert order == list(range(50))
 
 
+def test_set_up_in_the_kernel_is_kept_and_its_work_is_reused(gpus, tmp_path):
+    model, embed, data = torch.nn.Dropout(), model_using(lambda n: 50), saved(numbers(900), tmp_path / "data")
+
+    def function(batch):
+        model.eval()
+        return embed(batch)
+
+    for resumed in (0, 900):
+        assert column(memguard.map(data, function, batched=True), "v") == list(range(900))
+        assert (model.training, memguard.last_run().resumed_rows) == (False, resumed)
+
+
+def test_probes_leave_a_model_that_they_changed_for_good_as_it_was(gpus):
+    model, embed = torch.nn.BatchNorm1d(1), model_using(lambda n: 1)
+
+    def function(batch):
+        model.double()(torch.tensor([batch["n"] * 2]).double().T)
+        return embed(batch)
+
+    memguard.profile(numbers(50), function, batched=True)
+    assert {tensor.dtype for tensor in (model.weight, model.running_mean)} == {torch.float32}
+    assert model.num_batches_tracked == 0
+
+
+def mover():
+    model = torch.nn.Linear(1, 1)
+
+    def embed(batch, rank=None):
+        model.to(f"cuda:{(rank or 0) % torch.cuda.device_count()}")
+        torch.cuda.stand_in.take(50 * len(batch["n"]), model.placed)
+        print(os.getpid(), torch.cuda.stand_in.visible[model.placed].uuid, rank)
+        return {"v": batch["n"]}
+
+    return embed
+
+
+def places(capsys):
+    """Each process, with a card and a rank that it used."""
+    return sorted(
+        {tuple(line.split()) for line in capsys.readouterr().out.splitlines()}, key=lambda found: found[1]
+    )
+
+
+def test_a_function_that_moves_its_model_gets_a_worker_for_each_device(gpus, monkeypatch, capsys):
+    monkeypatch.setattr(planner.Planner, "_worthwhile_workers", lambda self, window: 64)
+    ours = memguard.map(numbers(20_000), mover(), batched=True)
+    report = memguard.last_run().report
+    assert column(ours, "v") == list(range(20_000))
+    assert (report.verdict, report.plan.num_proc, gpus.started) == ("too_big", 2, False)
+    assert report.as_written.gpu.expected == pytest.approx(51_000 * MB, rel=0.02)  # the model counts once
+    (one, first, _), (other, second, _) = places(capsys)
+    assert (first, second, one != other) == ("GPU-0", "GPU-1", True)
+
+
+def test_the_documented_recipe_for_several_gpus_keeps_each_rank_on_its_own(gpus, monkeypatch, capsys):
+    torch.cuda.is_available()  # as nearly every notebook has
+    recipe = {"batched": True, "batch_size": 16, "with_rank": True, "num_proc": torch.cuda.device_count()}
+    ours = memguard.map(numbers(2000), mover(), **recipe)
+    report = memguard.last_run().report
+    assert column(ours, "v") == list(range(2000))
+    assert [found[1:] for found in places(capsys)] == [("GPU-0", "0"), ("GPU-1", "1")]
+    assert (report.verdict, gpus.started) == ("fails", False)
+    assert 'set_start_method("spawn"' in finding(report, "cuda-in-fork").fix
+    assert any("fresh interpreters" in note for note in notes())
+    monkeypatch.setattr(multiprocess, "get_start_method", lambda allow_none: "spawn")
+    report = memguard.profile(numbers(2000), mover(), **recipe)
+    assert (report.verdict, rules(report), report.plan.map_arguments()["num_proc"]) == ("fits", [], 2)
+
+
+@pytest.mark.parametrize("probe", [True, False])
+def test_a_refusal_that_the_function_swallows_is_noticed(gpus, probe):
+    def score(row):
+        try:
+            return {"v": len(torch.cuda.stand_in.take(1))}
+        except Exception:
+            return {"v": None}
+
+    torch.cuda.is_available()
+    assert column(memguard.map(numbers(20), score, probe=probe), "v") == [0] * 20
+
+
 @pytest.mark.parametrize(
     ("rule", "arguments", "near_miss"),
     [
@@ -115,21 +228,9 @@ def test_probes_in_the_kernel_leave_no_trace_in_its_state(device):
         ("cuda-in-fork", "batch_size=8, num_proc=2", "batch_size=8"),
     ],
 )
-def test_gpu_rules(device, rule, arguments, near_miss):
-    notebook = Notebook(data=numbers(3000), embed=model_using(lambda n: 10))
+def test_gpu_rules(gpus, rule, arguments, near_miss):
+    notebook = Notebook(data=numbers(3000), embed=model_using(lambda n: 50))
     fix = finding(notebook.profile(f"data.map(embed, batched=True, {arguments})"), rule).fix
     for cell in (f"data.map(embed, batched=True, {near_miss})", fix):
         report = notebook.profile(cell)
         assert (report.verdict in ("fits", "tight"), rules(report)) == (True, [])
-
-
-def test_a_model_on_the_cpu_gets_an_estimate_for_a_named_gpu():
-    texts = Dataset.from_dict({"text": data.texts([100] * 50) * 200})
-    arguments = {"batched": True, "batch_size": 10_000, "memory_limit": "500GB"}
-    report = memguard.profile(texts, workloads.mini_lm(64), gpu_memory_limit="4GB", **arguments)
-    config = transformers.AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    # The feed-forward layer's input and output are both alive at the peak, beside a few hidden states.
-    least = 10_000 * 64 * 2 * config.intermediate_size * 4
-    assert least < report.as_written.gpu.expected < 2 * least
-    assert (report.verdict, "an estimate" in repr(report)) == ("too_big", True)
-    assert report.tuned.gpu.expected < 4e9
