@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from memguard.machine import read_machine
-from memguard.notebook.footprints import largest_variables
+from memguard.usercode.footprints import largest_variables
 from memguard.options import Options
 from memguard.reporting import markup
 from memguard.reporting.markup import BLUE, GREY, Bar
