@@ -48,7 +48,7 @@ test-ray: .venv-dev/ready
 	.venv-dev/bin/python -m benchmarks.cluster -m pytest -q -rs tests/ray
 
 test-colab: .venv-colab/ready
-	.venv-colab/bin/$(PYTEST) $(addprefix tests/core/test_,kernel.py magics.py) tests/core/load
+	.venv-colab/bin/$(PYTEST) $(addprefix tests/core/test_,kernel.py magics.py always_on.py) tests/core/load
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py effects.py resume.py \

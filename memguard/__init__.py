@@ -32,6 +32,15 @@ __all__ = [
 
 
 def load_ipython_extension(ipython: Any) -> None:
+    from memguard.guards.memory.logbook import accounts
     from memguard.notebook.magics import MemGuardMagics
 
+    unload_ipython_extension(ipython)
     ipython.register_magics(MemGuardMagics)
+    for account in accounts():
+        print(f"memguard: {account}")
+
+
+def unload_ipython_extension(ipython: Any) -> None:
+    if magics := ipython.magics_manager.registry.get("MemGuardMagics"):
+        magics.always_on.stop()

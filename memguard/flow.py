@@ -15,6 +15,7 @@ from dataclasses import replace
 from datasets import Dataset, DatasetDict
 
 from memguard.call import MapCall
+from memguard.guards.memory.guard import paused
 from memguard.options import Options
 from memguard.patching import guarded_call
 from memguard.records.effort import Effort
@@ -49,7 +50,7 @@ def keep(found: Assessment | None) -> None:
 @contextmanager
 def _guarded(display: Display) -> Iterator[None]:
     try:
-        with display.showing(), guarded_call(), long_lists.remembering():
+        with display.showing(), paused(), guarded_call(), long_lists.remembering():
             yield
     finally:
         keep(display.assessment)

@@ -33,7 +33,9 @@ def guarded_calls_made() -> int:
 @contextmanager
 def patched(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None]:
     """`handler(original, *args, **kwargs)` gets the calls made on this thread."""
-    original, thread, active = vars(owner)[name], threading.get_ident(), True
+    member, thread, active = vars(owner)[name], threading.get_ident(), True
+    is_wrapped = isinstance(member, classmethod | staticmethod)
+    original = member.__func__ if is_wrapped else member
 
     @functools.wraps(original)
     def intercepted(*args: Any, **kwargs: Any) -> Any:
@@ -41,9 +43,9 @@ def patched(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None
             return handler(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    setattr(owner, name, intercepted)
+    setattr(owner, name, type(member)(intercepted) if is_wrapped else intercepted)
     try:
         yield
     finally:
         active = False  # for a bound method that someone has kept
-        setattr(owner, name, original)
+        setattr(owner, name, member)

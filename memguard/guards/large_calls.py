@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from memguard.errors import DoesNotFit
 from memguard.guards import remedies, sizing
+from memguard.guards.building import watching_builders
+from memguard.guards.memory.guard import paused, uncapped
 from memguard.machine import read_machine
 from memguard.options import Options
 from memguard.patching import inside_guarded_call, patched
@@ -45,6 +47,7 @@ class LargeCalls:
             patches.enter_context(preprocessors.watching_preprocessors(self._on_call))
             if "load" in getattr(sys.modules.get("torch"), "__dict__", ()):
                 patches.enter_context(patched(sys.modules["torch"], "load", self._on_load))
+            patches.enter_context(watching_builders(self._free_ram))
             yield
 
     def _on_call(
@@ -54,8 +57,10 @@ class LargeCalls:
             self._warn_of_ignored_argument(kwargs)
             items = preprocessors.input_of(args, kwargs)
             if (bound := sizing.upper_bound(kind, owner, items, kwargs)) > _ALWAYS_SAFE:
-                self._size(kind, owner, sizing.DirectCall(call, args, kwargs, items), bound)
-        return call(*args, **kwargs)
+                with paused():
+                    self._size(kind, owner, sizing.DirectCall(call, args, kwargs, items), bound)
+        with uncapped() if kind == "text" else nullcontext():  # a Rust tokenizer aborts on a refusal
+            return call(*args, **kwargs)
 
     def _warn_of_ignored_argument(self, kwargs: dict[str, Any]) -> None:
         if kwargs.get("pad_to_max_length") and not self._warned and preprocessors.ignores_pad_to_max_length():

@@ -30,11 +30,11 @@ class Allowance:
         self._groups = groups
         self.host: int = psutil.virtual_memory().total
         self.total = min([self.host, *(group.limit for group in groups.memory_limits())])
-        self._reserve = min(max(int(_RESERVED_SHARE * self.total), _LEAST_RESERVE), _MOST_RESERVE)
+        self.reserve = min(max(int(_RESERVED_SHARE * self.total), _LEAST_RESERVE), _MOST_RESERVE)
 
     def spare(self) -> int:
         free = [group.limit - group.used for group in self._groups.memory_limits()]
-        return min([psutil.virtual_memory().available, *free]) - self._reserve
+        return min([psutil.virtual_memory().available, *free]) - self.reserve
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ import argparse
 import difflib
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
 from memguard.errors import MemGuardError
 from memguard.options import ENGINES, ON_ERROR, Options, read_options
 
-COMMANDS = ("run", "profile", "status", "clean")
+COMMANDS = ("run", "profile", "status", "clean", "on", "off")
 _WORD = re.compile(r"""\s*((?:[^\s'"]|'[^']*'|"[^"]*")+)""")
 
 
@@ -53,9 +54,11 @@ class Line:
     options: Options
     batch_size: int | str | None
     statement: str  # what follows the options, untouched
+    words: tuple[str, ...]  # the options
 
 
-def parse_line(line: str) -> Line:
+def parse_line(line: str, defaults: Sequence[str] = ()) -> Line:
+    """`defaults` are the words of `%memguard on`, which a cell's own options override."""
     command, words, rest = None, [], line
     while match := _WORD.match(rest):
         word = match[1]
@@ -72,7 +75,14 @@ def parse_line(line: str) -> Line:
         else:
             break
         rest = rest[match.end() :]
-    given = PARSER.parse_args(words)
+    statement = rest.strip()
+    words = words if command == "on" else [*defaults, *words]
+    return line_of(
+        PARSER.parse_args(words), command or "", "" if statement.startswith("#") else statement, words
+    )
+
+
+def line_of(given: argparse.Namespace, command: str, statement: str, words: Sequence[str] = ()) -> Line:
     options = read_options(
         given.memory_limit,
         given.gpu_memory_limit,
@@ -82,8 +92,7 @@ def parse_line(line: str) -> Line:
         not given.no_probe,
         given.row_timeout,
     )
-    statement = rest.strip()
-    return Line(command or "", options, given.batch_size, "" if statement.startswith("#") else statement)
+    return Line(command, options, given.batch_size, statement, tuple(words))
 
 
 def suggestion(word: str, choices: list[str]) -> str:

@@ -8,8 +8,6 @@ import inspect
 import io
 import sys
 import tokenize
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any
 
@@ -33,13 +31,8 @@ class Cell:
         note_typed(self.name, self._source, padding + text)
         self._tree = shell.transform_ast(ast.parse(self._source, self.name))
 
-    def run(
-        self, local_names: dict[str, Any] | None, around: Callable[[], AbstractContextManager[None]]
-    ) -> Any:
-        """Returns the value of a last expression, unless a semicolon silences it.
-
-        `around` is entered afresh for each statement, so that it sees what the earlier ones imported.
-        """
+    def run(self, local_names: dict[str, Any] | None) -> Any:
+        """Returns the value of a last expression, unless a semicolon silences it."""
         body = list(self._tree.body)
         last = body.pop() if body and isinstance(body[-1], ast.Expr) else None
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | self._shell.compile.flags
@@ -53,8 +46,7 @@ class Cell:
             raise MemGuardError("A magic cannot await. Move the lines with await to a cell of their own.")
         value = None
         for step in steps:
-            with around():
-                value = eval(step, self._shell.user_global_ns, local_names)
+            value = eval(step, self._shell.user_global_ns, local_names)
         tokens = [
             t for t in tokenize.generate_tokens(io.StringIO(self._source).readline) if t.type not in _NOT_CODE
         ]
@@ -83,21 +75,43 @@ class Cell:
         ]
 
 
-def without_our_frames(error: BaseException) -> TracebackType | None:
-    """The traceback that the cell would have had with no magic. A fault of our own keeps all of its frames."""
+def _entries(error: BaseException) -> list[TracebackType]:
     entries, entry = [], error.__traceback__
     while entry is not None:
         entries.append(entry)
         entry = entry.tb_next
-    ours = [entry.tb_frame.f_globals.get("__name__", "").startswith("memguard.") for entry in entries]
-    interrupted = isinstance(error, KeyboardInterrupt)
-    if ours[-1] and not interrupted:
-        return error.__traceback__
+    return entries
+
+
+def _is_ours(entry: TracebackType) -> bool:
+    return bool(entry.tb_frame.f_globals.get("__name__", "").startswith("memguard."))
+
+
+def _is_users(entry: TracebackType) -> bool:
+    return not is_library_file(entry.tb_frame.f_code.co_filename)
+
+
+def _joined(entries: list[TracebackType]) -> TracebackType | None:
     kept = None
-    for entry, is_ours in reversed(list(zip(entries, ours))):
-        if not is_ours and not (interrupted and is_library_file(entry.tb_frame.f_code.co_filename)):
-            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    for entry in reversed(entries):
+        kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return kept
+
+
+def without_our_frames(error: BaseException) -> TracebackType | None:
+    """The traceback that the cell would have had with no magic. A fault of our own keeps all of its frames."""
+    entries = _entries(error)
+    if isinstance(error, KeyboardInterrupt):
+        return _joined(list(filter(_is_users, entries)))
+    return error.__traceback__ if _is_ours(entries[-1]) else _joined([e for e in entries if not _is_ours(e)])
+
+
+def users_frames(error: BaseException) -> TracebackType | None:
+    """Down to the last line of the user's own."""
+    entries = [entry for entry in _entries(error) if not _is_ours(entry)]
+    while entries and not _is_users(entries[-1]):
+        entries.pop()
+    return _joined(entries)
 
 
 def _is_map(node: ast.Call) -> bool:

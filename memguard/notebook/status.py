@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from memguard.machine import read_machine
-from memguard.usercode.footprints import largest_variables
 from memguard.options import Options
 from memguard.reporting import markup
 from memguard.reporting.markup import BLUE, GREY, Bar
 from memguard.store.store import Store, default_folder
 from memguard.units import size_text
+from memguard.usercode.footprints import largest_variables
 
 _HOST = "Host shows"
 

@@ -25,6 +25,14 @@ _READING_COSTS, _READING_POLLS = 40, 25  # exact readings are this far apart, to
 _URGENT_READING_COSTS = 3
 
 
+def margin_for(room: int) -> int:
+    """What a process can fill before it is stopped."""
+    room = max(room, 0)
+    return int(
+        min(max(_MARGIN_SHARE * room, _SMALLEST_MARGIN), _LARGEST_MARGIN_SHARE * room, _LARGEST_MARGIN)
+    )
+
+
 class Watchdog:
     """Exact readings are slow, so between them it adds each process's resident growth."""
 
@@ -48,11 +56,7 @@ class Watchdog:
 
     @property
     def threshold(self) -> int:
-        """Short of the limit by what a process can fill before a kill lands."""
-        room = max(self.limit - self.baseline, 0)
-        return self.limit - int(
-            min(max(_MARGIN_SHARE * room, _SMALLEST_MARGIN), _LARGEST_MARGIN_SHARE * room, _LARGEST_MARGIN)
-        )
+        return self.limit - margin_for(self.limit - self.baseline)
 
     @property
     def headroom(self) -> int:

@@ -1,4 +1,4 @@
-"""Roughly how much RAM each notebook variable holds. It runs none of the user's own code."""
+"""Roughly how much RAM a value holds. It runs none of the user's own code."""
 
 from __future__ import annotations
 
@@ -39,6 +39,8 @@ def footprint(value: Any, depth: int = 0) -> int:
         return 0 if issubclass(kind, np.memmap) else value.nbytes + boxed
     if is_instance(value, "torch", "Tensor"):
         return value.nbytes if value.device.type == "cpu" and not value.is_sparse else 0
+    if is_instance(value, "PIL.Image", "Image"):
+        return value.width * value.height * (4 if len(value.getbands()) > 1 else 1)
     if is_instance(value, "torch.nn", "Module"):
         return sum(map(footprint, itertools.chain(value.parameters(), value.buffers())))
     if is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series"):

@@ -10,6 +10,7 @@ from IPython.core.error import UsageError
 
 import memguard
 from benchmarks import data
+from benchmarks.kernel import Kernel
 from tests.core.test_magics import shell  # noqa: F401
 from tests.helpers import column, limit
 
@@ -48,7 +49,7 @@ def test_a_huge_list_stops_the_cell_and_its_replacement_gives_the_same_rows(guar
 def test_small_calls_pass_through_untouched_and_nothing_stays_patched(guarded, bert, capsys):
     before = (type(bert).__call__, torch.load)
     assert guarded("bert(['one', 'two three'], padding=True)") == bert(["one", "two three"], padding=True)
-    assert len(capsys.readouterr().out.splitlines()) == 1  # that the cell ran as usual
+    assert len(capsys.readouterr().out.splitlines()) == 1  # that it called no map
     assert (type(bert).__call__, torch.load) == before
 
 
@@ -106,3 +107,12 @@ def test_removed_arguments_are_named(guarded, capsys):
         with pytest.raises(AttributeError):
             guarded("bert.batch_encode_plus(['a'])")
         assert "batch_encode_plus was removed" in capsys.readouterr().out
+
+
+def test_a_library_that_the_cell_itself_imports_is_sized_too(tmp_path):
+    cell = "from transformers import AutoTokenizer\nAutoTokenizer.from_pretrained('google-bert/bert-base-uncased')"
+    with Kernel(tmp_path) as kernel:
+        kernel.must_run("%load_ext memguard\n%memguard on --memory-limit 2GB")
+        assert (
+            "was handed 900,000 texts" in kernel.run(f"{cell}(['a b'] * 900_000, padding='max_length')").text
+        )

@@ -8,7 +8,13 @@ from notebooks.execute import execute, shown
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
 IN_ORDER = {
-    "quickstart": ["Too big as written", "whole-dataset-batch", "Plan:", "Done: 4,000 rows"],
+    "quickstart": [
+        "Too big as written",
+        "whole-dataset-batch",
+        "Plan:",
+        "Done: 4,000 rows",
+        "memguard stopped it",
+    ],
     "story_a_padded_clips": [
         "Too big",
         "mask-covers-padding",

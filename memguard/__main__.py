@@ -1,0 +1,52 @@
+"""Run a script with its maps and its memory guarded: python -m memguard [options] script.py [arguments]"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import traceback
+import types
+from pathlib import Path
+
+from memguard.errors import MemGuardError
+from memguard.guarding import Guarding
+from memguard.guards.memory.guard import guarding_memory, missing_part
+from memguard.guards.memory.logbook import accounts
+from memguard.notebook.arguments import PARSER, line_of
+from memguard.notebook.cell import users_frames, without_our_frames
+from memguard.reporting.console import Console
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        "python -m memguard", description=__doc__, parents=[PARSER], allow_abbrev=False
+    )
+    parser.add_argument("script")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    given = parser.parse_args()
+    try:
+        line, source = line_of(given, "run", ""), Path(given.script).read_bytes()
+    except (MemGuardError, OSError) as error:
+        parser.error(str(error))
+    for text in filter(None, (*accounts(), missing_part())):
+        print(f"memguard: {text}", file=sys.stderr)
+    # As Python itself would. runpy would put this module back before the script's own exit handlers run.
+    script = sys.modules["__main__"] = types.ModuleType("__main__")
+    script.__file__ = os.path.abspath(given.script)
+    sys.argv, sys.path[0] = [given.script, *given.arguments], os.path.dirname(os.path.realpath(given.script))
+    with guarding_memory(line.options.memory_limit, vars(script)) as memory:
+        try:
+            with Guarding(line.options, line.batch_size, Console).watching(memory, given.script):
+                exec(compile(source, script.__file__, "exec", dont_inherit=True), vars(script))
+        except Exception as error:
+            shown = memory.explained(error) if memory else error
+            is_ours = shown is not error or isinstance(error, MemGuardError)
+            frames = users_frames(error) if is_ours else without_our_frames(error)
+            traceback.print_exception(type(shown), shown, frames and frames.tb_next)
+            return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

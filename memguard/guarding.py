@@ -1,0 +1,87 @@
+"""All that watches a cell or a script: its maps, its known large calls, and its memory."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from memguard import flow
+from memguard.call import MapCall, capture_call
+from memguard.errors import MemGuardError
+from memguard.guards.imports import after_imports
+from memguard.guards.large_calls import LargeCalls
+from memguard.guards.maps import intercepting
+from memguard.guards.memory import lifts
+from memguard.guards.memory.guard import MemoryGuard
+from memguard.options import Options
+from memguard.patching import inside_guarded_call
+from memguard.records.fixes import Fix, Rewrite
+from memguard.records.forecast import Finding, Range
+from memguard.reporting.assess import of_one_call
+from memguard.reporting.display import Display
+
+_PREPROCESSING = ("tokenization_", "feature_extraction_", "image_processing_")
+
+
+def _is_patched(module: str) -> bool:
+    is_preprocessor = module.startswith("transformers.") and module.rpartition(".")[2].startswith(
+        _PREPROCESSING
+    )
+    return is_preprocessor or module in ("torch", *lifts.MODULES)
+
+
+def _keep_report(finding: Finding, need: Range, free_ram: int, rewrite: Rewrite | None) -> None:
+    flow.keep(of_one_call(finding, need, free_ram, rewrite))
+
+
+class Guarding:
+    """One execution. It says nothing of what is fine; a subclass may."""
+
+    def __init__(
+        self, options: Options, batch_size: int | str | None, display: Callable[[], Display]
+    ) -> None:
+        self.options, self._batch_size, self.display = options, batch_size, display
+        self._fixes: list[Fix] = []
+        self._result: weakref.ref[Any] | None = None
+
+    @contextmanager
+    def watching(self, memory: MemoryGuard | None, title: str) -> Iterator[None]:
+        large_calls = LargeCalls(self.options, self.on_large_call, _keep_report)
+
+        def patch_libraries() -> None:
+            if not inside_guarded_call():
+                libraries.close()
+                libraries.enter_context(large_calls.watching())
+                if memory is not None:
+                    libraries.enter_context(lifts.lifting(memory.uncapped, memory.drop_standing_cap))
+
+        with ExitStack() as stack:
+            libraries = stack.enter_context(ExitStack())
+            patch_libraries()
+            stack.enter_context(after_imports(_is_patched, patch_libraries))
+            stack.enter_context(intercepting(self._on_map, self.on_streaming))
+            if memory is not None:
+                stack.callback(memory.end)
+                memory.begin(title)
+            yield
+
+    def _on_map(self, kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.on_call(capture_call(kind, data, args, kwargs, self._batch_size), data)
+
+    def on_call(self, call: MapCall, data: Any) -> Any:
+        if self.options.output and self._result is not None and self._result() is not data:
+            raise MemGuardError(
+                "--output holds one result, and this cell makes a second from other data. "
+                "Give each its own cell and folder, or map them as one DatasetDict."
+            )
+        result = flow.run(call, self.options, self.display(), self._fixes)
+        self._result = weakref.ref(result)
+        return result
+
+    def on_large_call(self, summary: str) -> None:
+        """It was sized, and fits."""
+
+    def on_streaming(self) -> None:
+        """A stream's own map was left as it is."""

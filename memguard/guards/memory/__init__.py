@@ -1,0 +1,1 @@
+"""Stop any code that would take the kernel past its limit."""

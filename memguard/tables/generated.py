@@ -1,0 +1,93 @@
+"""Make datasets' row writer flush by bytes, with the types that its usual first write would give."""
+
+from __future__ import annotations
+
+import copy
+import pickle
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import IO, Any
+
+import pyarrow as pa
+from datasets.arrow_writer import ArrowWriter
+
+from memguard.patching import patched
+from memguard.units import MB
+
+_MOST_HELD = 32 * MB
+_SIZING_SECONDS = 0.001  # quick rows are sized now and then, and taken to be alike
+
+
+class _Rows:
+    """Of one writer. Until it has a schema, full buffers wait in a file."""
+
+    def __init__(self) -> None:
+        self.held = self.row_size = self.spooled = self.pieces = 0
+        self.sized_at = 0.0
+        self.file: IO[bytes] | None = None
+
+    def spool(self, writer: Any) -> None:
+        self.file = self.file or tempfile.TemporaryFile()  # noqa: SIM115
+        pickle.dump(writer.current_examples, self.file, protocol=5)
+        self.spooled, self.pieces = self.spooled + len(writer.current_examples), self.pieces + 1
+        writer.current_examples = []
+
+    def read(self, last: list[Any]) -> Iterator[list[Any]]:
+        assert self.file is not None
+        self.file.seek(0)
+        yield from (pickle.load(self.file) for _ in range(self.pieces))
+        yield from [last] if last else []
+
+
+@contextmanager
+def writing_by_bytes(size_of: Callable[[Any], int]) -> Iterator[None]:
+    def write(original: Any, writer: Any, example: Any, *args: Any, **kwargs: Any) -> None:
+        rows = vars(writer).setdefault("_memguard_rows", _Rows())
+        original(writer, example, *args, **kwargs)
+        if time.perf_counter() - rows.sized_at > _SIZING_SECONDS:
+            rows.row_size, rows.sized_at = size_of(example), time.perf_counter()
+        rows.held += rows.row_size
+        is_due = rows.spooled and rows.spooled + len(writer.current_examples) >= (
+            writer.writer_batch_size or 1e18
+        )
+        if is_due or (rows.held > _MOST_HELD and writer.schema):
+            writer.write_examples_on_file()
+        elif rows.held > _MOST_HELD:
+            rows.spool(writer)
+            rows.held = 0
+
+    def flush(original: Any, writer: Any) -> None:
+        rows = vars(writer).pop("_memguard_rows", None)
+        if rows is None or rows.file is None:
+            return original(writer)
+        with rows.file:
+            last = writer.current_examples
+            first, *others = (_schema_of(original, writer, piece) for piece in rows.read(last))
+            is_alike = first is not None and all(_fits(other, first) for other in others)
+            for piece in rows.read(last) if is_alike else [list(chain.from_iterable(rows.read(last)))]:
+                writer.current_examples = piece
+                original(writer)
+        return None
+
+    with patched(ArrowWriter, "write", write), patched(ArrowWriter, "write_examples_on_file", flush):
+        yield
+
+
+def _schema_of(flush: Any, writer: Any, piece: list[Any]) -> pa.Schema | None:
+    trial = copy.copy(writer)
+    trial.stream, trial.current_examples = pa.MockOutputStream(), piece
+    try:
+        flush(trial)
+    except Exception:  # all the rows together will tell
+        return None
+    return trial.schema
+
+
+def _fits(schema: pa.Schema | None, first: pa.Schema) -> bool:
+    """The same, but for columns that hold only None."""
+    if schema is None or schema.names != first.names:
+        return False
+    return all(kind in (wanted, pa.null()) for kind, wanted in zip(schema.types, first.types))
