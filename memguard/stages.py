@@ -14,7 +14,7 @@ from pathlib import Path
 from datasets import Features
 
 from memguard.call import MapCall
-from memguard.calling.inspection import inspect
+from memguard.calling.inspection import inspect, note_set_up
 from memguard.calling.plain_cache import cached_splits
 from memguard.engines.choice import engine_named
 from memguard.machine import Machine, read_machine
@@ -39,6 +39,7 @@ from memguard.reporting.report import Report, Run
 from memguard.running.context import Context
 from memguard.running.opening import Finished, Opening
 from memguard.running.shelf import Shelf
+from memguard.running.state_return import carry_modes
 from memguard.sandbox import native
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.watchdog import Watchdog
@@ -220,6 +221,8 @@ class Stages:
         )
 
     def finish(self, context: Context, shelf: Shelf) -> None:
+        if carry_modes(context):
+            note_set_up(self._call, self._options, self.traits.key)
         is_exact = not (self.found.warnings or context.alters_rows)
         shelf.finish(assess.stored_form(self.found) if is_exact else None)
 

@@ -25,7 +25,7 @@ def execute(path):
 
 def shown(cell):
     texts = (
-        output.get("text") or output.get("data", {}).get("text/plain", "")
+        output.get("text") or output.get("evalue") or output.get("data", {}).get("text/plain", "")
         for output in cell.get("outputs", ())
     )
     return "\n".join(text.strip() for text in texts if text.strip())

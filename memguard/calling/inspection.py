@@ -25,7 +25,9 @@ _ROUNDING = {"bfloat16": 6e-2, "autocast": 6e-2, "float16": 1e-2, "half": 1e-2, 
 _ROUNDING["quantised"] = _ROUNDING["bfloat16"]  # activations are scaled by their batch's largest
 _TF32_ROUNDING = 2e-3  # on a GPU, float32 convolutions keep only ten bits
 _STEADIEST_ROUNDING = 1e-9
-_keys_before_set_up: dict[str, str] = {}
+_keys_after_set_up: dict[
+    str, str
+] = {}  # by the key before it. Only the latest run's, whose work that key names
 
 
 def inspect(call: MapCall, options: Options, terms: Terms, watchdog: Watchdog) -> Traits:
@@ -46,7 +48,8 @@ def inspect(call: MapCall, options: Options, terms: Terms, watchdog: Watchdog) -
     elif found.deferred:
         traits = reader.read(look)
     log.debug("read the function: %s", traits)
-    return replace(traits, probed=options.probe, key=_keys_before_set_up.get(traits.key, traits.key))
+    key = next((before for before, after in _keys_after_set_up.items() if after == traits.key), traits.key)
+    return replace(traits, probed=options.probe, key=key)
 
 
 class _Reader:
@@ -94,7 +97,7 @@ def rounding_of(found: Captured) -> float:
 def note_set_up(call: MapCall, options: Options, key: str) -> None:
     """The kernel's model has been set up, and the call's stored work still stands under its old key."""
     look = Look(thorough=True, read_gpu=True, portable=options.output is not None)
-    _keys_before_set_up[capture_function(call, look).key()] = key
+    _keys_after_set_up[key] = capture_function(call, look).key()
 
 
 def _distinct(names: list[str]) -> tuple[str, ...]:

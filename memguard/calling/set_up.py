@@ -18,8 +18,8 @@ class SetUp:
         self._call, self._look, self._before = call, replace(look, past_models=frozenset()), {}
         if first.weights or first.can_keep:
             found = capture_function(call, self._look)
-            # The set must not be empty, which would count every preprocessor as known.
-            self._look = replace(look, past_models=frozenset({0, *found.preprocessors}))
+            # The set must not be empty, which would count every model as known.
+            self._look = replace(look, past_models=frozenset({0, *found.models}))
             self._before = found.digests
 
     @property

@@ -11,6 +11,7 @@ from datasets import Dataset
 
 from memguard.errors import DoesNotFit
 from memguard.patching import inside_guarded_call, patched
+from memguard.sandbox.native import trim_heap
 from memguard.tables.generated import writing_by_bytes
 from memguard.units import MB, count_text, size_text
 from memguard.usercode.footprints import footprint
@@ -52,6 +53,8 @@ def _refuse_if_large(
             # The lighter of two samples, so that one large row refuses nothing.
             tables = (build(_every(rows, step, first)).data for first in (0, step // 2))
             need = min(_COPIES * table.nbytes * count // len(table) for table in tables)
+    if need:
+        trim_heap()
     if need and need > (free := free_ram()):
         raise DoesNotFit(
             f"Dataset.{name} was handed {count_text(count, 'row')}, which needs about {size_text(need)} more RAM; "

@@ -92,10 +92,10 @@ def restart_peaks() -> None:
             cuda.reset_peak_memory_stats(device)
 
 
-def release() -> None:
+def release(*, collect: bool = True) -> None:
     """Give back cached blocks, those held by a failed call's frames included, and restart the peaks."""
     if cuda := started():
-        gc.collect()
+        gc.collect(2 if collect else 1)
         with suppress(RuntimeError):  # a spoiled device
             cuda.empty_cache()
         restart_peaks()

@@ -12,6 +12,7 @@ from memguard.records.profile import Profile
 
 _WORTH_NAMING = 0.02  # of the time, or of the costliest line's memory
 _NOISE = 300_000  # bytes; the allocator's own steps
+_CLEARLY_MORE = 1.4  # on several rows than on one
 _MOST_LINES = 12
 
 
@@ -25,9 +26,10 @@ def costliest_lines(
     growth = max(costs.ram(call.window) / max(costs.ram(profile.traced), _NOISE), 1) if grows else 1
     growth = min(growth, max(call.window / profile.traced, 1) ** 2)
     traced = sum(line.seconds for line in profile.lines) or 1
-    lines = []
+    lines, alone = [], {(line.file, line.line, line.code): line.ram for line in profile.lines_alone}
     for line in profile.lines:
-        ram = line.ram * growth if line.ram > _NOISE else 0
+        follows_rows = line.ram > _CLEARLY_MORE * alone.get((line.file, line.line, line.code), 0)
+        ram = line.ram * (growth if follows_rows else 1) if line.ram > _NOISE else 0
         if line.code == WRITING and not line.file and not grows:
             ram = costs.breakdown(call.window)[WRITER_BUFFER]
         seconds = written.seconds.expected * line.seconds / traced

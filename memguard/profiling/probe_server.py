@@ -65,6 +65,7 @@ class Effects:
     set_up: tuple[str, ...] = ()
     weights: int = 0  # which a first call may have loaded
     rounding: float = 0
+    modes: tuple[bool, ...] = ()
 
 
 class _WatchingCaller(Caller):
@@ -122,7 +123,8 @@ class Probe(Host):
         latest = self._watch.latest
         self._rounding = max(self._rounding, rounding_of(latest))
         unseen = self._watch.newly_unseen() + descriptors.moved()
-        return Effects(changes, unseen, self._set_up_labels, latest.weights, self._rounding)
+        modes = tuple(layer.training for layer in self._watch.first.layers if self._set_up_labels)
+        return Effects(changes, unseen, self._set_up_labels, latest.weights, self._rounding, modes)
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
@@ -160,7 +162,7 @@ class Probe(Host):
         rows = last.rows if len(samples) == 1 else [row for sample in samples for row in sample.rows]
         view = self._gather(split.dataset, rows)
         threads = psutil.Process().num_threads()
-        cuda.release()
+        cuda.release(collect=False)
         held = self._settle()
         base = self._base = held if self._base is None else self._base
         memory.reset_peak()

@@ -89,7 +89,8 @@ class Profiler:
             traits = traits.with_reason(Reason(Why.CUDA))
         if traits.uses_cuda:
             # Only a GPU is worth unprotected probes: where they can be undone, and the kernel is allowed.
-            possible = not traits.iterators and not (self.terms.named_workers and policy.in_kernel)
+            can_undo = not (traits.iterators or traits.trains)
+            possible = can_undo and not (self.terms.named_workers and policy.in_kernel)
         else:
             possible = traits.homebound is None
         traits = replace(traits, probed=traits.probed and possible)
@@ -109,10 +110,11 @@ class Profiler:
             inline = Inline(probe, self.watchdog, lambda _: None, Caller.is_async(self.call), frees_gpu=True)
             with closing(inline):
                 found = self._probe(inline, traits, folder)
-            kept += found.traits.set_up
-        if kept:
+            # All or nothing: one first call may set a flag and change a model, and must do both again, or neither.
+            kept += found.traits.set_up if found.worst and not (found.traits.state or found.failure) else ()
+        if kept and self.effort in (Effort.BEFORE_RUN, Effort.BEFORE_RESUME):
             note_set_up(self.call, self.options, traits.key)
-        return replace(found, traits=replace(found.traits, set_up=()))
+        return found if kept else replace(found, traits=replace(found.traits, set_up=()))
 
     def _unless_ours(self, found: Profile) -> Profile:
         """A fresh interpreter lacks what the notebook set inside libraries. The kernel's own rows will tell."""

@@ -205,6 +205,10 @@ class Steps:
         self._prober.rows_called += count
         if not isinstance(lines, Failure):
             bench.note(lines=lines, traced=count)
+        if heavy and count > 1:
+            alone = self._prober.ask(request(Probe.trace, Sample(sample.split, sample.rows[:1])))
+            self._prober.rows_called += 1
+            bench.note(lines_alone=() if isinstance(alone, Failure) else alone)
 
     def fatal_line(self) -> tuple[Line, ...]:
         """The line at which one row alone ran out of memory. That row is called once more to find it."""

@@ -25,6 +25,7 @@ def with_state(prober: Prober, traits: Traits) -> Traits:
         set_up=tuple(label for label in dict.fromkeys(traits.set_up + found.set_up) if label not in changed),
         weights=max(traits.weights, found.weights) if found.set_up else traits.weights,
         rounding=found.rounding,
+        modes=found.modes or traits.modes,
     )
     for reason in (Reason(Why.UNSEEN, name) for name in found.unseen):
         if policy_for(traits := traits.with_reason(reason), prober.terms).once:

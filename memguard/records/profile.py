@@ -131,6 +131,7 @@ class Profile:
     threaded: bool = True  # until a probe shows that it starts no threads
     lines: tuple[Line, ...] = ()  # as measured, on `traced` rows
     traced: int = 0
+    lines_alone: tuple[Line, ...] = ()  # on one row
     telling_rows: tuple[tuple[int, int], ...] = ()  # split and row: the shortest, longest, hollow and others
     observed: Observations = field(default_factory=Observations)
     first_rows: tuple[Span, ...] = ()  # done beside the probes, once the function had warmed up

@@ -63,6 +63,7 @@ class Traits:
     starts_cuda: bool = False  # it loads or moves its own model
     fork_refused: bool = False  # the kernel has touched CUDA, so no fork of it can
     set_up: tuple[str, ...] = ()  # labels of variables whose models only its first call changes
+    modes: tuple[bool, ...] = ()  # whether each of their layers is training, after that call
     hangs_in_fork: bool = False
     unsteady: bool = False  # a row came out differently when it was computed again
     homebound: Reason | None = None  # what went wrong in another process that would not in the kernel

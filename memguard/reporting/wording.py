@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from memguard.call import MapCall
 from memguard.planning.costs import Costs
 from memguard.records.forecast import Forecast, Range
@@ -150,8 +152,14 @@ def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
         f"the function {risk}. It runs in workers, as you named them, so changes to that may be lost or differ by worker."
         for risk in policy.risks
     ]
-    if schedule.traits.set_up and policy.repeats and not policy.in_kernel:
-        found.append("the function's first call sets its model up in each worker, and not in the notebook.")
+    if schedule.traits.set_up and policy.repeats:
+        names = ", ".join(re.split("[.:/]", label)[-1] for label in schedule.traits.set_up)
+        where = (
+            "and profiling has done that"
+            if schedule.traits.uses_cuda
+            else "in each worker, and only eval() reaches the notebook"
+        )
+        found.append(f"the function's first call sets up {names}, {where}.")
     if dropped := dropped_state(profile, schedule):
         found.append(dropped)
     return found

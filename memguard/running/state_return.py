@@ -54,3 +54,13 @@ def carry_state(context: Context, pool: Pool, folder: Path, *, final: bool) -> N
             'Use engine="kernel" to keep them.',
             warn=True,
         )
+
+
+def carry_modes(context: Context) -> bool:
+    """`model.eval()` in a worker's set-up must reach the notebook, whose later cells count on it."""
+    if (modes := context.traits.modes) and context.policy.repeats and not context.traits.uses_cuda:
+        layers = capture_function(context.call).layers
+        for layer, is_training in zip(layers, modes) if len(layers) == len(modes) else ():
+            layer.training = is_training
+        return True
+    return False

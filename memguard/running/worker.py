@@ -54,7 +54,9 @@ class Worker(Host):
         self._state = traits.state
         self._tokenizers_may_use_threads = "TOKENIZERS_PARALLELISM" not in os.environ
         self._look = Look(read_gpu=traits.on_gpu, skip=unread)
-        self._to_set_up = traits.set_up if policy.repeats else ()
+        self._to_set_up = (
+            traits.set_up if policy.repeats and not traits.uses_cuda else ()
+        )  # the kernel's is done
         self._on_gpu = traits.on_gpu
 
     def begin(self, cursor: memoryview) -> None:

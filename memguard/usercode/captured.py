@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import xxhash
 
@@ -16,7 +17,7 @@ class Look:
     cautious: bool = False  # in the kernel: leave out what could take much memory, or run an import
     portable: bool = False  # files count by their content, and not by their path or time
     past_models: frozenset[int] | None = (
-        None  # look past models, and past preprocessors but those with these ids
+        None  # look past models; these ids are of those that were there before
     )
     skip: tuple[str, ...] = ()  # labels of variables to leave unread
 
@@ -40,7 +41,8 @@ class Captured:
     attributes: dict[str, None] = field(default_factory=dict)  # every name that the user's code looks up
     can_keep: bool = False  # whether it has anywhere to put a new object for later
     on_gpu: bool = False
-    preprocessors: set[int] = field(default_factory=set)  # their ids, in a look past models
+    models: set[int] = field(default_factory=set)  # their ids and those of preprocessors, in a look past them
+    layers: list[Any] = field(default_factory=list)  # every torch module, in the order met
     deferred: tuple[str, ...] = ()  # the variables in which a cautious look left something out
 
     def key(self) -> str:

@@ -301,20 +301,22 @@ class _Pickler(pickle.Pickler):
 
 
 class _PastModels(_Pickler):
-    """A model counts as None, so loading, moving or changing one leaves the digest as it was."""
+    """A new model counts as None, and an old one by its weights alone. So set-up leaves the digest as it was."""
 
     def __init__(self, file: _Hasher, reference: Callable[[object], str], walker: Walker) -> None:
         super().__init__(file, reference)
-        self._known, self._met = walker.look.past_models, walker.found.preprocessors
+        self._known, self._met = walker.look.past_models, walker.found.models
 
     def persistent_id(self, value: Any) -> str | None:
-        if value is None or value is MISSING or models.is_library_model(value):
+        if value is None or value is MISSING:
             return "none"
-        if models.is_preprocessor(value):
-            if self._known and id(value) not in self._known:
+        is_model = models.is_library_model(value)
+        if is_model or models.is_preprocessor(value):
+            # torch's own layers are put together by the user's code, perhaps from the rows.
+            if self._known and id(value) not in self._known and values.package_of(type(value)) != "torch":
                 return "none"
             self._met.add(id(value))
-        return super().persistent_id(value)
+        return repr(models.weights_in_outline(value)) if is_model else super().persistent_id(value)
 
 
 def _slabs(items: Any) -> Iterator[list[object]]:

@@ -39,6 +39,14 @@ def outline(tensor: Any) -> object:
     return ("tensor", tuple(tensor.shape), first)
 
 
+def weights_in_outline(model: Any) -> object:
+    module = model if is_instance(model, "torch.nn", "Module") else getattr(model, "model", None)
+    if not is_instance(module, "torch.nn", "Module"):
+        return None
+    floats = (each for each in module.parameters() if type(each).__name__ == "Parameter")  # type: ignore[union-attr]
+    return [outline(each) for each in floats]  # a quantised layer rearranges its own on its first call
+
+
 @contextmanager
 def without_idle_draws() -> Iterator[None]:
     """A pipeline's DataLoader draws a seed for workers that it does not have. No output depends on it."""

@@ -268,8 +268,9 @@ class Objects:
 
     def _attributes(self, value: object, attributes: dict[Any, Any]) -> dict[Any, Any]:
         way = self._way(value)
-        if self._look.past_models is not None and is_instance(value, "torch.nn", "Module"):
-            attributes = {**attributes, "training": None}
+        if "training" in attributes and is_instance(value, "torch.nn", "Module"):
+            self._found.layers.append(value)
+            attributes = attributes if self._look.past_models is None else {**attributes, "training": None}
         apart = way.cached[: max(_MOST_MEMO_ENTRIES - self._cached_attributes, 0)]
         for name in apart:
             self._cached_attributes += 1

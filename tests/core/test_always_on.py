@@ -59,7 +59,7 @@ def test_cells_that_pass_the_limit_are_stopped_at_their_line_and_give_the_memory
         assert execution.error in ("MemoryError", "DoesNotFit"), execution.text
         assert all(word in execution.text for word in words), execution.text
         assert meter.peak < 1.15 * kernel.limit
-        assert kernel.value("len(np.ones(25_000_000)), len(kept)") == (25_000_000, 3_000_000)
+        assert kernel.value("(len(np.ones(25_000_000)), len(kept))") == (25_000_000, 3_000_000)
 
 
 def test_a_cell_that_is_fine_runs_and_says_what_it_would_without_the_guard(kernel):

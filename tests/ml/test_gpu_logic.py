@@ -7,6 +7,7 @@ import multiprocess
 import pytest
 import torch
 from datasets import Dataset
+from transformers.pytorch_utils import Conv1D
 
 import memguard
 from memguard.planning import planner
@@ -234,3 +235,56 @@ def test_gpu_rules(gpus, rule, arguments, near_miss):
     for cell in (f"data.map(embed, batched=True, {near_miss})", fix):
         report = notebook.profile(cell)
         assert (report.verdict in ("fits", "tight"), rules(report)) == (True, [])
+
+
+def test_set_up_beside_other_state_is_undone_whole_and_done_once(gpus):
+    names = {"torch": torch, "embed": model_using(lambda n: 1), "model": torch.nn.Identity(), "ready": False}
+    lines = [
+        "def f(batch):",
+        "global ready",
+        "if not ready: ready = bool(model.register_forward_hook(lambda m, i, o: o / 2))",
+    ]
+    exec("\n    ".join([*lines, "return {'v': model(torch.tensor(embed(batch)['v'])).tolist()}"]), names)
+    assert column(memguard.map(numbers(40), names["f"], batched=True, batch_size=10), "v") == [
+        n / 2 for n in range(40)
+    ]
+
+
+def test_a_weight_that_a_first_call_takes_from_its_rows_comes_from_the_real_first_batch(gpus):
+    layer, embed = torch.nn.Linear(1, 1, bias=False), model_using(lambda n: 1)
+
+    def function(batch):
+        if layer.bias is None:
+            layer.bias = torch.nn.Parameter(torch.tensor([float(sum(batch["n"]))]))
+        return embed(batch)
+
+    memguard.map(numbers(40), function, batched=True, batch_size=10)
+    assert layer.bias.item() == 45
+
+
+def test_a_model_that_a_profile_loaded_does_not_stand_for_another(gpus, tmp_path):
+    data, embed, model, file = (
+        saved(numbers(40), tmp_path / "data"),
+        model_using(lambda n: 1),
+        None,
+        tmp_path / "m",
+    )
+
+    def function(batch):
+        nonlocal model
+        model = model or torch.load(file, weights_only=False)
+        return {"v": [model.weight.item() for _ in embed(batch)["v"]]}
+
+    for step in (lambda *given, **more: None, memguard.profile):
+        torch.save(saved_model := Conv1D(1, 1), file)
+        model = None
+        step(data, function, batched=True)
+        assert memguard.map(data, function, batched=True)[0]["v"] == saved_model.weight.item()
+
+
+def test_a_function_that_takes_gradients_runs_unprobed(gpus):
+    layer, embed = torch.nn.Linear(1, 1), model_using(lambda n: 1)
+    memguard.map(
+        numbers(4), lambda batch: layer(torch.ones(1)).backward() or embed(batch), batched=True, batch_size=2
+    )
+    assert layer.bias.grad == 2

@@ -152,3 +152,10 @@ def test_the_estimate_has_the_cache_of_the_longest_answer_and_names_the_padded_s
     cache = 1000 * 1000 * 2 * SMALL["num_hidden_layers"] * SMALL["hidden_size"] * 4
     assert report.as_written.gpu.expected == pytest.approx(1.1 * cache + 400e6, rel=0.05)
     assert (report.verdict, "shape (1000, 7)" in repr(report)) == ("too_big", True)
+
+
+def test_eval_in_the_workers_reaches_the_notebooks_model(no_small_jobs):
+    model = Own()
+    memguard.map(Dataset.from_dict({"text": ["a"] * 9}), model, batched=True)
+    assert any("sets up" in change for change in memguard.last_run().report.changes)
+    assert not any(layer.training for layer in model.modules())

@@ -123,6 +123,8 @@ class MemoryGuard:
     def end(self) -> None:
         self._disarm()
         self._logbook.end_cell()
+        if self._watcher.used() > self._baseline + _AT_THE_LIMIT:
+            trim_heap()  # or what this cell has freed would count against the next
         self._list_largest()
 
     @contextmanager
