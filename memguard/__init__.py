@@ -9,7 +9,7 @@ from typing import Any
 
 from memguard.api import filter, map, profile
 from memguard.errors import MemGuardError
-from memguard.flow import last_report, last_run
+from memguard.flow import last_report, last_run, runs
 from memguard.loading.load import load
 from memguard.reporting.report import Report
 from memguard.training.collator import collator
@@ -28,6 +28,7 @@ __all__ = [
     "loader",
     "map",
     "profile",
+    "runs",
 ]
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import builtins
 import os
 import sys
-import traceback
 import types
 from pathlib import Path
 
@@ -33,18 +33,24 @@ def main() -> int:
         print(f"memguard: {text}", file=sys.stderr)
     # As Python itself would. runpy would put this module back before the script's own exit handlers run.
     script = sys.modules["__main__"] = types.ModuleType("__main__")
-    script.__file__ = os.path.abspath(given.script)
-    sys.argv, sys.path[0] = [given.script, *given.arguments], os.path.dirname(os.path.realpath(given.script))
+    vars(script).update(__file__=os.path.abspath(given.script), __builtins__=builtins, __cached__=None)
+    start = len(sys.argv) - len(given.arguments) - 1  # argparse drops a leading --
+    sys.argv, sys.path[0] = (
+        sys.argv[start - (sys.argv[start] == "--") :],
+        os.path.dirname(os.path.realpath(given.script)),
+    )
     with guarding_memory(line.options.memory_limit, vars(script)) as memory:
         try:
             with Guarding(line.options, line.batch_size, Console).watching(memory, given.script):
-                exec(compile(source, script.__file__, "exec", dont_inherit=True), vars(script))
-        except Exception as error:
+                exec(compile(source, vars(script)["__file__"], "exec", dont_inherit=True), vars(script))
+        except (Exception, KeyboardInterrupt) as error:
             shown = memory.explained(error) if memory else error
             is_ours = shown is not error or isinstance(error, MemGuardError)
             frames = users_frames(error) if is_ours else without_our_frames(error)
-            traceback.print_exception(type(shown), shown, frames and frames.tb_next)
-            return 1
+            while frames is not None and frames.tb_frame.f_globals is globals():
+                frames = frames.tb_next
+            sys.excepthook(type(shown), shown.with_traceback(frames), frames)
+            return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
 

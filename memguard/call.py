@@ -26,6 +26,7 @@ from memguard.usercode.site import Site, site_of_map
 
 DEFAULT_WINDOW = 1000
 OUR_OPTIONS = ("memory_limit", "gpu_memory_limit", "output", "on_error", "engine", "probe", "row_timeout")
+_LONGEST_NAME = 40
 _OBJECTS = ("features", "fn_kwargs")
 
 
@@ -40,6 +41,7 @@ class Split:
     in_files: bool
     bytes_in_ram: int
     record_batches: int
+    is_derived: bool = False  # from a chain of calls, so no variable of the user's has these rows
     same_rank: bool = False  # for a probe, whose model must stay on one device
     first: int = 0  # the row at which `dataset` begins: a worker on another machine has only its own
 
@@ -77,7 +79,21 @@ class Split:
 
     def describe(self, start: int, stop: int) -> str:
         rows = f"row {start:,}" if stop - start == 1 else f"rows {start:,} to {stop - 1:,}"
-        return rows if self.name is None else f"{rows} of split {self.name!r}"
+        rows += "" if self.name is None else f" of split {self.name!r}"
+        source = self.source_row(start) if stop - start == 1 else None
+        rows += f" {'of' if self.name is None else 'in'} this call's input" * (
+            self.is_derived or source is not None
+        )
+        return (
+            rows if source is None else f"{rows} (row {source:,} before the latest filter, shuffle or sort)"
+        )
+
+    def source_row(self, row: int) -> int | None:
+        """None where that is not known, or is the same."""
+        if self.dataset is None or self.first or not 0 <= row < len(self.dataset):
+            return None
+        place = int(self.places(row, row + 1)[0])
+        return None if place == row else place
 
 
 @dataclass(frozen=True)
@@ -134,8 +150,24 @@ class MapCall:
     def unsharded(self) -> MapCall:
         """With the batches and the rank of a serial call."""
         serial = {**self.arguments, "num_proc": None}
-        splits = tuple(_split(self.kind, s.name, s.dataset, serial, s.cache_file) for s in self.splits)
+        splits = tuple(
+            replace(_split(self.kind, s.name, s.dataset, serial, s.cache_file), is_derived=s.is_derived)
+            for s in self.splits
+        )
         return replace(self, splits=splits)
+
+    @property
+    def title(self) -> str:
+        """What tells it from the other calls of its cell."""
+        function, desc = self.code["function"], self.arguments.get("desc")
+        text = (
+            f"{self.kind}({function if len(function) <= _LONGEST_NAME else function[:_LONGEST_NAME] + '…'})"
+        )
+        return (
+            text
+            + (f" “{desc}”" if desc else "")
+            + (f", line {self.site.node.func.end_lineno}" if self.site else "")
+        )
 
     def data(self) -> Dataset | DatasetDict:
         return (
@@ -228,9 +260,9 @@ def capture_call(
         {name: name_of(arguments[name], name) for name in _OBJECTS if arguments.get(name) is not None}
     )
     overridden = {"batch_size": arguments["batch_size"]} if auto_batch or batch_size is not None else {}
-    return MapCall(
-        kind, function, splits, is_dict, arguments, named, auto_batch, code, site_of_map(kind), overridden
-    )
+    if (site := site_of_map(kind)) is not None and site.follows_a_call:
+        splits = tuple(replace(split, is_derived=True) for split in splits)
+    return MapCall(kind, function, splits, is_dict, arguments, named, auto_batch, code, site, overridden)
 
 
 def _datasets_of(data: object) -> dict[str | None, Dataset]:

@@ -8,6 +8,7 @@ call -> key -> finished result?  ->  Dataset
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -29,12 +30,18 @@ from memguard.stages import Stages
 from memguard.usercode import long_lists
 
 _last_run: Run | None = None
+_runs: deque[Run] = deque(maxlen=100)
 _last_report: Report | None = None
 
 
 def last_run() -> Run | None:
     """The latest run's `report`, `extra_ram`, `seconds`, `resumed_rows` and `skipped`; None before any."""
     return _last_run
+
+
+def runs() -> list[Run]:
+    """This process's latest hundred runs, oldest first, each as `last_run()` gives it."""
+    return list(_runs)
 
 
 def last_report() -> Report | None:
@@ -48,16 +55,26 @@ def keep(found: Assessment | None) -> None:
 
 
 @contextmanager
-def _guarded(display: Display) -> Iterator[None]:
+def _guarded(call: MapCall, display: Display) -> Iterator[None]:
     try:
-        with display.showing(), paused(), guarded_call(), long_lists.remembering():
+        with display.showing(call.title), paused(), guarded_call(), long_lists.remembering():
             yield
     finally:
         keep(display.assessment)
 
 
+@contextmanager
+def _recorded(display: Display) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if _last_run is not None:
+            _runs.append(_last_run)
+            display.skipped = _last_run.skipped
+
+
 def report_on(call: MapCall, options: Options, display: Display) -> Report:
-    with _guarded(display):
+    with _guarded(call, display):
         stages = Stages(call, options, display, [], runs=False)
         stages.plan(stages.profile(Effort.THOROUGH))
         stages.prove()
@@ -68,7 +85,8 @@ def run(call: MapCall, options: Options, display: Display, earlier: list[Fix]) -
     """`earlier` has the proven fixes of the cell's earlier calls, and gains those of this one."""
     global _last_run
     _last_run = None
-    with _guarded(display):
+    display.runs = True
+    with _guarded(call, display), _recorded(display):
         stages = Stages(call, options, display, earlier, runs=True)
         with closing(stages.shelf()) as shelf:
             if stages.is_finished(shelf):
@@ -84,5 +102,6 @@ def run(call: MapCall, options: Options, display: Display, earlier: list[Fix]) -
                 stages.prove()
                 _last_run = replace(_last_run, report=Report.of(stages.found))
                 stages.finish(context, shelf)
-        display.outcome = outcome_text(_last_run, call.rows, stages.found)
+        rows_out = sum(map(len, result.values())) if isinstance(result, DatasetDict) else len(result)
+        display.outcome = outcome_text(_last_run, call.rows, rows_out, stages.found)
         return result

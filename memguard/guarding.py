@@ -55,7 +55,9 @@ class Guarding:
                 libraries.close()
                 libraries.enter_context(large_calls.watching())
                 if memory is not None:
-                    libraries.enter_context(lifts.lifting(memory.uncapped, memory.drop_standing_cap))
+                    libraries.enter_context(
+                        lifts.lifting(memory.uncapped, memory.lift_briefly, memory.drop_standing_cap)
+                    )
 
         with ExitStack() as stack:
             libraries = stack.enter_context(ExitStack())

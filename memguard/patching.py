@@ -43,9 +43,20 @@ def patched(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None
             return handler(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    setattr(owner, name, type(member)(intercepted) if is_wrapped else intercepted)
+    try:
+        with replaced(owner, name, type(member)(intercepted) if is_wrapped else intercepted):
+            yield
+    finally:
+        active = False  # for a bound method that someone has kept
+
+
+@contextmanager
+def replaced(owner: Any, name: str, new: Any) -> Iterator[None]:
+    """If the user has put something else there meanwhile, that stays."""
+    old = vars(owner).get(name)
+    setattr(owner, name, new)
     try:
         yield
     finally:
-        active = False  # for a bound method that someone has kept
-        setattr(owner, name, member)
+        if vars(owner).get(name) is new:
+            delattr(owner, name) if old is None else setattr(owner, name, old)

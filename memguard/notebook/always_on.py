@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -17,6 +18,7 @@ from memguard.machine import read_machine
 from memguard.notebook.arguments import Line
 from memguard.notebook.cell import users_frames, without_our_frames
 from memguard.notebook.display import default_display
+from memguard.patching import replaced
 from memguard.planning.budget import check_room
 from memguard.store.store import default_folder
 from memguard.units import size_text
@@ -81,17 +83,19 @@ class AlwaysOn:
         guarding = Guarding(self._line.options, self._line.batch_size, default_display)
         self._while_cell.enter_context(guarding.watching(self._memory, self._title))
         # IPython has no event between an error and its traceback.
-        attributes, own = vars(self._shell), vars(self._shell).get("showtraceback")
-        self._usual_show = self._shell.showtraceback
-        attributes["showtraceback"] = self._show
-        self._while_cell.callback(attributes.update, showtraceback=own) if own else self._while_cell.callback(
-            attributes.pop, "showtraceback"
-        )
+        show = partial(self._show, self._shell.showtraceback, watch := [True])
+        self._while_cell.enter_context(replaced(self._shell, "showtraceback", show))
+        self._while_cell.callback(watch.clear)  # another extension may have wrapped it, and keep it
 
-    def _show(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _show(self, usual: Any, watch: list[bool], exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:
         error = (exc_tuple or sys.exc_info())[1]
-        if error is None or isinstance(error, SyntaxError | UsageError) or error.__traceback__ is None:
-            return self._usual_show(exc_tuple, *args, **kwargs)
+        if (
+            not watch
+            or error is None
+            or isinstance(error, SyntaxError | UsageError)
+            or not error.__traceback__
+        ):
+            return usual(exc_tuple, *args, **kwargs)
         shown = self._memory.explained(error) if self._memory else error
         is_ours = shown is not error or isinstance(error, MemGuardError)
         # An interrupt keeps its library frames, as it does with no guard.
@@ -100,7 +104,7 @@ class AlwaysOn:
                 users_frames(error) if is_ours else without_our_frames(error)
             ) or error.__traceback__
         self._shown = shown
-        return self._usual_show((type(shown), shown, shown.__traceback__), *args, **kwargs)
+        return usual((type(shown), shown, shown.__traceback__), *args, **kwargs)
 
     def _after(self, result: Any = None) -> None:
         if self._depth and threading.current_thread() is threading.main_thread():

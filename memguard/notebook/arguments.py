@@ -62,7 +62,9 @@ def parse_line(line: str, defaults: Sequence[str] = ()) -> Line:
     command, words, rest = None, [], line
     while match := _WORD.match(rest):
         word = match[1]
-        if word in COMMANDS and command is None:
+        if word in ("--help", "-h") and command is None:
+            command = "help"
+        elif word in COMMANDS and command is None:
             command = word
         elif word.startswith("--"):
             name = word.partition("=")[0]

@@ -117,6 +117,8 @@ class MemGuardMagics(Magics):
     memguard.__doc__ = HELP
 
     def _dispatch(self, line: Line, body: str | None, local_names: dict[str, Any] | None) -> Any:
+        if line.command == "help":
+            return print(HELP.replace("::\n\n", ""))
         if line.statement and (body is not None or line.command in ("", *_WITHOUT_CODE)):
             word = line.statement.split()[0]
             raise MemGuardError(f"{word!r} is not a command or an option.{suggestion(word, list(COMMANDS))}")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import ipywidgets as widgets
+from IPython import get_ipython
+from IPython.display import display
 
 from memguard.reporting import markup
 from memguard.reporting.html import figures_html
@@ -15,14 +17,14 @@ _USUAL_LIMITS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024)  # GB,
 
 
 def what_if(explorer: Explorer) -> Any:
-    policy, present = explorer.schedule.policy, explorer.budget.ram + explorer.machine.kernel_ram
+    policy, present = explorer.schedule.policy, explorer.present_limit
     limits = {
         size_text(size * GB): size * GB for size in _USUAL_LIMITS if size * GB > explorer.machine.kernel_ram
     }
     limits[size_text(present)] = present
     style = {"style": {"description_width": "9em"}, "layout": {"width": "32em", "max_width": "98%"}}
     window = widgets.SelectionSlider(
-        options=[(f"{size:,}", size) for size in explorer.windows],
+        options=[(explorer.label(size), size) for size in explorer.windows],
         value=explorer.schedule.window,
         description=explorer.call.window_argument,
         **style,
@@ -47,10 +49,51 @@ def what_if(explorer: Explorer) -> Any:
         free = {"extra_ram": found.free_ram, "gpu": explorer.budget.gpu, "disk": explorer.machine.disk.free}
         figures = figures_html({"Forecast": found.forecast}, free)
         answer.value = markup.frame(
-            markup.verdict(found.verdict, found.sentence) + figures + markup.code(found.code)
+            markup.verdict(found.verdict, found.sentence)
+            + figures
+            + markup.code(found.code, "These settings, for plain datasets")
         )
 
     for control in (window, workers, limit):
         control.observe(redraw, "value")
     redraw()
-    return widgets.VBox([window, workers, limit, answer], layout={"padding": "0 0 0 14px"})
+    heading = widgets.HTML(
+        markup.frame(markup.line("Try other settings, until the next cell runs", markup.STRONG))
+    )
+    return widgets.VBox([heading, window, workers, limit, answer], layout={"padding": "0 0 0 14px"})
+
+
+def show_until_the_next_cell(widget: Any) -> None:
+    """A notebook that is saved later then holds no widget, which could not be shown without its kernel."""
+    # By hand, since ipywidgets 7 ignores display_id, and both versions save a repr as the widget's text.
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    bundle = {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}
+    handle, events = display(bundle, raw=True, display_id=True), get_ipython().events
+
+    is_shown = True
+
+    def withdraw(_info: Any = None) -> None:
+        nonlocal is_shown
+        if is_shown:
+            is_shown = False
+            handle.update({"text/plain": "", "text/html": ""}, raw=True)
+            _close(widget)
+
+    def forget(_result: Any = None) -> None:
+        if not is_shown:
+            events.unregister("pre_run_cell", withdraw)
+            events.unregister("post_run_cell", forget)
+
+    events.register("pre_run_cell", withdraw)
+    events.register("post_run_cell", forget)
+
+
+def _close(widget: Any) -> None:
+    for child in (
+        *getattr(widget, "children", ()),
+        getattr(widget, "layout", None),
+        getattr(widget, "style", None),
+    ):
+        if child is not None:
+            _close(child)
+    widget.close()

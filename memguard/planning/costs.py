@@ -206,7 +206,15 @@ class Costs:
         return float(np.interp(longest, list(by_longest), list(by_longest.values())))
 
     def output_per_row(self, window: int) -> float:
-        return self._per_row(window, "output")
+        alone, written = self._profile.one_by_one, self._call.window
+        if alone is None or window >= written or self._profile.dependence is not Dependence.PADDING:
+            return self._per_row(window, "output")
+        # A row is padded to the longest of its batch, and alone to nothing.
+        longest = [
+            self._sizes.mean,
+            *(curves.by_batch_size(self._sizes.mean_longest, n) for n in (window, written)),
+        ]
+        return float(np.interp(longest[1], longest[::2], [alone.output, self._per_row(written, "output")]))
 
     @cached_property
     def _points(self) -> list[Point]:
@@ -261,6 +269,14 @@ class Costs:
     def seconds_per_row(self, window: int) -> float:
         """On one thread."""
         return self._per_row(window, "seconds")
+
+    def seconds_per_plain_row(self, window: int) -> float:
+        """With plain datasets' own cost for each batch, where those are smaller than the probes'."""
+        seconds, alone, plain = self.seconds_per_row(window), self._profile.one_by_one, self._profile.plain
+        if alone is None or not plain or window >= (probed := plain[-1].rows):
+            return seconds
+        a_batch = max(alone.seconds - self.seconds_per_row(1), 0) / (1 - 1 / probed)
+        return seconds + a_batch * (1 / window - 1 / probed)
 
     def overflows(self, window: int, margin: float = 1.0) -> bool:
         """Whether one write would hold more than Arrow's 32-bit offsets can point to."""

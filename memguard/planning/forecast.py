@@ -192,7 +192,10 @@ class Forecaster:
         return self._forecast(window, uses, seconds, output, _PEAKS_APART / workers**0.5)
 
     def _seconds(self, window: int, speedup: float) -> float:
-        return self._profile.warm_up_seconds + self.costs.seconds_per_row(window) * self._call.rows / speedup
+        return (
+            self._profile.warm_up_seconds
+            + self.costs.seconds_per_plain_row(window) * self._call.rows / speedup
+        )
 
     def _forecast(
         self, window: int, uses: dict[str, float], seconds: float, disk: float, floor: float = 1

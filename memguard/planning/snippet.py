@@ -37,6 +37,10 @@ def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainR
         arguments["new_fingerprint"] = "".join(digits[:_IN_A_FINGERPRINT] for digits in hashes)
         arguments["load_from_cache_file"] = False
     code = _code(call, profile, schedule, arguments)
+    if (plain.processes or 1) < schedule.workers:
+        why = "would need more memory" if schedule.regroups_freely else "would change the batches"
+        why = "could hang after the function's threads" if profile.threaded else why
+        code = f"# Fewer processes than memguard's {schedule.workers}: in plain datasets, more {why}.\n{code}"
     if plain.excess and "new_fingerprint" not in arguments:
         code = f"# Warning: in plain datasets this still passes the limit, mostly for {plain.excess}.\n{code}"
     return Plan(

@@ -221,6 +221,16 @@ class Probe(Host):
             point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, tuple(gpus)
         )
 
+    def one_by_one(self, sample: Sample) -> Point:
+        split, rows = self.call.splits[sample.split], sample.rows
+        view = self._gather(split.dataset, rows)
+        caller = Caller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
+        with self.guard(self._folder):
+            began = clock.now()
+            mapped = caller.run(rows, 1, self._folder, self.call.arguments.get("features"), view).dataset
+            seconds = max(clock.now() - began - self._overhead, 0)
+        return Point(1, 0, seconds / len(rows), 0 if mapped is None else mapped.data.nbytes / len(rows))
+
     def _call_overhead(self) -> float:
         """What one Dataset.map call takes with no work in it. Every probe pays that; a real batch does not."""
         one_row, times = Dataset.from_dict({"n": [0]}), []

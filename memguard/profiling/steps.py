@@ -91,6 +91,7 @@ class Steps:
         self._check_batches(scanned, row_seconds)
         self._observe(scanned, row_seconds)
         self._trace_lines(scanned, row_seconds)
+        self._time_one_by_one(scanned, row_seconds)
         self._time_threads(scanned.everywhere)
         if not self.found.worst:
             bench.note(unmeasured="no probe of the function finished")
@@ -209,6 +210,20 @@ class Steps:
             alone = self._prober.ask(request(Probe.trace, Sample(sample.split, sample.rows[:1])))
             self._prober.rows_called += 1
             bench.note(lines_alone=() if isinstance(alone, Failure) else alone)
+
+    def _time_one_by_one(self, scanned: scan.Scan, row_seconds: float) -> None:
+        """For the what-if, whose smallest batches pay datasets' cost of a batch on every row."""
+        if self._bench.effort is Effort.THOROUGH and self.found.worst and self._call.window > 1:
+            count = int(
+                min(
+                    max(_TRACING_SHARE * self._bench.budget / max(row_seconds, _CHEAPEST_CALL), 2),
+                    _MOST_TRACED,
+                )
+            )
+            sample = self._bench.usable(scanned.everywhere).ordinary(min(count, self._call.window))
+            found = self._prober.ask(request(Probe.one_by_one, sample))
+            self._prober.rows_called += len(sample.rows)
+            self._bench.note(one_by_one=None if isinstance(found, Failure) else found)
 
     def fatal_line(self) -> tuple[Line, ...]:
         """The line at which one row alone ran out of memory. That row is called once more to find it."""

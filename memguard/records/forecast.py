@@ -67,3 +67,5 @@ class SkippedRow:
     row: int
     error: str
     split: str | None = None
+    source_row: int | None = field(default=None, compare=False)  # before the latest filter, shuffle or sort
+    values: str = field(default="", compare=False)  # a short view, for the first rows that were skipped

@@ -120,6 +120,9 @@ class Profile:
     typical: Series | None = None  # a batch whose longest row is of the usual length
     plain: tuple[Point, ...] = ()  # equal samples of ordinary rows, one after another
     lone: Point | None = None  # one ordinary row, which nothing can pad
+    one_by_one: Point | None = (
+        None  # ordinary rows in batches or writes of one, with its figures for each row
+    )
     long_runs: tuple[Point, ...] = ()  # the same, over many batches, for a function with state
     tensors: Series | None = None  # live tensor bytes in `gpu_allocated`, counted on the CPU
     devices: tuple[Device, ...] = ()  # those that the probes used, with the one that sets the batch first

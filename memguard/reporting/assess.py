@@ -16,7 +16,7 @@ from memguard.records.fixes import Advice, Rewrite
 from memguard.records.forecast import Finding, Forecast, Line, Plan, Range
 from memguard.reporting import fixes, wording
 from memguard.reporting.what_if import Explorer, fit
-from memguard.rules import Evidence, diagnose
+from memguard.rules import WRONG_RESULT, Evidence, diagnose
 from memguard.units import count_text
 
 _REUSED = "the result of an earlier run was reused"
@@ -44,6 +44,9 @@ class Assessment:
     lines: tuple[Line, ...] = ()
     rewrite: Rewrite | None = None
     advice: dict[str, Advice] = field(default_factory=dict, compare=False)  # by rule, until it is proven
+    why_afresh: str = ""  # why the same call would not go on from a stop
+    cautions: tuple[str, ...] = ()  # the notes that must not be folded away
+    has_wrong_result: bool = False  # by a finding: the call's own result is not what its author meant
     is_done: bool = False  # it was made after the fact, so one line may say all
 
     @property
@@ -96,6 +99,9 @@ def assess(planned: Planned, scratch: str) -> Assessment:
         gpu_limit=budget.gpu,
         free_disk=machine.disk.free,
         explorer=Explorer(call, profile, machine, budget, schedule, scratch) if explores else None,
+        why_afresh=wording.why_afresh(call, schedule),
+        cautions=wording.cautions(schedule),
+        has_wrong_result=any(each.cost == WRONG_RESULT for each in advice.values()),
         is_done=profile.whole_run is not None or profile.is_reused,
     )
 
@@ -109,6 +115,8 @@ def concluded(found: Assessment, planned: Planned, changes: Sequence[str], audit
     return replace(
         found,
         changes=(*wording.changes(call, profile, schedule), *changes),
+        why_afresh=wording.why_afresh(call, schedule),
+        cautions=wording.cautions(schedule),
         notes=(
             *wording.notes(call, profile, schedule),
             *wording.devices(call, profile, planned.costs),
@@ -118,7 +126,7 @@ def concluded(found: Assessment, planned: Planned, changes: Sequence[str], audit
 
 
 def stored_form(found: Assessment) -> dict[str, Any]:
-    return asdict(replace(found, explorer=None, notes=(), advice={}, rewrite=None))
+    return asdict(replace(found, explorer=None, notes=(), cautions=(), advice={}, rewrite=None))
 
 
 def reused(stored: dict[str, Any], same_splits: bool) -> Assessment:

@@ -12,7 +12,7 @@ from memguard.records.events import Progress
 from memguard.reporting.assess import Assessment
 from memguard.reporting.display import Display
 from memguard.reporting.report import Run
-from memguard.reporting.text import fixes_text, report_text
+from memguard.reporting.text import fixes_text, report_text, skipped_lines
 from memguard.units import count_text, duration_text, size_text
 
 
@@ -68,12 +68,15 @@ class Console(Display):
             for change in report.changes:
                 if change not in self._shown.changes:
                     self.notice(f"Changed: {change}")
+        for text in skipped_lines(self.skipped):
+            self.notice(text)
         if outcome:
             self.notice(f"memguard: {outcome}" if report is not None and report.is_brief else outcome)
 
 
-def outcome_text(run: Run, rows: int, found: Assessment) -> str:
-    text = f"Done: {count_text(rows, 'row')} in {duration_text(run.seconds)}, "
+def outcome_text(run: Run, rows: int, rows_out: int, found: Assessment) -> str:
+    counts = count_text(rows, "row") + (f" in and {rows_out:,} out," if rows_out != rows else "")
+    text = f"Done: {counts} in {duration_text(run.seconds)}, "
     text += f"with a peak of {size_text(run.extra_ram)} more RAM"
     if (
         (ram := run.report.tuned.extra_ram)
@@ -84,5 +87,5 @@ def outcome_text(run: Run, rows: int, found: Assessment) -> str:
     if run.resumed_rows:
         text += f"; {count_text(run.resumed_rows, 'row')} reused"
     if run.skipped:
-        text += f"; {count_text(len(run.skipped), 'row')} skipped, listed in memguard.last_run().skipped"
+        text += f"; {count_text(len(run.skipped), 'row')} skipped, listed in memguard.runs()"
     return text + "."

@@ -9,6 +9,7 @@ from dataclasses import replace
 from memguard.errors import MemGuardError
 from memguard.records.events import Listener
 from memguard.records.failure import Note
+from memguard.records.forecast import SkippedRow
 from memguard.reporting.assess import Assessment
 from memguard.reporting.report import Report
 
@@ -18,6 +19,9 @@ class Display(Listener):
 
     assessment: Assessment | None = None
     outcome: str | None = None
+    title = ending = ""
+    runs = False  # and does not only profile
+    skipped: tuple[SkippedRow, ...] = ()
 
     def report(self, report: Assessment) -> None:
         """The forecast and plan, before the run starts."""
@@ -30,23 +34,31 @@ class Display(Listener):
         """Called once, with `assessment` and `outcome` in their last state."""
 
     @contextmanager
-    def showing(self) -> Iterator[None]:
-        self.assessment = self.outcome = None
+    def showing(self, title: str) -> Iterator[None]:
+        self.title, self.assessment, self.outcome = title, None, None
         try:
             yield
         except BaseException as error:
+            self.ending = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
             if self.assessment is not None:
                 self.assessment = replace(self.assessment, advice={})  # its fixes stay untested
-                self.outcome = _stop_text(error)
+                self.outcome = _stop_text(error, self.assessment)
                 if isinstance(error, MemGuardError):
                     error.report = error.report or Report.of(self.assessment)
             raise
+        else:
+            self.ending = "done"
         finally:
             self.finish()
 
 
-def _stop_text(error: BaseException) -> str:
+def _stop_text(error: BaseException, found: Assessment) -> str:
     if isinstance(error, KeyboardInterrupt):
-        return "Interrupted. Run the same call again to go on."
+        rerun = (
+            f"A rerun starts afresh, since {found.why_afresh}."
+            if found.why_afresh
+            else "Run the same call again to go on."
+        )
+        return f"Interrupted. {rerun}"
     ours = [note for note in getattr(error, "__notes__", ()) if isinstance(note, Note)]
-    return f"Stopped: {ours[-1].text}" if ours else "Stopped."
+    return f"Stopped: {type(error).__name__} {ours[-1].text}" if ours else "Stopped, with the error below."

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from memguard.records.events import Progress
 from memguard.records.fixes import Rewrite
-from memguard.records.forecast import DECODING, Finding, Forecast, Line
+from memguard.records.forecast import DECODING, Finding, Forecast, Line, SkippedRow
 from memguard.reporting import markup
 from memguard.reporting.assess import Assessment
+from memguard.reporting.fixes import explanation
 from memguard.reporting.markup import AMBER, BLUE, GREEN, GREY, QUIET, RED, STRONG, Bar
-from memguard.reporting.text import fix_in_words, needs_a_cause
-from memguard.units import duration_text, size_text
+from memguard.reporting.text import fix_in_words, needs_a_cause, skipped_lines
+from memguard.units import count_text, duration_text, size_text
 
 _LONGEST_OPEN_FIX = 4  # lines; a longer one is folded, so that the findings fit on a screen
 _SMALLEST_BAR = 0.005  # of the total; less would draw as nothing
@@ -47,40 +49,104 @@ def actual_figures(last: Progress, gpu_peak: int | None) -> dict[str, float]:
 
 
 def report_html(
-    report: Assessment,
-    events: Sequence[str] = (),
-    outcome: str | None = None,
-    actual: Mapping[str, float] | None = None,
-    history: str = "",
-    *,
-    with_plots: bool = False,
+    report: Assessment, title: str = "", events: Sequence[str] = (), *, with_plots: bool = False
 ) -> str:
-    limits = {"extra_ram": report.free_ram, "gpu": report.gpu_limit, "disk": report.free_disk}
+    """The full view, for a profile."""
     sections = [
+        markup.line(title, QUIET) * bool(title),
         markup.verdict(report.verdict, report.headline),
-        figures_html({_AS_WRITTEN: report.as_written, "Tuned": report.tuned}, limits, actual),
-        _rewrite_html(report.rewrite) if report.rewrite else "",
-        *(markup.section(markup.tagged(f.rule, f.message) + _fix_html(report, f)) for f in report.findings),
-        markup.folded(
-            "The costliest lines",
-            _lines_html(report.lines),
-            opened=needs_a_cause(report) and not (outcome and report.rewrite),
-        ),
+        _figures(report, None),
+        _advice_html(report),
+        markup.folded("The costliest lines", _lines_html(report.lines), opened=needs_a_cause(report)),
         markup.section(
-            markup.line(report.outlook, STRONG)
-            + markup.lines(f"Changed: {change}" for change in report.changes)
-            + markup.lines(report.notes, QUIET)
+            markup.line(report.outlook, STRONG) + _changes_html(report) + markup.lines(report.notes, QUIET)
         ),
-        markup.folded(
-            "Where the memory goes", _memory_html(report, with_plots), opened=with_plots and not outcome
-        ),
-        markup.folded(
-            "The plan as code, for plain datasets", markup.code(report.plan.code) * report.has_plan
-        ),
-        markup.folded("Memory during the run", history),
-        markup.section(markup.lines(events) + (markup.line(outcome, STRONG) if outcome else "")),
+        markup.folded("What if, in plain datasets", _scenarios_html(report), opened=True),
+        markup.folded("Where the memory goes", _memory_html(report, with_plots)),
+        markup.folded("The plan as code", _plan_html(report)),
+        markup.lines(events),
     ]
     return markup.frame("".join(sections), markup.VERDICTS[report.verdict][1])
+
+
+@dataclass(frozen=True)
+class RunView:
+    """What a run adds to its report."""
+
+    title: str
+    state: str  # "running", "done", "interrupted" or "failed"
+    sentence: str
+    events: Sequence[str] = ()
+    skipped: Sequence[SkippedRow] = ()
+    actual: Mapping[str, float] | None = None
+    history: str = ""
+
+
+def run_html(report: Assessment, run: RunView) -> str:
+    """One line where all is well, and otherwise a card that opens with the outcome."""
+    is_rescue = report.verdict not in ("fits", "unknown")
+    needs_care = bool(report.warnings or run.skipped or report.has_wrong_result)
+    state = "done, but" if run.state == "done" and needs_care else run.state
+    notes = [note for note in (*report.notes, *run.events) if note not in report.cautions]
+    details = "".join(
+        [
+            _figures(report, run.actual),
+            markup.line(report.outlook) + markup.lines(dict.fromkeys(notes), QUIET),
+            markup.folded("The costliest lines", _lines_html(report.lines)),
+            markup.folded("Where the memory goes", _memory_html(report, False) + run.history),
+            markup.folded("The plan as code", _plan_html(report)),
+        ]
+    )
+    cause = markup.line(report.headline)
+    if state in ("running", "done") and not (is_rescue or needs_care or report.findings or report.cautions):
+        changed = f" {count_text(len(report.changes), 'change')}, inside." * bool(report.changes)
+        inner = cause + _changes_html(report) + details
+        return markup.frame(markup.one_line(state, f"{run.title}: {run.sentence}{changed}", inner))
+    sections = [
+        markup.line(run.title, QUIET),
+        markup.verdict(state, run.sentence),
+        cause * (is_rescue or run.state == "running"),
+        markup.lines(report.cautions, STRONG),
+        markup.lines(skipped_lines(run.skipped)),
+        _advice_html(report),
+        _changes_html(report),
+        markup.folded("Forecast and details", cause * (not is_rescue) + details),
+    ]
+    return markup.frame("".join(sections), markup.VERDICTS[state][1])
+
+
+def _figures(report: Assessment, actual: Mapping[str, float] | None) -> str:
+    limits = {"extra_ram": report.free_ram, "gpu": report.gpu_limit, "disk": report.free_disk}
+    return figures_html({_AS_WRITTEN: report.as_written, "Tuned": report.tuned}, limits, actual)
+
+
+def _advice_html(report: Assessment) -> str:
+    findings = (
+        markup.section(markup.tagged(f.rule, f.message) + _fix_html(report, f)) for f in report.findings
+    )
+    return (_rewrite_html(report.rewrite) if report.rewrite else "") + "".join(findings)
+
+
+def _changes_html(report: Assessment) -> str:
+    return markup.lines(f"Changed: {change}" for change in report.changes)
+
+
+def _plan_html(report: Assessment) -> str:
+    return markup.code(report.plan.code, "For plain datasets") * report.has_plan
+
+
+def _scenarios_html(report: Assessment) -> str:
+    """It stays when the sliders have gone."""
+    if (explorer := report.explorer) is None:
+        return ""
+    rows = []
+    for window in explorer.telling_windows():
+        found = explorer.scenario(window, 1, explorer.present_limit)
+        ram, seconds, disk = found.forecast.extra_ram, found.forecast.seconds, found.forecast.disk
+        assert ram and seconds and disk
+        figures = size_text(ram.expected), duration_text(seconds.expected), size_text(disk.expected)
+        rows.append([explorer.label(window), *figures, found.verdict.replace("_", " ")])
+    return markup.table([explorer.call.window_argument, "Extra RAM", "Time", "Disk", "Verdict"], rows)
 
 
 def _rewrite_html(rewrite: Rewrite) -> str:
@@ -90,7 +156,7 @@ def _rewrite_html(rewrite: Rewrite) -> str:
         + markup.line(rewrite.proof, QUIET)
     )
     return markup.section(
-        inner + markup.folded("The whole cell, to paste in place of yours", markup.code(rewrite.cell))
+        inner + markup.folded("The whole cell", markup.code(rewrite.cell, "To paste in place of yours"))
     )
 
 
@@ -99,7 +165,9 @@ def _fix_html(report: Assessment, finding: Finding) -> str:
         return markup.line("Its fix is shown once it has been tried on your rows.", QUIET)
     if words := fix_in_words(report, finding):
         return markup.line(f"Fixed above. {words}", QUIET)
-    code = markup.code(finding.fix)
+    if all(line.startswith("#") for line in finding.fix.split("\n")):
+        return markup.line(explanation(finding.fix))
+    code = markup.code(finding.fix, "The fix" if finding.proven else "An untested fix")
     return code if finding.fix.count("\n") < _LONGEST_OPEN_FIX else markup.folded("Fix", code)
 
 

@@ -16,9 +16,16 @@ VERDICTS = {
     "too_big": ("✕", RED),
     "fails": ("✕", RED),
     "unknown": ("?", GREY),
+    # How a run stands.
+    "running": ("▸", BLUE),
+    "done": ("✓", GREEN),
+    "done, but": ("!", AMBER),
+    "interrupted": ("■", AMBER),
+    "failed": ("✕", RED),
 }
 STRONG, QUIET = "font-weight:600", "opacity:0.75;font-size:92%"
 FAR_LIMIT = 4  # times the largest figure; a drawing that reached further would flatten the figures
+_FRESH_SECONDS = 6
 _TINT = "background-color:rgba(128,128,128,0.14)"
 _CELL = "display:inline-block;vertical-align:middle"
 
@@ -40,8 +47,32 @@ def lines(texts: Iterable[str], style: str = "") -> str:
     return "".join(line(text, style) for text in texts)
 
 
-def code(text: str) -> str:
-    return _block(escape(text), "user-select:all")  # one click takes it all
+def code(text: str, label: str) -> str:
+    return line(f"{label}. A click selects it all, to copy.", QUIET) + _block(escape(text), "user-select:all")
+
+
+def one_line(state: str, text: str, inner: str) -> str:
+    mark, colour = VERDICTS[state]
+    summary = f'<span style="color:{colour}">{mark}</span> {escape(text)}'
+    return f'<details><summary style="cursor:pointer;display:list-item">{summary}</summary>{inner}</details>'
+
+
+def progress_bar(share: float, inner: str) -> str:
+    filled = _layer(100 * share, f"background-color:{BLUE}")
+    bar = f'<span style="{_CELL};width:28%;height:10px;position:relative;{_TINT}">{filled}</span>'
+    return (
+        f'<div style="margin:3px 0">{bar}<span style="{_CELL};width:68%;margin-left:2%">{inner}</span></div>'
+    )
+
+
+def until_stale(fresh: str, stale: str) -> str:
+    """The browser swaps them once no redraw has come for a while, since a dead kernel cannot."""
+    frames = "@keyframes memguard-on{from,to{font-size:1em}}@keyframes memguard-off{from,to{font-size:0}}"
+    return (
+        f"<style>{frames}</style>"
+        f'<span style="font-size:0;animation:memguard-on {_FRESH_SECONDS}s">{escape(fresh)}</span>'
+        f'<span style="animation:memguard-off {_FRESH_SECONDS}s">{escape(stale)}</span>'
+    )
 
 
 def diff(text: str) -> str:
@@ -86,6 +117,16 @@ def verdict(name: str, sentence: str) -> str:
     )
 
 
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def row(cells: Sequence[str], style: str) -> str:
+        each = f'<span style="{_CELL};width:{96 / len(cells):.0f}%;{style}">'
+        return "<div>" + "".join(f"{each}{escape(cell)}</span>" for cell in cells) + "</div>"
+
+    return (
+        f'<div style="max-width:46em">{row(headings, QUIET)}{"".join(row(cells, "") for cells in rows)}</div>'
+    )
+
+
 def section(inner: str) -> str:
     return f'<div style="margin:10px 0">{inner}</div>' if inner else ""
 
@@ -116,7 +157,7 @@ def bars(title: str, items: Sequence[Bar], limit: float | None = None, limit_tex
             f'<span style="{_CELL};width:38%;height:10px;position:relative;{_TINT}">{layers}</span>'
             f'<span style="{_CELL};width:23%;margin-left:2%">{escape(item.text)}</span></div>'
         )
-    note = f"{'┃ ' * (drawn is not None)}{limit_text}"
+    note = limit_text + ", at the mark" * (drawn is not None)
     heading = f'<span style="{STRONG}">{escape(title)}</span> <span style="{QUIET}">{escape(note)}</span>'
     return f'<div style="{_CELL};vertical-align:top;width:29em;max-width:100%;margin:0 0 8px">{heading}{"".join(rows)}</div>'
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Sequence
 
-from memguard.records.forecast import Finding, Line
+from memguard.records.forecast import Finding, Line, SkippedRow
 from memguard.reporting.assess import Assessment
 from memguard.reporting.fixes import explanation
 from memguard.units import MB, duration_text, size_text
 
 _LARGEST_PARTS = 3  # of the RAM, as many as fit on a line
 _MOST_LINES, _SMALL_RAM = 4, 10 * MB
+_MOST_SKIPPED = 5
 _SLOW_SECONDS = 5  # a job that is quicker, and fits, has no cause to look for
 
 
@@ -64,3 +66,18 @@ def fixes_text(found: Assessment, *, with_messages: bool = True) -> str:
             else f"  Fix for {finding.rule}: {fix}"
         )
     return "\n".join(lines)
+
+
+def skipped_lines(skipped: Sequence[SkippedRow]) -> list[str]:
+    lines = []
+    for each in skipped[:_MOST_SKIPPED]:
+        split = "" if each.split is None else f", split {each.split!r}"
+        source = (
+            ""
+            if each.source_row is None
+            else f" (row {each.source_row:,} before the latest filter, shuffle or sort)"
+        )
+        lines.append(
+            f"Skipped row {each.row:,} of this call's input{split}{source}: {each.error}. It has {each.values}"
+        )
+    return lines + [f"… and {len(skipped) - _MOST_SKIPPED:,} more."] * (len(skipped) > _MOST_SKIPPED)

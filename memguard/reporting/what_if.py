@@ -58,6 +58,17 @@ class Explorer:
         self.windows = sorted({*(size for size in SIZES if size < call.window), schedule.window, call.window})
         self.pads = self._forecaster.costs.pads or profile.dependence is Dependence.PADDING
 
+    @property
+    def present_limit(self) -> int:
+        return self.budget.ram + self.machine.kernel_ram
+
+    def telling_windows(self) -> list[int]:
+        """The plan's, the call's own, and a few far apart."""
+        return sorted({self.schedule.window, self.call.window, *{1, 32, 256} & set(self.windows)})
+
+    def label(self, window: int) -> str:
+        return f"{window:,}" + " (all rows)" * (window == max(split.rows for split in self.call.splits))
+
     def forecast(self, window: int, processes: int = 1) -> Forecast:
         return self._forecaster.plain(PlainRun(window, processes if processes > 1 else None, in_memory=False))
 

@@ -10,6 +10,7 @@ from memguard.records.forecast import Forecast, Range
 from memguard.records.profile import Dependence, Profile, unprotected, why_the_size_is_kept
 from memguard.records.schedule import Budget, Obstacle, Schedule
 from memguard.records.traits import Reason, Why
+from memguard.store.reuse import is_wanted
 from memguard.units import count_text, duration_text, size_text
 
 _OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Too big"}
@@ -235,3 +236,15 @@ def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
             f"{count_text(profile.rows_called, 'row')}."
         )
     return found
+
+
+def cautions(schedule: Schedule) -> tuple[str, ...]:
+    return (unprotected(schedule.policy.why_kernel),) if schedule.policy.in_kernel else ()
+
+
+def why_afresh(call: MapCall, schedule: Schedule) -> str:
+    if schedule.traits.state:
+        return f"the function changes {', '.join(schedule.traits.state)}"
+    if not schedule.policy.reuses:
+        return "its finished rows cannot be checked"
+    return "" if is_wanted(call) else "the cache is switched off"

@@ -9,9 +9,9 @@ from types import ModuleType
 
 from memguard.log import log
 from memguard.records.fixes import Advice
-from memguard.rules._evidence import Evidence
+from memguard.rules._evidence import WRONG_RESULT, Evidence
 
-__all__ = ["Evidence", "all_rules", "diagnose"]
+__all__ = ["WRONG_RESULT", "Evidence", "all_rules", "diagnose"]
 
 
 @functools.cache

@@ -28,10 +28,10 @@ def check(evidence: Evidence) -> Advice | None:
     match = _SHAPE.search(failure.error_text) or _BYTES.search(failure.error_text)
     if match is None:
         return None
-    memory = "GPU memory" if failure.cause is Cause.GPU_MEMORY else "host RAM, not GPU memory"
-    size = size_text(int(match[1].split()[0])) if match[1].endswith("bytes") else match[1]
+    memory = "GPU memory" if failure.cause is Cause.GPU_MEMORY else "host RAM (not GPU memory)"
+    size = size_text(int(match[1].split()[0])) if match[1].endswith("bytes") else match[1].replace(". ", " ")
     row = evidence.call.splits[failed.split].describe(failed.start, failed.stop)
-    message = f"{size} of {memory}, is asked for by {row} alone"
+    message = f"{row[0].upper()}{row[1:]} alone asks for {size} of {memory}"
     fixes: tuple[Fix, ...] = ()
     words = "Print the shapes that go into that line. An (n, 1) array with an (n,) one broadcasts to (n, n)."
     if failure.place:

@@ -23,6 +23,9 @@ from memguard.store.key import split_key
 from memguard.store.part import Part
 from memguard.store.store import Store, default_folder
 from memguard.tables import files, internals
+from memguard.tables.glimpse import glimpse
+
+_MOST_SHOWN = 100  # skipped rows of a split, with their values
 
 
 class Shelf:
@@ -51,9 +54,15 @@ class Shelf:
     @property
     def skipped(self) -> tuple[SkippedRow, ...]:
         return tuple(
-            SkippedRow(row, reason, ledger.split.name)
-            for ledger in self.ledgers
-            for row, reason in ledger.skipped().items()
+            SkippedRow(
+                row,
+                reason,
+                split.name,
+                split.source_row(row),
+                glimpse(split.dataset, row) if at < _MOST_SHOWN else "",
+            )
+            for split, skipped in ((ledger.split, ledger.skipped()) for ledger in self.ledgers)
+            for at, (row, reason) in enumerate(skipped.items())
         )
 
     def _store(self, split: Split) -> Store:

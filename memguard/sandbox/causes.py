@@ -130,11 +130,16 @@ def _is_offset_overflow(error: BaseException) -> bool:
 
 
 def _is_own(error: BaseException) -> bool:
-    """Whether a `raise` in the user's code made it. A plain out-of-memory error is ours to explain."""
+    """A plain out-of-memory error is ours to explain."""
+    is_plain = type(error) is MemoryError or is_instance(error, "torch.cuda", "OutOfMemoryError")
+    return not is_plain and is_raised_by_the_user(error)
+
+
+def is_raised_by_the_user(error: BaseException) -> bool:
     entry = error.__traceback__
     while entry is not None and entry.tb_next is not None:
         entry = entry.tb_next
-    if entry is None or type(error) is MemoryError or is_instance(error, "torch.cuda", "OutOfMemoryError"):
+    if entry is None:
         return False
     code = entry.tb_frame.f_code
     instruction = code.co_code[entry.tb_lasti :][:1]  # a Cython frame may have none

@@ -15,10 +15,13 @@ import time
 from contextlib import suppress
 
 # The numbers in the page that it shares with the kernel. Whoever sets the cap holds a lock on that page.
-THRESHOLD, LEAST, RESERVE, SLACK, STANDING, LIFTS, CELL, OTHERS, ANSWERS, USUAL_CAP, LATELY, CHANGES = range(
-    12
-)
-PAGE_BYTES = 8 * 12
+THRESHOLD = 0  # of memory in use; 0 while no cell is guarded
+LEAST, RESERVE = 1, 2  # the threshold's floor, and what the machine keeps, when other programs take memory
+SLACK, STANDING, USUAL_CAP = 3, 4, 5  # the least room under the cap; whether to keep one; the process's own
+LIFTS, LIFTED_UNTIL = 6, 7  # calls that are going on without a cap; the end of a brief lift
+CELL, CHANGES, ANSWERS = 8, 9, 10  # counts, by which the watcher sees what the kernel has done
+OTHERS, LATELY = 11, 12  # from the watcher: what the kernel's children hold, and a recent peak
+PAGE_BYTES = 8 * 13
 # What each signal asks of the kernel. Real-time ones are used by no library that we know of.
 CHECK, DUMP_STACK = (getattr(signal, "SIGRTMIN", 0) + number for number in (7, 8))
 
@@ -42,7 +45,13 @@ def sizes(path: str) -> dict[bytes, int]:
 
 def standing_cap(page: memoryview, mapped: int, used: int) -> int:
     """The slack is for libraries that abort or hang when a thread's stack or buffer is refused."""
-    if page[LIFTS] or not page[THRESHOLD] or not page[STANDING] or not mapped:
+    if (
+        page[LIFTS]
+        or time.monotonic_ns() < page[LIFTED_UNTIL]
+        or not page[THRESHOLD]
+        or not page[STANDING]
+        or not mapped
+    ):
         return page[USUAL_CAP]
     return _within_usual(page, mapped + max(page[THRESHOLD] - used, page[SLACK]))
 
@@ -115,7 +124,7 @@ class Watcher:
         now, changes = time.monotonic(), self.page[CHANGES]
         self.caps = [each for each in self.caps if now - each[1] < _RISE_SECONDS and each[2] == changes]
         self.caps.append((cap, now, changes))
-        return min(self.caps)[0]
+        return min((each for each, _, _ in self.caps if each >= 0 and cap >= 0), default=cap)
 
     def tell(self, used: int, room: int, now: float) -> None:
         if self.page[ANSWERS] != self.answers:

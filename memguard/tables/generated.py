@@ -26,12 +26,17 @@ class _Rows:
 
     def __init__(self) -> None:
         self.held = self.row_size = self.spooled = self.pieces = 0
-        self.sized_at = 0.0
+        self.sized_at, self.can_spool = 0.0, True
         self.file: IO[bytes] | None = None
 
     def spool(self, writer: Any) -> None:
+        try:
+            packed = pickle.dumps(writer.current_examples, protocol=5)
+        except Exception:  # such rows wait in memory, as they would have
+            self.can_spool = False
+            return
         self.file = self.file or tempfile.TemporaryFile()  # noqa: SIM115
-        pickle.dump(writer.current_examples, self.file, protocol=5)
+        self.file.write(packed)
         self.spooled, self.pieces = self.spooled + len(writer.current_examples), self.pieces + 1
         writer.current_examples = []
 
@@ -55,7 +60,7 @@ def writing_by_bytes(size_of: Callable[[Any], int]) -> Iterator[None]:
         )
         if is_due or (rows.held > _MOST_HELD and writer.schema):
             writer.write_examples_on_file()
-        elif rows.held > _MOST_HELD:
+        elif rows.held > _MOST_HELD and rows.can_spool:
             rows.spool(writer)
             rows.held = 0
 

@@ -45,6 +45,10 @@ class Site:
         return isinstance(next(self.source.above(self.node)), ast.stmt)
 
     @property
+    def follows_a_call(self) -> bool:
+        return isinstance(getattr(self.node.func, "value", None), ast.Call)
+
+    @property
     def is_shared(self) -> bool:
         """Whether other calls may come through the same line: it is in a loop, or in a function."""
         return any(isinstance(node, _REPEATING) for node in self.source.above(self.node))

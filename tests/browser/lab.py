@@ -69,7 +69,7 @@ class Lab:
 
 
 @contextmanager
-def open_lab(folder, width=1100, scale=1):
+def open_lab(folder, width=1100, scale=1, **variables):
     home, token = folder / ".home", secrets.token_hex(16)
     for name, values in _SETTINGS.items():
         (path := home / "settings/@jupyterlab" / f"{name}.jupyterlab-settings").parent.mkdir(parents=True)
@@ -85,7 +85,7 @@ def open_lab(folder, width=1100, scale=1):
     environment.update(
         dict.fromkeys(places, str(home)), JUPYTERLAB_SETTINGS_DIR=str(home / "settings"), JUPYTER_TOKEN=token
     )
-    environment["MEMGUARD_CACHE_DIR"] = str(home / "store")
+    environment.update(variables, MEMGUARD_CACHE_DIR=str(home / "store"))
     command = [
         sys.executable,
         "-m",

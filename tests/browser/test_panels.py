@@ -1,15 +1,14 @@
-import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.lab import CHROMIUM, open_lab
+from tests.browser.lab import open_lab
 
-expect.set_options(timeout=60_000)
-
+WIDGETS_7 = Path(__file__).parents[2] / ".venv-widgets7"  # make test-browser fills it
 MARKUP = "<img src=x onerror=document.title=1>$x$"
 SETUP = f"""%load_ext memguard
 import time, numpy as np
@@ -31,20 +30,20 @@ CELLS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _chromium():
-    if CHROMIUM is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH: make system")
-
-
 def rows_done(output):
     return int(re.search(r"([\d,]+) of 2,400", output.inner_text())[1].replace(",", ""))
 
 
-def test_a_notebook_from_its_first_run_to_its_export(tmp_path):
-    with open_lab(tmp_path, width=700) as lab:
-        lab.create("a.ipynb", CELLS)
-        lab.run(0)
+@pytest.mark.parametrize("widgets", ["8", "7"])
+def test_a_notebook_from_its_first_run_to_its_export(tmp_path, widgets):
+    older = (
+        {"PYTHONPATH": str(WIDGETS_7), "JUPYTER_PATH": str(WIDGETS_7 / "share/jupyter")}
+        if widgets == "7"
+        else {}
+    )
+    with open_lab(tmp_path, width=600, **older) as lab:
+        lab.create("a.ipynb", [f"{SETUP}import ipywidgets; ipywidgets.__version__", *CELLS[1:]])
+        expect(lab.run(0)).to_contain_text(f"'{widgets}.")
 
         run = lab.run(1, wait=False)
         expect(run).to_contain_text(re.compile(r"rows/s · .* left"))
@@ -57,15 +56,17 @@ def test_a_notebook_from_its_first_run_to_its_export(tmp_path):
         expect(run).to_contain_text("Interrupted. Run the same call again")
         expect(lab.cell(1).locator(".jp-InputPrompt")).to_have_text("[2]:")
         lab.run(1)
-        expect(run).to_contain_text(re.compile(r"Done: 2,400 rows.*rows reused; 1 row skipped"))
+        expect(run).to_contain_text(
+            re.compile(r"Done: 2,400 rows in and 2,399 out.*rows reused; 1 row skipped")
+        )
 
         controls = lab.run(2).locator(".widget-vbox")
         expect(controls).to_contain_text("✓ Fits")
-        slider = controls.locator(".noUi-handle").first
+        slider = controls.locator(".noUi-handle, .ui-slider-handle").first
         slider.press("End")
         expect(controls).to_contain_text("✕ Too big")
         expect(controls.locator("pre")).to_contain_text("batch_size=None")
-        controls.locator(".noUi-handle").last.press("End")
+        controls.locator(".noUi-handle, .ui-slider-handle").last.press("End")
         expect(controls).to_contain_text("✓ Fits")
         expect(lab.run(3)).to_contain_text("Allowed")
 
@@ -83,10 +84,10 @@ def test_a_notebook_from_its_first_run_to_its_export(tmp_path):
         lab.open("a.ipynb")
         expect(lab.cell(1)).to_contain_text("Done: 2,400 rows")
         expect(lab.cell(2)).to_contain_text(re.compile("Too big as written.*whole-dataset-batch", re.DOTALL))
+        lab.cell(2).get_by_text("Where the memory goes").click()
         expect(lab.cell(2).get_by_alt_text("Peak extra RAM against batch_size")).to_be_visible()
-        lab.page.wait_for_timeout(1000)
-        expect(lab.cell(2)).to_contain_text("need a live kernel")
-        expect(lab.cell(1)).not_to_contain_text(re.compile("Error displaying|Loading widget"), timeout=5000)
+        expect(lab.cell(2).get_by_text("2,400 (all rows)")).to_be_visible()
+        assert "jupyter.widget-view" not in (tmp_path / "a.ipynb").read_text()
         assert lab.foreign_requests == []
 
     export = [
@@ -99,4 +100,6 @@ def test_a_notebook_from_its_first_run_to_its_export(tmp_path):
         tmp_path / "a.ipynb",
     ]
     html = subprocess.check_output(export, text=True)
-    assert all(words in html for words in ("Done: 2,400 rows", "whole-dataset-batch", "data:image/png"))
+    assert all(
+        words in html for words in ("Done: 2,400 rows", "whole-dataset-batch", "data:image/png", "(all rows)")
+    )

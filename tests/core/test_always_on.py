@@ -24,7 +24,7 @@ import os, resource, sys, threading, time, numpy as np, memguard, datasets
 from datasets import Dataset
 from memguard.machine.memory import tree_use
 kept = np.ones(3_000_000)"""
-GROW = "def grow():\n    clips = []\n    while True:\n        clips.append(np.ones(100_000))\n"
+GROW = "def grow():\n    clips = []\n    for _ in range(3000):\n        clips.append(np.ones(100_000))\n"
 
 
 def guarded_kernel(folder):
@@ -45,7 +45,7 @@ def test_cells_that_pass_the_limit_are_stopped_at_their_line_and_give_the_memory
     stopped = {
         GROW + "grow()": ("----> 4", "still growing", "clips in grow (list", "memguard.map"),
         "a = 1\nb = np.ones((20_000, 20_000))": ("----> 2", "asked for 3.2 GB", "%memguard off"),
-        "c = list(map(str, range(10**8)))": ("----> 1", "kept (ndarray, 24 MB)"),
+        "c = list(map(str, range(3 * 10**7)))": ("----> 1", "kept (ndarray, 24 MB)"),
         "import asyncio\nawait asyncio.sleep(0)\ngrow()": ("still growing",),
         f"%%memguard --memory-limit {kernel.limit - 150 * MB}\nd = np.ones(30_000_000)": (
             "----> 2",
@@ -66,13 +66,21 @@ def test_a_cell_that_is_fine_runs_and_says_what_it_would_without_the_guard(kerne
     quiet = [
         "stop = threading.Event()\nfor _ in range(100): threading.Thread(target=stop.wait).start()\nstop.set()",
         "np.memmap('file', 'u1', 'w+', shape=10**9); np.memmap('file', 'u1', 'c');",
-        "said = !ulimit -d\nassert said == ['unlimited'] and not os.system('test $(ulimit -d) = unlimited')",
+        "assert get_ipython().getoutput('ulimit -d') == ['unlimited']",
+        "assert not os.system('test $(ulimit -d) = unlimited')",
+        "import pickle; assert pickle.loads(pickle.dumps(os.system)) is os.system",
+        "assert not os.waitpid(os.posix_spawnp('sh', ['sh', '-c', 'test $(ulimit -d) = unlimited'], {}), 0)[1]",
+        "many = [np.ones(10**5) for _ in range(280)]; last = np.ones(10**5)",
+        "del many",
+        "mine = Dataset.from_pandas = classmethod(len)",
+        "assert vars(Dataset)['from_pandas'].__func__.__wrapped__ is len",
         "%%capture\nprint(len(np.ones(26_000_000)))",
         "try:\n    np.ones(10**9)\nexcept MemoryError:\n    pass",
     ]
     assert [kernel.must_run(cell).text for cell in quiet] == [""] * len(quiet)
     mapped = kernel.must_run("out = Dataset.from_dict({'n': [1]}).map(lambda row: {'v': os.getpid()})")
     assert (mapped.text.strip().count("\n"), kernel.value("out[0]['v'] != os.getpid()")) == (0, True)
+    assert "MemoryError: my pool" in kernel.run("raise MemoryError('my pool')").text
     failing = "def f():\n    return {}['key']\nf()"
     guarded = kernel.run(failing)
     kernel.must_run("%memguard off")
@@ -138,8 +146,8 @@ def test_a_script_is_guarded_and_keeps_its_arguments_and_exit_code(tmp_path):
         command = [sys.executable, "-m", "memguard", "--memory-limit", "600MB", str(script), *arguments]
         return subprocess.run(command, capture_output=True, text=True)
 
-    fine, stopped = run("--engine", "x"), run()
-    assert (fine.returncode, fine.stdout, fine.stderr) == (7, "['--engine', 'x'] __main__\n", "")
+    fine, stopped = run("--", "--engine"), run()
+    assert (fine.returncode, fine.stdout, fine.stderr) == (7, "['--', '--engine'] __main__\n", "")
     assert (stopped.returncode, "memguard stopped it" in stopped.stderr) == (1, True)
     assert 'job.py", line 5, in grow' in stopped.stderr
 

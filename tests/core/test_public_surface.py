@@ -44,6 +44,16 @@ SIGNATURES = {
 }
 
 
+def test_the_names_added_since():
+    first, second = (
+        memguard.map(numbers(4), f, on_error="skip") and memguard.last_run() for f in (fails_at_2, double)
+    )
+    assert memguard.runs()[-2:] == [first, second]
+    assert (first.skipped[0].values, first.skipped[0].source_row) == ("n=2", None)
+    report = memguard.profile(numbers(4), double)
+    assert (memguard.last_report().plan, report.rewrite, bool(report.lines)) == (report.plan, None, True)
+
+
 def numbers(count):
     return Dataset.from_dict({"n": list(range(count))})
 

@@ -7,11 +7,12 @@ import pytest
 from datasets import Dataset
 
 import memguard
-from memguard import stages
+from memguard import clock, stages
 from memguard.records import effort
 from memguard.records.fixes import Advice, Fix
 from memguard.rules import floats_cast_back
 from tests.core.test_magics import shell  # noqa: F401
+from tests.fake_clock import FakeClock
 from tests.helpers import column, limit, numbers
 
 WIDEN = """def widen(batch):
@@ -137,3 +138,17 @@ def test_arrays_keep_doubles_whole_and_are_not_proven_past_a_branch(run):
     assert run.names["out"][0]["x"] == [1_700_000_007, 1_700_000_008]
     report = run(profile.replace("%s", "x[:2] if len(x) else x + [0]"))
     assert not next(finding for finding in report.findings if finding.rule == "python-list-blowup").proven
+
+
+def test_the_what_ifs_time_and_disk_follow_the_batch_size(monkeypatch):
+    def pad(batch):
+        clock.spend(0.01 + 0.001 * len(batch["n"]))
+        longest = max(map(len, batch["x"]))
+        return {"x": [row + [0] * (longest - len(row)) for row in batch["x"]]}
+
+    FakeClock(monkeypatch)
+    rows = numbers(5000, x=[[1] * (1 + n * 37 % 200) for n in range(5000)])
+    explorer = memguard.profile(rows, pad, batched=True)._assessment.explorer
+    written, alone = explorer.forecast(1000), explorer.forecast(1)
+    assert alone.seconds.expected == pytest.approx(5000 * 0.011, rel=0.2)
+    assert alone.disk.expected / written.disk.expected == pytest.approx(0.5, rel=0.15)

@@ -29,6 +29,7 @@ _AT_THE_LIMIT, _MODEST = 16 * MB, 100 * MB
 _SLACK, _SLACK_A_CPU = 24 * MB, 44 * MB  # OpenBLAS maps 32 MiB for each thread, beside its stack
 _WORTH_LISTING = 32 * MB  # of change, before the variables are sized again
 _LISTING_COSTS = 100  # and this long after the last time, in units of what that took
+_BRIEFLY_NANOSECONDS = 100 * 10**6
 _GPU_LIBRARIES = ("jax", "tensorflow", "cupy")
 _active: list[MemoryGuard] = []
 
@@ -70,7 +71,7 @@ class MemoryGuard:
             (0, 0.0),
         )  # and the memory and the time after which to list them again
         self._baseline = self._limit = self._first_limit = 0
-        self._is_checking = False
+        self._is_checking, self._lowest = False, self._watcher.used()
         self._usual_handler = signal.signal(slots.CHECK, self._on_signal)
         self._hear_dumps()
         _active.append(self)
@@ -107,6 +108,7 @@ class MemoryGuard:
     def _arm(self) -> None:
         with self._watcher.changing() as page:
             page[slots.THRESHOLD], page[slots.LATELY] = self._threshold(), 0
+            page[slots.LIFTED_UNTIL] = 0
             page[slots.LEAST], page[slots.RESERVE] = self._baseline + _MODEST, self._allowance.reserve
             page[slots.SLACK] = _SLACK + _SLACK_A_CPU * (os.cpu_count() or 1)
             # CUDA reserves large ranges, and nobody has measured how they meet a cap.
@@ -123,7 +125,8 @@ class MemoryGuard:
     def end(self) -> None:
         self._disarm()
         self._logbook.end_cell()
-        if self._watcher.used() > self._baseline + _AT_THE_LIMIT:
+        self._lowest = min(self._lowest, used := self._watcher.used())
+        if used > self._lowest + _AT_THE_LIMIT:
             trim_heap()  # or what this cell has freed would count against the next
         self._list_largest()
 
@@ -138,6 +141,12 @@ class MemoryGuard:
 
     def uncapped(self) -> AbstractContextManager[None]:
         return self._watcher.uncapped()
+
+    def lift_briefly(self) -> None:
+        """For a call whose end we do not hear of."""
+        if self._watcher.is_ours and self in _active:
+            with self._watcher.changing() as page:
+                page[slots.LIFTED_UNTIL] = time.monotonic_ns() + _BRIEFLY_NANOSECONDS
 
     def drop_standing_cap(self) -> None:
         if self._watcher.is_ours and self._watcher.page[slots.STANDING] and self in _active:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import mmap
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+
+from memguard.patching import replaced
 
 # A module, an owner in it, and a function.
 _RESERVING = (
@@ -17,22 +20,38 @@ _RESERVING = (
     ("threading", "Thread", "start"),
     # A child would keep the cap.
     ("subprocess", "Popen", "_execute_child"),
-    ("multiprocessing.util", "", "spawnv_passfds"),
-    ("multiprocess.util", "", "spawnv_passfds"),
-    ("os", "", "system"),
-    # A private map of a file counts in full. safetensors and torch.load(mmap=True) both end in the second.
-    ("numpy", "memmap", "__new__"),
+    ("_posixsubprocess", "", "fork_exec"),
+    # A private map of a file counts in full. safetensors and torch.load(mmap=True) both end here.
     ("torch", "UntypedStorage", "from_file"),
     # Rust aborts on a refusal.
     ("polars", "LazyFrame", "collect"),
 )
 MODULES = frozenset(module for module, _, _ in _RESERVING)
 
+_EVENTS = frozenset({"os.system", "os.posix_spawn", "os.exec", "mmap.__new__"})
+_PRIVATE = (mmap.ACCESS_COPY, mmap.ACCESS_DEFAULT)
+_listeners: list[Callable[[], None]] = []
+
 Lift = Callable[[], AbstractContextManager[None]]
 
 
+@functools.cache
+def _hear_events() -> None:
+    """For functions that people import by name and pickle, and so cannot be wrapped. It idles with no listener."""
+
+    def hear(event: str, args: tuple[Any, ...]) -> None:
+        if (
+            _listeners
+            and event in _EVENTS
+            and (event != "mmap.__new__" or (args[0] != -1 and args[2] in _PRIVATE))
+        ):
+            _listeners[-1]()
+
+    sys.addaudithook(hear)
+
+
 @contextmanager
-def lifting(lift: Lift, before_cuda: Callable[[], None]) -> Iterator[None]:
+def lifting(lift: Lift, briefly: Callable[[], None], before_cuda: Callable[[], None]) -> Iterator[None]:
     """On every thread, since the cap is the whole process's."""
 
     def lifted(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,6 +63,9 @@ def lifting(lift: Lift, before_cuda: Callable[[], None]) -> Iterator[None]:
         return original()
 
     with ExitStack() as patches:
+        _hear_events()
+        _listeners.append(briefly)
+        patches.callback(_listeners.remove, briefly)
         for module, owner, name in _RESERVING:
             found = getattr(sys.modules.get(module), owner, None) if owner else sys.modules.get(module)
             if hasattr(found, name):
@@ -61,5 +83,4 @@ def _wrap(patches: ExitStack, owner: Any, name: str, handler: Callable[..., Any]
         return handler(original, *args, **kwargs)
 
     is_static = isinstance(owner, type) and (own is None or isinstance(own, staticmethod))
-    setattr(owner, name, staticmethod(wrapper) if is_static else wrapper)
-    patches.callback(delattr, owner, name) if own is None else patches.callback(setattr, owner, name, own)
+    patches.enter_context(replaced(owner, name, staticmethod(wrapper) if is_static else wrapper))

@@ -98,4 +98,6 @@ def _account(facts: dict[str, Any], rise: str, stack: str) -> str:
     text = f"An earlier kernel in this folder died in {facts['title']}, begun {facts['clock']}"
     text += f", and was last seen on line {line}." if line else "."
     text += f" Its memory rose from {size_text(facts['baseline'])} to {history}; the limit was {size_text(facts['limit'])}."
+    if steps[-1][1] - facts["baseline"] < (facts["limit"] - facts["baseline"]) / 2:
+        text += " That is far short of it, so memory may not have been the cause."
     return text + (f" Its largest variables were {facts['largest']}." if facts["largest"] else "")

@@ -16,6 +16,7 @@ from memguard.errors import MemGuardError
 from memguard.libraries import is_library_file
 from memguard.machine import cuda
 from memguard.records.failure import text_of
+from memguard.sandbox.causes import is_raised_by_the_user
 from memguard.sandbox.native import trim_heap
 from memguard.units import size_text
 from memguard.usercode.footprints import largest_variables
@@ -47,7 +48,7 @@ class Stop(MemoryError):
 
 
 def is_shortage(error: BaseException) -> bool:
-    if isinstance(error, MemGuardError) or cuda.is_out_of_memory(error):
+    if isinstance(error, MemGuardError) or cuda.is_out_of_memory(error) or is_raised_by_the_user(error):
         return False
     is_refusal = isinstance(error, RuntimeError | OSError) and any(
         mark in text_of(error) for mark in _REFUSALS

@@ -1,0 +1,28 @@
+"""A short view of one row, with nothing decoded."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+import pyarrow as pa
+from datasets import Dataset
+
+_MOST_COLUMNS, _MOST_ITEMS = 6, 3
+
+
+def glimpse(dataset: Dataset, row: int) -> str:
+    table = dataset.with_format("arrow")[row]
+    shown = [f"{name}={_short(table[name][0])}" for name in table.column_names[:_MOST_COLUMNS]]
+    return ", ".join(shown + ["…"] * (table.num_columns > _MOST_COLUMNS))
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, pa.ExtensionScalar) and value.is_valid:
+        return _short(value.value)
+    if isinstance(value, pa.StructScalar) and value.is_valid:
+        return "{" + ", ".join(f"{name}: {_short(value[name])}" for name in list(value)[:_MOST_ITEMS]) + "}"
+    if isinstance(value, pa.ListScalar) and value.is_valid:
+        items = [_short(item) for item in value.values[:_MOST_ITEMS]]
+        return "[" + ", ".join(items + ["…"] * (len(value) > _MOST_ITEMS)) + "]"
+    return reprlib.repr(value.as_py())
