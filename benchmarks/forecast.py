@@ -1,16 +1,19 @@
 """Forecasts against plain Dataset.map, metered from outside.
 
-python -m benchmarks.forecast [--unseen] [--keep-truth] [--pasted] [NAME ...]
+python -m benchmarks.forecast [--unseen] [--keep-truth] [--pasted] [--conditions] [NAME ...]
 """
 
 import argparse
+import collections
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 from benchmarks.meter import Meter
 
@@ -49,6 +52,8 @@ def subject(name):
         if task == "profile":
             report = memguard.profile(dataset, function, **arguments, memory_limit=tree_use() + int(room))
             answer = {**report.to_dict(), "has_plan": "Plan:" in repr(report)}
+        elif task == "run":
+            answer = shown_by_a_run(dataset, function, {**arguments, "memory_limit": tree_use() + int(room)})
         elif task == "first":  # in a fork, to leave this process as it was for the real thing
             if (pid := os.fork()) == 0:
                 dataset.select(range(first_rows)).map(function, **arguments)
@@ -62,6 +67,19 @@ def subject(name):
         else:
             dataset.cleanup_cache_files()
             os._exit(0)
+
+
+def shown_by_a_run(dataset, function, arguments):
+    """The report of a real run, which is stopped as soon as it has shown that."""
+    import memguard
+    from memguard.running.job import Job
+
+    with (
+        mock.patch.object(Job, "run", side_effect=KeyboardInterrupt),
+        suppress(KeyboardInterrupt, memguard.MemGuardError),
+    ):
+        memguard.map(dataset, function, **arguments)
+    return memguard.last_report().to_dict()
 
 
 def input_bytes(dataset):
@@ -152,18 +170,51 @@ def pasted(names):
     return all(fitted)
 
 
+def conditions(names):
+    """The RAM forecast of `profile` and of a run, on a quiet machine and with every core busy."""
+    found = collections.defaultdict(list)
+    for name in names:
+        file = FOLDER / name / "truth.json"
+        truth = (
+            json.loads(file.read_text())["plain"]["ram"]
+            if file.exists()
+            else measure(name, "plain")[0]["ram"]
+        )
+        for load, spinners in (("quiet", 0), ("busy", len(os.sched_getaffinity(0)))):
+            others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(spinners)]
+            try:
+                reports = measure(name, f"run {ROOM}", f"profile {ROOM}")
+            finally:
+                for other in others:
+                    other.kill()
+                    other.wait()
+            for task, report in zip(("run", "profile"), reports):
+                ram = report["as_written"]["extra_ram"]
+                found[task, load].append((ram["expected"] / truth - 1, ram["low"] <= truth <= ram["high"]))
+                print(name, task, load, f"{ram['expected'] / truth - 1:+.0%}", file=sys.stderr, flush=True)
+    print("| Forecast | Machine | Median error | Worst | Truth inside the range |\n" + "|---" * 5 + "|")
+    for (task, load), results in found.items():
+        errors, inside = zip(*results)
+        median, worst = statistics.median(map(abs, errors)), max(errors, key=abs)
+        print(f"| {task} | {load} | {median:.0%} | {worst:+.0%} | {sum(inside)} of {len(inside)} |")
+    return all(inside for results in found.values() for _, inside in results)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--unseen", action="store_true", help="the workloads written after tuning")
     parser.add_argument("--keep-truth", action="store_true", help="reuse the last run's plain measurements")
     parser.add_argument("--pasted", action="store_true", help="check plan.map_arguments() in plain datasets")
+    parser.add_argument("--conditions", action="store_true", help="a run's forecast too, and both under load")
     parser.add_argument("--subject", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.subject:
         return subject(given.names[0])
     os.environ["MEMGUARD_CACHE_DIR"] = str(FOLDER / "store")
     names = given.names or list(everything()[given.unseen])
+    if given.conditions:
+        return not conditions(names)
     return 0 if (pasted(names) if given.pasted else table(names, given.keep_truth)) else 1
 
 

@@ -47,7 +47,7 @@ def main() -> int:
             shown = memory.explained(error) if memory else error
             is_ours = shown is not error or isinstance(error, MemGuardError)
             frames = users_frames(error) if is_ours else without_our_frames(error)
-            while frames is not None and frames.tb_frame.f_globals is globals():
+            while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
                 frames = frames.tb_next
             sys.excepthook(type(shown), shown.with_traceback(frames), frames)
             return 130 if isinstance(error, KeyboardInterrupt) else 1

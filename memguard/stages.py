@@ -17,7 +17,7 @@ from memguard.call import MapCall
 from memguard.calling.inspection import inspect, note_set_up
 from memguard.calling.plain_cache import cached_splits
 from memguard.engines.choice import engine_named
-from memguard.machine import Machine, read_machine
+from memguard.machine import read_machine
 from memguard.options import Options
 from memguard.planning.budget import budget_for, check_room
 from memguard.planning.plan import Planned, plan_first_rows
@@ -32,7 +32,6 @@ from memguard.records.fixes import Fix
 from memguard.records.observations import Column, Observations, Stored
 from memguard.records.policy import policy_for
 from memguard.records.profile import Profile
-from memguard.records.schedule import Budget
 from memguard.reporting import assess
 from memguard.reporting.display import Display
 from memguard.reporting.report import Report, Run
@@ -202,7 +201,7 @@ class Stages:
                 max(_PROOF_SHARE * (time.monotonic() - self._began), _SHORTEST_PROOF), _LONGEST_PROOF
             )
         self._display.proving()
-        judge = partial(_judge, replace(self._options, engine="auto"), self._machine, self._planned.budget)
+        judge = partial(_judge, replace(self._options, engine="auto"), self._planned)
         peak = self.watchdog.peak
         self._display.assessment = Prover(self._planned, self.found, self._earlier).proven(
             self.watchdog, judge, seconds
@@ -231,12 +230,16 @@ class Stages:
         return Run(Report.of(self.found), extra_ram, seconds, shelf.resumed_rows, shelf.skipped)
 
 
-def _judge(options: Options, machine: Machine, budget: Budget, call: MapCall, watchdog: Watchdog) -> Verdict:
+def _judge(options: Options, before: Planned, call: MapCall, watchdog: Watchdog) -> Verdict:
     """A fixed call goes the way of any other, as far as its report."""
-    engine = engine_named(options.engine)
+    engine, machine, budget = engine_named(options.engine), before.machine, before.budget
     traits = inspect(call, options, engine.terms, watchdog)
     profiler = Profiler(call, options, engine.terms, machine, watchdog, Display(), Effort.PROOF, lambda: None)
     profile = profiler.profile(traits)
+    if (
+        profile.kernel_threads == before.profile.kernel_threads
+    ):  # a second, shorter timing would add only noise
+        profile = replace(profile, thread_speedup=before.profile.thread_speedup)
     found = assess.assess(engine.plan(call, profile, machine, budget), str(default_folder() / "plain"))
     return Verdict(found.verdict, found.as_written, found.advice, profile.dependence, found.headline)
 

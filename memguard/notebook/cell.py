@@ -11,6 +11,8 @@ import tokenize
 from types import TracebackType
 from typing import Any
 
+import tblib
+
 from memguard.errors import MemGuardError
 from memguard.libraries import is_library_file
 from memguard.usercode.cell_text import note_typed
@@ -107,11 +109,11 @@ def without_our_frames(error: BaseException) -> TracebackType | None:
 
 
 def users_frames(error: BaseException) -> TracebackType | None:
-    """Down to the last line of the user's own."""
+    """Down to the last line of the user's own. They are copies, since IPython cannot show a frame that was cleared."""
     entries = [entry for entry in _entries(error) if not _is_ours(entry)]
     while entries and not _is_users(entries[-1]):
         entries.pop()
-    return _joined(entries)
+    return tblib.Traceback(_joined(entries)).as_traceback() if entries else None
 
 
 def _is_map(node: ast.Call) -> bool:

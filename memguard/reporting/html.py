@@ -101,7 +101,9 @@ def run_html(report: Assessment, run: RunView) -> str:
     if state in ("running", "done") and not (is_rescue or needs_care or report.findings or report.cautions):
         changed = f" {count_text(len(report.changes), 'change')}, inside." * bool(report.changes)
         inner = cause + _changes_html(report) + details
-        return markup.frame(markup.one_line(state, f"{run.title}: {run.sentence}{changed}", inner))
+        return markup.frame(
+            markup.one_line(state, f"{run.title}: {run.sentence}{changed}", inner), "transparent"
+        )
     sections = [
         markup.line(run.title, QUIET),
         markup.verdict(state, run.sentence),

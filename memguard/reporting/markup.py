@@ -17,7 +17,7 @@ VERDICTS = {
     "fails": ("✕", RED),
     "unknown": ("?", GREY),
     # How a run stands.
-    "running": ("▸", BLUE),
+    "running": ("…", BLUE),
     "done": ("✓", GREEN),
     "done, but": ("!", AMBER),
     "interrupted": ("■", AMBER),

@@ -45,7 +45,9 @@ def headline(
     if written.gpu is not None:
         estimate = "" if profile.devices else ", an estimate from counting tensors on the CPU"
         allowed = "" if budget.gpu is None else f" of {size_text(budget.gpu)}"
-        text += f" GPU: {_about(written.gpu)}{allowed}{estimate}."
+        gpu = f"GPU: {_about(written.gpu)}{allowed}{estimate}."
+        is_the_cause = budget.gpu is not None and written.gpu.high > budget.gpu and ram.high <= budget.ram
+        text = f"{opening}. {gpu} It also {text.partition(': ')[2]}" if is_the_cause else f"{text} {gpu}"
     return text + (" One write would pass Arrow's limit of 2 GB." if overflows else "")
 
 
@@ -243,8 +245,11 @@ def cautions(schedule: Schedule) -> tuple[str, ...]:
 
 
 def why_afresh(call: MapCall, schedule: Schedule) -> str:
-    if schedule.traits.state:
-        return f"the function changes {', '.join(schedule.traits.state)}"
+    if state := schedule.traits.state:
+        only_draws = all(name.rpartition(".")[2] == "random" for name in state)
+        return (
+            "the function draws random numbers" if only_draws else f"the function changes {', '.join(state)}"
+        )
     if not schedule.policy.reuses:
         return "its finished rows cannot be checked"
     return "" if is_wanted(call) else "the cache is switched off"

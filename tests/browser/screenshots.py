@@ -1,6 +1,6 @@
 """Photograph each state of the panels, in both themes.
 
-python -m tests.browser.screenshots FOLDER [WIDTH]    docs/panel.png is its rescue-Light.png, at a width of 1000
+python -m tests.browser.screenshots FOLDER [WIDTH [STATE ...]]    docs/panel.png is its rescue-Light.png, at a width of 1000
 """
 
 import sys
@@ -13,7 +13,7 @@ from tests.browser.lab import open_lab
 from tests.browser.states import NUMBER, SETUP, STATES
 
 
-def main(target, width="600"):
+def main(target, width="600", *names):
     with tempfile.TemporaryDirectory() as folder, open_lab(Path(folder), int(width), scale=1.5) as lab:
 
         def photograph(number, name):
@@ -25,7 +25,7 @@ def main(target, width="600"):
         lab.create("a.ipynb", [SETUP, *STATES.values()])
         lab.run(0)
         lab.page.add_style_tag(content=".jp-cell-toolbar {display: none}")
-        for name, number in NUMBER.items():
+        for name, number in ((name, NUMBER[name]) for name in names or NUMBER):
             is_long = name in ("interrupted", "restarted")
             output = lab.run(number, wait=not is_long)
             if is_long:

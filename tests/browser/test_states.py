@@ -82,7 +82,7 @@ def test_an_interrupt_says_when_a_rerun_starts_afresh(lab):
     output = lab.run(NUMBER["interrupted"], wait=False)
     expect(output).to_contain_text("rows/s")
     lab.command("notebook:interrupt-kernel")
-    expect(output).to_contain_text("A rerun starts afresh, since the function changes random")
+    expect(output).to_contain_text("A rerun starts afresh, since the function draws random numbers")
     expect(output).to_contain_text("KeyboardInterrupt")
 
 
