@@ -84,9 +84,7 @@ class Split:
         rows += f" {'of' if self.name is None else 'in'} this call's input" * (
             self.is_derived or source is not None
         )
-        return (
-            rows if source is None else f"{rows} (row {source:,} before the latest filter, shuffle or sort)"
-        )
+        return rows if source is None else f"{rows} (row {source:,} of the table behind it, .data)"
 
     def source_row(self, row: int) -> int | None:
         """None where that is not known, or is the same."""
@@ -160,6 +158,8 @@ class MapCall:
     def title(self) -> str:
         """What tells it from the other calls of its cell."""
         function, desc = self.code["function"], self.arguments.get("desc")
+        if self.site and (given := self.site.node.args[bool(self.site.through) :]):
+            function = " ".join(self.site.source.code(given[0]).split())
         text = (
             f"{self.kind}({function if len(function) <= _LONGEST_NAME else function[:_LONGEST_NAME] + '…'})"
         )

@@ -103,5 +103,7 @@ def run(call: MapCall, options: Options, display: Display, earlier: list[Fix]) -
                 _last_run = replace(_last_run, report=Report.of(stages.found))
                 stages.finish(context, shelf)
         rows_out = sum(map(len, result.values())) if isinstance(result, DatasetDict) else len(result)
-        display.outcome = outcome_text(_last_run, call.rows, rows_out, stages.found)
+        display.outcome = outcome_text(
+            _last_run, sum(len(s.dataset) for s in call.splits), rows_out, stages.found
+        )
         return result

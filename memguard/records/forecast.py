@@ -67,5 +67,7 @@ class SkippedRow:
     row: int
     error: str
     split: str | None = None
-    source_row: int | None = field(default=None, compare=False)  # before the latest filter, shuffle or sort
+    source_row: int | None = field(
+        default=None, compare=False
+    )  # in the table behind a filtered or shuffled input
     values: str = field(default="", compare=False)  # a short view, for the first rows that were skipped

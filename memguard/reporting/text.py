@@ -73,9 +73,7 @@ def skipped_lines(skipped: Sequence[SkippedRow]) -> list[str]:
     for each in skipped[:_MOST_SKIPPED]:
         split = "" if each.split is None else f", split {each.split!r}"
         source = (
-            ""
-            if each.source_row is None
-            else f" (row {each.source_row:,} before the latest filter, shuffle or sort)"
+            "" if each.source_row is None else f" (row {each.source_row:,} of the table behind it, .data)"
         )
         lines.append(
             f"Skipped row {each.row:,} of this call's input{split}{source}: {each.error}. It has {each.values}"

@@ -8,7 +8,9 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset
 
-_MOST_COLUMNS, _MOST_ITEMS = 6, 3
+_MOST_COLUMNS, _MOST_ITEMS = 8, 3
+_REPR = reprlib.Repr()
+_REPR.maxstring = 70  # enough for most paths
 
 
 def glimpse(dataset: Dataset, row: int) -> str:
@@ -25,4 +27,7 @@ def _short(value: Any) -> str:
     if isinstance(value, pa.ListScalar) and value.is_valid:
         items = [_short(item) for item in value.values[:_MOST_ITEMS]]
         return "[" + ", ".join(items + ["…"] * (len(value) > _MOST_ITEMS)) + "]"
-    return reprlib.repr(value.as_py())
+    try:
+        return _REPR.repr(value.as_py())
+    except (ValueError, OverflowError, pa.ArrowException):  # that may be the very reason why the row failed
+        return f"an unreadable {value.type}"

@@ -41,13 +41,13 @@ def test_calls_that_are_fine_take_a_line_each_with_their_names_and_rows(lab):
 
 def test_a_skipped_row_is_shown_with_its_error_its_values_and_its_source(lab):
     text = seen(lab, "skip", "[0, 1, 0]")
-    assert "Skipped row 1,110 of this call's input, split 'train' (row 1,234 before the latest filter" in text
+    assert "Skipped row 1,110 of this call's input, split 'train' (row 1,234 of the table behind it" in text
     assert re.search(r"ValueError: could not convert.*n=1234, text='n/a'", text)
 
 
 def test_a_function_that_raises_shows_a_failure(lab):
     text = seen(lab, "raises", "Traceback")
-    assert "✕ Stopped: ValueError raised on row 1,110 of this call's input (row 1,234 before" in text
+    assert "✕ Stopped: ValueError raised on row 1,110 of this call's input (row 1,234 of the table" in text
 
 
 def test_a_rescue_opens_with_its_outcome_and_has_the_rewrite(lab):

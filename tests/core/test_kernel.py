@@ -49,9 +49,7 @@ def test_interrupt_leaves_no_process_and_the_rerun_resumes_under_a_live_panel(ke
     # With more workers, the sleeping function would end before the panel has moved three times.
     kernel.must_run("import memguard.planning.planner as planner; planner._MOST_WAITING_WORKERS = 2")
     execution = finishes_by_resuming(kernel)
-    updates = [
-        str(content["data"].get("state", {}).get("value")) for content in execution.of_type("comm_msg")
-    ]
+    updates = [content["data"]["text/html"] for content in execution.of_type("update_display_data")]
     assert len({text for text in updates if " of 1,200" in text and "left" in text}) > 2
     assert any("RAM: " in text and "<polyline" in text for text in updates)
     saved = execution.of_type("update_display_data")[-1]["data"]

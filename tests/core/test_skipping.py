@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pyarrow as pa
 import pytest
 from datasets import Dataset, Features, Image
 
@@ -92,3 +93,13 @@ def test_skipping_stops_when_nearly_everything_fails(probe, good):
 def test_bad_rows_that_merely_come_first_do_not_stop_the_run():
     ours = memguard.map(numbers(2000), lambda row: {"v": 1 // (row["n"] >= 120)}, on_error="skip")
     assert (len(ours), len(memguard.last_run().skipped)) == (1880, 120)
+
+
+def test_a_skipped_row_is_shown_even_if_python_cannot_read_it():
+    times = Dataset(pa.table({"n": [0, 1, 2], "at": pa.array([0, 17 * 10**11, 5], pa.timestamp("s"))}))
+    assert (
+        len(memguard.map(times.select([1, 2, 0]), lambda row: {"v": 1 / (row["n"] - 1)}, on_error="skip"))
+        == 2
+    )
+    (skipped,) = memguard.last_run().skipped
+    assert (skipped.row, skipped.source_row, skipped.values) == (0, 1, "n=1, at=an unreadable timestamp[s]")
