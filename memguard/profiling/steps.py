@@ -213,13 +213,8 @@ class Steps:
 
     def _time_one_by_one(self, scanned: scan.Scan, row_seconds: float) -> None:
         """For the what-if, whose smallest batches pay datasets' cost of a batch on every row."""
-        if self._bench.effort is Effort.THOROUGH and self.found.worst and self._call.window > 1:
-            count = int(
-                min(
-                    max(_TRACING_SHARE * self._bench.budget / max(row_seconds, _CHEAPEST_CALL), 2),
-                    _MOST_TRACED,
-                )
-            )
+        count = int(min(_TRACING_SHARE * self._bench.budget / max(row_seconds, _CHEAPEST_CALL), _MOST_TRACED))
+        if self._bench.effort is Effort.THOROUGH and self.found.worst and min(count, self._call.window) > 1:
             sample = self._bench.usable(scanned.everywhere).ordinary(min(count, self._call.window))
             found = self._prober.ask(request(Probe.one_by_one, sample))
             self._prober.rows_called += len(sample.rows)
