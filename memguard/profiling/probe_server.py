@@ -164,7 +164,8 @@ class Probe(Host):
         threads = psutil.Process().num_threads()
         cuda.release(collect=False)
         held = self._settle()
-        base = self._base = held if self._base is None else self._base
+        # It may have given back what it inherited, which is no saving of the function's.
+        base = self._base = held if self._base is None else min(self._base, held)
         memory.reset_peak()
         earlier, self._rows_called = self._rows_called, self._rows_called + len(rows)
         # Only a batched map decodes inside the function's call, where the last sample's start shows.

@@ -35,6 +35,7 @@ def pin_heap() -> None:
     if mallopt := _libc("mallopt"):
         mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
         mallopt(_M_TRIM_THRESHOLD, 128 * 1024)
+        bytearray(100 * 1024)  # only such a free trims the top of a thread's own arena; malloc_trim does not
 
 
 def keep_heap() -> None:
