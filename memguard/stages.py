@@ -25,7 +25,7 @@ from memguard.profiling.observer import with_records
 from memguard.profiling.profiler import Profiler
 from memguard.profiling.returns import describe_stored
 from memguard.profiling.symptoms import padded_columns
-from memguard.proving.bench import Verdict
+from memguard.proving.judging import judge_briefly, judge_fully
 from memguard.proving.prove import Prover
 from memguard.records.effort import Effort
 from memguard.records.fixes import Fix
@@ -195,17 +195,15 @@ class Stages:
         """After a run it is brief, since someone is waiting for the result."""
         if not self.found.awaits_proof:
             return
-        seconds = _LONGEST_PROOF
-        if self._runs and not (self._planned.profile.is_fatal or self._planned.schedule.obstacle):
-            seconds = min(
-                max(_PROOF_SHARE * (time.monotonic() - self._began), _SHORTEST_PROOF), _LONGEST_PROOF
-            )
+        planned, seconds = self._planned, _LONGEST_PROOF
+        if is_brief := self._runs and not (planned.profile.is_fatal or planned.schedule.obstacle):
+            seconds = min(max(_PROOF_SHARE * (time.monotonic() - self._began), _SHORTEST_PROOF), seconds)
         self._display.proving()
-        judge = partial(_judge, replace(self._options, engine="auto"), self._planned)
-        peak = self.watchdog.peak
-        self._display.assessment = Prover(self._planned, self.found, self._earlier).proven(
-            self.watchdog, judge, seconds
+        judge = partial(
+            judge_briefly if is_brief else judge_fully, replace(self._options, engine="auto"), planned
         )
+        peak, prover = self.watchdog.peak, Prover(planned, self.found, self._earlier)
+        self._display.assessment = prover.proven(self.watchdog, judge, seconds, apart_too=not is_brief)
         self.watchdog.peak = peak  # which is the run's
 
     def conclude(self, context: Context, shelf: Shelf) -> None:
@@ -228,20 +226,6 @@ class Stages:
     def as_run(self, shelf: Shelf) -> Run:
         extra_ram, seconds = self.watchdog.peak - self.watchdog.baseline, time.monotonic() - self._began
         return Run(Report.of(self.found), extra_ram, seconds, shelf.resumed_rows, shelf.skipped)
-
-
-def _judge(options: Options, before: Planned, call: MapCall, watchdog: Watchdog) -> Verdict:
-    """A fixed call goes the way of any other, as far as its report."""
-    engine, machine, budget = engine_named(options.engine), before.machine, before.budget
-    traits = inspect(call, options, engine.terms, watchdog)
-    profiler = Profiler(call, options, engine.terms, machine, watchdog, Display(), Effort.PROOF, lambda: None)
-    profile = profiler.profile(traits)
-    if (
-        profile.kernel_threads == before.profile.kernel_threads
-    ):  # a second, shorter timing would add only noise
-        profile = replace(profile, thread_speedup=before.profile.thread_speedup)
-    found = assess.assess(engine.plan(call, profile, machine, budget), str(default_folder() / "plain"))
-    return Verdict(found.verdict, found.as_written, found.advice, profile.dependence, found.headline)
 
 
 def _seen_in_small_job(context: Context, shelf: Shelf) -> Observations:

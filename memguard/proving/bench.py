@@ -42,7 +42,7 @@ class Verdict:
     headline: str = ""
 
 
-Judge = Callable[[MapCall, Watchdog], Verdict]
+Judge = Callable[[MapCall, Watchdog, bool], Verdict]  # the last: whether any code was edited
 
 
 class Untested(Exception):
@@ -61,7 +61,7 @@ class _Forecaster(Host):
             call = _fixed_call(self.call, self.trial)
         watchdog = Watchdog(None)
         watchdog.allow(watchdog.baseline, self._room)
-        found = self._judge(call, watchdog)
+        found = self._judge(call, watchdog, True)
         # Any other fix speaks of the edited text, which only this process has.
         advice = {
             rule: replace(each, fixes=tuple(fix for fix in each.fixes if not fix.edits))
@@ -154,7 +154,7 @@ class Bench:
         if all(fix.only_sets_arguments for fix in fixes):
             if time.monotonic() > self._deadline:
                 raise Untested("there was no time")
-            return self._judge(_fixed_call(self._call, trial), self._watchdog)
+            return self._judge(_fixed_call(self._call, trial), self._watchdog, False)
         server = _Forecaster(self._call, trial, self._judge, self._watchdog.headroom)
         found = self._ask(server, request(_Forecaster.verdict), native.current_threads())
         if isinstance(found, Failure):

@@ -31,7 +31,7 @@ class Prover:
         self._findings = {finding.rule: finding for finding in found.findings}
         self._rewrite: Rewrite | None = None
 
-    def proven(self, watchdog: Watchdog, judge: Judge, seconds: float) -> Assessment:
+    def proven(self, watchdog: Watchdog, judge: Judge, seconds: float, *, apart_too: bool) -> Assessment:
         policy, advice = self._planned.schedule.policy, self._found.advice
         try:
             if why := policy.why_once or policy.why_kernel:
@@ -43,6 +43,8 @@ class Prover:
                 )
                 together = self._prove(bench, self._candidates(advice, apart=False), {})
                 for rule, fixes in self._candidates(advice, apart=True).items():
+                    if not apart_too:
+                        raise Untested("after a run, only the rewrite is tried. profile tries this too")
                     self._prove(bench, {rule: fixes}, together)
         except Untested as untested:
             self._label_the_rest(str(untested))
