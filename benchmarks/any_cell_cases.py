@@ -112,7 +112,7 @@ FITTING = {
         "from concurrent.futures import ThreadPoolExecutor\nx = list(ThreadPoolExecutor(100).map(time.sleep, [0.1] * 100))",
         "x = subprocess.run([sys.executable, '-c', 'import mmap; mmap.mmap(-1, 3 * 10**9, mmap.MAP_PRIVATE)'], check=True)",
         "assert os.system('test $(ulimit -d) = unlimited') == 0",
-        "x = !ulimit -d\nassert x == ['unlimited']",
+        "assert get_ipython().getoutput('ulimit -d') == ['unlimited']",
         "%pip --version",
         "import multiprocessing\nwith multiprocessing.get_context('fork').Pool(4) as pool:\n    x = pool.map(abs, range(10**5))",
         "await asyncio.sleep(0.1)\nx = b'a' * 10**8",
