@@ -39,10 +39,12 @@ from memguard.sandbox import descriptors, native
 from memguard.tables import files, internals, lazy_rows
 from memguard.tables.internals import rebuilt
 from memguard.tables.sizes import largest_offset
+from memguard.units import MB
 from memguard.usercode.captured import Captured, Look
 from memguard.usercode.changes import Change, ChangeWatch
 
 SEEN_FILE, LINE_FILE = "seen", "line"
+_GIVEN_BACK = 4 * MB  # less may be the allocator's noise
 _ALLOWANCE = Allowance(batch_seconds=10.0)  # no probe is meant to take so long
 
 
@@ -156,6 +158,13 @@ class Probe(Host):
 
     def measure(self, samples: list[Sample], count_tensors: bool = False) -> Measurement:
         """Map the samples in turn, each as one batch or one write. The figures are the last one's."""
+        found = self._measure(samples, count_tensors)
+        if found.point.kept < -_GIVEN_BACK and not self._in_kernel:
+            # It worked in free memory that it had inherited, and so its growth did not show.
+            found = self._measure(samples, count_tensors)
+        return found
+
+    def _measure(self, samples: list[Sample], count_tensors: bool) -> Measurement:
         last = samples[-1]
         split = self.call.splits[last.split]
         self._overhead = self._overhead or self._call_overhead()

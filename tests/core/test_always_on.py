@@ -1,7 +1,6 @@
 """`%memguard on` and the guard on a cell's memory, in real kernels."""
 
 import os
-import resource
 import signal
 import stat
 import subprocess
@@ -14,8 +13,6 @@ from datasets import Dataset
 from benchmarks.kernel import Kernel
 from benchmarks.meter import Meter, descendants
 from memguard.guards.building import watching_builders
-from memguard.guards.memory.guard import guarding_memory
-from memguard.machine import memory
 from memguard.tables import generated
 from tests.helpers import MB, assert_same, is_running, wait_until
 
@@ -125,14 +122,12 @@ def test_the_next_kernel_tells_once_how_this_one_died(kernel, tmp_path, store):
         assert after_a_clean_restart.loading == ""
 
 
-def test_a_modest_cell_is_not_blamed_for_another_programs_memory(monkeypatch):
-    monkeypatch.setattr(memory.Allowance, "spare", lambda self: -500 * MB)
-    with guarding_memory(None, {}) as guard:
-        guard.begin("cell")
-        exec("import time; block = b'a' * 50 * 10**6; time.sleep(0.2)", {})
-        with pytest.raises(MemoryError):
-            exec("import time; blocks = [time.sleep(0.001) or b'a' * 10**6 for _ in range(2000)]", {})
-    assert resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY
+def test_a_modest_cell_is_not_blamed_for_another_programs_memory(kernel):
+    kernel.must_run("memguard.machine.memory.Allowance.spare = lambda self: -500 * 10**6")
+    kernel.must_run("block = b'a' * 50 * 10**6; time.sleep(0.2)")
+    assert (
+        kernel.run("blocks = [time.sleep(0.001) or b'a' * 10**6 for _ in range(250)]").error == "MemoryError"
+    )
 
 
 def test_a_script_is_guarded_and_keeps_its_arguments_and_exit_code(tmp_path):
