@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from memguard.loading.ids import Ids, Row
 from memguard.loading.lines import TextFile
 from memguard.loading.media import MEDIA_PATH, kind_of
 from memguard.loading.reading import QUOTED_CELL, Reading
@@ -28,8 +29,6 @@ _PATH_THEN_DELIMITER = re.compile(rf'{MEDIA_PATH}"? *([{_DELIMITERS}])', re.IGNO
 _STARTS_WITH_PATH = re.compile(rf"[^{_DELIMITERS}]+{_PATH_THEN_DELIMITER.pattern}", re.IGNORECASE)
 _STOPS = tuple(".!\u3002\uff01\uff1f")
 
-Row = tuple[int, list[str]]
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -43,6 +42,7 @@ class Layout:
     open_ended: bool  # the last column is prose, and takes the rest of its line
     padding: int = 0  # empty cells at the end of every line
     spaced: bool = False  # a space follows each delimiter
+    by_id: bool = False  # the paths have no endings
 
 
 def is_prose(name: str) -> bool:
@@ -60,11 +60,15 @@ def find_layout(file: TextFile, reading: Reading) -> Layout:
     sample, delimiter = _sample(file, reading.skip_lines or 0), reading.delimiter
     if sample and (hint := re.fullmatch(r'"?sep=(.)"?', sample[0][1])):  # Excel's own
         sample, delimiter = sample[1:], delimiter or hint[1]
-    delimiter = delimiter or _find_delimiter(file, sample)
+    ids = Ids(file, reading)
+    delimiter = delimiter or _find_delimiter(file, sample, ids)
     rows, padding = _without_padding(_split(sample, delimiter, reading))
     if not rows:
         return Layout(delimiter, sample[-1][0] if sample else 0, list(reading.names or ()), None, None, False)
-    media = _media_column(rows)
+    media, written = _media_column(rows), dict(rows)
+    id_column = ids.column(rows, delimiter) if media is None else None
+    if id_column is not None:
+        media, rows = id_column, ids.as_paths(rows, id_column)
     if reading.skip_lines is None and (title := _title_rows(rows, media, reading)):
         if (
             title == 1
@@ -86,12 +90,15 @@ def find_layout(file: TextFile, reading: Reading) -> Layout:
         all(len(cells) > 1 and cells[1][:1] in ("", " ") for _, cells in rows) and rows[0][1][1][:1] == " "
     )
     if _has_header(file, rows, media, reading):
-        header, rows = rows[0][1], rows[1:]
+        header, rows = written[rows[0][0]], rows[1:]
         skip += 1 + sum(cell.count("\n") for cell in header)
-    names = _names(file, header, rows, media, reading, skip)
+    if id_column is not None and header is None and reading.names is None:
+        names = ids.names(rows, id_column, _width(rows))
+    else:
+        names = _names(file, header, rows, media, reading, skip)
     prose = [is_prose(name) for name in names]
     open_ended = (prose[-1] and sum(prose) == 1) or (media == 0 and len(names) == 2 and "label" not in names)
-    return Layout(delimiter, skip, names, header, media, open_ended, padding, spaced)
+    return Layout(delimiter, skip, names, header, media, open_ended, padding, spaced, id_column is not None)
 
 
 def _sample(file: TextFile, skip: int) -> list[tuple[int, str]]:
@@ -137,12 +144,14 @@ def _width(rows: list[Row]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=1)
 
 
-def _find_delimiter(file: TextFile, sample: list[tuple[int, str]]) -> str:
+def _find_delimiter(file: TextFile, sample: list[tuple[int, str]], ids: Ids) -> str:
     usual = "\t" if {".tsv", ".tab"} & set(map(str.lower, file.path.suffixes)) else ","
     lines = [line for _, line in sample if line.strip(_DELIMITERS + " ")]
     after_paths = Counter(found[1] for line in lines if (found := _PATH_THEN_DELIMITER.search(line)))
     if after_paths and after_paths.most_common(1)[0][1] >= len(lines) / 2:
         return str(after_paths.most_common(1)[0][0])
+    if after_ids := ids.delimiter(lines, _DELIMITERS):
+        return after_ids
     scores = {}
     for delimiter in _DELIMITERS:
         rows = _split(sample, delimiter)

@@ -7,7 +7,7 @@ import gzip
 import io
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from memguard.errors import MemGuardError
 from memguard.loading.reading import Reading
 
 LONGEST_LINE = 16_000_000  # characters: a file with no line breaks is refused before it fills the RAM
+_BLOCK = 2**18  # characters: most rows end within one
+_NUL = "it holds a NUL byte. If the file is text, name its encoding=."
 _NEWLINE_BYTES = 2**20  # enough to meet the end of any usual first line
 _SAMPLE_BYTES = 4096  # small, so that a later stray byte is an error and does not sway the guess
 _QUOTED = 12  # characters on each side: a word or two
@@ -58,29 +60,45 @@ class TextFile:
     def lines(self, skip: int = 0) -> Iterator[tuple[int, str]]:
         """Each with its number, and without its ending."""
         number = 0
+        with self._text(lambda: number + 1) as text:
+            while line := text.readline(LONGEST_LINE + 2):
+                number += 1
+                line = line.rstrip("\r\n")
+                if len(line) > LONGEST_LINE:
+                    raise self.error(
+                        number,
+                        f"it is longer than the limit of {LONGEST_LINE:,} characters. Put one row on a line.",
+                    )
+                if "\0" in line:
+                    raise self.error(number, _NUL)
+                if number > skip:
+                    yield number, line.lstrip("\ufeff")
+
+    def blocks(self, skip: int = 0) -> Iterator[str]:
+        """The text after `skip` lines, in pieces, however long its lines are. Each line ends in \\n."""
+        number = 1
+        with self._text(lambda: number) as text:
+            while number <= skip and (line := text.readline(_BLOCK)):
+                number += line.endswith(self._newline)
+            block = text.read(_BLOCK).lstrip("\ufeff")
+            while block:
+                block += text.read(block.endswith("\r"))
+                block = block.replace("\r\n", "\n").replace(self._newline, "\n")
+                if "\0" in block:
+                    raise self.error(number + block.count("\n", 0, block.index("\0")), _NUL)
+                yield block
+                number += block.count("\n")
+                block = text.read(_BLOCK)
+
+    @contextmanager
+    def _text(self, line: Callable[[], int]) -> Iterator[io.TextIOWrapper]:
         with self._bytes() as file:
-            text = io.TextIOWrapper(file, self.encoding, newline=self._newline)
             try:
-                while line := text.readline(LONGEST_LINE + 2):
-                    number += 1
-                    line = line.rstrip("\r\n")
-                    if len(line) > LONGEST_LINE:
-                        raise self.too_long(number)
-                    if "\0" in line:
-                        raise self.error(
-                            number, "it holds a NUL byte. If the file is text, name its encoding=."
-                        )
-                    if number > skip:
-                        yield number, line.lstrip("\ufeff")
+                yield io.TextIOWrapper(file, self.encoding, newline=self._newline)
             except UnicodeError as error:
                 raise self.error(
-                    number + 1, f"here or soon after, it is not {self.encoding}. Name another encoding=."
+                    line(), f"here or soon after, it is not {self.encoding}. Name another encoding=."
                 ) from error
-
-    def too_long(self, line: int) -> MemGuardError:
-        return self.error(
-            line, f"it is longer than the limit of {LONGEST_LINE:,} characters. Put one row on a line."
-        )
 
     @contextmanager
     def _bytes(self) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -35,6 +36,8 @@ def load(
     names: Sequence[str] | None = None,
     types: Mapping[str, Any] | None = None,
     sampling_rate: int | None = None,
+    field: str | None = None,
+    media_folder: str | os.PathLike[str] | None = None,
 ) -> Dataset:
     """A Dataset on disk, made a few megabytes at a time.
 
@@ -48,6 +51,8 @@ def load(
     quotes: False where quotation marks are part of the text.
     names, types: the columns' names, and a type such as "string" or a datasets feature for any of them.
     sampling_rate: the rate at which audio is decoded.
+    field: the key of the list of rows in a JSON object, or "" if the object is one row.
+    media_folder: where the audio or images that a table names are, with or without their endings.
     """
     reading = Reading(
         format,
@@ -60,6 +65,8 @@ def load(
         names,
         types or {},
         sampling_rate,
+        field,
+        media_folder,
     )
     store = Store(default_folder())
     try:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from datasets import Audio, ClassLabel, Image
 
 from memguard.errors import MemGuardError
+from memguard.loading.finder import Finder
 from memguard.loading.reading import Reading
 from memguard.tables.headers import AUDIO_ENDINGS, IMAGE_ENDINGS
 from memguard.units import count_text
@@ -42,36 +43,36 @@ def _column(paths: Sequence[str]) -> pa.Array:
     )
 
 
-def _find(folder: Path, written: str, reading: Reading) -> str | None:
-    written = written.strip()
-    for spelling in dict.fromkeys((written, written.replace("\\", "/"))):
-        path = os.path.join(folder, os.path.expanduser(spelling))
-        if os.path.isfile(path):
-            found = os.stat(path)
-            reading.outside.update(f"{found.st_size} {found.st_mtime_ns} ".encode())
-            return path
-    return None
+def _recorded(paths: Sequence[str | None], reading: Reading) -> list[str]:
+    """The fingerprint covers each file's size and time. A missing one has an empty path."""
+    for path in filter(os.path.isfile, filter(None, paths)):
+        found = os.stat(path)
+        reading.outside.update(f"{found.st_size} {found.st_mtime_ns} ".encode())
+    return [path or "" for path in paths]
 
 
 def with_media(
     tables: Iterable[pa.Table], name: str, manifest: Path, reading: Reading, *, in_place: bool
 ) -> Iterator[pa.Table]:
-    """Resolve the paths in column `name`, beside the manifest. A named column of paths stays as well."""
-    folder, missing, count = Path(os.path.abspath(manifest)).parent, list[str](), 0
+    """Resolve the paths in column `name`. A named column of paths stays as well."""
+    finder, missing, count = Finder(manifest, reading), list[str](), 0
     kind = None
     for table in tables:
         if name not in table.column_names or not pa.types.is_string(table[name].type):
             yield table
             continue
         written = [path or "" for path in table[name].to_pylist()]
-        kind = kind or next(filter(None, map(kind_of, written)), "audio")
+        paths = _recorded([finder.find(path) for path in written], reading)
+        kind = kind or next(
+            filter(None, (kind_of(path or text) for text, path in zip(written, paths))), "audio"
+        )
         target = name if in_place or kind in table.column_names else kind
-        paths = [_find(folder, path, reading) for path in written]
-        absent = [text for text, path in zip(written, paths) if path is None]
+        absent = [text for text, path in zip(written, paths) if not path]
         missing, count = (missing + absent)[:_MOST_LISTED], count + len(absent)
         _declare(target, kind, reading)
         reading.untyped.discard(name)
-        column = _column([path or "" for path in paths])
+        reading.unused.discard("media_folder")
+        column = _column(paths)
         yield (
             table.set_column(table.column_names.index(name), name, column)
             if target == name
@@ -82,8 +83,9 @@ def with_media(
             count > len(missing)
         )
         raise MemGuardError(
-            f"{str(manifest)!r} names {count_text(count, f'missing {kind} file')}. Relative paths start at {str(folder)!r}. "
-            f'To keep the paths as text, use types={{"{name}": "string"}}.{listed}'
+            f"{str(manifest)!r} names {count_text(count, f'missing {kind} file')}. "
+            f"Relative paths start at {' or '.join(repr(str(folder)) for folder in finder.folders)}. "
+            f'Name another media_folder=; or, to keep the paths as text, use types={{"{name}": "string"}}.{listed}'
         )
 
 
@@ -107,7 +109,7 @@ def read_files(paths: Sequence[Path], root: Path, reading: Reading) -> Iterator[
             reading.note("some files lie in no class's folder, so their label is None.")
     remaining = iter(paths)
     while batch := list(itertools.islice(remaining, _BATCH_ROWS)):
-        found = [_find(root, str(path), reading) or str(path) for path in batch]
+        found = _recorded([str(path) for path in batch], reading)
         columns = {name: _column(found)}
         if labelled:
             columns["label"] = pa.array([classes.get(labels[path.parent]) for path in batch], pa.int64())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +14,8 @@ from datasets import Features, Value
 
 from memguard.errors import MemGuardError
 from memguard.libraries import is_instance
+from memguard.loading import mixed
+from memguard.loading.nested import nested_array
 from memguard.loading.reading import QUOTED_ROW, QUOTED_VALUE, Reading
 from memguard.tables import lazy_rows
 from memguard.tables.files import BATCH_BYTES
@@ -121,6 +122,8 @@ def _weight(value: Any) -> int:
     if isinstance(value, dict | tuple):
         return sum(map(_weight, value.values() if isinstance(value, dict) else value))
     if isinstance(value, list):
+        if value and type(value[0]) not in _PLAIN:  # frames and messages vary too much to judge by the first
+            return sum(map(_weight, value))
         return len(value) * _weight(value[0]) if value else BOXED_NUMBER
     if is_instance(value, "PIL.Image", "Image"):
         return _PIXEL_BYTES * value.width * value.height
@@ -171,17 +174,6 @@ def _kind(kind: type) -> str:
     )
 
 
-def _mixes_truth_and_numbers(values: list[Any]) -> bool:
-    """At any depth. Arrow would silently store True as 1.0."""
-    kinds = set(map(type, values))
-    if kinds - {type(None)} == {dict}:
-        keys = {key for value in values for key in value or ()}
-        return any(_mixes_truth_and_numbers([value.get(key) for value in values if value]) for key in keys)
-    if kinds - {type(None)} == {list}:
-        return _mixes_truth_and_numbers(list(itertools.chain.from_iterable(filter(None, values))))
-    return bool in kinds and bool(kinds & {int, float})
-
-
 def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
     wanted = reading.types.get(name)
     kinds = set(map(type, values)) - {type(None)}
@@ -189,7 +181,11 @@ def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
         return pa.array(
             [None if value is None or value != value else str(value) for value in values], pa.string()
         )
-    if len(set(map(_kind, kinds))) > 1 and wanted is None:
+    seen = reading.seen.setdefault(name, {})
+    if wanted is None:
+        mixed.survey(values, (), seen)
+    is_json = wanted is None and mixed.needs_json(name, reading)
+    if len(set(map(_kind, kinds))) > 1 and wanted is None and not is_json:
         rows = {
             _kind(type(value)): number
             for number, value in reversed(list(enumerate(values, start)))
@@ -203,7 +199,10 @@ def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
             f'Column {name!r} is {found}. Use one type, with None for a gap; or types={{"{name}": "string"}}.'
         )
     try:
-        if wanted is None and _mixes_truth_and_numbers(values):
+        if is_json:
+            return mixed.as_json(name, values, reading)
+        # Arrow would silently store True as 1.0.
+        if any(place and bool in found and found & {int, float} for place, found in seen.items()):
             raise TypeError("it mixes True or False with numbers")
         if wanted is not None and not isinstance(wanted, Value) and not kinds <= {str}:
             return pa.array(
@@ -211,13 +210,17 @@ def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
             )
         if kinds <= {str}:
             return pa.array(values)
+        if any(place and np.ndarray in found for place, found in seen.items()):
+            return nested_array(values)
         sequence = lazy_rows.typed_sequence(values)
         array = pa.array(sequence)
         if lazy_rows.needs_decoding(feature := sequence.get_inferred_type()):
             reading.features[name] = feature
         return array
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        too_large = isinstance(error, OverflowError) and "int" in str(error)
+        cure = f'A whole number needs over 64 bits; types={{"{name}": "string"}} keeps its digits.'
         raise MemGuardError(
             f"Column {name!r} cannot be stored, in rows {start:,} to {start + len(values) - 1:,}: {error}. "
-            "Use one type, or name it with types=."
+            + (cure if too_large else "Use one type, or name it with types=.")
         ) from error

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import codecs
+import dataclasses
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
@@ -17,8 +18,10 @@ FORMATS = ("text", "csv", "jsonl", "parquet", "npy", "pt")
 # The most characters that a message quotes: enough to find the place, and still fit a line or two.
 QUOTED_VALUE, QUOTED_CELL, QUOTED_ROW, QUOTED_NAMES, QUOTED_PATH = 40, 60, 80, 100, 200
 
+Place = tuple[Any, ...]  # within a column's values: the keys that lead there, with None for a list's items
 
-@dataclass
+
+@dataclasses.dataclass
 class Reading:
     """One call of `load`: its checked options, then what its readers learn for the writer and the user."""
 
@@ -30,14 +33,23 @@ class Reading:
     quotes: bool | None = None
     keep_blank_lines: bool = False
     names: Sequence[str] | None = None
-    types: Mapping[str, Any] = field(default_factory=dict)
+    types: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     sampling_rate: int | None = None
+    field: str | None = None
+    media_folder: str | os.PathLike[str] | None = None
 
-    features: dict[str, Any] = field(default_factory=dict)  # those that an Arrow type does not tell
-    untyped: set[str] = field(default_factory=set)  # columns of a file that has only text
+    features: dict[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # those that an Arrow type does not tell
+    untyped: set[str] = dataclasses.field(default_factory=set)  # columns of a file that has only text
+    seen: dict[str, dict[Place, set[type]]] = dataclasses.field(default_factory=dict)  # by column
+    as_json: set[str] = dataclasses.field(default_factory=set)  # columns that mix text and lists
+    unused: set[str] = dataclasses.field(default_factory=set)  # options that no reader has needed yet
     decimal_comma: bool = False
-    notes: list[str] = field(default_factory=list)  # each guess, for the caller to see
-    outside: Any = field(default_factory=xxhash.xxh3_128)  # covers the media files that the rows name
+    notes: list[str] = dataclasses.field(default_factory=list)  # each guess, for the caller to see
+    outside: Any = dataclasses.field(
+        default_factory=xxhash.xxh3_128
+    )  # covers the media files that the rows name
 
     def __post_init__(self) -> None:
         names, delimiter = self.names, self.delimiter
@@ -58,11 +70,14 @@ class Reading:
             "names": (distinct, "a list of different column names"),
             "types": (isinstance(self.types, Mapping), 'a dict such as {"zip": "string"}'),
             "sampling_rate": (is_count(self.sampling_rate, 1), "samples a second, such as 16000"),
+            "field": (isinstance(self.field, str), 'a key of the JSON object, such as "data"'),
+            "media_folder": (isinstance(self.media_folder, str | os.PathLike), "a folder's path"),
         }
         for name, (valid, wanted) in rules.items():
             if getattr(self, name) is not None and not valid:
                 raise MemGuardError(f"{name} is {getattr(self, name)!r}. Use {wanted}.")
         self.types = {name: _feature(name, kind) for name, kind in self.types.items()}
+        self.unused = {name for name in ("field", "media_folder") if getattr(self, name) is not None}
 
     def note(self, text: str) -> None:
         if text not in self.notes:

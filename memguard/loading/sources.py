@@ -16,7 +16,7 @@ from datasets import Audio, Dataset, DatasetDict, Image, IterableDataset, Iterab
 
 from memguard.errors import MemGuardError
 from memguard.libraries import is_instance
-from memguard.loading import arrays, media, objects, text_files
+from memguard.loading import arrays, json_files, media, objects, text_files
 from memguard.loading.layout import is_manifest
 from memguard.loading.lines import TextFile
 from memguard.loading.reading import FORMATS, QUOTED_PATH, Reading
@@ -33,7 +33,7 @@ _ENDINGS = {
 _TEXT_READERS = {
     "text": text_files.read_text,
     "csv": text_files.read_delimited,
-    "jsonl": text_files.read_json_lines,
+    "jsonl": json_files.read_json,
 }
 _BINARY_READERS = {"parquet": arrays.read_parquet, "npy": arrays.read_npy, "pt": arrays.read_pt}
 
@@ -152,7 +152,11 @@ def _read_file(path: Path, reading: Reading) -> Iterator[pa.Table]:
     if kind in _BINARY_READERS:
         return _BINARY_READERS[kind](path, reading)
     file = TextFile(path, reading)
-    if kind == "text" and reading.format is None and (reading.delimiter or is_manifest(file)):
+    if (
+        kind == "text"
+        and reading.format is None
+        and (reading.delimiter or reading.media_folder or is_manifest(file))
+    ):
         kind = "csv"
     tables = _TEXT_READERS[kind](file, reading)
     for name, feature in reading.types.items():

@@ -11,7 +11,7 @@ import pyarrow as pa
 from datasets import Features, Value
 
 from memguard.errors import MemGuardError
-from memguard.loading import numbers
+from memguard.loading import mixed, numbers
 from memguard.loading.reading import Reading
 from memguard.tables import files, lazy_rows
 
@@ -53,7 +53,7 @@ def _plain(table: pa.Table) -> pa.Table:
 
 
 def _widened(name: str, known: Any, kind: Any, row: int, reading: Reading) -> Any:
-    if name in reading.types or known == kind:
+    if name in reading.types or name in reading.as_json or known == kind:
         return kind
     try:
         wider = pa.unify_schemas(
@@ -71,6 +71,13 @@ def _widened(name: str, known: Any, kind: Any, row: int, reading: Reading) -> An
 def _features(types: dict[str, Any], stored: Any, reading: Reading) -> Features:
     if unknown := reading.types.keys() - types.keys():
         raise MemGuardError(f"types names {unknown.pop()!r}, but the columns are {list(types)}.")
+    if "field" in reading.unused:
+        raise MemGuardError("field is given, but the source is not a JSON file.")
+    if "media_folder" in reading.unused:
+        raise MemGuardError(
+            f"media_folder is given, but none of the columns {list(types)} was seen to name its files. In a CSV "
+            "or JSON file, mark one with types=, as datasets.Audio() or datasets.Image()."
+        )
     features = {}
     for name, kind in types.items():
         feature = reading.types.get(name) or reading.features.get(name)
@@ -106,6 +113,8 @@ def _converted(table: pa.Table, features: Features, reading: Reading) -> pa.Tabl
 
 
 def _cast(column: Any, feature: Any, kind: Any, name: str, reading: Reading) -> Any:
+    if name in reading.as_json:
+        return mixed.stored_as_json(name, column, reading)
     if isinstance(feature, Value):
         return (
             numbers.parsed(column, kind, reading)

@@ -1,4 +1,4 @@
-"""Read text, delimited and JSON Lines files.
+"""Read text and delimited files.
 
 pyarrow's readers would turn text into dates, and let one stray quote swallow the rows after it.
 """
@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import csv
 import itertools
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import pyarrow as pa
 
 from memguard.errors import MemGuardError
-from memguard.loading import media, objects
+from memguard.loading import media
 from memguard.loading.layout import Layout, find_layout, is_prose
 from memguard.loading.lines import LONGEST_LINE, TextFile
+from memguard.loading.quoting import has_literal_quotes
 from memguard.loading.reading import QUOTED_NAMES, Reading
 
 _BATCH_CHARACTERS, _BATCH_CELLS = 4_000_000, 100_000  # either is a few megabytes of Python strings
@@ -42,52 +41,6 @@ def read_text(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
     return _tables(rows(), reading.named(["text"]))
 
 
-def read_json_lines(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(record := dict(pairs)) < len(pairs):
-            raise ValueError("an object has the same key twice")
-        return record
-
-    def records() -> Iterator[Any]:
-        decode = json.JSONDecoder(object_pairs_hook=unique, strict=False).decode
-        lines = ((number, line) for number, line in file.lines(reading.skip_lines or 0) if line.strip())
-        for place, (number, line) in enumerate(lines):
-            may_be_whole = not place and ".json" in file.path.suffixes
-            whole_file = may_be_whole and (line.lstrip()[0] == "[" or line.strip() == "{")
-            try:
-                record = decode(_whole(file, line, lines) if whole_file else line)
-            except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", error)
-                raise file.error(
-                    number, f"it is not one JSON value ({reason}). Put one record on a line."
-                ) from None
-            if may_be_whole and _holds_columns(record) and (whole_file or _has_one_line(file)):
-                raise file.error(
-                    number,
-                    'the file is one object, not records. Save it with orient="records", or pass the list in it.',
-                )
-            yield from record if whole_file and isinstance(record, list) else [record]
-
-    return objects.read_rows(records(), reading)
-
-
-def _whole(file: TextFile, first: str, lines: Iterator[tuple[int, str]]) -> str:
-    pieces, size = [first], len(first)
-    for number, line in lines:
-        pieces.append(line)
-        if (size := size + len(line)) > LONGEST_LINE:
-            raise file.too_long(number)
-    return "\n".join(pieces)
-
-
-def _holds_columns(record: Any) -> bool:
-    return isinstance(record, dict) and any(isinstance(value, list | dict) for value in record.values())
-
-
-def _has_one_line(file: TextFile) -> bool:
-    return len(list(itertools.islice((line for _, line in file.lines() if line.strip()), 2))) == 1
-
-
 def read_delimited(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
     with _long_cells():
         layout = find_layout(file, reading)
@@ -100,7 +53,8 @@ def read_delimited(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
         reading.decimal_comma |= layout.delimiter == ";"
         paths = [] if layout.media is None else layout.names[layout.media : layout.media + 1]
         if paths and paths[0] not in reading.types:  # a column typed as media is resolved later
-            tables = media.with_media(tables, paths[0], file.path, reading, in_place=layout.header is None)
+            in_place = layout.header is None and not layout.by_id
+            tables = media.with_media(tables, paths[0], file.path, reading, in_place=in_place)
         yield from tables
 
 
@@ -140,6 +94,8 @@ def _records(file: TextFile, layout: Layout, quoted: bool) -> Iterator[tuple[int
 
 def _uses_quotes(file: TextFile, layout: Layout) -> bool:
     """Manifests and TSV files are often written with no quoting. A broken quote, and no whole one, shows it."""
+    if has_literal_quotes(file, layout):
+        return False
     if layout.delimiter != "\t" and not layout.open_ended:
         return True
     try:

@@ -122,3 +122,39 @@ def test_gaps_stay_gaps(load):
     assert stored(load("a.csv", 'text\na\n""\n\nb\n')) == {"text": ["a", "", "b"]}
     with pytest.raises(MemGuardError, match="'bin' cannot be stored"):
         memguard.load(pd.DataFrame({"bin": pd.cut([1, 5], 2)}))
+
+
+def test_arrays_inside_lists_and_dicts_keep_their_values_and_dtype():
+    frames = [
+        np.arange(12, dtype="u1").reshape(2, 3, 2),
+        np.arange(6, dtype="u1").reshape(2, 3, 1).T,
+        np.zeros((2, 0, 3), "u1"),
+    ]
+    lists = [frame.tolist() for frame in frames]
+    rows = [
+        {"video": frames, "clip": {"parts": [{"at": 1, "frame": frames[0]}]}},
+        {"video": None, "clip": None},
+        {"video": (None, frames[1]), "clip": {"parts": [{"at": 2}, None]}},
+        {"video": np.stack(frames[:1]), "clip": {"parts": []}},
+    ]
+    loaded = memguard.load(rows)
+    assert stored(loaded) == {
+        "video": [lists, None, [None, lists[1]], lists[:1]],
+        "clip": [
+            {"parts": [{"at": 1, "frame": lists[0]}]},
+            None,
+            {"parts": [{"at": 2, "frame": None}, None]},
+            {"parts": []},
+        ],
+    }
+    assert loaded.features["video"] == memguard.load(rows[3:]).features["video"]
+    assert stored(memguard.load([[np.ones(1), [2.5]]])) == {"value": [[[1], [2.5]]]}
+
+
+def test_a_list_of_frames_makes_no_object_for_each_pixel():
+    frames = [np.zeros((200, 200, 3), "u1")] * 8
+    tracemalloc.start()
+    memguard.load([{"video": frames}])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * MB

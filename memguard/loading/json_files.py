@@ -1,0 +1,211 @@
+"""Read JSON Lines, and JSON documents of any size, a row at a time.
+
+Python's decoder reads every value, so both forms take the same ones. ijson would refuse the NaN that json.dump
+writes, and turn half of a surrogate pair into another character.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from memguard.errors import MemGuardError
+from memguard.loading import objects
+from memguard.loading.lines import LONGEST_LINE, TextFile
+from memguard.loading.reading import QUOTED_NAMES, QUOTED_VALUE, Reading
+
+_LONGEST_WORD = (
+    16  # characters: a number, an escape or -Infinity this near a block's end may go on in the next
+)
+_SPACE = re.compile(r"[ \t\r\n]*")
+_RECORDS, _LIST, _OBJECT, _PLAIN = range(4)  # what a member holds; records are a list of objects
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError("an object has the same key twice")
+    return record
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
+
+
+def read_json(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
+    reading.unused.discard("field")
+    may_be_document = ".json" in map(str.lower, file.path.suffixes) or reading.field is not None
+    return objects.read_rows((_document if may_be_document else _lines)(file, reading), reading)
+
+
+def _lines(file: TextFile, reading: Reading) -> Iterator[Any]:
+    for number, line in file.lines(reading.skip_lines or 0):
+        try:
+            if line.strip():
+                yield _DECODER.decode(line)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", error)
+            raise file.error(
+                number,
+                f"it is not one JSON value ({reason}). Put one record on a line, or end a document's name in .json.",
+            ) from None
+
+
+def _document(file: TextFile, reading: Reading) -> Iterator[Any]:
+    cursor = _Cursor(file, reading)
+    opening = cursor.peek()
+    if opening == "[" and reading.field is None:
+        yield from cursor.items()
+        if cursor.peek():
+            raise cursor.error(
+                "more follows the array. If each line is a row, end the file's name in .jsonl."
+            )
+        return
+    members = _unique_members(cursor) if opening == "{" else None
+    if members is None or cursor.peek():
+        if reading.field is not None:
+            raise MemGuardError(f"field is given, but {str(file.path)!r} is not one JSON object.")
+        yield from _lines(file, reading)
+        return
+    field, cursor = _choose_field(file, members, reading.field), _Cursor(file, reading)
+    if field is None:
+        yield cursor.value()
+        return
+    for key in cursor.members():
+        if key == field:
+            yield from cursor.items()
+            return
+        cursor.skip()
+
+
+def _unique_members(cursor: _Cursor) -> dict[str, int]:
+    members = {}
+    for key in cursor.members():
+        if key in members:
+            raise cursor.error(f"an object has the same key twice ({key!r:.{QUOTED_VALUE}}).")
+        members[key] = cursor.skip()
+    return members
+
+
+def _choose_field(file: TextFile, members: dict[str, int], field: str | None) -> str | None:
+    """The key of the list of rows, or None where the object is itself the row."""
+    lists = [key for key, kind in members.items() if kind in (_RECORDS, _LIST)]
+    if field in lists:
+        return field
+    if field == "" or (field is None and set(members.values()) <= {_PLAIN}):
+        return None
+    if field is None and len(lists) == 1 and members[lists[0]] == _RECORDS:
+        if others := [key for key in members if key not in lists]:
+            file.note(
+                f"the rows are those in {lists[0]!r}, without {str(others)[1:-1]:.{QUOTED_NAMES}}. "
+                f'Use field={lists[0]!r} to confirm that, or field="" if the whole object is one row.'
+            )
+        return lists[0]
+    cause = "is one object, and its rows are in doubt" if field is None else f"has no list named {field!r}"
+    cure = (
+        f"Use field= to name the list of rows, one of {str(lists)[1:-1]:.{QUOTED_NAMES}}"
+        if lists
+        else 'Save a frame with orient="records"'
+    )
+    raise MemGuardError(
+        f'{str(file.path)!r} {cause}. {cure}; or use field="" if the whole object is one row.'
+    )
+
+
+class _Cursor:
+    """A place in a document. It steps over the outer brackets and commas, and holds only the value at hand."""
+
+    def __init__(self, file: TextFile, reading: Reading) -> None:
+        self._file, self._blocks = file, file.blocks(reading.skip_lines or 0)
+        self._text, self._at = "", 0
+        self._start = (reading.skip_lines or 0) + 1, 1  # the line and column at which the held text starts
+
+    def peek(self) -> str:
+        """The next character that is not space; at the end, none."""
+        while True:
+            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                open_text = error.msg.startswith("Unterminated")
+                if (open_text or self._near_end(error.pos)) and self._read_more():
+                    continue
+                self._at = error.pos
+                raise self._damaged(error.msg.removesuffix(" at"), open_text) from None
+            except (ValueError, RecursionError) as error:
+                raise self.error(f"the value that starts here cannot be read: {error}.") from None
+            if not (self._near_end(end) and self._read_more()):
+                self._at = end
+                return value
+
+    def items(self) -> Iterator[Any]:
+        return (self.value() for _ in self._entries("[", "]"))
+
+    def members(self) -> Iterator[str]:
+        """Each key. The caller reads or skips its value."""
+        for _ in self._entries("{", "}"):
+            if self.peek() != '"':
+                raise self._damaged("Expecting a key in double quotes")
+            key = self.value()
+            self._take(":")
+            yield key
+
+    def skip(self, outermost: bool = True) -> int:
+        """Pass a value that may be too large to hold, and tell its kind."""
+        opening = self.peek()
+        if opening == "[":
+            return _RECORDS if set(map(type, self.items())) == {dict} else _LIST
+        if opening == "{" and outermost:
+            for _ in self.members():
+                self.skip(outermost=False)
+        else:
+            self.value()
+        return _OBJECT if opening == "{" else _PLAIN
+
+    def error(self, text: str) -> MemGuardError:
+        line, column = self._place()
+        return self._file.error(line, f"at character {column:,}, {text}")
+
+    def _entries(self, opening: str, closing: str) -> Iterator[None]:
+        self._take(opening)
+        if self.peek() != closing:
+            yield
+            while self.peek() != closing:
+                self._take(",")
+                yield
+        self._take(closing)
+
+    def _take(self, mark: str) -> None:
+        if self.peek() != mark:
+            raise self._damaged(f"Expecting {mark!r}")
+        self._at += 1
+
+    def _damaged(self, reason: str, open_text: bool = False) -> MemGuardError:
+        rest = self._text[self._at :]
+        if open_text or not (re.search(r"[\]}]", rest) or next(self._blocks, "")):
+            return self.error("the JSON stops before it is complete. The file may have been cut off.")
+        return self.error(f"it is not JSON ({reason}): {rest[:QUOTED_VALUE]!r}.")
+
+    def _near_end(self, at: int) -> bool:
+        return at + _LONGEST_WORD > len(self._text)
+
+    def _place(self) -> tuple[int, int]:
+        (line, column), last = self._start, self._text.rfind("\n", 0, self._at)
+        return line + self._text.count("\n", 0, self._at), self._at + (column if last < 0 else -last)
+
+    def _read_more(self) -> bool:
+        if not (block := next(self._blocks, "")):
+            return False
+        if len(self._text) - self._at > LONGEST_LINE:
+            raise self.error(f"a row starts that is longer than the limit of {LONGEST_LINE:,} characters.")
+        self._start = self._place()
+        self._text, self._at = self._text[self._at :] + block, 0
+        return True
