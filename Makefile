@@ -3,7 +3,7 @@ GPU_PYTHON ?= 3.12
 PYTEST = pytest -q --tb=short -n 2 --dist worksteal
 # Packages are installed uncompiled, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
-.PHONY: system demo notebook test test-core test-ml test-browser test-ray test-oldest test-newest test-colab test-transformers4 test-gpu gpu-wheels test-gpu-on-cpu bench lint
+.PHONY: system minio demo notebook test test-core test-ml test-browser test-ray test-bucket test-oldest test-newest test-colab test-transformers4 test-gpu gpu-wheels test-gpu-on-cpu bench lint
 
 # Each environment is made on first use, and again when its requirements change.
 .venv-%/ready: pyproject.toml $(wildcard requirements/*.txt)
@@ -36,7 +36,7 @@ system:
 
 # Apart, since every fork is slower in a process that has imported torch.
 test: system test-core test-ml
-	$(MAKE) -j2 test-browser test-ray test-gpu-on-cpu
+	$(MAKE) -j2 test-browser test-ray test-bucket test-gpu-on-cpu
 
 test-core test-ml: test-%: .venv-dev/ready
 	.venv-dev/bin/$(PYTEST) tests/$*
@@ -48,6 +48,14 @@ test-browser: .venv-dev/ready
 
 test-ray: .venv-dev/ready
 	.venv-dev/bin/python -m benchmarks.cluster -m pytest -q -rs tests/ray
+
+# MinIO stands for S3. Without it, these tests are skipped.
+minio:
+	command -v minio >/dev/null || test -x .venv-minio/bin/minio || ! command -v micromamba >/dev/null || \
+		micromamba create -q -y -p $(CURDIR)/.venv-minio -c conda-forge minio-server
+
+test-bucket: .venv-dev/ready minio
+	.venv-dev/bin/pytest -q -rs tests/bucket
 
 test-colab: .venv-colab/ready
 	.venv-colab/bin/$(PYTEST) $(addprefix tests/core/test_,kernel.py magics.py always_on.py) tests/core/load

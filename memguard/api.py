@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from memguard.notebook.display import default_display
 from memguard.options import read_options
 from memguard.reporting.display import Display
 from memguard.reporting.report import Report
+from memguard.streaming.request import Request, capture_request
 from memguard.usercode.quote import name_of
 
 Size = int | float | str | None
@@ -34,7 +36,7 @@ def profile(
     """Forecast `data.map(function, *args, **kwargs)` without running it.
 
     The function is called on some rows, in a child process. The limits may be larger than this
-    machine's, to see what another would do.
+    machine's, to see what another would do. A stream is forecast from its first rows.
     """
     call = _capture("map", data, (function, *args), kwargs)
     return report_on(call, read_options(memory_limit, gpu_memory_limit), Display())
@@ -51,19 +53,23 @@ def map(
     engine: str = "auto",
     probe: bool = True,
     row_timeout: float | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Dataset | DatasetDict:
     """`data.map(function, *args, **kwargs)`: profiled, tuned, and run in chunks within a memory limit.
 
-    data: a Dataset, a DatasetDict, or any source that `memguard.load` takes.
+    data: a Dataset, a DatasetDict, a stream or a dict of streams, or any source that `memguard.load` takes.
     memory_limit: bytes or "4GB", for the kernel and its workers together.
-    output: a folder for the result, which `datasets.load_from_disk` opens.
+    output: a folder or an fsspec URL for the result, which `datasets.load_from_disk` opens.
+    storage_options: for that URL's filesystem, such as its keys.
     on_error: "skip" leaves out the rows that fail, and lists them in `last_run().skipped`.
     engine: "workers" or "kernel", to insist on where the function runs; "ray" for a cluster.
     probe: False calls the function exactly once a row, and so gives no forecast.
     row_timeout: seconds after which a row has failed.
     """
-    options = read_options(memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout)
+    options = read_options(
+        memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout, storage_options
+    )
     return run(_capture("map", data, (function, *args), kwargs), options, default_display(), [])
 
 
@@ -78,15 +84,20 @@ def filter(
     engine: str = "auto",
     probe: bool = True,
     row_timeout: float | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Dataset | DatasetDict:
     """`data.filter(function, *args, **kwargs)`, with the options of `memguard.map`."""
-    options = read_options(memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout)
+    options = read_options(
+        memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout, storage_options
+    )
     return run(_capture("filter", data, (function, *args), kwargs), options, default_display(), [])
 
 
-def _capture(kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MapCall:
-    if isinstance(data, Dataset | DatasetDict | IterableDataset | IterableDatasetDict):
+def _capture(kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MapCall | Request:
+    if isinstance(data, IterableDataset | IterableDatasetDict):
+        return capture_request(kind, data, args, kwargs)
+    if isinstance(data, Dataset | DatasetDict):
         return capture_call(kind, data, args, kwargs)
     written = repr(os.fspath(data)) if isinstance(data, str | os.PathLike) else name_of(data, "source")
     call = capture_call(kind, load(data), args, kwargs)

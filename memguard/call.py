@@ -8,25 +8,36 @@ import functools
 import inspect
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import multiprocess
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, DatasetDict, Features, IterableDataset, IterableDatasetDict
+from datasets import Dataset, DatasetDict, Features
 from datasets import __version__ as datasets_version
 from numpy.typing import NDArray
 
 from memguard.errors import MemGuardError
+from memguard.records.stream import StreamTerms
 from memguard.tables import files, internals
 from memguard.usercode.quote import function_code, name_of
 from memguard.usercode.site import Site, site_of_map
 
 DEFAULT_WINDOW = 1000
-OUR_OPTIONS = ("memory_limit", "gpu_memory_limit", "output", "on_error", "engine", "probe", "row_timeout")
+OUR_OPTIONS = (
+    "memory_limit",
+    "gpu_memory_limit",
+    "output",
+    "on_error",
+    "engine",
+    "probe",
+    "row_timeout",
+    "storage_options",
+)
 _LONGEST_NAME = 40
+_LONG_STREAM = 100
 _OBJECTS = ("features", "fn_kwargs")
 
 
@@ -44,6 +55,7 @@ class Split:
     is_derived: bool = False  # from a chain of calls, so no variable of the user's has these rows
     same_rank: bool = False  # for a probe, whose model must stay on one device
     first: int = 0  # the row at which `dataset` begins: a worker on another machine has only its own
+    offset: int = 0  # the rows of its stream that came before it
 
     @functools.cached_property
     def rows(self) -> int:
@@ -78,7 +90,8 @@ class Split:
         return files.windows(self.dataset, start - self.first, stop - self.first, size)
 
     def describe(self, start: int, stop: int) -> str:
-        rows = f"row {start:,}" if stop - start == 1 else f"rows {start:,} to {stop - 1:,}"
+        first, last = self.offset + start, self.offset + stop - 1
+        rows = f"row {first:,}" if first == last else f"rows {first:,} to {last:,}"
         rows += "" if self.name is None else f" of split {self.name!r}"
         source = self.source_row(start) if stop - start == 1 else None
         rows += f" {'of' if self.name is None else 'in'} this call's input" * (
@@ -108,6 +121,7 @@ class MapCall:
     overridden: Mapping[str, Any] = field(default_factory=dict)  # arguments that its text does not give
     is_loaded: bool = False  # its data is what `memguard.load` made of a source
     row_timeout: float | None = None
+    stream: StreamTerms | None = None  # where its rows are one segment of a stream
 
     @property
     def batched(self) -> bool:
@@ -116,6 +130,11 @@ class MapCall:
     @property
     def rows(self) -> int:
         return sum(split.rows for split in self.splits)
+
+    @property
+    def times_longer(self) -> int:
+        """Than its rows in hand. A stream of unknown length is planned for as a long one."""
+        return 1 if self.stream is None or self.stream.is_whole else _LONG_STREAM
 
     @property
     def window(self) -> int:
@@ -160,9 +179,8 @@ class MapCall:
         function, desc = self.code["function"], self.arguments.get("desc")
         if self.site and (given := self.site.node.args[bool(self.site.through) :]):
             function = " ".join(self.site.source.code(given[0]).split())
-        text = (
-            f"{self.kind}({function if len(function) <= _LONGEST_NAME else function[:_LONGEST_NAME] + '…'})"
-        )
+        kind = "filter" if self.stream and self.stream.is_filter else self.kind
+        text = f"{kind}({function if len(function) <= _LONGEST_NAME else function[:_LONGEST_NAME] + '…'})"
         return (
             text
             + (f" “{desc}”" if desc else "")
@@ -229,10 +247,7 @@ def capture_call(
     datasets = _datasets_of(data)
     is_dict = isinstance(data, DatasetDict)
     signature = inspect.signature(getattr(DatasetDict if is_dict else Dataset, kind))
-    for name in kwargs.keys() - signature.parameters.keys():
-        close = difflib.get_close_matches(name, [*signature.parameters, *OUR_OPTIONS], n=1)
-        hint = f" Did you mean {close[0]!r}?" if close and close[0] != name else ""
-        raise TypeError(f"{kind}() got an unexpected keyword argument {name!r}.{hint}")
+    check_names(kind, kwargs, signature.parameters)
     bound = signature.bind(data, *args, **kwargs)
     if batch_size is not None:
         bound.arguments["batch_size"] = batch_size
@@ -265,13 +280,18 @@ def capture_call(
     return MapCall(kind, function, splits, is_dict, arguments, named, auto_batch, code, site, overridden)
 
 
+def check_names(kind: str, given: Collection[str], known: Collection[str]) -> None:
+    for name in set(given) - set(known):
+        close = difflib.get_close_matches(name, [*known, *OUR_OPTIONS], n=1)
+        hint = f" Did you mean {close[0]!r}?" if close and close[0] != name else ""
+        raise TypeError(f"{kind}() got an unexpected keyword argument {name!r}.{hint}")
+
+
 def _datasets_of(data: object) -> dict[str | None, Dataset]:
     if isinstance(data, Dataset):
         return {None: data}
     if isinstance(data, DatasetDict) and all(isinstance(split, Dataset) for split in data.values()):
         return dict(data)
-    if isinstance(data, IterableDataset | IterableDatasetDict):
-        raise MemGuardError("A streaming dataset maps lazily, so there is no run to guard. Use its own map.")
     raise MemGuardError(f"The data is a {type(data).__name__}. Pass a Dataset or a DatasetDict of them.")
 
 

@@ -33,6 +33,10 @@ class DiskFull(MemGuardError, OSError):
     """An OSError too, since the function's own write may be the one that failed."""
 
 
+class StorageFailed(MemGuardError, OSError):
+    """The place that `output` names could not be read or written."""
+
+
 class NotTheSame(Exception):
     """The named variable holds something else in a fresh interpreter than in the kernel."""
 

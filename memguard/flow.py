@@ -4,6 +4,8 @@ call -> key -> finished result?  ->  Dataset
           \-> first rows in a worker -> small job: rules on its real rows, done
                 \-> probe -> Profile -> Policy, plan -> run -> audit -> parts -> Dataset
                                   \-> rules -> findings -> proof -> rewrite
+
+A stream is profiled on its first rows, and each of its segments then takes the way from `run` on.
 """
 
 from __future__ import annotations
@@ -27,6 +29,9 @@ from memguard.reporting.display import Display
 from memguard.reporting.report import Report, Run
 from memguard.running.job import Job
 from memguard.stages import Stages
+from memguard.store.remote import destination_for
+from memguard.streaming import run as streaming
+from memguard.streaming.request import Request
 from memguard.usercode import long_lists
 
 _last_run: Run | None = None
@@ -55,9 +60,9 @@ def keep(found: Assessment | None) -> None:
 
 
 @contextmanager
-def _guarded(call: MapCall, display: Display) -> Iterator[None]:
+def _guarded(title: str, display: Display) -> Iterator[None]:
     try:
-        with display.showing(call.title), paused(), guarded_call(), long_lists.remembering():
+        with display.showing(title), paused(), guarded_call(), long_lists.remembering():
             yield
     finally:
         keep(display.assessment)
@@ -73,37 +78,61 @@ def _recorded(display: Display) -> Iterator[None]:
             display.skipped = _last_run.skipped
 
 
-def report_on(call: MapCall, options: Options, display: Display) -> Report:
-    with _guarded(call, display):
-        stages = Stages(call, options, display, [], runs=False)
+def report_on(call: MapCall | Request, options: Options, display: Display) -> Report:
+    with _guarded(call.title, display):
+        if isinstance(call, Request):
+            return streaming.profile(call, options, display)
+        stages = Stages(call, options, display, [], None)
         stages.plan(stages.profile(Effort.THOROUGH))
         stages.prove()
         return Report.of(stages.found)
 
 
-def run(call: MapCall, options: Options, display: Display, earlier: list[Fix]) -> Dataset | DatasetDict:
+def run(
+    call: MapCall | Request, options: Options, display: Display, earlier: list[Fix]
+) -> Dataset | DatasetDict:
     """`earlier` has the proven fixes of the cell's earlier calls, and gains those of this one."""
     global _last_run
-    _last_run = None
-    display.runs = True
-    with _guarded(call, display), _recorded(display):
-        stages = Stages(call, options, display, earlier, runs=True)
-        with closing(stages.shelf()) as shelf:
-            if stages.is_finished(shelf):
-                result = shelf.result(lambda _: False)
-                _last_run = stages.as_run(shelf)
-            else:
-                context, workers = stages.begin(shelf)
-                try:
-                    result = Job(context, shelf, stages.plan, workers).run()
-                finally:
-                    stages.conclude(context, shelf)
-                    _last_run = stages.as_run(shelf)
-                stages.prove()
-                _last_run = replace(_last_run, report=Report.of(stages.found))
-                stages.finish(context, shelf)
+    _last_run, display.runs = None, True
+    names = list(call.splits) if isinstance(call, Request) else [split.name for split in call.splits]
+    with (
+        _guarded(call.title, display),
+        _recorded(display),
+        closing(destination_for(options.output, names)) as place,
+    ):
+        if isinstance(call, Request):
+            result, rows = _run_stream(streaming.StreamRun(call, options, display, place))
+        else:
+            result = _run_stages(Stages(call, options, display, earlier, place))
+            rows = sum(len(split.dataset) for split in call.splits)
         rows_out = sum(map(len, result.values())) if isinstance(result, DatasetDict) else len(result)
-        display.outcome = outcome_text(
-            _last_run, sum(len(s.dataset) for s in call.splits), rows_out, stages.found
-        )
+        assert _last_run is not None and display.assessment is not None
+        display.outcome = outcome_text(_last_run, rows, rows_out, display.assessment)
         return result
+
+
+def _run_stages(stages: Stages) -> Dataset | DatasetDict:
+    global _last_run
+    with closing(stages.shelf()) as shelf:
+        if stages.is_finished(shelf):
+            result = shelf.result(lambda _: False)
+            _last_run = stages.as_run(shelf)
+            return result
+        context, workers = stages.begin(shelf)
+        try:
+            result = Job(context, shelf, stages.plan, workers).run()
+        finally:
+            stages.conclude(context, shelf)
+            _last_run = stages.as_run(shelf)
+        stages.prove()
+        _last_run = replace(_last_run, report=Report.of(stages.found))
+        stages.finish(context, shelf)
+        return result
+
+
+def _run_stream(stream: streaming.StreamRun) -> tuple[Dataset | DatasetDict, int]:
+    global _last_run
+    try:
+        return stream.run(), stream.rows_read
+    finally:
+        _last_run = stream.as_run()

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import numbers
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from memguard.errors import MemGuardError
 from memguard.units import parse_size
+from memguard.url import Url
 
 ENGINES = ("auto", "workers", "kernel", "ray")
 ON_ERROR = ("raise", "skip")
@@ -19,7 +22,7 @@ _LONGEST_TIMEOUT = 366 * 24 * 3600  # the system's timers overflow on much more
 class Options:
     memory_limit: int | None = None
     gpu_memory_limit: int | None = None
-    output: Path | None = None
+    output: Path | Url | None = None
     skip_errors: bool = False
     engine: str = "auto"
     probe: bool = True
@@ -34,6 +37,7 @@ def read_options(
     engine: object = "auto",
     probe: object = True,
     row_timeout: object = None,
+    storage_options: object = None,
 ) -> Options:
     limit_name = "memory_limit"
     if memory_limit is None:
@@ -47,7 +51,7 @@ def read_options(
     return Options(
         memory_limit=_optional_size(memory_limit, limit_name),
         gpu_memory_limit=_optional_size(gpu_memory_limit, "gpu_memory_limit"),
-        output=_folder(output),
+        output=_output(output, storage_options),
         skip_errors=on_error == "skip",
         engine=str(engine),
         probe=probe,
@@ -73,11 +77,20 @@ def _seconds(value: object) -> float | None:
     return float(value)
 
 
-def _folder(output: object) -> Path | None:
+def _output(output: object, storage_options: object) -> Path | Url | None:
+    if not isinstance(storage_options, Mapping | None):
+        raise MemGuardError(f"storage_options is a {type(storage_options).__name__}. Pass a dict.")
+    if isinstance(output, str) and "://" in output:
+        return Url(output, dict(storage_options or {}))
+    if storage_options:
+        raise MemGuardError('storage_options goes with a URL, such as output="s3://bucket/name".')
     if output is None:
         return None
-    if not isinstance(output, str | os.PathLike) or not str(output) or "://" in str(output):
-        raise MemGuardError(f"output is {output!r}. Give the path of a folder on this machine.")
+    if not isinstance(output, str | os.PathLike) or not str(output):
+        raise MemGuardError(f"output is {output!r}. Give the path of a folder, or a URL.")
+    # Path("s3://bucket") drops a slash, and would quietly name a folder on this machine.
+    if protocol := re.match(r"(\w{2,}):/", str(output)):
+        raise MemGuardError(f'output looks like a URL that lost a slash. Pass a str: "{protocol[1]}://...".')
     return Path(output).expanduser().resolve()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -43,7 +43,7 @@ from memguard.sandbox import native
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.watchdog import Watchdog
 from memguard.store import reuse
-from memguard.store.destination import check_output
+from memguard.store.destination import Destination
 from memguard.store.part import table_of
 from memguard.store.store import default_folder
 from memguard.units import count_text
@@ -58,21 +58,25 @@ class Stages:
     _planned: Planned  # the latest
 
     def __init__(
-        self, call: MapCall, options: Options, display: Display, earlier: list[Fix], *, runs: bool
+        self,
+        call: MapCall,
+        options: Options,
+        display: Display,
+        earlier: list[Fix],
+        destination: Destination | None,
     ) -> None:
-        """`earlier` has the proven fixes of the cell's earlier calls."""
+        """`earlier` has the proven fixes of the cell's earlier calls. A profile has no `destination`."""
         self._earlier = earlier
         self._began = time.monotonic()
         self._call = call = replace(call, row_timeout=options.row_timeout)
-        self._options, self._display, self._runs = options, display, runs
-        if runs and options.output is not None:
-            check_output(options.output, call)
+        self._options, self._display, self._runs = options, display, destination is not None
+        self._destination = destination or Destination()
         call.check_data()
         self.engine = engine_named(options.engine)
         self._reused = ""
         native.trim_heap()
         self.watchdog = Watchdog(options.memory_limit)
-        self._machine = read_machine(options.output or default_folder(), self.watchdog.baseline)
+        self._machine = read_machine(self._destination.folder, self.watchdog.baseline)
         check_room(self._machine, options.memory_limit)
         display.stage("Reading the function")
         self.traits = inspect(call, options, self.engine.terms, self.watchdog)
@@ -82,13 +86,10 @@ class Stages:
         assert self._display.assessment is not None
         return self._display.assessment
 
-    def shelf(self) -> Shelf:
-        return Shelf(
-            self._call,
-            self.traits.key,
-            self._options.output,
-            partial(self.engine.helper, watchdog=self.watchdog),
-        )
+    def shelf(self, call: MapCall | None = None, destination: Destination | None = None) -> Shelf:
+        """By default, that of its own call."""
+        helper = partial(self.engine.helper, watchdog=self.watchdog)
+        return Shelf(call or self._call, self.traits.key, destination or self._destination, helper)
 
     def is_finished(self, shelf: Shelf) -> bool:
         """Whether an earlier run has the whole result. If not, the shelf is left open for a new one."""
@@ -118,7 +119,7 @@ class Stages:
     def begin(self, shelf: Shelf) -> tuple[Context, Pool | None]:
         """The plan for a run, and the worker of its first rows if that goes on."""
         if self._reused and shelf.is_answered:
-            return self._context(
+            return self.context(
                 self.plan(Profile(self.traits, unmeasured=self._reused, is_reused=True))
             ), None
         if self._reused:
@@ -132,17 +133,17 @@ class Stages:
             or not self.engine.terms.quick_workers
         ):
             effort = Effort.BEFORE_RESUME if shelf.has_parts else Effort.BEFORE_RUN
-            return self._context(self.plan(self.profile(effort))), None
+            return self.context(self.plan(self.profile(effort))), None
         with tempfile.TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True) as folder:
             first = replace(
-                self._context(self._plan_first_rows(Profile(self.traits))), observations=Path(folder, "seen")
+                self.context(self._plan_first_rows(Profile(self.traits))), observations=Path(folder, "seen")
             )
             with closing(Opening(first, shelf, self._plan_first_rows, self._display)) as opening:
                 try:
                     profile = opening.as_profile(self._profile_beside(opening))
                     if opening.is_finished:
                         profile = replace(profile, observed=_seen_in_small_job(first, shelf))
-                    context = self._context(self.plan(profile))
+                    context = self.context(self.plan(profile))
                 except BaseException:
                     opening.show_output()
                     raise
@@ -159,8 +160,10 @@ class Stages:
         budget = budget_for(profile, self._machine, self._options, self.engine.terms, imagined=False)
         return plan_first_rows(self._call, profile, self._machine, budget)
 
-    def _context(self, planned: Planned) -> Context:
-        return Context(planned, self.engine, self._options.skip_errors, self.watchdog, self._display)
+    def context(self, planned: Planned) -> Context:
+        return Context(
+            planned, self.engine, self._options.skip_errors, self.watchdog, self._display, self._destination
+        )
 
     def profile(self, effort: Effort, meanwhile: Callable[[], None] = lambda: None) -> Profile:
         profiler = Profiler(
@@ -207,10 +210,7 @@ class Stages:
         self.watchdog.peak = peak  # which is the run's
 
     def conclude(self, context: Context, shelf: Shelf) -> None:
-        if skipped := shelf.skipped:
-            context.change(
-                f"{count_text(len(skipped), 'row')} failed, and {'was' if len(skipped) == 1 else 'were'} left out."
-            )
+        context.changes += skipped_change(shelf.skipped)
         schedule = replace(context.schedule, result_in_ram=not shelf.is_on_disk, borrows=shelf.borrows)
         planned = replace(context.planned, schedule=schedule)
         self._display.assessment = assess.concluded(
@@ -226,6 +226,11 @@ class Stages:
     def as_run(self, shelf: Shelf) -> Run:
         extra_ram, seconds = self.watchdog.peak - self.watchdog.baseline, time.monotonic() - self._began
         return Run(Report.of(self.found), extra_ram, seconds, shelf.resumed_rows, shelf.skipped)
+
+
+def skipped_change(skipped: Sized) -> list[str]:
+    text = f"{count_text(len(skipped), 'row')} failed, and {'was' if len(skipped) == 1 else 'were'} left out."
+    return [text] if len(skipped) else []
 
 
 def _seen_in_small_job(context: Context, shelf: Shelf) -> Observations:

@@ -12,6 +12,7 @@ from typing import Any
 
 from memguard.call import MapCall, Split
 from memguard.calling import timeouts
+from memguard.calling.stream_rows import StreamCall
 from memguard.sandbox.cursor import ALLOWED, HALT
 
 _DEFAULTS: dict[str, Callable[..., Any]] = {"map": lambda row: row, "filter": lambda row: True}
@@ -28,12 +29,15 @@ class Allowance:
 class Function:
     def __init__(self, call: MapCall, split: Split, cursor: memoryview, allowance: Allowance) -> None:
         self._split, self._cursor, self._allowance = split, cursor, allowance
-        self._function = call.function or _DEFAULTS[call.kind]
+        self._function = (
+            call.function or _DEFAULTS["filter" if call.stream and call.stream.is_filter else call.kind]
+        )
         self._keywords = call.arguments["fn_kwargs"] or {}
         self._batched, self._timeout = call.batched, call.row_timeout
         self._with_indices, self._with_rank = call.arguments["with_indices"], call.arguments["with_rank"]
         self._split_name = (split.name,) if call.arguments.get("with_split") else ()
         self._is_bare = not (self._with_indices or self._with_rank or self._split_name or self._timeout)
+        self._stream = call.stream
         self._turns = timeouts.Turns()
         self.is_async = inspect.iscoroutinefunction(call.function)
 
@@ -42,9 +46,27 @@ class Function:
 
     def __call__(self, inputs: Sequence[Any], rows: Any) -> Any:
         """`rows` is one row's number, or those of a batch."""
+        if self._stream is not None:
+            return self._on_stream(
+                StreamCall(self._stream, self._split.features, inputs[0], batched=self._batched), rows
+            )
         if self._is_bare:
             return self._function(*inputs, **self._keywords)
-        added: list[Any] = [list(rows) if self._batched else rows] if self._with_indices else []
+        return self._with_extras(inputs, rows)
+
+    def _on_stream(self, call: StreamCall, rows: Any) -> Any:
+        answer = self._with_extras(call.arguments, rows)
+
+        async def once_answered() -> Any:
+            return call.result(await answer)
+
+        return once_answered() if self.is_async else call.result(answer)
+
+    def _with_extras(self, inputs: Sequence[Any], rows: Any) -> Any:
+        added: list[Any] = []
+        if self._with_indices:
+            offset = self._split.offset
+            added.append([row + offset for row in rows] if self._batched else rows + offset)
         added += [self._split.rank_of(rows[0] if self._batched else rows)] if self._with_rank else []
         work = functools.partial(self._function, *inputs, *added, *self._split_name, **self._keywords)
         if self._timeout is None:

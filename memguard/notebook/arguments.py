@@ -36,7 +36,7 @@ PARSER.add_argument("--gpu-memory-limit", metavar="SIZE", help="GPU memory to pl
 PARSER.add_argument(
     "--batch-size", metavar="auto|ROWS", type=_batch_size, help="replace the call's batch_size"
 )
-PARSER.add_argument("--output", metavar="DIR", help="save the result where load_from_disk can open it")
+PARSER.add_argument("--output", metavar="DIR|URL", help="save the result where load_from_disk can open it")
 PARSER.add_argument(
     "--on-error", choices=ON_ERROR, default="raise", help="skip leaves out the rows that fail"
 )

@@ -87,7 +87,10 @@ class _MagicCell(Guarding):
             raise _Profiled
 
     def on_streaming(self) -> None:
-        self._tell("a streaming dataset maps lazily, as it is read, so its call was left as it is.")
+        self._tell(
+            "a streaming dataset maps lazily, as it is read, so its call was left as it is. "
+            "memguard.map(stream, function) runs it in workers, and writes it to disk."
+        )
 
     def _tell(self, text: str) -> None:
         if text not in self._told:

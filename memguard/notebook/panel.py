@@ -87,14 +87,17 @@ class Panel(Display):
         self._drawn_at = time.monotonic()
         bars = []
         for split in progress.splits:
-            count = f"{'' if split.name is None else f'{split.name}: '}{split.done:,} of {split.total:,}"
+            count = f"{'' if split.name is None else f'{split.name}: '}{split.count_text}"
             speed = markup.until_stale(f" · {progress.speed_text(split)}", "")
             bars.append(
-                markup.progress_bar(split.done / split.total if split.total else 1, escape(count) + speed)
+                markup.progress_bar(
+                    0 if split.is_open else split.done / split.total if split.total else 1,
+                    escape(count) + speed,
+                )
             )
         work = f"{count_text(progress.workers, 'worker')} · {size_text(progress.written)} written · Interrupt stops the run"
         parts = [*bars, self._ram.svg(), self._gpu.svg(), markup.section(markup.until_stale(work, _NO_NEWS))]
-        text = "\n".join([f"{progress.done:,} of {progress.total:,} rows", *self._events[-_MOST_EVENTS:]])
+        text = "\n".join([progress.rows_text, *self._events[-_MOST_EVENTS:]])
         self._live.show(
             text, markup.frame("".join(parts) + markup.lines(self._events[-_MOST_EVENTS:]), "transparent")
         )
@@ -123,7 +126,7 @@ class Panel(Display):
             return self._summary.show("", "")
         outcome = self.outcome or ""
         if self.ending == "interrupted" and self._last is not None:
-            outcome += f" It had done {self._last.done:,} of {self._last.total:,} rows."
+            outcome += f" It had done {self._last.rows_text}."
         opening = [] if report.is_brief else [report_text(report), *self._events]
         text = "\n".join([*opening, *skipped_lines(self.skipped), "memguard: " * report.is_brief + outcome])
         self._show(report, self.ending, outcome, text.rstrip())

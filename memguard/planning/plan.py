@@ -52,6 +52,8 @@ def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> P
         forecaster, schedule = planner.forecaster, planner.schedule()
         in_memory = any(call.in_memory(split) for split in call.splits)
         written = forecaster.plain(PlainRun(call.window, call.arguments["num_proc"] or None, in_memory))
+        if call.stream is not None:  # which has no write buffer, and no processes
+            written = forecaster.plain(PlainRun(call.window if call.batched else 1, None, in_memory=False))
         tuned, plain, costs = (
             forecaster.tuned(schedule),
             planner.for_plain_datasets(schedule),
@@ -65,6 +67,13 @@ def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> P
         schedule = plan_blind(call, profile, machine, budget)
         written = tuned = unmeasured(profile.unmeasured or "the function fails")
         plain = PlainRun(schedule.window, None, in_memory=False)
+    if call.times_longer > 1:
+        written, tuned = _of_unknown_length(written), _of_unknown_length(tuned)
     return Planned(
         call, profile, machine, budget, schedule, schedule, budget.ram, written, tuned, plain, costs
     )
+
+
+def _of_unknown_length(forecast: Forecast) -> Forecast:
+    why = dict.fromkeys(("seconds", "disk"), "the stream's length is not known")
+    return replace(forecast, seconds=None, disk=None, unmeasured={**why, **forecast.unmeasured})

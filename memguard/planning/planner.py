@@ -88,6 +88,7 @@ class Planner:
         self._policy = policy_for(profile.traits, budget.terms)
         self.forecaster = Forecaster(call, profile, machine, self._policy.in_kernel)
         self._costs = self.forecaster.costs
+        self._rows = call.rows * call.times_longer
 
     def _room(self, window: int) -> float:
         files = self._costs.output_per_row(window) * self._call.rows * self._machine.disk.is_ram
@@ -134,12 +135,12 @@ class Planner:
         return 1
 
     def _worthwhile_workers(self, window: int) -> int:
-        seconds = self._costs.seconds_per_row(window) * self._call.rows
+        seconds = self._costs.seconds_per_row(window) * self._rows
         return 1 + int(seconds / (_WORTH_A_SECOND_WORKER_SECONDS + self._profile.warm_up_seconds))
 
     def _busy_workers(self, window: int) -> int:
         """As many as keep the CPUs busy. Only some of those that wait need one at a time."""
-        cpus, work = self._machine.cpus, self._costs.seconds_per_row(window) * self._call.rows
+        cpus, work = self._machine.cpus, self._costs.seconds_per_row(window) * self._rows
         # Past this count, one more takes longer to start than it saves.
         paying = math.sqrt(work / self.forecaster.worker_seconds)
         return max(cpus, int(min(cpus / max(1 - self._costs.waiting, 1e-9), paying, _MOST_WAITING_WORKERS)))
@@ -148,7 +149,8 @@ class Planner:
         if policy.in_order or policy.in_kernel:
             return 1
         pieces = max(
-            math.ceil(split.rows / (window if self._call.batched else 1)) for split in self._call.splits
+            math.ceil(split.rows * self._call.times_longer / (window if self._call.batched else 1))
+            for split in self._call.splits
         )
         most = len(self._gpus(window)) if self._profile.traits.starts_cuda else self._busy_workers(window)
         if self._by_rank:  # each rank's device needs its own copy of the model
@@ -246,7 +248,7 @@ class Planner:
             seen.padding > _MUCH_PADDING for seen in profile.observed.of_kind("text")
         )
         likely = masked or (window < call.window and (times_faster > 1 or costs.pads))
-        gains = seconds * call.rows > _WORTH_SORTING_SECONDS and (times_faster > _MUCH_FASTER or likely)
+        gains = seconds * self._rows > _WORTH_SORTING_SECONDS and (times_faster > _MUCH_FASTER or likely)
         # On a GPU, a budget of padded tokens lets short rows go in far larger batches than the longest.
         ragged = profile.sizes is not None and profile.sizes.longest > _MUCH_FASTER * profile.sizes.mean
         gains = gains or (bool(profile.devices) and window < call.window and ragged)

@@ -25,6 +25,8 @@ def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainR
     sizes = {name: call.arguments[name] for name in ("batch_size", "writer_batch_size")}
     if changed or call.auto_batch:
         sizes[call.window_argument] = schedule.window
+    if call.stream is not None:
+        return _for_a_stream(call, schedule, sizes["batch_size"])
     arguments: dict[str, Any] = {**sizes, "num_proc": plain.processes}
     if not call.batched and call.kind == "map":
         del arguments["batch_size"]
@@ -46,6 +48,13 @@ def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainR
     return Plan(
         sizes["batch_size"], schedule.workers, sizes["writer_batch_size"], schedule.threads, code, arguments
     )
+
+
+def _for_a_stream(call: MapCall, schedule: Schedule, batch_size: int) -> Plan:
+    arguments = {"batch_size": batch_size} if call.batched else {}
+    size = f", with batch_size={batch_size}" * call.batched
+    code = f"# A stream's own map is lazy, and has one process. Pass the same arguments to memguard{size}."
+    return Plan(batch_size, schedule.workers, None, schedule.threads, code, arguments)
 
 
 def _cache_files(call: MapCall, schedule: Schedule, folder: str) -> dict[str, Any]:

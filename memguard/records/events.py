@@ -17,6 +17,11 @@ class SplitProgress:
     done: int = 0
     resumed: int = 0
     seconds: float = 0.0  # spent on this split
+    is_open: bool = False  # a stream that has not ended, so `total` is only the rows read so far
+
+    @property
+    def count_text(self) -> str:
+        return f"{self.done:,} so far" if self.is_open else f"{self.done:,} of {self.total:,}"
 
     @property
     def rows_per_second(self) -> float | None:
@@ -46,9 +51,19 @@ class Progress:
     def total(self) -> int:
         return sum(split.total for split in self.splits)
 
+    @property
+    def is_open(self) -> bool:
+        return any(split.is_open for split in self.splits)
+
+    @property
+    def rows_text(self) -> str:
+        return f"{self.done:,} rows" if self.is_open else f"{self.done:,} of {self.total:,} rows"
+
     def speed_text(self, split: SplitProgress) -> str:
         """A split that has yet to start is timed by the one before it."""
         rate = split.rows_per_second
+        if split.is_open:
+            return "starting" if rate is None else _rate_text(rate)
         if split.done >= split.total:
             return "reused" if rate is None else f"{_rate_text(rate)} · took {duration_text(split.seconds)}"
         if rate is not None:

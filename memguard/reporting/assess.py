@@ -73,7 +73,7 @@ def assess(planned: Planned, scratch: str) -> Assessment:
     runs = not profile.is_fatal and not schedule.obstacle
     plan = make_plan(call, profile, schedule, planned.plain, scratch)
     alarming = (wording.padding_change(call, schedule), wording.dropped_state(profile, schedule))
-    explores = costs is not None and not profile.failure
+    explores = costs is not None and not profile.failure and call.stream is None
     lines = costliest_lines(call, profile, costs, written)
     advice = diagnose(
         Evidence(call, profile, machine, budget, costs, written, tuned, planned.local, plan, lines)

@@ -38,7 +38,7 @@ class Console(Display):
             return
         if self._bar is None:
             self._bar = _Bar(
-                total=progress.total,
+                total=None if progress.is_open else progress.total,
                 initial=progress.done,
                 unit=" rows",
                 desc="memguard",

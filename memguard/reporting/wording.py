@@ -40,6 +40,8 @@ def headline(
         return f"No forecast: {profile.unmeasured}."
     text = f"{opening}: needs {_about(ram)} more RAM "
     text += f"({size_text(ram.low)} to {size_text(ram.high)}); {size_text(budget.ram)} is free."
+    if call.times_longer > 1:
+        text += f" That is from the stream's first {count_text(call.rows, 'row')}; later ones may need more."
     if written.disk is not None and written.disk.expected > free_disk:
         text += f" The result needs {_about(written.disk)} of disk; {size_text(free_disk)} is free."
     if written.gpu is not None:
@@ -89,8 +91,10 @@ def outlook(call: MapCall, schedule: Schedule, tuned: Forecast) -> str:
         text += f": {duration_text(tuned.seconds.expected)} once they start"
         return f"{text}, {size_text(tuned.disk.expected)} of disk here."
     text = f"Plan: {size_words}{'in the kernel' if schedule.policy.in_kernel else where}"
-    if tuned.extra_ram is None or tuned.seconds is None or tuned.disk is None:
+    if tuned.extra_ram is None:
         return f"{text}, learning from the run's own chunks."
+    if tuned.seconds is None or tuned.disk is None:
+        return f"{text}: {_about(tuned.extra_ram)}."
     text += f": {_about(tuned.extra_ram)}, {duration_text(tuned.seconds.expected)}, {size_text(tuned.disk.expected)} of disk"
     return text + (f", {size_text(tuned.gpu.expected)} on the GPU." if tuned.gpu else ".")
 
@@ -116,6 +120,8 @@ def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
     )
     if padded := padding_change(call, schedule):
         found.append(padded)
+    elif call.stream is not None and not call.batched:
+        pass  # a stream has no write buffer to depart from
     elif not schedule.keeps_batches(schedule.window) and not schedule.learns_window:
         effect = f"column types are still taken from the first {count_text(call.window, 'row')}"
         if call.batched:
@@ -182,6 +188,8 @@ def devices(call: MapCall, profile: Profile, costs: Costs | None) -> list[str]:
 
 def _sharding(call: MapCall, schedule: Schedule) -> str | None:
     shards = min(call.processes, max((split.rows for split in call.splits), default=0))
+    if call.stream is not None:
+        return None
     if shards > 1 and schedule.traits.state:
         what = (
             "state passes from one shard to the next"
@@ -227,6 +235,14 @@ def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
     elif traits.opaque:
         found.append(
             f"What {traits.opaque[0]} holds cannot be compared between runs, so this one is not resumed."
+        )
+    if call.stream is not None:
+        found.append("The stream itself, with any steps that it already has, is read in the kernel.")
+    if call.times_longer > 1 and schedule.seconds_per_row:
+        seconds, size = 1000 * schedule.seconds_per_row / schedule.workers, 1000 * schedule.bytes_per_row
+        found.append(
+            f"Each 1,000 rows like the first take about {duration_text(seconds)}, apart from reading them, "
+            f"and {size_text(size)} of disk."
         )
     if profile.sizes is not None and profile.sizes.coverage < 1:
         found.append(f"Only {profile.sizes.coverage:.1%} of the rows were sized, so the ranges are wider.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+from dataclasses import replace
 from types import ModuleType
 
 from memguard.log import log
@@ -12,6 +13,14 @@ from memguard.records.fixes import Advice
 from memguard.rules._evidence import WRONG_RESULT, Evidence
 
 __all__ = ["WRONG_RESULT", "Evidence", "all_rules", "diagnose"]
+
+
+# About how Dataset.map reads, writes and forks, none of which a stream does.
+_OF_DATASET_MAP = frozenset(
+    "arrow-overflow cuda-in-fork disk-full floats-cast-back image-lost images-encoded-again needless-decoding "
+    "output-in-memory rows-lost scattered-reads slow-lists too-many-workers unstable-fingerprint "
+    "whole-dataset-batch writer-buffer".split()
+)
 
 
 @functools.cache
@@ -26,6 +35,8 @@ def diagnose(evidence: Evidence) -> dict[str, Advice]:
     if not evidence.call.rows:
         return {}
     found = [(name, advice) for name in all_rules() if (advice := _check(name, evidence))]
+    if evidence.call.stream is not None:  # the fixes are edits to a call of Dataset.map
+        found = [(name, replace(advice, fixes=())) for name, advice in found if name not in _OF_DATASET_MAP]
     found.sort(key=lambda item: item[1].cost, reverse=True)
     return dict(found)
 

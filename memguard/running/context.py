@@ -20,6 +20,7 @@ from memguard.records.traits import Traits
 from memguard.running.pace import Pace
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Workers
+from memguard.store.destination import Destination
 from memguard.usercode.changes import Change
 
 LESS_PADDING = "some batches ran short of memory and were made smaller, so their rows have less padding."
@@ -62,6 +63,7 @@ class Context:
     skip_errors: bool
     watchdog: Watchdog
     display: Listener
+    destination: Destination = field(default_factory=Destination)
     pace: Pace = field(init=False)
     changes: list[str] = field(default_factory=list)  # beyond those that the plan lists
     alters_rows: bool = False  # one of those alters what the user gets
@@ -108,6 +110,10 @@ class Context:
         """For traits that the present workers can go on with."""
         log.debug("the run goes on with %s", policy := policy_for(traits, self.engine.terms))
         self.planned = replace(self.planned, schedule=replace(self.schedule, traits=traits, policy=policy))
+
+    def wait_for_uploads(self) -> None:
+        self.notice("The uploads have fallen behind, so the run waits for them.")
+        self.destination.catch_up()
 
     def notice(self, text: str) -> None:
         if text not in self._noticed:

@@ -27,7 +27,6 @@ from memguard.sandbox.pool import Pool
 from memguard.sandbox.workers import Workers
 from memguard.store import reuse
 from memguard.store.part import Part
-from memguard.store.store import default_folder
 from memguard.units import count_text, size_text
 
 
@@ -129,7 +128,7 @@ class Job:
         if disk is not None and needed > disk.free:
             raise MemGuardError(
                 f"The result needs about {size_text(needed)} of disk; {size_text(disk.free)} is free under "
-                f"{shelf.output or default_folder()}. Free some with %memguard clean, or name a larger disk with "
+                f"{shelf.destination.folder}. Free some with %memguard clean, or name a larger disk with "
                 "output= (--output) or MEMGUARD_CACHE_DIR."
             )
 

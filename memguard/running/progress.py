@@ -41,6 +41,8 @@ class Reporter:
     def tick(self, workers: Workers | None, printed: str) -> None:
         context, now = self._context, time.monotonic()
         context.display.output(printed)
+        for text in context.destination.news():
+            context.notice(text)
         if self._seconds:
             self._seconds[self.current] += now - self._ticked_at
         self._ticked_at = now

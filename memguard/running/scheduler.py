@@ -114,6 +114,10 @@ class Scheduler:
         """Fill the idle workers. Returns whether any work is under way."""
         workers, context, scratch = self._workers, self._context, self._ledger.attempt.scratch
         workers.retire_idle(keep=context.pace.workers)
+        if context.destination.is_behind:
+            if workers.busy:
+                return True
+            context.wait_for_uploads()
         while workers.busy < context.pace.workers and not self._alone:
             has_rows = bool(self._queue or self._cutter.gaps)
             if found := self._auditor.next_check(self._latest_worker, last=not has_rows and not workers.busy):
@@ -231,7 +235,7 @@ class Scheduler:
             )
             if task.mends is None:
                 self._auditor.note(task, parts, reply)
-            if not (task.shrunk or task.unpinned or task.mends):
+            if not (task.shrunk or (task.unpinned and context.call.stream is None) or task.mends):
                 weight = self._cutter.weights.between(task.start, task.stop)
                 window = context.pace.window
                 context.pace.learn(

@@ -91,6 +91,14 @@ def same(one: Features, other: Features) -> bool:
     return bool(one == other and one.arrow_schema.equals(other.arrow_schema))
 
 
+def common_type(one: Any, other: Any) -> Any:
+    """None if there is none."""
+    try:
+        return _join(one, other, use_json=False)
+    except _Conflict:
+        return None
+
+
 def lossy_columns(narrow: Features, wide: Features) -> list[str]:
     """The columns that a plain cast may not turn into what the function returned."""
     return [name for name in wide if name not in narrow or not _widens(narrow[name], wide[name])]

@@ -18,10 +18,10 @@ from memguard.records.forecast import SkippedRow
 from memguard.running.assemble import assemble, compact, part_files
 from memguard.running.ledger import Ledger
 from memguard.sandbox.workers import Workers, request
-from memguard.store import destination, reuse
+from memguard.store import reuse
+from memguard.store.destination import Destination
 from memguard.store.key import split_key
 from memguard.store.part import Part
-from memguard.store.store import Store, default_folder
 from memguard.tables import files, internals
 from memguard.tables.glimpse import glimpse
 
@@ -30,13 +30,12 @@ _MOST_SHOWN = 100  # skipped rows of a split, with their values
 
 class Shelf:
     def __init__(
-        self, call: MapCall, function_key: str, output: Path | None, helper: Callable[[Any], Workers]
+        self, call: MapCall, function_key: str, destination: Destination, helper: Callable[[Any], Workers]
     ) -> None:
         """`helper` gives a process in which a server may copy rows."""
-        self._call, self.output, self._helper = call, output, helper
-        self._keys = [
-            split_key(call, split, function_key, portable=output is not None) for split in call.splits
-        ]
+        self._call, self.destination, self._helper = call, destination, helper
+        self._is_output = destination.is_output
+        self._keys = [split_key(call, split, function_key, portable=self._is_output) for split in call.splits]
         # The size of the first write decides the types, which only a run can infer again.
         self._signature = {"keys": self._keys, "write": call.arguments["writer_batch_size"]}
         self.ledgers: list[Ledger] = []
@@ -65,10 +64,9 @@ class Shelf:
             for at, (row, reason) in enumerate(skipped.items())
         )
 
-    def _store(self, split: Split) -> Store:
-        return Store(
-            default_folder() if self.output is None else destination.chunks_folder(self.output, split)
-        )
+    def _summary(self, split: Split, key: str) -> dict[str, Any] | None:
+        self.destination.fetch(split.name, key, finished_too=True)
+        return self.destination.store(split.name).summary(key)
 
     @property
     def has_parts(self) -> bool:
@@ -87,12 +85,11 @@ class Shelf:
         call, wanted = self._call, reuse.is_wanted(self._call)
         self.ready.update(cached or {})
         self._cached_rows = sum(call.splits[number].rows for number in self.ready)
-        if self.output is not None:
-            destination.claim(self.output, call)
         for number, (split, key) in enumerate(zip(call.splits, self._keys)):
             if not split.rows or (wanted and split.cache_file and Path(split.cache_file).exists()):
                 self.ready[number] = call.run_plain(split)
-            attempt = self._store(split).open(
+            attempt = self.destination.open(
+                split.name,
                 key,
                 resume=resume and wanted and number not in self.ready,
                 reuse_finished=reuse.outlives_its_run(call, split),
@@ -108,7 +105,7 @@ class Shelf:
         summaries = {}
         for number, (split, key) in enumerate(zip(call.splits, self._keys)):
             if split.rows:
-                found = self._store(split).summary(key) if reuse.outlives_its_run(call, split) else None
+                found = self._summary(split, key) if reuse.outlives_its_run(call, split) else None
                 if found is None or found["write"] != self._signature["write"]:
                     return None
                 summaries[number] = found
@@ -130,14 +127,14 @@ class Shelf:
     def result(self, keeps_in_ram: Callable[[float], bool]) -> Dataset | DatasetDict:
         call = self._call
         wanted_in_ram = [
-            ledger for ledger in self.ledgers if call.in_memory(ledger.split) and self.output is None
+            ledger for ledger in self.ledgers if call.in_memory(ledger.split) and not self._is_output
         ]
         if keeps_in_ram(sum(part.size for ledger in wanted_in_ram for part in ledger.parts)):
             self._in_ram = wanted_in_ram
         self.is_on_disk = not self._in_ram
         results = [self._result(number) for number in range(len(self.ledgers))]
-        if self.output is not None:
-            self._publish(self.output, results)
+        if self._is_output:
+            self._publish(results)
         return (
             DatasetDict({s.name: found for s, found in zip(call.splits, results)})
             if call.is_dict
@@ -147,12 +144,12 @@ class Shelf:
     def finish(self, report: dict[str, Any] | None) -> None:
         """With a `report`, the same call will return at once."""
         for number, ledger in enumerate(self.ledgers):
-            unused = ledger in self._in_ram or (number in self.ready and self.output is None)
+            unused = ledger in self._in_ram or (number in self.ready and not self._is_output)
             # A function that returns nothing is there for what it does, so datasets never caches its call.
             is_for_effect = any(part.returned_none for part in ledger.parts)
             if is_for_effect:
                 ledger.attempt.retire()
-            if (unused or (is_for_effect and self.output is None)) and ledger.attempt.is_private:
+            if (unused or (is_for_effect and not self._is_output)) and ledger.attempt.is_private:
                 ledger.attempt.delete()
             elif (
                 report is None
@@ -171,7 +168,7 @@ class Shelf:
 
     def close(self) -> None:
         for ledger in self.ledgers:
-            if not (ledger.parts or ledger.attempt.stored or self.output) and ledger.attempt.is_private:
+            if not (ledger.parts or ledger.attempt.stored or self._is_output) and ledger.attempt.is_private:
                 ledger.attempt.delete()
         self._opened.close()
         self.ledgers.clear()
@@ -201,7 +198,7 @@ class Shelf:
             )
         return value
 
-    def _publish(self, folder: Path, results: list[Dataset]) -> None:
+    def _publish(self, results: list[Dataset]) -> None:
         published = []
         for ledger, result in zip(self.ledgers, results):
             data_files = part_files(ledger)
@@ -209,9 +206,7 @@ class Shelf:
                 copied = self._save(result, ledger.attempt.scratch)
                 data_files = [copied.replace(ledger.attempt.folder / "rows.arrow")]
             published.append((result, data_files))
-        destination.publish(folder, self._call, published)
-        for split in self._call.splits:
-            self._store(split).remove_unused()
+        self.destination.publish(published)
 
 
 def _is_among(names: frozenset[str], part: Part) -> bool:

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from memguard.calling.host import capture_function
-from memguard.errors import DoesNotFit
+from memguard.errors import DoesNotFit, MemGuardError
 from memguard.records.failure import Cause, Failure
 from memguard.records.profile import unprotected
 from memguard.records.traits import Reason, Why
@@ -48,6 +48,11 @@ def carry_state(context: Context, pool: Pool, folder: Path, *, final: bool) -> N
     elif context.policy.replays:
         reason = Reason(Why.STUCK_STATE, names)
         raise Restart(context.traits.with_reason(reason), unprotected(reason))
+    elif context.call.stream is not None:
+        raise MemGuardError(
+            f"The function's changes to {names} cannot be carried from one part of the stream to the next. "
+            'Use engine="kernel".'
+        )
     elif final:
         context.change(
             f"the function's changes to {names} could not be carried back to the notebook. "

@@ -1,98 +1,117 @@
-"""An `output` folder: the chunks themselves, plus the index files that `load_from_disk` reads."""
+"""Where a call's chunks go: into the store, or into an `output` folder on this machine."""
 
 from __future__ import annotations
 
-import json
-import tempfile
+import mmap
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from datasets import Dataset
+from filelock import FileLock
 
-from memguard.call import MapCall, Split
-from memguard.errors import MemGuardError
-from memguard.tables import internals
-
-VERSION = 1
-_MARKER = "memguard.json"
-_CHUNKS = "chunks"
+from memguard.errors import StorageFailed
+from memguard.store.layout import CHUNKS, MARKER, Layout, Result
+from memguard.store.store import Attempt, Store, default_folder
 
 
-def check_output(folder: Path, call: MapCall) -> None:
-    """Refuse, before any work, a folder in which we could overwrite something."""
-    for split in call.splits if call.is_dict else ():
-        name = str(split.name)
-        if Path(name).name != name or name in ("", "..", _MARKER, _CHUNKS) or "\\" in name:
-            raise MemGuardError(
-                f"The split {name!r} cannot be a folder's name. Rename it, or leave out output."
-            )
-    if any(path.exists() and not path.is_dir() for path in (folder, *folder.parents)):
-        raise MemGuardError(
-            f"output is {str(folder)!r}, but a file is in the way. Name a new or empty folder."
-        )
-    if folder.exists() and any(folder.iterdir()) and not _is_ours(folder, call):
-        raise MemGuardError(
-            f"output is {str(folder)!r}, which holds files that memguard did not write there. "
-            "Name a new or empty folder."
-        )
+class Destination:
+    """The store alone, for a call with no `output`."""
 
+    is_output = False  # the result must stand on its own, and open with load_from_disk
 
-def _is_ours(folder: Path, call: MapCall) -> bool:
-    try:
-        marker = json.loads((folder / _MARKER).read_bytes())
-        states = [
-            path for split in call.splits if (path := split_folder(folder, split) / "state.json").exists()
-        ]
-        # save_to_disk may since have put a dataset of the user's here.
-        names = [
-            file["filename"] for state in states for file in json.loads(state.read_bytes())["_data_files"]
-        ]
-        return marker == _marker(call) and all(name.startswith(f"{_CHUNKS}/") for name in names)
-    except (OSError, ValueError, KeyError, TypeError):
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder or default_folder()  # whose disk the chunks fill
+
+    def store(self, split: str | None) -> Store:
+        return Store(self.folder)
+
+    def fetch(self, split: str | None, key: str, *, finished_too: bool) -> None:
+        """Bring an earlier run's chunks into the store, if they are elsewhere."""
+
+    def open(self, split: str | None, key: str, *, resume: bool, reuse_finished: bool) -> Attempt:
+        return self.store(split).open(key, resume=resume, reuse_finished=reuse_finished)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether so much finished work is on this machine alone that the run should wait."""
         return False
 
+    def catch_up(self) -> None:
+        """Wait until it is not, or raise."""
 
-def _marker(call: MapCall) -> dict[str, object]:
-    return {"version": VERSION, "holds": "DatasetDict" if call.is_dict else "Dataset"}
+    def news(self) -> list[str]:
+        """What has happened in the background since the last look."""
+        return []
 
+    def publish(self, results: Sequence[Result]) -> None:
+        """Make the result open with load_from_disk."""
 
-def claim(folder: Path, call: MapCall) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARKER).write_text(json.dumps(_marker(call)))
-
-
-def split_folder(folder: Path, split: Split) -> Path:
-    return folder if split.name is None else folder / str(split.name)
-
-
-def chunks_folder(folder: Path, split: Split) -> Path:
-    return split_folder(folder, split) / _CHUNKS
+    def close(self) -> None:
+        """Called however the call ends."""
 
 
-def publish(folder: Path, call: MapCall, results: list[tuple[Dataset, list[Path]]]) -> None:
-    for split, (dataset, files) in zip(call.splits, results):
-        home = split_folder(folder, split)
-        # A transform is code, and cannot be saved.
-        state = {
-            "_data_files": [{"filename": file.relative_to(home).as_posix()} for file in files],
-            **internals.saved_state(dataset, with_format=_is_json(dataset.format["format_kwargs"])),
-        }
-        with tempfile.TemporaryDirectory() as draft:
-            dataset.info.write_to_directory(draft)
-            _write_json(home / "dataset_info.json", json.loads(Path(draft, "dataset_info.json").read_bytes()))
-        _write_json(home / "state.json", state)
-    if call.is_dict:
-        _write_json(folder / "dataset_dict.json", {"splits": [str(split.name) for split in call.splits]})
+class Folder(Destination):
+    """Its chunks are the result's own files, so nothing is copied."""
+
+    is_output = True
+
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        super().__init__(folder)
+        self._layout = layout
+
+    def claim(self) -> None:
+        folder = self.folder
+        is_file = any(path.exists() and not path.is_dir() for path in (folder, *folder.parents))
+        is_empty = not folder.is_dir() or not any(folder.iterdir())
+        self._layout.check(str(folder), is_file=is_file, is_empty=is_empty, read=self._read)
+        if is_empty:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / MARKER).write_bytes(self._layout.marker)
+            except OSError as error:
+                raise StorageFailed(f"Could not write to {folder}: {error}") from error
+
+    def _read(self, name: str) -> bytes | None:
+        return (self.folder / name).read_bytes() if (self.folder / name).is_file() else None
+
+    def can_be_a_store(self) -> bool:
+        """A mounted bucket or drive may not rename, lock or map its files."""
+        first, second = (self.folder / f".memguard-{uuid.uuid4().hex}" for _ in range(2))
+        steps: list[Callable[[], object]] = [
+            lambda: first.write_bytes(b"?"),
+            lambda: first.replace(second),
+            lambda: _map(second),
+            lambda: FileLock(first, timeout=0).acquire().lock.release(),
+        ]
+        try:
+            for step in steps:
+                step()
+        except (OSError, NotImplementedError):
+            return False
+        finally:
+            for file in (first, second):
+                with suppress(OSError):
+                    file.unlink()
+        return True
+
+    def store(self, split: str | None) -> Store:
+        return Store(self.folder / self._layout.home(split) / CHUNKS)
+
+    def publish(self, results: Sequence[Result]) -> None:
+        index = self._layout.index(results)
+        if any(self._read(name) != content for name, content in index.items()):
+            (self.folder / self._layout.entry).unlink(
+                missing_ok=True
+            )  # or a stop could leave old and new mixed
+            for name, content in index.items():
+                draft = (self.folder / name).with_suffix(".memguard")
+                draft.write_bytes(content)
+                draft.replace(self.folder / name)
+        for split in self._layout.names:
+            self.store(split).remove_unused()
 
 
-def _is_json(value: object) -> bool:
-    try:
-        json.dumps(value)
-    except TypeError:
-        return False
-    return True
-
-
-def _write_json(path: Path, value: object) -> None:
-    draft = path.with_name(f".{path.name}.memguard")
-    draft.write_text(json.dumps(value, indent=2), encoding="utf-8")
-    draft.replace(path)
+def _map(file: Path) -> None:
+    with file.open("rb") as opened:
+        mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ).close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,9 @@ class Part:
     widened: bool = False  # its values did not fit the types of the rows before it
     skipped: dict[int, str] = field(default_factory=dict)
     borrowed: tuple[str, ...] = ()  # columns that are the input's own, and not in the file
+    source: dict[str, Any] = field(
+        default_factory=dict
+    )  # of a stream's segment: how to find and check its input
     name: str = ""  # of its record, once it is in the store
 
     @property

@@ -123,6 +123,7 @@ class Attempt:
                         skipped=skipped,
                         name=record.stem,
                         borrowed=borrowed,
+                        source=fields.get("source", {}),
                     )
                 )
             except (OSError, ValueError, KeyError, TypeError):
@@ -141,6 +142,8 @@ class Attempt:
             fields["borrowed"] = len(part.borrowed)
             if part.borrowed != tuple(part.features or ())[: len(part.borrowed)]:
                 fields["borrowed_columns"] = part.borrowed
+            if part.source:
+                fields["source"] = part.source
             draft = self.scratch / f"{name}.json"
             draft.write_text(json.dumps({"version": VERSION, **fields}))
             draft.replace(self.folder / draft.name)

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from datasets import Dataset
 from datasets.table import Table
@@ -20,6 +25,46 @@ def rows_of(dataset: Dataset, portable: bool) -> object:
     if portable or not files:
         return (_content(dataset.data), order)
     return (internals.fingerprint_of(dataset), [_stamp(file) for file in files], order)
+
+
+class ContentDigest:
+    """Of tables' values in turn, however those are cut into tables and chunks."""
+
+    def __init__(self) -> None:
+        self._hashers: defaultdict[tuple[object, ...], xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
+
+    def add(self, table: pa.Table) -> None:
+        for name, column in zip(table.column_names, table.columns):
+            for chunk in column.chunks:
+                self._add(chunk, (name,))
+
+    def _add(self, array: Any, path: tuple[object, ...]) -> None:
+        array = array.storage if isinstance(array, pa.ExtensionArray) else array
+        kind, own = array.type, self._hashers[(*path, str(array.type))]
+        self._hashers[(*path, "nulls")].update(array.is_valid().to_numpy(zero_copy_only=False))
+        if not len(array := array.drop_null() if array.null_count else array):
+            return
+        if pa.types.is_struct(kind):
+            for number, field in enumerate(array.flatten()):
+                self._add(field, (*path, number))
+        elif isinstance(
+            array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray
+        ) and not pa.types.is_map(kind):
+            own.update(pc.list_value_length(array).to_numpy())
+            self._add(array.flatten(), (*path, "items"))
+        elif kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
+            _, offsets, data = (array := array.cast(pa.large_binary())).buffers()
+            edges = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
+            own.update(np.diff(edges).data)
+            self._hashers[(*path, "bytes")].update(memoryview(data or b"")[edges[0] : edges[-1]])
+        elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
+            own.update(array.to_numpy())
+        else:
+            own.update("".join(f"{value!r}\n" for value in array.to_pylist()).encode())
+
+    def text(self) -> str:
+        digests = sorted((repr(path), hasher.hexdigest()) for path, hasher in self._hashers.items())
+        return xxhash.xxh3_128_hexdigest(repr(digests).encode())
 
 
 def _stamp(file: str) -> tuple[object, ...]:

@@ -1,0 +1,137 @@
+"""Show a function a segment's rows as their stream would, and make of its answer what the stream would."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+from datasets import Features
+
+from memguard.errors import MemGuardError
+from memguard.libraries import is_instance
+from memguard.records.stream import KEPT, PICKLED, RESULT, StreamTerms
+from memguard.tables import lazy_rows, streams
+
+
+class StreamCall:
+    """One call, from a lazy row or batch of the segment to all the columns of the result."""
+
+    def __init__(self, terms: StreamTerms, stored: Features, inputs: Any, *, batched: bool) -> None:
+        self._terms, self._stored, self._inputs, self._batched = terms, stored, inputs, batched
+        self._given = self._values()
+        self._before = dict(self._given)
+        self._signatures = {
+            name: _signature(self._given[name])
+            for name, feature in stored.items()
+            if name not in terms.removed and (lazy_rows.needs_decoding(feature) or _python_alters(feature))
+        }
+
+    def _values(self) -> dict[str, Any]:
+        if PICKLED not in self._stored:
+            return {name: self._inputs.format(name) for name in self._stored}
+        if not self._batched:
+            return dict(pickle.loads(self._inputs.format(PICKLED)))
+        rows = list(map(pickle.loads, self._inputs.format(PICKLED)))
+        batch = {
+            name: [row.get(name) for row in rows] for name in {name: None for row in rows for name in row}
+        }
+        return batch if self._terms.format is None else streams.stacked(batch, self._terms.format)
+
+    @property
+    def arguments(self) -> list[Any]:
+        names = self._terms.input_columns
+        return [self._given] if names is None else [self._given[name] for name in names]
+
+    def result(self, answer: Any) -> dict[str, Any]:
+        terms = self._terms
+        values = self._before if terms.is_filter else self._merged(answer)
+        if terms.features is not None:
+            values = self._encoded(values, terms.features)
+        else:
+            values = {name: self._storable(name, value) for name, value in values.items()}
+        if terms.is_filter:
+            values = self._with_answers(values, answer)
+        return {name + RESULT * (name in self._stored): value for name, value in values.items()}
+
+    def _merged(self, answer: Any) -> dict[str, Any]:
+        if not isinstance(answer, Mapping):
+            raise MemGuardError(
+                f"The function returned {type(answer).__name__}. A stream's map needs a dict."
+            )
+        removed = self._terms.removed
+        if answer is self._given:
+            answer = {name: value for name, value in answer.items() if name not in removed}
+        return {**{name: value for name, value in self._before.items() if name not in removed}, **answer}
+
+    def _storable(self, name: str, value: Any) -> Any:
+        if name in self._signatures and _signature(value) == self._signatures[name]:
+            column = self._inputs.pa_table[name]
+            stored = list(column) if _python_alters(self._stored[name]) else column.to_pylist()
+            return stored if self._batched else stored[0]
+        return _lossless(value)
+
+    def _encoded(self, values: dict[str, Any], features: Features) -> dict[str, Any]:
+        if unnamed := [name for name in values if name not in features]:
+            raise MemGuardError(f"The result has the column {unnamed[0]!r}, which features= does not name.")
+        missing = [None] * len(next(iter(values.values()), ())) if self._batched else None
+        filled = {
+            name: self._storable(name, values[name]) if name in values else missing for name in features
+        }
+        # The writer casts numbers and arrays itself, far faster.
+        odd = Features({name: kind for name, kind in features.items() if not _is_plain(kind)})
+        encode = odd.encode_batch if self._batched else odd.encode_example
+        return {**filled, **encode({name: filled[name] for name in odd})}
+
+    def _with_answers(self, values: dict[str, Any], answer: Any) -> dict[str, Any]:
+        """A row that goes is left empty, since it may be the very one that no column can hold."""
+        if not self._batched:
+            return {**(values if answer else dict.fromkeys(values)), KEPT: bool(answer)}
+        kept, rows = list(map(bool, answer)), len(self._inputs.pa_table)
+        if len(kept) != rows:
+            raise MemGuardError(f"The filter gave {len(kept):,} answers for {rows:,} rows. Return one a row.")
+        emptied = {
+            name: [value if is_kept else None for value, is_kept in zip(column, kept)]
+            for name, column in values.items()
+        }
+        return {**emptied, KEPT: kept}
+
+
+def _is_plain(feature: Any) -> bool:
+    return (
+        _is_plain(feature.feature)
+        if hasattr(feature, "feature")
+        else hasattr(feature, "dtype")
+        and not (hasattr(feature, "names") or lazy_rows.needs_decoding(feature))
+    )
+
+
+def _python_alters(feature: Any) -> bool:
+    """Whether its values, as Python's objects, would overflow or be cut on their way back."""
+    kind = getattr(feature, "pa_type", None)
+    return kind is not None and (kind == pa.uint64() or getattr(kind, "unit", "") == "ns")
+
+
+def _is_image(value: Any) -> bool:
+    return is_instance(value, "PIL.Image", "Image")
+
+
+def _signature(value: Any) -> object:
+    """Equal only while it is the same object, with the same content."""
+    if isinstance(value, list):
+        return list(map(_signature, value))
+    if isinstance(value, dict):
+        return {key: _signature(each) for key, each in value.items()}
+    content = xxhash.xxh3_64_intdigest(value.tobytes()) if hasattr(value, "tobytes") else None
+    return (id(value), content)
+
+
+def _lossless(value: Any) -> Any:
+    """An image that knows its file or its format would be stored as that file, or as a JPEG once more."""
+    if type(value) is list and value and not isinstance(value[0], int | float | str):
+        return list(map(_lossless, value))
+    if type(value) is dict:
+        return {key: _lossless(each) for key, each in value.items()}
+    return value.copy() if _is_image(value) else value

@@ -1,0 +1,155 @@
+"""Map one segment after another under one plan, and choose how large the next should be."""
+
+from __future__ import annotations
+
+import shutil
+import time
+import uuid
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from memguard.call import DEFAULT_WINDOW, MapCall
+from memguard.calling.compare import compare_tables
+from memguard.planning.plan import Planned
+from memguard.records.effort import Effort
+from memguard.records.events import Listener
+from memguard.records.forecast import SkippedRow
+from memguard.records.profile import Dependence, Profile
+from memguard.records.traits import Reason, Why
+from memguard.running.job import Job
+from memguard.running.pace import Pace
+from memguard.stages import Stages
+from memguard.store.destination import Destination
+from memguard.store.part import Part, table_of
+from memguard.streaming import columns
+from memguard.streaming.reader import Segment
+from memguard.streaming.request import Request
+from memguard.tables import files
+from memguard.units import GB, MB
+
+SEGMENT_SECONDS = 10.0  # what a stop costs
+_LONGEST_SECONDS, _STARTS_IN_A_SEGMENT = (
+    30.0,
+    10,
+)  # for workers that are slow to start, since each segment has new ones
+SMALLEST_BYTES, _LARGEST_BYTES = 16 * MB, 1 * GB
+_OF_THE_RESULT, _OF_THE_INPUT = (
+    1 / 20,
+    1 / 200,
+)  # so far: a segment and its draft stay small beside the result
+_SLOW_START_SECONDS = 1.0
+_FIRST_UNPROBED_ROWS, _FASTEST_GROWTH = 8, 8
+_RECHECKED_ROWS = 8
+_HIDDEN_STATE = Reason(Why.STUCK_STATE, "something that memguard cannot see")
+
+
+class HiddenState(Exception):
+    """The rows so far were made without it, since no worker outlives its segment."""
+
+
+class Segments:
+    def __init__(
+        self, request: Request, name: str | None, head: MapCall, stages: Stages, listener: Listener
+    ) -> None:
+        self._request, self._name, self._stages = request, name, stages
+        self._write_rows = min(head.arguments["writer_batch_size"] or DEFAULT_WINDOW, head.rows)
+        self.context = replace(
+            stages.context(stages.plan(stages.profile(Effort.BEFORE_RUN))), display=listener
+        )
+        self._head = self.context.call
+        self._read_bytes = self._written_bytes = 0
+        self._row_bytes = self.context.schedule.bytes_per_row
+        known = self.context.schedule.seconds_per_row
+        self._rows = self._seconds * self.context.pace.workers / known if known else _FIRST_UNPROBED_ROWS
+        self.skipped: list[SkippedRow] = []
+
+    @property
+    def planned(self) -> Planned:
+        """As the report has it: for the first rows."""
+        return replace(self.context.planned, call=self._head)
+
+    @property
+    def _start_seconds(self) -> float:
+        profile = self.context.planned.profile
+        return profile.start_seconds + profile.warm_up_seconds
+
+    @property
+    def _seconds(self) -> float:
+        return min(max(_STARTS_IN_A_SEGMENT * self._start_seconds, SEGMENT_SECONDS), _LONGEST_SECONDS)
+
+    def limits(self) -> tuple[float, float, float]:
+        """The next segment's rows, its bytes, and the seconds for reading it."""
+        size = max(SMALLEST_BYTES, _OF_THE_RESULT * self._written_bytes, _OF_THE_INPUT * self._read_bytes)
+        size = _LARGEST_BYTES if self._start_seconds > _SLOW_START_SECONDS else min(size, _LARGEST_BYTES)
+        rows = min(self._rows, size / max(self._row_bytes, 1))
+        return max(rows, self._request.unit * self.context.pace.workers), size, self._seconds
+
+    def note(self, part: Part) -> None:
+        self._read_bytes += part.source["bytes"]
+        self._written_bytes += part.size
+        self._row_bytes = part.size / (part.stop - part.start)
+
+    def run(self, segment: Segment, types: Mapping[str, Any], folder: Path) -> Part:
+        began, rows = time.monotonic(), len(segment.dataset)
+        part, skipped = self._map(segment, types, folder)
+        self.skipped += skipped
+        fitting = rows * self._seconds / (time.monotonic() - began)
+        self._rows = min(fitting, _FASTEST_GROWTH * max(rows, self._rows))
+        return part
+
+    def agrees(self, segment: Segment, stored: Part, types: Mapping[str, Any], folder: Path) -> bool:
+        """Whether its first rows still come out the same. Files and settings may have changed."""
+        rows = min(
+            max(self._request.unit, 1 if self._head.batched else _RECHECKED_ROWS), len(segment.dataset)
+        )
+        again, _ = self._map(segment.first(rows), types, folder)
+        if again.file is None or again.features is None or stored.features is None or not stored.rows:
+            return not again.rows
+        try:
+            if again.features.keys() != stored.features.keys():
+                return False
+            now, before = list(files.recast([table_of(again)], stored.features)), table_of(stored)
+            found, _ = compare_tables(
+                [before.slice(0, again.rows)], now, self.context.traits.rounding, [before]
+            )
+            return found is Dependence.NONE or found is self.context.schedule.dependence is Dependence.PADDING
+        except (ValueError, TypeError, NotImplementedError):  # no longer of the stored types
+            return False
+        finally:
+            again.file.unlink()
+
+    def _map(self, segment: Segment, types: Mapping[str, Any], folder: Path) -> tuple[Part, list[SkippedRow]]:
+        context, draft = self.context, folder / uuid.uuid4().hex
+        call = self._request.call_on(
+            self._name, segment.dataset, segment.start, writer_batch_size=self._write_rows
+        )
+        call = replace(call, row_timeout=self._head.row_timeout)
+        context.planned = replace(context.planned, call=call, schedule=replace(context.schedule, density={}))
+        context.condemned, context.restarts, context.changed = {}, {}, []
+        context.is_serial = False  # so that the audit looks for state that a new worker would lose
+        try:
+            with closing(self._stages.shelf(call, Destination(draft))) as shelf:
+                shelf.open(resume=False)
+                mapped = Job(context, shelf, lambda profile: self._replan(profile, call)).run()
+                named = self._head.stream and self._head.stream.features
+                file, rows, features = columns.write_result(mapped, {} if named else types, folder)
+                skipped = [replace(each, row=each.row + segment.start) for each in shelf.skipped]
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        size, reasons = file.stat().st_size if file else 0, {each.row: each.error for each in skipped}
+        part = Part(
+            segment.start, segment.stop, context.pace.window, rows, file, size, features, skipped=reasons
+        )
+        return part, skipped
+
+    def _replan(self, profile: Profile, call: MapCall) -> Planned:
+        if profile.traits.unsteady and not self.context.traits.unsteady and not self.context.policy.in_kernel:
+            traits = profile.traits.with_reason(_HIDDEN_STATE)
+            self.context.planned = self._stages.plan(replace(profile, traits=traits))
+            self.context.pace, self.skipped = Pace.of(self.context.schedule), []
+            raise HiddenState
+        planned = self._stages.plan(profile)
+        return replace(planned, call=call, schedule=replace(planned.schedule, density={}))

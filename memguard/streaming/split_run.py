@@ -1,0 +1,154 @@
+"""One stream, from its first row to its last: reuse each segment that is stored, and map the others."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from memguard.records.forecast import SkippedRow
+from memguard.store.part import Part
+from memguard.streaming.journal import Journal, identity_of
+from memguard.streaming.progress import StreamProgress
+from memguard.streaming.reader import Reader, Segment
+from memguard.streaming.request import Request
+from memguard.streaming.segments import HiddenState, Segments
+from memguard.units import count_text
+
+
+class SplitRun:
+    def __init__(
+        self,
+        request: Request,
+        name: str | None,
+        reader: Reader,
+        segments: Segments,
+        journal: Journal,
+        progress: StreamProgress,
+    ) -> None:
+        self._request, self._name, self._stream = request, name, request.splits[name]
+        self._reader, self._segments, self._journal, self._progress = reader, segments, journal, progress
+        self._context, self._identity = segments.context, identity_of(self._stream)
+
+    @property
+    def _folder(self) -> Path:
+        return self._journal.attempt.scratch
+
+    @property
+    def skipped(self) -> list[SkippedRow]:
+        seen = {each.row: each for each in self._segments.skipped}
+        failed = (each for part in self._journal.parts for each in sorted(part.skipped.items()))
+        return [seen.get(row) or SkippedRow(row, reason, self._name) for row, reason in failed]
+
+    def run(self) -> None:
+        try:
+            self._run()
+        except HiddenState:
+            self._context.notice(
+                "The function's output depends on more than its row. Starting again, in the kernel."
+            )
+            self._journal.start_again()
+            self._reader = Reader(self._stream, self._folder, self._progress.while_reading)
+            self._progress.begin(self._name, self._context.watchdog)
+            self._run()
+        if self._journal.resumed_rows and self._context.policy.once:
+            self._context.change(
+                f"The function {self._context.policy.why_once}. It was not called again for "
+                f"{count_text(self._journal.resumed_rows, 'stored row')}, so what it did for them was not done "
+                "again. load_from_cache_file=False calls it on every row."
+            )
+
+    def _run(self) -> None:
+        journal = self._journal
+        while not self._reader.has_ended:
+            if self._context.destination.is_behind:
+                self._context.wait_for_uploads()
+            stored = journal.next_stored
+            segment = self._read(stored)
+            if stored is not None and self._stands_for(stored, segment, rechecked=not journal.resumed_rows):
+                is_first = not journal.resumed_rows
+                self._reuse(stored)
+                if is_first:
+                    self._take_up()
+            else:
+                if stored is not None and journal.next_stored is stored:
+                    journal.forget(stored)
+                self._map(segment)
+            segment.delete()
+
+    def _read(self, stored: Part | None) -> Segment:
+        unit = self._request.unit
+        if stored is not None:  # its last batch is whole now, if the stream has grown
+            return self._reader.take(stored.stop - stored.start + unit - 1, unit)
+        rows, size, seconds = self._segments.limits()
+        return self._reader.take(min(rows, self._journal.rows_to_next_stored), unit, size, seconds)
+
+    def _stands_for(self, stored: Part, segment: Segment, *, rechecked: bool) -> bool:
+        if (segment.stop, segment.digest) != (stored.stop, stored.source["digest"]):
+            return False
+        may_check = rechecked and self._context.policy.repeats
+        if may_check and not self._segments.agrees(segment, stored, self._reader.types, self._folder):
+            self._context.notice("Stored rows no longer come out the same, so they are done again.")
+            self._journal.forget_the_rest()
+            return False
+        return True
+
+    def _reuse(self, part: Part) -> None:
+        self._journal.reuse(part)
+        self._segments.note(part)
+        self._progress.count(part, self._journal.resumed_rows)
+        if part.source["less_padding"] and not self._is_padded_less:
+            self._context.change(f"reused rows were padded in batches of {part.window:,}.", warn=True)
+
+    @property
+    def _is_padded_less(self) -> bool:
+        context = self._context
+        is_smaller = not (
+            context.schedule.regroups_freely or context.schedule.keeps_batches(context.pace.window)
+        )
+        return context.call.batched and (is_smaller or context.alters_rows)
+
+    def _take_up(self) -> None:
+        """Go to the last stored segment by the stream's own state, if that leads to the very same rows."""
+        journal = self._journal
+        checked = "A few came out the same when computed again." * self._context.policy.repeats
+        run = [] if journal.was_finished else journal.stored_run(self._identity)
+        if len(run) > 1 and (last := run[-1]).source["checkpoint"][0] > self._reader.position:
+            reader = Reader(
+                self._stream, self._folder, self._progress.while_reading, last.source["checkpoint"]
+            )
+            reader.types = self._reader.types
+            reader.skip_to(last.start)
+            segment = reader.take(last.stop - last.start + self._request.unit - 1, self._request.unit)
+            is_same = self._stands_for(last, segment, rechecked=True)
+            segment.delete()
+            if is_same:
+                self._reader = reader
+                for part in run:
+                    self._reuse(part)
+                return self._context.notice(
+                    f"Resumed from the stream's own state: {journal.resumed_rows:,} rows are reused from an earlier "
+                    f"run. Only the first and the last of them were read again. {checked}".rstrip()
+                )
+        return self._context.notice(
+            f"Resumed: the stream is read again, and rows that an earlier run did are reused. {checked}".rstrip()
+        )
+
+    def _map(self, segment: Segment) -> None:
+        context, rows = self._context, len(segment.dataset)
+        whole = rows - rows % self._request.unit * self._request.drops_last_batch
+        if not whole:
+            return
+        part = self._segments.run(segment.first(whole), self._reader.types, self._folder)
+        source = {
+            "digest": segment.digest,
+            "bytes": segment.dataset.data.nbytes,
+            "checkpoint": segment.checkpoint,
+            "stream": self._identity,
+            "less_padding": self._is_padded_less,
+        }
+        part = replace(part, stop=segment.stop, source=source)
+        self._segments.note(part)
+        self._journal.add(part, reusable=context.policy.reuses and not context.traits.state)
+        if context.traits.state:
+            self._journal.forget_the_rest()
+        self._progress.count(part, self._journal.resumed_rows)
