@@ -6,10 +6,11 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset, DatasetInfo, Features
+from datasets import Dataset, DatasetDict, DatasetInfo, Features, IterableDataset, IterableDatasetDict
 from datasets.table import MemoryMappedTable
 
 from memguard.errors import MemGuardError
@@ -19,6 +20,7 @@ from memguard.loading.spool import spool
 from memguard.records.failure import Cause
 from memguard.sandbox.causes import cause_of
 from memguard.store.store import Store, default_folder
+from memguard.tables import internals, streams
 
 _HASHED_BYTES = 2**22  # at a time, so that a large result is never held
 
@@ -38,11 +40,11 @@ def load(
     sampling_rate: int | None = None,
     field: str | None = None,
     media_folder: str | os.PathLike[str] | None = None,
-) -> Dataset:
+) -> Dataset | DatasetDict:
     """A Dataset on disk, made a few megabytes at a time.
 
     source: a file, glob or folder; a list of `Path`s; or a list, Series, DataFrame, array, dict of
-        columns or generator function. Plain strings become the column `text`.
+        columns or generator function; or a stream, or a dict of streams. Plain strings become the column `text`.
 
     The other arguments settle what a file leaves open. An error or a warning names the one to give.
 
@@ -54,7 +56,8 @@ def load(
     field: the key of the list of rows in a JSON object, or "" if the object is one row.
     media_folder: where the audio or images that a table names are, with or without their endings.
     """
-    reading = Reading(
+    new_reading = partial(
+        Reading,
         format,
         encoding,
         delimiter,
@@ -68,6 +71,12 @@ def load(
         field,
         media_folder,
     )
+    if isinstance(source, IterableDatasetDict):
+        return DatasetDict({name: _load(stream, new_reading()) for name, stream in source.items()})
+    return _load(source, new_reading())
+
+
+def _load(source: Any, reading: Reading) -> Dataset:
     store = Store(default_folder())
     try:
         with store.draft() as folder:
@@ -80,7 +89,9 @@ def load(
             ) from error
         raise
     for note in reading.notes:
-        warnings.warn(f"memguard: {note}", stacklevel=2)
+        warnings.warn(f"memguard: {note}", stacklevel=3)
+    if isinstance(source, IterableDataset):
+        return streams.like(source, dataset.data, features, internals.fingerprint_of(dataset))
     return dataset
 
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from datasets import Audio, Dataset, DatasetDict, Image, IterableDataset, IterableDatasetDict
+from datasets import Audio, Dataset, DatasetDict, Image, IterableDataset
 
 from memguard.errors import MemGuardError
 from memguard.libraries import is_instance
-from memguard.loading import arrays, json_files, media, objects, text_files
+from memguard.loading import arrays, json_files, media, objects, streams, text_files
 from memguard.loading.layout import is_manifest
 from memguard.loading.lines import TextFile
 from memguard.loading.reading import FORMATS, QUOTED_PATH, Reading
@@ -43,7 +43,9 @@ def read_source(source: Any, reading: Reading) -> Iterator[pa.Table]:
         return _read_path(os.path.expanduser(os.fspath(source)), reading)
     if isinstance(source, list | tuple) and source and all(isinstance(item, os.PathLike) for item in source):
         return _read_files([Path(os.path.abspath(item)) for item in source], reading)
-    if isinstance(source, Dataset | DatasetDict | IterableDataset | IterableDatasetDict):
+    if isinstance(source, IterableDataset):
+        return streams.read_stream(source, reading)
+    if isinstance(source, Dataset | DatasetDict):
         raise MemGuardError(f"The source is already a {type(source).__name__}. Use it as it is.")
     if is_instance(source, "pandas", "DataFrame"):
         return objects.read_frame(source, reading)

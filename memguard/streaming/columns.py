@@ -14,7 +14,7 @@ from datasets import Audio, Dataset, Features
 from memguard.errors import MemGuardError
 from memguard.records.stream import KEPT, RESULT
 from memguard.running import schema
-from memguard.tables import files, lazy_rows
+from memguard.tables import files, lazy_rows, streams
 
 _FAMILIES = (
     (pa.types.is_integer,),
@@ -120,8 +120,8 @@ def joined(before: Features, now: Features, where: str) -> Features:
 
 def common_type(one: Any, other: Any) -> Any:
     """None if there is none."""
-    if isinstance(one, Audio) and isinstance(other, Audio) and one != other:
-        return Audio()  # each clip at its own rate
+    if isinstance(one, Audio) and isinstance(other, Audio):
+        return streams.common_media(one, other)
     return schema.common_type(one, other) or schema.common_type(_bare(one), _bare(other))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import xxhash
-from datasets import Dataset, Features, IterableDataset
+from datasets import Features, IterableDataset
 from datasets.table import MemoryMappedTable, concat_tables
 
 from memguard.log import log
@@ -99,19 +99,15 @@ class Journal:
 
     def result(self, without_rows: Features) -> Result:
         self.forget_the_rest()
-        features, stream = self.features or without_rows, self._stream
+        features = self.features or without_rows
         self.parts = [self._in_types(part, features) for part in self.parts]
         found = [part.file for part in self.parts if part.file is not None]
         if not found:  # load_from_disk needs a file
             empty = files.write([], features.arrow_schema, self.attempt.scratch)
             found = [empty.replace(self.attempt.folder / "rows.arrow")]
         table = concat_tables([MemoryMappedTable.from_file(str(file)) for file in found])
-        info = stream.info.copy()
-        info.features = features
         fingerprint = xxhash.xxh3_64_hexdigest(repr([file.parts[-2:] for file in found]).encode())
-        dataset = Dataset(table, info, stream.split, fingerprint=fingerprint)
-        format = streams.format_of(stream)
-        return dataset.with_format(format) if format else dataset, found
+        return streams.like(self._stream, table, features, fingerprint), found
 
     def _in_types(self, part: Part, features: Features) -> Part:
         """For a segment that was written before a later one widened a column."""

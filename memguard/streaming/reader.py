@@ -1,7 +1,8 @@
-"""Read a stream into one small file at a time, and remember where it could be taken up again."""
+"""Read a stream one small segment at a time, and remember where it could be taken up again."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import time
@@ -13,17 +14,18 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from datasets import Dataset, Features, IterableDataset, Value
+from datasets import Dataset, DatasetInfo, Features, IterableDataset, Value
+from datasets.table import InMemoryTable
 
 from memguard.errors import MemGuardError
 from memguard.records.stream import PICKLED
-from memguard.streaming import columns
 from memguard.tables import files, internals, streams
 from memguard.tables.identity import ContentDigest
 from memguard.units import MB
 
 # Of one step. Fewer rows would cost time, and more would be read ahead of a slow or heavy stream's need.
 _STEP_ROWS, _STEP_BYTES, _STEP_SECONDS = 128, 1 * MB, 0.2
+_MOST_OVERSHOOT = 1.25
 
 Checkpoint = tuple[int, Any]  # the rows read, and the stream's own state after them
 _START: Checkpoint = (0, None)
@@ -33,7 +35,7 @@ _START: Checkpoint = (0, None)
 class Segment:
     start: int
     dataset: Dataset
-    file: Path
+    file: Path | None  # None where it is in RAM
     digest: str
     checkpoint: Checkpoint  # at or before `start`
 
@@ -50,7 +52,8 @@ class Segment:
 
     def delete(self) -> None:
         with suppress(PermissionError):  # Windows, while it is still mapped
-            self.file.unlink(missing_ok=True)
+            if self.file is not None:
+                self.file.unlink(missing_ok=True)
 
 
 class Reader:
@@ -93,7 +96,7 @@ class Reader:
         """After a `map` a stream has no features, though its audio is still audio."""
         for name, value in row.items():
             if name not in (self._stream.features or ()) and (kind := streams.decoder_feature(value)):
-                self.types[name] = columns.common_type(self.types.get(name, kind), kind) or kind
+                self.types[name] = streams.common_media(self.types.get(name, kind), kind)
 
     @property
     def has_ended(self) -> bool:
@@ -116,8 +119,19 @@ class Reader:
         while self.position < row and not self.has_ended:
             self._next(row - self.position)
 
-    def take(self, rows: float, unit: int = 1, size: float = math.inf, seconds: float = math.inf) -> Segment:
-        """Whole units, and at least one. It ends at the first of the limits, or with the stream."""
+    def take(
+        self,
+        rows: float,
+        unit: int = 1,
+        size: float = math.inf,
+        seconds: float = math.inf,
+        *,
+        in_ram: bool = False,
+    ) -> Segment:
+        """Whole units, and at least one. It ends at the first of the limits, or with the stream.
+
+        With `in_ram` it goes to a file only if its units take it well past `size`.
+        """
         start, digest, deadline = self.position, ContentDigest(), time.monotonic() + seconds
         checkpoint = self._checkpoint()
 
@@ -133,7 +147,16 @@ class Reader:
                 digest.add(table)
                 yield table
 
-        file = files.write(tables(), self._features.arrow_schema, self._folder)
+        held, more, room = [], tables(), _MOST_OVERSHOOT * size
+        for table in more if in_ram else ():
+            held.append(table)
+            if (room := room - table.nbytes) < 0:
+                break
+        if held and room >= 0:
+            rows_held = InMemoryTable(pa.concat_tables(held))
+            dataset = Dataset(rows_held, DatasetInfo(features=self._features), fingerprint=digest.text())
+            return Segment(start, dataset, None, digest.text(), checkpoint)
+        file = files.write(itertools.chain(held, more), self._features.arrow_schema, self._folder)
         return Segment(start, internals.opened(file, self._features), file, digest.text(), checkpoint)
 
     def put_back(self, segment: Segment) -> None:

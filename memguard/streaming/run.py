@@ -28,7 +28,7 @@ from memguard.store.layout import Result
 from memguard.store.store import Store, default_folder
 from memguard.streaming.journal import Journal
 from memguard.streaming.progress import StreamProgress
-from memguard.streaming.reader import Reader
+from memguard.streaming.reader import Reader, Segment
 from memguard.streaming.request import Request
 from memguard.streaming.segments import SEGMENT_SECONDS, SMALLEST_BYTES, Segments
 from memguard.streaming.split_run import SplitRun
@@ -47,15 +47,15 @@ def _draft() -> Iterator[Path]:
         raise
 
 
-def _head(request: Request, name: str | None, reader: Reader) -> tuple[MapCall, str]:
-    """The call on the first rows, which are then put back; and the first row's digest."""
+def _head(request: Request, name: str | None, reader: Reader) -> tuple[MapCall, Segment, str]:
+    """The call on the first rows, those rows, which are then put back, and the first row's digest."""
     reader.put_back(first := reader.take(1))
     head = reader.take(HEAD_ROWS, request.unit, SMALLEST_BYTES, SEGMENT_SECONDS)
     is_whole, rows = reader.has_ended, len(head.dataset)
     reader.put_back(head)
     call = request.call_on(name, head.first(rows - rows % request.unit * request.drops_last_batch).dataset)
     assert call.stream is not None
-    return replace(call, stream=replace(call.stream, is_whole=is_whole)), first.digest
+    return replace(call, stream=replace(call.stream, is_whole=is_whole)), head, first.digest
 
 
 def profile(request: Request, options: Options, display: Display) -> Report:
@@ -107,9 +107,10 @@ class StreamRun:
             self._display.stage("Reading the stream's first rows")
         with _draft() as folder:
             reader = Reader(stream, folder, self._progress.while_reading)
-            head, first_row = _head(request, name, reader)
+            head, first_rows, first_row = _head(request, name, reader)
             stages = Stages(head, self._options, self._display, [], self._destination)
             segments = Segments(request, name, head, stages, self._progress)
+            first_rows.delete()
             context, key = segments.context, request.key(name, stages.traits.key, first_row)
             resume = context.policy.reuses and not context.traits.state and reuse.is_wanted(head)
             attempt = self._destination.open(name, key, resume=resume, reuse_finished=True)

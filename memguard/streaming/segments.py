@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 import time
 import uuid
@@ -36,13 +37,12 @@ _LONGEST_SECONDS, _STARTS_IN_A_SEGMENT = (
     10,
 )  # for workers that are slow to start, since each segment has new ones
 SMALLEST_BYTES, _LARGEST_BYTES = 16 * MB, 1 * GB
-_OF_THE_RESULT, _OF_THE_INPUT = (
-    1 / 20,
-    1 / 200,
-)  # so far: a segment and its draft stay small beside the result
+_OF_THE_RESULT = 1 / 16  # so far; for a segment's draft, and for its input where that is on disk
+_OF_THE_HEADROOM, _MOST_IN_RAM = 1 / 5, 256 * MB
 _SLOW_START_SECONDS = 1.0
 _FIRST_UNPROBED_ROWS, _FASTEST_GROWTH = 8, 8
 _RECHECKED_ROWS = 8
+_WORTH_MORE_WORKERS = 0.3  # seconds of work in a segment
 _HIDDEN_STATE = Reason(Why.STUCK_STATE, "something that memguard cannot see")
 
 
@@ -60,7 +60,7 @@ class Segments:
             stages.context(stages.plan(stages.profile(Effort.BEFORE_RUN))), display=listener
         )
         self._head = self.context.call
-        self._read_bytes = self._written_bytes = 0
+        self._written_bytes = 0
         self._row_bytes = self.context.schedule.bytes_per_row
         known = self.context.schedule.seconds_per_row
         self._rows = self._seconds * self.context.pace.workers / known if known else _FIRST_UNPROBED_ROWS
@@ -80,15 +80,33 @@ class Segments:
     def _seconds(self) -> float:
         return min(max(_STARTS_IN_A_SEGMENT * self._start_seconds, SEGMENT_SECONDS), _LONGEST_SECONDS)
 
+    @property
+    def ram_for_input(self) -> float:
+        """Forks share the kernel's RAM, so their input needs no disk. 0 for other workers, and for slow starters."""
+        context, tuned = self.context, self.context.planned.tuned.extra_ram
+        shares = context.engine.terms.quick_workers and not context.policy.fresh
+        if not shares or self._start_seconds > _SLOW_START_SECONDS:
+            return 0
+        headroom = context.watchdog.headroom
+        size = min(
+            _OF_THE_HEADROOM * headroom, (headroom - (tuned.expected if tuned else 0)) / 2, _MOST_IN_RAM
+        )
+        return size if size > SMALLEST_BYTES else 0
+
     def limits(self) -> tuple[float, float, float]:
         """The next segment's rows, its bytes, and the seconds for reading it."""
-        size = max(SMALLEST_BYTES, _OF_THE_RESULT * self._written_bytes, _OF_THE_INPUT * self._read_bytes)
-        size = _LARGEST_BYTES if self._start_seconds > _SLOW_START_SECONDS else min(size, _LARGEST_BYTES)
-        rows = min(self._rows, size / max(self._row_bytes, 1))
-        return max(rows, self._request.unit * self.context.pace.workers), size, self._seconds
+        on_disk = max(SMALLEST_BYTES, _OF_THE_RESULT * self._written_bytes)
+        on_disk = (
+            _LARGEST_BYTES if self._start_seconds > _SLOW_START_SECONDS else min(on_disk, _LARGEST_BYTES)
+        )
+        rows = min(self._rows, on_disk / max(self._row_bytes, 1))
+        return (
+            max(rows, self._request.unit * self.context.pace.workers),
+            self.ram_for_input or on_disk,
+            self._seconds,
+        )
 
     def note(self, part: Part) -> None:
-        self._read_bytes += part.source["bytes"]
         self._written_bytes += part.size
         self._row_bytes = part.size / (part.stop - part.start)
 
@@ -126,10 +144,16 @@ class Segments:
         call = self._request.call_on(
             self._name, segment.dataset, segment.start, writer_batch_size=self._write_rows
         )
-        call = replace(call, row_timeout=self._head.row_timeout)
+        # Wherever its input is, the output goes to files.
+        call = replace(
+            call, splits=(replace(call.splits[0], in_files=True),), row_timeout=self._head.row_timeout
+        )
         context.planned = replace(context.planned, call=call, schedule=replace(context.schedule, density={}))
         context.condemned, context.restarts, context.changed = {}, {}, []
         context.is_serial = False  # so that the audit looks for state that a new worker would lose
+        pace, workers = context.pace, context.pace.workers
+        if is_brief := (pace.seconds_per_row or math.inf) * call.rows < _WORTH_MORE_WORKERS:
+            pace.workers = 1
         try:
             with closing(self._stages.shelf(call, Destination(draft))) as shelf:
                 shelf.open(resume=False)
@@ -139,6 +163,8 @@ class Segments:
                 skipped = [replace(each, row=each.row + segment.start) for each in shelf.skipped]
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+            pace.workers = workers if is_brief else pace.workers
+            context.planned = self.planned  # which lets go of the segment
         size, reasons = file.stat().st_size if file else 0, {each.row: each.error for each in skipped}
         part = Part(
             segment.start, segment.stop, context.pace.window, rows, file, size, features, skipped=reasons

@@ -74,13 +74,15 @@ class SplitRun:
                     journal.forget(stored)
                 self._map(segment)
             segment.delete()
+            del segment  # or two would be in RAM at once
 
     def _read(self, stored: Part | None) -> Segment:
         unit = self._request.unit
         if stored is not None:  # its last batch is whole now, if the stream has grown
             return self._reader.take(stored.stop - stored.start + unit - 1, unit)
         rows, size, seconds = self._segments.limits()
-        return self._reader.take(min(rows, self._journal.rows_to_next_stored), unit, size, seconds)
+        rows = min(rows, self._journal.rows_to_next_stored)
+        return self._reader.take(rows, unit, size, seconds, in_ram=self._segments.ram_for_input > 0)
 
     def _stands_for(self, stored: Part, segment: Segment, *, rechecked: bool) -> bool:
         if (segment.stop, segment.digest) != (stored.stop, stored.source["digest"]):
@@ -141,7 +143,6 @@ class SplitRun:
         part = self._segments.run(segment.first(whole), self._reader.types, self._folder)
         source = {
             "digest": segment.digest,
-            "bytes": segment.dataset.data.nbytes,
             "checkpoint": segment.checkpoint,
             "stream": self._identity,
             "less_padding": self._is_padded_less,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import warnings
 import wave
 from collections.abc import Callable
@@ -51,7 +52,9 @@ def media_reader(feature: Any, column: pa.ChunkedArray) -> SizeReader | None:
 
 def _may_be(scalar: Any, endings: tuple[str, ...]) -> bool:
     if not scalar.is_valid or "binary" in str(scalar.type):
-        return bool(scalar.is_valid)
+        return (
+            bool(scalar.is_valid) and scalar.as_buffer()[:1].to_pybytes() != pickle.PROTO
+        )  # a stream's rows
     return scalar.as_buffer().size < _LONGEST_PATH and scalar.as_py().lower().endswith(endings)
 
 

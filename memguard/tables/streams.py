@@ -8,8 +8,9 @@ from typing import Any
 
 import cloudpickle
 import datasets
-from datasets import DatasetBuilder, IterableDataset
+from datasets import Dataset, DatasetBuilder, Features, IterableDataset
 from datasets.formatting import get_formatter
+from datasets.table import Table
 
 
 def format_of(stream: IterableDataset) -> str | None:
@@ -20,6 +21,14 @@ def holds_tables(stream: IterableDataset) -> bool:
     """Whether its rows come out of Arrow anyway, and so lose nothing by staying there."""
     source = stream._ex_iterable
     return bool(stream.features and source.iter_arrow and not source.is_typed and format_of(stream) is None)
+
+
+def like(stream: IterableDataset, table: Table, features: Features, fingerprint: str) -> Dataset:
+    """`table`, with the stream's info, split and format."""
+    info = stream.info.copy()
+    info.features = features
+    dataset = Dataset(table, info, stream.split, fingerprint=fingerprint)
+    return dataset.with_format(format) if (format := format_of(stream)) else dataset
 
 
 def stacked(batch: dict[str, Any], format: str) -> dict[str, Any]:
@@ -65,6 +74,11 @@ def decoder_feature(value: Any) -> Any:
     channels = len(value.get_samples_played_in_range(0, 0).data)
     mixed = {} if channels == value.metadata.num_channels else {"num_channels": channels}
     return datasets.Audio(sampling_rate=value._desired_sample_rate, **mixed)
+
+
+def common_media(one: Any, other: Any) -> Any:
+    """Clips that were decoded at different rates each keep their own."""
+    return other if one == other else type(other)()
 
 
 class _RowPickler(cloudpickle.Pickler):

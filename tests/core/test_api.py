@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from datasets import Dataset, DatasetDict
@@ -60,7 +61,9 @@ memguard.map(datasets.Dataset.from_dict({'n': range(300)}), lambda row: time.sle
         ({"on_error": "ignore"}, memguard.MemGuardError, "raise, skip"),
         ({"engine": "spark"}, memguard.MemGuardError, "engine is 'spark'"),
         ({"batch_size": "big"}, memguard.MemGuardError, "batch_size is 'big'"),
-        ({"output": "s3://bucket"}, memguard.MemGuardError, "folder on this machine"),
+        ({"output": "nowhere://bucket"}, memguard.MemGuardError, "Protocol not known"),
+        ({"output": Path("s3://bucket")}, memguard.MemGuardError, "lost a slash"),
+        ({"output": "out", "storage_options": {"key": "k"}}, memguard.MemGuardError, "goes with a URL"),
         ({"num_proc": -1}, ValueError, "num_proc"),
         ({"remove_columns": ["nope"]}, ValueError, "not in the dataset"),
         ({"input_columns": "nope"}, ValueError, "not in the dataset"),
@@ -78,9 +81,9 @@ def test_the_limit_may_come_from_the_environment(monkeypatch):
         memguard.map(numbers(5), double)
 
 
-@pytest.mark.parametrize("data", [None, 3, numbers(3).to_iterable_dataset()])
+@pytest.mark.parametrize("data", [None, 3])
 def test_what_is_no_dataset_is_named(data):
-    with pytest.raises(memguard.MemGuardError, match=r"The data is a|streaming"):
+    with pytest.raises(memguard.MemGuardError, match="The data is a"):
         memguard.map(data, double)
 
 

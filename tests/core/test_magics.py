@@ -79,6 +79,7 @@ nested = data.select([0]).map(lambda row: {"inner": len(data.map(double))})
     shown = capsys.readouterr()
     assert shown.err.count("Done:") == 1
     assert "streaming dataset" in shown.out
+    assert "memguard.map(" in shown.out
     assert (shell.user_ns["nested"][0]["inner"], next(iter(shell.user_ns["stream"]))["v"]) == (20, 0)
 
 

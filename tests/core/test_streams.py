@@ -281,6 +281,16 @@ def test_what_cannot_be_done_is_refused_with_its_cause(arguments, cause):
         memguard.map(generated(), **arguments)
 
 
+def test_load_keeps_a_streams_rows_and_features():
+    declared = generated(lambda n: table()[n], rows=5, features=table().features)
+    streams = IterableDatasetDict(
+        tables=typed(), rows=declared, none=typed().take(0), bare=typed().map(changed_row)
+    )
+    for name, loaded in memguard.load(streams).items():
+        assert_rows(loaded, streams[name])
+        assert name == "bare" or loaded.features == table().features
+
+
 class Files:
     """A stream of ten files, and a function that fails on a late row until it is mended."""
 

@@ -28,7 +28,13 @@ IN_ORDER = {
         "sentences[start : start + 10_000]",
         "rows in one turn: 10000",
     ],
-    "story_d_large_tensor_file": ["was not loaded", "mmap=True", "shuffled epoch: 4000", "Dataset: 4000"],
+    "story_d_large_tensor_file": [
+        "was not loaded",
+        "mmap=True",
+        "shuffled epoch: 4000",
+        "Dataset: 4000",
+        "epoch 1: loss",
+    ],
     "story_e_impossible_shape": [
         "shape-blowup",
         "feature_size=80",

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
-from datasets import Dataset
+from datasets import Audio, Dataset
 
 import memguard
 from benchmarks import data
@@ -159,3 +160,18 @@ def test_eval_in_the_workers_reaches_the_notebooks_model(no_small_jobs):
     memguard.map(Dataset.from_dict({"text": ["a"] * 9}), model, batched=True)
     assert any("sets up" in change for change in memguard.last_run().report.changes)
     assert not any(layer.training for layer in model.modules())
+
+
+def test_a_streams_audio_is_still_audio_after_lazy_steps(tmp_path):
+    for number, rate in enumerate((8000, 22_050)):
+        soundfile.write(tmp_path / f"{number}.wav", np.sin(np.arange(rate) / 9) / 2, rate)
+    clips = Dataset.from_dict({"audio": sorted(map(str, tmp_path.glob("*.wav")))})
+
+    def measure(row):
+        return {"samples": len(row["audio"]["array"])}
+
+    for rate, lengths in ((None, [8000, 22_050]), (16_000, [16_000] * 2)):
+        stream = clips.cast_column("audio", Audio(rate)).to_iterable_dataset().map(lambda row: {"id": 1})
+        assert list(memguard.map(stream, measure)["samples"]) == lengths
+        for result in (memguard.filter(stream, measure), memguard.load(stream)):
+            assert [measure(row)["samples"] for row in result] == lengths
