@@ -26,6 +26,7 @@ import torch
 
 import memguard
 from benchmarks.gpu_models import WORKLOADS, Size, workload
+from memguard.machine import read_machine
 from memguard.planning.costs import ALLOCATOR_SLACK, CUDA_CONTEXT
 from memguard.records import effort
 
@@ -117,11 +118,23 @@ def moved(_name, size):
     return {"holds": was_protected and _same(ours, rows.map(function, batched=True))}
 
 
+def idle(_name, size):
+    """Reading the machine, through NVML, must start no CUDA context: a fork could not use the card afterwards."""
+    read_machine(Path())
+    child = FORK.Process(target=torch.ones, args=(1,), kwargs={"device": size.device})
+    child.start()
+    child.join()
+    return {"holds": child.exitcode == 0 and not torch.cuda.is_initialized()}
+
+
 def _same(ours, plain):
     return bool(np.allclose(list(ours["v"]), list(plain["v"]), atol=1e-2))
 
 
-CASES = {**dict.fromkeys(WORKLOADS, forecast), **{case.__name__: case for case in (back_off, tuned, moved)}}
+CASES = {
+    **dict.fromkeys(WORKLOADS, forecast),
+    **{case.__name__: case for case in (back_off, tuned, moved, idle)},
+}
 
 
 def in_a_process(name, size):

@@ -13,8 +13,8 @@ from memguard.errors import MemGuardError
 from memguard.guarding import Guarding
 from memguard.guards.memory.guard import guarding_memory, missing_part
 from memguard.guards.memory.logbook import accounts
+from memguard.guards.tracebacks import as_shown
 from memguard.notebook.arguments import PARSER, line_of
-from memguard.notebook.cell import users_frames, without_our_frames
 from memguard.reporting.console import Console
 
 
@@ -44,9 +44,7 @@ def main() -> int:
             with Guarding(line.options, line.batch_size, Console).watching(memory, given.script):
                 exec(compile(source, vars(script)["__file__"], "exec", dont_inherit=True), vars(script))
         except (Exception, KeyboardInterrupt) as error:
-            shown = memory.explained(error) if memory else error
-            is_ours = shown is not error or isinstance(error, MemGuardError)
-            frames = users_frames(error) if is_ours else without_our_frames(error)
+            shown, frames = as_shown(error, memory)
             while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
                 frames = frames.tb_next
             sys.excepthook(type(shown), shown.with_traceback(frames), frames)

@@ -6,6 +6,7 @@ It covers the common conventions only. At anything else it gives up, and `Caller
 from __future__ import annotations
 
 import operator
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from memguard.call import MapCall, Split
 from memguard.calling.collector import Collector
 from memguard.calling.function import Allowance, Function
 from memguard.libraries import is_instance
-from memguard.sandbox.cursor import DONE, INSIDE, START, STOP
+from memguard.sandbox.cursor import DONE, HALT, INSIDE, START, STOP
 from memguard.tables import files, lazy_rows
 from memguard.tables.convert import to_arrow
 from memguard.tables.lazy_rows import Window
@@ -44,6 +45,8 @@ class FastCaller:
         self._input_columns = call.columns("input_columns")
         self._is_typed, self.features = features is not None, features  # of the latest window
         self._order: list[str] = []
+        self._until = allowance.until
+        self._usual_keys: frozenset[str] | None = None  # of a result that needs no merging with its row
         if features is not None:
             self._schema = features.arrow_schema
             self._expect(list(features))
@@ -76,7 +79,7 @@ class FastCaller:
     def _batch(self, window: Window, rows: Sequence[int]) -> dict[str, Any]:
         cursor, batch = self._cursor, window.batch()
         cursor[START], cursor[STOP], cursor[INSIDE] = rows[0], rows[-1] + 1, 1
-        values = self._changes(batch, rows)
+        values = self._changes(batch, self._call_on(batch, rows))
         cursor[INSIDE] = 0
         cursor[DONE] += len(rows)
         for column in values.values():
@@ -85,14 +88,21 @@ class FastCaller:
         return values
 
     def _each_row(self, window: Window, rows: Sequence[int]) -> dict[str, Any]:
-        cursor, changes, results = self._cursor, self._changes, []
-        is_time_to_stop = self._function.is_time_to_stop
+        """This loop is most of what a quick function costs, so its usual case makes no call of ours."""
+        cursor, results, unopened = self._cursor, [], window.row_class
+        until, now = self._until, time.monotonic
+        direct = self._function.direct if self._input_columns is None else None
         for index, row in enumerate(rows):
             cursor[START], cursor[STOP], cursor[INSIDE] = row, row + 1, 1
-            results.append(changes(window.row(index), row))
+            inputs = unopened(window, index)
+            result = direct(inputs) if direct is not None else self._call_on(inputs, row)
+            if type(result) is dict and type(inputs) is unopened and result.keys() == self._usual_keys:
+                results.append(result.copy())
+            else:
+                results.append(self._changes(inputs, result))
             cursor[INSIDE] = 0
             cursor[DONE] += 1
-            if is_time_to_stop():
+            if cursor[HALT] or now() > until:
                 window.cut(index + 1)
                 break
         columns = {}
@@ -107,10 +117,12 @@ class FastCaller:
             columns[name] = values
         return columns
 
-    def _changes(self, inputs: Any, indices: Any) -> dict[str, Any]:
-        """The values to write. As in `Dataset.map`, they include each kept input that was read."""
+    def _call_on(self, inputs: Any, indices: Any) -> Any:
         given = (inputs,) if self._input_columns is None else list(map(inputs.format, self._input_columns))
-        result = self._function(given, indices)
+        return self._function(given, indices)
+
+    def _changes(self, inputs: Any, result: Any) -> dict[str, Any]:
+        """The values to write. As in `Dataset.map`, they include each kept input that was read."""
         data, unread, removed = lazy_rows.values_of(inputs), lazy_rows.unread_columns(inputs), self._removed
         values = {name: data[name] for name in data if name not in unread and name not in removed}
         if result is not inputs:
@@ -129,7 +141,20 @@ class FastCaller:
             raise Unusual
         if self._deleted and not self._deleted.isdisjoint(data):
             raise Unusual
+        if self._usual_keys is None and type(result) is dict:
+            self._usual_keys = (
+                frozenset(result) if self._needs_no_merging(result) else frozenset([_UNTOUCHED])
+            )
         return values
+
+    def _needs_no_merging(self, result: dict[str, Any]) -> bool:
+        """A column that was only read can be passed on as it is stored, unless it changes its type."""
+        if self._deleted or not self._names <= result.keys() | self._old_columns:
+            return False
+        passed_on = self._old_columns - result.keys()
+        return not self._is_typed or all(
+            (self.features or {})[name] == self._source[name] for name in passed_on
+        )
 
     def _changed(self, window: Window, name: str, values: Any) -> Any:
         """`values`, unless they are the very ones that were read."""

@@ -41,6 +41,13 @@ class Function:
         self._turns = timeouts.Turns()
         self.is_async = inspect.iscoroutinefunction(call.function)
 
+    @property
+    def direct(self) -> Callable[..., Any] | None:
+        """The function as a call of its inputs alone, if nothing else has to be done around it."""
+        if not self._is_bare or self._stream is not None:
+            return None
+        return functools.partial(self._function, **self._keywords) if self._keywords else self._function
+
     def is_time_to_stop(self) -> bool:
         return bool(self._cursor[HALT]) or time.monotonic() > self._allowance.until
 

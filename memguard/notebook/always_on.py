@@ -14,9 +14,9 @@ from IPython.core.error import UsageError
 from memguard.errors import MemGuardError
 from memguard.guarding import Guarding
 from memguard.guards.memory.guard import MemoryGuard, guarding_memory, missing_part
+from memguard.guards.tracebacks import as_shown
 from memguard.machine import read_machine
 from memguard.notebook.arguments import Line
-from memguard.notebook.cell import users_frames, without_our_frames
 from memguard.notebook.display import default_display
 from memguard.patching import replaced
 from memguard.planning.budget import check_room
@@ -96,13 +96,10 @@ class AlwaysOn:
             or not error.__traceback__
         ):
             return usual(exc_tuple, *args, **kwargs)
-        shown = self._memory.explained(error) if self._memory else error
-        is_ours = shown is not error or isinstance(error, MemGuardError)
+        shown, frames = as_shown(error, self._memory)
         # An interrupt keeps its library frames, as it does with no guard.
         if not isinstance(error, KeyboardInterrupt):
-            shown.__traceback__ = (
-                users_frames(error) if is_ours else without_our_frames(error)
-            ) or error.__traceback__
+            shown.__traceback__ = frames or error.__traceback__
         self._shown = shown
         return usual((type(shown), shown, shown.__traceback__), *args, **kwargs)
 

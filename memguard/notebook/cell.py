@@ -8,13 +8,9 @@ import inspect
 import io
 import sys
 import tokenize
-from types import TracebackType
 from typing import Any
 
-import tblib
-
 from memguard.errors import MemGuardError
-from memguard.libraries import is_library_file
 from memguard.usercode.cell_text import note_typed
 
 _NOT_CODE = (tokenize.NEWLINE, tokenize.NL, tokenize.COMMENT, tokenize.ENDMARKER, tokenize.DEDENT)
@@ -75,45 +71,6 @@ class Cell:
         return [
             f"line {node.func.end_lineno}: {ast.unparse(node.func)[-_LONGEST_QUOTE:]}(...)" for node in later
         ]
-
-
-def _entries(error: BaseException) -> list[TracebackType]:
-    entries, entry = [], error.__traceback__
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    return entries
-
-
-def _is_ours(entry: TracebackType) -> bool:
-    return bool(entry.tb_frame.f_globals.get("__name__", "").startswith("memguard."))
-
-
-def _is_users(entry: TracebackType) -> bool:
-    return not is_library_file(entry.tb_frame.f_code.co_filename)
-
-
-def _joined(entries: list[TracebackType]) -> TracebackType | None:
-    kept = None
-    for entry in reversed(entries):
-        kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return kept
-
-
-def without_our_frames(error: BaseException) -> TracebackType | None:
-    """The traceback that the cell would have had with no magic. A fault of our own keeps all of its frames."""
-    entries = _entries(error)
-    if isinstance(error, KeyboardInterrupt):
-        return _joined(list(filter(_is_users, entries)))
-    return error.__traceback__ if _is_ours(entries[-1]) else _joined([e for e in entries if not _is_ours(e)])
-
-
-def users_frames(error: BaseException) -> TracebackType | None:
-    """Down to the last line of the user's own. They are copies, since IPython cannot show a frame that was cleared."""
-    entries = [entry for entry in _entries(error) if not _is_ours(entry)]
-    while entries and not _is_users(entries[-1]):
-        entries.pop()
-    return tblib.Traceback(_joined(entries)).as_traceback() if entries else None
 
 
 def _is_map(node: ast.Call) -> bool:

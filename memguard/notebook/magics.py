@@ -13,9 +13,10 @@ from memguard.call import MapCall
 from memguard.errors import MemGuardError
 from memguard.guarding import Guarding
 from memguard.guards.memory.guard import guarding_memory
+from memguard.guards.tracebacks import as_shown, without_our_frames
 from memguard.notebook.always_on import AlwaysOn
 from memguard.notebook.arguments import COMMANDS, PARSER, Line, parse_line, suggestion
-from memguard.notebook.cell import Cell, users_frames, without_our_frames
+from memguard.notebook.cell import Cell
 from memguard.notebook.display import default_display
 from memguard.notebook.status import clean_text, status_bundle
 from memguard.patching import guarded_calls_made
@@ -64,8 +65,9 @@ class _MagicCell(Guarding):
                     advice := removed_argument.for_missing_method(str(error))
                 ):
                     print(f"memguard: removed-argument: {advice.message}\n{advice.words}")
-                if memory is not None and (explained := memory.explained(error)) is not error:
-                    raise explained.with_traceback(users_frames(error)) from None
+                shown, frames = as_shown(error, memory)
+                if shown is not error:
+                    raise shown.with_traceback(frames) from None
                 raise
         if guarded_calls_made() == before and not self._told:
             print("memguard: this cell stayed within its limit, and called no Dataset.map or filter.")

@@ -23,7 +23,6 @@ _REAL_BATCH_SECONDS = 10.0
 _MOST_BAD_ROWS = 24
 _NEIGHBOURS = 4  # on each side: enough company for a row that cannot be alone
 _TRIES = 3  # a child can be killed from outside
-_SHORTAGES = (Cause.MEMORY, Cause.GPU_MEMORY)
 
 
 class Abort(Exception):
@@ -112,7 +111,7 @@ class Prober:
             self.failure = RowFailure(split, rows[0], rows[0] + 1, failure)
             raise Abort(failure)
         alone = len(rows) == 1
-        if not alone and failure.cause in _SHORTAGES:
+        if not alone and failure.cause.is_shortage:
             return
         if failure.inside and not self.call.batched:
             rows = [failure.start]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,12 +20,10 @@ from memguard import clock
 from memguard.call import MapCall, Split
 from memguard.calling.compare import Outputs, compare
 from memguard.calling.function import Allowance
-from memguard.calling.host import Host, capture_function
-from memguard.calling.inspection import rounding_of
-from memguard.calling.plain import Caller
-from memguard.calling.set_up import SetUp
+from memguard.calling.plain import Caller, Output
 from memguard.machine import cpus, cuda, memory
 from memguard.profiling import scan, symptoms
+from memguard.profiling.effects import WatchedHost
 from memguard.profiling.lines import LineTracer
 from memguard.profiling.observer import Observer
 from memguard.profiling.returns import describe_stored
@@ -35,13 +33,11 @@ from memguard.records.observations import Observations
 from memguard.records.policy import Terms
 from memguard.records.profile import Dependence, Point
 from memguard.records.traits import Traits
-from memguard.sandbox import descriptors, native
+from memguard.sandbox import native
 from memguard.tables import files, internals, lazy_rows
 from memguard.tables.internals import rebuilt
 from memguard.tables.sizes import largest_offset
 from memguard.units import MB
-from memguard.usercode.captured import Captured, Look
-from memguard.usercode.changes import Change, ChangeWatch
 
 SEEN_FILE, LINE_FILE = "seen", "line"
 _GIVEN_BACK = 4 * MB  # less may be the allocator's noise
@@ -56,18 +52,6 @@ class Measurement:
     columns: tuple[str, ...] | None = None  # those that the function read, where that can be told
     started_threads: bool = False
     gpus: tuple[cuda.CudaUse, ...] = ()
-
-
-@dataclass(frozen=True)
-class Effects:
-    """What the probes so far have done to the function's variables."""
-
-    changes: list[Change]
-    unseen: list[str]  # those that can no longer be seen into
-    set_up: tuple[str, ...] = ()
-    weights: int = 0  # which a first call may have loaded
-    rounding: float = 0
-    modes: tuple[bool, ...] = ()
 
 
 class _WatchingCaller(Caller):
@@ -94,53 +78,21 @@ class _WatchingCaller(Caller):
         return result
 
 
-class Probe(Host):
+class Probe(WatchedHost):
     """Maps a few rows at a time and measures that. Its results are thrown away."""
 
     def __init__(self, call: MapCall, traits: Traits, terms: Terms, folder: Path, skip_errors: bool) -> None:
         if traits.on_gpu:
             call = replace(call, splits=tuple(replace(split, same_rank=True) for split in call.splits))
-        super().__init__(call, watched=True, strict=not terms.named_workers, traits=traits)
-        self._folder, self._skip_errors, self._in_kernel = folder, skip_errors, traits.uses_cuda
-        self._wants_shape = traits.on_gpu
-        self._look = Look(read_gpu=traits.on_gpu, skip=() if self._in_kernel else tuple(traits.heavy))
-        self._rounding = traits.rounding
+        super().__init__(call, traits, terms, folder)
+        self._skip_errors, self._wants_shape = skip_errors, traits.on_gpu
 
     def begin(self, cursor: memoryview) -> None:
         super().begin(cursor)
         self._base: int | None = None
         self._overhead = 0.0
-        self._watch = ChangeWatch(self._capture, may_remake=not self._in_kernel)
-        self._set_up: SetUp | None = SetUp(self.call, self._look, self._watch.first)
-        self._set_up_labels: tuple[str, ...] = ()
         self._rows_called = 0
         self._device: int | None = None
-
-    def _capture(self) -> Captured:
-        return capture_function(self.call, self._look)
-
-    def changes(self) -> Effects:
-        with self.guard(self._folder):
-            changes = self._watch.changes()
-        latest = self._watch.latest
-        self._rounding = max(self._rounding, rounding_of(latest))
-        unseen = self._watch.newly_unseen() + descriptors.moved()
-        modes = tuple(layer.training for layer in self._watch.first.layers if self._set_up_labels)
-        return Effects(changes, unseen, self._set_up_labels, latest.weights, self._rounding, modes)
-
-    @contextmanager
-    def _calling(self) -> Iterator[None]:
-        """After this process's first call, what that did to its models is no longer a change."""
-        with self.guard(self._folder):
-            yield
-        if cuda.is_spoiled():
-            raise RuntimeError("a CUDA error, which it did not pass on")
-        if self._set_up is not None:
-            set_up, self._set_up = self._set_up, None
-            if set_up.is_possible:
-                with self.guard(self._folder):
-                    self._set_up_labels = tuple(each.label for each in set_up.among(self._watch.changes()))
-                self._watch.forgive(self._set_up_labels)
 
     def hollow_rows(self, columns: Sequence[str] | None) -> list[Sample]:
         return scan.hollow_samples(self.call, columns)
@@ -231,15 +183,20 @@ class Probe(Host):
             point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, tuple(gpus)
         )
 
-    def one_by_one(self, sample: Sample) -> Point:
-        split, rows = self.call.splits[sample.split], sample.rows
-        view = self._gather(split.dataset, rows)
+    def _ready(self, sample: Sample, window: int) -> Callable[[], Output]:
+        """The call of these rows, which are gathered beforehand, so that this is no part of its cost."""
+        split = self.call.splits[sample.split]
         caller = Caller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
+        features, view = self.call.arguments.get("features"), self._gather(split.dataset, sample.rows)
+        return lambda: caller.run(sample.rows, window, self._folder, features, view)
+
+    def one_by_one(self, sample: Sample) -> Point:
+        run, rows = self._ready(sample, 1), len(sample.rows)
         with self.guard(self._folder):
             began = clock.now()
-            mapped = caller.run(rows, 1, self._folder, self.call.arguments.get("features"), view).dataset
+            mapped = run().dataset
             seconds = max(clock.now() - began - self._overhead, 0)
-        return Point(1, 0, seconds / len(rows), 0 if mapped is None else mapped.data.nbytes / len(rows))
+        return Point(1, 0, seconds / rows, 0 if mapped is None else mapped.data.nbytes / rows)
 
     def _call_overhead(self) -> float:
         """What one Dataset.map call takes with no work in it. Every probe pays that; a real batch does not."""
@@ -281,13 +238,10 @@ class Probe(Host):
         )
 
     def trace(self, sample: Sample) -> tuple[Line, ...]:
-        split = self.call.splits[sample.split]
-        view = self._gather(split.dataset, sample.rows)
-        caller = Caller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
-        tracer = LineTracer(self.cursor, self._folder / LINE_FILE)
+        run, tracer = self._ready(sample, len(sample.rows)), LineTracer(self.cursor, self._folder / LINE_FILE)
         self._settle()
         with self.guard(self._folder), tracer.tracing():
-            caller.run(sample.rows, len(sample.rows), self._folder, self.call.arguments.get("features"), view)
+            run()
         return tracer.lines()
 
     def datasets_hashes(self) -> dict[str, str | None]:

@@ -23,6 +23,7 @@ from memguard.profiling.observer import with_records
 from memguard.profiling.probe_client import Abort, Prober
 from memguard.profiling.probe_server import SEEN_FILE, Probe
 from memguard.profiling.steps import Steps
+from memguard.profiling.tracing import fatal_line
 from memguard.records.effort import Effort
 from memguard.records.events import Listener
 from memguard.records.failure import Cause
@@ -132,7 +133,7 @@ class Profiler:
         if traits.on_gpu:
             prober.first_call_seconds = _LOADING_SECONDS
         found = Profile(traits, kernel_threads=native.current_threads())
-        steps = Steps(Bench(prober, found, self.options, self.machine, self.watchdog, self.effort), folder)
+        steps = Steps(Bench(prober, found, self.options, self.machine, self.watchdog, self.effort))
         try:
             steps.run(self.display.stage)
             found = steps.found
@@ -146,7 +147,7 @@ class Profiler:
                 found = Profile(replace(found.traits, hangs_in_fork=True))
             else:
                 found = replace(found, worst=(), unmeasured=f"in a probe, the function {failure.detail}")
-                found = replace(found, lines=steps.fatal_line(), traced=1)
+                found = replace(found, lines=fatal_line(prober, folder, self.watchdog.headroom), traced=1)
         return replace(
             found,
             failure=prober.failure if found.worst or found.unmeasured else None,

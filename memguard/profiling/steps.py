@@ -5,28 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from memguard import clock
-from memguard.profiling import growth, scan, timing
+from memguard.profiling import growth, scan, timing, tracing
 from memguard.profiling.bench import Bench
-from memguard.profiling.lines import last_line
-from memguard.profiling.probe_client import CALL_SECONDS, Abort
-from memguard.profiling.probe_server import LINE_FILE, Probe
+from memguard.profiling.probe_client import Abort
+from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.threads import as_in_the_kernel
 from memguard.profiling.traits import batch_dependence, with_state
 from memguard.records.effort import Effort
-from memguard.records.failure import Cause, Failure
-from memguard.records.forecast import Line
+from memguard.records.failure import Failure
 from memguard.records.observations import Observations
 from memguard.records.policy import policy_for
 from memguard.records.profile import Dependence, Device, Profile
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.workers import request
-from memguard.units import MB
 
 _MOST_FIRST_ROWS = 32  # tried in search of one that works; more than the prober needs to give up
 _HEADER_SECONDS = 2.0  # for reading media headers; rows that it leaves unread widen the forecast
@@ -45,10 +41,7 @@ _OBSERVING_SHARE = 1 / 26  # of the budget
 _FEWEST_OBSERVED, _MOST_OBSERVED = 3, 12
 
 _TELLING_ROWS = 8  # for a proof, where batches were not checked
-_FOR_THE_READER = (Effort.THOROUGH, Effort.PROOF)  # no run waits on these, so they make every check
-_TRACING_SHARE = 1 / 25  # of the budget
-_MOST_TRACED = 200  # rows; tracing makes each line of Python many times slower
-_WORTH_LINES = 100 * MB
+_ONE_BY_ONE_SHARE, _MOST_ONE_BY_ONE = 1 / 25, 200  # of the budget, and rows
 
 # Timing the kernel's threads needs a fresh probe. These are seconds; a job's are on one thread.
 _LONGEST_SECOND_WARM_UP = 3  # that probe would load its model again
@@ -60,8 +53,7 @@ _WORTH_EVERY_CHECK = 200  # beside such a job, their cost does not show
 class Steps:
     """Runs the probes of one call in order. `found` holds what they measured, even if one aborts."""
 
-    def __init__(self, bench: Bench, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, bench: Bench) -> None:
         self._bench, self._prober, self._call = bench, bench.prober, bench.call
 
     @property
@@ -90,7 +82,7 @@ class Steps:
         announce("Checking whether the batch changes a row")
         self._check_batches(scanned, row_seconds)
         self._observe(scanned, row_seconds)
-        self._trace_lines(scanned, row_seconds)
+        tracing.trace_lines(bench, scanned, row_seconds)
         self._time_one_by_one(scanned, row_seconds)
         self._time_threads(scanned.everywhere)
         if not self.found.worst:
@@ -183,52 +175,16 @@ class Steps:
         if isinstance(found, Observations):
             self._bench.note(observed=found)
 
-    def _trace_lines(self, scanned: scan.Scan, row_seconds: float) -> None:
-        """On the costliest batch in small, if that is what takes the memory."""
-        bench, found = self._bench, self.found
-        if not found.worst:
-            return
-        series = found.worst[0]
-        last = series.points[-1]
-        heavy = (last.peak - series.points[0].peak) * series.rows / last.rows + last.peak > _WORTH_LINES
-        if (
-            bench.effort not in _FOR_THE_READER
-            and not heavy
-            and row_seconds * self._call.rows < _WORTH_HASHES
-        ):
-            return
-        in_time = _TRACING_SHARE * bench.budget / max(row_seconds, 1e-6)
-        count = int(max(min(in_time, last.rows, _MOST_TRACED), 1))
-        sample = replace(bench.usable(scanned.worst[0] if heavy else scanned.typical), start=None).replica(
-            count
-        )
-        lines = self._prober.ask(request(Probe.trace, sample))
-        self._prober.rows_called += count
-        if not isinstance(lines, Failure):
-            bench.note(lines=lines, traced=count)
-        if heavy and count > 1:
-            alone = self._prober.ask(request(Probe.trace, Sample(sample.split, sample.rows[:1])))
-            self._prober.rows_called += 1
-            bench.note(lines_alone=() if isinstance(alone, Failure) else alone)
-
     def _time_one_by_one(self, scanned: scan.Scan, row_seconds: float) -> None:
         """For the what-if, whose smallest batches pay datasets' cost of a batch on every row."""
-        count = int(min(_TRACING_SHARE * self._bench.budget / max(row_seconds, _CHEAPEST_CALL), _MOST_TRACED))
+        count = int(
+            min(_ONE_BY_ONE_SHARE * self._bench.budget / max(row_seconds, _CHEAPEST_CALL), _MOST_ONE_BY_ONE)
+        )
         if self._bench.effort is Effort.THOROUGH and self.found.worst and min(count, self._call.window) > 1:
             sample = self._bench.usable(scanned.everywhere).ordinary(min(count, self._call.window))
             found = self._prober.ask(request(Probe.one_by_one, sample))
             self._prober.rows_called += len(sample.rows)
             self._bench.note(one_by_one=None if isinstance(found, Failure) else found)
-
-    def fatal_line(self) -> tuple[Line, ...]:
-        """The line at which one row alone ran out of memory. That row is called once more to find it."""
-        failed, pool = self._prober.failure, self._prober.pool
-        if failed is None or not failed.failure.worker_lost or failed.failure.cause is not Cause.MEMORY:
-            return ()
-        sample = Sample(failed.split, range(failed.start, failed.stop))
-        if not isinstance(pool.call(request(Probe.trace, sample), CALL_SECONDS).value, Failure):
-            return ()
-        return last_line(self._folder / LINE_FILE, self._bench.watchdog.headroom)
 
     def _time_threads(self, everywhere: Batch) -> None:
         bench, found, cpus = self._bench, self.found, self._bench.machine.cpus
@@ -246,7 +202,7 @@ class Steps:
             policy_for(found.traits, self._prober.terms).in_order
             or 2 * heavy * cpus > bench.watchdog.headroom
         )
-        worthwhile = bench.effort in _FOR_THE_READER or (
+        worthwhile = bench.effort.makes_every_check or (
             bench.effort is Effort.BEFORE_RUN and job > _WORTH_EVERY_CHECK
         )
         if worthwhile or found.kernel_threads > cpus or (job > _WORTH_THREADS and few_workers):

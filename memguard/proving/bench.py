@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -28,7 +29,7 @@ from memguard.sandbox.workers import Request, request
 
 _SPREAD_ROWS = 6  # of each split, evenly spaced
 _MOST_TELLING = 14
-_SHORTAGES = (Cause.MEMORY, Cause.GPU_MEMORY)
+_THE_FIXS_FAULT = (Cause.EXCEPTION, Cause.CRASH, Cause.REFUSED)
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,9 @@ class Bench:
         *,
         fresh: bool,
         seconds: float,
+        most_rows: float = math.inf,
     ) -> None:
+        self._most_rows = most_rows
         self._call, self._profile, self._watchdog, self._judge = call, profile, watchdog, judge
         self._folder, self._fresh, self._deadline = folder, fresh, time.monotonic() + seconds
         self.rows_checked = 0
@@ -112,6 +115,11 @@ class Bench:
                 ):  # only a whole batch shows what it cuts
                     spread += range(min(call.arguments["batch_size"] or split.rows, split.rows))
                 rows[number] = list(dict.fromkeys([*(row for at, row in telling if at == number), *spread]))
+        if all(fix.only_sets_arguments and set(fix.arguments) == {"writer_batch_size"} for fix in fixes):
+            # No row's value can depend on that, so the most telling few will do.
+            rows = {
+                number: chosen[: int(min(self._most_rows, len(chosen)))] for number, chosen in rows.items()
+            }
         return Trial(tuple(fixes), rows, profile.traits, self._folder)
 
     def _ask(self, server: Any, asked: Request[Any], threads: int = 1) -> Any:
@@ -122,12 +130,7 @@ class Bench:
             if not (pool.forks or all(fix.only_sets_arguments for fix in server.trial.fixes)):
                 raise Untested("edited code can be run only in a fork")
             value = pool.call(asked, timeout=seconds).value
-        if isinstance(value, Failure) and value.cause not in (
-            Cause.EXCEPTION,
-            Cause.CRASH,
-            Cause.REFUSED,
-            *_SHORTAGES,
-        ):
+        if isinstance(value, Failure) and not (value.cause in _THE_FIXS_FAULT or value.cause.is_shortage):
             raise Untested(
                 "there was no time" if value.cause is Cause.TIMEOUT else f"the function {value.detail}"
             )
@@ -138,7 +141,7 @@ class Bench:
         trial = self._trial(fixes)
         server, difference = Rehearsal(self._call, trial), trial.difference
         failure = self._ask(server, request(Rehearsal.reference, bool(difference.alone)))
-        if failure is not None and failure.cause in _SHORTAGES and not difference.alone:
+        if failure is not None and failure.cause.is_shortage and not difference.alone:
             failure = self._ask(server, request(Rehearsal.reference, True))
         if failure is not None and not (difference.mends and self._profile.failure):
             raise Untested(f"as written, the function {failure.detail} on the rows to compare")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,8 @@ from memguard.sandbox.watchdog import Watchdog
 from memguard.usercode.call_text import CannotEdit
 from memguard.usercode.cell_text import Draft, diff_of
 
+_BRIEF_ROWS = 4
+
 
 class Prover:
     def __init__(self, planned: Planned, found: Assessment, earlier: list[Fix]) -> None:
@@ -39,7 +42,14 @@ class Prover:
             with tempfile.TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True) as folder:
                 profile = self._planned.profile
                 bench = Bench(
-                    self._call, profile, watchdog, judge, Path(folder), fresh=policy.fresh, seconds=seconds
+                    self._call,
+                    profile,
+                    watchdog,
+                    judge,
+                    Path(folder),
+                    fresh=policy.fresh,
+                    seconds=seconds,
+                    most_rows=math.inf if apart_too else _BRIEF_ROWS,
                 )
                 together = self._prove(bench, self._candidates(advice, apart=False), {})
                 for rule, fixes in self._candidates(advice, apart=True).items():

@@ -17,6 +17,11 @@ class Effort(enum.Enum):
     PROOF = enum.auto()  # of a fixed call: every check, briefly
     BEFORE_RESUME = enum.auto()  # its forecast has been seen, and the rows are known to run
 
+    @property
+    def makes_every_check(self) -> bool:
+        """Its report is read for its own sake, and not only to plan a run."""
+        return self in (Effort.THOROUGH, Effort.PROOF)
+
 
 def short_profile_seconds(job_seconds: float, effort: Effort = Effort.BEFORE_RUN) -> float:
     if effort is Effort.PROOF:

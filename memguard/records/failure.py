@@ -36,6 +36,10 @@ class Cause(enum.Enum):
     NEEDS_KERNEL = enum.auto()
     REFUSED = enum.auto()  # an error of ours, which no retry changes
 
+    @property
+    def is_shortage(self) -> bool:
+        return self in (Cause.MEMORY, Cause.GPU_MEMORY)
+
 
 class Note(str):
     """What we add to the user's own exception."""
@@ -95,7 +99,7 @@ class Failure:
         return ours
 
     def _our_error(self) -> type[MemGuardError]:
-        if self.cause in (Cause.MEMORY, Cause.GPU_MEMORY):
+        if self.cause.is_shortage:
             return WorkerDidNotFit if self.worker_lost else DoesNotFit
         if self.cause is Cause.ROW_TIMEOUT:
             return RowTimeout
@@ -152,13 +156,13 @@ def _without_our_frames(error: BaseException) -> dict[str, Any] | None:
     """Start at the user's function, if the error came from there."""
     start = entry = error.__traceback__
     while entry is not None:
-        if _is_ours(entry) and entry.tb_next and not _is_ours(entry.tb_next):
+        if is_our_frame(entry) and entry.tb_next and not is_our_frame(entry.tb_next):
             start = entry.tb_next
         entry = entry.tb_next
     return None if start is None else dict(tblib.Traceback(start).to_dict())
 
 
-def _is_ours(entry: TracebackType) -> bool:
+def is_our_frame(entry: TracebackType) -> bool:
     return bool(entry.tb_frame.f_globals.get("__name__", "").startswith("memguard."))
 
 

@@ -23,7 +23,7 @@ _BYTES = re.compile(r"[Tt]ried to allocate ([\d.]+ \w+)")
 
 def check(evidence: Evidence) -> Advice | None:
     failure, failed = evidence.failure, evidence.profile.failure
-    if failure is None or failed is None or failure.cause not in (Cause.MEMORY, Cause.GPU_MEMORY):
+    if failure is None or failed is None or not failure.cause.is_shortage:
         return None
     match = _SHAPE.search(failure.error_text) or _BYTES.search(failure.error_text)
     if match is None:

@@ -21,7 +21,6 @@ from memguard.units import count_text, size_text
 _OR_SKIP = 'To leave such rows out, use on_error="skip" (--on-error skip).'
 _OR_KERNEL = 'It may need engine="kernel".'
 _TRIES = {Cause.CRASH: 3, Cause.STALL: 2}  # a worker can be killed for no fault of its row
-_OUT_OF_MEMORY = (Cause.MEMORY, Cause.GPU_MEMORY)
 _WORTH_HALVING = 16  # rows; below this, fewer workers cost less speed than smaller batches
 # Each shortage adds 1 to the pressure, and each good task takes a little off. One odd row changes nothing.
 _RELIEF, _ENOUGH_PRESSURE, _LASTING_PRESSURE = 0.2, 1.5, 3
@@ -76,7 +75,7 @@ class Recovery:
             failure.cause is Cause.MEMORY and not task.shrunk and not task.alone
         ):
             self._ease(task, failure)
-        elif failure.worker_lost and failure.cause not in _OUT_OF_MEMORY and not task.strikes:
+        elif failure.worker_lost and not failure.cause.is_shortage and not task.strikes:
             how = f"ended its process with {failure.ending}" if failure.ending else failure.detail
             self._context.notice(f"Replaced a worker that {how}.")
 
@@ -88,7 +87,7 @@ class Recovery:
             replace(task, start=a, stop=b, strikes=0) for a, b in ((task.start, start), (stop, task.stop))
         ]
         # Between two calls of the function, the cursor may be one window behind the trouble.
-        certain = suspect.rows == task.rows or (failure.inside and failure.cause not in _OUT_OF_MEMORY)
+        certain = suspect.rows == task.rows or (failure.inside and not failure.cause.is_shortage)
         retries = self._retry(suspect, failure) if certain else [suspect]
         return sorted((t for t in (*others, *retries) if t.rows), key=lambda t: t.start)
 
@@ -150,7 +149,7 @@ class Recovery:
             self._note_smaller_batches()
 
     def _retry(self, task: Task, failure: Failure) -> list[Task]:
-        if failure.cause in _OUT_OF_MEMORY:
+        if failure.cause.is_shortage:
             return self._retry_lighter(task, failure)
         if failure.cause is Cause.EXCEPTION:
             ours = task.features is not None and self._context.call.arguments.get("features") is None
@@ -228,7 +227,7 @@ class Recovery:
             return replace(task, inquiry=None, alone=False, strikes=0)
         if original.cause is Cause.ROW_TIMEOUT and not task.patient:
             return replace(task, inquiry=None, alone=False, patient=True)
-        if original.cause in _OUT_OF_MEMORY and largest_passing:
+        if original.cause.is_shortage and largest_passing:
             why = why_the_size_is_kept(self._context.schedule.dependence)
             advice = f"batch_size={largest_passing} fits here. {why}"
             raise original.exception(self._split.describe(task.start, task.stop), advice)
@@ -246,7 +245,7 @@ class Recovery:
             self._raise(failure, start, stop)
         self._leave_the_fork(task, failure)
         where = self._split.describe(start, stop)
-        smaller = f"A smaller {context.call.window_argument} may fit. " * (failure.cause in _OUT_OF_MEMORY)
+        smaller = f"A smaller {context.call.window_argument} may fit. " * (failure.cause.is_shortage)
         if smaller and traits.unsteady and context.call.batched and context.fitting_window:
             why = why_the_size_is_kept(Dependence.OTHER)
             raise failure.exception(where, f"batch_size={context.fitting_window} fits here. {why}")
@@ -254,7 +253,7 @@ class Recovery:
             once = context.policy.why_once or "keeps state"
             raise failure.exception(where, f"It was not retried, because it {once}. {smaller}{RESUMES}")
         tries = context.restarts[task.split, start] = context.restarts.get((task.split, start), 0) + 1
-        memory = failure.cause in _OUT_OF_MEMORY
+        memory = failure.cause.is_shortage
         if memory and context.schedule.regroups_freely and context.pace.window > 1:
             context.pace.window = max(context.pace.window // _RESTART_SHRINKS, 1)
             self._note_smaller_batches()

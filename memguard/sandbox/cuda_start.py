@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from memguard.machine import cuda
+from memguard.patching import replaced
 from memguard.records.traits import Reason, Why
 from memguard.sandbox import descriptors
 
@@ -43,10 +44,9 @@ def watching(*, may_start: bool) -> Iterator[None]:
         if seen:
             raise StartsCuda(seen[0])
 
-    module._lazy_init = lazy_init
     try:
-        yield
+        with replaced(module, "_lazy_init", lazy_init):
+            yield
     finally:
-        module._lazy_init = original
         if seen:
             raise StartsCuda(seen[0])

@@ -16,6 +16,8 @@ from datasets import ClassLabel, Features, Value
 
 from memguard.log import log
 
+_LIGHT_COLUMN = 500_000  # bytes in a window; as Python's objects they are up to ten times that
+
 
 @functools.cache
 def _find(module: str, name: str) -> Any:
@@ -117,10 +119,11 @@ class Window:
         self.table, self.formatter = table, _formatting("PythonFormatter")(features, lazy=True)
         self.blank = dict.fromkeys(table.column_names)
         self.decoded: dict[str, list[Any]] = {}
-        self._row_class = _row_class()
+        self._unclaimed: dict[str, dict[int, Any]] = {}
+        self.row_class = _row_class()
 
     def row(self, index: int) -> Any:
-        return self._row_class(self, index)
+        return self.row_class(self, index)
 
     def cut(self, rows: int) -> None:
         """Keep only the first rows."""
@@ -132,10 +135,29 @@ class Window:
 
     def value(self, name: str, index: int) -> Any:
         if name not in self.decoded:
-            if not isinstance(self.formatter.features[name], Value | ClassLabel):
-                return self.formatter.format_column(self.table.slice(index, 1).select([name]))[0]
+            if name in self._unclaimed or not isinstance(self.formatter.features[name], Value | ClassLabel):
+                return self._mutable_value(name, index)
             self.decoded[name] = self.formatter.format_column(self.table.select([name]))
         return self.decoded[name][index]
+
+    def _mutable_value(self, name: str, index: int) -> Any:
+        """A light column is decoded at once too, but each of its values is handed out only once."""
+        if name not in self._unclaimed:
+            column = self.table.select([name])
+            is_light = column.nbytes < _LIGHT_COLUMN and _is_lists(self.formatter.features[name])
+            self._unclaimed[name] = dict(enumerate(self.formatter.format_column(column))) if is_light else {}
+        if index in self._unclaimed[name]:
+            return self._unclaimed[name].pop(index)
+        return self.formatter.format_column(self.table.slice(index, 1).select([name]))[0]
+
+
+def _is_lists(feature: Any) -> bool:
+    """Of numbers and text, whose decoding cannot fail for one row and be blamed on another."""
+    if isinstance(feature, dict):
+        return all(map(_is_lists, feature.values()))
+    if isinstance(feature, Value):
+        return feature.dtype.startswith(("int", "uint", "float", "bool", "string", "large_string"))
+    return hasattr(feature, "feature") and _is_lists(feature.feature)
 
 
 @functools.cache
@@ -143,10 +165,10 @@ def _row_class() -> type:
     lazy_row: Any = _formatting("LazyRow")
 
     class Row(lazy_row):
-        def __init__(self, window: Window, index: int) -> None:
-            self._window, self._index = window, index
-            self.data = window.blank.copy()
-            self.keys_to_format = set(window.blank)
+        _window: Window
+        _index: int
+        data: dict[str, Any]
+        keys_to_format: set[str]
 
         @property
         def pa_table(self) -> pa.Table:
@@ -164,4 +186,33 @@ def _row_class() -> type:
             state = {"data": self.data, "keys_to_format": self.keys_to_format}
             return lazy_row, (self.pa_table, self.formatter), state
 
-    return Row
+    class UnopenedRow(Row):
+        """Until anything but an immutable value is asked of it, it needs no dict and cannot have changed."""
+
+        _read: tuple[str, ...] = ()
+
+        def __init__(self, window: Window, index: int) -> None:
+            self._window, self._index = window, index
+
+        def __getitem__(self, key: str) -> Any:
+            if (values := self._window.decoded.get(key)) is None:
+                return self._opened()[key]
+            if key not in self._read:
+                self._read += (key,)
+            return values[self._index]
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._opened(), name)
+
+        def __copy__(self) -> Any:
+            return self._opened().copy()
+
+        def _opened(self) -> Any:
+            row: Any = self
+            read, row.__class__ = self._read, Row
+            row.data, row.keys_to_format = self._window.blank.copy(), set(self._window.blank)
+            for key in read:
+                row[key]
+            return row
+
+    return UnopenedRow

@@ -50,6 +50,8 @@ def test_the_names_added_since():
     )
     assert memguard.runs()[-2:] == [first, second]
     assert (first.skipped[0].values, first.skipped[0].source_row) == ("n=2", None)
+    assert {"field", "media_folder"} <= inspect.signature(memguard.load).parameters.keys()
+    assert {"row_timeout", "storage_options"} <= inspect.signature(memguard.filter).parameters.keys()
     report = memguard.profile(numbers(4), double)
     assert (memguard.last_report().plan, report.rewrite, bool(report.lines)) == (report.plan, None, True)
 
