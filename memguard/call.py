@@ -20,6 +20,7 @@ from datasets import __version__ as datasets_version
 from numpy.typing import NDArray
 
 from memguard.errors import MemGuardError
+from memguard.libraries import is_library_file
 from memguard.records.stream import StreamTerms
 from memguard.tables import files, internals
 from memguard.usercode.quote import function_code, name_of
@@ -130,6 +131,12 @@ class MapCall:
     @property
     def rows(self) -> int:
         return sum(split.rows for split in self.splits)
+
+    @property
+    def is_a_librarys(self) -> bool:
+        """Whether an installed package makes the call, with a function of its own."""
+        code = getattr(self.function, "__code__", None)
+        return self.site is None and code is not None and is_library_file(code.co_filename)
 
     @property
     def times_longer(self) -> int:

@@ -81,7 +81,10 @@ def _output(output: object, storage_options: object) -> Path | Url | None:
     if not isinstance(storage_options, Mapping | None):
         raise MemGuardError(f"storage_options is a {type(storage_options).__name__}. Pass a dict.")
     if isinstance(output, str) and "://" in output:
-        return Url(output, dict(storage_options or {}))
+        options = dict(storage_options or {})
+        if "hf://" not in output:
+            options.pop("hf", None)  # load_dataset adds that to the caller's own dict
+        return Url(output, options)
     if storage_options:
         raise MemGuardError('storage_options goes with a URL, such as output="s3://bucket/name".')
     if output is None:

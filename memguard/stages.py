@@ -201,6 +201,9 @@ class Stages:
         planned, seconds = self._planned, _LONGEST_PROOF
         if is_brief := self._runs and not (planned.profile.is_fatal or planned.schedule.obstacle):
             seconds = min(max(_PROOF_SHARE * (time.monotonic() - self._began), _SHORTEST_PROOF), seconds)
+        if is_brief and self._call.is_a_librarys:
+            self._display.assessment = assess.in_words_only(self.found)
+            return
         self._display.proving()
         judge = partial(
             judge_briefly if is_brief else judge_fully, replace(self._options, engine="auto"), planned

@@ -14,6 +14,7 @@ from memguard.call import MapCall, Split
 from memguard.calling import timeouts
 from memguard.calling.stream_rows import StreamCall
 from memguard.sandbox.cursor import ALLOWED, HALT
+from memguard.tables.stream_values import Storable
 
 _DEFAULTS: dict[str, Callable[..., Any]] = {"map": lambda row: row, "filter": lambda row: True}
 
@@ -37,7 +38,7 @@ class Function:
         self._with_indices, self._with_rank = call.arguments["with_indices"], call.arguments["with_rank"]
         self._split_name = (split.name,) if call.arguments.get("with_split") else ()
         self._is_bare = not (self._with_indices or self._with_rank or self._split_name or self._timeout)
-        self._stream = call.stream
+        self._stream, self._storable = call.stream, Storable(for_a_map=True)
         self._turns = timeouts.Turns()
         self.is_async = inspect.iscoroutinefunction(call.function)
 
@@ -55,7 +56,10 @@ class Function:
         """`rows` is one row's number, or those of a batch."""
         if self._stream is not None:
             return self._on_stream(
-                StreamCall(self._stream, self._split.features, inputs[0], batched=self._batched), rows
+                StreamCall(
+                    self._stream, self._split.features, inputs[0], self._storable, batched=self._batched
+                ),
+                rows,
             )
         if self._is_bare:
             return self._function(*inputs, **self._keywords)

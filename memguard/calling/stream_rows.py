@@ -11,15 +11,19 @@ import xxhash
 from datasets import Features
 
 from memguard.errors import MemGuardError
-from memguard.libraries import is_instance
-from memguard.records.stream import KEPT, PICKLED, RESULT, StreamTerms
+from memguard.records.stream import KEPT, RESULT, StreamTerms
 from memguard.tables import lazy_rows, streams
+from memguard.tables.stream_values import Storable
+from memguard.tables.streams import PICKLED
 
 
 class StreamCall:
     """One call, from a lazy row or batch of the segment to all the columns of the result."""
 
-    def __init__(self, terms: StreamTerms, stored: Features, inputs: Any, *, batched: bool) -> None:
+    def __init__(
+        self, terms: StreamTerms, stored: Features, inputs: Any, storable: Storable, *, batched: bool
+    ) -> None:
+        self._store = storable.of_each if batched else storable.of
         self._terms, self._stored, self._inputs, self._batched = terms, stored, inputs, batched
         self._given = self._values()
         self._before = dict(self._given)
@@ -48,12 +52,17 @@ class StreamCall:
     def result(self, answer: Any) -> dict[str, Any]:
         terms = self._terms
         values = self._before if terms.is_filter else self._merged(answer)
+        if terms.is_filter:
+            values = self._with_answers(values, answer)
         if terms.features is not None:
             values = self._encoded(values, terms.features)
         else:
+            absent = [None] * len(next(iter(values.values()), ())) if self._batched else None
+            sparse = (
+                name for name in terms.seen_columns if name not in self._before and name not in terms.removed
+            )
+            values = {**values, **{name: absent for name in sparse if name not in values}}
             values = {name: self._storable(name, value) for name, value in values.items()}
-        if terms.is_filter:
-            values = self._with_answers(values, answer)
         return {name + RESULT * (name in self._stored): value for name, value in values.items()}
 
     def _merged(self, answer: Any) -> dict[str, Any]:
@@ -67,11 +76,15 @@ class StreamCall:
         return {**{name: value for name, value in self._before.items() if name not in removed}, **answer}
 
     def _storable(self, name: str, value: Any) -> Any:
-        if name in self._signatures and _signature(value) == self._signatures[name]:
+        before = self._signatures.get(name)
+        if before is not None and (self._terms.is_filter or _signature(value) == before):
             column = self._inputs.pa_table[name]
             stored = list(column) if _python_alters(self._stored[name]) else column.to_pylist()
-            return stored if self._batched else stored[0]
-        return _lossless(value)
+            if not self._batched:
+                return None if value is None else stored[0]
+            return [None if now is None else each for now, each in zip(value, stored)]
+        kinds = self._terms.features or self._terms.declared or {}
+        return self._store(value, kinds.get(name), name)
 
     def _encoded(self, values: dict[str, Any], features: Features) -> dict[str, Any]:
         if unnamed := [name for name in values if name not in features]:
@@ -114,10 +127,6 @@ def _python_alters(feature: Any) -> bool:
     return kind is not None and (kind == pa.uint64() or getattr(kind, "unit", "") == "ns")
 
 
-def _is_image(value: Any) -> bool:
-    return is_instance(value, "PIL.Image", "Image")
-
-
 def _signature(value: Any) -> object:
     """Equal only while it is the same object, with the same content."""
     if isinstance(value, list):
@@ -126,12 +135,3 @@ def _signature(value: Any) -> object:
         return {key: _signature(each) for key, each in value.items()}
     content = xxhash.xxh3_64_intdigest(value.tobytes()) if hasattr(value, "tobytes") else None
     return (id(value), content)
-
-
-def _lossless(value: Any) -> Any:
-    """An image that knows its file or its format would be stored as that file, or as a JPEG once more."""
-    if type(value) is list and value and not isinstance(value[0], int | float | str):
-        return list(map(_lossless, value))
-    if type(value) is dict:
-        return {key: _lossless(each) for key, each in value.items()}
-    return value.copy() if _is_image(value) else value

@@ -44,10 +44,9 @@ class Ids:
             columns = [cells.index("path") for _, cells in rows if "path" in cells][:1]
         else:
             return None
-        files = {
-            at: {self._find(cells[at]) for _, cells in rows if len(cells) > at} - {None} for at in columns
-        }
-        best = [at for at in columns if len(files[at]) == max(map(len, files.values())) > 0]
+        files = {at: [self._find(cells[at]) for _, cells in rows if len(cells) > at] for at in columns}
+        counts = {at: len(set(found) - {None}) for at, found in files.items()}
+        best = [at for at in columns if counts[at] == max(counts.values()) > 0]
         if len(best) > 1 and files[best[0]] != files[best[1]]:
             raise self._file.error(
                 rows[0][0],

@@ -11,26 +11,30 @@ from datasets import IterableDataset
 
 from memguard.loading import objects
 from memguard.loading.reading import Reading
-from memguard.tables import lazy_rows, streams
+from memguard.tables import streams
+from memguard.tables.stream_values import Storable, common_media, decoder_feature
 
 _ROWS_AT_ONCE = 128
 
 
 def read_stream(stream: IterableDataset, reading: Reading) -> Iterator[pa.Table]:
-    stream = stream.with_format(None)
-    if features := stream.features:
+    features, stream = stream.features, streams.where_it_stands(stream, None)
+    if features:
         reading.types = {**copy.deepcopy(features), **reading.types}  # sampling_rate= changes them
         yield features.arrow_schema.empty_table()
-    if streams.holds_tables(stream):
-        yield from stream.with_format("arrow").iter(_ROWS_AT_ONCE)
+    if streams.holds_tables(stream) and not streams.has_loaded_state(stream):  # a state counts single rows
+        yield from streams.where_it_stands(stream, "arrow").iter(_ROWS_AT_ONCE)
+    elif streams.yields_encoded_values(stream):
+        yield from objects.read_rows(streams.undecoded(stream), reading)
     else:
-        is_encoded = features and any(map(lazy_rows.needs_decoding, features.values()))
-        rows = stream.decode(False) if is_encoded else stream
-        yield from objects.read_rows((_with_media_noted(row, reading) for row in rows), reading)
+        yield from objects.read_rows((_storable(row, reading) for row in stream), reading)
 
 
-def _with_media_noted(row: dict[str, Any], reading: Reading) -> dict[str, Any]:
+def _storable(row: dict[str, Any], reading: Reading) -> dict[str, Any]:
     for name, value in row.items():
-        if name not in reading.types and (kind := streams.decoder_feature(value)):
-            reading.features[name] = streams.common_media(reading.features.get(name, kind), kind)
-    return row
+        if name not in reading.types and (kind := decoder_feature(value)):
+            reading.features[name] = common_media(reading.features.get(name, kind), kind)
+    return {
+        name: Storable(for_a_map=False).of(value, reading.types.get(name), name)
+        for name, value in row.items()
+    }

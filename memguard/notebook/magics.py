@@ -69,6 +69,10 @@ class _MagicCell(Guarding):
                 if shown is not error:
                     raise shown.with_traceback(frames) from None
                 raise
+        if self.options.output and self._result is None:
+            self._tell(
+                "nothing was written to --output, which is for a Dataset's own map. memguard.map takes output=."
+            )
         if guarded_calls_made() == before and not self._told:
             print("memguard: this cell stayed within its limit, and called no Dataset.map or filter.")
         return value

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from datasets import Features
 
-PICKLED = "(row)"  # the one column of a segment whose rows Arrow would alter
 KEPT = "(kept)"  # a filter's answer
 RESULT = " (result)"  # after the name of an input column, or the writer would force a value into its old type
 
@@ -18,4 +17,6 @@ class StreamTerms:
     removed: tuple[str, ...]
     features: Features | None  # those that the call names for its result
     format: str | None
+    declared: Features | None  # the stream's own
+    seen_columns: tuple[str, ...]  # in any row so far; a row that lacks one gets None
     is_whole: bool = False  # the rows in hand are all that the stream has

@@ -18,6 +18,7 @@ from memguard.reporting import fixes, wording
 from memguard.reporting.what_if import Explorer, fit
 from memguard.rules import WRONG_RESULT, Evidence, diagnose
 from memguard.units import count_text
+from memguard.usercode.edits import comment
 
 _REUSED = "the result of an earlier run was reused"
 
@@ -123,6 +124,12 @@ def concluded(found: Assessment, planned: Planned, changes: Sequence[str], audit
             *checked,
         ),
     )
+
+
+def in_words_only(found: Assessment) -> Assessment:
+    """Where the user could paste no fix."""
+    findings = tuple(replace(each, fix=comment(found.advice[each.rule].words)) for each in found.findings)
+    return replace(found, findings=findings, advice={})
 
 
 def stored_form(found: Assessment) -> dict[str, Any]:

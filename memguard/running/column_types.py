@@ -24,18 +24,24 @@ class ColumnTypes:
         self.features = self._declared  # None until the rows of plain map's first write are done
         self.learn(ledger.parts)
 
+    def for_task(self, task: Task) -> Features | None:
+        """A stream has no first write, into whose types a later "7" would be forced."""
+        return self._declared if self._context.call.stream and task.recast is None else self.features
+
     def learn(self, new: list[Part]) -> None:
         call, parts = self._context.call, self._ledger.parts
         if self._declared is not None or call.kind == "filter":
             return
         if self.features is None:
             self.features, new = schema.head_features(call, self._split, parts), parts
-        if self.features is not None and (wider := [part for part in new if part.widened and part.rows]):
+        if self.features is not None and (
+            wider := [part for part in new if (part.widened or call.stream) and part.rows]
+        ):
             before = self.features
             known = replace(parts[0], features=before, file=None)
             elsewhere = all(self._split.rank_of(part.start) for part in wider)
             self.features = schema.promote(call, self._split, [known, *wider], across_shards=elsewhere)
-            for name in (name for name in before if before[name] != self.features[name]):
+            for name in (name for name in before if before[name] != self.features[name] and not call.stream):
                 self._context.change(
                     f"column {name!r} became {self.features[name]}: later rows did not fit the type of the first."
                 )

@@ -44,12 +44,7 @@ class Cutter:
         else:
             # datasets infers each shard's types afresh, and a row that is called once cannot try two.
             begins_shard = 0 < split.shard_of(start).start == split.window_at(start).start
-            # A stream has no first write whose types the later rows must have.
-            unpinned = (
-                bool(begins_shard or context.call.stream)
-                and not context.policy.repeats
-                and self._infers_types()
-            )
+            unpinned = begins_shard and not context.policy.repeats and self._infers_types()
             stops = [
                 end,
                 start + self._rows(start, window, remaining),

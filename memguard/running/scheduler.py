@@ -153,7 +153,7 @@ class Scheduler:
             task = replace(task, window=min(task.window, context.pace.window))
         return replace(
             task,
-            features=None if task.unpinned else self._types.features,
+            features=None if task.unpinned else self._types.for_task(task),
             skip={row: reason for row, reason in condemned.items() if task.start <= row < task.stop},
             seconds=math.inf if task.sort_by else min(LONGEST_TASK_SECONDS, context.pace.longest_task),
             batch_seconds=math.inf if task.patient else self._batch_seconds(task.window),
@@ -235,7 +235,7 @@ class Scheduler:
             )
             if task.mends is None:
                 self._auditor.note(task, parts, reply)
-            if not (task.shrunk or (task.unpinned and context.call.stream is None) or task.mends):
+            if not (task.shrunk or task.unpinned or task.mends):
                 weight = self._cutter.weights.between(task.start, task.stop)
                 window = context.pace.window
                 context.pace.learn(
@@ -282,7 +282,7 @@ class Scheduler:
             del self._kept[worker]
 
     def _stop_if_nearly_all_fail(self, parts: list[Part]) -> None:
-        if not any(part.skipped for part in parts):
+        if self._context.call.stream is not None or not any(part.skipped for part in parts):
             return
         done, total = self._ledger.done, self._split.rows
         skipped = sum(len(part.skipped) for part in self._ledger.parts)
@@ -290,9 +290,16 @@ class Scheduler:
         # A function that may not be called again loses a whole batch to one bad row.
         lost_whole = self._context.call.batched and not self._context.policy.repeats
         fewest = max(_FEWEST_TRIED, _FEWEST_BATCHES * parts[0].window * lost_whole)
-        if done >= min(total, max(fewest, fair_share)) and skipped > max(_NEARLY_ALL * done, 1):
+        if done >= min(total, max(fewest, fair_share)) and is_nearly_all(skipped, done):
             row, reason = next(iter(self._ledger.skipped().items()))
-            raise MemGuardError(
-                f"{skipped:,} of {done:,} rows failed, so the fault is hardly in the rows. "
-                f"The first was {self._split.describe(row, row + 1)}: {reason}."
-            )
+            raise nearly_all_failed(skipped, done, self._split.describe(row, row + 1), reason)
+
+
+def is_nearly_all(skipped: int, done: int) -> bool:
+    return skipped > max(_NEARLY_ALL * done, 1)
+
+
+def nearly_all_failed(skipped: int, done: int, first: str, reason: str) -> MemGuardError:
+    return MemGuardError(
+        f"{skipped:,} of {done:,} rows failed, so the fault is hardly in the rows. The first was {first}: {reason}."
+    )

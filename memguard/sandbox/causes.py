@@ -103,7 +103,10 @@ def cause_of(error: BaseException) -> Cause:
         return Cause.GPU_MEMORY
     if not is_library(type(error).__module__):
         return Cause.EXCEPTION
-    if descriptors.in_child and (cuda.is_fork_refusal(error) or _errno(error) in _NOT_INHERITED):
+    is_fsspecs = isinstance(error, RuntimeError) and "not fork-safe" in text_of(error)
+    if descriptors.in_child and (
+        cuda.is_fork_refusal(error) or _errno(error) in _NOT_INHERITED or is_fsspecs
+    ):
         return Cause.NEEDS_KERNEL
     refused = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in text_of(error)
     if isinstance(error, MemoryError) or refused or _is_offset_overflow(error):

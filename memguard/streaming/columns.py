@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Audio, Dataset, Features
+from datasets import Audio, Dataset, Features, Value
 
 from memguard.errors import MemGuardError
 from memguard.records.stream import KEPT, RESULT
 from memguard.running import schema
-from memguard.tables import files, lazy_rows, streams
+from memguard.tables import files, lazy_rows, stream_values
 
 _FAMILIES = (
     (pa.types.is_integer,),
@@ -34,6 +34,10 @@ def write_result(
     """A mapped segment as it is kept. A column has its type in `source` wherever that holds every value."""
     table, inferred = mapped.data.table, mapped.features
     names = {stored.removesuffix(RESULT): stored for stored in table.column_names if stored != KEPT}
+    inferred = {
+        stored: stream_values.with_media(kind, source.get(stored.removesuffix(RESULT)))
+        for stored, kind in inferred.items()
+    }
     features = Features(
         {
             name: source[name]
@@ -102,14 +106,9 @@ def _has_shape(array: Any, shape: tuple[int | None, ...]) -> bool:
 
 def joined(before: Features, now: Features, where: str) -> Features:
     """Types that hold the rows of both. `where` names the later ones."""
-    if odd := before.keys() ^ now.keys():
-        raise MemGuardError(
-            f"Only some rows of the mapped stream have {', '.join(map(repr, sorted(odd)))}: that changes within "
-            f"{where}. Return the same columns for every row, or name them with features=."
-        )
-    found = {}
-    for name, kind in before.items():
-        found[name] = common_type(kind, now[name])
+    found = {**before, **now}
+    for name in before.keys() & now.keys():
+        found[name] = common_type(kind := before[name], now[name])
         if found[name] is None:
             raise MemGuardError(
                 f"Column {name!r} is {now[name]} in {where}, but {kind} before them. "
@@ -118,10 +117,19 @@ def joined(before: Features, now: Features, where: str) -> Features:
     return Features(found)
 
 
+def with_all(table: pa.Table, features: Features) -> pa.Table:
+    """None in the columns that only other segments have."""
+    return pa.table(
+        {name: table[name] if name in table.column_names else pa.nulls(len(table)) for name in features}
+    )
+
+
 def common_type(one: Any, other: Any) -> Any:
     """None if there is none."""
     if isinstance(one, Audio) and isinstance(other, Audio):
-        return streams.common_media(one, other)
+        return stream_values.common_media(one, other)
+    if Value("binary") in (one, other) and Value("string") in (one, other):
+        return None  # Arrow would make bytes of the text
     return schema.common_type(one, other) or schema.common_type(_bare(one), _bare(other))
 
 

@@ -14,6 +14,7 @@ from memguard.store.layout import Result
 from memguard.store.part import Part
 from memguard.store.store import Attempt
 from memguard.streaming import columns
+from memguard.streaming.opened import are_unchanged
 from memguard.tables import files, streams
 from memguard.usercode.captured import Look
 from memguard.usercode.digest import capture
@@ -59,8 +60,10 @@ class Journal:
     def stored_run(self, identity: str | None) -> list[Part]:
         """The stored segments that follow without a gap, as far as they are of this very stream."""
         run: list[Part] = []
+        if not all(are_unchanged(part.source["files"]) for part in self.parts):  # they may still be open
+            return run
         while identity and (part := self._stored.get(run[-1].stop if run else self.rows_read)):
-            if part.source["stream"] != identity:
+            if part.source["stream"] != identity or not are_unchanged(part.source["files"]):
                 break
             run.append(part)
         return run
@@ -113,7 +116,9 @@ class Journal:
         """For a segment that was written before a later one widened a column."""
         if part.file is None or part.features is None or schema.same(part.features, features):
             return part
-        rows = files.recast(files.read_batches(part.file), features)
+        rows = files.recast(
+            (columns.with_all(table, features) for table in files.read_batches(part.file)), features
+        )
         file = files.write(rows, features.arrow_schema, self.attempt.scratch)
         converted = replace(part, file=file, size=file.stat().st_size, features=features)
         converted = self.attempt.keep(converted, reusable=not (self.attempt.folder / "final").exists())

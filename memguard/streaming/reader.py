@@ -18,9 +18,10 @@ from datasets import Dataset, DatasetInfo, Features, IterableDataset, Value
 from datasets.table import InMemoryTable
 
 from memguard.errors import MemGuardError
-from memguard.records.stream import PICKLED
+from memguard.streaming.opened import OpenedFiles
 from memguard.tables import files, internals, streams
 from memguard.tables.identity import ContentDigest
+from memguard.tables.streams import PICKLED
 from memguard.units import MB
 
 # Of one step. Fewer rows would cost time, and more would be read ahead of a slow or heavy stream's need.
@@ -35,9 +36,10 @@ _START: Checkpoint = (0, None)
 class Segment:
     start: int
     dataset: Dataset
-    file: Path | None  # None where it is in RAM
-    digest: str
-    checkpoint: Checkpoint  # at or before `start`
+    file: Path | None = None  # None where it is in RAM
+    digest: str = ""
+    checkpoint: Checkpoint = _START  # at or before `start`
+    columns: tuple[str, ...] = ()
 
     @property
     def stop(self) -> int:
@@ -67,7 +69,8 @@ class Reader:
             self._stream.load_state_dict(since[1])
         self._steps = iter(self._stream.iter(_STEP_ROWS)) if in_tables else self._pickled_steps()
         self._features = stream.features if in_tables else Features({PICKLED: Value("large_binary")})
-        self.types = dict(stream.features or {})  # what its columns are known to hold
+        self._columns: dict[str, None] = {}  # of the pickled rows
+        self.opened = OpenedFiles()
         self._held: deque[pa.Table] = deque()
         self._read = self.position = since[0]
         self._checkpoints = deque([since])
@@ -77,7 +80,7 @@ class Reader:
         rows: list[bytes] = []
         size, began = 0, time.monotonic()
         for row in self._stream:
-            self._note_decoders(row)
+            self._columns.update(dict.fromkeys(row))
             try:
                 rows.append(streams.pickled(row))
             except Exception as error:
@@ -92,16 +95,14 @@ class Reader:
         if rows:
             yield pa.table({PICKLED: pa.array(rows, pa.large_binary())})
 
-    def _note_decoders(self, row: dict[str, Any]) -> None:
-        """After a `map` a stream has no features, though its audio is still audio."""
-        for name, value in row.items():
-            if name not in (self._stream.features or ()) and (kind := streams.decoder_feature(value)):
-                self.types[name] = streams.common_media(self.types.get(name, kind), kind)
-
     @property
     def has_ended(self) -> bool:
         """It may read a step to tell."""
-        if not self._held and (step := next(self._steps, None)) is not None:
+        if self._held:
+            return False
+        with self.opened.watching():
+            step = next(self._steps, None)
+        if step is not None:
             self._held.append(step.select(list(self._features)))
             self._read += len(step)
             self._on_step()
@@ -155,9 +156,16 @@ class Reader:
         if held and room >= 0:
             rows_held = InMemoryTable(pa.concat_tables(held))
             dataset = Dataset(rows_held, DatasetInfo(features=self._features), fingerprint=digest.text())
-            return Segment(start, dataset, None, digest.text(), checkpoint)
+            return Segment(start, dataset, None, digest.text(), checkpoint, tuple(self._columns))
         file = files.write(itertools.chain(held, more), self._features.arrow_schema, self._folder)
-        return Segment(start, internals.opened(file, self._features), file, digest.text(), checkpoint)
+        return Segment(
+            start,
+            internals.opened(file, self._features),
+            file,
+            digest.text(),
+            checkpoint,
+            tuple(self._columns),
+        )
 
     def put_back(self, segment: Segment) -> None:
         self._held.extendleft(pa.Table.from_batches([b]) for b in reversed(segment.dataset.data.to_batches()))

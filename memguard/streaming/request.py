@@ -13,6 +13,7 @@ from datasets import Dataset, Features, IterableDataset, IterableDatasetDict
 from memguard.call import DEFAULT_WINDOW, MapCall, capture_call, check_names
 from memguard.errors import MemGuardError
 from memguard.records.stream import RESULT, StreamTerms
+from memguard.streaming.reader import Segment
 from memguard.tables import streams
 
 # A stream's own method has none of these, and none changes a row.
@@ -42,32 +43,35 @@ class Request:
         value = self.given.get(argument)
         return None if value is None else (value,) if isinstance(value, str) else tuple(value)
 
-    def call_on(self, name: str | None, segment: Dataset, offset: int = 0, **more: Any) -> MapCall:
+    def call_on(self, name: str | None, segment: Segment, **more: Any) -> MapCall:
         """Always a map: the rows that a filter keeps have to be written too."""
         features = self.given.get("features")
         arguments = {key: value for key, value in self.given.items() if key not in _THE_STREAMS_OWN}
-        arguments = {**arguments, **more, "remove_columns": segment.column_names}
+        arguments = {**arguments, **more, "remove_columns": (stored := segment.dataset.column_names)}
+        if "on_mixed_types" in inspect.signature(Dataset.map).parameters:
+            arguments["on_mixed_types"] = None  # its JSON would round floats
         if features is not None:
-            stored = segment.column_names
             arguments["features"] = Features(
                 {key + RESULT * (key in stored): kind for key, kind in features.items()}
             )
-        call = capture_call("map", segment, (self.function,), arguments).unsharded()
+        call = capture_call("map", segment.dataset, (self.function,), arguments).unsharded()
         terms = StreamTerms(
             self.kind == "filter",
             self._names("input_columns"),
             self._names("remove_columns") or (),
             features,
             streams.format_of(self.splits[name]),
+            self.splits[name].features,
+            segment.columns,
         )
         return replace(
-            call, splits=(replace(call.splits[0], name=name, offset=offset),), stream=terms, site=None
+            call, splits=(replace(call.splits[0], name=name, offset=segment.start),), stream=terms, site=None
         )
 
     @property
     def title(self) -> str:
         """Raises for a bad argument, before any row is read."""
-        return self.call_on(next(iter(self.splits)), Dataset.from_dict({"row": []})).title
+        return self.call_on(next(iter(self.splits)), Segment(0, Dataset.from_dict({"row": []}))).title
 
     def key(self, name: str | None, function_key: str, first_row: str) -> str:
         """Of the call alone: each stored segment answers for its own input."""

@@ -53,7 +53,7 @@ def _head(request: Request, name: str | None, reader: Reader) -> tuple[MapCall, 
     head = reader.take(HEAD_ROWS, request.unit, SMALLEST_BYTES, SEGMENT_SECONDS)
     is_whole, rows = reader.has_ended, len(head.dataset)
     reader.put_back(head)
-    call = request.call_on(name, head.first(rows - rows % request.unit * request.drops_last_batch).dataset)
+    call = request.call_on(name, head.first(rows - rows % request.unit * request.drops_last_batch))
     assert call.stream is not None
     return replace(call, stream=replace(call.stream, is_whole=is_whole)), head, first.digest
 

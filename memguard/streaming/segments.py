@@ -6,11 +6,9 @@ import math
 import shutil
 import time
 import uuid
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from memguard.call import DEFAULT_WINDOW, MapCall
 from memguard.calling.compare import compare_tables
@@ -110,26 +108,27 @@ class Segments:
         self._written_bytes += part.size
         self._row_bytes = part.size / (part.stop - part.start)
 
-    def run(self, segment: Segment, types: Mapping[str, Any], folder: Path) -> Part:
+    def run(self, segment: Segment, folder: Path) -> Part:
         began, rows = time.monotonic(), len(segment.dataset)
-        part, skipped = self._map(segment, types, folder)
+        part, skipped = self._map(segment, folder)
         self.skipped += skipped
         fitting = rows * self._seconds / (time.monotonic() - began)
         self._rows = min(fitting, _FASTEST_GROWTH * max(rows, self._rows))
         return part
 
-    def agrees(self, segment: Segment, stored: Part, types: Mapping[str, Any], folder: Path) -> bool:
+    def agrees(self, segment: Segment, stored: Part, folder: Path) -> bool:
         """Whether its first rows still come out the same. Files and settings may have changed."""
         rows = min(
             max(self._request.unit, 1 if self._head.batched else _RECHECKED_ROWS), len(segment.dataset)
         )
-        again, _ = self._map(segment.first(rows), types, folder)
+        again, _ = self._map(segment.first(rows), folder)
         if again.file is None or again.features is None or stored.features is None or not stored.rows:
             return not again.rows
         try:
-            if again.features.keys() != stored.features.keys():
+            if not again.features.keys() <= stored.features.keys():
                 return False
-            now, before = list(files.recast([table_of(again)], stored.features)), table_of(stored)
+            now = list(files.recast([columns.with_all(table_of(again), stored.features)], stored.features))
+            before = table_of(stored)
             found, _ = compare_tables(
                 [before.slice(0, again.rows)], now, self.context.traits.rounding, [before]
             )
@@ -139,11 +138,9 @@ class Segments:
         finally:
             again.file.unlink()
 
-    def _map(self, segment: Segment, types: Mapping[str, Any], folder: Path) -> tuple[Part, list[SkippedRow]]:
+    def _map(self, segment: Segment, folder: Path) -> tuple[Part, list[SkippedRow]]:
         context, draft = self.context, folder / uuid.uuid4().hex
-        call = self._request.call_on(
-            self._name, segment.dataset, segment.start, writer_batch_size=self._write_rows
-        )
+        call = self._request.call_on(self._name, segment, writer_batch_size=self._write_rows)
         # Wherever its input is, the output goes to files.
         call = replace(
             call, splits=(replace(call.splits[0], in_files=True),), row_timeout=self._head.row_timeout
@@ -158,8 +155,10 @@ class Segments:
             with closing(self._stages.shelf(call, Destination(draft))) as shelf:
                 shelf.open(resume=False)
                 mapped = Job(context, shelf, lambda profile: self._replan(profile, call)).run()
-                named = self._head.stream and self._head.stream.features
-                file, rows, features = columns.write_result(mapped, {} if named else types, folder)
+                declared = (
+                    None if self._request.given.get("features") else self._request.splits[self._name].features
+                )
+                file, rows, features = columns.write_result(mapped, declared or {}, folder)
                 skipped = [replace(each, row=each.row + segment.start) for each in shelf.skipped]
         finally:
             shutil.rmtree(draft, ignore_errors=True)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from memguard.records.forecast import SkippedRow
+from memguard.running.scheduler import is_nearly_all, nearly_all_failed
 from memguard.store.part import Part
 from memguard.streaming.journal import Journal, identity_of
 from memguard.streaming.progress import StreamProgress
@@ -13,6 +14,8 @@ from memguard.streaming.reader import Reader, Segment
 from memguard.streaming.request import Request
 from memguard.streaming.segments import HiddenState, Segments
 from memguard.units import count_text
+
+_FEWEST_JUDGED = 2000  # rows, before the end
 
 
 class SplitRun:
@@ -50,6 +53,7 @@ class SplitRun:
             self._reader = Reader(self._stream, self._folder, self._progress.while_reading)
             self._progress.begin(self._name, self._context.watchdog)
             self._run()
+        self._stop_if_nearly_all_fail()
         if self._journal.resumed_rows and self._context.policy.once:
             self._context.change(
                 f"The function {self._context.policy.why_once}. It was not called again for "
@@ -76,6 +80,13 @@ class SplitRun:
             segment.delete()
             del segment  # or two would be in RAM at once
 
+    def _stop_if_nearly_all_fail(self) -> None:
+        """Of all the rows so far, since one bad shard can fill a segment."""
+        parts = self._journal.parts
+        if is_nearly_all(skipped := sum(len(part.skipped) for part in parts), self._journal.rows_read):
+            first = self.skipped[0]
+            raise nearly_all_failed(skipped, self._journal.rows_read, f"row {first.row:,}", first.error)
+
     def _read(self, stored: Part | None) -> Segment:
         unit = self._request.unit
         if stored is not None:  # its last batch is whole now, if the stream has grown
@@ -88,7 +99,7 @@ class SplitRun:
         if (segment.stop, segment.digest) != (stored.stop, stored.source["digest"]):
             return False
         may_check = rechecked and self._context.policy.repeats
-        if may_check and not self._segments.agrees(segment, stored, self._reader.types, self._folder):
+        if may_check and not self._segments.agrees(segment, stored, self._folder):
             self._context.notice("Stored rows no longer come out the same, so they are done again.")
             self._journal.forget_the_rest()
             return False
@@ -118,7 +129,6 @@ class SplitRun:
             reader = Reader(
                 self._stream, self._folder, self._progress.while_reading, last.source["checkpoint"]
             )
-            reader.types = self._reader.types
             reader.skip_to(last.start)
             segment = reader.take(last.stop - last.start + self._request.unit - 1, self._request.unit)
             is_same = self._stands_for(last, segment, rechecked=True)
@@ -140,11 +150,12 @@ class SplitRun:
         whole = rows - rows % self._request.unit * self._request.drops_last_batch
         if not whole:
             return
-        part = self._segments.run(segment.first(whole), self._reader.types, self._folder)
+        part = self._segments.run(segment.first(whole), self._folder)
         source = {
             "digest": segment.digest,
             "checkpoint": segment.checkpoint,
             "stream": self._identity,
+            "files": self._reader.opened.take(),
             "less_padding": self._is_padded_less,
         }
         part = replace(part, stop=segment.stop, source=source)
@@ -152,4 +163,6 @@ class SplitRun:
         self._journal.add(part, reusable=context.policy.reuses and not context.traits.state)
         if context.traits.state:
             self._journal.forget_the_rest()
+        if part.skipped and self._journal.rows_read >= _FEWEST_JUDGED:
+            self._stop_if_nearly_all_fail()
         self._progress.count(part, self._journal.resumed_rows)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
 import reprlib
 from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
+
+from memguard.tables.streams import PICKLED
 
 _MOST_COLUMNS, _MOST_ITEMS = 8, 3
 _REPR = reprlib.Repr()
@@ -15,6 +18,8 @@ _REPR.maxstring = 70  # enough for most paths
 
 def glimpse(dataset: Dataset, row: int) -> str:
     table = dataset.with_format("arrow")[row]
+    if table.column_names == [PICKLED]:
+        return _REPR.repr(pickle.loads(table[PICKLED][0].as_py()))
     shown = [f"{name}={_short(table[name][0])}" for name in table.column_names[:_MOST_COLUMNS]]
     return ", ".join(shown + ["…"] * (table.num_columns > _MOST_COLUMNS))
 

@@ -7,10 +7,14 @@ import os
 from typing import Any
 
 import cloudpickle
-import datasets
 from datasets import Dataset, DatasetBuilder, Features, IterableDataset
+from datasets.features.features import _visit
 from datasets.formatting import get_formatter
 from datasets.table import Table
+
+from memguard.tables.stream_values import decoder_feature
+
+PICKLED = "(row)"  # the one column of a segment whose rows Arrow would alter
 
 
 def format_of(stream: IterableDataset) -> str | None:
@@ -19,8 +23,35 @@ def format_of(stream: IterableDataset) -> str | None:
 
 def holds_tables(stream: IterableDataset) -> bool:
     """Whether its rows come out of Arrow anyway, and so lose nothing by staying there."""
-    source = stream._ex_iterable
-    return bool(stream.features and source.iter_arrow and not source.is_typed and format_of(stream) is None)
+    return bool(
+        yields_encoded_values(stream) and stream._ex_iterable.iter_arrow and format_of(stream) is None
+    )
+
+
+def yields_encoded_values(stream: IterableDataset) -> bool:
+    """Whether its rows are encoded by its features on their way out, so that it is safe to leave them so."""
+    return bool(stream.features) and not stream._ex_iterable.is_typed
+
+
+def where_it_stands(stream: IterableDataset, format: str | None) -> IterableDataset:
+    """A copy in another format, which unlike `with_format` keeps the epoch and a loaded state."""
+    copy = stream.with_format(format)
+    copy.set_epoch(stream.epoch)
+    copy.load_state_dict(stream._starting_state_dict)
+    return copy
+
+
+def undecoded(stream: IterableDataset) -> IterableDataset:
+    """Changes `stream`, which must be a copy: `decode(False)` would lose its place."""
+    _visit(
+        stream.features,
+        lambda feature: setattr(feature, "decode", False) if hasattr(feature, "decode") else None,
+    )
+    return stream
+
+
+def has_loaded_state(stream: IterableDataset) -> bool:
+    return stream._starting_state_dict is not None
 
 
 def like(stream: IterableDataset, table: Table, features: Features, fingerprint: str) -> Dataset:
@@ -63,22 +94,6 @@ def has_shuffle_buffer(stream: IterableDataset) -> bool:
     for step in steps:
         steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
     return any(type(step).__name__ == "BufferShuffledExamplesIterable" for step in steps)
-
-
-def decoder_feature(value: Any) -> Any:
-    """The feature that made this lazy audio or video decoder. None for any other value."""
-    if not type(value).__name__.endswith("Decoder") or not hasattr(value, "_hf_encoded"):
-        return None
-    if type(value).__name__ != "AudioDecoder":
-        return datasets.Video()
-    channels = len(value.get_samples_played_in_range(0, 0).data)
-    mixed = {} if channels == value.metadata.num_channels else {"num_channels": channels}
-    return datasets.Audio(sampling_rate=value._desired_sample_rate, **mixed)
-
-
-def common_media(one: Any, other: Any) -> Any:
-    """Clips that were decoded at different rates each keep their own."""
-    return other if one == other else type(other)()
 
 
 class _RowPickler(cloudpickle.Pickler):

@@ -16,5 +16,6 @@ def server(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch):
     """In place of the one that would take a restarted server for a process left behind."""
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     monkeypatch.setenv("MEMGUARD_CACHE_DIR", str(tmp_path / "store"))
     return tmp_path / "store"

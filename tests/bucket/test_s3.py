@@ -9,7 +9,7 @@ from pathlib import Path
 import fsspec
 import nbformat
 import pytest
-from datasets import IterableDataset, load_from_disk
+from datasets import IterableDataset, load_dataset, load_from_disk
 
 import memguard
 from benchmarks import streams
@@ -127,3 +127,22 @@ def test_story_d_goes_from_voice_files_to_the_bucket_to_training(server, monkeyp
     first, last = (float(line.split()[-1]) for line in text.splitlines() if line.startswith("epoch"))
     assert last < first
     assert len(load_from_disk("s3://bucket/cubes", storage_options=server.options)) == 200
+
+
+def test_a_function_and_its_stream_may_read_from_the_bucket_too(server):
+    options = dict(server.options)
+    files = fsspec.filesystem("s3", **options)
+    files.pipe_file("bucket/in/rows.jsonl", b'{"n": 1}\n{"n": 2}')
+    stream = load_dataset(
+        "json", data_files="s3://bucket/in/rows.jsonl", storage_options=options, streaming=True
+    )
+    memguard.map(
+        stream["train"],
+        lambda row: {"size": len(files.cat_file("bucket/in/rows.jsonl"))},
+        output="s3://bucket/both",
+        storage_options=options,
+    )
+    assert load_from_disk("s3://bucket/both", storage_options=server.options)[:] == {
+        "n": [1, 2],
+        "size": [17, 17],
+    }

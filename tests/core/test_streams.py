@@ -5,7 +5,9 @@ import datetime
 import json
 import os
 import random
+from pathlib import Path
 
+import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -137,6 +139,11 @@ CALLS = {
         lambda: typed().select_columns("n").with_format("numpy"),
         lambda batch: {"m": batch["n"] * 2},
         {"batched": True, "batch_size": 5},
+    ),
+    "digits stay text, and floats stay exact": (
+        lambda: generated(lambda n: {"sparse": {"small": 1.2e-12, "third": 1 / 3} if n > 30 else None}),
+        lambda row: {"digits": "7"},
+        {},
     ),
     "no rows": (lambda: typed().take(0), doubled, {}),
 }
@@ -291,6 +298,60 @@ def test_load_keeps_a_streams_rows_and_features():
         assert name == "bare" or loaded.features == table().features
 
 
+@pytest.mark.parametrize("late", ["7", b"7", ["7"]])
+@pytest.mark.parametrize("since", [3, 18, 50])
+def test_a_value_is_never_forced_into_the_type_of_earlier_rows(late, since):
+    early = 7 if late == "7" else "7"
+    with pytest.raises((memguard.MemGuardError, pa.ArrowException)):
+        memguard.map(generated(lambda n: {"m": late if n >= since else early}), writer_batch_size=6)
+
+
+def test_keys_that_only_some_rows_have_are_none_in_the_others():
+    stream = generated(
+        lambda n: {"meta": {"a": 1 / 3} if n < 40 else {"b": n}, **({"rare": n} if n == 31 else {})}
+    )
+    for kept in (memguard.filter(stream, lambda row: True), memguard.map(stream, batched=True, batch_size=4)):
+        assert column(kept, "rare") == [31 if n == 31 else None for n in range(ROWS)]
+        assert (kept[0]["meta"], kept[50]["meta"]) == ({"a": 1 / 3, "b": None}, {"a": None, "b": 50})
+
+
+def test_json_columns_read_back_as_written():
+    features = Features(content=getattr(datasets, "Json", lambda: pytest.skip("this datasets has no Json"))())
+    stream = generated(lambda n: {"content": "42" if n % 2 else [{"text": "a"}]}, rows=4)
+    assert_rows(ours := memguard.map(stream, features=features), stream)
+    again = ours.to_iterable_dataset().filter(lambda row: True)
+    assert_rows(memguard.load(again), stream)
+    assert_rows(memguard.filter(again, lambda row: True), stream)
+
+
+def test_load_begins_where_the_stream_stands():
+    stream = typed().shuffle(seed=1, buffer_size=9)
+    stream.set_epoch(3)
+    assert_rows(memguard.load(stream), stream)
+    rows = iter(stream := typed())
+    assert [next(rows)["n"] for _ in range(25)][-1] == 24
+    stream.load_state_dict(stream.state_dict())
+    assert column(memguard.load(stream), "n") == list(range(25, ROWS))
+
+
+def test_load_keeps_images_as_the_stream_gives_them(tmp_path):
+    pillow = pytest.importorskip("PIL.Image")
+    pillow.fromarray(np.random.default_rng(0).integers(0, 255, (8, 8, 3), "u1")).save(tmp_path / "a.jpg")
+    data = Dataset.from_dict({"image": [str(tmp_path / "a.jpg")]}).cast_column("image", Image())
+    for features in (None, data.features):
+        stream = data.to_iterable_dataset().map(
+            lambda row: row["image"].thumbnail((4, 4)) or row, features=features
+        )
+        assert_rows(memguard.load(stream), stream)
+
+
+def test_a_bad_shard_is_skipped_but_a_bad_function_is_not():
+    assert len(memguard.map(generated(), lambda row: {"m": 1 / (row["n"] // 25 - 1)}, on_error="skip")) == 35
+    assert memguard.last_run().skipped[0].values == "{'n': 25}"
+    with pytest.raises(memguard.MemGuardError, match="58 of 60 rows failed"):
+        memguard.map(generated(), lambda row: {"m": 1 / (row["n"] < 2)}, on_error="skip")
+
+
 class Files:
     """A stream of ten files, and a function that fails on a late row until it is mended."""
 
@@ -349,6 +410,17 @@ def test_rows_that_were_edited_meanwhile_are_done_again(files):
     assert files.stop_and_resume(between=lambda: files.write(4, 2)) == 100
     files.write(7, 3)
     assert files.check() == 125
+
+
+def test_a_file_that_a_generator_opens_by_itself_is_watched(files):
+    folder = str(files.folder)
+
+    def rows():
+        texts = [Path(folder, f"{number}.jsonl").read_text() for number in range(10)]
+        yield from map(json.loads, "\n".join(texts).splitlines())
+
+    files.stream = lambda: IterableDataset.from_generator(rows)
+    assert files.stop_and_resume(between=lambda: files.write(4, 2)) == 100
 
 
 def test_stored_rows_that_no_longer_agree_are_not_reused(tmp_path):

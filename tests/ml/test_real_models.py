@@ -173,5 +173,7 @@ def test_a_streams_audio_is_still_audio_after_lazy_steps(tmp_path):
     for rate, lengths in ((None, [8000, 22_050]), (16_000, [16_000] * 2)):
         stream = clips.cast_column("audio", Audio(rate)).to_iterable_dataset().map(lambda row: {"id": 1})
         assert list(memguard.map(stream, measure)["samples"]) == lengths
+        moved = memguard.map(stream, lambda row: {"clips": [row["audio"]]})
+        assert [len(row["clips"][0]["array"]) for row in moved] == lengths
         for result in (memguard.filter(stream, measure), memguard.load(stream)):
             assert [measure(row)["samples"] for row in result] == lengths

@@ -104,7 +104,7 @@ def test_media_folder(load, touch, tmp_path):
     marked = {"media_folder": "pics", "types": {"id": Image()}}
     assert stored(load("a.jsonl", '{"id": "2"}', **marked)) == {"id": images[1:]}
     with pytest.raises(MemGuardError, match=r"both name files.*types="):
-        load("a.csv", "label,id\n1,2\n", media_folder="pics")
+        load("a.csv", "label,id\n1,2\n2,1\n", media_folder="pics")
     assert stored(load("a.csv", "label,id\n1,2\n", **marked)) == {"label": [1], "id": images[1:]}
 
 
