@@ -1,7 +1,8 @@
 """memguard against map as written, and against the best map on a grid of settings.
 
 python -m benchmarks.speed [NAME ...]            the six workloads, side by side
-python -m benchmarks.speed --quick [NAME ...]    one round on a quarter of the rows, against the grid's last winner
+python -m benchmarks.speed --no-grid [NAME ...]  the same, against the grid's last winner
+python -m benchmarks.speed --quick [NAME ...]    one round on a quarter of the rows, against that winner
 python -m benchmarks.speed --tenfold [NAME ...]  the same call on ten times the rows
 """
 
@@ -33,7 +34,16 @@ from memguard.stages import Stages
 CPUS = len(os.sched_getaffinity(0))
 SCRATCH = FOLDER / "speed-results"
 GRID_SHARE = 10  # the grid runs on a tenth of the rows, and its finalists then on all
-HEADINGS = ("Workload", "Best hand-tuned", "memguard", "Gain", "Over the floor", "Own forecast", "Audit")
+HEADINGS = (
+    "Workload",
+    "Best hand-tuned",
+    "memguard",
+    "Gain",
+    "Over the floor",
+    "First forecast",
+    "Corrected",
+    "Audit",
+)
 QUICK_SHARE = 4  # --quick runs a quarter of the rows
 ROUNDS = 3  # of the best finalist and memguard, in turn
 
@@ -77,16 +87,17 @@ def plain(workload, dataset, name, threads=None, **settings):
 
 
 def guarded(workload, dataset):
-    """Its value is the result, the forecast of the run's own seconds, and each worker's seconds in the audit."""
+    """Its value is the result, both forecasts of the run's seconds, and each worker's seconds in the audit."""
 
     def work():
-        real, audits = Stages.conclude, []
+        real, audits, first = Stages.conclude, [], []
         Stages.conclude = lambda stages, context, shelf: (
             audits.append(context.audit_seconds / context.pace.workers),
+            first.append(stages.found.tuned.seconds.expected),
             real(stages, context, shelf),
         )
         result = memguard.map(dataset, workload.function, **workload.arguments, load_from_cache_file=False)
-        return result, memguard.last_run().report.tuned.seconds.expected, sum(audits)
+        return result, first[0], memguard.last_run().report.tuned.seconds.expected, sum(audits)
 
     return in_fork(work)
 
@@ -154,13 +165,13 @@ def equal(ours, theirs):
     return True
 
 
-def contest(name, quick):
+def contest(name, quick, no_grid):
     workload = load(name)
     dataset = workload.dataset
     if quick:
         dataset = repeated(dataset, len(dataset) // QUICK_SHARE, FOLDER / f"speed-{name}")
     sample = dataset.select(range(len(dataset) // GRID_SHARE))
-    if quick:
+    if no_grid:
         settings = {"num_proc": CPUS, "threads": 1, size_argument(workload): workload.best_size}
     else:
         finalists = grid(workload, sample)
@@ -168,18 +179,18 @@ def contest(name, quick):
     rounds = []
     for _ in range(1 if quick else ROUNDS):
         *rival, expected = plain(workload, dataset, "rival", **settings)
-        *ours, (result, forecast, audit) = guarded(workload, dataset)
+        *ours, (result, *accounts) = guarded(workload, dataset)
         if not in_fork(partial(equal, result, expected))[2]:
             sys.exit(f"{name}: memguard's result differs from map's")
         shutil.rmtree(SCRATCH / "store")
-        rounds.append((*rival, *ours, floor(workload, sample, settings), forecast, audit))
+        rounds.append((*rival, *ours, floor(workload, sample, settings), *accounts))
     return show(name, settings, rounds)
 
 
-def trainer_contest(quick):
+def trainer_contest(quick, no_grid):
     run = sft.notebook(FOLDER / "speed-sft", sft.ROWS // (QUICK_SHARE if quick else 1))
-    choices = [CPUS] if quick else [None, CPUS]
-    num_proc = min(choices, key=lambda n: quick or in_fork(partial(run, guarded=False, num_proc=n))[0])
+    choices = [CPUS] if no_grid else [None, CPUS]
+    num_proc = min(choices, key=lambda n: no_grid or in_fork(partial(run, guarded=False, num_proc=n))[0])
     rounds = []
     for _ in range(1 if quick else ROUNDS):
         *rival, expected = in_fork(partial(run, guarded=False, num_proc=num_proc))
@@ -205,8 +216,12 @@ def show(name, settings, rounds):
     ]
     audit = 0.0
     if accounts:
-        least, forecast, audit = accounts
-        cells += [f"{seconds / least - 1:+.0%}", f"{forecast / seconds - 1:+.0%}", f"{audit / seconds:.1%}"]
+        least, *forecasts, audit = accounts
+        cells += [
+            f"{seconds / least - 1:+.0%}",
+            *(f"{each / seconds - 1:+.0%}" for each in forecasts),
+            f"{audit / seconds:.1%}",
+        ]
     print(f"| {' | '.join(cells + [''] * (len(HEADINGS) - len(cells)))} |", flush=True)
     return gain, ram - rival_ram, audit / seconds
 
@@ -231,13 +246,13 @@ def tenfold(names):
     return max(growth) <= 11
 
 
-def side_by_side(names, quick):
+def side_by_side(names, flags):
     """Each in a process of its own, so that none forks with another's libraries loaded."""
     print(f"| {' | '.join(HEADINGS)} |")
     print("|---" * len(HEADINGS) + "|", flush=True)
     results = []
     for name in names:
-        command = [sys.executable, "-m", "benchmarks.speed", "--contest", name, *["--quick"] * quick]
+        command = [sys.executable, "-m", "benchmarks.speed", "--contest", name, *flags]
         *shown, figures = subprocess.run(
             command, stdout=subprocess.PIPE, text=True, check=True
         ).stdout.splitlines()
@@ -252,7 +267,7 @@ def side_by_side(names, quick):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*")
-    for flag in ("--quick", "--tenfold", "--contest"):
+    for flag in ("--quick", "--no-grid", "--tenfold", "--contest"):
         parser.add_argument(flag, action="store_true")
     given = parser.parse_args()
     datasets.disable_progress_bars()
@@ -260,11 +275,13 @@ def main():
     SCRATCH.mkdir(parents=True, exist_ok=True)
     try:
         if given.contest:
-            name = given.names[0]
-            return print(*(trainer_contest(given.quick) if name == "sft" else contest(name, given.quick)))
+            name, how = given.names[0], (given.quick, given.quick or given.no_grid)
+            return print(*(trainer_contest(*how) if name == "sft" else contest(name, *how)))
         if given.tenfold:
             return not tenfold(given.names or ["clean_up", "minilm"])
-        return not side_by_side(given.names or [*WORKLOADS, "sft"], given.quick)
+        return not side_by_side(
+            given.names or [*WORKLOADS, "sft"], ["--quick"] * given.quick + ["--no-grid"] * given.no_grid
+        )
     finally:
         shutil.rmtree(SCRATCH, ignore_errors=True)
 

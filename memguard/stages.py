@@ -219,6 +219,8 @@ class Stages:
         self._display.assessment = assess.concluded(
             self.found, planned, context.changes, context.audited_rows
         )
+        if context.outlook is not None and context.outlook.ends_at is not None:
+            self._display.assessment = assess.corrected(self.found, context.outlook.ends_at - self._began)
 
     def finish(self, context: Context, shelf: Shelf) -> None:
         if carry_modes(context):

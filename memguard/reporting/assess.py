@@ -17,10 +17,11 @@ from memguard.records.forecast import Finding, Forecast, Line, Plan, Range
 from memguard.reporting import fixes, wording
 from memguard.reporting.what_if import Explorer, fit
 from memguard.rules import WRONG_RESULT, Evidence, diagnose
-from memguard.units import count_text
+from memguard.units import count_text, duration_text
 from memguard.usercode.edits import comment
 
 _REUSED = "the result of an earlier run was reused"
+_CORRECTED_DOUBT = 1.3
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,18 @@ def concluded(found: Assessment, planned: Planned, changes: Sequence[str], audit
             *checked,
         ),
     )
+
+
+def corrected(found: Assessment, seconds: float) -> Assessment:
+    """With the run's time as its first chunks foretold it."""
+    if (before := found.tuned.seconds) is None:
+        return found
+    note = (
+        f"The first chunks corrected the forecast of this run from {duration_text(before.expected)} to "
+        f"{duration_text(seconds)}."
+    )
+    span = Range(seconds / _CORRECTED_DOUBT, seconds, seconds * _CORRECTED_DOUBT)
+    return replace(found, tuned=replace(found.tuned, seconds=span), notes=(*found.notes, note))
 
 
 def in_words_only(found: Assessment) -> Assessment:

@@ -31,6 +31,7 @@ from memguard.tables.oddities import unusual_rows
 
 _SHARE = 0.005  # of the work: once up front, since an early difference wastes least, and once as it goes
 _FIRST_SECONDS, _MOST_FIRST_SECONDS = 0.03, 30.0  # what is granted up front, at least and at most
+_MOST_GRANTS = 5  # more splits than this share the least, since they share the function
 _CHECK_SECONDS = 0.003  # of rows in one check, at least: about what sending it costs
 _UNUSUAL_ROWS = 3  # of one part
 _MOST_WAITING = 8  # checks; those of older parts give way
@@ -43,7 +44,8 @@ class Auditor:
     def __init__(self, context: Context, number: int, ledger: Ledger) -> None:
         self._context, self._number, self._ledger, self._split = context, number, ledger, ledger.split
         work = (context.pace.seconds_per_row or 0) * (self._split.rows - ledger.done)
-        self._credit = self._first_credit = min(_FIRST_SECONDS + _SHARE * work, _MOST_FIRST_SECONDS)
+        first = _FIRST_SECONDS * min(_MOST_GRANTS / len(context.call.splits), 1)
+        self._credit = self._first_credit = min(first + _SHARE * work, _MOST_FIRST_SECONDS)
         self._waiting: collections.deque[tuple[Task, Any]] = collections.deque(maxlen=_MOST_WAITING)
         self._closing: list[tuple[Task, Any]] = []
         self._makers: set[Any] = set()

@@ -17,6 +17,7 @@ from memguard.records.policy import Policy, Terms, policy_for
 from memguard.records.profile import Profile, Span
 from memguard.records.schedule import Budget, Schedule
 from memguard.records.traits import Traits
+from memguard.running.outlook import Outlook
 from memguard.running.pace import Pace
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Workers
@@ -75,6 +76,7 @@ class Context:
     observations: Path | None = None  # the file for what the rules need to see of them
     is_serial: bool = True  # so far one process has seen each row once, in order, as plain map's would
     fitting_window: int | None = None  # the latest that was seen to fit
+    outlook: Outlook | None = None  # None for the first rows
     audited_rows: int = 0
     audit_seconds: float = 0.0
     _noticed: set[str] = field(default_factory=set)

@@ -17,6 +17,7 @@ from memguard.records.profile import Dependence, Profile
 from memguard.running.audit import Auditor
 from memguard.running.context import Context, Restart
 from memguard.running.ledger import Ledger
+from memguard.running.outlook import Outlook
 from memguard.running.pace import Pace
 from memguard.running.progress import Reporter
 from memguard.running.scheduler import Scheduler
@@ -51,6 +52,7 @@ class Job:
         try:
             self._resume()
             self._check_disk()
+            self._context.outlook = Outlook(self._context.planned, self._done)
             while True:
                 try:
                     self._map_splits()
@@ -67,6 +69,14 @@ class Job:
             self._close_workers()
         self._tick("")
         return result
+
+    def _done(self, number: int) -> list[tuple[int, int]]:
+        ledger = self._shelf.ledgers[number]
+        return (
+            [(0, ledger.split.shards[-1].stop)]
+            if number in self._shelf.ready
+            else [(part.start, part.stop) for part in ledger.parts]
+        )
 
     def _resume(self) -> None:
         context, shelf = self._context, self._shelf

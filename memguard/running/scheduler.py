@@ -230,6 +230,8 @@ class Scheduler:
             self._stop_if_nearly_all_fail(parts)
             self._recovery.succeeded()
             self._note_time(task, outcome)
+            if context.outlook is not None:
+                context.outlook.note(task, reply.worker, reply.seconds, context.pace.workers)
             context.fitting_window = (
                 task.window if task.window < self._split.window else context.fitting_window
             )

@@ -15,10 +15,12 @@ from memguard.records.policy import policy_for
 from memguard.records.profile import Dependence
 from memguard.records.schedule import Schedule
 from memguard.records.traits import Reason, Traits, Why
+from memguard.running import outlook
 from memguard.running.assemble import assemble
 from memguard.running.context import Context, Restart
 from memguard.running.ledger import Ledger
 from memguard.running.scheduler import Scheduler
+from memguard.running.tasks import Task
 from memguard.running.worker import Worker
 from memguard.sandbox.cursor import open_cursor
 from memguard.sandbox.workers import Reply
@@ -181,3 +183,14 @@ def test_the_log_traces_the_decisions(run, caplog):
         run(fails(Cause.CRASH, 1))
     assert "on rows 32 to 39, the function failed" in caplog.messages
     assert any(message.startswith("checked rows") for message in caplog.messages)
+
+
+def test_the_first_chunks_correct_the_forecast_of_time_by_the_size_of_the_rows_to_come(monkeypatch):
+    monkeypatch.setattr(outlook.time, "monotonic", lambda: 100.0)
+    schedule = SimpleNamespace(density={0: (0.5, 1.5)}, size_share=1.0)
+    call = SimpleNamespace(splits=[SimpleNamespace(shards=[range(1000)])])
+    watch = outlook.Outlook(SimpleNamespace(schedule=schedule, call=call), lambda _: [])
+    for start, seconds in zip(range(0, 400, 100), (30.0, 1.0, 1.0, 1.0)):
+        assert watch.ends_at is None
+        watch.note(Task(0, start, start + 100, 10), "worker", seconds, 1)
+    assert watch.ends_at == pytest.approx(100 + 1 + 5 * 3)
