@@ -19,7 +19,7 @@ from datasets import Audio, Dataset
 
 from memguard import clock
 from memguard.calling.function import Function
-from memguard.patching import patched
+from memguard.patching import patched, replaced
 from memguard.profiling.returns import describe_result
 from memguard.profiling.sampling import Sample
 from memguard.records.observations import Clips, Observations, Returned, Seen
@@ -74,6 +74,7 @@ class Observer:
         with ExitStack() as stack:
             stack.enter_context(preprocessors.watching_preprocessors(self._on_call))
             stack.enter_context(patched(Function, "__call__", self._on_function))
+            stack.enter_context(replaced(Function, "direct", None))  # which would go around that
             if torch := sys.modules.get("torch"):
                 stack.callback(torch.nn.modules.module.register_module_forward_hook(self._on_forward).remove)
             yield
