@@ -29,7 +29,7 @@ _STEP_ROWS, _STEP_BYTES, _STEP_SECONDS = 128, 1 * MB, 0.2
 _MOST_OVERSHOOT = 1.25
 
 Checkpoint = tuple[int, Any]  # the rows read, and the stream's own state after them
-_START: Checkpoint = (0, None)
+START: Checkpoint = (0, None)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Segment:
     dataset: Dataset
     file: Path | None = None  # None where it is in RAM
     digest: str = ""
-    checkpoint: Checkpoint = _START  # at or before `start`
+    checkpoint: Checkpoint = START  # at or before `start`
     columns: tuple[str, ...] = ()
 
     @property
@@ -60,7 +60,7 @@ class Segment:
 
 class Reader:
     def __init__(
-        self, stream: IterableDataset, folder: Path, on_step: Callable[[], None], since: Checkpoint = _START
+        self, stream: IterableDataset, folder: Path, on_step: Callable[[], None], since: Checkpoint = START
     ) -> None:
         self._folder, self._on_step = folder, on_step
         in_tables = streams.holds_tables(stream)

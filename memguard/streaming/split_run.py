@@ -10,7 +10,7 @@ from memguard.running.scheduler import is_nearly_all, nearly_all_failed
 from memguard.store.part import Part
 from memguard.streaming.journal import Journal, identity_of
 from memguard.streaming.progress import StreamProgress
-from memguard.streaming.reader import Reader, Segment
+from memguard.streaming.reader import START, Checkpoint, Reader, Segment
 from memguard.streaming.request import Request
 from memguard.streaming.segments import HiddenState, Segments
 from memguard.units import count_text
@@ -50,7 +50,7 @@ class SplitRun:
                 "The function's output depends on more than its row. Starting again, in the kernel."
             )
             self._journal.start_again()
-            self._reader = Reader(self._stream, self._folder, self._progress.while_reading)
+            self._read_from(0)
             self._progress.begin(self._name, self._context.watchdog)
             self._run()
         self._stop_if_nearly_all_fail()
@@ -86,6 +86,11 @@ class SplitRun:
         if is_nearly_all(skipped := sum(len(part.skipped) for part in parts), self._journal.rows_read):
             first = self.skipped[0]
             raise nearly_all_failed(skipped, self._journal.rows_read, f"row {first.row:,}", first.error)
+
+    def _read_from(self, row: int, since: Checkpoint = START) -> None:
+        """Two readers of one stream would share its inner state, so the old one cannot go on after this."""
+        self._reader = Reader(self._stream, self._folder, self._progress.while_reading, since)
+        self._reader.skip_to(row)
 
     def _read(self, stored: Part | None) -> Segment:
         unit = self._request.unit
@@ -126,21 +131,18 @@ class SplitRun:
         checked = "A few came out the same when computed again." * self._context.policy.repeats
         run = [] if journal.was_finished else journal.stored_run(self._identity)
         if len(run) > 1 and (last := run[-1]).source["checkpoint"][0] > self._reader.position:
-            reader = Reader(
-                self._stream, self._folder, self._progress.while_reading, last.source["checkpoint"]
-            )
-            reader.skip_to(last.start)
-            segment = reader.take(last.stop - last.start + self._request.unit - 1, self._request.unit)
+            self._read_from(last.start, last.source["checkpoint"])
+            segment = self._read(last)
             is_same = self._stands_for(last, segment, rechecked=True)
             segment.delete()
             if is_same:
-                self._reader = reader
                 for part in run:
                     self._reuse(part)
                 return self._context.notice(
                     f"Resumed from the stream's own state: {journal.resumed_rows:,} rows are reused from an earlier "
                     f"run. Only the first and the last of them were read again. {checked}".rstrip()
                 )
+            self._read_from(journal.rows_read)
         return self._context.notice(
             f"Resumed: the stream is read again, and rows that an earlier run did are reused. {checked}".rstrip()
         )

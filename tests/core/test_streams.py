@@ -27,7 +27,7 @@ from datasets import (
 )
 
 import memguard
-from memguard.streaming import reader, run, segments
+from memguard.streaming import reader, run, segments, split_run
 from tests.helpers import column, exists, limit, notes, numbers
 
 ROWS = 60
@@ -421,6 +421,19 @@ def test_a_file_that_a_generator_opens_by_itself_is_watched(files):
 
     files.stream = lambda: IterableDataset.from_generator(rows)
     assert files.stop_and_resume(between=lambda: files.write(4, 2)) == 100
+
+
+def test_a_state_that_leads_to_other_rows_is_not_trusted(files, monkeypatch, capsys):
+    def rows(shards):
+        for n in (15 * shard + at for shard in shards for at in range(15)):
+            yield {"n": n, "by": int(os.environ.get("LATE", 1)) if n > 110 else 1}
+
+    files.stream = lambda: IterableDataset.from_generator(rows, gen_kwargs={"shards": list(range(10))}).take(
+        150
+    )
+    monkeypatch.setattr(split_run, "identity_of", lambda stream: "the same")
+    assert files.stop_and_resume(between=lambda: monkeypatch.setenv("LATE", "2")) == 100
+    assert "the stream is read again" in capsys.readouterr().err
 
 
 def test_stored_rows_that_no_longer_agree_are_not_reused(tmp_path):
