@@ -100,7 +100,6 @@ def padded_columns(table: pa.Table, source: Dataset) -> Iterator[Column]:
                 grid.shape[1],
                 grid.itemsize,
                 float(tails.sum() / grid.size),
-                grid[tails > 0, -1][0].item(),
                 covered,
             )
 

@@ -52,7 +52,6 @@ class Column:
     width: int
     item_bytes: int
     padding: float  # the share that lies in constant tails
-    filler: float
     mask_covers_it: bool
 
 

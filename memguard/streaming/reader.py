@@ -64,7 +64,7 @@ class Reader:
     ) -> None:
         self._folder, self._on_step = folder, on_step
         in_tables = streams.holds_tables(stream)
-        self._stream = stream.with_format("arrow" if in_tables else streams.format_of(stream))  # a copy
+        self._stream = streams.copied(stream, "arrow" if in_tables else streams.format_of(stream))
         if since[1] is not None:
             self._stream.load_state_dict(since[1])
         self._steps = iter(self._stream.iter(_STEP_ROWS)) if in_tables else self._pickled_steps()

@@ -33,9 +33,18 @@ def yields_encoded_values(stream: IterableDataset) -> bool:
     return bool(stream.features) and not stream._ex_iterable.is_typed
 
 
+def copied(stream: IterableDataset, format: str | None) -> IterableDataset:
+    """At its start, as `map` would take it."""
+    copy = stream.with_format(format)
+    copy._formatting = (
+        format and copy._formatting
+    )  # in older releases, even no format sends rows through Arrow
+    return copy
+
+
 def where_it_stands(stream: IterableDataset, format: str | None) -> IterableDataset:
     """A copy in another format, which unlike `with_format` keeps the epoch and a loaded state."""
-    copy = stream.with_format(format)
+    copy = copied(stream, format)
     copy.set_epoch(stream.epoch)
     copy.load_state_dict(stream._starting_state_dict)
     return copy
