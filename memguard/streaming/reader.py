@@ -65,6 +65,8 @@ class Reader:
         self._folder, self._on_step = folder, on_step
         in_tables = streams.holds_tables(stream)
         self._stream = streams.copied(stream, "arrow" if in_tables else streams.format_of(stream))
+        if stream.features and not in_tables and streams.format_of(stream) is None:
+            self._stream = self._stream.map()  # older releases round floats for a loop, but not for a map
         if since[1] is not None:
             self._stream.load_state_dict(since[1])
         self._steps = iter(self._stream.iter(_STEP_ROWS)) if in_tables else self._pickled_steps()
