@@ -45,6 +45,8 @@ class Auditor:
         self._context, self._number, self._ledger, self._split = context, number, ledger, ledger.split
         work = (context.pace.seconds_per_row or 0) * (self._split.rows - ledger.done)
         first = _FIRST_SECONDS * min(_MOST_GRANTS / len(context.call.splits), 1)
+        if context.call.stream is not None and context.audit_seconds > _MOST_GRANTS * _FIRST_SECONDS:
+            first = 0  # its segments are one job
         self._credit = self._first_credit = min(first + _SHARE * work, _MOST_FIRST_SECONDS)
         self._waiting: collections.deque[tuple[Task, Any]] = collections.deque(maxlen=_MOST_WAITING)
         self._closing: list[tuple[Task, Any]] = []

@@ -27,7 +27,7 @@ from memguard.url import Url
 MOST_SECONDS_BEHIND = 15.0  # with the work in hand, that keeps what a wiped disk costs under a minute
 _PARTING_SECONDS = 10.0  # for the last chunks, when a run stops
 _LOOK_SECONDS = 0.5
-_AT_ONCE = 4  # transfers; each holds a block or two in the kernel
+_AT_ONCE = 3  # transfers; each holds a block or two in the kernel
 _COPIED_ROWS = "rows.arrow"
 _FILES = r"part-\d+-[0-9a-f]+\.(?:arrow|json)|rows\.arrow|finished|final"
 _OUR_CHUNK = rf"{CHUNKS}/v\d+/(?P<key>[0-9a-f]+)/(?P<run>run-\d+-[0-9a-f]+)/(?P<file>{_FILES})"

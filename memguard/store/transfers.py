@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import fsspec
@@ -24,8 +25,8 @@ STALL_SECONDS = 60.0  # in which not one block has moved
 RETRY_SECONDS = 60.0  # once the run has begun: long enough for a server's restart
 _FEWEST_TRIES = 2
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
-_BLOCK_BYTES, _MOST_BLOCKS = 8 * 2**20, 9000  # S3 takes 10,000 blocks of 5 MiB or more
-_LOOK_SECONDS = 0.1
+_BLOCK_BYTES, _MOST_BLOCKS = 5 * 2**20, 9000  # S3 takes 10,000 blocks of 5 MiB or more
+_LOOK_SECONDS, _IDLE_SECONDS = 0.1, 3.0
 
 Value = TypeVar("Value")
 Beat = Callable[[], None]  # tells of progress, and raises once the transfer has been given up
@@ -35,6 +36,36 @@ class _GivenUp(Exception):
     pass
 
 
+class _Carriers:
+    """Threads that are used again, the latest first: malloc keeps a few blocks for each one that has carried any."""
+
+    def __init__(self) -> None:
+        self._idle: list[SimpleQueue[Callable[[], None]]] = []
+        self._lock = threading.Lock()
+
+    def start(self, work: Callable[[], None]) -> None:
+        with self._lock:
+            if not self._idle:
+                self._idle.append(SimpleQueue())
+                threading.Thread(
+                    target=self._carry, args=self._idle[:1], name="memguard-transfer", daemon=True
+                ).start()
+            self._idle.pop().put(work)
+
+    def _carry(self, inbox: SimpleQueue[Callable[[], None]]) -> None:
+        while True:
+            try:
+                work = inbox.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                with self._lock:
+                    if inbox in self._idle:
+                        return self._idle.remove(inbox)
+                continue
+            work()
+            with self._lock:
+                self._idle.append(inbox)
+
+
 class Transfers:
     """Its paths are relative to the URL."""
 
@@ -42,6 +73,7 @@ class Transfers:
         self.url = url
         self.news: deque[str] = deque()
         self.stopped = threading.Event()
+        self._carriers = _Carriers()
         self.is_patient = False  # a wrong address or key should be reported at once
         try:
             self._fs, root = fsspec.core.url_to_fs(url.text, **url.storage_options)
@@ -155,7 +187,7 @@ class Transfers:
             except BaseException as error:
                 result.set_exception(error)
 
-        threading.Thread(target=work, name="memguard-transfer", daemon=True).start()
+        self._carriers.start(work)
         try:
             while not wait([result], _LOOK_SECONDS).done:
                 if self.stopped.is_set() or time.monotonic() - moved[0] > STALL_SECONDS:
