@@ -36,7 +36,7 @@ system:
 
 # Apart, since every fork is slower in a process that has imported torch.
 test: system test-core test-ml
-	$(MAKE) -j3 test-bucket test-browser test-ray test-gpu-on-cpu
+	$(MAKE) -j2 test-bucket test-browser test-ray test-gpu-on-cpu
 
 test-core test-ml: test-%: .venv-dev/ready
 	.venv-dev/bin/$(PYTEST) tests/$*

@@ -105,6 +105,7 @@ def open_lab(folder, width=1100, scale=1, **variables):
         )
     try:
         wait_until(lambda: "running at" in (home / "log").read_text(), 60)
+        wait_until(lambda: any(file.read_text().endswith("}") for file in home.glob("jpserver-*.json")))
         port = json.loads(next(home.glob("jpserver-*.json")).read_text())["port"]
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET_BROWSER.split())
