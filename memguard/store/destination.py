@@ -19,6 +19,7 @@ class Destination:
     """The store alone, for a call with no `output`."""
 
     is_output = False  # the result must stand on its own, and open with load_from_disk
+    ram = 0  # that it may take in the kernel during a run
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or default_folder()  # whose disk the chunks fill

@@ -21,7 +21,7 @@ from memguard.store.destination import Destination, Folder
 from memguard.store.layout import CHUNKS, MARKER, Layout, Result, chunk_path
 from memguard.store.store import Attempt
 from memguard.store.transfers import Transfers
-from memguard.units import size_text
+from memguard.units import MB, size_text
 from memguard.url import Url
 
 MOST_SECONDS_BEHIND = 15.0  # with the work in hand, that keeps what a wiped disk costs under a minute
@@ -46,6 +46,7 @@ class Remote(Destination):
     """A chunk's record goes up after its rows, and the index after all chunks, so no stop leaves a false whole."""
 
     is_output = True
+    ram = 60 * MB
 
     def __init__(self, url: Url, layout: Layout) -> None:
         super().__init__()

@@ -85,7 +85,7 @@ class Segments:
         shares = context.engine.terms.quick_workers and not context.policy.fresh
         if not shares or self._start_seconds > _SLOW_START_SECONDS:
             return 0
-        headroom = context.watchdog.headroom
+        headroom = context.watchdog.headroom - context.destination.ram
         size = min(
             _OF_THE_HEADROOM * headroom, (headroom - (tuned.expected if tuned else 0)) / 2, _MOST_IN_RAM
         )
