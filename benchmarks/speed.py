@@ -16,6 +16,7 @@ import subprocess
 import sys
 import time
 import traceback
+from contextlib import nullcontext
 from functools import partial
 from multiprocessing import Pipe, get_context
 
@@ -44,12 +45,15 @@ HEADINGS = (
     "Corrected",
     "Audit",
 )
-QUICK_SHARE = 4  # --quick runs a quarter of the rows
+QUICK_SHARE = 4  # --quick runs a quarter of the rows, and so does the metered round
 ROUNDS = 3  # of the best finalist and memguard, in turn
 
 
-def in_fork(work):
-    """Seconds, extra RAM and the value of `work()`, in a process that no other contender has used."""
+def in_fork(work, metered=False):
+    """Seconds, extra RAM and the value of `work()`, in a process that no other contender has used.
+
+    The meter takes up to a quarter of a core beside processes that hold torch, so a timed run has none.
+    """
     os.sync()  # or it would pay for the last one's writes
     ours, theirs = Pipe()
     if (pid := os.fork()) == 0:
@@ -64,15 +68,16 @@ def in_fork(work):
         finally:
             os._exit(0)
     theirs.close()
-    with Meter(os.getpid(), rest=30) as meter:  # with this process, which shares its pages
+    meter = Meter(os.getpid(), rest=30)  # with this process, which shares its pages
+    with meter if metered else nullcontext():
         ours.send("go")
         seconds = ours.recv()
     value = pickle.loads(ours.recv_bytes())
     os.waitpid(pid, 0)
-    return seconds, meter.extra, value
+    return seconds, meter.extra if metered else None, value
 
 
-def plain(workload, dataset, name, threads=None, **settings):
+def plain(workload, dataset, name, threads=None, metered=False, **settings):
     for old in SCRATCH.glob(f"{name}*.arrow"):  # datasets would follow their count of shards, not num_proc
         old.unlink()
 
@@ -83,10 +88,10 @@ def plain(workload, dataset, name, threads=None, **settings):
         arguments = {**workload.arguments, **settings, "cache_file_name": file, "load_from_cache_file": False}
         return dataset.map(workload.function, **arguments)
 
-    return in_fork(work)
+    return in_fork(work, metered)
 
 
-def guarded(workload, dataset):
+def guarded(workload, dataset, metered=False):
     """Its value is the result, both forecasts of the run's seconds, and each worker's seconds in the audit."""
 
     def work():
@@ -99,7 +104,7 @@ def guarded(workload, dataset):
         result = memguard.map(dataset, workload.function, **workload.arguments, load_from_cache_file=False)
         return result, first[0], memguard.last_run().report.tuned.seconds.expected, sum(audits)
 
-    return in_fork(work)
+    return in_fork(work, metered)
 
 
 def size_argument(workload):
@@ -167,9 +172,8 @@ def equal(ours, theirs):
 
 def contest(name, quick, no_grid):
     workload = load(name)
-    dataset = workload.dataset
-    if quick:
-        dataset = repeated(dataset, len(dataset) // QUICK_SHARE, FOLDER / f"speed-{name}")
+    quarter = repeated(workload.dataset, len(workload.dataset) // QUICK_SHARE, FOLDER / f"speed-{name}")
+    dataset = quarter if quick else workload.dataset
     sample = dataset.select(range(len(dataset) // GRID_SHARE))
     if no_grid:
         settings = {"num_proc": CPUS, "threads": 1, size_argument(workload): workload.best_size}
@@ -178,13 +182,14 @@ def contest(name, quick, no_grid):
         settings = min(finalists, key=lambda chosen: plain(workload, dataset, "rival", **chosen)[0])
     rounds = []
     for _ in range(1 if quick else ROUNDS):
-        *rival, expected = plain(workload, dataset, "rival", **settings)
-        *ours, (result, *accounts) = guarded(workload, dataset)
+        rival, _, expected = plain(workload, dataset, "rival", **settings)
+        ours, _, (result, *accounts) = guarded(workload, dataset)
         if not in_fork(partial(equal, result, expected))[2]:
             sys.exit(f"{name}: memguard's result differs from map's")
         shutil.rmtree(SCRATCH / "store")
-        rounds.append((*rival, *ours, floor(workload, sample, settings), *accounts))
-    return show(name, settings, rounds)
+        rounds.append((rival, ours, floor(workload, sample, settings), *accounts))
+    rival_ram = plain(workload, quarter, "rival", metered=True, **settings)[1]
+    return show(name, settings, rounds, rival_ram, guarded(workload, quarter, metered=True)[1])
 
 
 def trainer_contest(quick, no_grid):
@@ -193,19 +198,21 @@ def trainer_contest(quick, no_grid):
     num_proc = min(choices, key=lambda n: no_grid or in_fork(partial(run, guarded=False, num_proc=n))[0])
     rounds = []
     for _ in range(1 if quick else ROUNDS):
-        *rival, expected = in_fork(partial(run, guarded=False, num_proc=num_proc))
-        *ours, result = in_fork(partial(run, guarded=True))
+        rival, _, expected = in_fork(partial(run, guarded=False, num_proc=num_proc))
+        ours, _, result = in_fork(partial(run, guarded=True))
         if not result.equals(expected):
             sys.exit("sft: memguard's result differs from map's")
         shutil.rmtree(SCRATCH / "store")
-        rounds.append((*rival, *ours))
-    return show("sft", {"dataset_num_proc": num_proc}, rounds)
+        rounds.append((rival, ours))
+    rival_ram = in_fork(partial(run, guarded=False, num_proc=num_proc), metered=True)[1]
+    ram = in_fork(partial(run, guarded=True), metered=True)[1]
+    return show("sft", {"dataset_num_proc": num_proc}, rounds, rival_ram, ram)
 
 
-def show(name, settings, rounds):
+def show(name, settings, rounds, rival_ram, ram):
     """Prints the table's row. Returns the gain, the RAM above the rival's, and the audit's share."""
-    rival, rival_ram, seconds, ram, *accounts = map(statistics.median, zip(*rounds))
-    gains = sorted(figures[0] / figures[2] for figures in rounds)
+    rival, seconds, *accounts = map(statistics.median, zip(*rounds))
+    gains = sorted(figures[0] / figures[1] for figures in rounds)
     gain = statistics.median(gains)
     chosen = ", ".join(f"{key}={value}" for key, value in settings.items())
     cells = [
@@ -239,7 +246,7 @@ def tenfold(names):
     for name in names:
         workload = load(name)
         larger = repeated(workload.dataset, 10 * len(workload.dataset), FOLDER / f"speed-{name}")
-        runs = [guarded(workload, dataset)[:2] for dataset in (workload.dataset, larger)]
+        runs = [guarded(workload, dataset, metered=True)[:2] for dataset in (workload.dataset, larger)]
         once, tenfold = (f"{seconds:.1f} s and {ram / 1e6:,.0f} MB" for seconds, ram in runs)
         print(f"{name}: {once}; with ten times the rows, {tenfold}")
         growth.append(runs[1][0] / runs[0][0])
