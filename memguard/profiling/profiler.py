@@ -53,7 +53,7 @@ class Profiler:
     watchdog: Watchdog
     display: Listener
     effort: Effort
-    meanwhile: Callable[[], None]  # called about ten times a second
+    meanwhile: Callable[[], None]  # called every few milliseconds
 
     def profile(self, traits: Traits) -> Profile:
         """Each attempt that has to be given up adds to the traits, and so the next is made elsewhere."""
@@ -100,11 +100,9 @@ class Profiler:
         probe = Probe(self.call, traits, self.terms, folder, self.options.skip_errors)
         if not traits.uses_cuda:
             setup = Setup(1, guarded=True, fresh=policy.fresh)
-            with closing(Pool(probe, setup, self.watchdog, lambda _: self.meanwhile())) as pool:
-                try:
-                    return self._unless_ours(self._probe(pool, traits, folder))
-                finally:
-                    pool.on_tick = lambda _: None  # what it raises must not replace an interrupt
+            with closing(Pool(probe, setup, self.watchdog, lambda _: None)) as pool:
+                pool.meanwhile = self.meanwhile
+                return self._unless_ours(self._probe(pool, traits, folder))
         self.display.notice(unprotected(Reason(Why.CUDA)))
         kept: list[str] = []
         with self._undone(kept), open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):

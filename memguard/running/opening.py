@@ -33,6 +33,8 @@ _TASK_SECONDS = 0.4  # short, since nothing yet says how much a row's result hol
 _MOST_GROWTH, _GROWTH_SHARE = 300 * MB, 1 / 4  # past either, of the headroom, the job is no small one
 _ROOM_FOR_BOTH = 2 * GB  # so that the first rows cannot crowd out a probe
 _WORTH_JUDGING, _PLAINLY_LONG = 0.05, 5.0  # seconds of rows seen, and of rows to come
+_LOOK_SECONDS = 0.1  # between looks at its memory, beside the probes
+_STEPS_FOR_A_REPLY = 2  # one takes it, and one hands out the next rows
 _WORTH_TIMING = 0.2  # seconds of rows
 
 
@@ -61,6 +63,7 @@ class Opening:
         self._pool: Pool | None = None
         self._steps: Generator[None, None, None] | None = self._run()
         self._began, self._peak = time.monotonic(), 0
+        self._stepped_at = self._began
         self._first_seen: tuple[float, int] | None = None  # when, and how many rows were done
         self.is_finished = False
         self._given_up_text = ""
@@ -94,7 +97,11 @@ class Opening:
 
     def go_on(self) -> None:
         """In passing, while the kernel waits for a probe."""
-        self._step()
+        for _ in range(_STEPS_FOR_A_REPLY):
+            is_due = time.monotonic() - self._stepped_at > _LOOK_SECONDS
+            if self._pool is not None and (is_due or self._pool.is_waiting_for_us):
+                self._stepped_at = time.monotonic()
+                self._step()
         if self.is_finished:
             raise Finished
 

@@ -13,7 +13,7 @@ import pyarrow
 import threadpoolctl
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 _PR_SET_PDEATHSIG = 1
 _OMP_PAUSE_SOFT = 1
 
@@ -43,6 +43,7 @@ def keep_heap() -> None:
     if mallopt := _libc("mallopt"):
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        mallopt(_M_MXFAST, 0)  # or a tokenizer's many small strings are all merged again after each batch
 
 
 def die_with_parent() -> None:

@@ -43,6 +43,7 @@ class Pool:
         self._server = server
         self._watchdog = watchdog
         self.on_tick = on_tick
+        self.meanwhile: Callable[[], None] = lambda: None  # after each poll of a wait
         self._folder = Path(tempfile.mkdtemp(prefix="memguard-"))
         self._numbers = itertools.count()
         self._children: dict[Child, StallWatch] = {}
@@ -64,6 +65,12 @@ class Pool:
     @property
     def busy(self) -> int:
         return len(self._working()) + len(self._replies) + len(self._waiting)
+
+    @property
+    def is_waiting_for_us(self) -> bool:
+        """Whether a reply has come, or no child has work."""
+        working = [child.connection for child in self._working()]
+        return not working or bool(self._replies or multiprocessing.connection.wait(working, 0))
 
     @property
     def size(self) -> int:
@@ -105,6 +112,7 @@ class Pool:
         while not self._replies:
             self._poll(timeout)
             self._tick()
+            self.meanwhile()
         replies, self._replies = self._replies, []
         return replies
 

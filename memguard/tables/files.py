@@ -121,7 +121,7 @@ def _groups(tables: Iterable[pa.Table]) -> Iterator[list[pa.Table]]:
             group.append(table)
             size += table_bytes
         del table  # or it would be held while the next is made
-        if size > BATCH_BYTES / 2:
+        if size > BATCH_BYTES / (4 if len(group) == 1 else 2):  # one table is written without a copy
             yield group
             group, size = [], 0
     if group:

@@ -115,6 +115,21 @@ def test_the_first_rows_go_on_beside_the_probes_and_their_worker_stays(tmp_path,
     assert any(note.startswith("Profiling took") for note in notes())
 
 
+def test_the_first_rows_get_more_work_as_soon_as_they_reply(monkeypatch):
+    monkeypatch.setattr(opening, "ALONE_SECONDS", 0)
+    monkeypatch.setattr(opening, "_LOOK_SECONDS", 1000)  # so that only a reply can wake them
+    real, taken = opening.Opening._replies, []
+
+    def counted(self, pool):
+        replies = real(self, pool)
+        taken.extend(replies * pool.is_beside_other_work)
+        return replies
+
+    monkeypatch.setattr(opening.Opening, "_replies", counted)
+    assert len(memguard.map(numbers(200), lambda row: time.sleep(0.01) or {"v": 1})) == 200
+    assert len(taken) >= 2
+
+
 @pytest.mark.parametrize("kind", ["map", "filter"])
 @pytest.mark.parametrize("arguments", [{}, {"batched": True, "batch_size": 7}, {"num_proc": 2}], ids=str)
 def test_datasets_own_cache_is_used_unless_its_rows_are_stale(tmp_path, kind, arguments):
