@@ -76,6 +76,7 @@ class Stages:
         self._reused = ""
         native.trim_heap()
         self.watchdog = Watchdog(options.memory_limit)
+        self._destination.fit_into(self.watchdog.headroom)
         self._machine = read_machine(self._destination.folder, self.watchdog.baseline)
         check_room(self._machine, options.memory_limit)
         display.stage("Reading the function")

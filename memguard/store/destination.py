@@ -24,6 +24,9 @@ class Destination:
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or default_folder()  # whose disk the chunks fill
 
+    def fit_into(self, headroom: int) -> None:
+        """Take only a small share of that RAM."""
+
     def store(self, split: str | None) -> Store:
         return Store(self.folder)
 

@@ -27,7 +27,8 @@ from memguard.url import Url
 MOST_SECONDS_BEHIND = 15.0  # with the work in hand, that keeps what a wiped disk costs under a minute
 _PARTING_SECONDS = 10.0  # for the last chunks, when a run stops
 _LOOK_SECONDS = 0.5
-_AT_ONCE = 3  # transfers; each holds a block or two in the kernel
+_MOST_AT_ONCE, _OF_THE_HEADROOM = 3, 1 / 5  # transfers, and the RAM for them
+_TRANSFER_RAM = 50 * MB  # s3fs copies each block several times, and forks keep the pages that it rewrites
 _COPIED_ROWS = "rows.arrow"
 _FILES = r"part-\d+-[0-9a-f]+\.(?:arrow|json)|rows\.arrow|finished|final"
 _OUR_CHUNK = rf"{CHUNKS}/v\d+/(?P<key>[0-9a-f]+)/(?P<run>run-\d+-[0-9a-f]+)/(?P<file>{_FILES})"
@@ -46,7 +47,7 @@ class Remote(Destination):
     """A chunk's record goes up after its rows, and the index after all chunks, so no stop leaves a false whole."""
 
     is_output = True
-    ram = 60 * MB
+    ram = _TRANSFER_RAM
 
     def __init__(self, url: Url, layout: Layout) -> None:
         super().__init__()
@@ -62,6 +63,10 @@ class Remote(Destination):
         self._sent_until = time.monotonic()  # all that was finished by then has arrived
         self._failure: BaseException | None = None
         self._is_published = self._is_last_round = False
+
+    def fit_into(self, headroom: int) -> None:
+        at_once = min(max(int(_OF_THE_HEADROOM * headroom / _TRANSFER_RAM), 1), _MOST_AT_ONCE)
+        self.ram = at_once * _TRANSFER_RAM
 
     def _read(self, name: str) -> bytes | None:
         return self._transfers.read(name) if name in self._there else None
@@ -96,7 +101,7 @@ class Remote(Destination):
             self._at_once(self._transfers.download, [(names[file], folder / file) for file in files])
 
     def _at_once(self, transfer: Callable[..., object], jobs: Sequence[tuple[object, ...]]) -> None:
-        with ThreadPoolExecutor(_AT_ONCE, "memguard-transfers") as pool:
+        with ThreadPoolExecutor(self.ram // _TRANSFER_RAM, "memguard-transfers") as pool:
             try:
                 list(pool.map(lambda job: transfer(*job), jobs))
             except BaseException:

@@ -13,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import memguard
 from memguard.store import remote, transfers
-from tests.helpers import assert_same, column, exists, numbers, saved
+from tests.helpers import assert_same, column, exists, limit, numbers, saved
 
 SECRET = "s3cr3t-value"
 
@@ -163,6 +163,28 @@ def test_a_run_waits_for_uploads_that_fall_behind(bucket, monkeypatch, small_chu
     Flaky.before_write = staticmethod(count)
     memguard.map(numbers(60), double, output="flaky://b/out", writer_batch_size=5, probe=False)
     assert max(unsent) == 1
+
+
+@pytest.mark.parametrize(("room", "at_once"), [(300, 1), (2000, 3)])
+def test_uploads_go_one_at_a_time_where_ram_is_short(bucket, small_chunks, room, at_once):
+    under_way, counts = [], []
+
+    def slow(path):
+        under_way.append(path)
+        counts.append(len(under_way))
+        time.sleep(0.05)
+        under_way.remove(path)
+
+    Flaky.before_write = staticmethod(slow)
+    memguard.map(
+        numbers(100),
+        double,
+        output="flaky://b/out",
+        writer_batch_size=10,
+        probe=False,
+        memory_limit=limit(room),
+    )
+    assert (max(counts), len(uploaded())) == (at_once, 100)
 
 
 def test_credentials_are_in_no_message_log_or_file(bucket, store, caplog, capsys, no_small_jobs):

@@ -22,6 +22,23 @@ def unhurried(monkeypatch):
 
 
 @pytest.fixture
+def taken_beside(monkeypatch):
+    """The probes start once the first rows have. Lists the replies that those give meanwhile."""
+    monkeypatch.setattr(opening, "ALONE_SECONDS", 100)
+    monkeypatch.setattr(opening, "_TASK_SECONDS", 0)
+    monkeypatch.setattr(opening.Opening, "_is_plainly_long", lambda self: self._pool is not None)
+    real, taken = opening.Opening._replies, []
+
+    def counted(self, pool):
+        replies = real(self, pool)
+        taken.extend(replies * pool.is_beside_other_work)
+        return replies
+
+    monkeypatch.setattr(opening.Opening, "_replies", counted)
+    return taken
+
+
+@pytest.fixture
 def no_probes(monkeypatch, unhurried):
     monkeypatch.setattr(Profiler, "profile", None)
 
@@ -98,10 +115,8 @@ def test_first_rows_that_take_much_memory_give_way_to_a_profile(unhurried):
     assert (memguard.last_run().report.verdict, memguard.last_run().extra_ram < 300 * MB) == ("too_big", True)
 
 
-def test_the_first_rows_go_on_beside_the_probes_and_their_worker_stays(tmp_path, monkeypatch):
+def test_the_first_rows_go_on_beside_the_probes_and_their_worker_stays(taken_beside, monkeypatch):
     """Hidden state shows any row that is done twice, or by a second process."""
-    monkeypatch.setattr(opening, "ALONE_SECONDS", 0)
-    monkeypatch.setattr(opening, "_TASK_SECONDS", 0)
     monkeypatch.setattr("memguard.planning.planner.Planner._worthwhile_workers", lambda *_: 1)
     monkeypatch.setattr(json, "calls", 0, raising=False)
 
@@ -113,21 +128,13 @@ def test_the_first_rows_go_on_beside_the_probes_and_their_worker_stays(tmp_path,
     assert column(memguard.map(numbers(5000), function), "v") == list(range(1, 5001))
     assert memguard.last_run().report.changes == ()
     assert any(note.startswith("Profiling took") for note in notes())
+    assert taken_beside
 
 
-def test_the_first_rows_get_more_work_as_soon_as_they_reply(monkeypatch):
-    monkeypatch.setattr(opening, "ALONE_SECONDS", 0)
+def test_the_first_rows_get_more_work_as_soon_as_they_reply(taken_beside, monkeypatch):
     monkeypatch.setattr(opening, "_LOOK_SECONDS", 1000)  # so that only a reply can wake them
-    real, taken = opening.Opening._replies, []
-
-    def counted(self, pool):
-        replies = real(self, pool)
-        taken.extend(replies * pool.is_beside_other_work)
-        return replies
-
-    monkeypatch.setattr(opening.Opening, "_replies", counted)
     assert len(memguard.map(numbers(200), lambda row: time.sleep(0.01) or {"v": 1})) == 200
-    assert len(taken) >= 2
+    assert len(taken_beside) >= 2
 
 
 @pytest.mark.parametrize("kind", ["map", "filter"])
