@@ -16,6 +16,7 @@ import pyarrow as pa
 from datasets import Dataset, Features
 
 from memguard.call import MapCall, Split
+from memguard.calling.aliases import Aliases
 from memguard.calling.awaiting import on_lasting_loop
 from memguard.calling.function import Allowance, Function
 from memguard.calling.shapes import Shapes
@@ -23,7 +24,7 @@ from memguard.errors import MemGuardError
 from memguard.records.failure import Cause
 from memguard.sandbox.causes import cause_of, summary_of
 from memguard.sandbox.cursor import DONE, INSIDE, START, STOP
-from memguard.tables import internals, lazy_rows
+from memguard.tables import files, internals, lazy_rows
 
 _PASSED_ON = ("remove_columns", "disable_nullable", "try_original_type", "on_mixed_types")
 _SKIPPABLE = (Cause.EXCEPTION, Cause.MEMORY, Cause.ROW_TIMEOUT)
@@ -62,7 +63,10 @@ class Caller:
         cursor: memoryview,
         skip_errors: bool = False,
         allowance: Allowance = Allowance(),
+        aliases: Aliases | None = None,
     ) -> None:
+        is_held = call.kind == "map" and not call.batched and call.stream is None  # until a write
+        self._aliases = aliases if is_held else None
         self._call, self._split, self._cursor = call, split, cursor
         self._skip_errors = skip_errors and not call.batched
         self._function = Function(call, split, cursor, allowance)
@@ -71,7 +75,7 @@ class Caller:
         self._rows: Sequence[int] = ()
         self._features: Features | None = None
         self._output = Output()
-        self._finished = 0
+        self._finished, self._window = 0, 1
         self._stand_in: tuple[Any, Any] | None = None  # a good row's inputs and result
         self._draft: Path | None = None  # the folder in which datasets writes
         self._ending: BaseException | None = None  # what we raised through datasets, having saved its file
@@ -107,7 +111,7 @@ class Caller:
     ) -> Output:
         """The rows before the first error, or until time is up."""
         self._output = output = Output()
-        self._features, first = features, self._split.first
+        self._features, self._window, first = features, window, self._split.first
         while remaining := rows[output.done :]:
             self._rows, self._finished, self._ending = remaining, 0, None
             self._stand_in = (None, False) if self._call.kind == "filter" else None
@@ -165,6 +169,8 @@ class Caller:
                 for left in draft.iterdir():
                     left.unlink()
                 draft.rmdir()
+        if mapped is not None and self._shapes.partial:
+            mapped, file = _without(self._shapes.partial, mapped, file)
         output.done += count
         output.stand_ins = [at for at in output.stand_ins if at < count and mapped is not None]
         output.returned_none = self._shapes.returns_none and count > 0
@@ -197,6 +203,8 @@ class Caller:
 
     def wrapped(self, *arguments: Any) -> Any:
         rows = self._enter(arguments[-1])
+        if self._aliases is not None:
+            self._aliases.before(self._split, rows, has_written=self._finished % self._window == 0)
         try:
             result = self._function(arguments[:-1], rows)
         except Exception as error:
@@ -204,6 +212,8 @@ class Caller:
             if self._stand_in is None:
                 raise _NoneSucceeded from None
             return self._hold_place(arguments[0])
+        if self._aliases is not None:
+            self._aliases.after(result)
         return self._leave(arguments[0], result, rows)
 
     def _async_wrapper(self) -> Callable[..., Any]:
@@ -295,6 +305,13 @@ class Caller:
             lazy_rows.copy_changes(good_inputs, inputs)
         self._count(1)
         return result
+
+
+def _without(names: set[str], mapped: Dataset, file: Path) -> tuple[Dataset, Path]:
+    rest = mapped.remove_columns([name for name in mapped.column_names if name in names])
+    written = files.write([rest.data.table], rest.features.arrow_schema, file.parent)
+    file.unlink()
+    return internals.opened(written, rest.features), written
 
 
 def _shifted(rows: Sequence[int], first: int) -> Sequence[int]:

@@ -22,6 +22,9 @@ class Shapes:
         self._first_row: int | None = None
         self._columns: frozenset[str] | None = None
         self.returns_none = False
+        self.partial: set[str] = (
+            set()
+        )  # removed columns that only some rows returned, which must not be stored
 
     def check(self, inputs: Any, result: Any, row: int, features: Features | None) -> Any:
         """Returns what to write in place of `result`."""
@@ -36,11 +39,19 @@ class Shapes:
         returned = frozenset(result) - self._removed if lazy_rows.is_lazy(result) else frozenset(result)
         columns = returned | ((frozenset(inputs) if lazy_rows.is_lazy(inputs) else self._old) - self._removed)
         if self._columns is None:
-            self._columns = columns if features is None else columns - (self._removed - set(features))
+            self._columns = (
+                columns if features is None else (columns - self._removed) | (self._removed & set(features))
+            )
         if not (odd := columns ^ self._columns):
             return result
         if not odd <= self._removed:
             raise mixed_columns_error(odd - self._removed, *self._places(row))
+        # A write takes its columns from its first row. It drops any other, and fails on one that is missing.
+        is_settled = features is not None or self._first_row == self._split.shard_of(row).start
+        fatal = odd if row == self._split.window_at(row).start else odd - columns
+        if fatal and is_settled:
+            raise mixed_columns_error(fatal, *(self._split.describe(at, at + 1) for at in (0, row)))
+        self.partial |= odd - columns
         given = {name: result[name] for name in result if name in self._columns and name in returned}
         return given | {name: result.get(name) for name in self._columns - columns}
 

@@ -63,7 +63,7 @@ def as_json(name: str, values: list[Any], reading: Reading) -> Any:
     texts = [None if value is None else _dumps(value) for value in values]
     if any(text and _dumps(feature.decode_example(text)) != text for text in texts):
         reading.note(
-            f"column {name!r} is stored as JSON, from which datasets reads a float's last digits wrong."
+            f"column {name!r} is stored as JSON, from which datasets reads a float's last digits wrong, and NaN as None."
         )
     return pa.array(texts, pa.string()).cast(feature.pa_type)
 

@@ -216,6 +216,12 @@ class Scheduler:
             surprises.note_reason(context, reason)
         if outcome.learned and not context.policy.reuses:
             ledger.attempt.retire()
+        if outcome.aliased is not None:
+            context.change(
+                f"The function changes the objects that it has returned as {outcome.aliased!r}. Each row stores its own "
+                "as it was at the next write, and those come at other rows than in Dataset.map. Return a copy.",
+                warn=True,
+            )
         first_change = bool(outcome.changes and not context.changed)
         first_change = first_change and surprises.note_state(context, self._split, reply.ticket, outcome)
         parts = self._store(task, outcome)

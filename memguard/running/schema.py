@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
@@ -59,6 +60,10 @@ def promote(call: MapCall, split: Split, parts: Sequence[Part], *, across_shards
         # A write tries a column's old type first, and gives it up if any value does not fit.
         fresh = [kind for kind in kinds if kind != split.features.get(name)] or kinds
         try:
+            if call.stream is not None and any(
+                mixes_times(*pair) for pair in itertools.combinations(fresh, 2)
+            ):
+                raise _Conflict
             promoted[name] = functools.reduce(lambda a, b: _join(a, b, use_json), fresh)
         except _Conflict:
             other = next(part for part, kind in zip(parts, kinds) if kind != kinds[0])
@@ -97,6 +102,17 @@ def common_type(one: Any, other: Any) -> Any:
         return _join(one, other, use_json=False)
     except _Conflict:
         return None
+
+
+def mixes_times(one: Any, other: Any) -> bool:
+    """Arrow would make a date of a time, or drop a time's zone."""
+    if hasattr(one, "feature") and hasattr(other, "feature"):
+        return mixes_times(one.feature, other.feature)
+    if isinstance(one, dict) and isinstance(other, dict):
+        return any(mixes_times(one[key], other[key]) for key in one.keys() & other.keys())
+    kinds = [each.pa_type for each in (one, other) if isinstance(each, Value)]
+    moments = [kind for kind in kinds if pa.types.is_date(kind) or pa.types.is_timestamp(kind)]
+    return len({(pa.types.is_date(kind), getattr(kind, "tz", None) is None) for kind in moments}) > 1
 
 
 def lossy_columns(narrow: Features, wide: Features) -> list[str]:

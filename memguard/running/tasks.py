@@ -57,6 +57,7 @@ class Outcome:
     seconds: float = 0.0  # in the worker, the check included
     repeated: bool = False  # some of its rows were called twice
     gpu_strain: float | None = None  # the share of a device's spare room that it took, on the fullest
+    aliased: str | None = None  # a column whose objects it changed after they were written
 
     @property
     def rows(self) -> int:

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from memguard.call import MapCall, Split
+from memguard.calling.aliases import Aliases
 from memguard.calling.fast import Unusual
 from memguard.calling.function import Allowance
 from memguard.calling.host import Host, capture_function
@@ -68,6 +69,7 @@ class Worker(Host):
         self._watch = ChangeWatch(look, may_remake=not (policy.once or policy.in_kernel), state=self._state)
         self._changes: list[Change] = []
         self._given_up = self._repeats = 0
+        self._aliases = Aliases() if policy.in_order else None  # it takes state to keep an object
         if policy.in_order and not policy.in_kernel:
             self._tracker = StateTracker(self._watch.first.variables)
 
@@ -116,6 +118,7 @@ class Worker(Host):
             ended - started,
             repeated,
             strain,
+            self._aliases.changed_column() if self._aliases else None,
         )
 
     def _set_up(self, task: Task, folder: Path) -> None:
@@ -162,7 +165,7 @@ class Worker(Host):
 
     def _pieces(self, task: Task, allowance: Allowance, folder: Path) -> Iterator[Piece]:
         split = self.call.splits[task.split]
-        caller = Caller(self.call, split, self.cursor, self._skip_errors, allowance)
+        caller = Caller(self.call, split, self.cursor, self._skip_errors, allowance, self._aliases)
         for span in self._spans(task, split):
             part, output = self._piece(caller, task, span, folder)
             if part.stop > part.start:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import xxhash
 from datasets import Features
 
-from memguard.call import MapCall, Split
+from memguard.call import DEFAULT_WINDOW, MapCall, Split
 from memguard.tables import identity
 
 # Known to leave each row's values alone, or covered below. Any other argument counts, a future one too.
@@ -31,5 +31,7 @@ def split_key(call: MapCall, split: Split, function_key: str, *, portable: bool)
         sorted((name, value) for name, value in arguments.items() if value is not None),
         call.batched and ("auto" if call.auto_batch else split.window),
         (call.batched or call.arguments["with_rank"]) and split.shards,
+        # The first write sets the types, and a larger one is how people mend those.
+        not (call.batched or features) and max(min(split.window, split.rows), DEFAULT_WINDOW),
     )
     return xxhash.xxh3_128_hexdigest(repr(covered).encode())

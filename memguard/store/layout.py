@@ -56,6 +56,12 @@ class Layout:
                 )
         if is_file:
             raise MemGuardError(f"output is {shown!r}, but a file is in the way. Name a new or empty folder.")
+        other = Layout((None,) if self._is_dict else ())
+        if not is_empty and read(MARKER) == other.marker:
+            raise MemGuardError(
+                f"output is {shown!r}, which holds memguard's result for a {json.loads(other.marker)['holds']}. "
+                "Name a new or empty folder."
+            )
         if not is_empty and not self._is_ours(read):
             raise MemGuardError(
                 f"output is {shown!r}, which holds files that memguard did not write there. "

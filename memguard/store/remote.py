@@ -210,9 +210,12 @@ class Remote(Destination):
         ]
         index = layout.index(results)
         if unsent or any(self._read(name) != content for name, content in index.items()):
+            # An earlier result opens until one of its own files has to go.
+            new = [job for job in unsent if job[0] + chunk_path(job[1]) not in self._there]
+            self._at_once(self._upload, new)
             if layout.entry in self._there:
                 self._delete(layout.entry)
-            self._at_once(self._upload, unsent)
+            self._at_once(self._upload, [job for job in unsent if job not in new])
             for name, content in index.items():
                 self._transfers.write(name, content)
         kept = {home + chunk_path(folder / file) for home, folder in self._runs for file in _entries(folder)}

@@ -130,6 +130,8 @@ def common_type(one: Any, other: Any) -> Any:
         return stream_values.common_media(one, other)
     if Value("binary") in (one, other) and Value("string") in (one, other):
         return None  # Arrow would make bytes of the text
+    if schema.mixes_times(one, other):
+        return None
     return schema.common_type(one, other) or schema.common_type(_bare(one), _bare(other))
 
 

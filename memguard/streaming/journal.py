@@ -8,7 +8,6 @@ import xxhash
 from datasets import Features, IterableDataset
 from datasets.table import MemoryMappedTable, concat_tables
 
-from memguard.log import log
 from memguard.running import schema
 from memguard.store.layout import Result
 from memguard.store.part import Part
@@ -16,17 +15,6 @@ from memguard.store.store import Attempt
 from memguard.streaming import columns
 from memguard.streaming.opened import are_unchanged
 from memguard.tables import files, streams
-from memguard.usercode.captured import Look
-from memguard.usercode.digest import capture
-
-
-def identity_of(stream: IterableDataset) -> str | None:
-    """None where its own state cannot be trusted to stand for the rows before."""
-    if streams.has_shuffle_buffer(stream):
-        return None
-    found = capture({"the stream": streams.recipe(stream)}, Look(thorough=True, cautious=True))
-    log.debug("what cannot be read of the stream: %s", [*found.opaque, *found.deferred])
-    return None if found.opaque or found.deferred else found.key()
 
 
 class Journal:

@@ -9,12 +9,13 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 from memguard.libraries import is_library_file
 
 _MOST_FILES = 5000  # for one segment; to note more would cost about what reading them again does
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/")
-_thread = threading.local()
+_watches: WeakValueDictionary[int, OpenedFiles] = WeakValueDictionary()  # by the thread that reads
 
 Stamps = Mapping[str, Any]
 
@@ -22,22 +23,31 @@ Stamps = Mapping[str, Any]
 class OpenedFiles:
     def __init__(self) -> None:
         self._paths: set[str] = set()
+        self._reader, self._is_reading = threading.get_ident(), False
+        _watches[self._reader] = self
+        _install_hook()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        _install_hook()
-        _thread.paths = self._paths
+        self._is_reading = True
         try:
             yield
         finally:
-            _thread.paths = None
+            self._is_reading = False
+
+    def note(self, name: Any) -> None:
+        """Any thread but our own may be reading ahead for the stream, and at any time."""
+        is_reader, path = threading.get_ident() == self._reader, os.fsdecode(name)
+        counts = self._is_reading if is_reader else not threading.current_thread().name.startswith("memguard")
+        if counts and not path.startswith(_SYSTEM) and len(self._paths) <= _MOST_FILES:
+            self._paths.add(os.path.abspath(path))
 
     def take(self) -> Stamps | None:
         """Those since the last time. None if there are too many."""
-        paths = [path for path in self._paths if not path.startswith(_SYSTEM) and not is_library_file(path)]
-        is_whole = len(self._paths) <= _MOST_FILES
-        self._paths.clear()
-        return {path: _stamp(path) for path in paths} if is_whole else None
+        self._paths -= (paths := self._paths.copy())
+        if len(paths) > _MOST_FILES:
+            return None
+        return {path: _stamp(path) for path in paths if not is_library_file(path)}
 
 
 def are_unchanged(stamps: Stamps | None) -> bool:
@@ -58,12 +68,9 @@ def _install_hook() -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if (
-        event not in ("open", "os.listdir", "os.scandir")
-        or (paths := getattr(_thread, "paths", None)) is None
-    ):
+    if event not in ("open", "os.listdir", "os.scandir") or not isinstance(args[0], str | os.PathLike):
         return
     writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
-    is_import = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
-    if isinstance(args[0], str | os.PathLike) and not writes and not is_import and len(paths) <= _MOST_FILES:
-        paths.add(os.path.abspath(args[0]))
+    if not writes and not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+        for watch in list(_watches.values()):
+            watch.note(args[0])

@@ -169,6 +169,11 @@ class Reader:
             tuple(self._columns),
         )
 
+    def next_digest(self) -> str:
+        """Of the next row, which stays unread."""
+        self.put_back(row := self.take(1))
+        return row.digest
+
     def put_back(self, segment: Segment) -> None:
         self._held.extendleft(pa.Table.from_batches([b]) for b in reversed(segment.dataset.data.to_batches()))
         self.position = segment.start

@@ -26,6 +26,7 @@ from memguard.store import reuse
 from memguard.store.destination import Destination
 from memguard.store.layout import Result
 from memguard.store.store import Store, default_folder
+from memguard.streaming.identity import Identity
 from memguard.streaming.journal import Journal
 from memguard.streaming.progress import StreamProgress
 from memguard.streaming.reader import Reader, Segment
@@ -49,13 +50,13 @@ def _draft() -> Iterator[Path]:
 
 def _head(request: Request, name: str | None, reader: Reader) -> tuple[MapCall, Segment, str]:
     """The call on the first rows, those rows, which are then put back, and the first row's digest."""
-    reader.put_back(first := reader.take(1))
+    first_row = reader.next_digest()
     head = reader.take(HEAD_ROWS, request.unit, SMALLEST_BYTES, SEGMENT_SECONDS)
     is_whole, rows = reader.has_ended, len(head.dataset)
     reader.put_back(head)
     call = request.call_on(name, head.first(rows - rows % request.unit * request.drops_last_batch))
     assert call.stream is not None
-    return replace(call, stream=replace(call.stream, is_whole=is_whole)), head, first.digest
+    return replace(call, stream=replace(call.stream, is_whole=is_whole)), head, first_row
 
 
 def profile(request: Request, options: Options, display: Display) -> Report:
@@ -106,7 +107,7 @@ class StreamRun:
         if not self._reports:
             self._display.stage("Reading the stream's first rows")
         with _draft() as folder:
-            reader = Reader(stream, folder, self._progress.while_reading)
+            identity, reader = Identity(stream), Reader(stream, folder, self._progress.while_reading)
             head, first_rows, first_row = _head(request, name, reader)
             stages = Stages(head, self._options, self._display, [], self._destination)
             segments = Segments(request, name, head, stages, self._progress)
@@ -115,7 +116,7 @@ class StreamRun:
             resume = context.policy.reuses and not context.traits.state and reuse.is_wanted(head)
             attempt = self._destination.open(name, key, resume=resume, reuse_finished=True)
             self._journals.append(journal := Journal(opened.enter_context(closing(attempt)), stream))
-            run = SplitRun(request, name, reader, segments, journal, self._progress)
+            run = SplitRun(request, name, reader, identity, segments, journal, self._progress)
             self._progress.begin(name, stages.watchdog)
             try:
                 run.run()

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from memguard.errors import MemGuardError
 from memguard.records.forecast import SkippedRow
 from memguard.running.scheduler import is_nearly_all, nearly_all_failed
 from memguard.store.part import Part
-from memguard.streaming.journal import Journal, identity_of
+from memguard.streaming.identity import Identity
+from memguard.streaming.journal import Journal
 from memguard.streaming.progress import StreamProgress
 from memguard.streaming.reader import START, Checkpoint, Reader, Segment
 from memguard.streaming.request import Request
@@ -24,13 +26,15 @@ class SplitRun:
         request: Request,
         name: str | None,
         reader: Reader,
+        identity: Identity,
         segments: Segments,
         journal: Journal,
         progress: StreamProgress,
     ) -> None:
         self._request, self._name, self._stream = request, name, request.splits[name]
         self._reader, self._segments, self._journal, self._progress = reader, segments, journal, progress
-        self._context, self._identity = segments.context, identity_of(self._stream)
+        self._context, self._identity = segments.context, identity
+        self._first_row = reader.next_digest()
 
     @property
     def _folder(self) -> Path:
@@ -90,6 +94,12 @@ class SplitRun:
     def _read_from(self, row: int, since: Checkpoint = START) -> None:
         """Two readers of one stream would share its inner state, so the old one cannot go on after this."""
         self._reader = Reader(self._stream, self._folder, self._progress.while_reading, since)
+        if since == START and self._reader.next_digest() != self._first_row:
+            raise MemGuardError(
+                "The stream had to be read a second time, and it then began with another row: reading uses it up, "
+                'or changes it. Make it afresh, and pass engine="kernel" and load_from_cache_file=False, with '
+                "which it is read only once."
+            )
         self._reader.skip_to(row)
 
     def _read(self, stored: Part | None) -> Segment:
@@ -129,7 +139,7 @@ class SplitRun:
         """Go to the last stored segment by the stream's own state, if that leads to the very same rows."""
         journal = self._journal
         checked = "A few came out the same when computed again." * self._context.policy.repeats
-        run = [] if journal.was_finished else journal.stored_run(self._identity)
+        run = [] if journal.was_finished else journal.stored_run(self._identity.now())
         if len(run) > 1 and (last := run[-1]).source["checkpoint"][0] > self._reader.position:
             self._read_from(last.start, last.source["checkpoint"])
             segment = self._read(last)
@@ -156,7 +166,7 @@ class SplitRun:
         source = {
             "digest": segment.digest,
             "checkpoint": segment.checkpoint,
-            "stream": self._identity,
+            "stream": self._identity.now(),
             "files": self._reader.opened.take(),
             "less_padding": self._is_padded_less,
         }

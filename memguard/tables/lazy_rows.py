@@ -204,6 +204,18 @@ def _row_class() -> type:
         def __getattr__(self, name: str) -> Any:
             return getattr(self._opened(), name)
 
+        @property
+        def data(self) -> dict[str, Any]:
+            return self._opened().data
+
+        @data.setter
+        def data(self, values: dict[str, Any]) -> None:
+            self._opened().data = values
+
+        @property
+        def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+            return vars(self._opened())
+
         def __copy__(self) -> Any:
             return self._opened().copy()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import json
 from dataclasses import replace
 from typing import Any
@@ -50,6 +51,8 @@ class Storable:
         self._note(type(value), place)
         if type(value) in _SCALARS:
             return value
+        if isinstance(value, datetime.date):
+            self._note_kind(_time_kind(value), place)
         if type(value) in (list, tuple):
             return self.of_each(value, getattr(feature, "feature", None), f"{place}[...]")
         if type(value) is dict:
@@ -71,15 +74,21 @@ class Storable:
         return [self.of(value, feature, place) for value in values]
 
     def _note(self, kind: type, place: str) -> None:
-        if (
-            self._for_a_map
-            and (name := _KINDS.get(kind))
-            and (first := self._kinds.setdefault(place, name)) != name
-        ):
+        if self._for_a_map and (name := _KINDS.get(kind)):
+            advice = "Use one type, or give map features= for all columns, with datasets.Json() for this one."
+            self._note_kind(name, place, advice)
+
+    def _note_kind(self, name: str, place: str, advice: str = "Use one type.") -> None:
+        if (first := self._kinds.setdefault(place, name)) != name:
             raise MemGuardError(
-                f"In the stream's result, {place} is sometimes {first} and sometimes {name}. Use one type, or "
-                "name the column as datasets.Json() in features=."
+                f"In the stream's result, {place} is sometimes {first} and sometimes {name}. {advice}"
             )
+
+
+def _time_kind(value: datetime.date) -> str:
+    if not isinstance(value, datetime.datetime):
+        return "a date"
+    return "a time with no zone" if value.tzinfo is None else "a time with a zone"
 
 
 def with_media(inferred: Any, declared: Any) -> Any:

@@ -87,7 +87,8 @@ def _recipe(value: Any) -> object:
         }
         return (type(value).__name__, _recipe(fields))
     if isinstance(builder := getattr(value, "__self__", None), DatasetBuilder):
-        return (builder.name, builder.config_id)  # which covers its options, and its files' versions
+        # The id covers its options, and its files' versions.
+        return (builder.name, builder.config_id, getattr(builder.config, "generator", None))
     if isinstance(value, dict):
         return {name: _recipe(each) for name, each in value.items()}
     if isinstance(value, list | tuple):

@@ -135,6 +135,16 @@ def test_a_failed_upload_is_reported_and_nothing_opens_until_it_is_mended(bucket
     assert_same(uploaded(), data.map(double))
 
 
+def test_an_earlier_result_opens_until_a_filters_rows_have_arrived(bucket):
+    memguard.map(numbers(9), double, output="flaky://b/out")
+    failing_on("rows.arrow")
+    with pytest.raises(OSError, match="the line is down"):
+        memguard.filter(numbers(20), lambda row: row["n"] % 2, output="flaky://b/out")
+    assert len(uploaded()) == 9
+    with pytest.raises(memguard.MemGuardError, match="memguard's result for a Dataset"):
+        memguard.map(DatasetDict(train=numbers(3)), double, output="flaky://b/out")
+
+
 def test_an_upload_that_hangs_is_tried_again(bucket, monkeypatch):
     monkeypatch.setattr(transfers, "STALL_SECONDS", 0.3)
     hung = []

@@ -241,3 +241,56 @@ class TestPromiseThree:
         ours = memguard.map(sentences(90), function, batched=True, batch_size=30)
         assert memguard.last_run().report.verdict == "fits"
         assert_same(ours, sentences(90).map(function, batched=True, batch_size=30))
+
+
+@pytest.mark.parametrize("arguments", [{}, {"probe": False}, {"engine": "kernel"}], ids=str)
+def test_a_returned_list_that_later_rows_fill_gets_a_warning(monkeypatch, arguments):
+    monkeypatch.setattr("memguard.running.scheduler.LONGEST_TASK_SECONDS", 0)
+    groups = {}
+
+    def members(row):
+        groups.setdefault(row["n"] // 5, []).append(row["n"])
+        return {"members": groups[row["n"] // 5]}
+
+    with pytest.warns(UserWarning, match="changes the objects that it has returned as 'members'"):
+        memguard.map(numbers(10), members, **arguments)
+    groups.clear()
+    ours = memguard.map(numbers(10), lambda row: {"members": list(members(row)["members"])}, **arguments)
+    assert (ours[6]["members"], memguard.last_run().report.changes) == ([5, 6], ())
+
+
+@pytest.mark.parametrize("lacking", [{0}, {3}, {13}, {10, 20}], ids=str)
+def test_a_removed_column_that_most_rows_return_is_not_lost_or_filled(small_writes, lacking):
+    def function(row):
+        return {"m": 1} if row["n"] in lacking else {"m": 2, "text": "new"}
+
+    with pytest.raises(memguard.MemGuardError, match="returned 'text' for only one of"):
+        memguard.map(sentences(30), function, remove_columns="text", writer_batch_size=10)
+
+
+def test_a_removed_column_that_a_few_rows_return_goes_as_in_plain_map(small_writes):
+    def function(row):
+        return {**row, "m": 1} if row["n"] in (5, 13) else {"m": 2}
+
+    data, common = sentences(30), {"remove_columns": "text", "writer_batch_size": 10}
+    assert_same(memguard.map(data, function, **common), data.map(function, **common))
+
+
+def test_a_larger_first_write_mends_the_types_of_a_finished_map(tmp_path):
+    def function(row):
+        return {"x": 1 if row["n"] < 1000 else 2.0}
+
+    data = saved(numbers(1100), tmp_path / "data")
+    kinds = [memguard.map(data, function, writer_batch_size=size).features["x"] for size in (1000, 2000)]
+    assert kinds == [Value("int64"), Value("float64")]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda row: setattr(row, "data", {"n": row["n"] + 100}) or {},
+        lambda row: {"m": len(vars(row)["data"])},
+    ],
+)
+def test_a_rows_own_attributes_are_as_in_plain_map(function):
+    assert_same(memguard.map(numbers(4), function), numbers(4).map(function))

@@ -5,6 +5,7 @@ import datetime
 import json
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import datasets
@@ -27,7 +28,7 @@ from datasets import (
 )
 
 import memguard
-from memguard.streaming import reader, run, segments, split_run
+from memguard.streaming import identity, reader, run, segments
 from tests.helpers import column, exists, limit, notes, numbers
 
 ROWS = 60
@@ -423,6 +424,62 @@ def test_a_file_that_a_generator_opens_by_itself_is_watched(files):
     assert files.stop_and_resume(between=lambda: files.write(4, 2)) == 100
 
 
+def test_so_is_one_that_it_opens_in_a_thread(files):
+    folder = str(files.folder)
+
+    def rows():
+        with ThreadPoolExecutor(2) as pool:
+            for text in pool.map(Path.read_text, [Path(folder, f"{number}.jsonl") for number in range(10)]):
+                yield from map(json.loads, text.splitlines())
+
+    files.stream = lambda: IterableDataset.from_generator(rows)
+    assert files.stop_and_resume(between=lambda: files.write(4, 2)) == 100
+
+
+def without_repeats():
+    seen = set()
+    rows = ({"n": n if n < 140 else n - 80, "by": 1} for n in range(170))
+    stream = Dataset.from_list(list(rows)).to_iterable_dataset()
+    return stream.filter(lambda row: row["n"] not in seen and not seen.add(row["n"]))
+
+
+def draining():
+    waiting = list(range(150))
+
+    def rows():
+        while waiting:
+            yield {"n": waiting.pop(0), "by": 1}
+
+    return IterableDataset.from_generator(rows)
+
+
+@pytest.mark.parametrize("make", [without_repeats, draining])
+def test_a_stream_that_changes_as_it_is_read_makes_no_jump(files, make):
+    files.stream = make
+    assert files.stop_and_resume() == 125
+
+
+def test_a_used_up_stream_is_not_read_a_second_time():
+    def count(row):
+        libc = __import__("ctypes").CDLL(None)
+        if not row["n"]:
+            libc.srand(1)
+        return {"draw": libc.rand()}
+
+    with pytest.raises(memguard.MemGuardError, match="reading uses it up"):
+        memguard.map(draining(), count)
+    ours = memguard.map(draining(), count, engine="kernel", load_from_cache_file=False)
+    assert_rows(ours, draining().map(count))
+
+
+@pytest.mark.parametrize("at", [1, 25, 40])
+@pytest.mark.parametrize("first", [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 5)], ids=str)
+def test_dates_and_times_of_two_kinds_are_not_made_one(first, at):
+    later = datetime.datetime(2020, 1, 1, 5, 30, tzinfo=datetime.timezone(datetime.timedelta(hours=9)))
+    with pytest.raises(memguard.MemGuardError, match="one type"):
+        memguard.map(generated(), lambda row: {"when": first if row["n"] < at else later})
+
+
 def test_a_state_that_leads_to_other_rows_is_not_trusted(files, monkeypatch, capsys):
     def rows(shards):
         for n in (15 * shard + at for shard in shards for at in range(15)):
@@ -431,7 +488,7 @@ def test_a_state_that_leads_to_other_rows_is_not_trusted(files, monkeypatch, cap
     files.stream = lambda: IterableDataset.from_generator(rows, gen_kwargs={"shards": list(range(10))}).take(
         150
     )
-    monkeypatch.setattr(split_run, "identity_of", lambda stream: "the same")
+    monkeypatch.setattr(identity.Identity, "now", lambda self: "the same")
     assert files.stop_and_resume(between=lambda: monkeypatch.setenv("LATE", "2")) == 100
     assert "the stream is read again" in capsys.readouterr().err
 
@@ -468,3 +525,12 @@ def test_a_longer_stream_does_not_reuse_a_ragged_last_batch():
             stream.map(sizes, batched=True, batch_size=8),
         )
     assert memguard.last_run().resumed_rows == 24
+
+
+def test_a_plain_generator_resumes_from_its_own_state(files, capsys):
+    def rows(shards):
+        yield from ({"n": 15 * shard + at, "by": 1} for shard in shards for at in range(15))
+
+    files.stream = lambda: IterableDataset.from_generator(rows, gen_kwargs={"shards": list(range(10))})
+    assert files.stop_and_resume() == 125
+    assert "from the stream's own state" in capsys.readouterr().err
