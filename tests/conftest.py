@@ -16,6 +16,11 @@ datasets.disable_progress_bars()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 
+def pytest_make_parametrize_id(val, argname):
+    """An archive's bytes hold the time, and pytest's workers must agree on every id."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch):
     """A store for each test, and a check that the test leaves no process behind."""
