@@ -22,9 +22,10 @@ class Shapes:
         self._first_row: int | None = None
         self._columns: frozenset[str] | None = None
         self.returns_none = False
-        self.partial: set[str] = (
-            set()
-        )  # removed columns that only some rows returned, which must not be stored
+        # Of the removed columns:
+        self.partial: set[str] = set()  # only some rows returned these, so they must not be stored
+        self._opening: dict[str, int] = {}  # a row that opens a write, and returned it
+        self._lacking: dict[str, int] = {}  # a row that did not
 
     def check(self, inputs: Any, result: Any, row: int, features: Features | None) -> Any:
         """Returns what to write in place of `result`."""
@@ -42,6 +43,8 @@ class Shapes:
             self._columns = (
                 columns if features is None else (columns - self._removed) | (self._removed & set(features))
             )
+        if self._removed:
+            self._check_removed(columns, row)
         if not (odd := columns ^ self._columns):
             return result
         if not odd <= self._removed:
@@ -54,6 +57,15 @@ class Shapes:
         self.partial |= odd - columns
         given = {name: result[name] for name in result if name in self._columns and name in returned}
         return given | {name: result.get(name) for name in self._columns - columns}
+
+    def _check_removed(self, columns: frozenset[str], row: int) -> None:
+        """Whichever way the very first row went, these two rows cannot both agree with it."""
+        self._lacking.update(dict.fromkeys(self._removed - columns, row))
+        if (returned := self._removed & columns) and row == self._split.window_at(row).start:
+            self._opening.update(dict.fromkeys(returned, row))
+        for name in self._opening.keys() & self._lacking.keys():
+            rows = sorted((self._opening[name], self._lacking[name]))
+            raise mixed_columns_error([name], *(self._split.describe(at, at + 1) for at in rows))
 
     def _places(self, row: int) -> tuple[str, str]:
         assert self._first_row is not None

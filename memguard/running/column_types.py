@@ -9,6 +9,7 @@ from functools import partial
 
 from datasets import Features
 
+from memguard.calling.shapes import mixed_columns_error
 from memguard.running import schema
 from memguard.running.context import Context
 from memguard.running.ledger import Ledger
@@ -57,6 +58,11 @@ class ColumnTypes:
                 continue
             if part.features.keys() != target.keys():
                 schema.promote(context.call, self._split, [typical, part])
+                # Plain map drops a removed column only inside a write, and fails where one opens with it.
+                if self._split.window_at(part.stop - 1).start >= part.start:
+                    names = part.features.keys() ^ target.keys()
+                    places = (self._split.describe(each.start, each.stop) for each in (typical, part))
+                    raise mixed_columns_error(names, *places)
             lossy = [n for n in schema.lossy_columns(part.features, target) if not schema.is_all_nan(part, n)]
             # A value squeezed into a column's old type ("007" as 7) cannot be cast back.
             squeezed = [name for name in lossy if part.features[name] == self._split.features.get(name)]

@@ -29,6 +29,11 @@ def kernel(tmp_path):
         yield kernel
 
 
+def has_chunks(store):
+    """Not a draft, nor only the first rows', which a run may still give up."""
+    return len(list(store.glob("v1/*/run-*/part-*.json"))) > 2
+
+
 def finishes_by_resuming(kernel):
     execution = kernel.must_run(SLOW_CELL)
     assert "Resumed" in execution.text
@@ -40,7 +45,7 @@ def finishes_by_resuming(kernel):
 
 def test_interrupt_leaves_no_process_and_the_rerun_resumes_under_a_live_panel(kernel, store):
     kernel.start(SLOW_CELL)
-    wait_until(lambda: list(store.rglob("part-*.json")))
+    wait_until(lambda: has_chunks(store))
     kernel.interrupt()
     assert kernel.finish().error == "KeyboardInterrupt"
     assert descendants(kernel.pid) == []
@@ -66,7 +71,7 @@ def test_an_interrupt_during_a_fork_stops_the_cell(kernel):
 
 def test_a_killed_kernel_leaves_no_orphan_and_a_new_one_resumes(kernel, store, tmp_path):
     kernel.start(SLOW_CELL)
-    wait_until(lambda: list(store.rglob("part-*.json")))
+    wait_until(lambda: has_chunks(store))
     children = descendants(kernel.pid)
     os.kill(kernel.pid, signal.SIGKILL)
     assert children

@@ -259,9 +259,11 @@ def test_a_returned_list_that_later_rows_fill_gets_a_warning(monkeypatch, argume
     assert (ours[6]["members"], memguard.last_run().report.changes) == ([5, 6], ())
 
 
-@pytest.mark.parametrize("lacking", [{0}, {3}, {13}, {10, 20}], ids=str)
-def test_a_removed_column_that_most_rows_return_is_not_lost_or_filled(small_writes, lacking):
+@pytest.mark.parametrize("delay", [0, 10**7], ids=["in order", "the first rows end last"])
+@pytest.mark.parametrize("lacking", [{0}, {3}, {13}, {10, 20}, {0, 13, 23}], ids=str)
+def test_a_removed_column_that_most_rows_return_is_not_lost_or_filled(small_writes, lacking, delay):
     def function(row):
+        sum(range(delay * (row["n"] == 0)))
         return {"m": 1} if row["n"] in lacking else {"m": 2, "text": "new"}
 
     with pytest.raises(memguard.MemGuardError, match="returned 'text' for only one of"):
