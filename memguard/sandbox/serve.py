@@ -37,7 +37,7 @@ class Setup:
     devices: tuple[str, ...] = ()  # each child sees one of these, and no other
 
 
-def serve(connection: Any, server: Any, setup: Setup, folder: Path) -> None:
+def serve(connection: Any, server: Any, setup: Setup, folder: Path, is_new_interpreter: bool = False) -> None:
     """Answer each request with `server`. The parent decides when this process ends."""
     _redirect_output(folder / "output")
     if setup.devices:
@@ -57,6 +57,9 @@ def serve(connection: Any, server: Any, setup: Setup, folder: Path) -> None:
                 if not begun:
                     server.begin(open_cursor(folder / "cursor"))
                     begun = True
+                    if is_new_interpreter:  # or each probe would walk all its libraries
+                        gc.collect()
+                        gc.freeze()
                 reply = pickle.dumps(request.answer(server))
             except BaseException as error:
                 reply = pickle.dumps(from_exception(error))

@@ -36,7 +36,7 @@ def main(handle: int, parent: int, folder: Path) -> None:
         connection.recv()
         connection.send(Failure.because(Cause.NEEDS_KERNEL, Reason(Why.NOT_LOADED, str(error))))
         return
-    serve(connection, server, pickle.loads((folder / "setup").read_bytes()), folder)
+    serve(connection, server, pickle.loads((folder / "setup").read_bytes()), folder, is_new_interpreter=True)
 
 
 if __name__ == "__main__":
