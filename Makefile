@@ -35,8 +35,8 @@ system:
 	.ci/system
 
 # Apart, since every fork is slower in a process that has imported torch.
-test: system test-core test-ml
-	$(MAKE) -j2 test-bucket test-browser test-ray test-gpu-on-cpu
+test: system minio test-core test-ml
+	$(MAKE) -j2 -o minio test-ray test-bucket test-browser test-gpu-on-cpu
 
 test-core test-ml: test-%: .venv-dev/ready
 	.venv-dev/bin/$(PYTEST) tests/$*
