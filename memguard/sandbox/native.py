@@ -64,6 +64,17 @@ def pause_openmp() -> None:
             pause(_OMP_PAUSE_SOFT)
 
 
+def end_openblas_threads() -> None:
+    """Setting its width starts a thread for every CPU, and each spins for a tenth of a second.
+
+    This is what OpenBLAS itself calls before a fork, so they start again if they are needed.
+    """
+    for pool in _pools(len(sys.modules)).select(internal_api="openblas").lib_controllers:
+        end = getattr(pool.dynlib, "blas_thread_shutdown_", None)
+        if end and pool.threading_layer == "pthreads" and sys.platform == "linux":
+            end()
+
+
 def current_threads() -> int:
     """The widest native pool in this process."""
     widths = [pool["num_threads"] or 1 for pool in _pools(len(sys.modules)).info()]

@@ -49,6 +49,7 @@ def serve(connection: Any, server: Any, setup: Setup, folder: Path, is_new_inter
     if not setup.parallel_tokenizers or "TOKENIZERS_PARALLELISM" in os.environ:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # forced on, it hangs after a fork
     native.set_threads(setup.threads)
+    native.end_openblas_threads()
     descriptors.in_child, begun = True, False
     with guarded_call():
         while True:

@@ -3,14 +3,21 @@
 import importlib
 import json
 import time
+from contextlib import closing
 
 import numpy as np
+import psutil
 import pytest
 from datasets import Dataset, DatasetDict
+from threadpoolctl import ThreadpoolController
 
 import memguard
 from memguard.profiling.profiler import Profiler
 from memguard.running import opening
+from memguard.sandbox.pool import Pool
+from memguard.sandbox.serve import Setup
+from memguard.sandbox.watchdog import Watchdog
+from memguard.sandbox.workers import request
 from tests.helpers import MB, assert_same, column, exists, limit, notes, numbers, once, saved
 
 
@@ -200,3 +207,22 @@ def test_a_function_that_waits_gets_more_workers_than_cores(monkeypatch):
     waits = memguard.profile(numbers(5000), lambda row: time.sleep(0.05))
     computes = memguard.profile(numbers(5000), lambda row: {"v": sum(range(500_000))})
     assert (waits.plan.num_proc > 4, computes.plan.num_proc) == (True, 1)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_child_has_no_idle_openblas_threads_and_still_multiplies(threads):
+    blas = ThreadpoolController().select(internal_api="openblas").lib_controllers
+    if not (blas and all(hasattr(pool.dynlib, "blas_thread_shutdown_") for pool in blas)):
+        pytest.skip("this NumPy's BLAS cannot be asked to end its threads")
+    with closing(Pool(Multiplier(), Setup(threads, guarded=False), Watchdog(None), print)) as pool:
+        assert pool.call(request(Multiplier.multiply)).value == (1, 600**3, threads > 1)
+
+
+class Multiplier:
+    def begin(self, cursor):
+        pass
+
+    def multiply(self):
+        before = psutil.Process().num_threads()
+        total = (np.ones((600, 600)) @ np.ones((600, 600))).sum()
+        return before, total, psutil.Process().num_threads() > before
