@@ -43,13 +43,13 @@ def main():
             execution, ours = kernel.metered(f"%%memguard\nours = {stories.CELL_B}")
             print(execution.text, flush=True)
             plain = kernel.metered(f"plain = {stories.CELL_B}")[1]
-            fix = kernel.value("{f.rule: f.fix for f in memguard.last_run().report.findings}")[
+            # The run was too short to be profiled.
+            kernel.must_run(f"%%memguard profile\nours = {stories.CELL_B}")
+            fix = kernel.value("{f.rule: f.fix for f in memguard.last_report().findings}")[
                 "thread-oversubscription"
             ]
             fixed = kernel.metered("import datasets; datasets.disable_caching()\n" + fix)[1]
-    print(
-        f"{CLIPS} clips: as written {plain.seconds:.1f} s; under memguard {ours.seconds:.1f} s, profiling included;"
-    )
+    print(f"{CLIPS} clips: as written {plain.seconds:.1f} s; under memguard {ours.seconds:.1f} s;")
     print(
         f"plain map with the finding's fix {fixed.seconds:.1f} s ({plain.seconds / fixed.seconds:.0f} times as fast)"
     )
