@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from memguard import clock
 from memguard.profiling.bench import Bench, series_of
-from memguard.profiling.ladder import Bounds, climb
+from memguard.profiling.ladder import Bounds, climb, could_reach
 from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.scan import Scan
@@ -149,10 +149,7 @@ def is_cut_short(bench: Bench) -> bool:
     for series in bench.found.worst:
         first, last = series.points[0], series.points[-1]
         grown, reach = last.peak - first.peak, series.rows / last.rows
-        if (
-            reach > _FAR_REACH
-            and grown < _SHORT_LADDER * bench.ladder_ram()
-            and grown * reach > bench.ladder_ram()
-        ):
+        most = could_reach(series.points, series.rows) if bench.call.batched else grown * reach
+        if reach > _FAR_REACH and grown < _SHORT_LADDER * bench.ladder_ram() and most > bench.ladder_ram():
             return True
     return False

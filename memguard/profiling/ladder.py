@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from memguard import clock, curves
@@ -18,12 +18,14 @@ _FIRST_OF_TWO = 1 / 4  # of the rows that there is time for; the rest is kept fo
 _TIME_MARGIN = 0.85  # time may grow faster than the rows
 _HEAVY_ROW = 1 / 8  # of the RAM bound; a first stride from here would take half of it
 _CLEAR_GROWTH = 24 * MB  # less is too near the allocator's noise to carry out
+_ALLOCATOR_STEP = 4 * MB  # by which any probe's peak may be off
 _MOST_FIRST_MISSES = 3  # with no point yet; a function may need a few rows at once
 
 # The seconds that the last probe took. Past the deadline, they decide whether one more is worth it.
 _SLOW_ROW = 0.03  # a first stride from here could use much of a short budget
 _QUICK = 0.1  # go on until memory shows
 _CHEAP = 0.25  # one more, to tell a line from a parabola
+_WORTH_CERTAINTY = 0.8  # go on while the noise, carried out to a whole batch, would matter
 _BEARABLE = 2.0  # one more, to have three points or to follow a failure
 
 
@@ -66,6 +68,11 @@ def climb(measure: Callable[[int], Point | None], bounds: Bounds) -> tuple[Point
     return tuple(points)
 
 
+def could_reach(points: Sequence[Point], rows: int) -> float:
+    """The most that a batch of so many rows may add, if the allocator has hidden some of the growth."""
+    return (points[-1].peak - points[0].peak + _ALLOCATOR_STEP) * rows / points[-1].rows
+
+
 def _peaks(points: list[Point]) -> curves.Points:
     return [(point.rows, point.peak) for point in points]
 
@@ -87,8 +94,12 @@ def _next_size(points: list[Point], bounds: Bounds, took: float, time_left: floa
     in_time = _TIME_MARGIN * last.rows * time_left / took
     if len(points) < curves.FEWEST_POINTS:
         in_time = max(in_time, 2 * last.rows) if took < _BEARABLE else in_time
-    if took < _QUICK and last.peak - points[0].peak < _CLEAR_GROWTH:  # nothing to carry out from yet
-        in_time = max(in_time, last.rows * min(2 * _QUICK / took, _LONGEST_STRIDE))
+    if last.peak - points[0].peak < _CLEAR_GROWTH:  # nothing to carry out from yet
+        matters = bounds.may_bend and could_reach(points, bounds.rows) > bounds.ram
+        if took < (longest := _WORTH_CERTAINTY if matters else _QUICK):
+            in_time = max(
+                in_time, last.rows * min(max(longest, 2 * _QUICK) / took, _LONGEST_STRIDE), 2 * last.rows
+            )
     # It may be a square, which a long stride would take far past the bound.
     if curves.steepens(_peaks(points)):
         most = min(most, last.rows * (bounds.ram / (last.peak - points[0].peak)) ** 0.5)

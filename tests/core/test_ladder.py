@@ -1,15 +1,17 @@
 """Samples, growing probes and the curve through them, on costs that are known exactly."""
 
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import memguard
 from memguard import clock, curves
+from memguard.profiling import growth
 from memguard.profiling.ladder import Bounds, climb
 from memguard.profiling.sampling import blocks
-from memguard.records.profile import Point
+from memguard.records.profile import Point, Series
 from tests.fake_clock import FakeClock
 from tests.helpers import MB, limit, numbers
 
@@ -79,6 +81,33 @@ def test_with_no_time_a_third_point_is_taken_only_if_it_is_bearable(row_seconds,
 def test_quick_probes_go_on_past_the_deadline_until_memory_shows():
     assert sizes_tried(1e-5, seconds=0) == [1, 4, 32, 256]
     assert sizes_tried(1e-5, seconds=0, row_bytes=10 * MB) == [1, 4, 8]
+
+
+def hidden_by_a_long_row(rows):
+    """The first row is slow, and the others fit in the holes that it leaves."""
+    clock.spend(0.15 + 0.005 * rows)
+    return Point(rows, max(7 * MB, 0.5 * MB * rows), 0, 0)
+
+
+def test_with_no_time_a_large_batch_is_not_forecast_from_noise(fake):
+    points = climb(hidden_by_a_long_row, Bounds(2000, 0, 400 * MB, may_bend=True))
+    assert curves.extend([(p.rows, p.peak) for p in points], 2000) == pytest.approx(1000 * MB, rel=0.15)
+    assert fake.spent < 2
+
+
+def test_a_small_batch_is_not_worth_that_time():
+    assert len(climb(hidden_by_a_long_row, Bounds(100, 0, 400 * MB, may_bend=True))) == 3
+
+
+@pytest.mark.parametrize(("batched", "is_cut_short"), [(True, True), (False, False)])
+def test_flat_probes_far_short_of_a_batch_count_as_cut_short(batched, is_cut_short):
+    series = Series(2000, 1, 1, tuple(Point(rows, 7 * MB, rows, 0) for rows in (1, 2, 4)))
+    bench = SimpleNamespace(
+        found=SimpleNamespace(worst=[series]),
+        call=SimpleNamespace(batched=batched),
+        ladder_ram=lambda: 400 * MB,
+    )
+    assert growth.is_cut_short(bench) == is_cut_short
 
 
 @pytest.mark.parametrize(("row_seconds", "after"), [(0.001, [90]), (0.02, [])])
