@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from memguard import clock
+from memguard import clock, curves
 from memguard.profiling.bench import Bench, series_of
 from memguard.profiling.ladder import Bounds, climb, could_reach
 from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.scan import Scan
 from memguard.profiling.timing import EQUAL_RUNS
-from memguard.records.profile import Device, Point, Series
+from memguard.records import effort
+from memguard.records.profile import Dependence, Device, Point, Series
 from memguard.sandbox.workers import request
 from memguard.units import MB
 
@@ -34,6 +35,7 @@ _CLEAR_SPIKE = 16 * MB  # above an ordinary sample's peak; less may be the alloc
 _LONGEST_OF_THE_REST = 4  # times the mean; a longer row could be a second spike
 _FAR_REACH = 16  # times the largest probe
 _SHORT_LADDER = 1 / 5  # of the RAM that a ladder aims at
+_NEAR_A_MISFIT = 1 / 2  # of the headroom
 
 
 def watch_state_grow(bench: Bench, everywhere: Batch, row_seconds: float) -> None:
@@ -74,8 +76,29 @@ def measure_memory(bench: Bench, scanned: Scan) -> None:
     if (real := bench.prober.real_batch) is not None:
         found.append(Series(real.rows, 0, 0, (real,)))
     bench.note(worst=tuple(found))
+    bench.note(cut_short=is_cut_short(bench))
     if bench.options.gpu_memory_limit and bench.found.traits.weights and not bench.found.devices:
         _count_tensors(bench, bench.usable(scanned.worst[0]))
+
+
+def confirm_a_misfit(bench: Bench, scanned: Scan) -> None:
+    """Where rows depend on their batch, a misfit stops the call or changes its result: no guess may decide that."""
+    short, full = bench.budget, effort.LONGEST_BUDGET
+    matters = bench.found.dependence is not Dependence.NONE and not bench.call.auto_batch
+    if matters and short < full and any(_is_doubtful_misfit(bench, series) for series in bench.found.worst):
+        bench.budget = full
+        measure_memory(bench, scanned)
+        bench.budget = short
+
+
+def _is_doubtful_misfit(bench: Bench, series: Series) -> bool:
+    need = curves.extend([(point.rows, point.peak) for point in series.points], series.rows)
+    return _has_hardly_grown(bench, series) and need > _NEAR_A_MISFIT * bench.watchdog.headroom
+
+
+def _has_hardly_grown(bench: Bench, series: Series) -> bool:
+    first, last = series.points[0], series.points[-1]
+    return last.rows < series.rows and last.peak - first.peak < _SHORT_LADDER * bench.ladder_ram()
 
 
 def rank_devices(bench: Bench) -> None:
@@ -150,6 +173,6 @@ def is_cut_short(bench: Bench) -> bool:
         first, last = series.points[0], series.points[-1]
         grown, reach = last.peak - first.peak, series.rows / last.rows
         most = could_reach(series.points, series.rows) if bench.call.batched else grown * reach
-        if reach > _FAR_REACH and grown < _SHORT_LADDER * bench.ladder_ram() and most > bench.ladder_ram():
+        if reach > _FAR_REACH and _has_hardly_grown(bench, series) and most > bench.ladder_ram():
             return True
     return False

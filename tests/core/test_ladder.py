@@ -1,6 +1,7 @@
 """Samples, growing probes and the curve through them, on costs that are known exactly."""
 
 import mmap
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +14,7 @@ from memguard.profiling.ladder import Bounds, climb
 from memguard.profiling.sampling import blocks
 from memguard.records.profile import Point, Series
 from tests.fake_clock import FakeClock
-from tests.helpers import MB, limit, numbers
+from tests.helpers import MB, assert_same, limit, numbers
 
 ROWS = 50_000
 COSTS = {
@@ -108,6 +109,25 @@ def test_flat_probes_far_short_of_a_batch_count_as_cut_short(batched, is_cut_sho
         ladder_ram=lambda: 400 * MB,
     )
     assert growth.is_cut_short(bench) == is_cut_short
+
+
+def test_a_false_bend_in_short_probes_does_not_stop_a_call_that_fits(monkeypatch, no_small_jobs):
+    real, climbs = growth.climb, []
+
+    def noisy(measure, bounds):
+        """Until it has been given more time."""
+        climbs.append(bounds.seconds)
+        if bounds.seconds > 1:
+            return real(measure, bounds)
+        return tuple(replace(measure(rows), peak=rows**2 * MB // 4) for rows in (2, 4, 8))
+
+    def centred(batch):
+        return {"v": np.array(batch["n"]) - np.mean(batch["n"])}
+
+    monkeypatch.setattr(growth, "climb", noisy)
+    ours = memguard.map(numbers(1000), centred, batched=True, memory_limit=limit(500))
+    assert min(climbs) < 1
+    assert_same(ours, numbers(1000).map(centred, batched=True))
 
 
 @pytest.mark.parametrize(("row_seconds", "after"), [(0.001, [90]), (0.02, [])])
