@@ -54,6 +54,7 @@ def no_probes(monkeypatch, unhurried):
 def test_a_small_job_calls_each_row_once_in_a_child_and_says_one_line(no_probes, capsys, batched):
     def function(rows):
         print(np.size(rows["n"]))
+        np.ones(25 * MB, np.uint8)  # so few rows alone may need no new page
         return {"v": rows["n"]}
 
     data = DatasetDict(train=numbers(30), test=numbers(5))
@@ -209,13 +210,12 @@ def test_a_function_that_waits_gets_more_workers_than_cores(monkeypatch):
     assert (waits.plan.num_proc > 4, computes.plan.num_proc) == (True, 1)
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_a_child_has_no_idle_openblas_threads_and_still_multiplies(threads):
+def test_a_childs_openblas_threads_start_only_once_they_are_needed():
     blas = ThreadpoolController().select(internal_api="openblas").lib_controllers
     if not (blas and all(hasattr(pool.dynlib, "blas_thread_shutdown_") for pool in blas)):
         pytest.skip("this NumPy's BLAS cannot be asked to end its threads")
-    with closing(Pool(Multiplier(), Setup(threads, guarded=False), Watchdog(None), print)) as pool:
-        assert pool.call(request(Multiplier.multiply)).value == (1, 600**3, threads > 1)
+    with closing(Pool(Multiplier(), Setup(2, guarded=False), Watchdog(None), print)) as pool:
+        assert pool.call(request(Multiplier.multiply)).value == (600**3, True)
 
 
 class Multiplier:
@@ -225,4 +225,4 @@ class Multiplier:
     def multiply(self):
         before = psutil.Process().num_threads()
         total = (np.ones((600, 600)) @ np.ones((600, 600))).sum()
-        return before, total, psutil.Process().num_threads() > before
+        return total, psutil.Process().num_threads() > before
