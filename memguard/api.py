@@ -9,7 +9,8 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
-from memguard.call import MapCall, capture_call
+from memguard.call import MapCall
+from memguard.capture import capture_call
 from memguard.flow import (
     report_on,
     run,

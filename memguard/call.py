@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import bisect
-import difflib
 import functools
 import inspect
 import itertools
-import numbers
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,12 +17,10 @@ from datasets import Dataset, DatasetDict, Features
 from datasets import __version__ as datasets_version
 from numpy.typing import NDArray
 
-from memguard.errors import MemGuardError
 from memguard.libraries import is_library_file
 from memguard.records.stream import StreamTerms
 from memguard.tables import files, internals
-from memguard.usercode.quote import function_code, name_of
-from memguard.usercode.site import Site, site_of_map
+from memguard.usercode.site import Site
 
 DEFAULT_WINDOW = 1000
 OUR_OPTIONS = (
@@ -37,9 +33,9 @@ OUR_OPTIONS = (
     "row_timeout",
     "storage_options",
 )
+OBJECT_ARGUMENTS = ("features", "fn_kwargs")
 _LONGEST_NAME = 40
 _LONG_STREAM = 100
-_OBJECTS = ("features", "fn_kwargs")
 
 
 @dataclass(frozen=True)
@@ -175,7 +171,7 @@ class MapCall:
         """With the batches and the rank of a serial call."""
         serial = {**self.arguments, "num_proc": None}
         splits = tuple(
-            replace(_split(self.kind, s.name, s.dataset, serial, s.cache_file), is_derived=s.is_derived)
+            replace(split_of(self.kind, s.name, s.dataset, serial, s.cache_file), is_derived=s.is_derived)
             for s in self.splits
         )
         return replace(self, splits=splits)
@@ -218,7 +214,10 @@ class MapCall:
         """Enough to forecast and to write code, without keeping the user's data or model alive."""
         splits = tuple(replace(split, dataset=None) for split in self.splits)
         return replace(
-            self, function=None, splits=splits, arguments={**self.arguments, **dict.fromkeys(_OBJECTS)}
+            self,
+            function=None,
+            splits=splits,
+            arguments={**self.arguments, **dict.fromkeys(OBJECT_ARGUMENTS)},
         )
 
     def check_data(self) -> None:
@@ -240,82 +239,6 @@ class MapCall:
         return getattr(split.dataset, self.kind)(self.function, **arguments)
 
 
-def capture_call(
-    kind: str,
-    data: object,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    batch_size: int | str | None = None,
-) -> MapCall:
-    """Bind `args` and `kwargs`, which start at the function, to the installed method.
-
-    `batch_size` is the magic's option, which overrides the call's own.
-    """
-    datasets = _datasets_of(data)
-    is_dict = isinstance(data, DatasetDict)
-    signature = inspect.signature(getattr(DatasetDict if is_dict else Dataset, kind))
-    check_names(kind, kwargs, signature.parameters)
-    bound = signature.bind(data, *args, **kwargs)
-    if batch_size is not None:
-        bound.arguments["batch_size"] = batch_size
-    named = frozenset(bound.arguments)
-    bound.apply_defaults()
-    arguments = dict(list(bound.arguments.items())[1:])
-    function = arguments.pop("function")
-    auto_batch = isinstance(arguments["batch_size"], str) and arguments["batch_size"] == "auto"
-    if auto_batch:
-        arguments["batch_size"] = DEFAULT_WINDOW
-    _check(kind, function, arguments, auto_batch)
-    named_files = arguments.get("cache_file_names")
-    splits = tuple(
-        _split(
-            kind,
-            name,
-            dataset,
-            arguments,
-            named_files[name] if named_files else arguments.get("cache_file_name"),
-        )
-        for name, dataset in datasets.items()
-    )
-    code = {"data": name_of(data, "dataset"), "function": function_code(function)}
-    code.update(
-        {name: name_of(arguments[name], name) for name in _OBJECTS if arguments.get(name) is not None}
-    )
-    overridden = {"batch_size": arguments["batch_size"]} if auto_batch or batch_size is not None else {}
-    if (site := site_of_map(kind)) is not None and site.follows_a_call:
-        splits = tuple(replace(split, is_derived=True) for split in splits)
-    return MapCall(kind, function, splits, is_dict, arguments, named, auto_batch, code, site, overridden)
-
-
-def check_names(kind: str, given: Collection[str], known: Collection[str]) -> None:
-    for name in set(given) - set(known):
-        close = difflib.get_close_matches(name, [*known, *OUR_OPTIONS], n=1)
-        hint = f" Did you mean {close[0]!r}?" if close and close[0] != name else ""
-        raise TypeError(f"{kind}() got an unexpected keyword argument {name!r}.{hint}")
-
-
-def _datasets_of(data: object) -> dict[str | None, Dataset]:
-    if isinstance(data, Dataset):
-        return {None: data}
-    if isinstance(data, DatasetDict) and all(isinstance(split, Dataset) for split in data.values()):
-        return dict(data)
-    raise MemGuardError(f"The data is a {type(data).__name__}. Pass a Dataset or a DatasetDict of them.")
-
-
-def _check(kind: str, function: object, arguments: Mapping[str, Any], auto_batch: bool) -> None:
-    """Check the arguments that tuning replaces, since datasets will never see them."""
-    if function is not None and not callable(function):
-        raise TypeError(f"{kind}() needs a function, but got a {type(function).__name__}.")
-    for name in ("batch_size", "writer_batch_size", "num_proc"):
-        if not isinstance(arguments[name], numbers.Integral | None):
-            also = ', "auto"' if name == "batch_size" else ""
-            raise MemGuardError(f"{name} is {arguments[name]!r}. Use a whole number{also} or None.")
-    if (arguments["num_proc"] or 0) < 0:
-        raise ValueError(f"num_proc is {arguments['num_proc']}. It must be 0 or more, or None.")
-    if auto_batch and arguments.get("drop_last_batch"):
-        raise MemGuardError('With batch_size="auto", drop_last_batch would drop unknown rows. Name a size.')
-
-
 def _shards(rows: int, processes: int) -> tuple[range, ...]:
     """As `Dataset.shard` cuts them: side by side, with the remainder going to the first."""
     count = max(min(processes, rows), 1)
@@ -324,7 +247,7 @@ def _shards(rows: int, processes: int) -> tuple[range, ...]:
     return tuple(itertools.starmap(range, itertools.pairwise(edges)))
 
 
-def _split(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[str, Any], file: Any) -> Split:
+def split_of(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[str, Any], file: Any) -> Split:
     if file is not None and arguments["keep_in_memory"]:
         raise ValueError("keep_in_memory and cache_file_name exclude each other. Use one of them.")
     shards = _shards(len(dataset), arguments["num_proc"] or 1)

@@ -12,6 +12,7 @@ from memguard.units import MB
 
 Points = Sequence[tuple[int, float]]
 
+ALLOCATOR_STEP = 4 * MB  # by which any probe's peak may be off
 FEWEST_POINTS = 3  # that can show a bend
 _CLEAR_SIGNAL = 12 * MB  # in the last step; below this, a bend is the allocator's noise
 _FLAT = _CLEAR_SIGNAL / 8  # in the step before; after a flat one, any line looks like a bend

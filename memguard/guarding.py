@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from memguard import flow
-from memguard.call import MapCall, capture_call
+from memguard.call import MapCall
+from memguard.capture import capture_call
 from memguard.errors import MemGuardError
 from memguard.guards.imports import after_imports
 from memguard.guards.large_calls import LargeCalls

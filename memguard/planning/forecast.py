@@ -9,6 +9,7 @@ from dataclasses import astuple, dataclass, replace
 import numpy as np
 
 from memguard.call import MapCall
+from memguard.curves import ALLOCATOR_STEP
 from memguard.machine import Machine
 from memguard.planning.breakdown import FINGERPRINTING, KEPT_OUTPUT, LEAK, WORKER_COPIES, WORKING_MEMORY
 from memguard.planning.costs import CUDA_CONTEXT, Costs
@@ -207,10 +208,13 @@ class Forecaster:
         profile, sizes = self._profile, self._profile.sizes
         breakdown = {name: round(size) for name, size in uses.items() if size >= 1}
         ram = sum(breakdown.values())
-        doubt = _DOUBT + _DOUBT_A_DOUBLING * math.log2(self.costs.reach(window))
-        doubt *= _CUT_SHORT_DOUBT if profile.cut_short else 1
+        reach = self.costs.reach(window)
+        doubt = _DOUBT + _DOUBT_A_DOUBLING * math.log2(reach)
         unseen = _UNSEEN_DOUBT * (1 - sizes.coverage) if sizes else 0
         slack = _NOISE + self.costs.fragmentation(window)
+        if profile.cut_short:  # the allocator's noise was carried out with the slope, and may have hidden it
+            doubt *= _CUT_SHORT_DOUBT
+            slack += ALLOCATOR_STEP * (reach - 1)
         gpu = self.costs.gpu(window)
         gpu_high = _GPU_HIGH if profile.devices else _ESTIMATED_GPU_HIGH
         return Forecast(

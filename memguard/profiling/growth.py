@@ -11,7 +11,6 @@ from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.scan import Scan
 from memguard.profiling.timing import EQUAL_RUNS
-from memguard.records import effort
 from memguard.records.profile import Dependence, Device, Point, Series
 from memguard.sandbox.workers import request
 from memguard.units import MB
@@ -54,10 +53,11 @@ def watch_state_grow(bench: Bench, everywhere: Batch, row_seconds: float) -> Non
     bench.note(long_runs=tuple(point for point in points if point is not None))
 
 
-def measure_memory(bench: Bench, scanned: Scan) -> None:
+def measure_memory(bench: Bench, scanned: Scan, extra_seconds: float = 0) -> None:
     bench.prober.ask(request(Probe.pin_heap))
     share = _SHARE_IF_BATCHED if bench.call.batched else _SHARE_IF_PER_ROW
-    deadline = clock.now() + max(share * bench.time_left(), _LEAST_SHARE * bench.budget)
+    left, budget = bench.time_left() + extra_seconds, bench.budget + extra_seconds
+    deadline = clock.now() + max(share * left, _LEAST_SHARE * budget)
     batches = list(scanned.worst)
     found: list[Series] = []
     while batches:
@@ -77,18 +77,15 @@ def measure_memory(bench: Bench, scanned: Scan) -> None:
         found.append(Series(real.rows, 0, 0, (real,)))
     bench.note(worst=tuple(found))
     bench.note(cut_short=is_cut_short(bench))
+    _rank_devices(bench)
     if bench.options.gpu_memory_limit and bench.found.traits.weights and not bench.found.devices:
         _count_tensors(bench, bench.usable(scanned.worst[0]))
 
 
-def confirm_a_misfit(bench: Bench, scanned: Scan) -> None:
+def doubts_a_misfit(bench: Bench) -> bool:
     """Where rows depend on their batch, a misfit stops the call or changes its result: no guess may decide that."""
-    short, full = bench.budget, effort.LONGEST_BUDGET
     matters = bench.found.dependence is not Dependence.NONE and not bench.call.auto_batch
-    if matters and short < full and any(_is_doubtful_misfit(bench, series) for series in bench.found.worst):
-        bench.budget = full
-        measure_memory(bench, scanned)
-        bench.budget = short
+    return matters and any(_is_doubtful_misfit(bench, series) for series in bench.found.worst)
 
 
 def _is_doubtful_misfit(bench: Bench, series: Series) -> bool:
@@ -101,7 +98,7 @@ def _has_hardly_grown(bench: Bench, series: Series) -> bool:
     return last.rows < series.rows and last.peak - first.peak < _SHORT_LADDER * bench.ladder_ram()
 
 
-def rank_devices(bench: Bench) -> None:
+def _rank_devices(bench: Bench) -> None:
     """The one that would fill first sets the batch."""
     if not bench.found.worst or len(bench.found.devices) < 2:
         return
@@ -170,9 +167,8 @@ def _is_all_spike(series: Series, plain: tuple[Point, ...]) -> bool:
 def is_cut_short(bench: Bench) -> bool:
     """Whether a batch that matters is forecast from probes that time, and not memory, kept small."""
     for series in bench.found.worst:
-        first, last = series.points[0], series.points[-1]
-        grown, reach = last.peak - first.peak, series.rows / last.rows
-        most = could_reach(series.points, series.rows) if bench.call.batched else grown * reach
-        if reach > _FAR_REACH and _has_hardly_grown(bench, series) and most > bench.ladder_ram():
+        is_far = series.rows > _FAR_REACH * series.points[-1].rows
+        most = could_reach(series.points, series.rows, noisy=bench.call.batched)
+        if is_far and _has_hardly_grown(bench, series) and most > bench.ladder_ram():
             return True
     return False

@@ -18,7 +18,6 @@ _FIRST_OF_TWO = 1 / 4  # of the rows that there is time for; the rest is kept fo
 _TIME_MARGIN = 0.85  # time may grow faster than the rows
 _HEAVY_ROW = 1 / 8  # of the RAM bound; a first stride from here would take half of it
 _CLEAR_GROWTH = 24 * MB  # less is too near the allocator's noise to carry out
-_ALLOCATOR_STEP = 4 * MB  # by which any probe's peak may be off
 _MOST_FIRST_MISSES = 3  # with no point yet; a function may need a few rows at once
 
 # The seconds that the last probe took. Past the deadline, they decide whether one more is worth it.
@@ -68,9 +67,9 @@ def climb(measure: Callable[[int], Point | None], bounds: Bounds) -> tuple[Point
     return tuple(points)
 
 
-def could_reach(points: Sequence[Point], rows: int) -> float:
-    """The most that a batch of so many rows may add, if the allocator has hidden some of the growth."""
-    return (points[-1].peak - points[0].peak + _ALLOCATOR_STEP) * rows / points[-1].rows
+def could_reach(points: Sequence[Point], rows: int, noisy: bool = True) -> float:
+    """The most that so many rows may add; if `noisy`, with the growth that the allocator may have hidden."""
+    return (points[-1].peak - points[0].peak + noisy * curves.ALLOCATOR_STEP) * rows / points[-1].rows
 
 
 def _peaks(points: list[Point]) -> curves.Points:
@@ -91,20 +90,10 @@ def _next_size(points: list[Point], bounds: Bounds, took: float, time_left: floa
         most = min(most, last.rows + (points[0].peak + bounds.ram - last.peak) / per_row)
     if bounds.gpu is not None and (per_row := (last.gpu_allocated - before.gpu_allocated) / added) > 0:
         most = min(most, last.rows + (bounds.gpu - last.gpu_allocated) / per_row)
-    in_time = _TIME_MARGIN * last.rows * time_left / took
-    if len(points) < curves.FEWEST_POINTS:
-        in_time = max(in_time, 2 * last.rows) if took < _BEARABLE else in_time
-    if last.peak - points[0].peak < _CLEAR_GROWTH:  # nothing to carry out from yet
-        matters = bounds.may_bend and could_reach(points, bounds.rows) > bounds.ram
-        if took < (longest := _WORTH_CERTAINTY if matters else _QUICK):
-            in_time = max(
-                in_time, last.rows * min(max(longest, 2 * _QUICK) / took, _LONGEST_STRIDE), 2 * last.rows
-            )
     # It may be a square, which a long stride would take far past the bound.
     if curves.steepens(_peaks(points)):
         most = min(most, last.rows * (bounds.ram / (last.peak - points[0].peak)) ** 0.5)
-        if bounds.may_bend and took < _CHEAP and not curves.steepens(_peaks(points[:-1])):
-            in_time = max(in_time, 2 * last.rows) if bounds.rows > 2 * last.rows else in_time
+    in_time = last.rows * max(_TIME_MARGIN * time_left / took, _stride_worth_overtime(points, bounds, took))
     most = min(most, in_time)
     if most >= bounds.rows:
         return bounds.rows
@@ -112,3 +101,16 @@ def _next_size(points: list[Point], bounds: Bounds, took: float, time_left: floa
     if in_time > _TIME_FOR_TWO_STRIDES * last.rows:
         most = min(most, _FIRST_OF_TWO * in_time)
     return int(most) if most >= _SHORTEST_STRIDE * last.rows else None
+
+
+def _stride_worth_overtime(points: list[Point], bounds: Bounds, took: float) -> float:
+    """How far to go on even past the deadline, because the points so far cannot be carried out."""
+    last = points[-1]
+    if last.peak - points[0].peak < _CLEAR_GROWTH:
+        matters = bounds.may_bend and could_reach(points, bounds.rows) > bounds.ram
+        if took < (longest := _WORTH_CERTAINTY if matters else _QUICK):
+            return max(min(max(longest, 2 * _QUICK) / took, _LONGEST_STRIDE), 2)
+    if len(points) < curves.FEWEST_POINTS and took < _BEARABLE:
+        return 2
+    starts_to_bend = curves.steepens(_peaks(points)) and not curves.steepens(_peaks(points[:-1]))
+    return 2 if starts_to_bend and bounds.may_bend and took < _CHEAP and bounds.rows > 2 * last.rows else 0

@@ -16,7 +16,7 @@ from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Batch, Sample
 from memguard.profiling.threads import as_in_the_kernel
 from memguard.profiling.traits import batch_dependence, with_state
-from memguard.records.effort import Effort
+from memguard.records.effort import LONGEST_BUDGET, Effort
 from memguard.records.failure import Failure
 from memguard.records.observations import Observations
 from memguard.records.policy import policy_for
@@ -77,10 +77,11 @@ class Steps:
         announce("Growing the costliest batch")
         growth.measure_memory(bench, scanned)
         self._note_state()
-        growth.rank_devices(bench)
         announce("Checking whether the batch changes a row")
         self._check_batches(scanned, row_seconds)
-        growth.confirm_a_misfit(bench, scanned)
+        if (unspent := LONGEST_BUDGET - bench.budget) > 0 and growth.doubts_a_misfit(bench):
+            growth.measure_memory(bench, scanned, unspent)
+            self._note_state()
         self._observe(scanned, row_seconds)
         tracing.trace_lines(bench, scanned, row_seconds)
         self._time_one_by_one(scanned, row_seconds)

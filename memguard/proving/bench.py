@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from memguard.call import MapCall, capture_call
+from memguard.call import MapCall
 from memguard.calling.host import Host
+from memguard.capture import capture_call
 from memguard.planning.drafts import arguments_of
 from memguard.proving.applying import applied
 from memguard.proving.rehearsal import Rehearsal, Trial

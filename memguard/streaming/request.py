@@ -10,7 +10,8 @@ from typing import Any
 import xxhash
 from datasets import Dataset, Features, IterableDataset, IterableDatasetDict
 
-from memguard.call import DEFAULT_WINDOW, MapCall, capture_call, check_names
+from memguard.call import DEFAULT_WINDOW, MapCall
+from memguard.capture import capture_call, check_names
 from memguard.errors import MemGuardError
 from memguard.records.stream import RESULT, StreamTerms
 from memguard.streaming.reader import Segment

@@ -10,7 +10,7 @@ import pytest
 
 import memguard
 from memguard import MemGuardError
-from memguard.call import capture_call
+from memguard.capture import capture_call
 from memguard.engines.ray import wire
 from memguard.machine import Machine
 from memguard.machine.disk import Disk
@@ -126,6 +126,16 @@ def test_probes_that_were_cut_short_widen_the_range():
         for cut in (False, True)
     )
     assert short.low < whole.low < whole.expected == short.expected < whole.high < short.high
+
+
+def test_a_range_holds_the_growth_that_flat_probes_may_have_hidden():
+    hidden_a_row = 3 * MB // 10  # over the ten rows probed, less than one step of the allocator
+    flat = Series(1000, 100, 100, tuple(Point(rows, 7 * MB, rows / 10, 0) for rows in (1, 4, 10)))
+    found = replace(profile(cut_short=True), worst=(flat,))
+    assert (
+        Forecaster(CALL, found, MACHINE).plain(PlainRun(1000, None, False)).extra_ram.high
+        > 1000 * hidden_a_row
+    )
 
 
 def test_a_short_job_does_not_start_64_workers():

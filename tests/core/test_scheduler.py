@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from memguard import MemGuardError
-from memguard.call import capture_call
+from memguard.capture import capture_call
 from memguard.engines.local import LocalEngine
 from memguard.records.events import Listener
 from memguard.records.failure import Cause, Failure

@@ -9,7 +9,7 @@ from datasets import Audio, Dataset, Image
 
 from benchmarks import data
 from memguard import flow
-from memguard.call import capture_call
+from memguard.capture import capture_call
 from memguard.guards.maps import intercepting
 from memguard.options import read_options
 from memguard.reporting.display import Display
