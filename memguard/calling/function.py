@@ -38,7 +38,10 @@ class Function:
         self._with_indices, self._with_rank = call.arguments["with_indices"], call.arguments["with_rank"]
         self._split_name = (split.name,) if call.arguments.get("with_split") else ()
         self._is_bare = not (self._with_indices or self._with_rank or self._split_name or self._timeout)
-        self._stream, self._storable = call.stream, Storable(for_a_map=True)
+        self._stream = call.stream
+        self._storable = Storable(
+            for_a_map=True, features_are_named=bool(call.stream and call.stream.features)
+        )
         self._turns = timeouts.Turns()
         self.is_async = inspect.iscoroutinefunction(call.function)
 

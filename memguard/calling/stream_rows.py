@@ -6,14 +6,13 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
-import pyarrow as pa
 import xxhash
 from datasets import Features
 
 from memguard.errors import MemGuardError
 from memguard.records.stream import KEPT, RESULT, StreamTerms
 from memguard.tables import lazy_rows, streams
-from memguard.tables.stream_values import Storable
+from memguard.tables.stream_values import Storable, python_alters
 from memguard.tables.streams import PICKLED
 
 
@@ -30,7 +29,7 @@ class StreamCall:
         self._signatures = {
             name: _signature(self._given[name])
             for name, feature in stored.items()
-            if name not in terms.removed and (lazy_rows.needs_decoding(feature) or _python_alters(feature))
+            if name not in terms.removed and (lazy_rows.needs_decoding(feature) or python_alters(feature))
         }
 
     def _values(self) -> dict[str, Any]:
@@ -73,13 +72,16 @@ class StreamCall:
         removed = self._terms.removed
         if answer is self._given:
             answer = {name: value for name, value in answer.items() if name not in removed}
-        return {**{name: value for name, value in self._before.items() if name not in removed}, **answer}
+        merged = {**{name: value for name, value in self._before.items() if name not in removed}, **answer}
+        if self._batched:
+            _check_lengths(merged)
+        return merged
 
     def _storable(self, name: str, value: Any) -> Any:
         before = self._signatures.get(name)
         if before is not None and (self._terms.is_filter or _signature(value) == before):
             column = self._inputs.pa_table[name]
-            stored = list(column) if _python_alters(self._stored[name]) else column.to_pylist()
+            stored = list(column) if python_alters(self._stored[name]) else column.to_pylist()
             if not self._batched:
                 return None if value is None else stored[0]
             return [None if now is None else each for now, each in zip(value, stored)]
@@ -112,6 +114,16 @@ class StreamCall:
         return {**emptied, KEPT: kept}
 
 
+def _check_lengths(batch: Mapping[str, Any]) -> None:
+    by_length = {len(column): name for name, column in batch.items() if isinstance(column, list)}
+    if len(by_length) > 1:
+        shorter, longer = by_length[min(by_length)], by_length[max(by_length)]
+        raise ValueError(
+            f"Column {longer!r} of the function's batch is longer than {shorter!r}. A function that changes "
+            "the number of rows needs the old columns in remove_columns=."
+        )
+
+
 def _is_plain(feature: Any) -> bool:
     return (
         _is_plain(feature.feature)
@@ -119,12 +131,6 @@ def _is_plain(feature: Any) -> bool:
         else hasattr(feature, "dtype")
         and not (hasattr(feature, "names") or lazy_rows.needs_decoding(feature))
     )
-
-
-def _python_alters(feature: Any) -> bool:
-    """Whether its values, as Python's objects, would overflow or be cut on their way back."""
-    kind = getattr(feature, "pa_type", None)
-    return kind is not None and (kind == pa.uint64() or getattr(kind, "unit", "") == "ns")
 
 
 def _signature(value: Any) -> object:

@@ -17,7 +17,7 @@ from memguard.errors import MemGuardError
 from memguard.libraries import is_instance
 from memguard.loading import objects
 from memguard.loading.reading import Reading
-from memguard.tables.files import BATCH_BYTES
+from memguard.tables.files import BATCH_BYTES, empty
 
 _MOST_PARQUET_ROWS = 4096  # its metadata counts a repeated value once
 _MOST_COLUMNS = 8  # a longer list of tensors is a list of rows
@@ -36,7 +36,7 @@ def read_parquet(path: Path, reading: Reading) -> Iterator[pa.Table]:
                 for name, feature in zip(names, Features.from_arrow_schema(schema).values()):
                     if not isinstance(feature, datasets.Value):  # those widen by themselves
                         reading.declare(name, feature)
-            yield schema.empty_table().rename_columns(names)
+            yield empty(schema).rename_columns(names)
             for number in range(file.num_row_groups):
                 group = file.metadata.row_group(number)
                 rows = min(

@@ -36,8 +36,12 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
 
 def read_json(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
     reading.unused.discard("field")
-    may_be_document = ".json" in map(str.lower, file.path.suffixes) or reading.field is not None
+    may_be_document = _is_named_json(file) or reading.field is not None
     return objects.read_rows((_document if may_be_document else _lines)(file, reading), reading)
+
+
+def _is_named_json(file: TextFile) -> bool:
+    return ".json" in map(str.lower, file.path.suffixes)
 
 
 def _lines(file: TextFile, reading: Reading) -> Iterator[Any]:
@@ -47,9 +51,9 @@ def _lines(file: TextFile, reading: Reading) -> Iterator[Any]:
                 yield _DECODER.decode(line)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
+            other = "all of them in one array" if _is_named_json(file) else "end a document's name in .json"
             raise file.error(
-                number,
-                f"it is not one JSON value ({reason}). Put one record on a line, or end a document's name in .json.",
+                number, f"it is not one JSON value ({reason}). Put one record on a line, or {other}."
             ) from None
 
 
@@ -69,7 +73,7 @@ def _document(file: TextFile, reading: Reading) -> Iterator[Any]:
             raise MemGuardError(f"field is given, but {str(file.path)!r} is not one JSON object.")
         yield from _lines(file, reading)
         return
-    field, cursor = _choose_field(file, members, reading.field), _Cursor(file, reading)
+    field, cursor = _choose_field(file, members, reading), _Cursor(file, reading)
     if field is None:
         yield cursor.value()
         return
@@ -89,19 +93,21 @@ def _unique_members(cursor: _Cursor) -> dict[str, int]:
     return members
 
 
-def _choose_field(file: TextFile, members: dict[str, int], field: str | None) -> str | None:
+def _choose_field(file: TextFile, members: dict[str, int], reading: Reading) -> str | None:
     """The key of the list of rows, or None where the object is itself the row."""
+    field = reading.field
     lists = [key for key, kind in members.items() if kind in (_RECORDS, _LIST)]
     if field in lists:
         return field
     if field == "" or (field is None and set(members.values()) <= {_PLAIN}):
         return None
     if field is None and len(lists) == 1 and members[lists[0]] == _RECORDS:
-        if others := [key for key in members if key not in lists]:
-            file.note(
-                f"the rows are those in {lists[0]!r}, without {str(others)[1:-1]:.{QUOTED_NAMES}}. "
-                f'Use field={lists[0]!r} to confirm that, or field="" if the whole object is one row.'
-            )
+        others = [key for key in members if key not in lists]
+        without = f", without {str(others)[1:-1]:.{QUOTED_NAMES}}" * bool(others)
+        reading.note(  # with no file's name, since a folder may hold thousands that are alike
+            f"the rows are those in {lists[0]!r}{without}. "
+            f'Use field={lists[0]!r} to confirm that, or field="" if the whole object is one row.'
+        )
         return lists[0]
     cause = "is one object, and its rows are in doubt" if field is None else f"has no list named {field!r}"
     cure = (

@@ -6,8 +6,10 @@ import copy
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from datetime import date, time, timedelta
 from typing import Any
 
+import datasets
 import numpy as np
 import pyarrow as pa
 from datasets import Features, Value
@@ -16,9 +18,10 @@ from memguard.errors import MemGuardError
 from memguard.libraries import is_instance
 from memguard.loading import mixed
 from memguard.loading.nested import nested_array
-from memguard.loading.reading import QUOTED_ROW, QUOTED_VALUE, Reading
+from memguard.loading.reading import QUOTED_ROW, QUOTED_VALUE, Place, Reading
 from memguard.tables import lazy_rows
 from memguard.tables.files import BATCH_BYTES
+from memguard.tables.stream_values import Storable, python_alters
 from memguard.units import BOXED_NUMBER
 
 _MOST_ROWS = 20_000  # bounds a batch whose rows weigh more than they seem to
@@ -177,10 +180,6 @@ def _kind(kind: type) -> str:
 def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
     wanted = reading.types.get(name)
     kinds = set(map(type, values)) - {type(None)}
-    if wanted == Value("string"):
-        return pa.array(
-            [None if value is None or value != value else str(value) for value in values], pa.string()
-        )
     seen = reading.seen.setdefault(name, {})
     if wanted is None:
         mixed.survey(values, (), seen)
@@ -198,7 +197,15 @@ def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
         raise MemGuardError(
             f'Column {name!r} is {found}. Use one type, with None for a gap; or types={{"{name}": "string"}}.'
         )
+    if wanted is None and not is_json and _arrow_may_alter(seen):
+        exact = (storable := Storable(for_a_map=True)).of_each(values, None, name)
+        values = exact if storable.saw_nanoseconds else values
     try:
+        if wanted == Value("string"):
+            texts = [None if value is None or value != value else str(value) for value in values]
+            return pa.array(texts, pa.string())
+        if wanted is not None and python_alters(wanted) and not kinds & {str, float}:
+            return pa.array(values, wanted.pa_type, from_pandas=True)
         if is_json:
             return mixed.as_json(name, values, reading)
         # Arrow would silently store True as 1.0.
@@ -218,9 +225,30 @@ def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
             reading.features[name] = feature
         return array
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-        too_large = isinstance(error, OverflowError) and "int" in str(error)
-        cure = f'A whole number needs over 64 bits; types={{"{name}": "string"}} keeps its digits.'
         raise MemGuardError(
             f"Column {name!r} cannot be stored, in rows {start:,} to {start + len(values) - 1:,}: {error}. "
-            + (cure if too_large else "Use one type, or name it with types=.")
+            + _cure(name, error)
         ) from error
+
+
+def _arrow_may_alter(seen: Mapping[Place, set[type]]) -> bool:
+    """Only such a column is worth a walk through every value."""
+    kinds = set().union(*seen.values())
+    has_arrays_beside_lists = int in kinds and any(
+        np.ndarray in here and list in here for here in seen.values()
+    )
+    return (
+        has_arrays_beside_lists
+        or any({str, bytes} <= here for here in seen.values())
+        or any(issubclass(kind, date | time | timedelta | np.float16) for kind in kinds)
+    )
+
+
+def _cure(name: str, error: Exception) -> str:
+    if isinstance(error, UnicodeEncodeError):
+        return "A text holds half of a character, as a cut emoji does. Mend or drop that row."
+    if isinstance(error, OverflowError) and "int" in str(error):
+        return f'A whole number does not fit int64; types={{"{name}": "string"}} keeps its digits, and "uint64" may hold it.'
+    return "Use one type, or name it with types=." + " datasets.Json() there holds any mixture." * hasattr(
+        datasets, "Json"
+    )

@@ -12,6 +12,7 @@ from datasets import IterableDataset
 from memguard.loading import objects
 from memguard.loading.reading import Reading
 from memguard.tables import streams
+from memguard.tables.files import empty
 from memguard.tables.stream_values import Storable, common_media, decoder_feature
 
 _ROWS_AT_ONCE = 128
@@ -21,7 +22,7 @@ def read_stream(stream: IterableDataset, reading: Reading) -> Iterator[pa.Table]
     features, stream = stream.features, streams.where_it_stands(stream, None)
     if features:
         reading.types = {**copy.deepcopy(features), **reading.types}  # sampling_rate= changes them
-        yield features.arrow_schema.empty_table()
+        yield empty(features.arrow_schema)
     if streams.holds_tables(stream) and not streams.has_loaded_state(stream):  # a state counts single rows
         yield from streams.where_it_stands(stream, "arrow").iter(_ROWS_AT_ONCE)
     elif streams.yields_encoded_values(stream):

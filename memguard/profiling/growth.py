@@ -40,9 +40,11 @@ _NEAR_A_MISFIT = 1 / 2  # of the headroom
 def watch_state_grow(bench: Bench, everywhere: Batch, row_seconds: float) -> None:
     """A set that gains 100 bytes a row shows in no small sample, yet takes a GB in ten million."""
     plain, window = bench.found.plain, bench.call.window
+    if not bench.found.traits.state or not plain:
+        return
     in_time = _LONG_RUN_SHARE * bench.budget / row_seconds
     rows = int(min(in_time, _MOST_LONG_RUN_ROWS, bench.call.rows // _LONG_RUNS_IN_A_JOB)) // window * window
-    if not bench.found.traits.state or not plain or rows < 2 * plain[0].rows or plain[-1].kept > _PLAIN_LEAK:
+    if rows < 2 * plain[0].rows or plain[-1].kept > _PLAIN_LEAK:
         return
     pool = bench.usable(everywhere)
     points = []

@@ -178,6 +178,7 @@ def refuse_if_hopeless(planned: Planned, found: Assessment, skip_errors: bool) -
         advice = found.findings[0].message if found.findings else ""
         if skip_errors and not advice:
             advice = "Every row that was tried failed, so the fault is hardly in the rows."
+            advice += " If the stream only begins with bad ones, use its skip()." * bool(planned.call.stream)
         where = planned.call.splits[failed.split].describe(failed.start, failed.stop)
         raise failed.failure.exception(where, advice)
     if planned.schedule.obstacle:

@@ -17,7 +17,7 @@ from memguard.call import MapCall, Split
 from memguard.running.ledger import Ledger
 from memguard.store.part import Part
 from memguard.tables import internals
-from memguard.tables.files import INDEX_SCHEMA, read_batches, write
+from memguard.tables.files import INDEX_SCHEMA, empty, read_batches, write
 from memguard.tables.internals import rebuilt, select
 
 MOST_FILES = 2000  # in one split's result; each also takes 1 ms to open
@@ -48,7 +48,7 @@ def assemble(
     features = next((part.features for part in typed if part.features is not None), source.features)
     if not copy_of_all and any(part.borrowed for part in ledger.parts):
         return rebuilt(source, _with_borrowed_columns(ledger), features, fingerprint)
-    table = _table(files, in_ram) if files else InMemoryTable(features.arrow_schema.empty_table())
+    table = _table(files, in_ram) if files else InMemoryTable(empty(features.arrow_schema))
     return rebuilt(source, table, features, fingerprint)
 
 

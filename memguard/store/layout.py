@@ -69,6 +69,10 @@ class Layout:
             )
 
     def _is_ours(self, read: Callable[[str], bytes | None]) -> bool:
+        for home in map(self.home, self.names if self._is_dict else ()):
+            # A split that is new to this place may find another result in its folder, or a file of the user's.
+            if read(home + MARKER) is not None or (read(home + _STATE) is None and read(home + _INFO)):
+                return False
         # save_to_disk may since have put a dataset of the user's here. Where nothing can be renamed, a stop
         # may have left one of ours empty.
         marker, states = read(MARKER), [read(self.home(name) + _STATE) for name in self.names]
@@ -93,8 +97,10 @@ class Layout:
             }
             with tempfile.TemporaryDirectory() as draft:
                 dataset.info.write_to_directory(draft, pretty_print=True)
-                found[self.home(name) + _INFO] = Path(draft, _INFO).read_bytes()
-            found[self.home(name) + _STATE] = json.dumps(state, indent=2).encode()
+                own = {_INFO: Path(draft, _INFO).read_bytes(), _STATE: json.dumps(state, indent=2).encode()}
+            # A split's state goes first, since it is what marks the folder as ours.
+            order = (_STATE, _INFO) if self._is_dict else (_INFO, _STATE)
+            found.update({self.home(name) + file: own[file] for file in order})
         if self._is_dict:
             found[_SPLITS] = json.dumps({"splits": list(map(str, self.names))}, indent=2).encode()
         return found

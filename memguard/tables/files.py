@@ -63,13 +63,18 @@ def gather(table: Table, rows: Any) -> Iterator[pa.Table]:
         yield pa.Table.from_batches(taken, table.schema).take(np.argsort(order))
 
 
+def empty(schema: pa.Schema) -> pa.Table:
+    """Arrow's own `empty_table` fails on an extension type, such as JSON, inside a list or a struct."""
+    return pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+
+
 def windows(dataset: Dataset, start: int, stop: int, size: int) -> Iterator[pa.Table]:
     """The stored values of some rows, `size` at a time."""
     table, places = dataset.data, internals.stored_places(dataset, start, stop)
     if places is None:
         yield from (table.fast_slice(at, min(size, stop - at)) for at in range(start, stop, size))
         return
-    held = table.schema.empty_table()
+    held = empty(table.schema)
     for more in gather(table, places):
         held = pa.concat_tables([held, more])
         while len(held) >= size:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import datetime
 import json
 from dataclasses import replace
 from typing import Any
 
 import datasets
+import numpy as np
+import pandas as pd
+import pyarrow as pa
 from datasets import Audio
 
 from memguard.errors import MemGuardError
 from memguard.libraries import is_instance
+from memguard.tables.mixtures import Mixtures
 
 _MARK = "(decoded by) "  # begins a key that stands for a feature, since the writer infers none from a decoder
-_KINDS: dict[type, str] = {str: "text", bytes: "bytes", list: "a list", tuple: "a list", dict: "a dict"}
+_JSON_ADVICE = ", or give map features= for all columns, with datasets.Json() for this one"
 _SCALARS = frozenset((int, float, bool, str, bytes, type(None)))
 
 
@@ -35,60 +38,64 @@ def common_media(one: Any, other: Any) -> Any:
 
 
 class Storable:
-    """For the values of one write. It refuses the mixtures that Arrow would settle by altering some."""
+    """For the values of one write."""
 
-    def __init__(self, *, for_a_map: bool) -> None:
+    def __init__(self, *, for_a_map: bool, features_are_named: bool = False) -> None:
         """`load` has its own ways with mixtures and decoders."""
-        self._for_a_map = for_a_map
-        self._kinds: dict[str, str] = {}
+        self._for_a_map, self._features_are_named = for_a_map, features_are_named
+        self._mixtures = Mixtures(_JSON_ADVICE)
+        self.saw_nanoseconds = False
 
     def of(self, value: Any, feature: Any, place: str) -> Any:
         """`feature` is what the value was declared to be, if anything."""
-        if value is None:
+        if value is None or value is pd.NaT:
             return None
         if type(feature).__name__ == "Json":  # its own encoder rounds floats, and takes "12" for a number
             return json.dumps(value, ensure_ascii=False, default=lambda other: other.tolist())
-        self._note(type(value), place)
+        if self._for_a_map:
+            self._mixtures.add(value, place)
         if type(value) in _SCALARS:
-            return value
-        if isinstance(value, datetime.date):
-            self._note_kind(_time_kind(value), place)
+            return np.uint64(value) if type(value) is int and value >= 0 and _is_uint64(feature) else value
         if type(value) in (list, tuple):
             return self.of_each(value, getattr(feature, "feature", None), f"{place}[...]")
         if type(value) is dict:
             fields = feature if isinstance(feature, dict) else {}
             return {key: self.of(each, fields.get(key), f"{place}[{key!r}]") for key, each in value.items()}
         if is_instance(value, "PIL.Image", "Image"):
+            self._check_mode(value, feature, place)
             return value.copy()  # or it would be stored as the file that it came from, or as a JPEG once more
-        if self._for_a_map and (kind := decoder_feature(value)):
+        if not self._for_a_map:
+            return value
+        if isinstance(value, pd.Timestamp | pd.Timedelta) and getattr(value, "unit", "ns") == "ns":
+            self.saw_nanoseconds |= value.value % 1000 != 0
+            kind = pa.timestamp("ns", value.tz) if isinstance(value, pd.Timestamp) else pa.duration("ns")
+            return pa.scalar(value, kind)  # datasets would cut it to microseconds
+        if kind := decoder_feature(value):
             return {**value._hf_encoded, _MARK + json.dumps(datasets.Features(media=kind).to_dict()): True}
         return value
 
     def of_each(self, values: Any, feature: Any, place: str) -> Any:
         if type(values) not in (list, tuple):
             return values
-        if (kinds := set(map(type, values))) <= _SCALARS and type(feature).__name__ != "Json":
-            for kind in kinds:
-                self._note(kind, place)
+        kinds = set(map(type, values))
+        if kinds <= _SCALARS and type(feature).__name__ != "Json" and not _is_uint64(feature):
+            for kind in kinds if self._for_a_map else ():
+                self._mixtures.add_type(kind, place)
             return list(values)
         return [self.of(value, feature, place) for value in values]
 
-    def _note(self, kind: type, place: str) -> None:
-        if self._for_a_map and (name := _KINDS.get(kind)):
-            advice = "Use one type, or give map features= for all columns, with datasets.Json() for this one."
-            self._note_kind(name, place, advice)
-
-    def _note_kind(self, name: str, place: str, advice: str = "Use one type.") -> None:
-        if (first := self._kinds.setdefault(place, name)) != name:
+    def _check_mode(self, image: Any, feature: Any, place: str) -> None:
+        mode = getattr(feature, "mode", None)
+        if self._for_a_map and not self._features_are_named and mode not in (None, image.mode):
             raise MemGuardError(
-                f"In the stream's result, {place} is sometimes {first} and sometimes {name}. {advice}"
+                f"{place} is an image of mode {image.mode!r}, but the stream's Image(mode={mode!r}) would convert "
+                "it when it is read. Return it under another name, or give map features= for all columns."
             )
 
 
-def _time_kind(value: datetime.date) -> str:
-    if not isinstance(value, datetime.datetime):
-        return "a date"
-    return "a time with no zone" if value.tzinfo is None else "a time with a zone"
+def _is_uint64(feature: Any) -> bool:
+    """Arrow reads Python's integers as signed ones."""
+    return getattr(feature, "dtype", None) == "uint64"
 
 
 def with_media(inferred: Any, declared: Any) -> Any:
@@ -104,3 +111,9 @@ def with_media(inferred: Any, declared: Any) -> Any:
     kinds = [datasets.Features.from_dict(mark)["media"] for mark in marks]
     is_as_declared = type(declared) is type(kinds[0]) and getattr(declared, "sampling_rate", None) is None
     return declared if is_as_declared else kinds[0] if len(kinds) == 1 else type(kinds[0])()
+
+
+def python_alters(feature: Any) -> bool:
+    """Whether its values, as Python's objects, would overflow or be cut on their way back."""
+    kind = getattr(feature, "pa_type", None)
+    return kind is not None and (kind == pa.uint64() or getattr(kind, "unit", "") == "ns")

@@ -97,6 +97,19 @@ def test_a_place_with_other_objects_is_refused(bucket, name, cause):
     assert bucket.find("/b") == [name]
 
 
+@pytest.mark.parametrize("theirs", ["a file", "a result"])
+def test_a_new_split_does_not_take_a_folder_that_is_in_use(bucket, theirs):
+    memguard.map(DatasetDict(train=numbers(5)), double, output="flaky://b/out")
+    if theirs == "a file":
+        bucket.pipe_file("/b/out/test/dataset_info.json", b"mine")
+    else:
+        memguard.map(numbers(9), double, output="flaky://b/out/test")
+    before = bucket.cat(bucket.find("/b"))
+    with pytest.raises(memguard.MemGuardError, match="did not write"):
+        memguard.map(DatasetDict(train=numbers(5), test=numbers(5)), double, output="flaky://b/out")
+    assert bucket.cat(bucket.find("/b")) == before
+
+
 def test_a_run_resumes_with_its_disk_wiped(bucket, store, tmp_path, small_chunks):
     function, mend = stopping(tmp_path)
     data, arguments = (
@@ -229,6 +242,9 @@ def test_a_mount_that_cannot_rename_or_lock_works_like_a_bucket(tmp_path, store,
         return real(file, *arguments, **options)
 
     monkeypatch.setattr(lacks, refusing)
+    monkeypatch.setattr(
+        "pathlib.Path.replace", lambda file, new: os.replace(file, new)
+    )  # 3.10 binds it early
     function, mend = stopping(tmp_path)
     with pytest.raises(KeyError):
         memguard.map(numbers(100), function, output=mount / "out", probe=False)

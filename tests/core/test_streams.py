@@ -534,3 +534,17 @@ def test_a_plain_generator_resumes_from_its_own_state(files, capsys):
     files.stream = lambda: IterableDataset.from_generator(rows, gen_kwargs={"shards": list(range(10))})
     assert files.stop_and_resume() == 125
     assert "from the stream's own state" in capsys.readouterr().err
+
+
+def test_a_function_that_needs_its_whole_batch_maps_a_short_stream():
+    stream, arguments = generated(rows=16), {"batched": True, "batch_size": 8}
+
+    def place(batch):
+        return {"place": list(range(8))}
+
+    assert_rows(memguard.map(stream, place, **arguments), stream.map(place, **arguments))
+
+
+def test_a_batch_of_uneven_columns_names_remove_columns():
+    with pytest.raises(ValueError, match="remove_columns"):
+        memguard.map(generated(), lambda batch: {"twice": batch["n"] * 2}, batched=True)

@@ -25,6 +25,7 @@ from memguard.libraries import is_library_file
 from memguard.records.failure import Failure
 from memguard.running.tasks import Outcome
 from memguard.tables import internals
+from memguard.tables.files import empty
 from memguard.tables.internals import rebuilt
 
 MUST_MATCH = ("memguard", "datasets")
@@ -55,7 +56,7 @@ def pack_call(call: MapCall) -> Any:
     """With empty datasets in place of the real ones."""
 
     def emptied(split: Split) -> Split:
-        table = InMemoryTable(split.dataset.data.schema.empty_table())
+        table = InMemoryTable(empty(split.dataset.data.schema))
         return replace(split, dataset=rebuilt(split.dataset, table, split.dataset.features, "empty"))
 
     try:

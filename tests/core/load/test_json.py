@@ -35,9 +35,8 @@ CHATS = [
         ARRAY.encode("utf-8-sig"),
         ARRAY.replace("\n", "\r\n").encode("utf-16"),
         gzip.compress(ARRAY.encode()),
-        f'{{"data": {ARRAY}}}',
     ],
-    ids=["marked", "UTF-16", "gzip", "in an object"],
+    ids=["marked", "UTF-16", "gzip"],
 )
 def test_a_document_however_it_was_saved(load, content):
     assert load("a.JSON", content).to_list() == ROWS
@@ -96,7 +95,7 @@ def test_an_object_holds_rows_or_is_one(load):
         ('{"a": [{"b": 1}], "a": [{"b": 2}]}', "a", "same key twice"),
         ('["a\0"]', None, "NUL"),
         ('["\\ud83d"]', None, "surrogate"),
-        (f"[{2**70}]", None, "over 64 bits"),
+        (f"[{2**70}]", None, "does not fit int64"),
         ("[]", None, "empty"),
         ('{"id": 1, "tags": ["a"]}', None, 'field=""'),
         ('{"data": [1]}', "rows", "no list named 'rows'.*'data'"),
@@ -140,3 +139,34 @@ def test_a_release_with_no_json_feature_says_so(monkeypatch):
     monkeypatch.delattr(datasets, "Json", raising=False)
     with pytest.raises(MemGuardError, match=r"messages\[...\]\['content'\] is sometimes text.*upgrade"):
         memguard.load(CHATS)
+
+
+def test_a_folder_of_one_chat_a_file_warns_once_that_its_rows_are_a_guess(tmp_path):
+    chats = [{"messages": [{"content": f"q{n}"}, {"content": "a"}]} for n in range(3)]
+    (folder := tmp_path / "chats").mkdir()
+    for n, chat in enumerate(chats):
+        (folder / f"{n}.json").write_text(json.dumps(chat))
+    with pytest.warns(UserWarning, match='field=""') as given:
+        assert len(memguard.load(folder)) == 6
+    assert len(given) == 1
+    assert memguard.load(folder, field="").to_list() == chats
+
+
+def test_a_hash_of_64_bits_loads_as_the_error_says(load):
+    text = json.dumps(rows := [{"hash": 2**64 - 1}, {"hash": 3}, {"hash": None}])
+    with pytest.raises(MemGuardError, match="uint64"):
+        load("a.json", text)
+    assert load("a.json", text, types={"hash": "uint64"}).to_list() == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "cause"),
+    [
+        ('{\n"a": 1\n}\n{\n"a": 2\n}', {}, "in one array"),
+        (json.dumps([{"t": "\ud83d"}]), {}, "half of a character"),
+        (json.dumps([{"t": "\ud83d"}]), {"types": {"t": "string"}}, "half of a character"),
+    ],
+)
+def test_an_errors_advice_fits_the_file(load, text, options, cause):
+    with pytest.raises(MemGuardError, match=cause):
+        load("a.json", text, **options)
