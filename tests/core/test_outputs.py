@@ -242,9 +242,8 @@ def test_a_mount_that_cannot_rename_or_lock_works_like_a_bucket(tmp_path, store,
         return real(file, *arguments, **options)
 
     monkeypatch.setattr(lacks, refusing)
-    monkeypatch.setattr(
-        "pathlib.Path.replace", lambda file, new: os.replace(file, new)
-    )  # 3.10 binds it early
+    # Python 3.10's pathlib binds os.replace at its import.
+    monkeypatch.setattr("pathlib.Path.replace", lambda old, new: os.replace(old, new) or new)
     function, mend = stopping(tmp_path)
     with pytest.raises(KeyError):
         memguard.map(numbers(100), function, output=mount / "out", probe=False)
