@@ -42,6 +42,12 @@ def test_a_document_however_it_was_saved(load, content):
     assert load("a.JSON", content).to_list() == ROWS
 
 
+def test_a_document_whose_rows_are_in_an_object(load):
+    with pytest.warns(UserWarning, match="the rows are those in 'data'"):
+        assert load("a.JSON", f'{{"data": {ARRAY}}}').to_list() == ROWS
+    assert load("a.JSON", f'{{"data": {ARRAY}}}', field="data").to_list() == ROWS
+
+
 def test_a_block_may_end_anywhere(load, monkeypatch):
     for size in (1, 2, 7, 19):
         monkeypatch.setattr(lines, "_BLOCK", size)
