@@ -69,16 +69,20 @@ class Layout:
             )
 
     def _is_ours(self, read: Callable[[str], bytes | None]) -> bool:
-        for home in map(self.home, self.names if self._is_dict else ()):
+        states = {home: read(home + _STATE) for home in map(self.home, self.names)}
+        for home in states if self._is_dict else ():
             # A split that is new to this place may find another result in its folder, or a file of the user's.
-            if read(home + MARKER) is not None or (read(home + _STATE) is None and read(home + _INFO)):
+            if read(home + MARKER) is not None or (states[home] is None and read(home + _INFO)):
                 return False
         # save_to_disk may since have put a dataset of the user's here. Where nothing can be renamed, a stop
         # may have left one of ours empty.
-        marker, states = read(MARKER), [read(self.home(name) + _STATE) for name in self.names]
+        marker = read(MARKER)
         try:
             files = [
-                file["filename"] for state in states if state for file in json.loads(state)["_data_files"]
+                file["filename"]
+                for state in states.values()
+                if state
+                for file in json.loads(state)["_data_files"]
             ]
             return json.loads(marker or b"") == json.loads(self.marker) and all(
                 file.startswith(f"{CHUNKS}/") for file in files

@@ -16,12 +16,11 @@ _WHOLE, _HALF, _NUMBER = "a whole number", "a float16", "a number"
 _NUMBERS = {_WHOLE, _HALF, _NUMBER}
 _JSON_KINDS = {"text", "a list", "a dict"}
 _OTHERS = {*_JSON_KINDS, "bytes"}
-_KINDS: tuple[tuple[Any, str | None], ...] = (
+_KINDS: tuple[tuple[Any, str], ...] = (
     (str, "text"),
     (bytes, "bytes"),
     (list | tuple, "a list"),
     (dict, "a dict"),
-    (datetime.datetime, None),  # its kind depends on its zone
     (datetime.date, "a date"),
     (datetime.time, "a time of day"),
     (datetime.timedelta, "a duration"),
