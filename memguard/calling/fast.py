@@ -92,30 +92,31 @@ class FastCaller:
         cursor, results, unopened = self._cursor, [], window.row_class
         until, now = self._until, time.monotonic
         direct = self._function.direct if self._input_columns is None else None
+        cursor[INSIDE] = 1
         for index, row in enumerate(rows):
-            cursor[START], cursor[STOP], cursor[INSIDE] = row, row + 1, 1
+            cursor[START], cursor[STOP] = row, row + 1
             inputs = unopened(window, index)
             result = direct(inputs) if direct is not None else self._call_on(inputs, row)
             if type(result) is dict and type(inputs) is unopened and result.keys() == self._usual_keys:
                 results.append(result.copy())
             else:
                 results.append(self._changes(inputs, result))
-            cursor[INSIDE] = 0
             cursor[DONE] += 1
             if cursor[HALT] or now() > until:
                 window.cut(index + 1)
                 break
-        columns = {}
+        cursor[INSIDE] = 0
         touched = set().union(*results)
-        for name in (name for name in self._order if name in touched):
-            values = [result.get(name, _UNTOUCHED) for result in results]
-            untouched = [index for index, value in enumerate(values) if value is _UNTOUCHED]
-            if untouched and name not in self._old_columns:
-                raise Unusual
-            for index in untouched:
-                values[index] = window.table[name][index].as_py()
-            columns[name] = values
-        return columns
+        return {name: self._column(window, name, results) for name in self._order if name in touched}
+
+    def _column(self, window: Window, name: str, results: list[dict[str, Any]]) -> list[Any]:
+        try:
+            return [result[name] for result in results]
+        except KeyError:
+            if name not in self._old_columns:
+                raise Unusual from None
+        stored = window.table[name]
+        return [result[name] if name in result else stored[at].as_py() for at, result in enumerate(results)]
 
     def _call_on(self, inputs: Any, indices: Any) -> Any:
         given = (inputs,) if self._input_columns is None else list(map(inputs.format, self._input_columns))

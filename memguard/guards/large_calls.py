@@ -53,12 +53,13 @@ class LargeCalls:
     def _on_call(
         self, kind: str, owner: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        if not inside_guarded_call():
-            self._warn_of_ignored_argument(kwargs)
-            items = preprocessors.input_of(args, kwargs)
-            if (bound := sizing.upper_bound(kind, owner, items, kwargs)) > _ALWAYS_SAFE:
-                with paused():
-                    self._size(kind, owner, sizing.DirectCall(call, args, kwargs, items), bound)
+        if inside_guarded_call():
+            return call(*args, **kwargs)
+        self._warn_of_ignored_argument(kwargs)
+        items = preprocessors.input_of(args, kwargs)
+        if (bound := sizing.upper_bound(kind, owner, items, kwargs)) > _ALWAYS_SAFE:
+            with paused():
+                self._size(kind, owner, sizing.DirectCall(call, args, kwargs, items), bound)
         with uncapped() if kind == "text" else nullcontext():  # a Rust tokenizer aborts on a refusal
             return call(*args, **kwargs)
 

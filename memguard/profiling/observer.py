@@ -68,13 +68,15 @@ class Observer:
         self._cursor, self._batched = cursor, batched
         self._calls = self._results = 0
         self._saw_gradients = False
+        self._watching_results = ExitStack()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(preprocessors.watching_preprocessors(self._on_call))
-            stack.enter_context(patched(Function, "__call__", self._on_function))
-            stack.enter_context(replaced(Function, "direct", None))  # which would go around that
+            results = stack.enter_context(self._watching_results)
+            results.enter_context(patched(Function, "__call__", self._on_function))
+            results.enter_context(replaced(Function, "direct", None))  # which would go around that
             if torch := sys.modules.get("torch"):
                 stack.callback(torch.nn.modules.module.register_module_forward_hook(self._on_forward).remove)
             yield
@@ -87,7 +89,9 @@ class Observer:
     def _on_function(self, original: Any, function: Function, inputs: Any, rows: Any) -> Any:
         result = original(function, inputs, rows)
         self._results += 1
-        if self._results <= _MOST_RESULTS and isinstance(result, Mapping):
+        if self._results == _MOST_RESULTS:
+            self._watching_results.close()  # or each later row would pay for the watch
+        if isinstance(result, Mapping):
             with suppress(Exception):  # a result too odd to describe is for datasets to refuse
                 count = len(rows) if self._batched else None
                 self._write(uuid.uuid4(), describe_result(result, self._sample.split, count))

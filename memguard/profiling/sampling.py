@@ -59,6 +59,10 @@ class Batch:
         """Rows of the batch's mix of sizes. Each variant picks other rows."""
         return self._sample(_strata(self.sizes[: max(len(self.sizes) - 1, 1)], count, variant))
 
+    def alike(self, count: int) -> Sample:
+        """The rows nearest the mean size, which hardly pad each other."""
+        return self._sample(np.argsort(np.abs(self.sizes - self.mean), kind="stable")[:count].tolist())
+
     def mixture(self, count: int) -> Sample:
         """Rows that bring out batch dependence: the shortest, the longest, others, and a repeat."""
         middle = _strata(self.sizes, max(count - _FIXED_IN_A_MIXTURE, 1), 0)

@@ -82,6 +82,7 @@ class Steps:
         if (unspent := LONGEST_BUDGET - bench.budget) > 0 and growth.doubts_a_misfit(bench):
             growth.measure_memory(bench, scanned, unspent)
             self._note_state()
+        timing.time_rows_alike(bench, scanned.everywhere, row_seconds)
         self._observe(scanned, row_seconds)
         tracing.trace_lines(bench, scanned, row_seconds)
         self._time_one_by_one(scanned, row_seconds)

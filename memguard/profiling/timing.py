@@ -31,6 +31,7 @@ _WITH_LONGEST = -1  # the variant of a sample that keeps its batch's longest row
 
 _CLEARLY_LONGER = 1.2  # than the samples' longest row; short of this, they stand for a real batch
 _FEWEST_TYPICAL_ROWS = 4  # enough for a slope, however small the samples were
+_FEWEST_ALIKE_ROWS = 6  # so that the cost of the call itself is spread as in a real batch
 _TYPICAL_SHARE = 1 / 12  # of the budget: a few samples' worth
 
 
@@ -74,11 +75,26 @@ def time_typical_batch(bench: Bench, typical: Batch, row_seconds: float) -> None
         return
     if call.window == call.rows:
         return  # the job's one batch is grown next anyway
+    if (
+        not bench.effort.makes_every_check
+        and _FEWEST_TYPICAL_ROWS * row_seconds > _TYPICAL_SHARE * bench.budget
+    ):
+        return  # a run is waiting, and the costliest batch gives a rougher figure
     typical = replace(bench.usable(typical), start=None)
     most = min(typical.rows, max(plain[-1].rows, _FEWEST_TYPICAL_ROWS))
     bounds = Bounds(most, _TYPICAL_SHARE * bench.budget, bench.ladder_ram())
     points = climb(lambda rows: timed(bench, typical, _WITH_LONGEST, rows, row_seconds), bounds)
     bench.note(typical=series_of(typical, points))
+
+
+def time_rows_alike(bench: Bench, everywhere: Batch, row_seconds: float) -> None:
+    """A lone row overstates a model's time in sorted batches, and a mixed sample does too."""
+    if not (bench.call.batched and bench.found.traits.weights and bench.found.worst):
+        return
+    in_time = max(_SHARE * bench.budget / row_seconds, _FEWEST_ALIKE_ROWS)
+    rows = int(min(in_time, max(series.points[-1].rows for series in bench.found.worst)))
+    if rows > 1:
+        bench.note(alike=bench.prober.measure(bench.usable(everywhere).alike(rows)))
 
 
 def timed(

@@ -120,6 +120,7 @@ class Profile:
     typical: Series | None = None  # a batch whose longest row is of the usual length
     plain: tuple[Point, ...] = ()  # equal samples of ordinary rows, one after another
     lone: Point | None = None  # one ordinary row, which nothing can pad
+    alike: Point | None = None  # for a model: rows of about the mean size, as sorting would batch them
     one_by_one: Point | None = (
         None  # ordinary rows in batches or writes of one, with its figures for each row
     )
