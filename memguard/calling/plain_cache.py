@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +32,13 @@ def cached_splits(
     call: MapCall, numbers: list[int], traits: Traits, policy: Policy, helper: Callable[[Any], Workers]
 ) -> tuple[dict[int, Dataset], bool]:
     """Those of `numbers` that it holds, and whether their rows were checked."""
-    numbers = [number for number in numbers if _has_cache_files(call.splits[number])]
-    if not numbers or call.auto_batch or call.arguments.get("with_split") or not policy.reuses:
+    numbers = [number for number in numbers if _cache_files(call, number)]
+    if not numbers or not policy.reuses:
         return {}, False
     found, checked, server = {}, True, _Checker(call, traits.rounding)
     with closing(helper(server)) as workers:
         for number in numbers:
-            is_light = sum(traits.captured.values()) < _HASHED_IN_KERNEL
-            cached = (
-                server.look_up(number) if is_light else workers.call(request(_Checker.look_up, number)).value
-            )
-            if not isinstance(cached, Dataset):
+            if (cached := _look_up(server, workers, traits, number)) is None:
                 continue
             may_check = not policy.once and not policy.in_kernel
             agrees = workers.call(request(_Checker.agrees, number, cached)).value if may_check else None
@@ -53,10 +49,37 @@ def cached_splits(
     return found, checked
 
 
-def _has_cache_files(split: Split) -> bool:
-    own = {Path(file["filename"]) for file in split.dataset.cache_files}
-    folder = Path(split.dataset.cache_files[0]["filename"]).parent
-    return any(file not in own for file in folder.glob("cache-*.arrow"))
+def is_cached_since(
+    call: MapCall, traits: Traits, helper: Callable[[Any], Workers], number: int, time: float
+) -> bool:
+    """Whether plain `datasets` has computed this split since then, and so may have fresher rows."""
+    newer = set()
+    for file in _cache_files(call, number):
+        with suppress(OSError):  # another process may be cleaning up
+            newer |= {file} if file.stat().st_mtime > time else set()
+    if not newer:
+        return False
+    with closing(helper(server := _Checker(call, traits.rounding))) as workers:
+        cached = _look_up(server, workers, traits, number)
+    return cached is not None and not newer.isdisjoint(_files_of(cached))
+
+
+def _look_up(server: _Checker, workers: Workers, traits: Traits, number: int) -> Dataset | None:
+    is_light = sum(traits.captured.values()) < _HASHED_IN_KERNEL
+    found = server.look_up(number) if is_light else workers.call(request(_Checker.look_up, number)).value
+    return found if isinstance(found, Dataset) else None
+
+
+def _files_of(dataset: Dataset) -> list[Path]:
+    return [Path(file["filename"]) for file in dataset.cache_files]
+
+
+def _cache_files(call: MapCall, number: int) -> set[Path]:
+    """Those that could hold its result for this split."""
+    own = _files_of(call.splits[number].dataset)
+    if not own or call.auto_batch or call.arguments.get("with_split"):
+        return set()
+    return set(own[0].parent.glob("cache-*.arrow")) - set(own)
 
 
 class _Checker(Host):

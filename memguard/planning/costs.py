@@ -275,6 +275,8 @@ class Costs:
     def seconds_per_plain_row(self, window: int) -> float:
         """With plain datasets' own cost for each batch, where those are smaller than the probes'."""
         seconds, alone, plain = self.seconds_per_row(window), self._profile.one_by_one, self._profile.plain
+        if (many := self._profile.many_batches) is not None:
+            seconds = min(seconds, many.seconds or seconds)
         if alone is None or not plain or window >= (probed := plain[-1].rows):
             return seconds
         a_batch = max(alone.seconds - self.seconds_per_row(1), 0) / (1 - 1 / probed)

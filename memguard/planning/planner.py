@@ -28,6 +28,8 @@ _WORTH_A_WORD_SECONDS, _WORTH_SORTING_SECONDS = 5, 2  # of work in all
 _MUCH_PADDING = 0.3  # of what a model is given
 _WORTH_A_SECOND_WORKER_SECONDS = 0.5  # of work, against the cost of starting it
 _THREADS_PAY = 1.1  # measured speed-up
+_ONLY_WAITS = 0.9  # of a row's time; threads could hardly shorten the rest
+_OTHER_ROWS = 2  # times; first rows that differ so much from the probes' do not stand for the job
 _SKIPPED_OVERHEAD = 0.8  # the share of Dataset.map's own time that the fast path saves
 _MOST_BORROWED_BATCHES = 2000  # a result that borrows costs the kernel 3 KB for each of the input's
 _MOST_WAITING_WORKERS = 32  # each takes time to start, and more would hardly be served at once
@@ -188,13 +190,12 @@ class Planner:
                 leak, max(_LEAK_ROOM * self._room(window) - workers * self.forecaster.worker_ram(window), 0)
             )
             rows_per_worker = max(leak / workers / costs.leak / 2, 1)
+        threads_pay = (profile.thread_speedup or math.inf) > _THREADS_PAY and costs.waiting < _ONLY_WAITS
         return Schedule(
             window=window,
             written_window=call.window,
             workers=workers,
-            threads=max(self._machine.cpus // workers, 1)
-            if (profile.thread_speedup or math.inf) > _THREADS_PAY
-            else 1,
+            threads=max(self._machine.cpus // workers, 1) if threads_pay else 1,
             traits=traits,
             policy=policy,
             dependence=profile.dependence,
@@ -222,17 +223,18 @@ class Planner:
         )
 
     def _seconds_per_row(self, window: int, is_sorted: bool) -> float:
-        """In one of our workers. The run's own first rows say it best."""
+        """In one of our workers. The run's own first rows are the better clock, but the probes the fairer sample."""
         call, profile, costs = self._call, self._profile, self._costs
-        if is_sorted or (call.batched and window < call.window) or not profile.first_rows:
-            seconds = costs.seconds_per_sorted_row() if is_sorted else costs.seconds_per_row(window)
-            is_fast = self._policy.repeats and profile.plain and all(map(call.is_simple, call.splits))
-            return seconds * (
-                1 - _SKIPPED_OVERHEAD * (1 - profile.plain[-1].function_share) if is_fast else 1
-            )
-        weights = [self.forecaster.weights(number) for number in range(len(call.splits))]
-        done = sum(weights[span.split].between(span.start, span.stop) for span in profile.first_rows)
-        return sum(span.seconds for span in profile.first_rows) / done
+        probed = costs.seconds_per_sorted_row() if is_sorted else costs.seconds_per_row(window)
+        function_share = profile.plain[-1].function_share if profile.plain else 1
+        if profile.first_rows and not is_sorted and not (call.batched and window < call.window):
+            weights = [self.forecaster.weights(number) for number in range(len(call.splits))]
+            done = sum(weights[span.split].between(span.start, span.stop) for span in profile.first_rows)
+            first = sum(span.seconds for span in profile.first_rows) / done
+            if probed * function_share / _OTHER_ROWS < first < probed * _OTHER_ROWS:
+                return first
+        is_fast = self._policy.repeats and all(map(call.is_simple, call.splits))
+        return probed * (1 - _SKIPPED_OVERHEAD * (1 - function_share) * is_fast)
 
     def _sort_column(self, window: int) -> str | None:
         call, profile, costs = self._call, self._profile, self._costs

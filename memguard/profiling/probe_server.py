@@ -190,8 +190,9 @@ class Probe(WatchedHost):
         features, view = self.call.arguments.get("features"), self._gather(split.dataset, sample.rows)
         return lambda: caller.run(sample.rows, window, self._folder, features, view)
 
-    def one_by_one(self, sample: Sample) -> Point:
-        run, rows = self._ready(sample, 1), len(sample.rows)
+    def in_windows(self, sample: Sample, window: int) -> Point:
+        """The time and output of each row."""
+        run, rows = self._ready(sample, window), len(sample.rows)
         with self.guard(self._folder):
             began = clock.now()
             mapped = run().dataset

@@ -86,6 +86,7 @@ class Steps:
         self._observe(scanned, row_seconds)
         tracing.trace_lines(bench, scanned, row_seconds)
         self._time_one_by_one(scanned, row_seconds)
+        timing.time_many_batches(bench, scanned.everywhere)
         self._time_threads(scanned.everywhere)
         if not self.found.worst:
             bench.note(unmeasured="no probe of the function finished")
@@ -184,7 +185,7 @@ class Steps:
         )
         if self._bench.effort is Effort.THOROUGH and self.found.worst and min(count, self._call.window) > 1:
             sample = self._bench.usable(scanned.everywhere).ordinary(min(count, self._call.window))
-            found = self._prober.ask(request(Probe.one_by_one, sample))
+            found = self._prober.ask(request(Probe.in_windows, sample, 1))
             self._prober.rows_called += len(sample.rows)
             self._bench.note(one_by_one=None if isinstance(found, Failure) else found)
 

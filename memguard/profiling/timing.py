@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from memguard.calling.plain import Caller
 from memguard.profiling.bench import Bench, series_of
 from memguard.profiling.ladder import Bounds, climb
 from memguard.profiling.probe_client import CALL_SECONDS
+from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Batch
+from memguard.records.failure import Failure
 from memguard.records.profile import Point
 from memguard.sandbox.pool import Pool
+from memguard.sandbox.workers import request
 
 EQUAL_RUNS = 3  # the fewest that give a median, and two gains to tell a leak from a cache
 _MOST_SAMPLES = 12  # so that failing rows or jumpy timings cannot keep the search going
@@ -31,6 +35,7 @@ _WITH_LONGEST = -1  # the variant of a sample that keeps its batch's longest row
 
 _CLEARLY_LONGER = 1.2  # than the samples' longest row; short of this, they stand for a real batch
 _FEWEST_TYPICAL_ROWS = 4  # enough for a slope, however small the samples were
+_MANY_BATCHES = 20
 _FEWEST_ALIKE_ROWS = 6  # so that the cost of the call itself is spread as in a real batch
 _TYPICAL_SHARE = 1 / 12  # of the budget: a few samples' worth
 
@@ -55,9 +60,8 @@ def time_ordinary_rows(bench: Bench, everywhere: Batch) -> float:
         if rows == 1:
             bench.note(lone=point)
         bench.fit_budget(row_seconds)
-        wanted = int(
-            min(_rows_in_time(bench, rows, row_seconds), most, rows * _times_larger_fits(bench, point))
-        )
+        in_time = _MOST_GROWTH * rows if _overlaps(bench, point) else _rows_in_time(bench, rows, row_seconds)
+        wanted = int(min(in_time, most, rows * _times_larger_fits(bench, point)))
         if wanted >= (_WORTH_STARTING_OVER if points else _WORTH_GROWING) * rows:
             rows, points = wanted, []
         else:
@@ -97,6 +101,20 @@ def time_rows_alike(bench: Bench, everywhere: Batch, row_seconds: float) -> None
         bench.note(alike=bench.prober.measure(bench.usable(everywhere).alike(rows)))
 
 
+def time_many_batches(bench: Bench, everywhere: Batch) -> None:
+    """Where one batch is so quick that its time is mostly that of the probe's own call."""
+    call, plain = bench.call, bench.found.plain
+    rows = min(_MANY_BATCHES * call.window, call.rows // EQUAL_RUNS, _MOST_ROWS) // call.window * call.window
+    if not (call.batched and plain and rows >= EQUAL_RUNS * call.window):
+        return
+    if min(point.seconds / point.rows for point in plain) * call.window < _SHORTEST_TIMING / 2:
+        found = bench.prober.ask(
+            request(Probe.in_windows, bench.usable(everywhere).ordinary(rows), call.window)
+        )
+        bench.prober.rows_called += rows
+        bench.note(many_batches=None if isinstance(found, Failure) else found)
+
+
 def timed(
     bench: Bench, batch: Batch, variant: int, rows: int, row_seconds: float, timeout: float = CALL_SECONDS
 ) -> Point | None:
@@ -107,6 +125,14 @@ def timed(
         lead = [replace(sample, rows=[*sample.rows[1:], batch.anchor]) for sample in lead]
     sample = batch.replica(rows) if variant == _WITH_LONGEST else batch.ordinary(rows, variant)
     return bench.prober.measure(*lead, sample, timeout=timeout)
+
+
+def _overlaps(bench: Bench, point: Point) -> bool:
+    """An async function's rows wait together, so more of them take hardly longer."""
+    lone = bench.found.lone
+    if lone is None or bench.call.batched or not Caller.is_async(bench.call):
+        return False
+    return lone.seconds > _SHORTEST_TIMING / 2 and point.seconds < _WORTH_GROWING * lone.seconds
 
 
 def _needs_lead(bench: Bench, row_seconds: float) -> bool:

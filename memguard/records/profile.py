@@ -124,6 +124,7 @@ class Profile:
     one_by_one: Point | None = (
         None  # ordinary rows in batches or writes of one, with its figures for each row
     )
+    many_batches: Point | None = None  # very quick ones in one call, also with its figures for each row
     long_runs: tuple[Point, ...] = ()  # the same, over many batches, for a function with state
     tensors: Series | None = None  # live tensor bytes in `gpu_allocated`, counted on the CPU
     devices: tuple[Device, ...] = ()  # those that the probes used, with the one that sets the batch first

@@ -19,6 +19,7 @@ from memguard.records.schedule import Budget, Schedule
 from memguard.records.traits import Traits
 from memguard.running.outlook import Outlook
 from memguard.running.pace import Pace
+from memguard.running.tasks import Task
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Workers
 from memguard.store.destination import Destination
@@ -73,6 +74,7 @@ class Context:
     restarts: dict[tuple[int, int], int] = field(default_factory=dict)  # by split and row
     recovers: bool = True  # false for the first rows, whose failures the profile explains better
     timed: list[Span] = field(default_factory=list)  # those rows
+    task_in_hand: Task | None = None  # of those rows, which their worker is still doing as the run begins
     observations: Path | None = None  # the file for what the rules need to see of them
     is_serial: bool = True  # so far one process has seen each row once, in order, as plain map's would
     fitting_window: int | None = None  # the latest that was seen to fit

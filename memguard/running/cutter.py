@@ -25,6 +25,10 @@ class Cutter:
         data = self._split.dataset.data
         self._sent_row_bytes = 0 if context.engine.shares_memory else data.nbytes / max(len(data), 1)
 
+    def leave_out(self, task: Task) -> None:
+        pieces = (p for a, b in self.gaps for p in ((a, min(b, task.start)), (max(a, task.stop), b)))
+        self.gaps = deque((start, stop) for start, stop in pieces if start < stop)
+
     def cut(self, *, typed: bool, busy_lanes: Collection[int | None] = ()) -> Task:
         """`typed`: whether the columns' types are known yet."""
         context, split, ledger = self._context, self._split, self._ledger

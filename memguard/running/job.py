@@ -146,7 +146,8 @@ class Job:
         context = self._context
         for number, ledger in enumerate(self._shelf.ledgers):
             self._reporter.current = number
-            if number not in self._shelf.ready:
+            is_passed = context.task_in_hand is not None and number < context.task_in_hand.split
+            if number not in self._shelf.ready and not is_passed:
                 if context.changed:
                     ledger.remove_from(0)
                 if not context.policy.reuses:

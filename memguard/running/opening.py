@@ -128,7 +128,8 @@ class Opening:
 
     def hand_over(self, context: Context) -> Pool | None:
         """Its worker, if the plan can use it. Otherwise its rows go too: they would begin a history of their own."""
-        if not self.is_finished and (self._pool is None or context.policy != self.context.policy):
+        self.context.watchdog.spare_work = lambda: False
+        if not self.is_finished and not self._suits(context):
             self.give_up()
             return None
         self._display.output(self._held.text)
@@ -136,11 +137,27 @@ class Opening:
         context.alters_rows = self.context.alters_rows
         pool, self._pool, threads = self._pool, None, context.schedule.threads
         if pool is not None:
-            pool.is_beside_other_work = False
+            pool.is_beside_other_work, context.task_in_hand = False, next(iter(pool.tickets_in_hand), None)
             pool.setup = replace(pool.setup, threads=threads, parallel_tokenizers=threads > 1)
             if threads > 1 and pool.size:
                 pool.call(request(Worker.use_threads, threads))
         return pool
+
+    def _suits(self, context: Context) -> bool:
+        pool, schedule = self._pool, context.schedule
+        if pool is None or context.policy != self.context.policy:
+            return False
+        if not pool.busy:
+            return True
+        is_rows = [task.is_ordinary and not task.checks for task in pool.tickets_in_hand] == [True]
+        # A row will soon be done, but a batch has to be one that the run would make in the same way.
+        is_as_planned = schedule.keeps_batches(schedule.window) and not schedule.sort_by
+        return (
+            is_rows
+            and context.policy.repeats
+            and (is_as_planned or not context.call.batched)
+            and schedule.threads == 1
+        )
 
     def show_output(self) -> None:
         """When no run follows, these lines are all that the user has to go on."""
@@ -158,16 +175,16 @@ class Opening:
 
     def close(self) -> None:
         pool, self._pool = self._pool, None
+        self.context.watchdog.spare_work = lambda: False
         if pool is not None:
             pool.close()
         self._stop()
 
     def _stop(self) -> None:
         steps, self._steps = self._steps, None
-        self.context.watchdog.spare_work = lambda: False
         if steps is not None:
             steps.close()
-            if self._pool is not None and (self._pool.busy or not self.context.is_serial):
+            if self._pool is not None and not self.context.is_serial:
                 self.give_up()
 
     def _step(self) -> None:

@@ -11,10 +11,11 @@ from memguard.running.tasks import Outcome, Task
 from memguard.units import MB
 
 TASK_SECONDS = 1.5  # long beside a task's own cost, and little to lose of a short job
-LONGEST_TASK_SECONDS = 8.0  # a stop may cost a worker about ten seconds
+_LONGEST_TASK_SECONDS = 8.0  # a stop may cost a worker about ten seconds
 _TASKS_IN_A_JOB = 100  # at least, for each worker, until tasks reach their longest
 _CHECKS_IN_A_TASK = 60  # keeps the check for state under 2% of the work
 _SHORTEST_TASK_SECONDS, _CHECKS_IN_A_LAST_TASK = 0.1, 10
+_OVERDUE = 2  # times a task's expected time
 _TASK_BYTES = 256 * MB
 _WRITE_BYTES = 8 * MB
 _SORTED_TASK_BYTES = 16 * MB  # held in RAM until their order is restored
@@ -66,13 +67,20 @@ class Pace:
         if self.workers > 1:  # shorter towards the end, so that the workers finish together
             floor = max(_SHORTEST_TASK_SECONDS, _CHECKS_IN_A_LAST_TASK * self.check_seconds)
             seconds = min(seconds, max(whole_job / 2, floor))
-        rows = min(seconds, LONGEST_TASK_SECONDS) / self.seconds_per_row
+        rows = min(seconds, _LONGEST_TASK_SECONDS) / self.seconds_per_row
         rows = min(rows, most_bytes / max(self.bytes_per_row, 1), self.most_rows)
         if window < self.gpu.most:  # each task is one step of the search, and a shortage may cost all of it
             rows = min(rows, _WINDOWS_IN_A_STEP * window)
         if self.learns_window:
             rows = min(rows, _FASTEST_GROWTH * max(self._last_rows, window))
         return int(rows // window) * window or (max(int(rows), 1) if divisible else window)
+
+    def task_seconds(self, weight: float) -> float:
+        """When a task of so many average rows hands back the rest. Slow rows are then shared out."""
+        longest = min(_LONGEST_TASK_SECONDS, self.longest_task)
+        if self.seconds_per_row is None or self.workers == 1:
+            return longest
+        return min(_OVERDUE * max(weight * self.seconds_per_row, _SHORTEST_TASK_SECONDS), longest)
 
     def learn(self, task: Task, outcome: Outcome, seconds: float, weight: float, largest_window: int) -> None:
         """`task` is cut to the rows that were done, and `weight` counts those as average rows."""

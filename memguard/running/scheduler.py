@@ -25,7 +25,6 @@ from memguard.running.column_types import ColumnTypes
 from memguard.running.context import Context, Restart
 from memguard.running.cutter import Cutter
 from memguard.running.ledger import Ledger
-from memguard.running.pace import LONGEST_TASK_SECONDS
 from memguard.running.recovery import Recovery
 from memguard.running.tasks import Outcome, Task
 from memguard.running.worker import Worker
@@ -38,6 +37,7 @@ _SLOWER_THAN_USUAL = 10  # a batch may take this many times as long as others be
 _SHORTEST_BATCH_ALLOWANCE = 1.0  # seconds
 # On a stop, how long the rows in hand are waited for. Those that cannot be repeated are worth longer.
 _HALT_SECONDS, _HALT_SECONDS_ONCE = 1.0, 10.0
+_HALT_SECONDS_FIRST_ROWS = 0.05  # the run takes over a task that needs longer
 # When nearly all rows fail, the function is at fault. The bad rows may merely come first, so a share is tried.
 _NEARLY_ALL, _TRIED_SHARE = 0.9, 0.2
 _FEWEST_TRIED, _MOST_TRIED_ONCE = 200, 2000
@@ -65,6 +65,10 @@ class Scheduler:
         self._latest_worker: Any = None
         self._busy_lanes: list[int | None] = []
         self._kept: dict[object, int] = {}
+        if (task := context.task_in_hand) is not None:
+            context.task_in_hand = None
+            self._cutter.leave_out(task)
+            self._busy_lanes.append(context.lane_of(task.split, task.start))
 
     def run(self) -> None:
         for _ in self.steps(self._workers.wait):
@@ -93,6 +97,7 @@ class Scheduler:
         if self._context.changed or self._context.traits.state:
             return
         seconds = _HALT_SECONDS_ONCE if self._context.policy.once else _HALT_SECONDS
+        seconds = seconds if self._context.recovers else _HALT_SECONDS_FIRST_ROWS
         for reply in (*self._replies, *self._workers.halt(seconds)):
             task, outcome = reply.ticket, reply.value
             if isinstance(outcome, Outcome) and not (
@@ -151,11 +156,12 @@ class Scheduler:
         condemned = context.condemned[self._number]
         if schedule.regroups_freely and not schedule.keeps_batches(context.pace.window):
             task = replace(task, window=min(task.window, context.pace.window))
+        weight = self._cutter.weights.between(task.start, task.stop)
         return replace(
             task,
             features=None if task.unpinned else self._types.for_task(task),
             skip={row: reason for row, reason in condemned.items() if task.start <= row < task.stop},
-            seconds=math.inf if task.sort_by else min(LONGEST_TASK_SECONDS, context.pace.longest_task),
+            seconds=math.inf if task.sort_by else context.pace.task_seconds(weight),
             batch_seconds=math.inf if task.patient else self._batch_seconds(task.window),
         )
 
@@ -195,14 +201,15 @@ class Scheduler:
             raise failure.exception(self._split.describe(rest.start, rest.stop))
         if failure is not None:
             self._requeue(rest, self._recovery.recover(rest, failure))
+        elif rest.rows and not self._context.call.batched and rest.is_ordinary:
+            self._cutter.gaps.appendleft((rest.start, rest.stop))
         elif rest.rows:
             self._requeue(rest, [replace(rest, strikes=0)])
 
     def _requeue(self, failed: Task, tasks: list[Task]) -> None:
         for task in reversed(tasks):
             untouched = replace(task, start=failed.start, stop=failed.stop) == replace(failed, strikes=0)
-            special = task.shrunk or task.alone or task.unpinned or task.patient or task.recast
-            if untouched and not special and task.rows > task.window >= self._context.pace.window:
+            if untouched and task.is_ordinary and task.rows > task.window >= self._context.pace.window:
                 # To be cut afresh, by what is now known.
                 self._cutter.gaps.appendleft((task.start, task.stop))
             else:

@@ -97,8 +97,11 @@ class Shelf:
             self._opened.callback(attempt.close)
             self.ledgers.append(Ledger(split, attempt))
 
-    def open_finished(self) -> tuple[dict[str, Any], bool] | None:
-        """If an earlier run has every row: its report, and whether that was of these very splits."""
+    def open_finished(self, is_outdated: Callable[[int, float], bool]) -> tuple[dict[str, Any], bool] | None:
+        """If an earlier run has every row: its report, and whether that was of these very splits.
+
+        `is_outdated` is given a split's number, and the time at which that run finished it.
+        """
         call = self._call
         if not call.rows or not reuse.is_wanted(call):
             return None
@@ -106,7 +109,11 @@ class Shelf:
         for number, (split, key) in enumerate(zip(call.splits, self._keys)):
             if split.rows:
                 found = self._summary(split, key) if reuse.outlives_its_run(call, split) else None
-                if found is None or found["write"] != self._signature["write"]:
+                if (
+                    found is None
+                    or found["write"] != self._signature["write"]
+                    or is_outdated(number, found["time"])
+                ):
                     return None
                 summaries[number] = found
         self.open(resume=True)

@@ -44,6 +44,11 @@ class Task:
     def rows(self) -> int:
         return self.stop - self.start
 
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether nothing is lost by cutting its rows afresh."""
+        return not (self.shrunk or self.alone or self.unpinned or self.patient or self.recast or self.mends)
+
 
 @dataclass(frozen=True)
 class Outcome:

@@ -67,6 +67,10 @@ class Pool:
         return len(self._working()) + len(self._replies) + len(self._waiting)
 
     @property
+    def tickets_in_hand(self) -> list[Any]:
+        return [child.ticket for child in self._working()]
+
+    @property
     def is_waiting_for_us(self) -> bool:
         """Whether a reply has come, or no child has work."""
         working = [child.connection for child in self._working()]

@@ -52,10 +52,11 @@ class Store:
         return Attempt(self.root, folder)
 
     def summary(self, key: str) -> dict[str, Any] | None:
-        """What the latest attempt left when it finished, if it may be reused."""
+        """What the latest attempt left when it finished, and the `time` of that, if it may be reused."""
         for folder in self.attempts(key)[-1:]:
             with suppress(OSError, ValueError, KeyError, TypeError):
                 found = json.loads((folder / "finished").read_bytes())
+                found["time"] = (folder / "finished").stat().st_mtime
                 return found if found["version"] == VERSION and not (folder / "final").exists() else None
         return None
 

@@ -28,7 +28,7 @@ def to_arrow(values: Any, feature: Any) -> Any:
         leaf, depth = leaf.feature, depth + 1
     if depth and isinstance(leaf, Value) and len(values):
         array = _from_arrays(values, depth, leaf.pa_type)
-        if array is None and depth == 1 and type(values) is list and set(map(type, values)) == {list}:
+        if array is None and depth == 1:
             array = _from_lists(values, leaf.pa_type)
         if array is not None:
             return array
@@ -62,32 +62,19 @@ def _from_arrays(values: Any, depth: int, kind: Any) -> Any:
     return _nested(flat, np.array([row.shape for row in rows]), kind)
 
 
-def _from_lists(rows: list[list[Any]], kind: Any) -> Any:
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    flat = _as_bytes(rows) if kind == pa.int8() else None
-    if flat is None:
-        flat = _as_numbers(rows, int(lengths.sum()), kind)
-    return None if flat is None else _nested(flat, lengths[:, None], kind)
-
-
-def _as_bytes(rows: list[list[Any]]) -> Any:
-    """For a tokenizer's masks, which are most of its output. True counts as 1, even beside numbers."""
-    try:
-        return np.frombuffer(b"".join(map(bytearray, rows)), np.uint8)
-    except (TypeError, ValueError):
+def _from_lists(rows: Any, kind: Any) -> Any:
+    if type(rows) is not list or set(map(type, rows)) != {list}:
         return None
-
-
-def _as_numbers(rows: list[list[Any]], count: int, kind: Any) -> Any:
     tag, record = _RECORDS[float if pa.types.is_floating(kind) else int]
     try:
         packed = b"".join([marshal.dumps(row, _MARSHAL_VERSION)[_LIST_HEADER:] for row in rows])
     except ValueError:
         return None
-    if len(packed) != count * record.itemsize:
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    if len(packed) != lengths.sum() * record.itemsize:
         return None
     items = np.frombuffer(packed, record)
-    return items["value"].copy() if (items["tag"] == tag).all() else None
+    return _nested(items["value"].copy(), lengths[:, None], kind) if (items["tag"] == tag).all() else None
 
 
 def _nested(flat: Any, shapes: Any, kind: Any) -> Any:

@@ -245,7 +245,7 @@ class TestPromiseThree:
 
 @pytest.mark.parametrize("arguments", [{}, {"probe": False}, {"engine": "kernel"}], ids=str)
 def test_a_returned_list_that_later_rows_fill_gets_a_warning(monkeypatch, arguments):
-    monkeypatch.setattr("memguard.running.scheduler.LONGEST_TASK_SECONDS", 0)
+    monkeypatch.setattr("memguard.running.pace._LONGEST_TASK_SECONDS", 0)
     groups = {}
 
     def members(row):

@@ -189,8 +189,9 @@ def test_the_first_chunks_correct_the_forecast_of_time_by_the_size_of_the_rows_t
     monkeypatch.setattr(outlook.time, "monotonic", lambda: 100.0)
     schedule = SimpleNamespace(density={0: (0.5, 1.5)}, size_share=1.0)
     call = SimpleNamespace(splits=[SimpleNamespace(shards=[range(1000)])])
-    watch = outlook.Outlook(SimpleNamespace(schedule=schedule, call=call), lambda _: [])
-    for start, seconds in zip(range(0, 400, 100), (30.0, 1.0, 1.0, 1.0)):
+    profile = SimpleNamespace(start_seconds=0.5, warm_up_seconds=1.5)
+    watch = outlook.Outlook(SimpleNamespace(schedule=schedule, call=call, profile=profile), lambda _: [])
+    for start, seconds in zip(range(0, 400, 100), (3.0, 1.0, 1.0, 1.0)):
         assert watch.ends_at is None
         watch.note(Task(0, start, start + 100, 10), "worker", seconds, 1)
-    assert watch.ends_at == pytest.approx(100 + 1 + 5 * 3)
+    assert watch.ends_at == pytest.approx(100 + 2 + 5 * 1 + 5 * 3)

@@ -2,8 +2,12 @@
 
 import importlib
 import json
+import os
+import sys
 import time
+from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -12,13 +16,15 @@ from datasets import Dataset, DatasetDict
 from threadpoolctl import ThreadpoolController
 
 import memguard
+from memguard.engines.local import ObservedWorker
+from memguard.planning.planner import Planner
 from memguard.profiling.profiler import Profiler
 from memguard.running import opening
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import request
-from tests.helpers import MB, assert_same, column, exists, limit, notes, numbers, once, saved
+from tests.helpers import MB, assert_same, column, exists, limit, notes, numbers, once, saved, wait_until
 
 
 @pytest.fixture
@@ -143,6 +149,69 @@ def test_the_first_rows_get_more_work_as_soon_as_they_reply(taken_beside, monkey
     monkeypatch.setattr(opening, "_LOOK_SECONDS", 1000)  # so that only a reply can wake them
     assert len(memguard.map(numbers(200), lambda row: time.sleep(0.01) or {"v": 1})) == 200
     assert len(taken_beside) >= 2
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_run_takes_over_a_long_call_of_the_first_rows(taken_beside, monkeypatch, tmp_path, batched):
+    """The first real call of the second split lasts until then."""
+    real, planned, taken = opening.Opening.hand_over, str(tmp_path / "planned"), []
+
+    def hand_over(self, context):
+        pool = real(self, context)
+        taken.append(context.task_in_hand)
+        once(planned)
+        return pool
+
+    def plan(self, *arguments):
+        return replace(schedule(self, *arguments), threads=1)
+
+    def function(rows):
+        if hasattr(sys, "is_first_worker") and np.min(rows["n"]) == 100:
+            wait_until(lambda: exists(planned))
+        return {"v": rows["n"]}
+
+    begin, schedule = ObservedWorker.begin, Planner.schedule
+    monkeypatch.setattr(
+        ObservedWorker, "begin", lambda *a: setattr(sys, "is_first_worker", True) or begin(*a)
+    )
+    monkeypatch.setattr(opening.Opening, "_is_plainly_long", lambda self: self._shelf.ledgers[0].done == 5)
+    monkeypatch.setattr(opening.Opening, "hand_over", hand_over)
+    monkeypatch.setattr(Planner, "schedule", plan)
+    data = DatasetDict(a=numbers(5), b=numbers(150).select(range(100, 150)))
+    ours = memguard.map(data, function, batched=batched, batch_size=8)
+    assert [(task.split, task.start) for task in taken] == [(1, 0)]
+    assert_same(ours, data.map(function, batched=batched, batch_size=8))
+
+
+def test_slow_rows_that_nothing_foretold_are_shared_between_the_workers(blind_probes, monkeypatch, capsys):
+    def function(row):
+        if row["n"] >= 1940:
+            time.sleep(0.04)
+            print(os.getpid())
+        return {"v": 1}
+
+    monkeypatch.setattr(Planner, "_most_workers", lambda *_: 2)
+    assert len(memguard.map(numbers(2000), function)) == 2000
+    shares = Counter(capsys.readouterr().out.splitlines())
+    assert sorted(count > 5 for pid, count in shares.items() if pid.isdigit()) == [True, True]
+
+
+@pytest.mark.parametrize("plain_is_later", [False, True])
+def test_the_later_of_a_finished_run_and_datasets_cache_answers(tmp_path, plain_is_later):
+    edited, data = str(tmp_path / "edited"), saved(numbers(9), tmp_path / "data")
+
+    def function(row):
+        return {"v": exists(edited)}
+
+    first, second = (memguard.map, Dataset.map)[:: 1 if plain_is_later else -1]
+    first(data, function)
+    once(edited)
+    time.sleep(0.02)  # file times move in ticks
+    second(data, function, load_from_cache_file=False)
+    time.sleep(0.02)
+    data.map(lambda row: {"other": 1})
+    assert column(memguard.map(data, function), "v") == [True] * 9
+    assert memguard.last_run().resumed_rows == 9
 
 
 @pytest.mark.parametrize("kind", ["map", "filter"])

@@ -16,7 +16,6 @@ import urllib3
 from datasets import Dataset, DatasetDict, load_from_disk
 
 import memguard
-from memguard.running import scheduler
 from memguard.running.pace import Pace
 from memguard.usercode.captured import Look
 from memguard.usercode.digest import capture
@@ -172,7 +171,7 @@ def test_running_a_cell_again_deletes_no_earlier_result(data):
     ("kind", "batched"), [("map", False), ("map", True), ("filter", False), ("filter", True)]
 )
 def test_a_task_hands_back_its_rows_when_time_is_up(data, store, monkeypatch, kind, batched, formatted):
-    monkeypatch.setattr(scheduler, "LONGEST_TASK_SECONDS", 0)
+    monkeypatch.setattr("memguard.running.pace._LONGEST_TASK_SECONDS", 0)
     monkeypatch.setattr(Pace, "task_rows", lambda *_: 1000)
     data = data.select(range(12)).with_format("numpy" if formatted else None)
     function = (

@@ -8,6 +8,7 @@ from datasets import Dataset
 
 import memguard
 from memguard import clock
+from memguard.calling.plain import Caller
 from memguard.profiling import scan, threads
 from memguard.profiling.steps import Steps
 from memguard.records.profile import Point, Profile
@@ -106,3 +107,17 @@ def test_a_threaded_probe_that_gives_nothing_counts_as_slow_only_if_it_ran_out_o
     found = Profile(Traits(), plain=(Point(2, 0, 2.0, 0),), kernel_threads=8)
     prober = SimpleNamespace(pool=Mock(Pool), latest=None)
     assert threads.as_in_the_kernel(prober, found, timed, 1.0, 2, with_hashes=False).thread_speedup == speedup
+
+
+def test_a_batch_that_is_quicker_than_a_probes_own_call_is_not_charged_for_it(fake):
+    fake.charge(Caller, "run", 0.008)
+    report = memguard.profile(numbers(100_000), taking(1e-6, batched=True), batched=True)
+    assert 0.1 <= report.as_written.seconds.expected < 0.2
+
+
+def test_an_async_functions_rows_are_timed_as_they_overlap(fake):
+    async def function(row):
+        return {"v": row["n"]}
+
+    fake.charge(Caller, "run", 0.05)  # all the rows of a write wait at once
+    assert memguard.profile(numbers(9000), function).as_written.seconds.expected < 1
