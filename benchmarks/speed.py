@@ -91,8 +91,15 @@ def plain(workload, dataset, name, threads=None, metered=False, **settings):
     return in_fork(work, metered)
 
 
+def forget_results():
+    """Just before a run, as the rival's are: a virtual machine writes far faster into pages that were just freed."""
+    shutil.rmtree(SCRATCH / "store", ignore_errors=True)
+
+
 def guarded(workload, dataset, metered=False):
     """Its value is the result, both forecasts of the run's seconds, and each worker's seconds in the audit."""
+
+    forget_results()
 
     def work():
         real, audits, first = Stages.conclude, [], []
@@ -186,7 +193,6 @@ def contest(name, quick, no_grid):
         ours, _, (result, *accounts) = guarded(workload, dataset)
         if not in_fork(partial(equal, result, expected))[2]:
             sys.exit(f"{name}: memguard's result differs from map's")
-        shutil.rmtree(SCRATCH / "store")
         rounds.append((rival, ours, floor(workload, sample, settings), *accounts))
     rival_ram = plain(workload, quarter, "rival", metered=True, **settings)[1]
     return show(name, settings, rounds, rival_ram, guarded(workload, quarter, metered=True)[1])
@@ -199,10 +205,10 @@ def trainer_contest(quick, no_grid):
     rounds = []
     for _ in range(1 if quick else ROUNDS):
         rival, _, expected = in_fork(partial(run, guarded=False, num_proc=num_proc))
+        forget_results()
         ours, _, result = in_fork(partial(run, guarded=True))
         if not result.equals(expected):
             sys.exit("sft: memguard's result differs from map's")
-        shutil.rmtree(SCRATCH / "store")
         rounds.append((rival, ours))
     rival_ram = in_fork(partial(run, guarded=False, num_proc=num_proc), metered=True)[1]
     ram = in_fork(partial(run, guarded=True), metered=True)[1]
