@@ -28,7 +28,7 @@ def chats(rows):
 
 
 def notebook(folder, rows):
-    """A function that runs the cell, under the magic or not, and returns the prepared rows."""
+    """A function that runs the cell, under the magic or not, and returns the prepared dataset."""
     from transformers import GPT2Config, GPT2LMHeadModel
     from trl import SFTConfig, SFTTrainer
 
@@ -46,8 +46,11 @@ def notebook(folder, rows):
         shell.push({"num_proc": num_proc})
         with contextlib.redirect_stdout(io.StringIO()):
             shell.run_cell("%%memguard" * guarded + CELL).raise_error()
-        return (
-            shell.user_ns["prepared"].with_format("arrow")[:].combine_chunks()
-        )  # a slice pickles all of its buffer
+        return shell.user_ns["prepared"]
 
     return run
+
+
+def rows_of(prepared):
+    """Joined, since a slice pickles all of its buffer."""
+    return prepared.with_format("arrow")[:].combine_chunks()

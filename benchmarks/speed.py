@@ -49,9 +49,10 @@ QUICK_SHARE = 4  # --quick runs a quarter of the rows, and so does the metered r
 ROUNDS = 3  # of the best finalist and memguard, in turn
 
 
-def in_fork(work, metered=False):
+def in_fork(work, metered=False, read=lambda value: value):
     """Seconds, extra RAM and the value of `work()`, in a process that no other contender has used.
 
+    The value is `read` there after the clock has stopped.
     The meter takes up to a quarter of a core beside processes that hold torch, so a timed run has none.
     """
     os.sync()  # or it would pay for the last one's writes
@@ -62,7 +63,7 @@ def in_fork(work, metered=False):
             began = time.perf_counter()
             value = work()
             theirs.send(time.perf_counter() - began)
-            theirs.send_bytes(pickle.dumps(value))
+            theirs.send_bytes(pickle.dumps(read(value)))
         except BaseException:
             traceback.print_exc()
         finally:
@@ -204,9 +205,9 @@ def trainer_contest(quick, no_grid):
     num_proc = min(choices, key=lambda n: no_grid or in_fork(partial(run, guarded=False, num_proc=n))[0])
     rounds = []
     for _ in range(1 if quick else ROUNDS):
-        rival, _, expected = in_fork(partial(run, guarded=False, num_proc=num_proc))
+        rival, _, expected = in_fork(partial(run, guarded=False, num_proc=num_proc), read=sft.rows_of)
         forget_results()
-        ours, _, result = in_fork(partial(run, guarded=True))
+        ours, _, result = in_fork(partial(run, guarded=True), read=sft.rows_of)
         if not result.equals(expected):
             sys.exit("sft: memguard's result differs from map's")
         rounds.append((rival, ours))

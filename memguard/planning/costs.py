@@ -260,7 +260,7 @@ class Costs:
     def seconds_per_sorted_row(self) -> float:
         """In a batch of rows of about its own length."""
         if (alike := self._profile.alike) is not None:
-            return _SORTED_PADDING * alike.seconds / alike.rows
+            return alike.seconds / alike.rows
         seconds, lone, plain = self.seconds_per_row(1), self._profile.lone, self._profile.plain
         if (
             lone is not None and plain and plain[-1].longest > _CLEARLY_LONGER * lone.longest

@@ -177,9 +177,7 @@ class Forecaster:
             uses[KEPT_OUTPUT] = output
         speedup = self._speedup(workers) * (max(self._profile.thread_speedup or 1, 1) if threads > 1 else 1)
         profile = self._profile
-        if (
-            profile.first_rows and not self.costs.waiting
-        ):  # they were timed beside a probe, and so already slowed
+        if profile.rows_done and not self.costs.waiting:  # rows and probes have already slowed each other
             speedup /= _parallel(min(workers, 2)) / min(workers, 2)
         work = (schedule.seconds_per_row or 0) * (self._call.rows - profile.rows_done) / speedup
         # A thorough profile is no part of a run, which makes a short one of its own.

@@ -72,6 +72,7 @@ class Steps:
         announce("Timing ordinary rows")
         row_seconds = timing.time_ordinary_rows(bench, scanned.everywhere)
         timing.time_typical_batch(bench, scanned.typical, row_seconds)
+        timing.time_rows_alike(bench, scanned.everywhere, row_seconds)
         self._note_state()
         growth.watch_state_grow(bench, scanned.everywhere, row_seconds)
         announce("Growing the costliest batch")
@@ -82,7 +83,6 @@ class Steps:
         if (unspent := LONGEST_BUDGET - bench.budget) > 0 and growth.doubts_a_misfit(bench):
             growth.measure_memory(bench, scanned, unspent)
             self._note_state()
-        timing.time_rows_alike(bench, scanned.everywhere, row_seconds)
         self._observe(scanned, row_seconds)
         tracing.trace_lines(bench, scanned, row_seconds)
         self._time_one_by_one(scanned, row_seconds)

@@ -93,10 +93,11 @@ def time_typical_batch(bench: Bench, typical: Batch, row_seconds: float) -> None
 
 def time_rows_alike(bench: Bench, everywhere: Batch, row_seconds: float) -> None:
     """A lone row overstates a model's time in sorted batches, and a mixed sample does too."""
-    if not (bench.call.batched and bench.found.traits.weights and bench.found.worst):
+    call, plain = bench.call, bench.found.plain
+    if not (call.batched and bench.found.traits.weights and plain):
         return
     in_time = max(_SHARE * bench.budget / row_seconds, _FEWEST_ALIKE_ROWS)
-    rows = int(min(in_time, max(series.points[-1].rows for series in bench.found.worst)))
+    rows = int(min(in_time, call.window, plain[-1].rows * _times_larger_fits(bench, plain[-1])))
     if rows > 1:
         bench.note(alike=bench.prober.measure(bench.usable(everywhere).alike(rows)))
 

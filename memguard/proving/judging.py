@@ -21,12 +21,17 @@ from memguard.store.store import default_folder
 
 
 def judge_fully(
-    options: Options, before: Planned, call: MapCall, watchdog: Watchdog, _is_edited: bool
+    options: Options,
+    before: Planned,
+    call: MapCall,
+    watchdog: Watchdog,
+    _is_edited: bool,
+    effort: Effort = Effort.PROOF,
 ) -> Verdict:
     """A fixed call goes the way of any other, as far as its report."""
     engine, machine, budget = engine_named(options.engine), before.machine, before.budget
     traits = inspect(call, options, engine.terms, watchdog)
-    profiler = Profiler(call, options, engine.terms, machine, watchdog, Display(), Effort.PROOF, lambda: None)
+    profiler = Profiler(call, options, engine.terms, machine, watchdog, Display(), effort, lambda: None)
     profile = profiler.profile(traits)
     if (
         profile.kernel_threads == before.profile.kernel_threads
@@ -55,4 +60,6 @@ def judge_briefly(
             == "fits"
         ):
             return Verdict("fits", forecast, dependence=before.profile.dependence)
-    return judge_fully(options, before, call, watchdog, is_edited)
+    # A finding from the probe of threads and hashes would seem cured if that were left out.
+    effort = Effort.PROOF_AFTER_RUN if before.profile.thread_speedup is None else Effort.PROOF
+    return judge_fully(options, before, call, watchdog, is_edited, effort)

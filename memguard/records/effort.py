@@ -15,6 +15,7 @@ class Effort(enum.Enum):
     THOROUGH = enum.auto()  # the profile is all that was asked for
     BEFORE_RUN = enum.auto()  # a short job gets a short profile
     PROOF = enum.auto()  # of a fixed call: every check, briefly
+    PROOF_AFTER_RUN = enum.auto()  # the same, with only the checks that a short run's own profile makes
     BEFORE_RESUME = enum.auto()  # its forecast has been seen, and the rows are known to run
 
     @property
@@ -26,5 +27,7 @@ class Effort(enum.Enum):
 def short_profile_seconds(job_seconds: float, effort: Effort = Effort.BEFORE_RUN) -> float:
     if effort is Effort.PROOF:
         return _FOR_A_PROOF
+    if effort is Effort.PROOF_AFTER_RUN:
+        return _SHORTEST_BUDGET
     longest = LONGEST_BUDGET if effort is Effort.BEFORE_RUN else _LONGEST_TO_RESUME
     return min(max(_SHARE_OF_JOB * job_seconds, _SHORTEST_BUDGET), longest)

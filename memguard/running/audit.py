@@ -164,9 +164,14 @@ class Auditor:
         start = row if self._lines_up(part) else part.start
         if context.call.batched and context.schedule.dependence not in (Dependence.NONE, Dependence.PADDING):
             start, rows = start - (start - part.start) % part.window, part.window
-        stop = min(start + min(rows, part.window), part.stop)
+        window = part.window
+        if (
+            part.name in self._regrouped and not context.recovers
+        ):  # first rows, each made in a batch of its own
+            start, rows, window = max(min(start, part.stop - 2), part.start), 2, 2
+        stop = min(start + min(rows, window), part.stop)
         skip = {row: reason for row, reason in part.skipped.items() if start <= row < stop}
-        check = Task(self._number, start, stop, part.window, part.features, skip, checks=part)
+        check = Task(self._number, start, stop, window, part.features, skip, checks=part)
         return check if len(skip) < check.rows else None
 
     def _as_made(self, check: Task) -> Task | None:

@@ -15,7 +15,7 @@ from memguard.log import log
 from memguard.planning.plan import Planned
 from memguard.records.events import Listener
 from memguard.records.failure import Failure
-from memguard.records.profile import Point, Profile, RowFailure
+from memguard.records.profile import Dependence, Point, Profile, RowFailure
 from memguard.running.context import Context, Restart
 from memguard.running.pace import Pace
 from memguard.running.scheduler import Scheduler
@@ -35,6 +35,7 @@ _ROOM_FOR_BOTH = 2 * GB  # so that the first rows cannot crowd out a probe
 _WORTH_JUDGING, _PLAINLY_LONG = 0.05, 5.0  # seconds of rows seen, and of rows to come
 _LOOK_SECONDS = 0.1  # between looks at its memory, beside the probes
 _STEPS_FOR_A_REPLY = 2  # one takes it, and one hands out the next rows
+_FEWEST_TO_GO_SINGLY = 200  # rows; fewer may well be done as written before the probes are
 _WORTH_TIMING = 0.2  # seconds of rows
 
 
@@ -66,6 +67,7 @@ class Opening:
         self._stepped_at = self._began
         self._first_seen: tuple[float, int] | None = None  # when, and how many rows were done
         self.is_finished = False
+        self._is_singly = False
         self._given_up_text = ""
 
     def run_alone(self) -> None:
@@ -78,10 +80,27 @@ class Opening:
             if beside and self._is_plainly_long():
                 break
             self._step()
+        if self._steps is not None and beside and self._will_likely_regroup():
+            self._go_singly()
         if self._steps is not None and self._pool is not None and beside:
             self._pool.is_beside_other_work, context.watchdog.spare_work = True, self.give_up
         else:
             self.give_up()
+
+    def _will_likely_regroup(self) -> bool:
+        """A model is still on its first batch, whose size was left to us."""
+        call, ledger = self.context.call, self._shelf.ledgers[0]
+        is_ours = call.batched and self.context.traits.weights and "batch_size" not in call.named
+        return bool(is_ours) and not ledger.done and ledger.split.rows >= _FEWEST_TO_GO_SINGLY
+
+    def _go_singly(self) -> None:
+        """One row a batch needs no padding and no more memory than a probe. The plan has yet to allow it."""
+        self.give_up()
+        context = self.context
+        schedule = replace(context.schedule, window=1, dependence=Dependence.NONE, regroups_freely=True)
+        context.planned, context.is_serial = replace(context.planned, schedule=schedule), True
+        self._is_singly, self._peak, self._steps = True, 0, self._run()
+        self._step()
 
     def _is_plainly_long(self) -> bool:
         """By rows that are under way, since the first of all also pays for imports."""
@@ -99,7 +118,11 @@ class Opening:
         """In passing, while the kernel waits for a probe."""
         for _ in range(_STEPS_FOR_A_REPLY):
             is_due = time.monotonic() - self._stepped_at > _LOOK_SECONDS
-            if self._pool is not None and (is_due or self._pool.is_waiting_for_us):
+            if (
+                self._steps is not None
+                and self._pool is not None
+                and (is_due or self._pool.is_waiting_for_us)
+            ):
                 self._stepped_at = time.monotonic()
                 self._step()
         if self.is_finished:
@@ -115,7 +138,8 @@ class Opening:
                 self.context.call.rows, self._peak, sum(span.seconds for span in self.context.timed), written
             )
             return replace(profile, traits=self.context.traits, whole_run=run, failure=self._first_skipped())
-        usable = tuple(timed) if sum(span.seconds for span in timed) > _WORTH_TIMING else ()
+        is_telling = not self._is_singly and sum(span.seconds for span in timed) > _WORTH_TIMING
+        usable = tuple(timed) if is_telling else ()
         return replace(
             profile, first_rows=usable, rows_done=sum(ledger.done for ledger in self._shelf.ledgers)
         )
@@ -132,6 +156,8 @@ class Opening:
         if not self.is_finished and not self._suits(context):
             self.give_up()
             return None
+        if self._is_singly and self._pool is not None and self._pool.busy:
+            self.close()
         self._display.output(self._held.text)
         context.is_serial, context.changes = self.context.is_serial, self.context.changes
         context.alters_rows = self.context.alters_rows
@@ -147,11 +173,13 @@ class Opening:
         pool, schedule = self._pool, context.schedule
         if pool is None or context.policy != self.context.policy:
             return False
+        is_as_planned = schedule.keeps_batches(schedule.window) and not schedule.sort_by
+        if self._is_singly:
+            return schedule.dependence is Dependence.NONE and not is_as_planned
         if not pool.busy:
             return True
         is_rows = [task.is_ordinary and not task.checks for task in pool.tickets_in_hand] == [True]
         # A row will soon be done, but a batch has to be one that the run would make in the same way.
-        is_as_planned = schedule.keeps_batches(schedule.window) and not schedule.sort_by
         return (
             is_rows
             and context.policy.repeats
@@ -205,6 +233,8 @@ class Opening:
             if self._peak > min(_MOST_GROWTH, _GROWTH_SHARE * self.context.watchdog.headroom):
                 log.debug("gave up the first rows, which take too much memory for a small job")
                 self.give_up()
+            elif self._is_singly and 2 * self._shelf.ledgers[0].done > self._shelf.ledgers[0].split.rows:
+                self._stop()  # such rows must not end the job before the probes have checked them
 
     def _run(self) -> Generator[None, None, None]:
         context = self.context

@@ -3,15 +3,20 @@
 import sys
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from datasets import Dataset
 
 import memguard
 from benchmarks import data, stories
+from memguard.planning.planner import Planner
+from memguard.running import opening
+from memguard.running.audit import Auditor
+from memguard.stages import Stages
 from memguard.usercode.captured import Look
 from memguard.usercode.digest import capture
-from tests.helpers import assert_same, saved
+from tests.helpers import assert_same, saved, wait_until
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -96,3 +101,34 @@ def test_story_a_finishes_under_a_limit_that_it_would_break(tmp_path):
 def test_story_b_returns_what_map_returns(tmp_path):
     data.audio_files(tmp_path / "clips", np.random.default_rng(0).uniform(2, 10, 30))
     assert stories.story_b(tmp_path, sys.executable)[-1]
+
+
+@pytest.mark.parametrize("batch_matters", [False, True])
+def test_a_models_first_rows_go_singly_beside_the_probes_and_stay_only_if_the_plan_regroups(
+    monkeypatch, batch_matters
+):
+    model, done = torch.nn.Linear(1, 1, bias=False).requires_grad_(False), []
+
+    def score(batch):
+        lengths = torch.tensor([[float(len(text))] for text in batch["text"]])
+        return {"score": model(lengths - lengths.min() * batch_matters)[:, 0]}
+
+    def profile_afterwards(self, effort, meanwhile):
+        wait_until(lambda: meanwhile() or meanwhile.__self__._steps is None)
+        done.append(meanwhile.__self__._shelf.ledgers[0].done)
+        return profile(self, effort)
+
+    def hand_over(self, context):
+        pool = real(self, context)
+        done.append(self._shelf.ledgers[0].done)
+        return pool
+
+    profile, real = Stages.profile, opening.Opening.hand_over
+    monkeypatch.setattr(opening, "ALONE_SECONDS", 0)
+    monkeypatch.setattr(Auditor, "_differs", lambda self, reply: False)  # so that only the probes can tell
+    monkeypatch.setattr(Stages, "profile", profile_afterwards)
+    monkeypatch.setattr(opening.Opening, "hand_over", hand_over)
+    monkeypatch.setattr(Planner, "_sort_column", lambda self, window: None if batch_matters else "text")
+    assert_same(memguard.map(texts(200), score, batched=True), texts(200).map(score, batched=True))
+    assert 100 < done[0] < 200
+    assert done[1] == (0 if batch_matters else done[0])
