@@ -104,6 +104,17 @@ def slow_last_rows():
     return shown, f"{ours:.1f} s", forecast.low <= plain <= forecast.high and ours < 0.8 * plain
 
 
+def slow_rows_of_the_same_size():
+    data = numbers(10_000)
+
+    def function(row):
+        time.sleep(0.02 if row["c0"] >= 9500 else 0.0002)
+        return double(row)
+
+    plain, ours = timed(data.map, function, num_proc=2), timed(memguard.map, data, function, num_proc=2)
+    return f"{plain:.1f} s", f"{ours:.1f} s", ours < 0.8 * plain
+
+
 def waiting_function():
     data = numbers(1000)
 
@@ -143,6 +154,7 @@ CASES = (
     tenfold_columns,
     tenfold_splits,
     slow_last_rows,
+    slow_rows_of_the_same_size,
     waiting_function,
     untouched_columns,
 )

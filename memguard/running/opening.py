@@ -35,7 +35,6 @@ _ROOM_FOR_BOTH = 2 * GB  # so that the first rows cannot crowd out a probe
 _WORTH_JUDGING, _PLAINLY_LONG = 0.05, 5.0  # seconds of rows seen, and of rows to come
 _LOOK_SECONDS = 0.1  # between looks at its memory, beside the probes
 _STEPS_FOR_A_REPLY = 2  # one takes it, and one hands out the next rows
-_FEWEST_TO_GO_SINGLY = 200  # rows; fewer may well be done as written before the probes are
 _WORTH_TIMING = 0.2  # seconds of rows
 
 
@@ -88,10 +87,10 @@ class Opening:
             self.give_up()
 
     def _will_likely_regroup(self) -> bool:
-        """A model is still on its first batch, whose size was left to us."""
+        """A model is still on the first of its batches, whose size was left to us. A lone one may end in time."""
         call, ledger = self.context.call, self._shelf.ledgers[0]
         is_ours = call.batched and self.context.traits.weights and "batch_size" not in call.named
-        return bool(is_ours) and not ledger.done and ledger.split.rows >= _FEWEST_TO_GO_SINGLY
+        return bool(is_ours) and not ledger.done and ledger.split.rows > call.window
 
     def _go_singly(self) -> None:
         """One row a batch needs no padding and no more memory than a probe. The plan has yet to allow it."""
@@ -118,11 +117,7 @@ class Opening:
         """In passing, while the kernel waits for a probe."""
         for _ in range(_STEPS_FOR_A_REPLY):
             is_due = time.monotonic() - self._stepped_at > _LOOK_SECONDS
-            if (
-                self._steps is not None
-                and self._pool is not None
-                and (is_due or self._pool.is_waiting_for_us)
-            ):
+            if self._pool is not None and (is_due or self._pool.is_waiting_for_us):
                 self._stepped_at = time.monotonic()
                 self._step()
         if self.is_finished:
@@ -175,7 +170,7 @@ class Opening:
             return False
         is_as_planned = schedule.keeps_batches(schedule.window) and not schedule.sort_by
         if self._is_singly:
-            return schedule.dependence is Dependence.NONE and not is_as_planned
+            return context.policy.repeats and schedule.dependence is Dependence.NONE and not is_as_planned
         if not pool.busy:
             return True
         is_rows = [task.is_ordinary and not task.checks for task in pool.tickets_in_hand] == [True]

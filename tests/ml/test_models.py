@@ -129,6 +129,6 @@ def test_a_models_first_rows_go_singly_beside_the_probes_and_stay_only_if_the_pl
     monkeypatch.setattr(Stages, "profile", profile_afterwards)
     monkeypatch.setattr(opening.Opening, "hand_over", hand_over)
     monkeypatch.setattr(Planner, "_sort_column", lambda self, window: None if batch_matters else "text")
-    assert_same(memguard.map(texts(200), score, batched=True), texts(200).map(score, batched=True))
-    assert 100 < done[0] < 200
+    assert_same(memguard.map(texts(1001), score, batched=True), texts(1001).map(score, batched=True))
+    assert 500 < done[0] < 1001
     assert done[1] == (0 if batch_matters else done[0])
