@@ -88,9 +88,14 @@ class Opening:
 
     def _will_likely_regroup(self) -> bool:
         """A model is still on the first of its batches, whose size was left to us. A lone one may end in time."""
-        call, ledger = self.context.call, self._shelf.ledgers[0]
+        call, (done, rows) = self.context.call, self._progress()
         is_ours = call.batched and self.context.traits.weights and "batch_size" not in call.named
-        return bool(is_ours) and not ledger.done and ledger.split.rows > call.window
+        return bool(is_ours) and not done and rows > call.window
+
+    def _progress(self) -> tuple[int, int]:
+        """The rows done and the rows in all, of the splits that need the function."""
+        own = [ledger for number, ledger in enumerate(self._shelf.ledgers) if number not in self._shelf.ready]
+        return sum(ledger.done for ledger in own), sum(ledger.split.rows for ledger in own)
 
     def _go_singly(self) -> None:
         """One row a batch needs no padding and no more memory than a probe. The plan has yet to allow it."""
@@ -151,8 +156,10 @@ class Opening:
         if not self.is_finished and not self._suits(context):
             self.give_up()
             return None
-        if self._is_singly and self._pool is not None and self._pool.busy:
-            self.close()
+        if self._pool is not None:
+            self._pool.flush()
+            if self._pool.busy and not _can_take_over(context, self._pool):
+                self.close()
         self._display.output(self._held.text)
         context.is_serial, context.changes = self.context.is_serial, self.context.changes
         context.alters_rows = self.context.alters_rows
@@ -168,19 +175,13 @@ class Opening:
         pool, schedule = self._pool, context.schedule
         if pool is None or context.policy != self.context.policy:
             return False
-        is_as_planned = schedule.keeps_batches(schedule.window) and not schedule.sort_by
-        if self._is_singly:
-            return context.policy.repeats and schedule.dependence is Dependence.NONE and not is_as_planned
-        if not pool.busy:
-            return True
-        is_rows = [task.is_ordinary and not task.checks for task in pool.tickets_in_hand] == [True]
-        # A row will soon be done, but a batch has to be one that the run would make in the same way.
-        return (
-            is_rows
-            and context.policy.repeats
-            and (is_as_planned or not context.call.batched)
-            and schedule.threads == 1
+        regroups = context.call.batched and (
+            bool(schedule.sort_by) or not schedule.keeps_batches(schedule.window)
         )
+        if self._is_singly:
+            return regroups and context.policy.repeats and schedule.dependence is Dependence.NONE
+        # A row will soon be done, but a batch has to be one that the run would make in the same way.
+        return not pool.busy or (_can_take_over(context, pool) and not regroups)
 
     def show_output(self) -> None:
         """When no run follows, these lines are all that the user has to go on."""
@@ -225,10 +226,11 @@ class Opening:
             self._steps = None  # or its next step would look like the end of the rows
             raise
         else:
+            done, rows = self._progress()
             if self._peak > min(_MOST_GROWTH, _GROWTH_SHARE * self.context.watchdog.headroom):
                 log.debug("gave up the first rows, which take too much memory for a small job")
                 self.give_up()
-            elif self._is_singly and 2 * self._shelf.ledgers[0].done > self._shelf.ledgers[0].split.rows:
+            elif self._is_singly and 2 * done > rows:
                 self._stop()  # such rows must not end the job before the probes have checked them
 
     def _run(self) -> Generator[None, None, None]:
@@ -271,3 +273,9 @@ class Opening:
                 )
         if context.changed:
             carry_state(context, pool, ledgers[0].attempt.scratch, final=True)
+
+
+def _can_take_over(context: Context, pool: Pool) -> bool:
+    """A busy worker cannot be given more threads."""
+    is_rows = [task.is_ordinary and not task.checks for task in pool.tickets_in_hand] == [True]
+    return is_rows and context.policy.repeats and context.schedule.threads == 1

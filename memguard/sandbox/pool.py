@@ -209,10 +209,11 @@ class Pool:
         self._replies, self._waiting = [], []
 
     def close(self) -> None:
-        self.reset()
-        if self._sentry is not None:
-            self._sentry.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        with interrupts.postponed():  # no one would close it again
+            self.reset()
+            if self._sentry is not None:
+                self._sentry.close()
+            shutil.rmtree(self._folder, ignore_errors=True)
         self.on_tick(self._printed)
 
     def _ship_server(self) -> Failure | None:

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import signal
 import sys
 import time
 from collections import Counter
@@ -20,6 +21,7 @@ from memguard.engines.local import ObservedWorker
 from memguard.planning.planner import Planner
 from memguard.profiling.profiler import Profiler
 from memguard.running import opening
+from memguard.sandbox.child import Child
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
@@ -181,6 +183,25 @@ def test_the_run_takes_over_a_long_call_of_the_first_rows(taken_beside, monkeypa
     ours = memguard.map(data, function, batched=batched, batch_size=8)
     assert [(task.split, task.start) for task in taken] == [(1, 0)]
     assert_same(ours, data.map(function, batched=batched, batch_size=8))
+
+
+def test_all_that_the_kept_first_rows_printed_is_shown(taken_beside, monkeypatch, capsys):
+    schedule = Planner.schedule
+    monkeypatch.setattr(Planner, "schedule", lambda self: replace(schedule(self), workers=1, threads=2))
+    monkeypatch.setattr(opening, "_TASK_SECONDS", 100)
+    monkeypatch.setattr("memguard.sandbox.pool._TICK_SECONDS", 0)
+    memguard.map(numbers(150), lambda row: print("row", row["n"]) or time.sleep(0.02) or {"v": 1})
+    printed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("row ")]
+    assert printed == [f"row {n}" for n in range(150)]
+
+
+def test_an_interrupt_while_a_pool_closes_leaves_no_process(monkeypatch):
+    pool, wait = Pool(Multiplier(), Setup(1, guarded=False), Watchdog(None), print), Child.wait
+    pool.call(request(Multiplier.multiply))
+    monkeypatch.setattr(Child, "wait", lambda child: signal.raise_signal(signal.SIGINT) or wait(child))
+    with pytest.raises(KeyboardInterrupt):
+        pool.close()
+    assert pool.size == 0
 
 
 def test_slow_rows_that_nothing_foretold_are_shared_between_the_workers(blind_probes, monkeypatch, capsys):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 
 import memguard
 from benchmarks import data, stories
@@ -105,7 +105,7 @@ def test_story_b_returns_what_map_returns(tmp_path):
 
 @pytest.mark.parametrize("batch_matters", [False, True])
 def test_a_models_first_rows_go_singly_beside_the_probes_and_stay_only_if_the_plan_regroups(
-    monkeypatch, batch_matters
+    monkeypatch, tmp_path, batch_matters
 ):
     model, done = torch.nn.Linear(1, 1, bias=False).requires_grad_(False), []
 
@@ -115,12 +115,12 @@ def test_a_models_first_rows_go_singly_beside_the_probes_and_stay_only_if_the_pl
 
     def profile_afterwards(self, effort, meanwhile):
         wait_until(lambda: meanwhile() or meanwhile.__self__._steps is None)
-        done.append(meanwhile.__self__._shelf.ledgers[0].done)
+        done.append(meanwhile.__self__._shelf.ledgers[1].done)
         return profile(self, effort)
 
     def hand_over(self, context):
         pool = real(self, context)
-        done.append(self._shelf.ledgers[0].done)
+        done.append(self._shelf.ledgers[1].done)
         return pool
 
     profile, real = Stages.profile, opening.Opening.hand_over
@@ -129,6 +129,9 @@ def test_a_models_first_rows_go_singly_beside_the_probes_and_stay_only_if_the_pl
     monkeypatch.setattr(Stages, "profile", profile_afterwards)
     monkeypatch.setattr(opening.Opening, "hand_over", hand_over)
     monkeypatch.setattr(Planner, "_sort_column", lambda self, window: None if batch_matters else "text")
-    assert_same(memguard.map(texts(1001), score, batched=True), texts(1001).map(score, batched=True))
+    splits = saved(DatasetDict(cached=texts(3000), new=texts(1001)), tmp_path / "data")
+    DatasetDict(cached=splits["cached"]).map(score, batched=True)
+    assert_same(memguard.map(splits, score, batched=True), splits.map(score, batched=True))
+    assert memguard.last_run().resumed_rows == 3000
     assert 500 < done[0] < 1001
     assert done[1] == (0 if batch_matters else done[0])
