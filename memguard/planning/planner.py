@@ -30,6 +30,7 @@ _WORTH_A_SECOND_WORKER_SECONDS = 0.5  # of work, against the cost of starting it
 _THREADS_PAY = 1.1  # measured speed-up
 _ONLY_WAITS = 0.9  # of a row's time; threads could hardly shorten the rest
 _OTHER_ROWS = 2  # times; first rows that differ so much from the probes' do not stand for the job
+_FAIR_SAMPLE = 8  # rows; a smaller probe can be several times slower for its fresh memory alone
 _SKIPPED_OVERHEAD = 0.8  # the share of Dataset.map's own time that the fast path saves
 _MOST_BORROWED_BATCHES = 2000  # a result that borrows costs the kernel 3 KB for each of the input's
 _MOST_WAITING_WORKERS = 32  # each takes time to start, and more would hardly be served at once
@@ -231,7 +232,9 @@ class Planner:
             weights = [self.forecaster.weights(number) for number in range(len(call.splits))]
             done = sum(weights[span.split].between(span.start, span.stop) for span in profile.first_rows)
             first = sum(span.seconds for span in profile.first_rows) / done
-            if probed * function_share / _OTHER_ROWS < first < probed * _OTHER_ROWS:
+            is_fair = bool(profile.plain) and profile.plain[-1].rows >= _FAIR_SAMPLE
+            least = probed * function_share / _OTHER_ROWS if is_fair else 0
+            if least < first < probed * _OTHER_ROWS:
                 return first
         is_fast = self._policy.repeats and all(map(call.is_simple, call.splits))
         return probed * (1 - _SKIPPED_OVERHEAD * (1 - function_share) * is_fast)

@@ -20,7 +20,7 @@ from memguard.planning.planner import Planner
 from memguard.planning.weights import Weights
 from memguard.records.observations import Observations, Seen
 from memguard.records.policy import Terms
-from memguard.records.profile import Dependence, Point, Profile, Series, Sizes
+from memguard.records.profile import Dependence, Point, Profile, Series, Sizes, Span
 from memguard.records.schedule import Budget, Node
 from memguard.records.traits import Traits
 from memguard.running.pace import Pace
@@ -58,6 +58,18 @@ def plan(found, ram=250 * GB, call=CALL):
     assert planner.forecaster.tuned(schedule).extra_ram.expected <= ram
     assert schedule.workers * schedule.threads <= 64
     return schedule
+
+
+@pytest.mark.parametrize(
+    ("first", "probed_rows", "expected"),
+    [(0.007, 8, 0.007), (0.015, 8, 0.015), (0.001, 8, 0.01), (0.1, 8, 0.01), (0.001, 1, 0.001)],
+    ids=["quicker", "slower", "slow rows later", "slow rows first", "too few probed to say"],
+)
+def test_the_first_rows_give_the_time_unless_they_are_unlike_the_rest(first, probed_rows, expected):
+    found = profile(first_rows=(Span(0, 0, 1000, 1000 * first),))
+    sample = replace(found.plain[0], rows=probed_rows, seconds=0.01 * probed_rows, function_share=1)
+    schedule = plan(replace(found, plain=(sample,) * 3), call=AS_WRITTEN)
+    assert schedule.seconds_per_row == pytest.approx(expected)
 
 
 def test_every_cpu_gets_a_worker_and_batches_shrink_to_make_room():
