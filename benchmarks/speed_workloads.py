@@ -19,7 +19,7 @@ class Workload:
 
 def whisper(folder):
     dataset, features = workloads.whisper(folder, 600)
-    return Workload(repeated(dataset, 2800, folder), features, {}, (10, 50, 200), 50)
+    return Workload(repeated(dataset, 2800, folder), features, {}, (10, 50, 200), 10)
 
 
 def mbert(folder):
@@ -44,7 +44,7 @@ def images(folder):
 
     dataset = workloads.image_data(folder, np.random.default_rng(3).integers(300, 900, (1000, 2)))
     return Workload(
-        repeated(dataset, 12_000, folder), resize, {"remove_columns": "image"}, (20, 100, 1000), 1000
+        repeated(dataset, 12_000, folder), resize, {"remove_columns": "image"}, (20, 100, 1000), 20
     )
 
 
@@ -55,7 +55,7 @@ def clean_up(folder):
         return {"text": spaces.sub(" ", row["text"]).strip().lower()}
 
     dataset = data.on_disk(folder / "data", lambda: {"text": data.many_texts(1_500_000)})
-    return Workload(dataset, clean, {}, (100, 1000, 10_000), 1000)
+    return Workload(dataset, clean, {}, (100, 1000, 10_000), 100)
 
 
 def repeated(dataset, rows, folder):

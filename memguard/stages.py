@@ -15,7 +15,7 @@ from datasets import Features
 
 from memguard.call import MapCall
 from memguard.calling.inspection import inspect, note_set_up
-from memguard.calling.plain_cache import cached_splits, is_cached_since
+from memguard.calling.plain_cache import cached_since, cached_splits
 from memguard.engines.choice import engine_named
 from memguard.machine import read_machine
 from memguard.options import Options
@@ -96,8 +96,8 @@ class Stages:
         """Whether an earlier run has the whole result. If not, the shelf is left open for a new one."""
         policy, call = policy_for(self.traits, self.engine.terms), self._call
         helper = partial(self.engine.helper, watchdog=self.watchdog)
-        is_outdated = partial(is_cached_since, call, self.traits, helper)
-        if policy.reuses and (stored := shelf.open_finished(is_outdated)):
+        newer = partial(cached_since, call, self.traits, helper)
+        if policy.reuses and (stored := shelf.open_finished(newer)):
             self._display.report(assess.reused(*stored))
             return True
         kept = [

@@ -49,19 +49,19 @@ def cached_splits(
     return found, checked
 
 
-def is_cached_since(
+def cached_since(
     call: MapCall, traits: Traits, helper: Callable[[Any], Workers], number: int, time: float
-) -> bool:
-    """Whether plain `datasets` has computed this split since then, and so may have fresher rows."""
+) -> Dataset | None:
+    """What plain `datasets` has made of this split since then, whose rows may be fresher."""
     newer = set()
     for file in _cache_files(call, number):
         with suppress(OSError):  # another process may be cleaning up
             newer |= {file} if file.stat().st_mtime > time else set()
     if not newer:
-        return False
+        return None
     with closing(helper(server := _Checker(call, traits.rounding))) as workers:
         cached = _look_up(server, workers, traits, number)
-    return cached is not None and not newer.isdisjoint(_files_of(cached))
+    return None if cached is None or newer.isdisjoint(_files_of(cached)) else cached
 
 
 def _look_up(server: _Checker, workers: Workers, traits: Traits, number: int) -> Dataset | None:

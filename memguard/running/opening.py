@@ -6,6 +6,7 @@ beside the probes, on a core that would idle, and their worker then stays for th
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Generator
 from dataclasses import replace
@@ -28,7 +29,8 @@ from memguard.sandbox.workers import Reply, request
 from memguard.units import GB, MB
 
 ALONE_SECONDS = 0.3  # before probes start beside it; a job that ends sooner would only be slowed by them
-_WITHOUT_PROBES_SECONDS = 1.0  # where there is no room or core for both: about what a profile costs
+# About what a profile costs: for a job that looks like ending by then, or with no room or core for both.
+_WITHOUT_PROBES_SECONDS = 1.0
 _TASK_SECONDS = 0.4  # short, since nothing yet says how much a row's result holds
 _MOST_GROWTH, _GROWTH_SHARE = 300 * MB, 1 / 4  # past either, of the headroom, the job is no small one
 _ROOM_FOR_BOTH = 2 * GB  # so that the first rows cannot crowd out a probe
@@ -74,7 +76,9 @@ class Opening:
         beside = context.watchdog.headroom > _ROOM_FOR_BOTH and context.planned.machine.cpus > 1
         while self._steps is not None:
             beside = beside and not context.traits.state  # state would have to be carried back in the end
-            if time.monotonic() - self._began > (ALONE_SECONDS if beside else _WITHOUT_PROBES_SECONDS):
+            seconds = time.monotonic() - self._began
+            is_worth_probes = beside and seconds * self._times_longer() > _WITHOUT_PROBES_SECONDS
+            if seconds > (ALONE_SECONDS if is_worth_probes else _WITHOUT_PROBES_SECONDS):
                 break
             if beside and self._is_plainly_long():
                 break
@@ -85,6 +89,12 @@ class Opening:
             self._pool.is_beside_other_work, context.watchdog.spare_work = True, self.give_up
         else:
             self.give_up()
+
+    def _times_longer(self) -> float:
+        """How many times the rows so far the whole job has."""
+        done, rows = self._progress()
+        done += self._pool.rows_in_flight() if self._pool is not None else 0
+        return rows / done if done else math.inf
 
     def _will_likely_regroup(self) -> bool:
         """A model is still on the first of its batches, whose size was left to us. A lone one may end in time."""

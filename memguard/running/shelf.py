@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from datasets import Dataset, DatasetDict
 
 from memguard.call import MapCall, Split
@@ -24,8 +25,10 @@ from memguard.store.key import split_key
 from memguard.store.part import Part
 from memguard.tables import files, internals
 from memguard.tables.glimpse import glimpse
+from memguard.units import MB
 
 _MOST_SHOWN = 100  # skipped rows of a split, with their values
+_MOST_COMPARED = 200 * MB  # past this, computing a few rows again is quicker
 
 
 class Shelf:
@@ -97,10 +100,12 @@ class Shelf:
             self._opened.callback(attempt.close)
             self.ledgers.append(Ledger(split, attempt))
 
-    def open_finished(self, is_outdated: Callable[[int, float], bool]) -> tuple[dict[str, Any], bool] | None:
+    def open_finished(
+        self, newer: Callable[[int, float], Dataset | None]
+    ) -> tuple[dict[str, Any], bool] | None:
         """If an earlier run has every row: its report, and whether that was of these very splits.
 
-        `is_outdated` is given a split's number, and the time at which that run finished it.
+        `newer` gives the result that datasets has cached for a split since a time, which then takes its place.
         """
         call = self._call
         if not call.rows or not reuse.is_wanted(call):
@@ -109,11 +114,7 @@ class Shelf:
         for number, (split, key) in enumerate(zip(call.splits, self._keys)):
             if split.rows:
                 found = self._summary(split, key) if reuse.outlives_its_run(call, split) else None
-                if (
-                    found is None
-                    or found["write"] != self._signature["write"]
-                    or is_outdated(number, found["time"])
-                ):
+                if found is None or found["write"] != self._signature["write"]:
                     return None
                 summaries[number] = found
         self.open(resume=True)
@@ -123,6 +124,12 @@ class Shelf:
             self._damaged = sum(ledger.attempt.damaged for ledger in self.ledgers)
             self.close()
             return None
+        for number, summary in summaries.items():
+            if (cached := newer(number, summary["time"])) is not None:
+                if not _is_plainly_equal(cached, assemble(call, self.ledgers[number]), call.kind):
+                    self.close()
+                    return None
+                self.ledgers[number].attempt.confirm()
         log.debug("an earlier run finished this call, so the function is not called")
         first = next(iter(summaries.values()))
         return first["report"], first["keys"] == self._keys
@@ -214,6 +221,13 @@ class Shelf:
                 data_files = [copied.replace(ledger.attempt.folder / "rows.arrow")]
             published.append((result, data_files))
         self.destination.publish(published)
+
+
+def _is_plainly_equal(one: Dataset, other: Dataset, kind: str) -> bool:
+    if kind == "filter":
+        ours, theirs = map(internals.stored_places, (one, other))
+        return ours is not None and theirs is not None and np.array_equal(ours, theirs)
+    return one.data.nbytes < _MOST_COMPARED and bool(one.data.table.equals(other.data.table))
 
 
 def _is_among(names: frozenset[str], part: Part) -> bool:

@@ -170,6 +170,11 @@ class Attempt:
         draft.write_text("" if summary is None else json.dumps({"version": VERSION, **summary}))
         draft.replace(self.folder / "finished")
 
+    def confirm(self) -> None:
+        """Its finished rows are known to be right as of now."""
+        with suppress(OSError):
+            os.utime(self.folder / "finished")
+
     def delete(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
         with suppress(OSError):

@@ -74,6 +74,18 @@ def test_a_small_job_calls_each_row_once_in_a_child_and_says_one_line(no_probes,
     assert_same(ours, data.map(function, batched=batched, batch_size=8))
 
 
+def test_a_job_that_is_on_course_to_end_soon_gets_no_probes(no_probes, monkeypatch):
+    real = opening.Opening._step
+
+    def step(self):
+        real(self)
+        if self._progress()[0]:
+            monkeypatch.setattr(opening, "ALONE_SECONDS", 0)
+
+    monkeypatch.setattr(opening.Opening, "_step", step)
+    assert len(memguard.map(numbers(3000), lambda row: {"v": 1})) == 3000
+
+
 @pytest.mark.parametrize("result", [None, {"v": None}])
 def test_rows_that_leave_the_fast_path_print_once(no_probes, capsys, result):
     memguard.map(numbers(4), lambda row: print("row", row["n"]) or result)
@@ -217,21 +229,34 @@ def test_slow_rows_that_nothing_foretold_are_shared_between_the_workers(blind_pr
     assert sorted(count > 5 for pid, count in shares.items() if pid.isdigit()) == [True, True]
 
 
+@pytest.mark.parametrize("kind", ["map", "filter"])
+def test_a_finished_run_still_answers_once_datasets_has_cached_the_same_rows(tmp_path, kind):
+    def function(row):
+        return {"v": 1} if kind == "map" else row["n"] % 2
+
+    data = saved(numbers(9), tmp_path / "data")
+    first = getattr(memguard, kind)(data, function)
+    time.sleep(0.02)
+    getattr(data, kind)(function)
+    assert getattr(memguard, kind)(data, function).cache_files == first.cache_files
+
+
+@pytest.mark.parametrize("kind", ["map", "filter"])
 @pytest.mark.parametrize("plain_is_later", [False, True])
-def test_the_later_of_a_finished_run_and_datasets_cache_answers(tmp_path, plain_is_later):
+def test_the_later_of_a_finished_run_and_datasets_cache_answers(tmp_path, plain_is_later, kind):
     edited, data = str(tmp_path / "edited"), saved(numbers(9), tmp_path / "data")
 
     def function(row):
-        return {"v": exists(edited)}
+        return {"v": exists(edited)} if kind == "map" else row["n"] % 2 == exists(edited)
 
-    first, second = (memguard.map, Dataset.map)[:: 1 if plain_is_later else -1]
+    first, second = (getattr(memguard, kind), getattr(Dataset, kind))[:: 1 if plain_is_later else -1]
     first(data, function)
     once(edited)
     time.sleep(0.02)  # file times move in ticks
-    second(data, function, load_from_cache_file=False)
+    later = second(data, function, load_from_cache_file=False)
     time.sleep(0.02)
     data.map(lambda row: {"other": 1})
-    assert column(memguard.map(data, function), "v") == [True] * 9
+    assert_same(getattr(memguard, kind)(data, function), later)
     assert memguard.last_run().resumed_rows == 9
 
 
