@@ -18,6 +18,7 @@ import pyarrow as pa
 from datasets import Dataset, DatasetDict
 
 import memguard
+from benchmarks.kernel import Kernel
 
 REPEATS = 9  # of a call that takes under a second
 
@@ -54,6 +55,24 @@ def double(row):
 
 def small_map():
     plain, ours = side_by_side(numbers(200), double)
+    return f"{plain:.3f} s", f"{ours:.3f} s", ours - plain < 0.1
+
+
+def small_maps_in_a_kernel():
+    """A fork's cost grows with the kernel, so this one holds a trainer's libraries and a model of 500 MB."""
+    cell = "out = data\nfor k in range(8): out = out.map(lambda row, k=k: {f'v{k}': row['c0'] + k})"
+    with Kernel(Path.cwd()) as kernel:
+        kernel.must_run(
+            "%load_ext memguard\nimport datasets\ndata = datasets.Dataset.from_dict({'c0': range(200)})"
+        )
+        kernel.must_run(
+            "from transformers import GPT2Config, GPT2LMHeadModel, Trainer\nmodel = GPT2LMHeadModel(GPT2Config())"
+        )
+        pairs = [
+            (timed(kernel.must_run, cell) / 8, timed(kernel.must_run, f"%%memguard\n{cell}") / 8)
+            for _ in range(REPEATS)
+        ]
+    plain, ours = map(statistics.median, zip(*pairs))
     return f"{plain:.3f} s", f"{ours:.3f} s", ours - plain < 0.1
 
 
@@ -149,6 +168,7 @@ def folder_bytes():
 
 CASES = (
     small_map,
+    small_maps_in_a_kernel,
     finished_map,
     cached_by_datasets,
     tenfold_columns,

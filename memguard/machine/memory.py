@@ -19,7 +19,8 @@ from memguard.units import GB, MB
 _KILOBYTES = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
 # RAM that is never planned for: the Jupyter server, the file cache and the OS need some too.
 _RESERVED_SHARE, _LEAST_RESERVE, _MOST_RESERVE = 1 / 20, 200 * MB, GB
-_MINOR_FAULTS = 7  # its place in /proc/PID/stat, after the command's name
+_FLAGS, _MINOR_FAULTS = 6, 7  # their places in /proc/PID/stat, after the command's name
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 _RESET_PEAK = "5"  # what /proc/PID/clear_refs takes for that
 
 
@@ -86,10 +87,20 @@ def exact(pid: int) -> Reading | None:
     )
 
 
+def shares_pages(pid: int) -> bool:
+    """Where no process of a tree does, their resident sizes add up to its memory."""
+    is_fork = bool(_stat_field(pid, _FLAGS) & _FORKED_WITHOUT_EXEC)
+    return is_fork or proc_fields(pid, "status").get(b"RssShmem", 0) > MB
+
+
 def page_faults(pid: int) -> int:
+    return _stat_field(pid, _MINOR_FAULTS)
+
+
+def _stat_field(pid: int, place: int) -> int:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            return int(file.read().rpartition(b")")[2].split()[_MINOR_FAULTS])
+            return int(file.read().rpartition(b")")[2].split()[place])
     except (OSError, IndexError):
         return 0
 

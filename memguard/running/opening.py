@@ -211,7 +211,7 @@ class Opening:
         pool, self._pool = self._pool, None
         self.context.watchdog.spare_work = lambda: False
         if pool is not None:
-            pool.close()
+            pool.close(in_haste=self.is_finished and not self.context.traits.on_gpu)
         self._stop()
 
     def _stop(self) -> None:

@@ -18,7 +18,7 @@ import cloudpickle
 from memguard.log import log
 from memguard.records.failure import Cause, Failure
 from memguard.records.traits import Reason, Why
-from memguard.sandbox import causes, interrupts, native
+from memguard.sandbox import causes, departures, interrupts, native
 from memguard.sandbox.causes import located
 from memguard.sandbox.child import Child, start_method
 from memguard.sandbox.cursor import DONE, HALT, INSIDE, START, STOP
@@ -27,13 +27,12 @@ from memguard.sandbox.serve import Setup
 from memguard.sandbox.stalls import StallWatch
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import LongCall, Reply, Request, Result
-from memguard.units import GB, size_text
+from memguard.units import size_text
 
 _TICK_SECONDS = 0.1
 _PROBE_POLL_SECONDS = 0.004  # a probe's peak comes from these polls
 _GUARDED_POLL_SECONDS = 0.01  # often enough for the recorded peak, while the sentry holds the limit
 _STALL_CHECK_SECONDS = 1.0
-_NEAR_THE_LIMIT = 2 * GB  # closer than this, no row starts before the sentry is on watch
 
 
 class Pool:
@@ -174,11 +173,14 @@ class Pool:
         if child is not None and child in self._children:
             self._end([child])
 
-    def _end(self, children: list[Child]) -> None:
+    def _end(self, children: list[Child], *, waits: bool = True) -> None:
         for child in children:
             child.kill()
+        if not waits:
+            departures.leave(children)
         for child in children:
-            child.wait()
+            if waits:
+                child.wait()
             self._printed += child.read_output()
             child.close()
             del self._children[child]
@@ -208,8 +210,11 @@ class Pool:
         self._end(list(self._children))
         self._replies, self._waiting = [], []
 
-    def close(self) -> None:
+    def close(self, *, in_haste: bool = False) -> None:
+        """`in_haste` is for children that hold nothing but RAM, which need not be free at once."""
         with interrupts.postponed():  # no one would close it again
+            if in_haste and self.forks and not self.busy and not self._watchdog.is_near:
+                self._end(list(self._children), waits=False)
             self.reset()
             if self._sentry is not None:
                 self._sentry.close()
@@ -247,7 +252,7 @@ class Pool:
                 child.spawn(setup)
                 self._watchdog.refresh()
         self._tell_sentry()
-        near = self._watchdog.threshold - self._watchdog.used < _NEAR_THE_LIMIT
+        near = self._watchdog.is_near  # so no row starts before the sentry is on watch
         if near and self._sentry is not None and not self._sentry.has_spoken and self._sentry.has_frozen():
             self._watchdog.refresh()
         return child

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from memguard import clock
 from memguard.machine import cgroups, memory
+from memguard.sandbox import departures
 from memguard.units import GB, MB
 
 _ALLOWANCE_SECONDS = 0.1  # between looks at what other programs have left
@@ -16,6 +17,7 @@ _FAST_GROWTH = 4 * MB  # in one poll; no time for an exact reading then
 # The margin below the limit is what a process can fill before it is stopped, but never much of a small room.
 _MARGIN_SHARE, _LARGEST_MARGIN_SHARE = 1 / 12, 1 / 5
 _SMALLEST_MARGIN, _LARGEST_MARGIN = 40 * MB, 250 * MB
+_NEAR_THE_LIMIT = 2 * GB  # closer than this, no corner is cut
 _SQUEEZED = 0.7  # of the first headroom
 _TWICE_THE_FASTEST_FILL = 16 * GB  # a second
 _SHORTEST_POLL, _USUAL_POLL, _LONGEST_POLL = 0.002, 0.02, 0.1
@@ -46,9 +48,18 @@ class Watchdog:
         self.spare_work: Callable[[], bool] = lambda: False  # ends work that can wait, if there is any
         self.files_in_ram = 0  # our own files on a tmpfs
         self.used = self.peak = self.limit = 0
-        self.refresh()
-        self.baseline = self.used
+        self._read_at_first()
         self.first_headroom = self.headroom
+
+    def _read_at_first(self) -> None:
+        """An exact reading would be much of a small job's cost."""
+        pids = [pid for pid in memory.tree_pids() if pid not in departures.pids()]
+        self._read(pids, self._rough)
+        self.baseline = self.used
+        if self.is_near or any(map(memory.shares_pages, pids)):
+            self.peak = 0
+            self.refresh()
+            self.baseline = self.used
 
     def allow(self, baseline: int, room: int) -> None:
         self.baseline, self._asked_limit = baseline, baseline + room
@@ -63,6 +74,10 @@ class Watchdog:
         return self.threshold - self.baseline
 
     @property
+    def is_near(self) -> bool:
+        return self.threshold - self.used < _NEAR_THE_LIMIT
+
+    @property
     def squeezed(self) -> bool:
         """Whether other programs have taken much of what was free at the start."""
         return self.headroom < _SQUEEZED * self.first_headroom
@@ -75,11 +90,14 @@ class Watchdog:
         return max(min(max(room / _TWICE_THE_FASTEST_FILL, _SHORTEST_POLL), _USUAL_POLL), relaxed)
 
     def refresh(self) -> None:
+        departures.settle()
+        self._read(memory.tree_pids(), lambda pid: memory.exact(pid) or self._rough(pid))
+
+    def _read(self, pids: list[int], reading: Callable[[int], memory.Reading]) -> None:
         self.is_outdated = False  # true once a process has ended, whose share of the pages is now others'
         began = clock.now()
-        pids = memory.tree_pids()
         self.faults = {pid: memory.page_faults(pid) for pid in pids}
-        self.readings = {pid: memory.exact(pid) or self._rough(pid) for pid in pids}
+        self.readings = {pid: reading(pid) for pid in pids}
         self.read_at = clock.now()
         self._read_cost = self.read_at - began
         self._note(sum(reading.share for reading in self.readings.values()))

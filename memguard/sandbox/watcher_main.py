@@ -146,7 +146,7 @@ class Watcher:
             self.machine_bound = max(used + available - page[RESERVE], page[LEAST])
         for parent in family:
             family += [pid for pid in self.proc.children(parent) if pid != os.getpid()]
-        if len(family) == 1:
+        if not any(map(self.proc.resident, family[1:])):
             page[OTHERS] = 0
         elif now - self.read_at > _READING_COSTS * self.reading_cost:
             shares = [sizes(f"/proc/{pid}/smaps_rollup") for pid in family]

@@ -18,9 +18,11 @@ from threadpoolctl import ThreadpoolController
 
 import memguard
 from memguard.engines.local import ObservedWorker
+from memguard.machine import memory
 from memguard.planning.planner import Planner
 from memguard.profiling.profiler import Profiler
 from memguard.running import opening
+from memguard.sandbox import departures
 from memguard.sandbox.child import Child
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
@@ -341,3 +343,35 @@ class Multiplier:
         before = psutil.Process().num_threads()
         total = (np.ones((600, 600)) @ np.ones((600, 600))).sum()
         return total, psutil.Process().num_threads() > before
+
+
+def test_a_small_job_neither_reads_every_page_of_the_kernel_nor_waits_for_its_fork(no_probes, monkeypatch):
+    monkeypatch.setattr(memory, "exact", None)
+    monkeypatch.setattr("memguard.sandbox.watchdog._EXACT_SECONDS", 100)
+    monkeypatch.setattr("memguard.sandbox.watchdog._NEAR_THE_LIMIT", 0)
+    monkeypatch.setattr(memory, "shares_pages", lambda pid: False)  # earlier tests may have left forks
+    with departures.overlapped():
+        first = memguard.map(numbers(5), lambda row: {"v": 1})
+        (earlier,) = departures.pids()
+        second = memguard.map(first, lambda row: {"w": row["v"] + 1})
+        (later,) = departures.pids()
+        assert not psutil.pid_exists(earlier) and psutil.pid_exists(later)
+    assert column(second, "w") == [2] * 5 and not psutil.pid_exists(later)
+
+
+def test_pages_shared_with_a_fork_count_once_in_the_first_reading():
+    held = np.ones(200 * MB, np.uint8)
+    alone = Watchdog(None).baseline
+    with closing(Pool(Multiplier(), Setup(1, guarded=False), Watchdog(None), print)) as pool:
+        pool.call(request(Multiplier.multiply))
+        assert Watchdog(None).baseline == pytest.approx(alone, abs=held.nbytes / 2)
+
+
+def test_a_fork_that_is_being_taken_apart_hides_none_of_the_kernels_memory(no_probes):
+    held = np.ones(200 * MB, np.uint8)
+    watchdog = Watchdog(None)
+    with departures.overlapped():
+        memguard.map(numbers(5), lambda row: {"v": 1})
+        watchdog.refresh()
+        assert not departures.pids()
+    assert watchdog.used == pytest.approx(watchdog.baseline, abs=held.nbytes / 4)
