@@ -206,7 +206,7 @@ class Caller:
         if self._aliases is not None:
             self._aliases.before(self._split, rows, has_written=self._finished % self._window == 0)
         try:
-            result = self._function(arguments[:-1], rows)
+            result = self._call_function(arguments[:-1], rows)
         except Exception as error:
             self._note_failure(error, arguments, rows)
             if self._stand_in is None:
@@ -215,6 +215,9 @@ class Caller:
         if self._aliases is not None:
             self._aliases.after(result)
         return self._leave(arguments[0], result, rows)
+
+    def _call_function(self, inputs: Any, rows: Any) -> Any:
+        return self._function(inputs, rows)
 
     def _async_wrapper(self) -> Callable[..., Any]:
         in_flight = min(len(self._rows), datasets.config.MAX_NUM_RUNNING_ASYNC_MAP_FUNCTIONS_IN_PARALLEL)

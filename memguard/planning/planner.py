@@ -228,16 +228,19 @@ class Planner:
         call, profile, costs = self._call, self._profile, self._costs
         probed = costs.seconds_per_sorted_row() if is_sorted else costs.seconds_per_row(window)
         function_share = profile.plain[-1].function_share if profile.plain else 1
+        is_fast = self._policy.repeats and all(map(call.is_simple, call.splits))
+        ours = probed * (1 - _SKIPPED_OVERHEAD * (1 - function_share) * is_fast)
+        least = probed * function_share
+        if is_fast and profile.fast_row_seconds is not None:
+            ours = least = profile.fast_row_seconds
         if profile.first_rows and not is_sorted and not (call.batched and window < call.window):
             weights = [self.forecaster.weights(number) for number in range(len(call.splits))]
             done = sum(weights[span.split].between(span.start, span.stop) for span in profile.first_rows)
             first = sum(span.seconds for span in profile.first_rows) / done
             is_fair = bool(profile.plain) and profile.plain[-1].rows >= _FAIR_SAMPLE
-            least = probed * function_share / _OTHER_ROWS if is_fair else 0
-            if least < first < probed * _OTHER_ROWS:
+            if least / _OTHER_ROWS * is_fair < first < probed * _OTHER_ROWS:
                 return first
-        is_fast = self._policy.repeats and all(map(call.is_simple, call.splits))
-        return probed * (1 - _SKIPPED_OVERHEAD * (1 - function_share) * is_fast)
+        return ours
 
     def _sort_column(self, window: int) -> str | None:
         call, profile, costs = self._call, self._profile, self._costs

@@ -6,19 +6,21 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import psutil
+import pyarrow as pa
 from datasets import Dataset
 from datasets.table import MemoryMappedTable
 
 from memguard import clock
 from memguard.call import MapCall, Split
 from memguard.calling.compare import Outputs, compare
+from memguard.calling.fast import FastCaller, Unusual
 from memguard.calling.function import Allowance
 from memguard.calling.plain import Caller, Output
 from memguard.machine import cpus, cuda, memory
@@ -28,19 +30,21 @@ from memguard.profiling.lines import LineTracer
 from memguard.profiling.observer import Observer
 from memguard.profiling.returns import describe_stored
 from memguard.profiling.sampling import Sample
+from memguard.profiling.stopwatch import TimedCaller
 from memguard.records.forecast import Line
 from memguard.records.observations import Observations
 from memguard.records.policy import Terms
 from memguard.records.profile import Dependence, Point
 from memguard.records.traits import Traits
 from memguard.sandbox import native
-from memguard.tables import files, internals, lazy_rows
+from memguard.tables import files, internals
 from memguard.tables.internals import rebuilt
 from memguard.tables.sizes import largest_offset
 from memguard.units import MB
 
 SEEN_FILE, LINE_FILE = "seen", "line"
 _GIVEN_BACK = 4 * MB  # less may be the allocator's noise
+_ROWS_FOR_TYPES = 8
 _ALLOWANCE = Allowance(batch_seconds=10.0)  # no probe is meant to take so long
 
 
@@ -52,30 +56,6 @@ class Measurement:
     columns: tuple[str, ...] | None = None  # those that the function read, where that can be told
     started_threads: bool = False
     gpus: tuple[cuda.CudaUse, ...] = ()
-
-
-class _WatchingCaller(Caller):
-    def __init__(self, last_begins: int, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._last_begins = last_begins
-        self.began = clock.now()  # of the last sample
-        self.columns: set[str] = set()
-        self.in_function = 0
-        self.seconds = 0.0  # inside the function, since `began`
-
-    def wrapped(self, *arguments: Any) -> Any:
-        if self._last_begins and self._last_begins == (
-            arguments[-1][0] if self._call.batched else arguments[-1]
-        ):
-            self.began = clock.now()
-            self.seconds = 0.0
-        called = clock.now()
-        result = super().wrapped(*arguments)
-        self.seconds += clock.now() - called
-        self.columns |= lazy_rows.read_columns(arguments[0])
-        if self._call.batched or not self.in_function:
-            self.in_function = memory.own_peak()
-        return result
 
 
 class Probe(WatchedHost):
@@ -133,15 +113,15 @@ class Probe(WatchedHost):
         apart = self.call.batched and not (self.call.columns("input_columns") or split.dataset.format["type"])
         apart = apart and not internals.is_reordered(split.dataset) and not Caller.is_async(self.call)
         lead = len(rows) - len(last.rows)
-        caller = _WatchingCaller(lead * apart, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
+        caller = TimedCaller(lead * apart, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
         # A lone row is the one that may end the probe, and watching it costs next to nothing.
         watching = self._observer(last).watching() if len(rows) == 1 else nullcontext()
         waits = cpus.Waits()
         with self._calling(), _tensor_counter(count_tensors, self._wants_shape) as counter, watching:
             output = caller.run(rows, len(last.rows), self._folder, self.call.arguments.get("features"), view)
-            seconds, peak = (clock.now() - caller.began) / (1 if apart else len(samples)), memory.own_peak()
+            spent, peak = clock.now() - caller.began - caller.own_seconds, memory.own_peak()
             waited, gpus = waits.seconds() / len(samples), cuda.read_use()
-        inside = caller.seconds / (1 if apart else len(samples))
+        seconds, inside = (part / (1 if apart else len(samples)) for part in (spent, caller.function_seconds))
         seconds = max(seconds - self._overhead * (not lead), seconds / 4)
         table = None if output.dataset is None else output.dataset.data.table
         written, offset = 8 * len(output.kept) / len(samples), 0.0
@@ -198,6 +178,19 @@ class Probe(WatchedHost):
             mapped = run().dataset
             seconds = max(clock.now() - began - self._overhead, 0)
         return Point(1, 0, seconds / rows, 0 if mapped is None else mapped.data.nbytes / rows)
+
+    def on_the_fast_path(self, sample: Sample) -> float | None:
+        """The seconds of each row, as a worker would do it. None where it would give that path up."""
+        split, rows = self.call.splits[sample.split], sample.rows
+        places = [split.places(row, row + 1)[0] for row in rows]
+        stored = pa.concat_tables(files.gather(split.dataset.data, places))
+        with self.guard(self._folder), suppress(Unusual):
+            first = FastCaller(self.call, split, self.cursor, self.call.arguments.get("features"), _ALLOWANCE)
+            first.table(stored.slice(0, _ROWS_FOR_TYPES), rows[:_ROWS_FOR_TYPES])
+            caller, began = FastCaller(self.call, split, self.cursor, first.features, _ALLOWANCE), clock.now()
+            caller.table(stored, rows)
+            return (clock.now() - began) / len(rows)
+        return None
 
     def _call_overhead(self) -> float:
         """What one Dataset.map call takes with no work in it. Every probe pays that; a real batch does not."""

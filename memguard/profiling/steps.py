@@ -31,7 +31,6 @@ _FEWER_SCANNED_ROWS = 100_000  # for a second try, where sizing them all ran out
 # The check of whether a row's batch matters. More rows catch rarer dependence, and cost more.
 _CHECK_SHARE = 1 / 10  # of the budget
 _CHECK_PASSES = 3  # its rows are mapped together, singly and in threes
-_CHEAPEST_CALL = 0.003  # seconds; singly, even the quickest row costs a call of Dataset.map
 _FEWEST_CHECKED, _MOST_CHECKED = 5, 48  # the fewest are the shortest, the longest, two others and a repeat
 _CHECKED_ANYWAY = 4  # rows that are checked together even where the ladder stopped sooner
 _SMALL_MIXTURE = 6  # rows: too few to be worth regrouping in threes
@@ -41,7 +40,6 @@ _OBSERVING_SHARE = 1 / 26  # of the budget
 _FEWEST_OBSERVED, _MOST_OBSERVED = 3, 12
 
 _TELLING_ROWS = 8  # for a proof, where batches were not checked
-_ONE_BY_ONE_SHARE, _MOST_ONE_BY_ONE = 1 / 25, 200  # of the budget, and rows
 
 # Timing the kernel's threads needs a fresh probe. These are seconds; a job's are on one thread.
 _LONGEST_SECOND_WARM_UP = 3  # that probe would load its model again
@@ -85,7 +83,8 @@ class Steps:
             self._note_state()
         self._observe(scanned, row_seconds)
         tracing.trace_lines(bench, scanned, row_seconds)
-        self._time_one_by_one(scanned, row_seconds)
+        timing.time_one_by_one(bench, scanned.everywhere, row_seconds)
+        timing.time_the_fast_path(bench, scanned.everywhere)
         timing.time_many_batches(bench, scanned.everywhere)
         self._time_threads(scanned.everywhere)
         if not self.found.worst:
@@ -126,7 +125,7 @@ class Steps:
             last = self.found.worst[0].points[-1]
             row_seconds = max(row_seconds, last.seconds / last.rows)
             most = min(most, max(last.rows, _CHECKED_ANYWAY))
-        in_time = _CHECK_SHARE * bench.budget / (_CHECK_PASSES * max(row_seconds, _CHEAPEST_CALL))
+        in_time = _CHECK_SHARE * bench.budget / (_CHECK_PASSES * max(row_seconds, timing.CHEAPEST_CALL))
         count = int(min(max(in_time, _FEWEST_CHECKED), most))
         samples = self._with_hollow_rows(everywhere.mixture(count)) if self._call.batched else []
         verdicts = [
@@ -177,17 +176,6 @@ class Steps:
         self._prober.rows_called += count
         if isinstance(found, Observations):
             self._bench.note(observed=found)
-
-    def _time_one_by_one(self, scanned: scan.Scan, row_seconds: float) -> None:
-        """For the what-if, whose smallest batches pay datasets' cost of a batch on every row."""
-        count = int(
-            min(_ONE_BY_ONE_SHARE * self._bench.budget / max(row_seconds, _CHEAPEST_CALL), _MOST_ONE_BY_ONE)
-        )
-        if self._bench.effort is Effort.THOROUGH and self.found.worst and min(count, self._call.window) > 1:
-            sample = self._bench.usable(scanned.everywhere).ordinary(min(count, self._call.window))
-            found = self._prober.ask(request(Probe.in_windows, sample, 1))
-            self._prober.rows_called += len(sample.rows)
-            self._bench.note(one_by_one=None if isinstance(found, Failure) else found)
 
     def _time_threads(self, everywhere: Batch) -> None:
         bench, found, cpus = self._bench, self.found, self._bench.machine.cpus

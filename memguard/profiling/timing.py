@@ -10,12 +10,16 @@ from memguard.profiling.ladder import Bounds, climb
 from memguard.profiling.probe_client import CALL_SECONDS
 from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Batch
+from memguard.records.effort import Effort
 from memguard.records.failure import Failure
+from memguard.records.policy import policy_for
 from memguard.records.profile import Point
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.workers import request
+from memguard.tables import lazy_rows
 
 EQUAL_RUNS = 3  # the fewest that give a median, and two gains to tell a leak from a cache
+CHEAPEST_CALL = 0.003  # seconds; singly, even the quickest row costs a call of Dataset.map
 _MOST_SAMPLES = 12  # so that failing rows or jumpy timings cannot keep the search going
 _MOST_ROWS = 20_000  # in a sample; more would take longer to gather, and tell no more
 _SHORTEST_TIMING = 0.02  # seconds; a shorter sample is mostly jitter
@@ -36,6 +40,8 @@ _WITH_LONGEST = -1  # the variant of a sample that keeps its batch's longest row
 _CLEARLY_LONGER = 1.2  # than the samples' longest row; short of this, they stand for a real batch
 _FEWEST_TYPICAL_ROWS = 4  # enough for a slope, however small the samples were
 _MANY_BATCHES = 20
+_DWARFED_ROW = 0.001  # seconds; datasets' own cost is a small part of a slower row
+_ONE_BY_ONE_SHARE, _MOST_ONE_BY_ONE = 1 / 25, 200  # of the budget, and rows
 _FEWEST_ALIKE_ROWS = 6  # so that the cost of the call itself is spread as in a real batch
 _TYPICAL_SHARE = 1 / 12  # of the budget: a few samples' worth
 
@@ -109,11 +115,40 @@ def time_many_batches(bench: Bench, everywhere: Batch) -> None:
     if not (call.batched and plain and rows >= EQUAL_RUNS * call.window):
         return
     if min(point.seconds / point.rows for point in plain) * call.window < _SHORTEST_TIMING / 2:
-        found = bench.prober.ask(
-            request(Probe.in_windows, bench.usable(everywhere).ordinary(rows), call.window)
-        )
-        bench.prober.rows_called += rows
-        bench.note(many_batches=None if isinstance(found, Failure) else found)
+        bench.note(many_batches=_in_windows(bench, everywhere, rows, call.window))
+
+
+def time_one_by_one(bench: Bench, everywhere: Batch, row_seconds: float) -> None:
+    """For the what-if, whose smallest batches pay datasets' cost of a batch on every row."""
+    in_time = _ONE_BY_ONE_SHARE * bench.budget / max(row_seconds, CHEAPEST_CALL)
+    rows = int(min(in_time, _MOST_ONE_BY_ONE, bench.call.window))
+    if bench.effort is Effort.THOROUGH and bench.found.worst and rows > 1:
+        bench.note(one_by_one=_in_windows(bench, everywhere, rows, 1))
+
+
+def _in_windows(bench: Bench, everywhere: Batch, rows: int, window: int) -> Point | None:
+    sample = bench.usable(everywhere).ordinary(rows)
+    found = bench.prober.ask(request(Probe.in_windows, sample, window))
+    bench.prober.rows_called += len(sample.rows)
+    return None if isinstance(found, Failure) else found
+
+
+def time_the_fast_path(bench: Bench, everywhere: Batch) -> None:
+    """Where most of a row's time is datasets' own, the other samples say little of the run's."""
+    call, found = bench.call, bench.found
+    policy = policy_for(found.traits, bench.prober.terms)
+    if call.batched or not found.plain or not policy.repeats or policy.in_kernel:
+        return
+    last = found.plain[-1]
+    if (
+        last.seconds / last.rows < _DWARFED_ROW
+        and all(map(call.is_simple, call.splits))
+        and lazy_rows.usable()
+    ):
+        sample = bench.usable(everywhere).ordinary(last.rows)
+        seconds = bench.prober.ask(request(Probe.on_the_fast_path, sample))
+        bench.prober.rows_called += len(sample.rows)
+        bench.note(fast_row_seconds=None if isinstance(seconds, Failure) else seconds)
 
 
 def timed(

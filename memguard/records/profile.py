@@ -125,6 +125,7 @@ class Profile:
         None  # ordinary rows in batches or writes of one, with its figures for each row
     )
     many_batches: Point | None = None  # very quick ones in one call, also with its figures for each row
+    fast_row_seconds: float | None = None  # of an ordinary row on the run's fast path, for a quick function
     long_runs: tuple[Point, ...] = ()  # the same, over many batches, for a function with state
     tensors: Series | None = None  # live tensor bytes in `gpu_allocated`, counted on the CPU
     devices: tuple[Device, ...] = ()  # those that the probes used, with the one that sets the batch first

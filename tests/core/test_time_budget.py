@@ -5,10 +5,12 @@ from unittest.mock import Mock
 
 import pytest
 from datasets import Dataset
+from datasets.formatting.formatting import LazyRow
 
 import memguard
 from memguard import clock
 from memguard.calling.plain import Caller
+from memguard.calling.shapes import Shapes
 from memguard.profiling import scan, threads
 from memguard.profiling.steps import Steps
 from memguard.records.profile import Point, Profile
@@ -113,6 +115,19 @@ def test_a_batch_that_is_quicker_than_a_probes_own_call_is_not_charged_for_it(fa
     fake.charge(Caller, "run", 0.008)
     report = memguard.profile(numbers(100_000), taking(1e-6, batched=True), batched=True)
     assert 0.1 <= report.as_written.seconds.expected < 0.2
+
+
+def test_a_quick_rows_forecasts_count_neither_our_checks_nor_what_the_fast_path_spares(fake):
+    fake.charge(LazyRow, "format", 50e-6)
+    fake.charge(Shapes, "check", 30e-6)
+
+    def quick(row):
+        clock.spend(5e-6)
+        return {"v": row["n"]}
+
+    report = memguard.profile(numbers(1_000_000), quick)
+    assert report.as_written.seconds.expected == pytest.approx(55, rel=0.05)
+    assert report.tuned.seconds.expected == pytest.approx(5, rel=0.2)
 
 
 def test_an_async_functions_rows_are_timed_as_they_overlap(fake):
