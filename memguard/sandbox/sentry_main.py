@@ -20,6 +20,7 @@ _FASTEST_FILL = 8 * 10**9  # bytes a second that one process was seen to touch
 _SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.1
 _SEARCH_SECONDS = 0.005  # between looks for new grandchildren, which cost a read for each thread
 _KERNEL_IS_BUSY = 0.25  # seconds without a reading, after which copied pages are ours to bound
+_NICENESS = -10
 _SAME_IMAGE = 0.9  # a new process this close to its parent's size is a fork, and shares those pages
 
 
@@ -116,9 +117,19 @@ def _say(word: bytes) -> None:
         os.write(1, word)
 
 
+def raise_priority() -> None:
+    """Only root may. It helps where every core is busy."""
+    with suppress(OSError):
+        os.nice(_NICENESS)
+        if (
+            os.getsid(0) == os.getpid()
+        ):  # Linux may share time by session, and then only that one's niceness counts
+            with open("/proc/self/autogroup", "w") as file:
+                file.write(str(_NICENESS))
+
+
 def main() -> None:
-    with suppress(OSError):  # only root may; it helps where other programs keep every core busy
-        os.nice(-10)
+    raise_priority()
     sentry, kernel, pause, unread = Sentry(), int(sys.argv[1]), _LONGEST_POLL, b""
     _say(b".")
     try:

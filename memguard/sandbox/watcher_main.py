@@ -159,9 +159,8 @@ class Watcher:
 
 
 def main() -> None:
-    with suppress(OSError):  # only root may; it helps where the cell keeps every core busy
-        os.nice(-10)
     watcher, pause = Watcher(*map(int, sys.argv[1:])), 0.0
+    watcher.proc.raise_priority()
     while os.getppid() == watcher.kernel:
         if select.select([0], [], [], pause or 1)[0] and not os.read(0, 2**16):
             break

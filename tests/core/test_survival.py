@@ -4,11 +4,15 @@ import ctypes
 import os
 import re
 import signal
+import sys
 import threading
 import time
 import traceback
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from datasets import DatasetDict
 
@@ -16,6 +20,7 @@ import memguard
 from memguard.machine import memory
 from memguard.running import scheduler
 from memguard.sandbox import stalls
+from memguard.sandbox.sentry import Sentry
 from tests.core.faults import FAULTS, deadlock, failing_on, message
 from tests.helpers import MB, assert_same, column, exists, limit, numbers, once, sentences
 
@@ -251,3 +256,17 @@ def test_the_functions_output_reaches_the_caller_without_flooding_it(capsys):
     assert lines[0].startswith("row ")
     assert len(lines) < 210
     assert "not shown" in lines[-1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sentry")
+def test_the_sentry_raises_no_priority_but_its_own():
+    def group(pid):
+        path = Path(f"/proc/{pid}/autogroup")
+        return path.read_text() if path.exists() else ""
+
+    before = group("self")
+    with closing(Sentry()) as sentry:
+        sentry.has_frozen()
+        niceness, its_group = psutil.Process(sentry._process.pid).nice(), group(sentry._process.pid)
+    assert group("self") == before
+    assert not its_group or its_group.endswith("nice -10\n") == (niceness < psutil.Process().nice())
