@@ -21,7 +21,7 @@ from memguard.engines.local import ObservedWorker
 from memguard.machine import memory
 from memguard.planning.planner import Planner
 from memguard.profiling.profiler import Profiler
-from memguard.running import opening
+from memguard.running import first_rows, opening
 from memguard.sandbox import departures
 from memguard.sandbox.child import Child
 from memguard.sandbox.pool import Pool
@@ -34,24 +34,25 @@ from tests.helpers import MB, assert_same, column, exists, limit, notes, numbers
 @pytest.fixture
 def unhurried(monkeypatch):
     """However busy the machine, the first rows get all the time that they need."""
-    for name in ("ALONE_SECONDS", "_WITHOUT_PROBES_SECONDS", "_TASK_SECONDS"):
+    for name in ("ALONE_SECONDS", "_WITHOUT_PROBES_SECONDS"):
         monkeypatch.setattr(opening, name, 100)
+    monkeypatch.setattr(first_rows, "_TASK_SECONDS", 100)
 
 
 @pytest.fixture
 def taken_beside(monkeypatch):
     """The probes start once the first rows have. Lists the replies that those give meanwhile."""
     monkeypatch.setattr(opening, "ALONE_SECONDS", 100)
-    monkeypatch.setattr(opening, "_TASK_SECONDS", 0)
-    monkeypatch.setattr(opening.Opening, "_is_plainly_long", lambda self: self._pool is not None)
-    real, taken = opening.Opening._replies, []
+    monkeypatch.setattr(first_rows, "_TASK_SECONDS", 0)
+    monkeypatch.setattr(opening.Opening, "_is_plainly_long", lambda self: self._rows.pool is not None)
+    real, taken = first_rows.FirstRows._replies, []
 
     def counted(self, pool):
         replies = real(self, pool)
         taken.extend(replies * pool.is_beside_other_work)
         return replies
 
-    monkeypatch.setattr(opening.Opening, "_replies", counted)
+    monkeypatch.setattr(first_rows.FirstRows, "_replies", counted)
     return taken
 
 
@@ -81,7 +82,7 @@ def test_a_job_that_is_on_course_to_end_soon_gets_no_probes(no_probes, monkeypat
 
     def step(self):
         real(self)
-        if self._progress()[0]:
+        if self._rows.progress()[0]:
             monkeypatch.setattr(opening, "ALONE_SECONDS", 0)
 
     monkeypatch.setattr(opening.Opening, "_step", step)
@@ -101,14 +102,14 @@ def test_what_a_function_printed_before_it_failed_is_shown(unhurried, capsys):
 
 
 def test_an_interrupt_in_the_first_rows_beside_the_probes_stops_the_call(monkeypatch):
-    real = opening.Opening._replies
+    real = first_rows.FirstRows._replies
 
     def interrupted(self, pool):
         if pool.is_beside_other_work:
             raise KeyboardInterrupt
         return real(self, pool)
 
-    monkeypatch.setattr(opening.Opening, "_replies", interrupted)
+    monkeypatch.setattr(first_rows.FirstRows, "_replies", interrupted)
     with pytest.raises(KeyboardInterrupt):
         memguard.map(numbers(300), lambda row: time.sleep(0.02) or {"v": 1})
 
@@ -202,7 +203,7 @@ def test_the_run_takes_over_a_long_call_of_the_first_rows(taken_beside, monkeypa
 def test_all_that_the_kept_first_rows_printed_is_shown(taken_beside, monkeypatch, capsys):
     schedule = Planner.schedule
     monkeypatch.setattr(Planner, "schedule", lambda self: replace(schedule(self), workers=1, threads=2))
-    monkeypatch.setattr(opening, "_TASK_SECONDS", 100)
+    monkeypatch.setattr(first_rows, "_TASK_SECONDS", 100)
     monkeypatch.setattr("memguard.sandbox.pool._TICK_SECONDS", 0)
     memguard.map(numbers(150), lambda row: print("row", row["n"]) or time.sleep(0.02) or {"v": 1})
     printed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("row ")]

@@ -103,9 +103,9 @@ def test_story_b_returns_what_map_returns(tmp_path):
     assert stories.story_b(tmp_path, sys.executable)[-1]
 
 
-@pytest.mark.parametrize("batch_matters", [False, True])
+@pytest.mark.parametrize(("batch_matters", "audited"), [(False, True), (True, False), (True, True)])
 def test_a_models_first_rows_go_singly_beside_the_probes_and_stay_only_if_the_plan_regroups(
-    monkeypatch, tmp_path, batch_matters
+    monkeypatch, tmp_path, batch_matters, audited
 ):
     model, done = torch.nn.Linear(1, 1, bias=False).requires_grad_(False), []
 
@@ -114,7 +114,7 @@ def test_a_models_first_rows_go_singly_beside_the_probes_and_stay_only_if_the_pl
         return {"score": model(lengths - lengths.min() * batch_matters)[:, 0]}
 
     def profile_afterwards(self, effort, meanwhile):
-        wait_until(lambda: meanwhile() or meanwhile.__self__._steps is None)
+        wait_until(lambda: meanwhile() or not meanwhile.__self__._rows.is_running)
         done.append(meanwhile.__self__._shelf.ledgers[1].done)
         return profile(self, effort)
 
@@ -125,7 +125,8 @@ def test_a_models_first_rows_go_singly_beside_the_probes_and_stay_only_if_the_pl
 
     profile, real = Stages.profile, opening.Opening.hand_over
     monkeypatch.setattr(opening, "ALONE_SECONDS", 0)
-    monkeypatch.setattr(Auditor, "_differs", lambda self, reply: False)  # so that only the probes can tell
+    if not audited:  # so that only the probes can tell
+        monkeypatch.setattr(Auditor, "_differs", lambda self, reply: False)
     monkeypatch.setattr(Stages, "profile", profile_afterwards)
     monkeypatch.setattr(opening.Opening, "hand_over", hand_over)
     monkeypatch.setattr(Planner, "_sort_column", lambda self, window: None if batch_matters else "text")
@@ -133,5 +134,5 @@ def test_a_models_first_rows_go_singly_beside_the_probes_and_stay_only_if_the_pl
     DatasetDict(cached=splits["cached"]).map(score, batched=True)
     assert_same(memguard.map(splits, score, batched=True), splits.map(score, batched=True))
     assert memguard.last_run().resumed_rows == 3000
-    assert 500 < done[0] < 1001
+    assert done[0] == 0 if batch_matters and audited else 500 < done[0] < 1001  # they are audited in pairs
     assert done[1] == (0 if batch_matters else done[0])
