@@ -41,7 +41,8 @@ def cached_splits(
             if (cached := _look_up(server, workers, traits, number)) is None:
                 continue
             may_check = not policy.once and not policy.in_kernel
-            agrees = workers.call(request(_Checker.agrees, number, cached)).value if may_check else None
+            asked = request(_Checker.agrees, number, internals.unformatted(cached))
+            agrees = workers.call(asked).value if may_check else None
             log.debug("datasets has cached split %d; its rows agree: %s", number, agrees)
             unchecked = agrees is None or (isinstance(agrees, Failure) and agrees.cause is Cause.OUTSIDE)
             if agrees is True or unchecked:

@@ -105,6 +105,13 @@ def if_cached(plain_call: Callable[[], Dataset]) -> Dataset | None:
         environment.update({} if setting is None else {"TOKENIZERS_PARALLELISM": setting})
 
 
+def unformatted(dataset: Dataset) -> Dataset:
+    """Without a transform, which pickle may refuse and `with_format` would copy."""
+    bare = copy.copy(dataset)
+    bare._format_type, bare._format_kwargs = None, {}
+    return bare
+
+
 def reindexed(source: Dataset, indices: Table, fingerprint: str) -> Dataset:
     """The stored rows of `source` at `indices`, as `filter` returns them."""
     result = copy.deepcopy(source)
