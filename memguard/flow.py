@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from datasets import Dataset, DatasetDict
 
@@ -28,7 +28,7 @@ from memguard.reporting.console import outcome_text
 from memguard.reporting.display import Display
 from memguard.reporting.report import Report, Run
 from memguard.running.job import Job
-from memguard.sandbox.departures import overlapped
+from memguard.sandbox import departures
 from memguard.stages import Stages
 from memguard.store.remote import destination_for
 from memguard.streaming import run as streaming
@@ -63,20 +63,30 @@ def keep(found: Assessment | None) -> None:
 @contextmanager
 def _guarded(title: str, display: Display) -> Iterator[None]:
     try:
-        with display.showing(title), paused(), guarded_call(), long_lists.remembering(), overlapped():
+        with display.showing(title), paused(), guarded_call(), long_lists.remembering():
             yield
     finally:
+        departures.settle()
         keep(display.assessment)
 
 
+@dataclass
+class _Record:
+    """Each call has its own, since calls on several threads may overlap."""
+
+    run: Run | None = None
+
+
 @contextmanager
-def _recorded(display: Display) -> Iterator[None]:
+def _recorded(display: Display) -> Iterator[_Record]:
+    global _last_run
+    record = _Record()
     try:
-        yield
+        yield record
     finally:
-        if _last_run is not None:
-            _runs.append(_last_run)
-            display.skipped = _last_run.skipped
+        if record.run is not None:
+            _runs.append(_last_run := record.run)
+            display.skipped = record.run.skipped
 
 
 def report_on(call: MapCall | Request, options: Options, display: Display) -> Report:
@@ -98,42 +108,40 @@ def run(
     names = list(call.splits) if isinstance(call, Request) else [split.name for split in call.splits]
     with (
         _guarded(call.title, display),
-        _recorded(display),
+        _recorded(display) as record,
         closing(destination_for(options.output, names)) as place,
     ):
         if isinstance(call, Request):
-            result, rows = _run_stream(streaming.StreamRun(call, options, display, place))
+            result, rows = _run_stream(streaming.StreamRun(call, options, display, place), record)
         else:
-            result = _run_stages(Stages(call, options, display, earlier, place))
+            result = _run_stages(Stages(call, options, display, earlier, place), record)
             rows = sum(len(split.dataset) for split in call.splits)
         rows_out = sum(map(len, result.values())) if isinstance(result, DatasetDict) else len(result)
-        assert _last_run is not None and display.assessment is not None
-        display.outcome = outcome_text(_last_run, rows, rows_out, display.assessment)
+        assert record.run is not None and display.assessment is not None
+        display.outcome = outcome_text(record.run, rows, rows_out, display.assessment)
         return result
 
 
-def _run_stages(stages: Stages) -> Dataset | DatasetDict:
-    global _last_run
+def _run_stages(stages: Stages, record: _Record) -> Dataset | DatasetDict:
     with closing(stages.shelf()) as shelf:
         if stages.is_finished(shelf):
             result = shelf.result(lambda _: False)
-            _last_run = stages.as_run(shelf)
+            record.run = stages.as_run(shelf)
             return result
         context, workers = stages.begin(shelf)
         try:
             result = Job(context, shelf, stages.plan, workers).run()
         finally:
             stages.conclude(context, shelf)
-            _last_run = stages.as_run(shelf)
+            record.run = stages.as_run(shelf)
         stages.prove()
-        _last_run = replace(_last_run, report=Report.of(stages.found))
+        record.run = replace(record.run, report=Report.of(stages.found))
         stages.finish(context, shelf)
         return result
 
 
-def _run_stream(stream: streaming.StreamRun) -> tuple[Dataset | DatasetDict, int]:
-    global _last_run
+def _run_stream(stream: streaming.StreamRun, record: _Record) -> tuple[Dataset | DatasetDict, int]:
     try:
         return stream.run(), stream.rows_read
     finally:
-        _last_run = stream.as_run()
+        record.run = stream.as_run()

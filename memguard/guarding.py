@@ -22,7 +22,6 @@ from memguard.records.fixes import Fix, Rewrite
 from memguard.records.forecast import Finding, Range
 from memguard.reporting.assess import of_one_call
 from memguard.reporting.display import Display
-from memguard.sandbox import departures
 
 _PREPROCESSING = ("tokenization_", "feature_extraction_", "image_processing_")
 
@@ -62,7 +61,6 @@ class Guarding:
                     )
 
         with ExitStack() as stack:
-            stack.enter_context(departures.overlapped())
             libraries = stack.enter_context(ExitStack())
             patch_libraries()
             stack.enter_context(after_imports(_is_patched, patch_libraries))

@@ -2,33 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from memguard.sandbox.child import Child
 
 _departing: list[Child] = []
-_depth = 0
-
-
-@contextmanager
-def overlapped() -> Iterator[None]:
-    """None outlives the outermost of these."""
-    global _depth
-    _depth += 1
-    try:
-        yield
-    finally:
-        _depth -= 1
-        if not _depth:
-            settle()
 
 
 def leave(killed: list[Child]) -> None:
-    settle()
+    """Until the call ends, at the latest: the user's own `os.wait` must never be given one."""
     _departing.extend(killed)
-    if not _depth:
-        settle()
 
 
 def pids() -> set[int]:

@@ -4,9 +4,11 @@ import importlib
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
@@ -28,6 +30,7 @@ from memguard.sandbox.pool import Pool
 from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import request
+from memguard.stages import Stages
 from tests.helpers import MB, assert_same, column, exists, limit, notes, numbers, once, saved, wait_until
 
 
@@ -351,13 +354,42 @@ def test_a_small_job_neither_reads_every_page_of_the_kernel_nor_waits_for_its_fo
     monkeypatch.setattr("memguard.sandbox.watchdog._EXACT_SECONDS", 100)
     monkeypatch.setattr("memguard.sandbox.watchdog._NEAR_THE_LIMIT", 0)
     monkeypatch.setattr(memory, "shares_pages", lambda pid: False)  # earlier tests may have left forks
-    with departures.overlapped():
-        first = memguard.map(numbers(5), lambda row: {"v": 1})
-        (earlier,) = departures.pids()
-        second = memguard.map(first, lambda row: {"w": row["v"] + 1})
-        (later,) = departures.pids()
-        assert not psutil.pid_exists(earlier) and psutil.pid_exists(later)
-    assert column(second, "w") == [2] * 5 and not psutil.pid_exists(later)
+    real, departing = Stages.finish, []
+    monkeypatch.setattr(Stages, "finish", lambda *given: (departing.extend(departures.pids()), real(*given)))
+    assert column(memguard.map(numbers(5), lambda row: {"v": 1}), "v") == [1] * 5
+    assert len(departing) == 1 and not psutil.pid_exists(departing[0])
+
+
+def test_a_guarded_script_waits_for_its_own_child_after_a_small_map(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import os, datasets\ndatasets.Dataset.from_dict({'n': [1]}).map(lambda row: row)\n"
+        "pid = os.posix_spawnp('sleep', ['sleep', '0.2'], os.environ)\nassert os.wait() == (pid, 0)"
+    )
+    subprocess.run([sys.executable, "-m", "memguard", script], check=True)
+
+
+def test_calls_on_several_threads_each_keep_their_own_run(monkeypatch):
+    real, others = Stages.finish, [lambda: memguard.map(numbers(3), lambda row: 1 / 0)]
+
+    def finish(*given):
+        with ThreadPoolExecutor(1) as pool:
+            assert isinstance(pool.submit(others.pop()).exception(), ZeroDivisionError)
+        real(*given)
+
+    monkeypatch.setattr(Stages, "finish", finish)
+    assert len(memguard.map(numbers(5), lambda row: {"v": 1})) == 5
+    assert memguard.last_run() is memguard.runs()[-1] and memguard.last_run().report.as_written.disk
+
+
+@pytest.mark.parametrize("kind", ["map", "filter"])
+def test_datasets_own_cache_is_used_under_a_transform_that_pickle_refuses(tmp_path, kind):
+    data = saved(numbers(50), tmp_path / "data").with_transform(
+        lambda batch: {"n": [n + 1 for n in batch["n"]]}
+    )
+    function = (lambda row: {"n": 2 * row["n"]}) if kind == "map" else (lambda row: row["n"] % 2)
+    plain = getattr(data, kind)(function)
+    assert getattr(memguard, kind)(data, function)[:] == plain[:]
+    assert memguard.last_run().resumed_rows == 50
 
 
 def test_pages_shared_with_a_fork_count_once_in_the_first_reading():
@@ -368,11 +400,13 @@ def test_pages_shared_with_a_fork_count_once_in_the_first_reading():
         assert Watchdog(None).baseline == pytest.approx(alone, abs=held.nbytes / 2)
 
 
-def test_a_fork_that_is_being_taken_apart_hides_none_of_the_kernels_memory(no_probes):
+def test_a_fork_that_is_being_taken_apart_hides_none_of_the_kernels_memory(monkeypatch):
+    monkeypatch.setattr("memguard.sandbox.watchdog._NEAR_THE_LIMIT", 0)
     held = np.ones(200 * MB, np.uint8)
-    watchdog = Watchdog(None)
-    with departures.overlapped():
-        memguard.map(numbers(5), lambda row: {"v": 1})
-        watchdog.refresh()
-        assert not departures.pids()
+    pool = Pool(Multiplier(), Setup(1, guarded=False), watchdog := Watchdog(None), print)
+    pool.call(request(Multiplier.multiply))
+    pool.close(in_haste=True)
+    assert departures.pids()
+    watchdog.refresh()
+    assert not departures.pids()
     assert watchdog.used == pytest.approx(watchdog.baseline, abs=held.nbytes / 4)
