@@ -27,6 +27,7 @@ _MUCH_FASTER = 1.3  # less may be the timings' noise
 _WORTH_A_WORD_SECONDS, _WORTH_SORTING_SECONDS = 5, 2  # of work in all
 _MUCH_PADDING = 0.3  # of what a model is given
 _WORTH_A_SECOND_WORKER_SECONDS = 0.5  # of work, against the cost of starting it
+_FEW_ROWS_LEFT = 3  # one is in hand already, and a second worker's audit would cost another
 _THREADS_PAY = 1.1  # measured speed-up
 _ONLY_WAITS = 0.9  # of a row's time; threads could hardly shorten the rest
 _OTHER_ROWS = 2  # times; first rows that differ so much from the probes' do not stand for the job
@@ -149,7 +150,7 @@ class Planner:
         return max(cpus, int(min(cpus / max(1 - self._costs.waiting, 1e-9), paying, _MOST_WAITING_WORKERS)))
 
     def _most_workers(self, policy: Policy, window: int) -> int:
-        if policy.in_order or policy.in_kernel:
+        if policy.in_order or policy.in_kernel or self._is_nearly_done:
             return 1
         pieces = max(
             math.ceil(split.rows * self._call.times_longer / (window if self._call.batched else 1))
@@ -159,6 +160,14 @@ class Planner:
         if self._by_rank:  # each rank's device needs its own copy of the model
             return max(most, 1)
         return max(min(most, pieces, self._worthwhile_workers(window)), 1)
+
+    @property
+    def _is_nearly_done(self) -> bool:
+        """The first rows' worker then goes on just as it is."""
+        done = self._profile.rows_done
+        return (
+            not self._call.batched and done > 0 and self._rows - done <= _FEW_ROWS_LEFT and not self._by_rank
+        )
 
     @property
     def _by_rank(self) -> bool:
@@ -196,7 +205,7 @@ class Planner:
             window=window,
             written_window=call.window,
             workers=workers,
-            threads=max(self._machine.cpus // workers, 1) if threads_pay else 1,
+            threads=max(self._machine.cpus // workers, 1) if threads_pay and not self._is_nearly_done else 1,
             traits=traits,
             policy=policy,
             dependence=profile.dependence,

@@ -18,6 +18,9 @@ from memguard.sandbox.watchdog import Watchdog
 from memguard.units import MB
 
 _MOST_LADDER_RAM = 400 * MB  # far above the allocator's noise, yet quick to fill
+_SLOW_ROW = 0.1  # seconds
+_FEW_ROWS_EACH = 120  # for a worker; a dozen more would add a tenth
+_LEAST_BUSY = 1 / 16  # of a CPU, for a worker that waits
 _SHARE_OF_ROOM = 0.5  # of the free RAM or GPU memory, since a probe can overshoot its aim
 
 
@@ -46,6 +49,15 @@ class Bench:
         """A short job gets a short profile, unless the profile is all that was asked for."""
         if self.effort is not Effort.THOROUGH:
             self.budget = short_profile_seconds(row_seconds * self.call.rows / self.machine.cpus, self.effort)
+
+    @property
+    def spares_rows(self) -> bool:
+        """Whether the rows are so few and slow that the usual dozen probes of one would hold the run up."""
+        lone, call = self.found.lone, self.call
+        if lone is None or call.batched or self.effort.makes_every_check or lone.seconds < _SLOW_ROW:
+            return False
+        workers = max(self.machine.cpus / max(1 - lone.waiting, _LEAST_BUSY), call.processes)
+        return call.rows * call.times_longer < _FEW_ROWS_EACH * workers
 
     def time_left(self) -> float:
         """The first call's imports and loading are not charged."""

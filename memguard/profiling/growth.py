@@ -32,6 +32,8 @@ _FAIR_PART = 0.01  # of the peak; less is not worth running each probe's rows tw
 _OUTLIER = 8  # times its batch's mean; such a row may set the peak alone
 _CLEAR_SPIKE = 16 * MB  # above an ordinary sample's peak; less may be the allocator's noise
 _LONGEST_OF_THE_REST = 4  # times the mean; a longer row could be a second spike
+_CLEARLY_LONGER = 1.2  # one row than another
+_LIGHT_WRITE = 20 * MB  # of rows and results; as Python's objects they may be ten times that
 _FAR_REACH = 16  # times the largest probe
 _SHORT_LADDER = 1 / 5  # of the RAM that a ladder aims at
 _NEAR_A_MISFIT = 1 / 2  # of the headroom
@@ -60,8 +62,8 @@ def measure_memory(bench: Bench, scanned: Scan, extra_seconds: float = 0) -> Non
     share = _SHARE_IF_BATCHED if bench.call.batched else _SHARE_IF_PER_ROW
     left, budget = bench.time_left() + extra_seconds, bench.budget + extra_seconds
     deadline = clock.now() + max(share * left, _LEAST_SHARE * budget)
-    batches = list(scanned.worst)
-    found: list[Series] = []
+    found = _from_one_row(bench, scanned)
+    batches = [] if found else list(scanned.worst)
     while batches:
         batch = batches.pop(0)
         seconds = (deadline - clock.now()) * (_FIRST_BATCH_SHARE if batches else 1)
@@ -82,6 +84,19 @@ def measure_memory(bench: Bench, scanned: Scan, extra_seconds: float = 0) -> Non
     _rank_devices(bench)
     if bench.options.gpu_memory_limit and bench.found.traits.weights and not bench.found.devices:
         _count_tensors(bench, bench.usable(scanned.worst[0]))
+
+
+def _from_one_row(bench: Bench, scanned: Scan) -> list[Series]:
+    """Where rows are dear and a whole write of their results is light, the longest row sets the peak alone."""
+    point = bench.found.lone
+    if point is None or not bench.spares_rows:
+        return []
+    batch = bench.usable(max(scanned.worst, key=lambda batch: batch.longest))
+    if batch.longest > _CLEARLY_LONGER * point.longest:
+        point = bench.prober.measure(batch.replica(1))
+    if point is None or (point.output + point.longest) * bench.call.window > _LIGHT_WRITE:
+        return []
+    return [Series(1, batch.longest, batch.longest, (point,))]
 
 
 def doubts_a_misfit(bench: Bench) -> bool:

@@ -163,20 +163,22 @@ class Probe(WatchedHost):
             point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, tuple(gpus)
         )
 
-    def _ready(self, sample: Sample, window: int) -> Callable[[], Output]:
+    def _ready(self, sample: Sample, window: int, caller: Caller | None = None) -> Callable[[], Output]:
         """The call of these rows, which are gathered beforehand, so that this is no part of its cost."""
         split = self.call.splits[sample.split]
-        caller = Caller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
+        caller = caller or Caller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
         features, view = self.call.arguments.get("features"), self._gather(split.dataset, sample.rows)
         return lambda: caller.run(sample.rows, window, self._folder, features, view)
 
     def in_windows(self, sample: Sample, window: int) -> Point:
         """The time and output of each row."""
-        run, rows = self._ready(sample, window), len(sample.rows)
+        split = self.call.splits[sample.split]
+        caller = TimedCaller(0, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
+        run, rows = self._ready(sample, window, caller), len(sample.rows)
         with self.guard(self._folder):
             began = clock.now()
             mapped = run().dataset
-            seconds = max(clock.now() - began - self._overhead, 0)
+            seconds = max(clock.now() - began - self._overhead - caller.own_seconds, 0)
         return Point(1, 0, seconds / rows, 0 if mapped is None else mapped.data.nbytes / rows)
 
     def on_the_fast_path(self, sample: Sample) -> float | None:

@@ -169,6 +169,8 @@ class Steps:
         """A usual batch in small, for the rules. The longest row has been seen already."""
         in_time = _OBSERVING_SHARE * self._bench.budget / max(row_seconds, 1e-6)
         count = int(min(max(in_time, _FEWEST_OBSERVED), _MOST_OBSERVED, scanned.typical.rows))
+        if self._bench.spares_rows:
+            count = 1
         if self._call.batched and self.found.worst:
             count = min(count, max(self.found.worst[0].points[-1].rows, 2))
         sample = replace(self._bench.usable(scanned.typical), start=None).replica(count)

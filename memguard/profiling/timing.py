@@ -40,6 +40,7 @@ _WITH_LONGEST = -1  # the variant of a sample that keeps its batch's longest row
 _CLEARLY_LONGER = 1.2  # than the samples' longest row; short of this, they stand for a real batch
 _FEWEST_TYPICAL_ROWS = 4  # enough for a slope, however small the samples were
 _MANY_BATCHES = 20
+_LONG_SAMPLE = 0.15  # seconds
 _DWARFED_ROW = 0.001  # seconds; datasets' own cost is a small part of a slower row
 _ONE_BY_ONE_SHARE, _MOST_ONE_BY_ONE = 1 / 25, 200  # of the budget, and rows
 _FEWEST_ALIKE_ROWS = 6  # so that the cost of the call itself is spread as in a real batch
@@ -66,6 +67,9 @@ def time_ordinary_rows(bench: Bench, everywhere: Batch) -> float:
         if rows == 1:
             bench.note(lone=point)
         bench.fit_budget(row_seconds)
+        if bench.spares_rows and not Caller.is_async(call):
+            points = [point]
+            break
         in_time = _MOST_GROWTH * rows if _overlaps(bench, point) else _rows_in_time(bench, rows, row_seconds)
         wanted = int(min(in_time, most, rows * _times_larger_fits(bench, point)))
         if wanted >= (_WORTH_STARTING_OVER if points else _WORTH_GROWING) * rows:
@@ -109,12 +113,19 @@ def time_rows_alike(bench: Bench, everywhere: Batch, row_seconds: float) -> None
 
 
 def time_many_batches(bench: Bench, everywhere: Batch) -> None:
-    """Where one batch is so quick that its time is mostly that of the probe's own call."""
+    """Where one batch, or one sample of rows, is so quick that its time is mostly that of the probe's own call."""
     call, plain = bench.call, bench.found.plain
-    rows = min(_MANY_BATCHES * call.window, call.rows // EQUAL_RUNS, _MOST_ROWS) // call.window * call.window
-    if not (call.batched and plain and rows >= EQUAL_RUNS * call.window):
+    if not plain:
         return
-    if min(point.seconds / point.rows for point in plain) * call.window < _SHORTEST_TIMING / 2:
+    row_seconds = min(point.seconds / point.rows for point in plain)
+    most = min(call.rows // EQUAL_RUNS, _MOST_ROWS)
+    if call.batched:
+        rows = min(_MANY_BATCHES * call.window, most) // call.window * call.window
+        is_needed = rows >= EQUAL_RUNS * call.window and row_seconds * call.window < _SHORTEST_TIMING / 2
+    else:
+        rows = int(min(_LONG_SAMPLE / row_seconds, most))
+        is_needed = rows >= EQUAL_RUNS * plain[-1].rows and row_seconds < _DWARFED_ROW
+    if is_needed:
         bench.note(many_batches=_in_windows(bench, everywhere, rows, call.window))
 
 

@@ -144,10 +144,11 @@ class Pool:
         ready: list[Any] = multiprocessing.connection.wait(
             waited, 0 if at_once else _PROBE_POLL_SECONDS if timeout else pause
         )
-        # Replies from many workers come far more often than memory has to be read.
-        is_due = bool(timeout) or not ready or sentry in ready or time.monotonic() - self._read_at > pause
+        # A probe's polls, and replies from many workers, come far more often than the whole tree has to be read.
+        is_due = self._watchdog.is_near if timeout else not ready
+        is_due = is_due or sentry in ready or time.monotonic() - self._read_at > pause
         for child in self._working():
-            if is_due or child.connection in ready:
+            if is_due or timeout or child.connection in ready:
                 child.peak = max(child.peak, child.growth())
             if child.connection in ready:
                 self._receive(child)

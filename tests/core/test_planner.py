@@ -72,6 +72,13 @@ def test_the_first_rows_give_the_time_unless_they_are_unlike_the_rest(first, pro
     assert schedule.seconds_per_row == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("left", "is_as_it_was"), [(2, True), (20, False)])
+def test_the_first_rows_worker_finishes_the_last_few_just_as_it_is(left, is_as_it_was):
+    call = replace(CALL, arguments={**CALL.arguments, "batched": False})
+    schedule = plan(profile(rows_done=call.rows - left), call=call)
+    assert ((schedule.workers, schedule.threads) == (1, 1)) == is_as_it_was
+
+
 def test_every_cpu_gets_a_worker_and_batches_shrink_to_make_room():
     ample, short = plan(profile()), plan(profile(), ram=8 * GB)
     assert (ample.workers, ample.threads, short.workers) == (64, 1, 64)

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from datasets import Dataset
 from datasets.formatting.formatting import LazyRow
@@ -18,7 +19,7 @@ from memguard.records.traits import Traits
 from memguard.sandbox.pool import Pool
 from memguard.tables import headers
 from tests.fake_clock import FakeClock
-from tests.helpers import numbers
+from tests.helpers import MB, numbers
 
 
 @pytest.fixture
@@ -136,3 +137,32 @@ def test_an_async_functions_rows_are_timed_as_they_overlap(fake):
 
     fake.charge(Caller, "run", 0.05)  # all the rows of a write wait at once
     assert memguard.profile(numbers(9000), function).as_written.seconds.expected < 1
+
+
+@pytest.mark.parametrize(("longest", "calls"), [(1, 3), (50, 4)])
+def test_a_run_of_few_slow_rows_is_probed_on_hardly_any(probing, monkeypatch, longest, calls):
+    monkeypatch.setattr("memguard.sandbox.native.current_threads", lambda: 1)  # or they are timed too
+    data = Dataset.from_dict({"n": range(30), "text": ["x" * (longest if n == 17 else 1) for n in range(30)]})
+
+    def slow(row):
+        clock.spend(2)
+        return {"v": len(np.ones(len(row["text"]) * MB, np.uint8))}
+
+    assert memguard.map(data, slow)[17]["v"] == longest * MB
+    assert probing.seconds == pytest.approx(2 * calls, abs=0.1)
+    assert memguard.last_report().as_written.extra_ram.high > longest * MB
+
+
+def test_few_slow_rows_with_large_results_are_still_probed_together(probing):
+    def slow(row):
+        clock.spend(0.2)
+        return {"v": bytes(MB)}
+
+    memguard.map(numbers(30), slow)
+    assert probing.found.worst[0].points[-1].rows > 1
+
+
+def test_short_samples_of_quick_rows_are_not_charged_for_the_probes_own_call(fake, no_small_jobs):
+    fake.charge(Caller, "run", 0.006)
+    memguard.map(numbers(30_000), taking(50e-6))
+    assert memguard.last_report().as_written.seconds.expected == pytest.approx(1.5, rel=0.15)
