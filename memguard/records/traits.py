@@ -29,6 +29,7 @@ class Why(enum.Enum):
     NOT_THE_SAME = "finds another value in {} in a new process"
     NO_ROOM = "needs a new interpreter, for which there is no room"
     STUCK_STATE = "changes {}, which cannot be carried back from a worker"
+    CONTESTED_STATE = "changes {}, which another thread changes too"
     ASKED = 'was given engine="kernel"'
 
 

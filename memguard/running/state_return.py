@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -14,8 +15,11 @@ from memguard.running.context import Context, Restart
 from memguard.running.worker import Worker
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.workers import request
+from memguard.usercode.changes import Transition
 from memguard.usercode.state import StateTracker
 from memguard.usercode.variables import generators
+
+_applying = threading.Lock()
 
 
 def carry_state(context: Context, pool: Pool, folder: Path, *, final: bool) -> None:
@@ -27,7 +31,9 @@ def carry_state(context: Context, pool: Pool, folder: Path, *, final: bool) -> N
     if final:
         pool.reset()
     got = None
-    if isinstance(wanted, dict):
+    if isinstance(wanted, Transition):
+        digests = capture_function(context.call).digests if final and wanted.before else {}
+        rehearsed_on = {label: digests[label] for label in digests.keys() & wanted.before.keys()}
         worker = Worker(context.call, context.traits, context.policy, skip_errors=False)
         with closing(Pool(worker, pool.setup, context.watchdog, lambda _: None)) as rehearsal:
             got = rehearsal.call(request(Worker.rehearse_state, file)).value
@@ -42,11 +48,16 @@ def carry_state(context: Context, pool: Pool, folder: Path, *, final: bool) -> N
         raise DoesNotFit(
             f"What the function keeps in {names} does not fit in the kernel. Keep less, or return it."
         )
-    if isinstance(wanted, dict) and isinstance(got, dict) and wanted.items() <= got.items():
-        if final:
-            StateTracker(capture_function(context.call).variables).apply(file)
-    elif context.policy.replays:
-        reason = Reason(Why.STUCK_STATE, names)
+    why = Why.STUCK_STATE
+    if isinstance(wanted, Transition) and isinstance(got, Transition):
+        if not wanted.before.items() <= got.before.items():
+            why = Why.CONTESTED_STATE
+        elif wanted.after.items() <= got.after.items():
+            if not final or _apply(context, file, rehearsed_on):
+                return
+            why = Why.CONTESTED_STATE
+    if context.policy.replays:
+        reason = Reason(why, names)
         raise Restart(context.traits.with_reason(reason), unprotected(reason))
     elif context.call.stream is not None:
         raise MemGuardError(
@@ -59,6 +70,16 @@ def carry_state(context: Context, pool: Pool, folder: Path, *, final: bool) -> N
             'Use engine="kernel" to keep them.',
             warn=True,
         )
+
+
+def _apply(context: Context, file: Path, rehearsed_on: dict[str, str]) -> bool:
+    """Unless another thread has changed those variables since, whose work this would overwrite."""
+    with _applying:
+        now = capture_function(context.call)
+        if now.changed_since(rehearsed_on):
+            return False
+        StateTracker(now.variables).apply(file)
+        return True
 
 
 def carry_modes(context: Context) -> bool:

@@ -37,7 +37,7 @@ from memguard.sandbox.cursor import DONE
 from memguard.store.part import Part
 from memguard.tables import files, internals
 from memguard.usercode.captured import Look
-from memguard.usercode.changes import Change, ChangeWatch
+from memguard.usercode.changes import Change, ChangeWatch, Transition
 from memguard.usercode.state import StateTracker
 
 _ROW_FAULTS = (Cause.EXCEPTION, Cause.ROW_TIMEOUT)
@@ -191,16 +191,23 @@ class Worker(Host):
             output.dataset = None
             output.file.unlink()
 
-    def pack_state(self, file: Path) -> dict[str, str]:
-        """Returns the digests that the changed variables should have once `file` is applied."""
+    def pack_state(self, file: Path) -> Transition:
+        """Returns the digests that the changed variables had, and should have once `file` is applied."""
         labels = [change.label for change in self._watch.changes()]
         self._tracker.pack(labels, file)
-        return {label: self._watch.latest.digests.get(label, "gone") for label in labels}
+        first, latest = self._watch.first, self._watch.latest
+        own = [
+            label for label in labels if label in first.digests and not first.variables[label].is_generator
+        ]
+        return Transition(
+            {label: first.digests[label] for label in own},
+            {label: latest.digests.get(label, "gone") for label in labels},
+        )
 
-    def rehearse_state(self, file: Path) -> dict[str, str]:
+    def rehearse_state(self, file: Path) -> Transition:
         """In a fresh fork: what applying `file` would make of the kernel's variables."""
         self._tracker.apply(file)
-        return capture_function(self.call, self._look).digests
+        return Transition(self._watch.first.digests, capture_function(self.call, self._look).digests)
 
     def _spans(self, task: Task, split: Split) -> list[range]:
         """The rows of each Dataset.map call. Its first write fixes the types of all that follow."""

@@ -21,6 +21,14 @@ class Change:
     only_appended_to: bool
 
 
+@dataclass(frozen=True)
+class Transition:
+    """Digests by label."""
+
+    before: dict[str, str]
+    after: dict[str, str]
+
+
 class ChangeWatch:
     """Compares each look with the first. A memo may gain entries, if they are as a fresh call makes them."""
 
