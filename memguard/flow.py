@@ -28,7 +28,7 @@ from memguard.reporting.console import outcome_text
 from memguard.reporting.display import Display
 from memguard.reporting.report import Report, Run
 from memguard.running.job import Job
-from memguard.sandbox import departures
+from memguard.sandbox import departures, strays
 from memguard.stages import Stages
 from memguard.store.remote import destination_for
 from memguard.streaming import run as streaming
@@ -63,7 +63,7 @@ def keep(found: Assessment | None) -> None:
 @contextmanager
 def _guarded(title: str, display: Display) -> Iterator[None]:
     try:
-        with display.showing(title), paused(), guarded_call(), long_lists.remembering():
+        with display.showing(title), paused(), guarded_call(), long_lists.remembering(), strays.swept():
             yield
     finally:
         departures.settle()

@@ -44,9 +44,9 @@ class Job:
         """`workers` are those of the first rows, if they go on."""
         self._context, self._shelf, self._replan = context, shelf, replan
         self._workers: Workers | None = workers
+        self._reporter = Reporter(context, shelf.ledgers, shelf.ready)
         if workers is not None:
             workers.on_tick = self._tick
-        self._reporter = Reporter(context, shelf.ledgers, shelf.ready)
 
     def run(self) -> Dataset | DatasetDict:
         try:

@@ -18,7 +18,7 @@ import cloudpickle
 from memguard.log import log
 from memguard.records.failure import Cause, Failure
 from memguard.records.traits import Reason, Why
-from memguard.sandbox import causes, departures, interrupts, native
+from memguard.sandbox import causes, departures, interrupts, native, strays
 from memguard.sandbox.causes import located
 from memguard.sandbox.child import Child, start_method
 from memguard.sandbox.cursor import DONE, HALT, INSIDE, START, STOP
@@ -57,6 +57,7 @@ class Pool:
             None
         )  # for requests that need one child
         self._waiting: list[tuple[object, Request[Any]]] = []  # those, while it is busy
+        strays.opened(self.close)
 
     def _working(self) -> list[Child]:
         return [child for child in self._children if child.ticket is not None]
@@ -220,6 +221,7 @@ class Pool:
             if self._sentry is not None:
                 self._sentry.close()
             shutil.rmtree(self._folder, ignore_errors=True)
+            strays.closed(self.close)
         self.on_tick(self._printed)
 
     def _ship_server(self) -> Failure | None:

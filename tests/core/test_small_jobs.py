@@ -410,3 +410,17 @@ def test_a_fork_that_is_being_taken_apart_hides_none_of_the_kernels_memory(monke
     watchdog.refresh()
     assert not departures.pids()
     assert watchdog.used == pytest.approx(watchdog.baseline, abs=held.nbytes / 4)
+
+
+def test_an_interrupt_as_the_first_rows_worker_changes_hands_leaves_no_process(monkeypatch):
+    real, handed = Stages.begin, []
+
+    def begin(*given):
+        handed.append(real(*given)[1].size)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Stages, "begin", begin)
+    before = psutil.Process().children()
+    with pytest.raises(KeyboardInterrupt):
+        memguard.map(numbers(5000), lambda row: time.sleep(0.01) or {"v": 1})
+    assert handed == [1] and psutil.Process().children() == before
