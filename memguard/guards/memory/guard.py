@@ -52,6 +52,11 @@ def paused() -> Iterator[None]:
         yield
 
 
+def current() -> MemoryGuard | None:
+    is_main = threading.current_thread() is threading.main_thread()
+    return _active[-1] if _active and is_main and _active[-1]._watcher.is_ours else None
+
+
 @contextmanager
 def uncapped() -> Iterator[None]:
     with _active[-1].uncapped() if _active else nullcontext():
@@ -72,6 +77,7 @@ class MemoryGuard:
         )  # and the memory and the time after which to list them again
         self._baseline = self._limit = self._first_limit = 0
         self._is_checking, self._lowest = False, self._watcher.used()
+        self._in_block = False
         self._usual_handler = signal.signal(slots.CHECK, self._on_signal)
         self._hear_dumps()
         _active.append(self)
@@ -139,6 +145,21 @@ class MemoryGuard:
             if was_armed and self._watcher.is_ours:
                 self._arm()
 
+    @contextmanager
+    def holding(self, limit: int | None) -> Iterator[None]:
+        """Guard a block, wherever it is called from."""
+        former, was_armed = (self._asked_limit, self._baseline, self._in_block), self._disarm()
+        self._asked_limit, self._in_block = limit or self._asked_limit, True
+        self._baseline, self._first_limit = self._watcher.used(), self.limit
+        self._arm()
+        try:
+            yield
+        finally:
+            self._disarm()
+            self._asked_limit, self._baseline, self._in_block = former
+            if was_armed:
+                self._arm()
+
     def uncapped(self) -> AbstractContextManager[None]:
         return self._watcher.uncapped()
 
@@ -167,7 +188,7 @@ class MemoryGuard:
         try:
             with self._watcher.uncapped():
                 page[slots.ANSWERS] += 1
-                own = _users_frame(frame)
+                own = frame if self._in_block else _users_frame(frame)
                 if own is not None:
                     self._list_largest()
                     self._logbook.note(file=own.f_code.co_filename, line=own.f_lineno, largest=self._largest)
