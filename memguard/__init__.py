@@ -15,7 +15,7 @@ from memguard.reporting.report import Report
 from memguard.training.collator import collator
 from memguard.training.loader import loader
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "MemGuardError",
     "Report",

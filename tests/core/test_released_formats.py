@@ -1,20 +1,26 @@
-"""What version 0.1.0 left on users' disks, opened by today's code. released/write.py made the files."""
+"""What each release left on users' disks, opened by today's code. Its write.py made the files."""
 
 import json
+import pickle
 import shutil
 from contextlib import closing
 from pathlib import Path
 
+import datasets
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Value, concatenate_datasets, load_from_disk
 from IPython import InteractiveShell
 from traitlets.config import Config
 
 import memguard
+from memguard.guards.memory import logbook
+from memguard.reporting import assess
 from memguard.store.store import Store
 from tests.helpers import column, limit, numbers
 
-RELEASED = Path(__file__).with_name("released")
+RELEASED = Path(__file__).with_name("released") / "v0_1_0"
+SECOND = RELEASED.with_name("v0_2_0")
+SECOND_ROWS = {"text": ["word " * n for n in range(6)], "length": [0, 5, 10, 15, 20, 25]}
 KEYS = json.loads((RELEASED / "keys.json").read_text())
 INPUT = {"n": Value("int64"), "label": ClassLabel(names=["even", "odd"])}
 
@@ -141,3 +147,42 @@ def test_a_report_has_every_released_key_with_its_type():
         arguments["num_proc"] = arguments["num_proc"] or 1
     assert set(json_types(released)) - set(json_types(today)) == set()
     assert today["format_version"] == released["format_version"]
+
+
+def test_a_store_with_borrowed_columns_opens_with_its_report(store):
+    shutil.copytree(SECOND / "store", store)
+    (key,) = (folder.name for folder in store.glob("v1/*"))
+    (part,) = stored_parts(store, key)
+    assert (part.borrowed, list(part.features)) == (("text",), ["text", "length"])
+    assert joined([part]).to_dict() == {"length": SECOND_ROWS["length"]}
+
+    report = memguard.Report.of(assess.reused(Store(store).summary(key)["report"], True)).to_dict()
+    released = json.loads((SECOND / "report.json").read_text())
+    assert {**report, "notes": []} == {**released, "notes": []}
+
+
+def test_a_pickled_result_with_borrowed_columns_opens(monkeypatch):
+    real = datasets.table._memory_mapped_arrow_table_from_file
+    monkeypatch.setattr(
+        datasets.table,
+        "_memory_mapped_arrow_table_from_file",
+        lambda file: real(file.replace("/tmp/memguard-0.2.0", str(SECOND))),
+    )
+    if not hasattr(datasets, "Json"):
+        pytest.skip("datasets 5.2 wrote the pickle, and older releases cannot read it")
+    assert pickle.loads((SECOND / "result.pickle").read_bytes()).to_dict() == SECOND_ROWS
+
+
+def test_the_second_releases_output_folder_opens_and_takes_a_new_result(tmp_path):
+    folder = shutil.copytree(SECOND / "output", tmp_path / "moved")
+    old = load_from_disk(str(folder))
+    assert (old["train"].to_dict(), column(old["test"], "length")) == (SECOND_ROWS, [20, 25])
+    memguard.map(DatasetDict(train=numbers(2), test=numbers(1)), triple, output=folder)
+    assert load_from_disk(str(folder))["train"].to_dict() == {"n": [0, 1], "v": [0, 3]}
+
+
+def test_a_logbook_is_told_once(store):
+    shutil.copytree(SECOND / "logbook", logbook._home() / "dead")
+    (account,) = logbook.accounts()
+    assert all(figure in account for figure in ("104 MB", "3.1 GB", "24 GB", "2026-12-30"))
+    assert list(logbook.accounts()) == []
