@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import multiprocess
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, DatasetDict, Features
-from datasets import __version__ as datasets_version
+from datasets import Dataset, DatasetDict, Features, dataset_dict
 from numpy.typing import NDArray
 
 from memguard.libraries import is_library_file
+from memguard.machine.processes import plain_start_method, starts_processes
 from memguard.records.stream import StreamTerms
 from memguard.tables import files, internals
 from memguard.usercode.site import Site
@@ -48,9 +47,7 @@ class Split:
     fingerprint: str
     in_files: bool
     bytes_in_ram: int
-    record_batches: int
     is_derived: bool = False  # from a chain of calls, so no variable of the user's has these rows
-    same_rank: bool = False  # for a probe, whose model must stay on one device
     first: int = 0  # the row at which `dataset` begins: a worker on another machine has only its own
     offset: int = 0  # the rows of its stream that came before it
 
@@ -64,7 +61,7 @@ class Split:
         return self.dataset.features
 
     def rank_of(self, row: int) -> int | None:
-        return None if len(self.shards) == 1 else 0 if self.same_rank else self._shard_number(row)
+        return None if len(self.shards) == 1 else self._shard_number(row)
 
     def shard_of(self, row: int) -> range:
         return self.shards[self._shard_number(row)]
@@ -157,11 +154,13 @@ class MapCall:
         return self.is_sharded and bool(self.arguments["with_rank"])
 
     @property
+    def has_processes(self) -> bool:
+        """Whether plain datasets would call the function outside the kernel. A stream's own map never does."""
+        return self.stream is None and starts_processes(self.arguments["num_proc"])
+
+    @property
     def plain_forks(self) -> bool:
-        """Whether plain datasets would call the function in a fork. From 4.1, even num_proc=1 does."""
-        fewest = 1 if tuple(map(int, datasets_version.split(".")[:2])) >= (4, 1) else 2
-        method = multiprocess.get_start_method(allow_none=True) or multiprocess.get_all_start_methods()[0]
-        return (self.arguments["num_proc"] or 0) >= fewest and method == "fork"
+        return self.has_processes and plain_start_method() == "fork"
 
     @property
     def is_sharded(self) -> bool:
@@ -236,7 +235,10 @@ class MapCall:
         accepted = inspect.signature(getattr(Dataset, self.kind)).parameters
         arguments = {name: value for name, value in self.arguments.items() if name in accepted}
         arguments.update(num_proc=num_proc, cache_file_name=split.cache_file)
-        return getattr(split.dataset, self.kind)(self.function, **arguments)
+        function = self.function
+        if self.arguments.get("with_split"):
+            function = dataset_dict.bind(function, split.name)
+        return getattr(split.dataset, self.kind)(function, **arguments)
 
 
 def _shards(rows: int, processes: int) -> tuple[range, ...]:
@@ -260,7 +262,7 @@ def split_of(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[s
     else:
         window = max(int(arguments["writer_batch_size"] or DEFAULT_WINDOW), 1)
     in_files = bool(dataset.cache_files)
-    in_ram, batches = 0 if in_files else dataset.data.nbytes, len(internals.record_batches(dataset.data))
+    in_ram = 0 if in_files else dataset.data.nbytes
     return Split(
         name,
         dataset,
@@ -270,5 +272,4 @@ def split_of(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[s
         internals.fingerprint_of(dataset),
         in_files,
         in_ram,
-        batches,
     )

@@ -1,9 +1,10 @@
 r"""The way a call goes. The magics and the Python API both come through here.
 
-call -> key -> finished result?  ->  Dataset
-          \-> first rows in a worker -> small job: rules on its real rows, done
-                \-> probe -> Profile -> Policy, plan -> run -> audit -> parts -> Dataset
-                                  \-> rules -> findings -> proof -> rewrite
+call -> read the function -> in the cache?  ->  Dataset
+          \-> may be pure: first rows in a sealed worker -> small job: rules on its real rows, done
+                \-> sealed probe -> Profile -> Policy, plan -> pure: sealed workers, audit  -> parts -> the cache
+                                         |               \-> other: as written, guarded   -> parts -> the cache
+                                         \-> rules -> findings -> proof -> rewrite
 
 A stream is profiled on its first rows, and each of its segments then takes the way from `run` on.
 """
@@ -130,7 +131,8 @@ def _run_stages(stages: Stages, record: _Record) -> Dataset | DatasetDict:
             return result
         context, workers = stages.begin(shelf)
         try:
-            result = Job(context, shelf, stages.plan, workers).run()
+            result = Job(context, shelf, stages.replan, workers).run()
+            stages.withdraw_failure(context)
         finally:
             stages.conclude(context, shelf)
             record.run = stages.as_run(shelf)

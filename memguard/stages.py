@@ -6,7 +6,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sized
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,9 +14,10 @@ from pathlib import Path
 from datasets import Features
 
 from memguard.call import MapCall
-from memguard.calling.inspection import inspect, note_set_up
-from memguard.calling.plain_cache import cached_since, cached_splits
+from memguard.calling.inspection import inspect, keep_key
+from memguard.calling.plain import in_the_kernel
 from memguard.engines.choice import engine_named
+from memguard.guards.armed import armed
 from memguard.machine import read_machine
 from memguard.options import Options
 from memguard.planning.budget import budget_for, check_room
@@ -30,22 +31,23 @@ from memguard.proving.prove import Prover
 from memguard.records.effort import Effort
 from memguard.records.fixes import Fix
 from memguard.records.observations import Column, Observations, Stored
-from memguard.records.policy import policy_for
+from memguard.records.policy import policy_for, why_not_probed
 from memguard.records.profile import Profile
+from memguard.records.traits import Why
 from memguard.reporting import assess
 from memguard.reporting.display import Display
 from memguard.reporting.report import Report, Run
 from memguard.running.context import Context
 from memguard.running.opening import Finished, Opening
 from memguard.running.shelf import Shelf
-from memguard.running.state_return import carry_modes
+from memguard.running.tasks import Task
+from memguard.running.worker import Worker
 from memguard.sandbox import native
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.watchdog import Watchdog
-from memguard.store import reuse
+from memguard.sandbox.workers import request
 from memguard.store.destination import Destination
 from memguard.store.part import table_of
-from memguard.store.store import default_folder
 from memguard.units import count_text
 
 _PADDED_ROWS = 64  # enough to show padding
@@ -89,34 +91,27 @@ class Stages:
 
     def shelf(self, call: MapCall | None = None, destination: Destination | None = None) -> Shelf:
         """By default, that of its own call."""
-        helper = partial(self.engine.helper, watchdog=self.watchdog)
-        return Shelf(call or self._call, self.traits.key, destination or self._destination, helper)
+        helper, terms = partial(self.engine.helper, watchdog=self.watchdog), self.engine.terms
+        may_check = why_not_probed(self.traits, terms) is None and not (
+            self.traits.doubts or self.traits.uses_cuda
+        )
+        return Shelf(
+            call or self._call, self.traits, destination or self._destination, helper, may_check=may_check
+        )
 
     def is_finished(self, shelf: Shelf) -> bool:
         """Whether an earlier run has the whole result. If not, the shelf is left open for a new one."""
-        policy, call = policy_for(self.traits, self.engine.terms), self._call
-        helper = partial(self.engine.helper, watchdog=self.watchdog)
-        newer = partial(cached_since, call, self.traits, helper)
-        if policy.reuses and (stored := shelf.open_finished(newer)):
+        resumes = policy_for(self.traits, self.engine.terms).resumes
+        stored = shelf.open_finished_output() if resumes else None
+        if stored is None:
+            shelf.open(resume=resumes)
+            stored = shelf.cached_report()
+        if stored is not None:
             self._display.report(assess.reused(*stored))
-            return True
-        kept = [
-            n for n, split in enumerate(call.splits) if split.rows and reuse.outlives_its_run(call, split)
-        ]
-        cached, checked = cached_splits(
-            call, kept if reuse.is_wanted(call) else [], self.traits, policy, helper
-        )
-        shelf.open(resume=policy.reuses, cached=cached)
-        if cached:
-            check = (
-                "a few rows came out the same"
-                if checked
-                else "the function may not be called twice to check it"
-            )
-            self._reused = (
-                f"datasets' own cache was used{'' if shelf.is_answered else ' for some splits'}, and {check}"
-            )
-        return False
+        elif any(self._call.splits[number].rows for number in shelf.ready):
+            self._reused = f"datasets' own cache was used{'' if shelf.is_answered else ' for some splits'}"
+            self._reused += ", and no row was computed again to check it" if shelf.cache.unchecked else ""
+        return stored is not None
 
     def begin(self, shelf: Shelf) -> tuple[Context, Pool | None]:
         """The plan for a run, and the worker of its first rows if that goes on."""
@@ -126,33 +121,41 @@ class Stages:
             ), None
         if self._reused:
             self._display.notice(f"Reused: {self._reused}.")
+        self.engine.refuse(self.traits)
         policy = policy_for(self.traits, self.engine.terms)
-        if (
-            shelf.has_parts
-            or shelf.is_answered
-            or not policy.repeats
-            or policy.in_kernel
-            or not self.engine.terms.quick_workers
-        ):
+        is_sealed = policy.is_pure and not policy.in_kernel and self.engine.terms.quick_workers
+        if shelf.has_parts or shelf.is_answered or not is_sealed:
             effort = Effort.BEFORE_RESUME if shelf.has_parts else Effort.BEFORE_RUN
-            return self.context(self.plan(self.profile(effort))), None
-        with tempfile.TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True) as folder:
-            first = replace(
-                self.context(self._plan_first_rows(Profile(self.traits))), observations=Path(folder, "seen")
-            )
-            with closing(Opening(first, shelf, self._plan_first_rows, self._display)) as opening:
-                try:
-                    profile = opening.as_profile(self._profile_beside(opening))
-                    if opening.is_finished:
-                        profile = replace(profile, observed=_seen_in_small_job(first, shelf))
-                    context = self.context(self.plan(profile))
-                except BaseException:
-                    opening.show_output()
-                    raise
-                return context, opening.hand_over(context)
+            return self.ready_to_run(self.profile(effort)), None
+        first = self.context(self._plan_first_rows(Profile(self.traits)))
+        first.observations = shelf.folders[0] / "seen"
+        with closing(Opening(first, shelf)) as opening:
+            profile = opening.as_profile(self._profile_beside(opening))
+            if opening.is_finished:
+                profile = replace(profile, observed=_seen_in_small_job(first, shelf))
+            context = self.ready_to_run(profile)
+            return context, opening.hand_over(context)
+
+    def ready_to_run(self, profile: Profile) -> Context:
+        """A model's set-up belongs in the notebook, where plain `map` would leave it. A sealed probe has tried that row."""
+        context = self.context(self.plan(profile))
+        context.advice = assess.advice_on_failure(context.planned, self.found, self._options.skip_errors)
+        traits, policy = context.traits, context.policy
+        if traits.set_up and policy.is_pure and not (policy.in_kernel or traits.has_processes):
+            number = next(number for number, split in enumerate(self._call.splits) if split.rows)
+            with tempfile.TemporaryDirectory(prefix="memguard-") as folder, self.guard():
+                worker = Worker(self._call, traits, policy, False, (Path(folder),))
+                first_row = Task(number, 0, 1, 1, only=frozenset([0]))
+                in_the_kernel(worker, self.watchdog).call(request(Worker.try_rows, first_row, Path(folder)))
+            keep_key(self._call, self._options, traits.key)
+        return context
+
+    def guard(self) -> AbstractContextManager[None]:
+        return armed(self._options.memory_limit)
 
     def _profile_beside(self, opening: Opening) -> Profile:
         opening.run_alone()
+        self.traits = opening.traits
         with suppress(Finished):
             if not opening.is_finished:
                 return self.profile(Effort.BEFORE_RUN, opening.go_on)
@@ -164,7 +167,13 @@ class Stages:
 
     def context(self, planned: Planned) -> Context:
         return Context(
-            planned, self.engine, self._options.skip_errors, self.watchdog, self._display, self._destination
+            planned,
+            self.engine,
+            self._options.skip_errors,
+            self.watchdog,
+            self._display,
+            self._destination,
+            self.guard,
         )
 
     def profile(self, effort: Effort, meanwhile: Callable[[], None] = lambda: None) -> Profile:
@@ -177,6 +186,7 @@ class Stages:
             self._display,
             effort,
             meanwhile,
+            self.guard,
         )
         return profiler.profile(self.traits)
 
@@ -187,14 +197,29 @@ class Stages:
         budget = budget_for(profile, self._machine, self._options, self.engine.terms, imagined=not self._runs)
         planned = self.engine.plan(self._call, profile, self._machine, budget)
         self._planned = planned
-        self._display.report(assess.assess(planned, str(default_folder() / "plain")))
+        warned = () if self._display.assessment is None else self.found.warnings
+        self._display.report(assess.assess(planned))
         if self._runs:
             if planned.profile.is_fatal or planned.schedule.obstacle:
                 self.prove()
             assess.refuse_if_hopeless(planned, self.found, self._options.skip_errors)
-            for text in self.found.warnings:
+            for text in set(self.found.warnings) - set(warned):
                 warnings.warn(f"memguard: {text}", stacklevel=5)
         return planned
+
+    def replan(self, profile: Profile) -> Planned:
+        """Once a run finds that the function is not pure. What has been proven of a failure still stands."""
+        if not profile.is_fatal:
+            return self.plan(profile)
+        self.engine.refuse(profile.traits)
+        self._planned = self.engine.plan(self._call, profile, self._machine, self._planned.budget)
+        return self._planned
+
+    def withdraw_failure(self, context: Context) -> None:
+        """The run has ended well, so what failed in a probe was the sandbox's doing."""
+        if (failed := context.planned.profile.failure) is not None and not failed.tolerated:
+            why = f"in a probe, the function {failed.failure.detail}"
+            context.planned = self.plan(Profile(context.traits, unmeasured=why))
 
     def prove(self) -> None:
         """After a run it is brief, since someone is waiting for the result."""
@@ -216,7 +241,9 @@ class Stages:
 
     def conclude(self, context: Context, shelf: Shelf) -> None:
         context.changes += skipped_change(shelf.skipped)
-        schedule = replace(context.schedule, result_in_ram=not shelf.is_on_disk, borrows=shelf.borrows)
+        if context.policy.resumes and self.traits.doubt(Why.SERVICE):
+            keep_key(self._call, self._options, self.traits.key)
+        schedule = replace(context.schedule, result_in_ram=not shelf.is_on_disk)
         planned = replace(context.planned, schedule=schedule)
         self._display.assessment = assess.concluded(
             self.found, planned, context.changes, context.audited_rows
@@ -225,8 +252,6 @@ class Stages:
             self._display.assessment = assess.corrected(self.found, context.outlook.ends_at - self._began)
 
     def finish(self, context: Context, shelf: Shelf) -> None:
-        if carry_modes(context):
-            note_set_up(self._call, self._options, self.traits.key)
         is_exact = not (self.found.warnings or context.alters_rows)
         shelf.finish(assess.stored_form(self.found) if is_exact else None)
 

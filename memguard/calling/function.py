@@ -13,6 +13,7 @@ from typing import Any
 from memguard.call import MapCall, Split
 from memguard.calling import timeouts
 from memguard.calling.stream_rows import StreamCall
+from memguard.calling.write_points import WritePoints
 from memguard.sandbox.cursor import ALLOWED, HALT
 from memguard.tables.stream_values import Storable
 
@@ -25,6 +26,8 @@ class Allowance:
 
     until: float = math.inf  # on the monotonic clock; it then ends at the next row or batch
     batch_seconds: float = math.inf  # what a batch may take beyond `row_timeout`, for its other rows
+    write_points: WritePoints | None = None  # in place of `until`, for a function that runs as written
+    heard: int = 0  # rows before this one have printed already, in a worker whose rows were thrown away
 
 
 class Function:
@@ -53,7 +56,10 @@ class Function:
         return functools.partial(self._function, **self._keywords) if self._keywords else self._function
 
     def is_time_to_stop(self) -> bool:
-        return bool(self._cursor[HALT]) or time.monotonic() > self._allowance.until
+        if self._cursor[HALT]:
+            return True
+        points = self._allowance.write_points
+        return time.monotonic() > self._allowance.until if points is None else points.is_due()
 
     def __call__(self, inputs: Sequence[Any], rows: Any) -> Any:
         """`rows` is one row's number, or those of a batch."""

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import pickle
-import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import cloudpickle
+from multiprocess.reduction import ForkingPickler
 
 from memguard.call import MapCall
 from memguard.errors import NotTheSame
-from memguard.records.traits import Reason, Traits
-from memguard.sandbox import cuda_start, side_effects
+from memguard.records.traits import Reason, Why
+from memguard.sandbox import audit_hook, cuda_start, descriptors, imports, seal, transcript
+from memguard.sandbox.audit_hook import NotPure
+from memguard.tables import internals
 from memguard.units import MB
 from memguard.usercode import models
 from memguard.usercode.captured import Captured, Look
@@ -32,24 +35,26 @@ def capture_function(call: MapCall, look: Look = Look()) -> Captured:
     return capture(roots, look)
 
 
+def as_sent_by_datasets(call: MapCall) -> MapCall:
+    """Even a fork gets the function through dill, and objects count on that to drop their connections."""
+    transforms = [split.dataset.format["format_kwargs"] for split in call.splits]
+    sent = ForkingPickler.dumps((call.function, call.arguments["fn_kwargs"], transforms))
+    function, keywords, transforms = ForkingPickler.loads(sent)
+    splits = tuple(
+        replace(split, dataset=internals.formatted_as(split.dataset, split.dataset, transform))
+        for split, transform in zip(call.splits, transforms)
+    )
+    return replace(
+        call, function=function, arguments={**call.arguments, "fn_kwargs": keywords}, splits=splits
+    )
+
+
 class Host:
     """Made in the kernel. `begin` and every request then run wherever the work does."""
 
-    def __init__(
-        self,
-        call: MapCall,
-        *,
-        watched: bool,
-        stops: bool = True,
-        strict: bool = True,
-        traits: Traits = Traits(),
-    ) -> None:
-        """`watched`: whether to notice the function reaching outside; `stops`: whether to prevent it too."""
-        self.call = call
-        self._watched, self._stops, self._strict = watched, stops, strict
-        # A row that is called only once cannot be stopped for a better plan.
-        self._may_start_cuda = traits.on_gpu or not watched
-        self._keeps_every_draw = bool(traits.state) or not watched
+    def __init__(self, call: MapCall, *, folders: Collection[Path], strict: bool = True) -> None:
+        """It writes its own files in `folders`. `strict` is for `Travelled`."""
+        self.call, self._folders, self._strict = call, folders, strict
         self._generators = {variable.label: variable.get() for variable in generators()}
         self._from_kernel: Travelled | None = None
 
@@ -59,25 +64,26 @@ class Host:
 
     def begin(self, cursor: memoryview) -> None:
         self.cursor = cursor
-        others = [thread for thread in threading.enumerate() if not thread.name.startswith("memguard")]
-        self._other_threads = {thread.ident for thread in others} - {threading.get_ident()}
+        self._other_threads = transcript.other_threads()
         if self._from_kernel is not None:
             self._from_kernel.arrive(self.call)
         # A new interpreter seeds these afresh, and Python reseeds `random` in every fork.
-        for variable in generators():
+        for variable in generators() if descriptors.in_child else ():
             if variable.label in self._generators:
                 variable.set(self._generators[variable.label])
 
     @contextmanager
-    def guard(self, folder: Path) -> Iterator[list[Reason]]:
-        """Gives what the function has done to the world so far."""
-        draws = nullcontext() if self._keeps_every_draw else models.without_idle_draws()
-        with cuda_start.watching(may_start=self._may_start_cuda), draws:
-            if self._watched:
-                with side_effects.kept_inside([str(folder)], self._other_threads, stops=self._stops) as seen:
-                    yield seen
-            else:
-                yield []
+    def guard(self) -> Iterator[None]:
+        """Around each trial call. It raises `NotPure` for what the seal cannot see, or where there is none."""
+        hook = (
+            nullcontext()
+            if seal.is_on
+            else audit_hook.watching(self._folders, self._other_threads, stops=True)
+        )
+        with cuda_start.watching(), models.without_idle_draws(), hook:
+            yield
+        if seal.is_on and (left := imports.left_by_the_function()):
+            raise NotPure(Reason(Why.FILE, f"a temporary file, {left[0]}"))
 
 
 def _is_code(variable: Variable) -> bool:
@@ -94,8 +100,7 @@ class Travelled:
         self._digests = {
             label: found.digests[label]
             for label, variable in found.variables.items()
-            if (variable.is_imported or (strict and not _is_code(variable)))
-            and not (variable.is_generator or variable.made_by)
+            if (variable.is_imported or (strict and not _is_code(variable))) and not variable.is_generator
         }
         self._values: dict[str, bytes] = {}
         for label, variable in found.variables.items():

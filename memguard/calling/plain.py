@@ -6,7 +6,7 @@ import asyncio
 import inspect
 import uuid
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,18 +16,20 @@ import pyarrow as pa
 from datasets import Dataset, Features
 
 from memguard.call import MapCall, Split
-from memguard.calling.aliases import Aliases
-from memguard.calling.awaiting import on_lasting_loop
+from memguard.calling.awaiting import beside_a_running_loop, on_lasting_loop
 from memguard.calling.function import Allowance, Function
 from memguard.calling.shapes import Shapes
 from memguard.errors import MemGuardError
 from memguard.records.failure import Cause
+from memguard.sandbox import transcript
 from memguard.sandbox.causes import cause_of, summary_of
 from memguard.sandbox.cursor import DONE, INSIDE, START, STOP
+from memguard.sandbox.inline import Inline
+from memguard.sandbox.watchdog import Watchdog
 from memguard.tables import files, internals, lazy_rows
 
 _PASSED_ON = ("remove_columns", "disable_nullable", "try_original_type", "on_mixed_types")
-_SKIPPABLE = (Cause.EXCEPTION, Cause.MEMORY, Cause.ROW_TIMEOUT)
+_SKIPPABLE = (Cause.EXCEPTION, Cause.ROW_TIMEOUT)
 _WHOLE_BATCHES = 2**30  # as writer_batch_size; in a batched map it only cuts batches up, which slows reading
 
 
@@ -63,14 +65,15 @@ class Caller:
         cursor: memoryview,
         skip_errors: bool = False,
         allowance: Allowance = Allowance(),
-        aliases: Aliases | None = None,
     ) -> None:
         is_held = call.kind == "map" and not call.batched and call.stream is None  # until a write
-        self._aliases = aliases if is_held else None
+        self._write_points = allowance.write_points if is_held else None
+        # As written, a row that ran short has been stopped from outside, and the next would be too.
+        self._skippable = _SKIPPABLE if allowance.write_points else (*_SKIPPABLE, Cause.MEMORY)
         self._call, self._split, self._cursor = call, split, cursor
         self._skip_errors = skip_errors and not call.batched
         self._function = Function(call, split, cursor, allowance)
-        self._shapes = Shapes(call, split)
+        self._shapes, self._heard = Shapes(call, split), allowance.heard
         # Of the call of Dataset.map that is under way:
         self._rows: Sequence[int] = ()
         self._features: Features | None = None
@@ -119,7 +122,8 @@ class Caller:
             if view is None:
                 view = internals.select(self._split.dataset, _shifted(remaining, first))
             try:
-                self._apply(view, window, folder)
+                with on_lasting_loop() if self._function.is_async else nullcontext():
+                    self._apply(view, window, folder)
                 break
             except _NoneSucceeded:
                 output.done, output.stand_ins, view = output.done + len(output.stand_ins), [], None
@@ -203,8 +207,6 @@ class Caller:
 
     def wrapped(self, *arguments: Any) -> Any:
         rows = self._enter(arguments[-1])
-        if self._aliases is not None:
-            self._aliases.before(self._split, rows, has_written=self._finished % self._window == 0)
         try:
             result = self._call_function(arguments[:-1], rows)
         except Exception as error:
@@ -212,12 +214,15 @@ class Caller:
             if self._stand_in is None:
                 raise _NoneSucceeded from None
             return self._hold_place(arguments[0])
-        if self._aliases is not None:
-            self._aliases.after(result)
+        if self._write_points is not None:
+            self._write_points.hold(result, is_first=self._finished % self._window == 0)
         return self._leave(arguments[0], result, rows)
 
     def _call_function(self, inputs: Any, rows: Any) -> Any:
-        return self._function(inputs, rows)
+        if self._cursor[START] >= self._heard:
+            return self._function(inputs, rows)
+        with transcript.muted():
+            return self._function(inputs, rows)
 
     def _async_wrapper(self) -> Callable[..., Any]:
         in_flight = min(len(self._rows), datasets.config.MAX_NUM_RUNNING_ASYNC_MAP_FUNCTIONS_IN_PARALLEL)
@@ -229,7 +234,7 @@ class Caller:
                 raise fatal[0]
             rows = self._enter(arguments[-1])
             try:
-                result = await on_lasting_loop(self._function(arguments[:-1], rows))
+                result = await self._function(arguments[:-1], rows)
             except Exception as error:
                 if not fatal and not self._is_skippable(error):
                     fatal.append(error)
@@ -292,7 +297,7 @@ class Caller:
         return [False] * len(rows)
 
     def _is_skippable(self, error: Exception) -> bool:
-        return self._skip_errors and cause_of(error) in _SKIPPABLE
+        return self._skip_errors and cause_of(error) in self._skippable
 
     def _note_failure(self, error: Exception, arguments: tuple[Any, ...], row: int) -> None:
         if not self._is_skippable(error):
@@ -321,3 +326,16 @@ def _shifted(rows: Sequence[int], first: int) -> Sequence[int]:
     if isinstance(rows, range):
         return range(rows.start - first, rows.stop - first)
     return [row - first for row in rows]
+
+
+def in_the_kernel(
+    server: Any,
+    watchdog: Watchdog,
+    on_tick: Callable[[str], None] = lambda _: None,
+    *,
+    frees_gpu: bool = False,
+) -> Inline:
+    """For a server that calls the function of its `call`."""
+    if Caller.is_async(server.call):
+        return Inline(server, watchdog, on_tick, around=beside_a_running_loop, frees_gpu=frees_gpu)
+    return Inline(server, watchdog, on_tick, frees_gpu=frees_gpu)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from memguard.call import MapCall
 from memguard.calling.host import capture_function
 from memguard.usercode.captured import Captured, Look
-from memguard.usercode.changes import Change
 
 
 class SetUp:
@@ -26,14 +25,13 @@ class SetUp:
     def is_possible(self) -> bool:
         return bool(self._before)
 
-    def among(self, changes: Sequence[Change]) -> list[Change]:
-        """Those that lie wholly inside models. A value that is kept from a row is never one of them."""
-        if not changes:
-            return []
+    def among(self, labels: Iterable[str]) -> tuple[str, ...]:
+        """Of the changed variables, those whose change lies wholly inside models. A value from a row never does."""
+        if not (self._before and (labels := list(labels))):
+            return ()
         now = capture_function(self._call, self._look)
-        return [
-            change
-            for change in changes
-            if now.digests.get(change.label) == self._before.get(change.label, "")
-            and not now.variables[change.label].is_generator
-        ]
+        return tuple(
+            label
+            for label in labels
+            if now.digests.get(label) == self._before.get(label, "") and not now.variables[label].is_generator
+        )

@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from memguard.call import MapCall
-from memguard.calling.host import Host
-from memguard.calling.plain import Caller
+from memguard.calling.plain import in_the_kernel
 from memguard.errors import MemGuardError
 from memguard.machine import Machine
 from memguard.planning.plan import Planned, plan
 from memguard.profiling.observer import Observer
 from memguard.profiling.sampling import Sample
-from memguard.records.policy import Terms, policy_for
+from memguard.records.policy import Terms, why_not_in_workers
 from memguard.records.profile import Profile
 from memguard.records.schedule import Budget
 from memguard.records.traits import Traits
 from memguard.running.context import Context
 from memguard.running.tasks import Outcome, Task
 from memguard.running.worker import Worker
+from memguard.sandbox import seal
 from memguard.sandbox.child import start_method
 from memguard.sandbox.inline import Inline
 from memguard.sandbox.pool import Pool
@@ -68,42 +68,49 @@ class LocalEngine:
             only_kernel=only_kernel,
             named_workers=only_workers,
             quick_workers=start_method() == "fork" and not only_kernel,
+            seals=seal.is_possible(),
         )
 
     def plan(self, call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
         return plan(call, profile, machine, budget)
 
     def refuse(self, traits: Traits) -> None:
-        if self.terms.named_workers and (why := policy_for(traits, self.terms).why_kernel):
+        if self.terms.named_workers and (why := why_not_in_workers(traits, self.terms)):
             raise MemGuardError(
                 f'The function {why}, so it cannot run in workers. Leave out engine="workers".'
             )
 
     def workers(self, context: Context, on_tick: Callable[[str], None]) -> Workers:
         policy, threads = context.policy, context.schedule.threads
-        worker = Worker(context.call, context.traits, policy, context.skip_errors)
-        if context.observations is not None:
-            worker = ObservedWorker(
-                context.observations, context.call, context.traits, policy, context.skip_errors
-            )
+        arguments = (context.call, context.traits, policy, context.skip_errors, context.folders)
+        worker = (
+            Worker(*arguments)
+            if context.observations is None
+            else ObservedWorker(context.observations, *arguments)
+        )
         if policy.in_kernel:
-            return Inline(
-                worker,
-                context.watchdog,
-                on_tick,
-                Caller.is_async(context.call),
-                frees_gpu=context.traits.on_gpu,
+            inline = in_the_kernel(
+                worker, context.watchdog, on_tick, frees_gpu=context.traits.on_gpu and policy.is_pure
             )
+            worker.on_tick = inline.tick
+            return inline
         lazy_rows.usable()  # once here, and not in every fork
-        setup = Setup(threads, guarded=not policy.once, parallel_tokenizers=threads > 1, fresh=policy.fresh)
-        pool = Pool(worker, replace(setup, devices=context.schedule.devices), context.watchdog, on_tick)
+        setup = Setup(
+            threads,
+            sealed=policy.is_pure,
+            folders=context.folders,
+            may_import=True,
+            parallel_tokenizers=threads > 1,
+            like_datasets=policy.in_plain_processes,
+        )
+        pool = Pool(worker, setup, context.watchdog, on_tick)
         pool.lane_of = partial(_lane_of, context)
         return pool
 
-    def helper(self, server: Any, watchdog: Watchdog) -> Workers:
-        if self.terms.only_kernel:
-            return Inline(server, watchdog, lambda _: None, is_async=False)
-        return Pool(server, Setup(1, guarded=isinstance(server, Host)), watchdog, lambda _: None)
+    def helper(self, server: Any, setup: Setup, watchdog: Watchdog) -> Workers:
+        if self.terms.only_kernel and not setup.sealed:
+            return Inline(server, watchdog, lambda _: None)
+        return Pool(server, replace(setup, fresh=self.terms.only_kernel), watchdog, lambda _: None)
 
     def worker_room(self, context: Context) -> float:
         return context.watchdog.headroom / context.pace.workers

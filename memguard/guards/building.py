@@ -1,4 +1,4 @@
-"""Size `Dataset.from_dict`, `from_list` and `from_pandas` before they start, and let `from_generator` write by bytes."""
+"""Size `Dataset.from_dict`, `from_list` and `from_pandas` before they start, and make `from_generator` write in time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from datasets import Dataset
 from memguard.errors import DoesNotFit
 from memguard.patching import inside_guarded_call, patched
 from memguard.sandbox.native import trim_heap
-from memguard.tables.generated import writing_by_bytes
+from memguard.tables.generated import writing_within
 from memguard.units import MB, count_text, size_text
 from memguard.usercode.footprints import footprint
 
@@ -32,7 +32,7 @@ def watching_builders(free_ram: Callable[[], int]) -> Iterator[None]:
         return original(kind, *args, **kwargs)
 
     def by_bytes(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with writing_by_bytes(footprint):
+        with writing_within(free_ram(), footprint):
             return original(*args, **kwargs)
 
     with ExitStack() as patches:

@@ -83,7 +83,7 @@ def mapped_load(
 ) -> Rewrite | None:
     if site is None or start_method() != "fork":
         return None
-    with closing(Pool(_MappedLoad(args, kwargs), Setup(1, guarded=True), watchdog, lambda _: None)) as pool:
+    with closing(Pool(_MappedLoad(args, kwargs), Setup(1, sealed=True), watchdog, lambda _: None)) as pool:
         grown = pool.call(request(_MappedLoad.growth), timeout=_TIMEOUT).value
     if not isinstance(grown, int):
         return None

@@ -107,7 +107,7 @@ def upper_bound(kind: str, owner: Any, items: Any, kwargs: dict[str, Any]) -> fl
 
 def forecast(kind: str, call: DirectCall, watchdog: Watchdog) -> Range | None:
     batch = batch_of(_sizes(kind, call.items), split=0, start=None, rows=len(call.items))
-    with closing(Pool(call, Setup(1, guarded=False), watchdog, lambda _: None)) as pool:
+    with closing(Pool(call, Setup(1, sealed=True), watchdog, lambda _: None)) as pool:
 
         def measure(rows: int) -> Point | None:
             reply = pool.call(request(DirectCall.peak, batch.replica(rows).rows), timeout=_TIMEOUT)

@@ -17,7 +17,7 @@ _USUAL_LIMITS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024)  # GB,
 
 
 def what_if(explorer: Explorer) -> Any:
-    policy, present = explorer.schedule.policy, explorer.present_limit
+    present = explorer.present_limit
     limits = {
         size_text(size * GB): size * GB for size in _USUAL_LIMITS if size * GB > explorer.machine.kernel_ram
     }
@@ -25,15 +25,16 @@ def what_if(explorer: Explorer) -> Any:
     style = {"style": {"description_width": "9em"}, "layout": {"width": "32em", "max_width": "98%"}}
     window = widgets.SelectionSlider(
         options=[(explorer.label(size), size) for size in explorer.windows],
-        value=explorer.schedule.window,
+        value=explorer.call.window,
         description=explorer.call.window_argument,
         **style,
     )
     workers = widgets.IntSlider(
+        value=explorer.call.processes,
         min=1,
         max=max(explorer.machine.cpus, explorer.call.processes, 2),
         description="num_proc",
-        disabled=policy.in_kernel or policy.in_order,
+        disabled=explorer.profile.traits.uses_cuda,
         **style,
     )
     limit = widgets.SelectionSlider(

@@ -33,7 +33,6 @@ def budget_for(
     return Budget(
         ram=machine.free_ram(options.memory_limit, imagined=imagined),
         gpu=min((limit for limit in gpu_limits if limit), default=None),
-        may_borrow=not options.output and not options.skip_errors,
         terms=terms,
         named_gpu=options.gpu_memory_limit,
     )

@@ -70,9 +70,9 @@ def _made_up(call: MapCall, fixes: Sequence[Fix]) -> str:
     return f"result = {text}{note}"
 
 
-def statement_with(call: MapCall, arguments: Mapping[str, Any]) -> str:
-    """It needs no live frame, so it also serves after the call."""
-    fixes = [Fix("", arguments=arguments)]
+def statement_with(call: MapCall, arguments: Mapping[str, Any], written: Mapping[str, str]) -> str:
+    """It needs no live frame, so it also serves after the call. `written` has the arguments that are code."""
+    fixes = [Fix("", arguments=arguments, written=written)]
     with suppress(CannotEdit):
         if call.site is not None:
             return Draft(call.site, at_site(call, fixes, plain=True)).statement()

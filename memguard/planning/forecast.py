@@ -13,7 +13,6 @@ from memguard.curves import ALLOCATOR_STEP
 from memguard.machine import Machine
 from memguard.planning.breakdown import FINGERPRINTING, KEPT_OUTPUT, LEAK, WORKER_COPIES, WORKING_MEMORY
 from memguard.planning.costs import CUDA_CONTEXT, Costs
-from memguard.planning.devices import copies_on_a_gpu
 from memguard.planning.weights import Weights
 from memguard.records.effort import short_profile_seconds
 from memguard.records.forecast import Forecast, Range
@@ -113,13 +112,18 @@ class Forecaster:
         speedup = self._sharded_speedup(processes) if processes > 1 else profile.thread_speedup or 1.0
         seconds = self._seconds(window, speedup) + captured / _HASHED_A_SECOND * len(call.splits)
         forecast = self._forecast(window, uses, seconds, 0 if run.in_memory else output)
-        if forecast.gpu is not None and (copies := copies_on_a_gpu(call, self._machine, processes)) > 1:
+        if forecast.gpu is not None and (copies := self._copies_on_a_gpu(processes)) > 1:
             together = (copies * size + (copies - 1) * CUDA_CONTEXT for size in astuple(forecast.gpu))
             forecast = replace(forecast, gpu=Range(*together))
         if profile.thread_speedup is None and processes == 1 and forecast.seconds is not None:
             fastest = forecast.seconds.low / self._machine.cpus  # its threads were not timed
             forecast = replace(forecast, seconds=replace(forecast.seconds, low=fastest))
         return forecast
+
+    def _copies_on_a_gpu(self, processes: int) -> int:
+        """Each of datasets' processes holds a model, and one that asks for its rank picks its device by that."""
+        devices = max(len(self._machine.gpus), 1) if self._call.arguments["with_rank"] else 1
+        return math.ceil(processes / devices)
 
     @property
     def size_share(self) -> float:

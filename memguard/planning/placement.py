@@ -60,7 +60,9 @@ def plan_cluster(
         shares = [node.cpus // count for node in nodes if (count := _places(node, claim))]
         claim = replace(claim, cpus=min(shares, default=1))
     workers = max(min(sum(_places(node, claim) for node in nodes), batches, worthwhile), 1)
-    schedule = replace(schedule, workers=workers, threads=claim.cpus, claim=claim, devices=(), by_rank=False)
+    if not schedule.policy.is_pure and call.processes > 1:
+        workers = call.processes
+    schedule = replace(schedule, workers=workers, threads=claim.cpus, claim=claim)
     tuned = planner.forecaster.tuned(schedule)
     elsewhere = {**tuned.unmeasured, "extra_ram": "the workers' memory is on the cluster"}
     return schedule, replace(tuned, extra_ram=None, breakdown={}, unmeasured=elsewhere)

@@ -12,6 +12,7 @@ from memguard.planning.planner import Planner, plan_blind
 from memguard.records.forecast import Forecast
 from memguard.records.profile import Dependence, Profile
 from memguard.records.schedule import Budget, Schedule
+from memguard.records.traits import Why
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,12 @@ class Planned:
 def plan_first_rows(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
     """Before anything is measured."""
     planned = plan(call, profile, machine, budget)
-    return replace(planned, schedule=plan_as_written(planned.call, profile, machine, budget))
-
-
-def plan_as_written(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Schedule:
-    blind = plan_blind(call, profile, machine, budget)
-    return replace(blind, window=max(call.window, 1), workers=1, threads=1, learns_window=not call.batched)
+    as_named = replace(planned.schedule, window=max(call.window, 1), learns_window=not call.batched)
+    return replace(planned, schedule=replace(as_named, workers=1, threads=1))
 
 
 def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
-    # State that passes from row to row gives the serial result. Only a function that asks for its rank has shards.
-    if profile.traits.state and not call.arguments["with_rank"]:
-        call = call.unsharded()
-    if profile.traits.unsteady and call.batched:
+    if profile.traits.was_stopped_by(Why.UNSTEADY) and call.batched:
         profile = replace(profile, dependence=Dependence.OTHER)
     costs = None
     if profile.worst and not profile.is_fatal:
@@ -60,18 +54,26 @@ def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> P
             forecaster.costs,
         )
     elif profile.whole_run is not None:
-        schedule = replace(plan_as_written(call, profile, machine, budget), learns_window=False)
+        blind = plan_blind(call, profile, machine, budget)
+        schedule = replace(blind, window=max(call.window, 1), learns_window=False)
+        if blind.policy.is_pure:
+            schedule = replace(schedule, workers=1, threads=1)
         written = tuned = measured(profile.whole_run)
-        plain = PlainRun(schedule.window, None, in_memory=False)
+        plain = _as_named(call)
     else:
         schedule = plan_blind(call, profile, machine, budget)
         written = tuned = unmeasured(profile.unmeasured or "the function fails")
-        plain = PlainRun(schedule.window, None, in_memory=False)
+        plain = _as_named(call)
     if call.times_longer > 1:
         written, tuned = _of_unknown_length(written), _of_unknown_length(tuned)
     return Planned(
         call, profile, machine, budget, schedule, schedule, budget.ram, written, tuned, plain, costs
     )
+
+
+def _as_named(call: MapCall) -> PlainRun:
+    """With nothing forecast, there is no ground to advise another size or `num_proc`."""
+    return PlainRun(call.window, call.arguments["num_proc"] or None, in_memory=False)
 
 
 def _of_unknown_length(forecast: Forecast) -> Forecast:

@@ -5,17 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from datasets.table import ConcatenationTable, Table
-
 from memguard.call import DEFAULT_WINDOW, MapCall
 from memguard.machine import Machine
-from memguard.machine.gpus import Gpu
-from memguard.planning.devices import usable_gpus
 from memguard.planning.forecast import Forecaster, PlainRun
-from memguard.records.policy import Policy, policy_for
+from memguard.records.policy import policy_for
 from memguard.records.profile import Dependence, Profile
-from memguard.records.schedule import WORTH_BORROWING, Budget, Obstacle, Schedule
-from memguard.tables import internals
+from memguard.records.schedule import Budget, Obstacle, Schedule
 from memguard.units import MB
 
 # Few enough that two profiles of one call agree, and so can share their chunks.
@@ -33,7 +28,6 @@ _ONLY_WAITS = 0.9  # of a row's time; threads could hardly shorten the rest
 _OTHER_ROWS = 2  # times; first rows that differ so much from the probes' do not stand for the job
 _FAIR_SAMPLE = 8  # rows; a smaller probe can be several times slower for its fresh memory alone
 _SKIPPED_OVERHEAD = 0.8  # the share of Dataset.map's own time that the fast path saves
-_MOST_BORROWED_BATCHES = 2000  # a result that borrows costs the kernel 3 KB for each of the input's
 _MOST_WAITING_WORKERS = 32  # each takes time to start, and more would hardly be served at once
 _USABLE = 0.9  # the watchdog acts before the limit
 _LEAK_ROOM = 0.8  # of that, for workers that leak until they are replaced
@@ -41,46 +35,30 @@ _MARGIN = 1.2  # on a size that we choose, for the forecast's own error
 _FIRST_UNPROBED_WINDOW = 8  # rows: safe for nearly any function
 
 
-def _blocks_are_in_order(table: Table) -> bool:
-    """`select_columns` reorders a joined table but not its blocks, from which a slice of it is made."""
-    return not isinstance(table, ConcatenationTable) or all(
-        [name for block in row for name in block.column_names] == table.column_names for row in table.blocks
-    )
-
-
-def may_borrow(call: MapCall, budget: Budget, policy: Policy) -> bool:
-    """Whether the result may read columns from the input's own files."""
-    in_files = all(
-        s.in_files
-        and not (internals.is_reordered(s.dataset) or s.cache_file or call.in_memory(s))
-        and call.is_simple(s)
-        and _blocks_are_in_order(s.dataset.data)
-        for s in call.splits
-    )
-    light = sum(split.record_batches for split in call.splits) <= _MOST_BORROWED_BATCHES
-    return in_files and light and budget.may_borrow and policy.repeats
+def shards_shape_the_rows(call: MapCall, schedule: Schedule) -> bool:
+    """Whether another `num_proc` could change the result: each shard has its own batches, rank and state."""
+    drops_batches = call.batched and call.arguments.get("drop_last_batch")
+    has_own_rows = schedule.regroups_freely and schedule.policy.is_pure
+    return bool(not has_own_rows or call.arguments["with_rank"] or drops_batches)
 
 
 def plan_blind(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Schedule:
-    """With nothing measured, batches stay as written and the run learns from its own chunks."""
-    free = not call.batched or call.auto_batch
-    window = min(call.window, _FIRST_UNPROBED_WINDOW) if free else call.window
+    """With nothing measured, batches stay as written. A pure function's writes start small, and grow."""
     policy = policy_for(profile.traits, budget.terms)
-    is_alone = policy.in_order or policy.in_kernel or profile.traits.on_gpu
-    workers = 1 if is_alone else min(call.processes, machine.cpus)
-    threads = max(machine.cpus // max(workers, call.processes), 1)
+    learns_window = call.auto_batch if call.batched else policy.is_pure
+    most = machine.cpus if policy.is_pure else max(call.rows, 1)
+    workers = 1 if policy.in_kernel else min(call.processes, most)
     return Schedule(
-        max(window, 1),
-        call.window,
-        workers,
-        threads,
-        profile.traits,
-        policy,
-        profile.dependence,
-        free,
-        machine.disk.is_ram,
-        free,
-        may_borrow=may_borrow(call, budget, policy),
+        window=max(min(call.window, _FIRST_UNPROBED_WINDOW) if learns_window else call.window, 1),
+        written_window=call.window,
+        workers=workers,
+        threads=max(machine.cpus // max(workers, call.processes), 1),
+        traits=profile.traits,
+        policy=policy,
+        dependence=profile.dependence,
+        regroups_freely=not call.batched or call.auto_batch,
+        disk_is_ram=machine.disk.is_ram,
+        learns_window=learns_window,
     )
 
 
@@ -107,13 +85,10 @@ class Planner:
         need = workers * self.forecaster.worker_ram(window) * margin
         return need <= self._room(window) and not self._costs.overflows(window, margin)
 
-    def _gpus(self, window: int) -> tuple[Gpu, ...]:
-        return usable_gpus(self._call, self._profile, self._machine, self._costs.gpu(window) or 0)
-
     def _most_window(self, window: int, workers: int, free: bool) -> int:
         """Only batches that we may regroup, and have, follow the GPU's measured peaks."""
         call = self._call
-        if not (self._profile.devices and call.batched and free and self._policy.repeats):
+        if not (self._profile.devices and call.batched and free and self._policy.is_pure):
             return 0
         sizes = (size for size in self._candidates(call.window) if self._fits_ram(size, workers, _MARGIN))
         return max(next(sizes, 1), window)
@@ -133,7 +108,7 @@ class Planner:
         sizes = self._candidates(min(call.window, DEFAULT_WINDOW))
         if not self._profile.devices and self._profile.tensors is None:
             sizes = [size for size in sizes if costs.ram(size) - costs.ram(1) <= enough]
-        for workers in range(min(self._most_workers(self._policy, 1), self._machine.cpus), 0, -1):
+        for workers in range(min(self._most_workers(1), self._machine.cpus), 0, -1):
             if fitting := [size for size in sizes if self.fits(size, workers, _MARGIN)]:
                 return fitting[0]
         return 1
@@ -149,53 +124,39 @@ class Planner:
         paying = math.sqrt(work / self.forecaster.worker_seconds)
         return max(cpus, int(min(cpus / max(1 - self._costs.waiting, 1e-9), paying, _MOST_WAITING_WORKERS)))
 
-    def _most_workers(self, policy: Policy, window: int) -> int:
-        if policy.in_order or policy.in_kernel or self._is_nearly_done:
+    def _most_workers(self, window: int) -> int:
+        call, policy = self._call, self._policy
+        if policy.in_kernel:
+            return 1
+        if not policy.is_pure and (policy.in_plain_processes or call.processes > 1):
+            return min(call.processes, call.rows)
+        if self._is_nearly_done:
             return 1
         pieces = max(
-            math.ceil(split.rows * self._call.times_longer / (window if self._call.batched else 1))
-            for split in self._call.splits
+            math.ceil(split.rows * call.times_longer / (window if call.batched else 1))
+            for split in call.splits
         )
-        most = len(self._gpus(window)) if self._profile.traits.starts_cuda else self._busy_workers(window)
-        if self._by_rank:  # each rank's device needs its own copy of the model
-            return max(most, 1)
-        return max(min(most, pieces, self._worthwhile_workers(window)), 1)
+        return max(min(self._busy_workers(window), pieces, self._worthwhile_workers(window)), 1)
 
     @property
     def _is_nearly_done(self) -> bool:
         """The first rows' worker then goes on just as it is."""
         done = self._profile.rows_done
-        return (
-            not self._call.batched and done > 0 and self._rows - done <= _FEW_ROWS_LEFT and not self._by_rank
-        )
+        return not self._call.batched and done > 0 and self._rows - done <= _FEW_ROWS_LEFT
 
-    @property
-    def _by_rank(self) -> bool:
-        return self._profile.traits.starts_cuda and self._call.is_ranked
-
-    def _workers(self, policy: Policy, window: int) -> int:
-        counts = range(self._most_workers(policy, window), 1, -1)
+    def _workers(self, window: int) -> int:
+        counts = range(self._most_workers(window), 1, -1)
         return next((count for count in counts if self.fits(window, count, _MARGIN)), 1)
 
     def schedule(self) -> Schedule:
-        call, profile, costs = self._call, self._profile, self._costs
+        call, profile, costs, policy = self._call, self._profile, self._costs, self._policy
         free = not call.batched or call.auto_batch or profile.dependence is Dependence.NONE
         window, better, obstacle = self._choose_window(free)
         sort_by = None if obstacle else self._sort_column(window)
         if sort_by is not None:
             window, better = min(window, self._efficient()), None
-        saved = self._borrowed_bytes()
-        traits, policy, leak = profile.traits, self._policy, costs.leak * call.rows
-        spare = self._room(window) - self.forecaster.worker_ram(window)
-        if policy.in_order and leak > spare and not obstacle:
-            if traits.collectors and not policy.in_kernel:  # nothing reads it, so no row can depend on it
-                traits = replace(traits, state=(), ignored=traits.ignored + traits.collectors)
-                policy = policy_for(traits, self._budget.terms)
-            elif leak > 2 * spare:
-                obstacle = Obstacle.STATE
-        workers = self._workers(policy, window)
-        rows_per_worker = None
-        if leak and not policy.in_order and not policy.in_kernel:
+        workers, leak, rows_per_worker = self._workers(window), costs.leak * call.rows, None
+        if leak and policy.is_pure and not policy.in_kernel:
             leak = min(
                 leak, max(_LEAK_ROOM * self._room(window) - workers * self.forecaster.worker_ram(window), 0)
             )
@@ -206,25 +167,19 @@ class Planner:
             written_window=call.window,
             workers=workers,
             threads=max(self._machine.cpus // workers, 1) if threads_pay and not self._is_nearly_done else 1,
-            traits=traits,
+            traits=profile.traits,
             policy=policy,
             dependence=profile.dependence,
             regroups_freely=free,
             disk_is_ram=self._machine.disk.is_ram,
             seconds_per_row=max(self._seconds_per_row(window, sort_by is not None), 1e-8),
-            bytes_per_row=max(costs.output_per_row(window) - saved, 0),
+            bytes_per_row=costs.output_per_row(window),
             leak=leak,
             rows_per_worker=rows_per_worker,
             light_window=self._efficient(),
             better_window=better,
             sort_by=sort_by,
             most_window=self._most_window(window, workers, free),
-            devices=tuple(gpu.uuid for gpu in self._gpus(window))
-            if workers > 1 and not self._by_rank
-            else (),
-            by_rank=self._by_rank and workers > 1,
-            may_borrow=may_borrow(call, self._budget, policy),
-            borrows=saved > 0,
             size_share=self.forecaster.size_share,
             density=profile.sizes.density if profile.sizes else {},
             keeps_rows=costs.keeps_rows,
@@ -237,7 +192,7 @@ class Planner:
         call, profile, costs = self._call, self._profile, self._costs
         probed = costs.seconds_per_sorted_row() if is_sorted else costs.seconds_per_row(window)
         function_share = profile.plain[-1].function_share if profile.plain else 1
-        is_fast = self._policy.repeats and all(map(call.is_simple, call.splits))
+        is_fast = self._policy.is_pure and all(map(call.is_simple, call.splits))
         ours = probed * (1 - _SKIPPED_OVERHEAD * (1 - function_share) * is_fast)
         least = probed * function_share
         if is_fast and profile.fast_row_seconds is not None:
@@ -256,7 +211,7 @@ class Planner:
         # Batches that fit are kept, unless their size was left to us and a model pays for their padding.
         is_ours = "batch_size" not in call.named and profile.traits.weights
         kept = window >= call.window and not call.auto_batch and not is_ours
-        if kept or not call.batched or self._policy.in_order or profile.dependence is not Dependence.NONE:
+        if kept or not call.batched or not self._policy.is_pure or profile.dependence is not Dependence.NONE:
             return None
         seconds = costs.seconds_per_row(window)
         times_faster = seconds / max(costs.seconds_per_sorted_row(), 1e-12)
@@ -271,24 +226,20 @@ class Planner:
         gains = gains or (bool(profile.devices) and window < call.window and ragged)
         return profile.sizes.column if gains and costs.keeps_rows and profile.sizes else None
 
-    def _borrowed_bytes(self) -> float:
-        """What a row saves, for columns that can stay in the input's files."""
-        size = self._costs.untouched_bytes()
-        worthwhile = size * max(split.rows for split in self._call.splits) > WORTH_BORROWING
-        return size if worthwhile and may_borrow(self._call, self._budget, self._policy) else 0.0
-
     def _choose_window(self, free: bool) -> tuple[int, int | None, Obstacle | None]:
         """Promise 3. Returns the size to run, a better one if that is kept, and what prevents a run."""
         call, written, efficient = self._call, self._call.window, self._efficient()
-        if self._room(1) <= 0 or self.forecaster.worker_ram(1) > self._budget.ram:
+        # A probe's figure has the pages that its fork copied, so as written the guard has the last word on a row.
+        is_too_large = self._policy.is_pure and self.forecaster.worker_ram(1) > self._budget.ram
+        if self._room(1) <= 0 or is_too_large:
             return 1, None, Obstacle.ROW
         if not call.batched:
-            # With no retries, only the first write as written is sure to infer the same types.
-            exact = self._policy.in_order and self._costs.ram(written) < min(_HEAVY_BATCH, self._room(1) / 2)
+            # What a function with state has returned may change until it is written.
+            exact = not self._policy.is_pure and self.fits(written)
             return written if exact else efficient, None, None
         if call.auto_batch:
             return efficient, None, None
-        if not self.fits(written):
+        if not self.fits(written) and (written > 1 or self._policy.is_pure):
             if free or self._profile.dependence is Dependence.PADDING:
                 return efficient, None, None
             return self._largest_fitting(), None, Obstacle.BATCH
@@ -304,21 +255,18 @@ class Planner:
         costs = self._costs
         lighter = costs.ram(written) > max(_HEAVY_BATCH, 2 * costs.ram(efficient))
         seconds, tuned = (costs.seconds_per_row(size) * self._call.rows for size in (written, efficient))
-        policy = self._policy
-        faster = seconds / self._workers(policy, written) > _MUCH_FASTER * tuned / self._workers(
-            policy, efficient
-        )
+        faster = seconds / self._workers(written) > _MUCH_FASTER * tuned / self._workers(efficient)
         return lighter or (seconds > _WORTH_A_WORD_SECONDS and faster)
 
     def for_plain_datasets(self, schedule: Schedule) -> PlainRun:
         """The same plan, as far as plain datasets can follow it without changing or losing anything."""
         profile = self._profile
-        # Each shard restarts the batches; and a fork after threaded work can hang, with no cure from outside.
-        shareable = schedule.regroups_freely and not (
-            self._policy.in_order or profile.threaded or profile.traits.on_gpu
+        if shards_shape_the_rows(self._call, schedule) and self._call.processes > 1:
+            return PlainRun(schedule.window, self._call.processes, in_memory=False)
+        # A fork after threaded work can hang, with no cure from outside.
+        shareable = not (
+            shards_shape_the_rows(self._call, schedule) or profile.threaded or profile.traits.on_gpu
         )
-        if schedule.by_rank and not self._call.plain_forks:
-            return PlainRun(schedule.window, schedule.workers, in_memory=False)
         for processes in range(schedule.workers if shareable else 1, 1, -1):
             run = PlainRun(schedule.window, processes, in_memory=False)
             ram = self.forecaster.plain(run).extra_ram

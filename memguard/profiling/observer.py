@@ -23,7 +23,6 @@ from memguard.patching import patched, replaced
 from memguard.profiling.returns import describe_result
 from memguard.profiling.sampling import Sample
 from memguard.records.observations import Clips, Observations, Returned, Seen
-from memguard.sandbox import side_effects
 from memguard.sandbox.cursor import START
 from memguard.tables import headers
 from memguard.usercode import preprocessors, quote
@@ -83,7 +82,7 @@ class Observer:
 
     def _write(self, label: object, seen: Seen | Returned) -> None:
         # The first rows' worker may outlive the folder, once their records are no longer wanted.
-        with side_effects.our_own(), suppress(FileNotFoundError), self._file.open("ab") as records:
+        with suppress(FileNotFoundError), self._file.open("ab") as records:
             pickle.dump((label, seen), records)
 
     def _on_function(self, original: Any, function: Function, inputs: Any, rows: Any) -> Any:

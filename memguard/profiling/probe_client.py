@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -40,6 +41,7 @@ class Prober:
         self._skip_errors = skip_errors
         self.rows_called = 0
         self.first_call_seconds = CALL_SECONDS
+        self.longest_call = math.inf
         self.latest: Measurement | None = None
         self.failure: RowFailure | None = None
         self.bad_rows: set[int] = set()
@@ -71,6 +73,7 @@ class Prober:
     def _try(self, samples: list[Sample], timeout: float, count_tensors: bool = False) -> Point | Failure:
         if self.latest is None:
             timeout = max(timeout, self.first_call_seconds)
+        timeout = min(timeout, self.longest_call)
         for _ in range(_TRIES):
             reply = self.pool.call(request(Probe.measure, samples, count_tensors), timeout=timeout)
             if not (isinstance(reply.value, Failure) and reply.value.killed):
@@ -101,7 +104,7 @@ class Prober:
             self.failure = RowFailure(0, value.start, max(value.stop, value.start + 1), value)
             raise Abort(value)
         hung_in_fork = value.cause is Cause.STALL and isinstance(self.pool, Pool) and self.pool.forks
-        if hung_in_fork or value.cause in (Cause.OUTSIDE, Cause.NEEDS_KERNEL, Cause.DISK_FULL):
+        if hung_in_fork or value.cause in (Cause.NOT_PURE, Cause.DISK_FULL):
             raise Abort(value)
 
     def _judge(self, split: int, rows: Sequence[int], failure: Failure) -> None:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -62,8 +62,6 @@ class Probe(WatchedHost):
     """Maps a few rows at a time and measures that. Its results are thrown away."""
 
     def __init__(self, call: MapCall, traits: Traits, terms: Terms, folder: Path, skip_errors: bool) -> None:
-        if traits.on_gpu:
-            call = replace(call, splits=tuple(replace(split, same_rank=True) for split in call.splits))
         super().__init__(call, traits, terms, folder)
         self._skip_errors, self._wants_shape = skip_errors, traits.on_gpu
 
@@ -73,6 +71,20 @@ class Probe(WatchedHost):
         self._overhead = 0.0
         self._rows_called = 0
         self._device: int | None = None
+
+    def whole_job(self) -> Point:
+        """Every row as written, for a job that may be so small that this is the quickest forecast."""
+        base, began, written = self._settle(), clock.now(), 0
+        memory.reset_peak()
+        for split in self.call.splits:
+            for shard in filter(None, split.shards):
+                caller = Caller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
+                with self.guard():
+                    output = caller.run(
+                        shard, split.window, self._folder, self.call.arguments.get("features")
+                    )
+                written += 0 if output.dataset is None else output.dataset.data.nbytes
+        return Point(self.call.rows, max(memory.own_peak() - base, 0), clock.now() - began, written)
 
     def hollow_rows(self, columns: Sequence[str] | None) -> list[Sample]:
         return scan.hollow_samples(self.call, columns)
@@ -175,7 +187,7 @@ class Probe(WatchedHost):
         split = self.call.splits[sample.split]
         caller = TimedCaller(0, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
         run, rows = self._ready(sample, window, caller), len(sample.rows)
-        with self.guard(self._folder):
+        with self.guard():
             began = clock.now()
             mapped = run().dataset
             seconds = max(clock.now() - began - self._overhead - caller.own_seconds, 0)
@@ -186,7 +198,7 @@ class Probe(WatchedHost):
         split, rows = self.call.splits[sample.split], sample.rows
         places = [split.places(row, row + 1)[0] for row in rows]
         stored = pa.concat_tables(files.gather(split.dataset.data, places))
-        with self.guard(self._folder), suppress(Unusual):
+        with self.guard(), suppress(Unusual):
             first = FastCaller(self.call, split, self.cursor, self.call.arguments.get("features"), _ALLOWANCE)
             first.table(stored.slice(0, _ROWS_FOR_TYPES), rows[:_ROWS_FOR_TYPES])
             caller, began = FastCaller(self.call, split, self.cursor, first.features, _ALLOWANCE), clock.now()
@@ -215,7 +227,7 @@ class Probe(WatchedHost):
     def observe(self, sample: Sample) -> Observations:
         split = self.call.splits[sample.split]
         caller = symptoms.CuriousCaller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
-        with self.guard(self._folder), self._observer(sample).watching():
+        with self.guard(), self._observer(sample).watching():
             mapped = caller.run(
                 sample.rows, len(sample.rows), self._folder, self.call.arguments.get("features")
             ).dataset
@@ -236,7 +248,7 @@ class Probe(WatchedHost):
     def trace(self, sample: Sample) -> tuple[Line, ...]:
         run, tracer = self._ready(sample, len(sample.rows)), LineTracer(self.cursor, self._folder / LINE_FILE)
         self._settle()
-        with self.guard(self._folder), tracer.tracing():
+        with self.guard(), tracer.tracing():
             run()
         return tracer.lines()
 
@@ -248,7 +260,7 @@ class Probe(WatchedHost):
         caller = Caller(self.call, self.call.splits[sample.split], self.cursor, allowance=_ALLOWANCE)
         folder = self._folder / "compared"
         results = []
-        with self.guard(self._folder):
+        with self.guard():
             for start in range(0, len(sample.rows), window):
                 rows = sample.rows[start : start + window]
                 results.append(caller.run(rows, len(rows), folder, self.call.arguments.get("features")))

@@ -25,6 +25,7 @@ from memguard.sandbox.pool import Pool
 from memguard.sandbox.workers import request
 
 _MOST_FIRST_ROWS = 32  # tried in search of one that works; more than the prober needs to give up
+_SMALL_JOB_SECONDS = 0.3
 _HEADER_SECONDS = 2.0  # for reading media headers; rows that it leaves unread widen the forecast
 _FEWER_SCANNED_ROWS = 100_000  # for a second try, where sizing them all ran out of memory
 
@@ -64,6 +65,8 @@ class Steps:
         began = clock.now()
         self._note_state()  # with no time limit, since a fresh interpreter has yet to start
         bench.note(start_seconds=clock.now() - began)
+        if self._is_a_small_job():
+            return
         self._warm_up()
         announce("Sizing every row")
         scanned = self._scan()
@@ -89,6 +92,31 @@ class Steps:
         self._time_threads(scanned.everywhere)
         if not self.found.worst:
             bench.note(unmeasured="no probe of the function finished")
+
+    def _is_a_small_job(self) -> bool:
+        """A pure function's first rows show that. One that runs as written gets a trial of them all in their place."""
+        bench, prober, pool = self._bench, self._prober, self._prober.pool
+        is_pure = policy_for(self.found.traits, prober.terms).is_pure
+        is_in_a_fork = isinstance(pool, Pool) and pool.forks
+        if (
+            is_pure
+            or bench.effort is not Effort.BEFORE_RUN
+            or self._call.stream is not None
+            or not is_in_a_fork
+        ):
+            return False
+        whole = prober.ask(request(Probe.whole_job), timeout=_SMALL_JOB_SECONDS)
+        if isinstance(whole, Failure):
+            pool.reset()
+            return False
+        self._note_state()
+        number, split = next((number, split) for number, split in enumerate(self._call.splits) if split.rows)
+        rows = range(min(split.window, len(split.shards[0]), _MOST_OBSERVED))
+        observed = prober.ask(request(Probe.observe, Sample(number, rows)))
+        bench.note(
+            whole_run=whole, observed=observed if isinstance(observed, Observations) else Observations()
+        )
+        return True
 
     def _note_state(self) -> None:
         self._bench.note(traits=with_state(self._prober, self.found.traits))
@@ -192,7 +220,7 @@ class Steps:
         # Threads matter to a run only where they are too many, or where workers cannot take every CPU.
         heavy = max((series.points[-1].peak for series in found.worst), default=0)
         few_workers = (
-            policy_for(found.traits, self._prober.terms).in_order
+            not policy_for(found.traits, self._prober.terms).is_pure
             or 2 * heavy * cpus > bench.watchdog.headroom
         )
         worthwhile = bench.effort.makes_every_check or (

@@ -11,7 +11,6 @@ from memguard.profiling.probe_client import Prober
 from memguard.profiling.probe_server import Probe
 from memguard.records.profile import Point, Profile
 from memguard.sandbox.pool import Pool
-from memguard.sandbox.serve import Setup
 from memguard.sandbox.workers import request
 
 _SLOWEST = 8  # times one thread's time; the verdict is plain by then, so the probe is stopped
@@ -27,7 +26,7 @@ def as_in_the_kernel(
     """In a fresh child, so that thread pools start as they would, and datasets' hashes are of unused objects."""
     assert isinstance(prober.pool, Pool)
     prober.pool.reset()
-    prober.pool.setup = Setup(found.kernel_threads, guarded=True, parallel_tokenizers=True)
+    prober.pool.setup = replace(prober.pool.setup, threads=found.kernel_threads, parallel_tokenizers=True)
     rows = found.plain[0].rows
     timeout = found.warm_up_seconds + max(_SLOWEST * row_seconds * rows, _SHORTEST_TIMEOUT)
     hashes = prober.ask(request(Probe.datasets_hashes)) if with_hashes else None

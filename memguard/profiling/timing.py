@@ -148,7 +148,7 @@ def time_the_fast_path(bench: Bench, everywhere: Batch) -> None:
     """Where most of a row's time is datasets' own, the other samples say little of the run's."""
     call, found = bench.call, bench.found
     policy = policy_for(found.traits, bench.prober.terms)
-    if call.batched or not found.plain or not policy.repeats or policy.in_kernel:
+    if call.batched or not found.plain or not policy.is_pure or policy.in_kernel:
         return
     last = found.plain[-1]
     if (

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from memguard.profiling.probe_client import Abort, Prober
+from memguard.profiling.probe_client import Prober
 from memguard.profiling.probe_server import Probe
 from memguard.profiling.sampling import Sample
 from memguard.records.failure import Cause, Failure
-from memguard.records.policy import policy_for
 from memguard.records.profile import Dependence
-from memguard.records.traits import Reason, Traits, Why
+from memguard.records.traits import Traits
 from memguard.sandbox.workers import request
 
 
@@ -19,25 +18,16 @@ def with_state(prober: Prober, traits: Traits) -> Traits:
     found = prober.ask(request(Probe.changes), timeout=None)
     if isinstance(found, Failure):
         return traits
-    changes, changed = found.changes, {change.label for change in found.changes}
     traits = replace(
         traits,
-        set_up=tuple(label for label in dict.fromkeys(traits.set_up + found.set_up) if label not in changed),
+        set_up=tuple(
+            label for label in dict.fromkeys(traits.set_up + found.set_up) if label not in found.changes
+        ),
         weights=max(traits.weights, found.weights) if found.set_up else traits.weights,
         rounding=found.rounding,
-        modes=found.modes or traits.modes,
     )
-    for reason in (Reason(Why.UNSEEN, name) for name in found.unseen):
-        if policy_for(traits := traits.with_reason(reason), prober.terms).once:
-            raise Abort(Failure.because(Cause.OUTSIDE, reason))
-    if not changes:
-        return traits
-    prober.in_any_order = False
-    names = tuple(dict.fromkeys([*traits.state, *(change.name for change in changes)]))
-    collects = all(change.only_appended_to for change in changes) and (traits.collectors or not traits.state)
-    return replace(
-        traits, state=names, collectors=tuple(change.label for change in changes) if collects else ()
-    )
+    prober.in_any_order &= not found.changes
+    return traits.with_state(tuple(found.changes.values()))
 
 
 def batch_dependence(
@@ -47,8 +37,8 @@ def batch_dependence(
         return Dependence.NONE, ()
     if prober.needs_its_batch:
         return Dependence.OTHER, ()
-    # A mixed batch has no one rank. A function that picks its GPU by that is probed on rank 0 alone.
-    if (prober.call.is_ranked and not traits.on_gpu) or (traits.state and traits.uses_cuda):
+    # A mixed batch has no one rank, and state in the kernel cannot start afresh for each grouping.
+    if prober.call.is_ranked or (traits.state and traits.uses_cuda):
         return Dependence.UNKNOWN, ()
     count = len(sample.rows)
     windows = [count, *smaller]
@@ -56,10 +46,7 @@ def batch_dependence(
     for window in windows:
         if traits.state:
             prober.pool.reset()  # each grouping starts from the notebook's own state
-        # A list that is only appended to may rightly differ, in ways that no row's output shows.
-        found = prober.ask(
-            request(Probe.outputs, sample, window, bool(traits.state) and not traits.collectors)
-        )
+        found = prober.ask(request(Probe.outputs, sample, window, bool(traits.state)))
         prober.rows_called += count
         if isinstance(found, Failure):
             raised = found.cause in (Cause.EXCEPTION, Cause.REFUSED)

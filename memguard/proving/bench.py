@@ -55,11 +55,11 @@ class _Forecaster(Host):
     """A fork that takes the kernel's part, with probes of its own."""
 
     def __init__(self, call: MapCall, trial: Trial, judge: Judge, room: int) -> None:
-        super().__init__(call, watched=True, traits=trial.traits)
+        super().__init__(call, folders=(trial.folder,))
         self.trial, self._judge, self._room = trial, judge, room
 
     def verdict(self) -> Verdict:
-        with self.guard(self.trial.folder):
+        with self.guard():
             call = _fixed_call(self.call, self.trial)
         watchdog = Watchdog(None)
         watchdog.allow(watchdog.baseline, self._room)
@@ -126,7 +126,9 @@ class Bench:
     def _ask(self, server: Any, asked: Request[Any], threads: int = 1) -> Any:
         if (seconds := self._deadline - time.monotonic()) <= 0:
             raise Untested("there was no time")
-        setup = Setup(threads, guarded=True, parallel_tokenizers=threads > 1, fresh=self._fresh)
+        setup = Setup(
+            threads, sealed=True, folders=(self._folder,), parallel_tokenizers=threads > 1, fresh=self._fresh
+        )
         with closing(Pool(server, setup, self._watchdog, lambda _: None)) as pool:
             if not (pool.forks or all(fix.only_sets_arguments for fix in server.trial.fixes)):
                 raise Untested("edited code can be run only in a fork")

@@ -17,7 +17,6 @@ from memguard.reporting import assess
 from memguard.reporting.display import Display
 from memguard.reporting.what_if import fit
 from memguard.sandbox.watchdog import Watchdog
-from memguard.store.store import default_folder
 
 
 def judge_fully(
@@ -37,7 +36,7 @@ def judge_fully(
         profile.kernel_threads == before.profile.kernel_threads
     ):  # a second, shorter timing would add only noise
         profile = replace(profile, thread_speedup=before.profile.thread_speedup)
-    found = assess.assess(engine.plan(call, profile, machine, budget), str(default_folder() / "plain"))
+    found = assess.assess(engine.plan(call, profile, machine, budget))
     return Verdict(found.verdict, found.as_written, found.advice, profile.dependence, found.headline)
 
 

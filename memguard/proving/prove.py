@@ -17,6 +17,8 @@ from memguard.proving.bench import Bench, Judge, Untested, Verdict
 from memguard.proving.search import Search
 from memguard.records.fixes import Advice, Fix, Rewrite
 from memguard.records.forecast import Finding, Forecast
+from memguard.records.policy import why_not_probed
+from memguard.records.traits import Reason, Why
 from memguard.reporting import fixes as wording
 from memguard.reporting.assess import Assessment
 from memguard.sandbox.watchdog import Watchdog
@@ -35,9 +37,9 @@ class Prover:
         self._rewrite: Rewrite | None = None
 
     def proven(self, watchdog: Watchdog, judge: Judge, seconds: float, *, apart_too: bool) -> Assessment:
-        policy, advice = self._planned.schedule.policy, self._found.advice
+        traits, terms, advice = self._planned.profile.traits, self._planned.budget.terms, self._found.advice
         try:
-            if why := policy.why_once or policy.why_kernel:
+            if why := Reason(Why.CUDA) if traits.uses_cuda else why_not_probed(traits, terms):
                 raise Untested(f"the function {why}")
             with tempfile.TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True) as folder:
                 profile = self._planned.profile
@@ -47,7 +49,7 @@ class Prover:
                     watchdog,
                     judge,
                     Path(folder),
-                    fresh=policy.fresh,
+                    fresh=terms.only_kernel,
                     seconds=seconds,
                     most_rows=math.inf if apart_too else _BRIEF_ROWS,
                 )

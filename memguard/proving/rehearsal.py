@@ -61,7 +61,7 @@ class Rehearsal(Host):
     """Each request gets a child of its own, since both change what the function can reach."""
 
     def __init__(self, call: MapCall, trial: Trial) -> None:
-        super().__init__(call, watched=True, traits=trial.traits)
+        super().__init__(call, folders=(trial.folder,))
         self.trial, self._difference = trial, trial.difference
         self._file = trial.folder / "reference"
 
@@ -69,7 +69,7 @@ class Rehearsal(Host):
         """What the call gives as written, or with its preprocessors given what they should have had."""
         trial, difference = self.trial, self._difference
         results: dict[int, list[Dataset]] = {}
-        with self.guard(trial.folder):
+        with self.guard():
             fixed = with_helpers(self.call, trial.fixes) if difference.same_data else as_written(self.call)
             for number, rows in trial.rows.items():
                 by_rate = any(each.keywords.get("sampling_rate") for each in difference.corrections)
@@ -85,7 +85,7 @@ class Rehearsal(Host):
         """How the fixed call's output departs from what its fixes state. Empty if it does not."""
         trial = self.trial
         expected = pickle.loads(self._file.read_bytes()) if has_reference else {}
-        with self.guard(trial.folder):
+        with self.guard():
             fixed = applied(self.call, trial.fixes, list(trial.traits.captured))
             if {"batch_size", "num_proc"} & arguments_of(trial.fixes).keys() and self.call.batched:
                 size = min(fixed.arguments.get("batch_size") or _SMALL_BATCH, _SMALL_BATCH)

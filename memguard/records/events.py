@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 
 from memguard.units import duration_text
 
-_MOST_LINES = 200
-_MOST_CHARACTERS = 20_000
-
 
 @dataclass
 class SplitProgress:
@@ -81,9 +78,6 @@ def _rate_text(rate: float) -> str:
 class Listener:
     """Shows nothing. Every method is called from the caller's own thread."""
 
-    def __init__(self) -> None:
-        self._lines_left, self._characters_left = _MOST_LINES, _MOST_CHARACTERS
-
     def stage(self, text: str) -> None:
         """What is going on before there is a report."""
 
@@ -96,14 +90,3 @@ class Listener:
     def write(self, text: str) -> None:
         """Where the function's own output goes."""
         print(text, end="", flush=True)
-
-    def output(self, text: str) -> None:
-        """What the function printed in a worker, cut off before it floods the cell."""
-        if not text or min(self._lines_left, self._characters_left) <= 0:
-            return
-        shown = "".join(text.splitlines(keepends=True)[: self._lines_left])[: self._characters_left]
-        self._lines_left -= shown.count("\n")
-        self._characters_left -= len(shown)
-        if min(self._lines_left, self._characters_left) <= 0:
-            shown = shown.rstrip("\n") + "\n[memguard: the function's further output is not shown]\n"
-        self.write(shown)

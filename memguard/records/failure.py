@@ -32,8 +32,7 @@ class Cause(enum.Enum):
     ROW_TIMEOUT = enum.auto()
     INTERRUPT = enum.auto()
     DISK_FULL = enum.auto()
-    OUTSIDE = enum.auto()
-    NEEDS_KERNEL = enum.auto()
+    NOT_PURE = enum.auto()  # or it cannot be shown to be, since it does not work in a sealed process
     REFUSED = enum.auto()  # an error of ours, which no retry changes
 
     @property
@@ -57,7 +56,7 @@ class Note(str):
 class Failure:
     cause: Cause
     detail: str  # reads on from "the function": "raised KeyError: 'x'"
-    error: PackedError | None = None
+    error: PackedError | LiveError | None = None
     start: int = 0  # the rows of the function's latest call
     stop: int = 0
     inside: bool = False  # whether that call was still going
@@ -68,11 +67,11 @@ class Failure:
     ending: str = ""  # how its process ended: a signal's name, or an exit code
     killed: bool = False  # from outside, which says less against a row than a crash of its own does
     own: bool = False  # the user's code raised it, whatever its text looks like
-    reason: Reason | None = None  # for OUTSIDE and NEEDS_KERNEL
+    reason: Reason | None = None  # for NOT_PURE
 
     @classmethod
-    def because(cls, cause: Cause, reason: Reason) -> Failure:
-        return cls(cause, str(reason), reason=reason)
+    def because(cls, reason: Reason) -> Failure:
+        return cls(Cause.NOT_PURE, str(reason), reason=reason)
 
     @classmethod
     def of_skipped(cls, summary: str) -> Failure:
@@ -150,6 +149,19 @@ class PackedError:
         error.args = _try_unpickle(self._args) or (self._text,)
         vars(error).update({name: _try_unpickle(value) for name, value in self._attributes.items()})
         return error
+
+
+class LiveError:
+    """The exception itself, with its frames, for as long as it stays in the process that raised it."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def unpack(self) -> BaseException:
+        return self._error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (object.__new__, (PackedError,), vars(PackedError(self._error)))
 
 
 def _without_our_frames(error: BaseException) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from memguard.records.failure import Failure
 from memguard.records.forecast import Line
 from memguard.records.observations import Observations
-from memguard.records.traits import Reason, Traits
+from memguard.records.traits import Traits
 
 
 class Dependence(enum.Enum):
@@ -159,9 +159,3 @@ class Profile:
 def why_the_size_is_kept(dependence: Dependence) -> str:
     verb = "may depend" if dependence is Dependence.UNKNOWN else "depends"
     return f"A row's output {verb} on its batch, so memguard does not change the size for you."
-
-
-def unprotected(reason: Reason | None) -> str:
-    return (
-        f"Unprotected: the function {reason}, so it runs in the kernel, where a crash would end the kernel."
-    )

@@ -8,10 +8,8 @@ from dataclasses import dataclass, field
 from memguard.records.policy import Policy, Terms
 from memguard.records.profile import Dependence
 from memguard.records.traits import Traits
-from memguard.units import MB
 
 USUAL_SIZE_SHARE = 0.8  # where no row is long enough to measure it by
-WORTH_BORROWING = 50 * MB  # of disk, against a result that needs its input's files
 _RESULT_SHARE = 0.1  # of the free RAM: several such results leave room for the work that follows
 
 
@@ -44,7 +42,6 @@ class Claim:
 class Budget:
     ram: int
     gpu: int | None
-    may_borrow: bool = True  # false where the result must stand on its own, or may lose rows
     terms: Terms = field(default_factory=Terms)
     named_gpu: int | None = None  # the user's own limit, which also holds on a cluster's devices
 
@@ -57,7 +54,6 @@ class Obstacle(enum.Enum):
 
     ROW = enum.auto()
     BATCH = enum.auto()
-    STATE = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -81,13 +77,9 @@ class Schedule:
     light_window: int = 1  # the size that it would choose, were it free to
     better_window: int | None = None  # where the caller's own size was kept
     sort_by: str | None = None  # the column by whose size the rows are batched
-    may_borrow: bool = False  # columns that the function leaves alone need not be written again
-    borrows: bool = False  # and some are not
     density: dict[int, tuple[float, ...]] = field(default_factory=dict)
     size_share: float = USUAL_SIZE_SHARE  # of an average row's time, which follows its size
     most_window: int = 0  # to which a run on a GPU may grow its batches; 0 where it may not
-    devices: tuple[str, ...] = ()  # one for each worker, as the only one that it sees
-    by_rank: bool = False  # the function picks its device by its rank, so each worker keeps to its own ranks
     claim: Claim | None = None  # for workers on Ray
     keeps_rows: bool = False  # in every probe, as many came out as went in
     result_in_ram: bool = True  # wherever plain datasets would keep it there
@@ -95,3 +87,6 @@ class Schedule:
 
     def keeps_batches(self, window: int) -> bool:
         return window >= self.written_window
+
+    def pads_less(self, batched: bool) -> bool:
+        return batched and self.dependence is Dependence.PADDING and not self.keeps_batches(self.window)

@@ -9,28 +9,40 @@ from dataclasses import dataclass, field, replace
 class Why(enum.Enum):
     """Code compares the members. Their values are for the user, and read on from "the function"."""
 
-    NETWORK = "uses the network"
-    PROGRAM = "starts another program"
-    FILE = "writes to {}"
-    KEPT_FILE = "opens {} for writing, and may keep it open"
-    DATABASE = "opens the database {}"
+    # What reading the function shows.
+    UNLISTED = "uses {}, which may have effects or keep state"
+    SERVICE = "calls a service through {}"
     HANDLE = "uses {}, a live file or connection"
     SHARED = "can write to {}, whose memory other processes share"
     UNSEEN = "uses {}, which memguard cannot see into"
     HEAVY = "uses {}, which a worker has no room to check for changes"
+    WRITER = "uses {}, whose writes cannot be held back here"
+    ASKS = "asks for input"
+    THREAD = "shares the kernel with a thread of yours"
+    IN_PLACE = "may change {} in a way that could not be undone"
+    # What calling it shows.
+    NETWORK = "uses the network"
+    PROGRAM = "starts another program"
+    FILE = "writes to {}"
+    SYSTEM_CALL = "makes the system call {}"
     INHERITED = "uses a file or connection that the kernel has open"
-    ITERATOR = "advances {}, which no other process can do for it"
-    NOT_PROBED = "was not probed"
+    STATE = "changes {}"
+    DRAWS = "draws random numbers"
+    UNSTEADY = "gave another output when a row was computed again"
     CUDA = "uses CUDA"
     STARTS_CUDA = "starts CUDA itself"
     FORK_REFUSED = "starts CUDA, which a fork of this kernel cannot"
+    # What goes wrong only in another process.
+    RAISED = "raised an error in a worker"
+    HANGS = "hangs in a worker"
+    NOT_SEALED = "could not be sealed ({})"
     NOT_SENT = "cannot be sent to a new process ({})"
     NOT_LOADED = "cannot be loaded in a new process ({})"
     NOT_THE_SAME = "finds another value in {} in a new process"
     NO_ROOM = "needs a new interpreter, for which there is no room"
-    STUCK_STATE = "changes {}, which cannot be carried back from a worker"
-    CONTESTED_STATE = "changes {}, which another thread changes too"
-    ASKED = 'was given engine="kernel"'
+    # What the user has asked for.
+    NOT_PROBED = "was given probe=False"
+    KERNEL_NAMED = 'was given engine="kernel"'
 
 
 @dataclass(frozen=True)
@@ -47,46 +59,42 @@ class Traits:
     """Observations only. What follows from them is the `Policy`."""
 
     key: str = ""
+    helpers: str = ""  # a digest of the user's imported code, which datasets' own hash leaves out
     opaque: tuple[str, ...] = ()  # variables that the key cannot cover
-    unseen: tuple[str, ...] = ()  # those of them that may change without our noticing
-    handles: tuple[str, ...] = ()  # variables that hold a live file or connection
-    shared: tuple[str, ...] = ()  # variables that a fork would write through
-    iterators: tuple[str, ...] = ()
-    clients: tuple[str, ...] = ()  # variables that hold a network client
-    heavy: dict[str, str] = field(default_factory=dict)  # label and name: too large for a fork to read
-    can_keep: bool = False  # it has somewhere to put a new object for later rows
+    doubts: tuple[Reason, ...] = ()  # what reading it shows that a pure function would not
+    writers: tuple[str, ...] = ()  # native writers that it names, which Python's audit hook cannot see
+    doubts_in_kernel: tuple[Reason, ...] = ()  # why a trial call in the kernel could not be undone
     state: tuple[str, ...] = ()  # variables that it changes, random generators included
-    collectors: tuple[str, ...] = ()  # the labels of `state`, if all of it is only ever appended to
-    ignored: tuple[str, ...] = ()  # labels of variables whose changes do not count
-    probed: bool = True
-    outside: Reason | None = None  # what it was about to do to the world
-    uses_cuda: bool = False  # on what the kernel already has on a device
-    starts_cuda: bool = False  # it loads or moves its own model
-    fork_refused: bool = False  # the kernel has touched CUDA, so no fork of it can
+    stopped_by: Reason | None = None  # what ended a trial call, or showed that it was not pure
     set_up: tuple[str, ...] = ()  # labels of variables whose models only its first call changes
-    modes: tuple[bool, ...] = ()  # whether each of their layers is training, after that call
-    hangs_in_fork: bool = False
-    unsteady: bool = False  # a row came out differently when it was computed again
-    homebound: Reason | None = None  # what went wrong in another process that would not in the kernel
+    uses_cuda: bool = False  # in the kernel
+    fork_refused: bool = False  # it starts CUDA, and the kernel has touched that, so no fork can
     captured: dict[str, int] = field(default_factory=dict)  # bytes by variable
+    heavy: tuple[str, ...] = ()  # labels of those that are too large for a fork to read
     weights: int = 0
     trains: bool = False  # whether its code asks for gradients
     rounding: float = 0  # how far its model's floats may move, as a share of the largest; 0 with no model
+    # Of the call:
+    may_probe: bool = True
+    has_processes: bool = False  # num_proc or an engine puts it outside the kernel
+    shares_a_stream: bool = False  # num_proc is named for a stream, whose own map has no processes
+    has_output: bool = False
 
     @property
     def on_gpu(self) -> bool:
-        return self.uses_cuda or self.starts_cuda
+        return self.uses_cuda or self.fork_refused or self.was_stopped_by(Why.STARTS_CUDA)
+
+    def doubt(self, *kinds: Why) -> Reason | None:
+        return next((reason for reason in self.doubts if reason.why in kinds), None)
+
+    def was_stopped_by(self, why: Why) -> bool:
+        return self.stopped_by is not None and self.stopped_by.why is why
+
+    def with_state(self, names: tuple[str, ...]) -> Traits:
+        return replace(self, state=tuple(dict.fromkeys(self.state + names)))
 
     def with_reason(self, reason: Reason) -> Traits:
-        """These traits, once a sandbox has reported `reason`."""
-        if reason.why is Why.CUDA:
+        """These traits, once a call has shown `reason`."""
+        if reason.why in (Why.STARTS_CUDA, Why.FORK_REFUSED) and not self.has_processes:
             return replace(self, uses_cuda=True)
-        if reason.why in (Why.STARTS_CUDA, Why.FORK_REFUSED):
-            return replace(
-                self, starts_cuda=True, fork_refused=self.fork_refused or reason.why is Why.FORK_REFUSED
-            )
-        if reason.why is Why.UNSEEN:
-            return replace(self, unseen=tuple(dict.fromkeys((*self.unseen, reason.subject))))
-        if reason.why in (Why.NETWORK, Why.PROGRAM, Why.FILE, Why.KEPT_FILE, Why.DATABASE):
-            return replace(self, outside=reason)
-        return replace(self, homebound=reason)
+        return replace(self, stopped_by=reason, fork_refused=reason.why is Why.FORK_REFUSED)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from memguard.errors import DoesNotFit
-from memguard.planning.forecast import FIGURES, unmeasured
+from memguard.planning.forecast import FIGURES, Forecaster, PlainRun, unmeasured
 from memguard.planning.lines import costliest_lines
 from memguard.planning.plan import Planned
 from memguard.planning.snippet import make_plan
@@ -60,7 +60,7 @@ class Assessment:
         return self.is_done and not self.findings and not self.warnings
 
 
-def assess(planned: Planned, scratch: str) -> Assessment:
+def assess(planned: Planned) -> Assessment:
     call, profile, machine, budget = planned.call, planned.profile, planned.machine, planned.budget
     schedule, written, tuned, costs = planned.schedule, planned.written, planned.tuned, planned.costs
     overflows = costs is not None and costs.overflows(call.window)
@@ -73,8 +73,8 @@ def assess(planned: Planned, scratch: str) -> Assessment:
     else:
         outlook = wording.outlook(call, schedule, tuned)
     runs = not profile.is_fatal and not schedule.obstacle
-    plan = make_plan(call, profile, schedule, planned.plain, scratch)
-    alarming = (wording.padding_change(call, schedule), wording.dropped_state(profile, schedule))
+    plan = make_plan(call, profile, schedule, planned.plain)
+    padding = wording.padding_change(call, schedule)
     explores = costs is not None and not profile.failure and call.stream is None
     lines = costliest_lines(call, profile, costs, written)
     advice = diagnose(
@@ -92,20 +92,48 @@ def assess(planned: Planned, scratch: str) -> Assessment:
         advice=advice,
         lines=lines,
         changes=tuple(wording.changes(call, profile, schedule)) if runs else (),
-        warnings=tuple(text for text in alarming if text),
+        warnings=(padding,) if padding else (),
         headline=wording.headline(call, profile, verdict, written, budget, overflows, machine.disk.free),
         outlook=outlook,
-        notes=(*wording.notes(call, profile, schedule), *wording.devices(call, profile, costs)),
+        notes=_notes(planned),
         free_ram=budget.ram,
         has_plan=not profile.is_fatal,
         gpu_limit=budget.gpu,
         free_disk=machine.disk.free,
-        explorer=Explorer(call, profile, machine, budget, schedule, scratch) if explores else None,
+        explorer=Explorer(call, profile, machine, budget, schedule) if explores else None,
         why_afresh=wording.why_afresh(call, schedule),
-        cautions=wording.cautions(schedule),
+        cautions=_cautions(planned),
         has_wrong_result=any(each.cost == WRONG_RESULT for each in advice.values()),
         is_done=profile.whole_run is not None or profile.is_reused,
     )
+
+
+def _as_written(planned: Planned) -> tuple[str, ...]:
+    call, profile, machine, policy = planned.call, planned.profile, planned.machine, planned.schedule.policy
+    if profile.is_reused:
+        return ()
+    gain = ""
+    if policy.in_kernel and machine.cpus > 1 and not profile.traits.on_gpu and call.processes == 1:
+        shared = planned.written if profile.whole_run is not None else None
+        if planned.costs is not None:
+            run = PlainRun(call.window, machine.cpus, any(map(call.in_memory, call.splits)))
+            shared = Forecaster(call, profile, machine).plain(run)
+        gain = wording.gain_of_num_proc(machine.cpus, planned.written, shared)
+    return wording.as_written(call, planned.schedule, gain)
+
+
+def _notes(planned: Planned) -> tuple[str, ...]:
+    call, profile = planned.call, planned.profile
+    return (
+        *_as_written(planned),
+        *wording.notes(call, profile, planned.schedule),
+        *wording.devices(call, profile, planned.costs),
+    )
+
+
+def _cautions(planned: Planned) -> tuple[str, ...]:
+    """A small job takes one line, with the reason folded inside."""
+    return () if planned.profile.whole_run is not None else _as_written(planned)
 
 
 def concluded(found: Assessment, planned: Planned, changes: Sequence[str], audited_rows: int) -> Assessment:
@@ -118,12 +146,8 @@ def concluded(found: Assessment, planned: Planned, changes: Sequence[str], audit
         found,
         changes=(*wording.changes(call, profile, schedule), *changes),
         why_afresh=wording.why_afresh(call, schedule),
-        cautions=wording.cautions(schedule),
-        notes=(
-            *wording.notes(call, profile, schedule),
-            *wording.devices(call, profile, planned.costs),
-            *checked,
-        ),
+        cautions=_cautions(planned),
+        notes=(*_notes(planned), *checked),
     )
 
 
@@ -173,14 +197,27 @@ def reused(stored: dict[str, Any], same_splits: bool) -> Assessment:
     return Assessment(**{**stored, **parts, **headline})
 
 
+def advice_on_failure(planned: Planned, found: Assessment, skip_errors: bool) -> str:
+    if not planned.profile.is_fatal:
+        return ""
+    if found.findings or not skip_errors:
+        return found.findings[0].message if found.findings else ""
+    advice = "Every row that was tried failed, so the fault is hardly in the rows."
+    return (
+        f"{advice} If the stream only begins with bad ones, use its skip()."
+        if planned.call.stream
+        else advice
+    )
+
+
 def refuse_if_hopeless(planned: Planned, found: Assessment, skip_errors: bool) -> None:
-    if (failed := planned.profile.failure) is not None and not failed.tolerated:
-        advice = found.findings[0].message if found.findings else ""
-        if skip_errors and not advice:
-            advice = "Every row that was tried failed, so the fault is hardly in the rows."
-            advice += " If the stream only begins with bad ones, use its skip()." * bool(planned.call.stream)
-        where = planned.call.splits[failed.split].describe(failed.start, failed.stop)
-        raise failed.failure.exception(where, advice)
+    """An exception is left for the run to meet, since plain `map` would first do the rows before it."""
+    failed = planned.profile.failure
+    if failed is not None and not failed.tolerated and not planned.profile.traits.doubts:
+        is_hopeless = skip_errors and planned.schedule.policy.is_pure
+        if failed.failure.cause is not Cause.EXCEPTION or is_hopeless:
+            where = planned.call.splits[failed.split].describe(failed.start, failed.stop)
+            raise failed.failure.exception(where, advice_on_failure(planned, found, skip_errors))
     if planned.schedule.obstacle:
         raise DoesNotFit(found.outlook)
 

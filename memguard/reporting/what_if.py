@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from memguard.call import MapCall
 from memguard.machine import Machine
 from memguard.planning.forecast import Forecaster, PlainRun
-from memguard.planning.planner import SIZES
+from memguard.planning.planner import SIZES, shards_shape_the_rows
 from memguard.planning.snippet import make_plan
 from memguard.records.forecast import Forecast
 from memguard.records.profile import Dependence, Profile
@@ -44,16 +44,10 @@ class Explorer:
     """Forecasts are for plain datasets with the result on disk, since that is what the snippet runs."""
 
     def __init__(
-        self,
-        call: MapCall,
-        profile: Profile,
-        machine: Machine,
-        budget: Budget,
-        schedule: Schedule,
-        folder: str,
+        self, call: MapCall, profile: Profile, machine: Machine, budget: Budget, schedule: Schedule
     ) -> None:
         self.call, self.profile, self.machine = call.detached(), profile, machine
-        self.budget, self.schedule, self._folder = budget, schedule, folder
+        self.budget, self.schedule = budget, schedule
         self._forecaster = Forecaster(self.call, profile, machine)
         self.windows = sorted({*(size for size in SIZES if size < call.window), schedule.window, call.window})
         self.pads = self._forecaster.costs.pads or profile.dependence is Dependence.PADDING
@@ -70,7 +64,25 @@ class Explorer:
         return f"{window:,}" + " (all rows)" * (window == max(split.rows for split in self.call.splits))
 
     def forecast(self, window: int, processes: int = 1) -> Forecast:
-        return self._forecaster.plain(PlainRun(window, processes if processes > 1 else None, in_memory=False))
+        return self._forecaster.plain(self._run(window, processes))
+
+    def _run(self, window: int, processes: int) -> PlainRun:
+        if processes == self.call.processes:
+            return PlainRun(window, self.call.arguments["num_proc"] or None, in_memory=False)
+        return PlainRun(window, processes if processes > 1 else None, in_memory=False)
+
+    def _difference(self, window: int, processes: int) -> str:
+        """How these settings' rows would differ from those of the call as written."""
+        call, schedule = self.call, self.schedule
+        is_resharded = processes != call.processes and shards_shape_the_rows(call, schedule)
+        if is_resharded and not schedule.policy.is_pure:
+            return " Each process has its own copy of any state, so this num_proc may change the result."
+        if is_resharded and schedule.regroups_freely:
+            return " This num_proc changes the ranks or the batches that are dropped, and so the result."
+        if is_resharded or (window < call.window and not schedule.regroups_freely):
+            changed = "padding" if self.profile.dependence is Dependence.PADDING else "output"
+            return f" These batches change each row's {changed}."
+        return ""
 
     def scenario(self, window: int, processes: int, limit: int) -> Scenario:
         forecast = self.forecast(window, processes)
@@ -80,14 +92,11 @@ class Explorer:
         sentence = wording.headline(
             self.call, self.profile, verdict, forecast, budget, overflows, self.machine.disk.free, subject=""
         )
-        if not self.schedule.regroups_freely and (window < self.call.window or processes > 1):
-            padding = self.profile.dependence is Dependence.PADDING
-            sentence += f" These batches change each row's {'padding' if padding else 'output'}."
+        sentence += self._difference(window, processes)
         # More than one thread in a forked process can hang.
         threads = 1 if processes > 1 else self.schedule.workers * self.schedule.threads
         schedule = replace(
             self.schedule, window=window, workers=processes, threads=threads, result_in_ram=False
         )
-        run = PlainRun(window, processes if processes > 1 else None, in_memory=False)
-        code = make_plan(self.call, self.profile, schedule, run, self._folder).code
+        code = make_plan(self.call, self.profile, schedule, self._run(window, processes)).code
         return Scenario(forecast, verdict, sentence, budget.ram, code)

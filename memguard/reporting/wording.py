@@ -7,12 +7,14 @@ import re
 from memguard.call import MapCall
 from memguard.planning.costs import Costs
 from memguard.records.forecast import Forecast, Range
-from memguard.records.profile import Dependence, Profile, unprotected, why_the_size_is_kept
+from memguard.records.profile import Dependence, Profile, why_the_size_is_kept
 from memguard.records.schedule import Budget, Obstacle, Schedule
-from memguard.records.traits import Reason, Why
+from memguard.records.traits import Why
 from memguard.store.reuse import is_wanted
 from memguard.units import count_text, duration_text, size_text
 
+# A share of the time alone, and the seconds of a job that could not win back their start.
+_WORTH_PROCESSES, _SHORT_SECONDS = 0.8, 2.0
 _OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Too big"}
 
 
@@ -61,11 +63,6 @@ def obstacle(call: MapCall, schedule: Schedule, tuned: Forecast, room: int) -> s
             f"Batches of {call.window:,} rows do not fit; batch_size={schedule.window} does. {why} "
             'Pass that size, or batch_size="auto".'
         )
-    if schedule.obstacle is Obstacle.STATE:
-        return (
-            f"The function would build up about {size_text(schedule.leak)} in {', '.join(schedule.traits.state)}; "
-            f"{free} is free. Later rows may depend on it, so its worker cannot be replaced. Keep less."
-        )
     needs = _about(tuned.extra_ram) if tuned.extra_ram else "more"
     if schedule.disk_is_ram:
         return (
@@ -82,7 +79,9 @@ def outlook(call: MapCall, schedule: Schedule, tuned: Forecast) -> str:
         call.arguments[call.window_argument] if schedule.keeps_batches(schedule.window) else schedule.window
     )
     size_words = "" if schedule.learns_window else f"{call.window_argument}={size}, "
-    where = f"num_proc={schedule.workers}, {count_text(schedule.threads, 'thread')} each"
+    where = f"num_proc={schedule.workers}"
+    if not schedule.policy.in_plain_processes:
+        where += f", {count_text(schedule.threads, 'thread')} each"
     if (claim := schedule.claim) is not None:
         asked = f"{count_text(claim.cpus, 'CPU')}{', 1 GPU' * claim.gpus} and {size_text(claim.memory)}"
         text = f"Plan: {size_words}on Ray, {count_text(schedule.workers, 'worker')} with {asked} each"
@@ -92,7 +91,7 @@ def outlook(call: MapCall, schedule: Schedule, tuned: Forecast) -> str:
         return f"{text}, {size_text(tuned.disk.expected)} of disk here."
     text = f"Plan: {size_words}{'in the kernel' if schedule.policy.in_kernel else where}"
     if tuned.extra_ram is None:
-        return f"{text}, learning from the run's own chunks."
+        return f"{text}, learning from the run's own chunks." if schedule.policy.is_pure else f"{text}."
     if tuned.seconds is None or tuned.disk is None:
         return f"{text}: {_about(tuned.extra_ram)}."
     text += f": {_about(tuned.extra_ram)}, {duration_text(tuned.seconds.expected)}, {size_text(tuned.disk.expected)} of disk"
@@ -100,11 +99,7 @@ def outlook(call: MapCall, schedule: Schedule, tuned: Forecast) -> str:
 
 
 def padding_change(call: MapCall, schedule: Schedule) -> str | None:
-    if (
-        call.batched
-        and schedule.dependence is Dependence.PADDING
-        and not schedule.keeps_batches(schedule.window)
-    ):
+    if schedule.pads_less(call.batched):
         return f"rows are padded to the longest of {schedule.window:,}, not of {call.window:,}."
     return None
 
@@ -139,8 +134,6 @@ def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
         found.append(
             f"rows are batched by the length of {schedule.sort_by!r}, to pad less, and put back in order; {compared}."
         )
-    if schedule.borrows:
-        found.append("columns that the function leaves alone are read from the input's files, not copied.")
     if (
         call.kind == "map"
         and not schedule.result_in_ram
@@ -149,28 +142,25 @@ def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
         found.append("the result is on disk, not in RAM.")
     if sharding := _sharding(call, schedule):
         found.append(sharding)
-    elif schedule.workers != call.processes and not policy.once and not policy.in_kernel:
+    elif policy.is_pure and schedule.workers != call.processes and not policy.in_kernel:
         text = f"it runs in {count_text(schedule.workers, 'worker')}, not {call.processes}"
-        clean = profile.rows_called and not policy.in_order
+        probed = f"; {count_text(profile.rows_called, 'probed row')} had no effect and changed no variable"
+        found.append(f"{text}{probed if profile.rows_called else ''}.")
+    elif policy.in_plain_processes and schedule.workers < max(len(split.shards) for split in call.splits):
         found.append(
-            f"{text}; {count_text(profile.rows_called, 'probed row')} changed no variable."
-            if clean
-            else f"{text}."
+            f"only {schedule.workers} of the {call.processes} processes run at once, for lack of memory."
         )
-    found += [
-        f"the function {risk}. It runs in workers, as you named them, so changes to that may be lost or differ by worker."
-        for risk in policy.risks
-    ]
-    if schedule.traits.set_up and policy.repeats:
+    if policy.named_workers and (
+        risk := schedule.traits.doubt(Why.UNLISTED, Why.UNSEEN, Why.HEAVY, Why.SHARED)
+    ):
+        found.append(
+            f"the function {risk}. It runs in workers, as you named them, so what it changes there stays there."
+        )
+    if schedule.traits.set_up and policy.is_pure and (policy.in_kernel or not schedule.traits.has_processes):
         names = ", ".join(re.split("[.:/]", label)[-1] for label in schedule.traits.set_up)
-        where = (
-            "and profiling has done that"
-            if schedule.traits.uses_cuda
-            else "in each worker, and only eval() reaches the notebook"
+        found.append(
+            f"the function's first call sets up {names}, and a trial call in the kernel has done that."
         )
-        found.append(f"the function's first call sets up {names}, {where}.")
-    if dropped := dropped_state(profile, schedule):
-        found.append(dropped)
     return found
 
 
@@ -190,22 +180,11 @@ def _sharding(call: MapCall, schedule: Schedule) -> str | None:
     shards = min(call.processes, max((split.rows for split in call.splits), default=0))
     if call.stream is not None:
         return None
-    if shards > 1 and schedule.traits.state:
-        what = (
-            "state passes from one shard to the next"
-            if call.is_sharded
-            else "batches and state are a serial map's"
-        )
-        return f"{what}; with num_proc={call.processes}, plain datasets gives each process a copy."
+    if shards > 1 and schedule.policy.in_kernel and not schedule.policy.is_pure:
+        copies = f"num_proc={call.processes} would give each a copy"
+        return f"it runs in the kernel, so any state passes from shard to shard; {copies}."
     if shards > 1 and call.batched and any(len(s.shards) == 1 and s.rows > 1 for s in call.splits):
         return "batches are a serial map's: a shard would have no whole batch, and plain datasets leaves it unmapped."
-    return None
-
-
-def dropped_state(profile: Profile, schedule: Schedule) -> str | None:
-    if profile.traits.state and not schedule.traits.state:
-        names = ", ".join(profile.traits.state)
-        return f"{names} is not filled in the notebook: all that the function appends to it would not fit."
     return None
 
 
@@ -217,22 +196,9 @@ def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
         found.append(
             f"Your batch_size fits and is kept; batch_size={schedule.better_window} would be lighter."
         )
-    if policy.in_kernel:
-        found.append(unprotected(policy.why_kernel))
-    if policy.fresh and not policy.in_kernel:
-        why = Reason(Why.FORK_REFUSED) if traits.fork_refused else "hangs in a fork of the kernel"
-        found.append(f"The function {why}, so its workers are fresh interpreters.")
-    if policy.once:
-        found.append(f"The function {policy.why_once}, so it is called once a row, with no retries.")
-    if traits.state:
-        found.append(
-            f"The function changes {', '.join(traits.state)}, so it runs in order and is not resumed."
-        )
-    elif traits.unsteady:
-        found.append(
-            "The function's output depends on more than its row, so it runs in order and is not resumed."
-        )
-    elif traits.opaque:
+    if policy.is_pure and policy.in_kernel:
+        found.append("The function uses CUDA, so it is tuned in the kernel, under the guard.")
+    if policy.is_pure and traits.opaque:
         found.append(
             f"What {traits.opaque[0]} holds cannot be compared between runs, so this one is not resumed."
         )
@@ -256,16 +222,32 @@ def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
     return found
 
 
-def cautions(schedule: Schedule) -> tuple[str, ...]:
-    return (unprotected(schedule.policy.why_kernel),) if schedule.policy.in_kernel else ()
+def as_written(call: MapCall, schedule: Schedule, gain: str) -> tuple[str, ...]:
+    """Why the function is not tuned, in one line, if it is not."""
+    if schedule.policy.is_pure or not call.rows:
+        return ()
+    return (f"Runs as written, once a row: the function {schedule.policy.why_as_written}. {gain}".rstrip(),)
+
+
+def gain_of_num_proc(processes: int, alone: Forecast, shared: Forecast | None) -> str:
+    caveat = "if its rows can run apart: each process would have its own copy of any state."
+    if shared is None or shared.seconds is None or alone.seconds is None:
+        return f"num_proc={processes} could make it up to {processes} times as fast, {caveat}"
+    if (
+        shared.seconds.expected > _WORTH_PROCESSES * alone.seconds.expected
+        or alone.seconds.expected < _SHORT_SECONDS
+    ):
+        return "num_proc would gain little."
+    times = f"{duration_text(shared.seconds.expected)} in place of {duration_text(alone.seconds.expected)}"
+    return f"num_proc={processes} would take about {times}, {caveat}"
 
 
 def why_afresh(call: MapCall, schedule: Schedule) -> str:
-    if state := schedule.traits.state:
-        only_draws = all(name.rpartition(".")[2] == "random" for name in state)
+    policy = schedule.policy
+    if not policy.resumes:
         return (
-            "the function draws random numbers" if only_draws else f"the function changes {', '.join(state)}"
+            "its finished rows cannot be checked"
+            if policy.is_pure
+            else f"the function {policy.why_as_written}"
         )
-    if not schedule.policy.reuses:
-        return "its finished rows cannot be checked"
     return "" if is_wanted(call) else "the cache is switched off"

@@ -18,7 +18,7 @@ __all__ = ["WRONG_RESULT", "Evidence", "all_rules", "diagnose"]
 # About how Dataset.map reads, writes and forks, none of which a stream does.
 _OF_DATASET_MAP = frozenset(
     "arrow-overflow cuda-in-fork disk-full floats-cast-back image-lost images-encoded-again needless-decoding "
-    "output-in-memory rows-lost scattered-reads slow-lists too-many-workers unstable-fingerprint "
+    "output-in-memory rows-lost scattered-reads slow-lists state-in-processes too-many-workers unstable-fingerprint "
     "whole-dataset-batch writer-buffer".split()
 )
 

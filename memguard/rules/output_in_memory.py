@@ -8,15 +8,17 @@ Fix: name a cache file. No value changes.
 
 from __future__ import annotations
 
+import os
+import tempfile
 from typing import Any
 
 from memguard.planning.breakdown import KEPT_OUTPUT
+from memguard.planning.snippet import NEW_FILE, names_for_disk
 from memguard.records.fixes import Advice, Fix
 from memguard.rules._evidence import Evidence
 from memguard.units import size_text
 
-_NEW_FILE = """def new_cache_file():
-    return f"{datasets.config.HF_DATASETS_CACHE}/mapped/{uuid.uuid4().hex}.arrow\""""
+_NEW_FILE = f"def new_cache_file():\n    return {NEW_FILE}"
 
 
 def check(evidence: Evidence) -> Advice | None:
@@ -34,12 +36,16 @@ def check(evidence: Evidence) -> Advice | None:
 
 def _to_disk(evidence: Evidence) -> Fix:
     """A file of its own each time. With a fixed name, a loop or a rerun would write over a result in use."""
-    planned = evidence.plan.map_arguments()
-    arguments: dict[str, Any] = {
-        name: planned[name]
-        for name in ("keep_in_memory", "cache_file_name", "cache_file_names")
-        if name in planned
+    call = evidence.call
+    file = os.path.join(
+        tempfile.gettempdir(), "result.arrow"
+    )  # stands for it in a forecast, and is never written
+    files = {
+        "cache_file_name": file,
+        "cache_file_names": dict.fromkeys((split.name for split in call.splits), file),
     }
+    arguments: dict[str, Any] = {"keep_in_memory": False} if call.arguments["keep_in_memory"] else {}
+    arguments.update({name: files[name] for name in names_for_disk(call)})
     written = {
         "cache_file_name": "new_cache_file()",
         "cache_file_names": "collections.defaultdict(new_cache_file)",

@@ -41,13 +41,14 @@ def check(evidence: Evidence) -> Advice | None:
 def _fewer(evidence: Evidence, count: int) -> Fix:
     call, dependence = evidence.call, evidence.profile.dependence
     why, arguments = f"Use {max(count, 1)} at once.", {"num_proc": count if count > 1 else None}
-    if not call.arguments["with_rank"] and (not call.batched or dependence is Dependence.NONE):
+    shards_matter = call.arguments["with_rank"] or not evidence.schedule.policy.is_pure
+    if not shards_matter and (not call.batched or dependence is Dependence.NONE):
         return Fix(why, arguments=arguments)
-    if not call.arguments["with_rank"] and dependence is Dependence.PADDING:
+    if not shards_matter and dependence is Dependence.PADDING:
         return Fix(
             f"{why} Batches then begin at other rows, which changes their padding.",
             Difference(padding=True),
             arguments,
         )
-    why += " Batches and ranks then change, and so may the output."
+    why += " Batches, ranks and each process's state then change, and so may the output."
     return Fix(why, Difference(values=True, rows=True), arguments, apart=True)

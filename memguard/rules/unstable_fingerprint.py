@@ -9,11 +9,15 @@ not need this.
 
 from __future__ import annotations
 
+import ast
+from typing import Any
+
 from memguard.records.fixes import Advice, Fix
 from memguard.rules._evidence import Evidence
 from memguard.units import duration_text
 
 _CHANCE_OF_A_RERUN = 0.5  # a guess; only a rerun loses the time
+_DIGITS = 8  # of the function's key: enough not to collide, and few enough to read
 _COST = 0.1  # low, since this run loses nothing
 
 
@@ -27,16 +31,30 @@ def check(evidence: Evidence) -> Advice | None:
     if not unstable or named or not cached or not evidence.is_slow(_CHANCE_OF_A_RERUN * evidence.seconds):
         return None
     name, why = next(iter(unstable.items()))
-    label = f"{call.splits[0].fingerprint}-v1"
-    files = {split.name: f"./cache/{label}-{n}.arrow" for n, split in enumerate(call.splits)}
-    fix = Fix(
-        "Change this name whenever the function or the data changes, or the old result comes back.",
-        arguments={"cache_file_names": files} if call.is_dict else {"new_fingerprint": label},
-        apart=True,
-    )
     return Advice(
         f"{duration_text(evidence.seconds)} is spent again on a rerun: {name} {why}, so datasets misses its own cache.",
         "Name the result with new_fingerprint.",
         _COST,
-        (fix,),
+        _named(evidence),
     )
+
+
+def _named(evidence: Evidence) -> tuple[Fix, ...]:
+    """The name follows the data, so that another split gets its own. In a loop or a helper the function may vary too."""
+    call, site = evidence.call, evidence.call.site
+    owner = None if site is None or site.through or site.is_shared else getattr(site.node.func, "value", None)
+    if site is None or not isinstance(owner, ast.Name | ast.Subscript | ast.Attribute):
+        return ()
+    data, label = site.source.code(owner), evidence.profile.traits.key[:_DIGITS]
+    if call.is_dict:
+        files = f'{{name: f"./cache/{{split._fingerprint}}-{label}.arrow" for name, split in {data}.items()}}'
+        written = {"cache_file_names": files}
+        arguments: dict[str, Any] = {
+            "cache_file_names": {s.name: f"./cache/{label}.arrow" for s in call.splits}
+        }
+    else:
+        written = {"new_fingerprint": f'datasets.fingerprint.Hasher.hash([{data}._fingerprint, "{label}"])'}
+        arguments = {"new_fingerprint": label}
+    why = f"Change {label!r} whenever the function changes, or the old result comes back."
+    helpers = () if call.is_dict else ("import datasets",)
+    return (Fix(why, arguments=arguments, written=written, helpers=helpers, apart=True),)

@@ -19,6 +19,7 @@ from memguard.calling.compare import compare_tables
 from memguard.log import log
 from memguard.records.failure import Cause, Failure
 from memguard.records.profile import Dependence
+from memguard.records.traits import Reason, Why
 from memguard.running.context import LESS_PADDING, Context, Restart
 from memguard.running.ledger import Ledger
 from memguard.running.tasks import Outcome, Task
@@ -67,7 +68,7 @@ class Auditor:
         ]
         self._regrouped.update(regrouped)
         context.is_serial &= context.pace.workers == len(self._makers) == 1
-        if not context.policy.repeats or (context.is_serial and not regrouped):
+        if not context.policy.is_pure or (context.is_serial and not regrouped):
             return
         if parts[-1].stop == self._split.rows and self._lines_up(parts[-1]):
             self._keep_for_the_end(parts[-1], [*self._unusual(parts[-1]), parts[-1].stop - 1], reply)
@@ -90,7 +91,7 @@ class Auditor:
 
     def next_check(self, idle_worker: Any, *, last: bool) -> tuple[Task, Any] | None:
         """With its part's maker. One of another worker's comes first; `last` takes any."""
-        if not self._context.policy.repeats:
+        if not self._context.policy.is_pure:
             return None
         for entry in self._waiting:
             urgent = entry[0].strikes > 0
@@ -114,7 +115,7 @@ class Auditor:
         found = f"{where} came out differently when computed again {how}"
         context.change(f"{found}, so every row was done again, in order and in the batches as written.")
         notice = f"{found[0].upper()}{found[1:]}. Starting again, in order and as written."
-        raise Restart(replace(context.traits, unsteady=True), notice, afresh=True)
+        raise Restart(context.traits.with_reason(Reason(Why.UNSTEADY)), notice, afresh=True)
 
     def stored_rows_agree(self, workers: Workers) -> bool:
         """Whether a few rows of an earlier run still come out the same. Files and settings may have changed."""
@@ -135,6 +136,8 @@ class Auditor:
 
     def _differs_now(self, check: Task, workers: Workers) -> bool:
         reply = workers.call(request(Worker.run, check, self._ledger.attempt.scratch))
+        if isinstance(reply.value, Failure) and (reason := reply.value.reason):
+            raise Restart(self._context.traits.with_reason(reason), "")
         return self._differs(replace(reply, ticket=check))
 
     def _lines_up(self, part: Part) -> bool:
@@ -197,7 +200,9 @@ class Auditor:
             if part not in self._ledger.parts and part not in self._ledger.salvage:
                 return False
             if failure is not None:  # a shortage or a kill says nothing of the row
-                return failure.cause in (Cause.EXCEPTION, Cause.REFUSED, Cause.OUTSIDE)
+                return failure.cause in (Cause.EXCEPTION, Cause.REFUSED, Cause.NOT_PURE)
+            if not isinstance(outcome, Failure) and outcome.state:
+                return True
             differs = not self._is_same(task, part, again)
         finally:
             for made in again:

@@ -43,6 +43,7 @@ class ColumnTypes:
             elsewhere = all(self._split.rank_of(part.start) for part in wider)
             self.features = schema.promote(call, self._split, [known, *wider], across_shards=elsewhere)
             for name in (name for name in before if before[name] != self.features[name] and not call.stream):
+                self._context.departs = True
                 self._context.change(
                     f"column {name!r} became {self.features[name]}: later rows did not fit the type of the first."
                 )
@@ -67,12 +68,12 @@ class ColumnTypes:
             # A value squeezed into a column's old type ("007" as 7) cannot be cast back.
             squeezed = [name for name in lossy if part.features[name] == self._split.features.get(name)]
             self._tries[part.start, repr(target)] = tries = self._tries.get((part.start, repr(target)), 0) + 1
-            is_redone = context.policy.repeats and tries == 1  # a second try can only cast
+            is_redone = context.policy.is_pure and tries == 1  # a second try can only cast
             if tries > 2 or (squeezed and not is_redone):
                 raise schema.conflict_error(
                     self._split, (squeezed or lossy or list(target))[0], typical, part
                 )
-            if is_redone and (lossy or part.borrowed):
+            if is_redone and lossy:
                 self._ledger.remove_if(partial(operator.is_, part))
                 context.condemned[self._number].update(part.skipped)
                 yield Task(self._number, part.start, part.stop, part.window)

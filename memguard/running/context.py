@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,20 +21,23 @@ from memguard.records.traits import Traits
 from memguard.running.outlook import Outlook
 from memguard.running.pace import Pace
 from memguard.running.tasks import Task
+from memguard.sandbox import transcript
+from memguard.sandbox.serve import Setup
+from memguard.sandbox.transcript import Said
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Workers
 from memguard.store.destination import Destination
-from memguard.usercode.changes import Change
+from memguard.units import count_text
 
 LESS_PADDING = "some batches ran short of memory and were made smaller, so their rows have less padding."
 
 
 class Restart(Exception):
-    """The run is planned again for these traits, and goes on with new workers."""
+    """The function is not pure after all. The run is planned again for these traits, and goes on from `row`."""
 
-    def __init__(self, traits: Traits, notice: str, *, afresh: bool = False) -> None:
+    def __init__(self, traits: Traits, notice: str, row: int = 0, *, afresh: bool = False) -> None:
         super().__init__(notice)
-        self.traits = traits
+        self.traits, self.row = traits, row
         self.afresh = afresh  # no part so far can be trusted
 
 
@@ -51,8 +55,8 @@ class Engine(Protocol):
 
     def workers(self, context: Context, on_tick: Callable[[str], None]) -> Workers: ...
 
-    def helper(self, server: Any, watchdog: Watchdog) -> Workers:
-        """For work on this machine that calls no function of the user's."""
+    def helper(self, server: Any, setup: Setup, watchdog: Watchdog) -> Workers:
+        """For work on this machine that is no part of the run itself."""
 
     def worker_room(self, context: Context) -> float:
         """The RAM that one worker may grow by."""
@@ -66,22 +70,26 @@ class Context:
     watchdog: Watchdog
     display: Listener
     destination: Destination = field(default_factory=Destination)
+    guard: Callable[[], AbstractContextManager[None]] = nullcontext  # holds the kernel itself to the limit
     pace: Pace = field(init=False)
     changes: list[str] = field(default_factory=list)  # beyond those that the plan lists
     alters_rows: bool = False  # one of those alters what the user gets
-    changed: list[Change] = field(default_factory=list)  # the variables that the function has changed
+    departs: bool = False  # the rows may not be exactly those of the call as written
     condemned: dict[int, dict[int, str]] = field(default_factory=dict)  # by split: rows to leave out
-    restarts: dict[tuple[int, int], int] = field(default_factory=dict)  # by split and row
+    folders: tuple[Path, ...] = ()  # in which its workers write
+    advice: str = ""  # on an error that a probe has already met
+    blamed: tuple[int, int] | None = None  # the split and the row that a worker's error was narrowed down to
+    only_checks: bool = False  # its rows are computed only to be compared, so none may run as written
     recovers: bool = True  # false for the first rows, whose failures the profile explains better
     timed: list[Span] = field(default_factory=list)  # those rows
     task_in_hand: Task | None = None  # of those rows, which their worker is still doing as the run begins
     observations: Path | None = None  # the file for what the rules need to see of them
     is_serial: bool = True  # so far one process has seen each row once, in order, as plain map's would
-    fitting_window: int | None = None  # the latest that was seen to fit
     outlook: Outlook | None = None  # None for the first rows
     audited_rows: int = 0
     audit_seconds: float = 0.0
     _noticed: set[str] = field(default_factory=set)
+    _warned: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.pace = Pace.of(self.schedule)
@@ -102,13 +110,16 @@ class Context:
     def policy(self) -> Policy:
         return self.schedule.policy
 
+    @property
+    def has_lanes(self) -> bool:
+        """Whether each shard goes to one process of its own, in order, as with `num_proc` in plain datasets."""
+        policy = self.policy
+        is_named = policy.named_workers and self.call.is_sharded and self.engine.shares_memory
+        return policy.in_plain_processes or (is_named and not policy.is_pure)
+
     def lane_of(self, split: int, row: int) -> int | None:
         """Which worker must take this row, if that matters."""
-        return (
-            (self.call.splits[split].rank_of(row) or 0) % self.schedule.workers
-            if self.schedule.by_rank
-            else None
-        )
+        return (self.call.splits[split].rank_of(row) or 0) if self.has_lanes else None
 
     def learn(self, traits: Traits) -> None:
         """For traits that the present workers can go on with."""
@@ -124,6 +135,17 @@ class Context:
             self._noticed.add(text)
             log.debug("%s", text)
             self.display.notice(text)
+
+    def hear(self, said: list[Said]) -> None:
+        if not self.only_checks:
+            transcript.replay(said, self.display.write, self._warned)
+
+    def note_rows_not_called(self, rows: int) -> None:
+        if why := self.policy.why_as_written:
+            self.change(
+                f"The function {why}. It was not called again for {count_text(rows, 'stored row')}, so what it did "
+                "for them was not done again. load_from_cache_file=False calls it on every row."
+            )
 
     def change(self, text: str, *, warn: bool = False) -> None:
         if text not in self.changes:

@@ -10,14 +10,12 @@ from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
-from datasets import Features
 from datasets.table import InMemoryTable
 
 from memguard.call import MapCall, Split
 from memguard.calling.fast import FastCaller, Unusual
 from memguard.calling.function import Allowance
 from memguard.calling.plain import Caller
-from memguard.records.schedule import WORTH_BORROWING
 from memguard.running import grouping
 from memguard.running.schema import same
 from memguard.running.tasks import Task
@@ -56,7 +54,7 @@ class FastPath:
         assert self._fast is not None
         return self._write(self._in_order(self._fast))
 
-    def _in_order(self, caller: FastCaller) -> Iterator[tuple[pa.Table, pa.Table]]:
+    def _in_order(self, caller: FastCaller) -> Iterator[pa.Table]:
         start = self._task.start
         for stored in self._split.windows(self._task.start, self._task.stop, self._task.window):
             result = caller.table(stored, range(start, start + len(stored)))
@@ -64,14 +62,13 @@ class FastPath:
             if caller.features is not self._features:  # these rows begin another part, in the next task
                 self.repeats_rows = True
                 return
-            stored = stored if self._call.batched else stored.slice(0, len(result))
-            self._stop = start = start + len(stored)
-            yield stored, result
+            self._stop = start = start + len(stored if self._call.batched else result)
+            yield result
             del stored, result
             if caller.is_time_to_stop():
                 return
 
-    def _sorted(self, column: str) -> tuple[pa.Table, pa.Table]:
+    def _sorted(self, column: str) -> pa.Table:
         task = self._task
         stored = next(self._split.windows(task.start, task.stop, task.rows)).combine_chunks()
         sizes = row_sizes(stored[column], self._split.dataset.features[column])
@@ -81,7 +78,7 @@ class FastPath:
             results.append(call(stored.take(batch), (batch + task.start).tolist()))
             if len(results[-1]) != len(batch):
                 raise Unusual
-        return stored, pa.concat_tables(results).take(np.argsort(np.concatenate(batches)))
+        return pa.concat_tables(results).take(np.argsort(np.concatenate(batches)))
 
     def _through_map(self, stored: pa.Table, rows: list[int]) -> pa.Table:
         source = self._split.dataset
@@ -98,77 +95,27 @@ class FastPath:
             raise Unusual
         return table
 
-    def _write(self, results: Iterator[tuple[pa.Table, pa.Table]]) -> Part:
+    def _write(self, results: Iterator[pa.Table]) -> Part:
         task, held = self._task, [next(results)]
-        features = self._features
+        features, rows = self._features, 0
         assert features is not None
-        borrowed = self._borrowed(features, *held[0])
-        own = [name for name in features if name not in borrowed]
-        counts, stop = [], task.stop
 
         def tables() -> Iterator[pa.Table]:
-            nonlocal stop
-            for stored, result in itertools.chain(_taken(held), results):
-                if not all(_unchanged(stored[name], result[name]) for name in borrowed):
-                    self.repeats_rows = True  # the next task writes that column
-                    return
-                counts.append(len(result))
-                stop = self._stop
-                yield result.select(own)
-                del stored, result
+            nonlocal rows
+            for result in itertools.chain(_taken(held), results):
+                rows += len(result)
+                yield result
+                del result
 
-        file = files.write(
-            tables(), Features({name: features[name] for name in own}).arrow_schema, self._folder
-        )
-        if not sum(counts):
+        file = files.write(tables(), features.arrow_schema, self._folder)
+        if not rows:
             file.unlink()
             raise Unusual
-        part = Part(task.start, stop, task.window, sum(counts), file, file.stat().st_size, features)
-        return replace(part, borrowed=borrowed, widened=task.unpinned)
-
-    def _borrowed(self, features: Features, stored: pa.Table, result: pa.Table) -> tuple[str, ...]:
-        """The columns that came out as they went in, if leaving them in the input's files is worth it."""
-        if not self._task.may_borrow:
-            return ()
-        source = self._split.dataset.features
-        sizes = {
-            name: stored[name].nbytes
-            for name in features
-            if features[name] == source.get(name) and _unchanged(stored[name], result[name])
-        }
-        if len(sizes) == len(features):  # a file needs a column of its own
-            del sizes[min(sizes, key=sizes.__getitem__)]
-        return tuple(sizes) if sum(sizes.values()) * self._split.rows / len(stored) > WORTH_BORROWING else ()
+        part = Part(task.start, self._stop, task.window, rows, file, file.stat().st_size, features)
+        return replace(part, widened=task.unpinned)
 
 
 def _taken(held: list[Item]) -> Iterator[Item]:
     """Lets go of each item, so that the first window is not kept for the whole task."""
     while held:
         yield held.pop()
-
-
-def _unchanged(stored: pa.ChunkedArray, result: pa.ChunkedArray) -> bool:
-    """Comparing values would read them from disk, so first see whether they are the very same."""
-
-    def places(column: pa.ChunkedArray) -> list[object]:
-        return [(c.offset, len(c), [b.address for b in c.buffers() if b is not None]) for c in column.chunks]
-
-    return places(stored) == places(result) or (
-        bool(stored.equals(result)) and not _has_negative_zero(stored) and not _has_negative_zero(result)
-    )
-
-
-def _has_negative_zero(column: pa.ChunkedArray | pa.Array) -> bool:
-    """Arrow takes it for equal to zero."""
-    if isinstance(column, pa.ChunkedArray):
-        return any(map(_has_negative_zero, column.chunks))
-    if isinstance(column, pa.ExtensionArray):
-        return _has_negative_zero(column.storage)
-    if isinstance(column, pa.StructArray):
-        return any(map(_has_negative_zero, column.flatten()))
-    if pa.types.is_nested(column.type):
-        return _has_negative_zero(column.flatten())
-    if not pa.types.is_floating(column.type):
-        return False
-    numbers = column.to_numpy(zero_copy_only=False)
-    return bool(np.signbit(numbers[numbers == 0]).any())

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
 
 from memguard.log import log
-from memguard.planning.plan import Planned
 from memguard.records.events import Listener
-from memguard.records.profile import Profile
 from memguard.running.context import Context, Restart
 from memguard.running.pace import Pace
 from memguard.running.scheduler import Scheduler
 from memguard.running.shelf import Shelf
-from memguard.running.state_return import carry_state
 from memguard.running.tasks import Outcome
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.workers import Reply
@@ -24,25 +21,14 @@ _TASK_SECONDS = 0.4  # short, since nothing yet says how much a row's result hol
 _MOST_GROWTH, _GROWTH_SHARE = 300 * MB, 1 / 4  # past either, of the headroom, the job is no small one
 
 
-class Held(Listener):
-    """Holds back what the function prints, since rows that are given up will print it again."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.text = ""
-
-    def write(self, text: str) -> None:
-        self.text += text
-
-
 class FirstRows:
-    def __init__(self, context: Context, shelf: Shelf, replan: Callable[[Profile], Planned]) -> None:
-        self.context, self._shelf, self._replan = context, shelf, replan
-        self.held = context.display = Held()
-        context.recovers = False
+    def __init__(self, context: Context, shelf: Shelf) -> None:
+        self.context, self._shelf = context, shelf
+        self._write, context.display = context.display.write, Listener()
+        context.recovers, context.folders = False, shelf.folders
         self.pool: Pool | None = None
         self.is_finished = False
-        self.given_up_text = ""
+        self.traits = context.traits  # with what stopped them, if the function is not pure
         self.start()
 
     def start(self) -> None:
@@ -63,7 +49,7 @@ class FirstRows:
         had_worker = self.pool is not None
         if not self.is_finished and (had_worker or self._steps is not None):
             self.close()
-            self.given_up_text, self.held.text, self.context.timed = self.held.text, "", []
+            self.context.timed = []
             for ledger in self._shelf.ledgers:
                 ledger.remove_all()
         return had_worker
@@ -92,6 +78,9 @@ class FirstRows:
             self.close()
         except Exception as error:
             log.debug("gave up the first rows: %r", error)
+            # Only a probe can tell a model's set-up from state.
+            if isinstance(error, Restart) and not (error.traits.state and error.traits.weights):
+                self.traits = error.traits
             self.give_up()
         except BaseException:
             self._steps = None  # or its next step would look like the end of the rows
@@ -101,43 +90,21 @@ class FirstRows:
                 log.debug("gave up the first rows, which take too much memory for a small job")
                 self.give_up()
 
-    def _run(self) -> Generator[None, None, None]:
-        context = self.context
-        try:
-            yield from self._splits()
-        except Restart as restart:
-            if (
-                restart.traits != replace(context.traits, state=restart.traits.state)
-                or self.pool is None
-                or self.pool.is_beside_other_work
-            ):
-                raise
-            self.pool.close()
-            context.planned = self._replan(Profile(restart.traits))
-            for ledger, split in zip(self._shelf.ledgers, context.call.splits):
-                ledger.remove_all()
-                ledger.split = split
-            yield from self._splits()
-
     def _replies(self, pool: Pool) -> list[Reply[Outcome]]:
         replies = pool.ready()
         self.peak = max(self.peak, pool.growth(), *(reply.peak for reply in replies))
         return replies
 
-    def _splits(self) -> Generator[None, None, None]:
-        context, ledgers = self.context, self._shelf.ledgers
-        context.pace, context.timed, self.held.text = (
-            replace(Pace.of(context.schedule), longest_task=_TASK_SECONDS),
-            [],
-            "",
-        )
-        pool = context.engine.workers(context, self.held.output)
+    def _run(self) -> Generator[None, None, None]:
+        context = self.context
+        context.pace, context.timed = replace(Pace.of(context.schedule), longest_task=_TASK_SECONDS), []
+        pool = context.engine.workers(context, self._on_native_output)
         assert isinstance(pool, Pool)
         self.pool = pool
-        for number, ledger in enumerate(ledgers):
+        for number, ledger in enumerate(self._shelf.ledgers):
             if number not in self._shelf.ready:
-                yield from Scheduler(context, number, ledger, pool, lambda: None).steps(
-                    partial(self._replies, pool)
-                )
-        if context.changed:
-            carry_state(context, pool, ledgers[0].attempt.scratch, final=True)
+                yield from Scheduler(context, number, ledger, pool).steps(partial(self._replies, pool))
+
+    def _on_native_output(self, text: str) -> None:
+        if text:
+            self._write(text)

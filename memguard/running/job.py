@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 
 from datasets import Dataset, DatasetDict
 
@@ -13,26 +13,23 @@ from memguard.log import log
 from memguard.machine.disk import read_disk
 from memguard.planning.plan import Planned
 from memguard.records.failure import Cause
-from memguard.records.profile import Dependence, Profile
-from memguard.running.audit import Auditor
+from memguard.records.profile import Profile
 from memguard.running.context import Context, Restart
-from memguard.running.ledger import Ledger
 from memguard.running.outlook import Outlook
 from memguard.running.pace import Pace
 from memguard.running.progress import Reporter
+from memguard.running.resume import Resume
 from memguard.running.scheduler import Scheduler
-from memguard.running.shelf import Shelf
-from memguard.running.state_return import carry_state
+from memguard.running.shelf import Making, Shelf
 from memguard.sandbox.causes import cause_of
 from memguard.sandbox.pool import Pool
 from memguard.sandbox.workers import Workers
 from memguard.store import reuse
-from memguard.store.part import Part
-from memguard.units import count_text, size_text
+from memguard.units import size_text
 
 
 class Job:
-    """Has each split scheduled in turn. `replan` is asked again whenever the function surprises it."""
+    """Has each split scheduled in turn. `replan` is asked again if the function turns out not to be pure."""
 
     def __init__(
         self,
@@ -45,22 +42,28 @@ class Job:
         self._context, self._shelf, self._replan = context, shelf, replan
         self._workers: Workers | None = workers
         self._reporter = Reporter(context, shelf.ledgers, shelf.ready)
+        self._current = context.task_in_hand.split if context.task_in_hand else 0
+        self._has_called_as_written = False
+        context.folders = shelf.folders
         if workers is not None:
             workers.on_tick = self._tick
 
     def run(self) -> Dataset | DatasetDict:
+        context, shelf = self._context, self._shelf
         try:
             self._resume()
             self._check_disk()
-            self._context.outlook = Outlook(self._context.planned, self._done)
-            while True:
+            context.outlook = Outlook(context.planned, self._done)
+            while self._current < len(shelf.ledgers):
                 try:
-                    self._map_splits()
-                    break
+                    self._map_split(self._current)
                 except Restart as restart:
                     self._restart(restart)
+                else:
+                    self._next_split()
             self._close_workers()
-            result = self._shelf.result(self._context.planned.budget.keeps_in_ram)
+            self._cache_splits()
+            result = shelf.result(context.planned.budget.keeps_in_ram)
         except OSError as error:
             if cause_of(error) is Cause.DISK_FULL:
                 raise disk_full_error() from error
@@ -72,64 +75,21 @@ class Job:
 
     def _done(self, number: int) -> list[tuple[int, int]]:
         ledger = self._shelf.ledgers[number]
-        return (
-            [(0, ledger.split.shards[-1].stop)]
-            if number in self._shelf.ready
-            else [(part.start, part.stop) for part in ledger.parts]
-        )
+        if number in self._shelf.ready:
+            return [(0, ledger.split.shards[-1].stop)]
+        return [(part.start, part.stop) for part in ledger.parts]
 
     def _resume(self) -> None:
-        context, shelf = self._context, self._shelf
-        for ledger, split in zip(shelf.ledgers, context.call.splits):
-            ledger.split = split
-            ledger.adopt(partial(self._may_reuse, ledger))
-            stored = ledger.attempt.stored
-            ledger.salvage = [
-                p for p in stored if reuse.has_good_rows(p, context.call, split, context.schedule)
-            ]
-        if shelf.damaged:
-            context.notice(f"Redoing {count_text(shelf.damaged, 'stored chunk')}: missing or cut short.")
-        if not any(ledger.resumed_rows or ledger.salvage for ledger in shelf.ledgers):
-            return
-        check = "The function may not be called twice on a row, so none was computed again to check them."
-        if context.policy.repeats:
-            auditors = (Auditor(context, number, ledger) for number, ledger in enumerate(shelf.ledgers))
-            agree = all(auditor.stored_rows_agree(self._started()) for auditor in auditors)
+        resume = Resume(self._context, self._shelf)
+        if resume.take_up_parts():
+            try:
+                resume.check(self._started)
+            except Restart as restart:  # a stored row has effects, so it must not be computed again
+                self._close_workers()
+                self._plan_again(restart)
+                resume.check(self._started)
             self._close_workers()  # the run's own rows must not come after these
-            if not agree:
-                context.notice("Stored rows no longer come out the same, so the run starts afresh.")
-                for ledger in shelf.ledgers:
-                    ledger.remove_all()
-                return
-            check = f"{count_text(context.audited_rows, 'row')} came out the same when computed again."
-            context.audited_rows, context.is_serial = 0, False
-        rows = sum(ledger.reusable_rows() for ledger in shelf.ledgers)
-        if context.policy.once:
-            context.change(
-                f"The function {context.policy.why_once}. It was not called again for {count_text(rows, 'stored row')}, "
-                "so what it did for them was not done again. load_from_cache_file=False calls it on every row."
-            )
-        context.notice(
-            f"Resumed: {rows:,} of {context.call.rows:,} rows are reused from an earlier run. {check}"
-        )
-        for ledger in shelf.ledgers:
-            self._note_other_batches(ledger)
-
-    def _may_reuse(self, ledger: Ledger, part: Part) -> bool:
-        why = reuse.why_not(part, self._context.call, ledger.split, self._context.schedule)
-        log.debug(
-            "rows %d to %d are %s", part.start, part.stop - 1, f"not reused: {why}" if why else "reused"
-        )
-        return why is None
-
-    def _note_other_batches(self, ledger: Ledger) -> None:
-        context = self._context
-        if context.call.batched and not context.call.auto_batch:
-            other = {part.window for part in ledger.parts if not reuse.is_as_written(part, ledger.split)}
-            padded = context.schedule.dependence is Dependence.PADDING
-            for window in sorted(other - {context.schedule.window}):
-                context.change(f"reused rows were {'padded' if padded else 'made'} in batches of {window:,}.")
-                context.alters_rows |= padded
+            resume.tell()
 
     def _check_disk(self) -> None:
         shelf = self._shelf
@@ -142,43 +102,92 @@ class Job:
                 "output= (--output) or MEMGUARD_CACHE_DIR."
             )
 
-    def _map_splits(self) -> None:
-        context = self._context
-        for number, ledger in enumerate(self._shelf.ledgers):
-            self._reporter.current = number
-            is_passed = context.task_in_hand is not None and number < context.task_in_hand.split
-            if number not in self._shelf.ready and not is_passed:
-                if context.changed:
-                    ledger.remove_from(0)
-                if not context.policy.reuses:
-                    ledger.attempt.retire()
-                Scheduler(context, number, ledger, self._started(), partial(self._carry, final=False)).run()
-        if context.changed:
-            self._carry(final=True)
+    def _map_split(self, number: int) -> None:
+        context, ledger = self._context, self._shelf.ledgers[number]
+        self._reporter.current = number
+        for earlier in self._shelf.ledgers[:number]:  # the first rows may have finished those
+            context.hear(earlier.take_said())
+        if number in self._shelf.ready:
+            return
+        if not context.policy.resumes:
+            ledger.attempt.retire()
+        if context.has_lanes:
+            self._shelf.take_cached_shards(number)
+        try:
+            with context.guard() if context.policy.in_kernel else nullcontext():
+                Scheduler(context, number, ledger, self._started()).run()
+        except BaseException:
+            if context.has_lanes:
+                with suppress(Exception):  # the first error is the one to report
+                    self._shelf.cache_finished_shards(number, self._making(number))
+            raise
+
+    def _next_split(self) -> None:
+        """As written, each split is a call of its own: cached when it ends, and with new processes."""
+        context, shelf = self._context, self._shelf
+        was_called = self._current not in shelf.ready
+        self._current += 1
+        if context.policy.is_pure:
+            return
+        if context.policy.in_plain_processes:
+            self._close_workers()
+        self._cache_splits()
+        for number in range(self._current, len(shelf.ledgers))[:1]:
+            self._has_called_as_written |= was_called
+            if self._has_called_as_written:
+                shelf.look_in_cache(number)
+            if not context.policy.resumes or number in shelf.ready:
+                shelf.ledgers[number].remove_resumed_from(0)
+
+    def _cache_splits(self) -> None:
+        for number in range(self._current):
+            self._shelf.cache_split(number, self._making(number))
+
+    def _making(self, number: int) -> Making:
+        context, ledger = self._context, self._shelf.ledgers[number]
+        call, schedule, policy, split = context.call, context.schedule, context.policy, ledger.split
+        if call.batched:
+            has_its_batches = (
+                all(reuse.is_as_written(part, split) for part in ledger.parts) and not call.auto_batch
+            )
+        else:
+            has_its_batches = policy.is_pure or schedule.keeps_batches(schedule.window)
+        has_its_shards = len(split.shards) == min(call.processes, len(split.dataset))
+        # What it keeps, seen or not, follows its processes.
+        has_its_processes = (
+            policy.is_pure or context.has_lanes or (policy.in_kernel and len(split.shards) == 1)
+        )
+        return Making(
+            is_as_written=has_its_batches and has_its_shards and has_its_processes and not context.departs,
+            is_whole=not (ledger.skipped() or context.alters_rows or schedule.pads_less(call.batched)),
+            is_pure=policy.is_pure,
+            resumes=policy.resumes,
+        )
 
     def _restart(self, restart: Restart) -> None:
-        context, before = self._context, self._context.call
-        log.debug("planning again, for %s", restart.traits)
+        """The chunk that was not pure and all later ones are thrown away, and the run goes on as written."""
         self._close_workers()
-        for ledger in self._shelf.ledgers:
-            ledger.remove_all() if restart.afresh else ledger.remove_stateful()
-        context.engine.refuse(restart.traits)
-        context.notice(str(restart))
-        context.changed = []
-        if restart.traits != context.traits:
-            context.planned = self._replan(replace(context.planned.profile, traits=restart.traits))
-            context.pace = Pace.of(context.schedule)
+        if self._context.only_checks:
+            raise restart
+        self._plan_again(restart)
+        ledger = self._shelf.ledgers[self._current]
         if restart.afresh:
-            context.audited_rows = 0
-        for ledger, split, earlier in zip(self._shelf.ledgers, context.call.splits, before.splits):
-            ledger.split = split
-            if split.shards != earlier.shards:
-                ledger.remove_all()
-            ledger.salvage = [] if context.traits.state else ledger.salvage
+            self._current, self._context.audited_rows = 0, 0
+            for each in self._shelf.ledgers:
+                each.remove_all()
+            return
+        ledger.remove_made_from(restart.row)
+        if not self._context.policy.resumes:
+            ledger.remove_resumed_from(restart.row)
 
-    def _carry(self, *, final: bool) -> None:
-        if isinstance(self._workers, Pool):
-            carry_state(self._context, self._workers, self._shelf.ledgers[0].attempt.scratch, final=final)
+    def _plan_again(self, restart: Restart) -> None:
+        context = self._context
+        log.debug("planning again, for %s", restart.traits)
+        context.engine.refuse(restart.traits)
+        if str(restart):
+            context.notice(str(restart))
+        context.planned = self._replan(replace(context.planned.profile, traits=restart.traits))
+        context.pace = Pace.of(context.schedule)
 
     def _started(self) -> Workers:
         if self._workers is None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from memguard.call import Split
 from memguard.calling.shapes import mixed_none_error
+from memguard.sandbox.transcript import Said
 from memguard.store.part import Part
 from memguard.store.store import Attempt
 
@@ -22,7 +24,8 @@ class Ledger:
         self.salvage: list[Part] = []  # stored parts that left rows out. Only those rows are called again
         self.done = 0
         self._resumed: dict[str, int] = {}  # by a part's name: its rows that come from an earlier run
-        self._stateful: set[str] = set()
+        self._said: list[Said] = []  # by the rows of parts that may yet be thrown away
+        self.heard = 0  # what the rows before this one said has been passed on
         self._first_by_none: dict[bool, Part] = {}
 
     def adopt(self, acceptable: Callable[[Part], bool]) -> None:
@@ -32,6 +35,33 @@ class Ledger:
             if follows and part.stop <= self.split.shards[-1].stop and acceptable(part):
                 self._insert(part)
                 self._resumed[part.name] = part.stop - part.start
+
+    def take_up(self, part: Part, name: str) -> None:
+        """For a whole shard that is in the cache of datasets."""
+        self.remove_if(lambda other: part.start <= other.start < part.stop)
+        self._insert(replace(part, name=name))
+        self._resumed[name] = part.stop - part.start
+
+    def parts_in(self, shard: range) -> list[Part]:
+        return [part for part in self.parts if part.start in shard]
+
+    def note_said(self, said: list[Said], parts: list[Part]) -> None:
+        """Rows outside `parts` will be called again, and say it again."""
+        self._said += [
+            each
+            for each in said
+            if each.row >= self.heard and any(p.start <= each.row < p.stop for p in parts)
+        ]
+
+    def take_said(self, *, past_gaps: bool = False) -> list[Said]:
+        """In the order of the rows, as far as every earlier row is done."""
+        if not self._said:
+            return []
+        until = self.split.shards[-1].stop if past_gaps or not (gaps := self.gaps()) else gaps[0][0]
+        due = sorted((each for each in self._said if each.row < until), key=lambda each: each.row)
+        self._said = [each for each in self._said if each.row >= until]
+        self.heard = max(self.heard, until if due else 0)
+        return due
 
     @property
     def resumed_rows(self) -> int:
@@ -62,23 +92,22 @@ class Ledger:
         holding = (part for part in self.salvage if part.start <= row < part.stop)
         return min(holding, key=lambda part: len(part.skipped), default=None)
 
-    def add(self, part: Part, *, stateful: bool = False, resumed_rows: int = 0) -> Part:
+    def add(self, part: Part, *, reusable: bool = True, resumed_rows: int = 0) -> Part:
         self._check_none(part)
         if not part.name:
-            part = self.attempt.keep(part, reusable=not stateful)
+            part = self.attempt.keep(part, reusable=reusable)
         self._insert(part)
-        if stateful:
-            self._stateful.add(part.name)
         if resumed_rows:
             self._resumed[part.name] = resumed_rows
         return part
 
     def merge(self, parts: list[Part], whole: Part) -> None:
         """Put one part in the place of several."""
-        stateful = any(part.name in self._stateful for part in parts)
         resumed = sum(self._resumed.get(part.name, 0) for part in parts)
-        self.add(whole, stateful=stateful, resumed_rows=resumed)
+        self.add(whole, resumed_rows=resumed)
+        said = self._said
         self.remove_if(lambda part: any(part is old for old in parts))
+        self._said = said
 
     def remove_if(self, condition: Callable[[Part], bool]) -> None:
         removed = [part for part in self.parts if condition(part)]
@@ -91,22 +120,25 @@ class Ledger:
             self.done -= part.stop - part.start
             self._resumed.pop(part.name, None)
             self.attempt.forget(part)
-            if is_private and part.file is not None:
+            self._said = [each for each in self._said if not part.start <= each.row < part.stop]
+            if is_private and part.file is not None and part.file.parent == self.attempt.folder:
                 with suppress(PermissionError):  # Windows, while it is still mapped
                     part.file.unlink()
 
-    def remove_from(self, row: int) -> None:
-        """Later parts were made without the state that the function has by `row`."""
-        self.remove_if(lambda part: part.start >= row)
+    def remove_made_from(self, row: int) -> None:
+        """Of this run's own parts, which were all made by sealed workers."""
+        self.remove_if(lambda part: part.stop > row and part.name not in self._resumed)
+
+    def remove_resumed_from(self, row: int) -> None:
+        """They were made without the state that the function has by `row`."""
+        self.remove_if(lambda part: part.start >= row and part.name in self._resumed)
         self.salvage = []
 
     def remove_all(self) -> None:
-        self.remove_from(0)
+        self.remove_if(lambda _: True)
+        self.salvage = []
         for part in self.attempt.stored:
             self.attempt.forget(part)
-
-    def remove_stateful(self) -> None:
-        self.remove_if(lambda part: part.name in self._stateful)
 
     def _insert(self, part: Part) -> None:
         self._check_none(part)

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import replace
 
-from memguard.planning.plan import Planned
-from memguard.records.events import Listener
 from memguard.records.failure import Failure
 from memguard.records.profile import Dependence, Point, Profile, RowFailure
+from memguard.records.traits import Traits
 from memguard.running.context import Context
 from memguard.running.first_rows import FirstRows
 from memguard.running.shelf import Shelf
@@ -38,11 +36,9 @@ class Finished(Exception):
 
 
 class Opening:
-    def __init__(
-        self, context: Context, shelf: Shelf, replan: Callable[[Profile], Planned], display: Listener
-    ) -> None:
-        self.context, self._shelf, self._display = context, shelf, display
-        self._rows = FirstRows(context, shelf, replan)
+    def __init__(self, context: Context, shelf: Shelf) -> None:
+        self.context, self._shelf = context, shelf
+        self._rows = FirstRows(context, shelf)
         self._began = self._stepped_at = time.monotonic()
         self._first_seen: tuple[float, int] | None = None  # when, and how many rows were done
         self._is_singly = False
@@ -51,11 +47,14 @@ class Opening:
     def is_finished(self) -> bool:
         return self._rows.is_finished
 
+    @property
+    def traits(self) -> Traits:
+        return self._rows.traits
+
     def run_alone(self) -> None:
         context = self.context
         beside = context.watchdog.headroom > _ROOM_FOR_BOTH and context.planned.machine.cpus > 1
         while self._rows.is_running:
-            beside = beside and not context.traits.state  # state would have to be carried back in the end
             seconds = time.monotonic() - self._began
             is_worth_probes = beside and seconds * self._times_longer() > _WITHOUT_PROBES_SECONDS
             if seconds > (ALONE_SECONDS if is_worth_probes else _WITHOUT_PROBES_SECONDS):
@@ -150,9 +149,8 @@ class Opening:
             self._rows.pool.flush()
             if self._rows.pool.busy and not _can_take_over(context, self._rows.pool):
                 self.close()
-        self._display.output(self._rows.held.text)
         context.is_serial, context.changes = self.context.is_serial, self.context.changes
-        context.alters_rows = self.context.alters_rows
+        context.alters_rows, context.departs = self.context.alters_rows, self.context.departs
         pool, self._rows.pool, threads = self._rows.pool, None, context.schedule.threads
         if pool is not None:
             pool.is_beside_other_work, context.task_in_hand = False, next(iter(pool.tickets_in_hand), None)
@@ -163,19 +161,15 @@ class Opening:
 
     def _suits(self, context: Context) -> bool:
         pool, schedule = self._rows.pool, context.schedule
-        if pool is None or context.policy != self.context.policy:
+        if pool is None or context.policy != self.context.policy or context.traits.set_up:
             return False
         regroups = context.call.batched and (
             bool(schedule.sort_by) or not schedule.keeps_batches(schedule.window)
         )
         if self._is_singly:
-            return regroups and context.policy.repeats and schedule.dependence is Dependence.NONE
+            return regroups and schedule.dependence is Dependence.NONE
         # A row will soon be done, but a batch has to be one that the run would make in the same way.
         return not pool.busy or (_can_take_over(context, pool) and not regroups)
-
-    def show_output(self) -> None:
-        """When no run follows, these lines are all that the user has to go on."""
-        self._display.output(self._rows.held.text or self._rows.given_up_text)
 
     def give_up(self) -> bool:
         return self._rows.give_up()
@@ -193,4 +187,4 @@ class Opening:
 def _can_take_over(context: Context, pool: Pool) -> bool:
     """A busy worker cannot be given more threads."""
     is_rows = [task.is_ordinary and not task.checks for task in pool.tickets_in_hand] == [True]
-    return is_rows and context.policy.repeats and context.schedule.threads == 1
+    return is_rows and context.schedule.threads == 1

@@ -40,7 +40,8 @@ class Reporter:
 
     def tick(self, workers: Workers | None, printed: str) -> None:
         context, now = self._context, time.monotonic()
-        context.display.output(printed)
+        if printed:  # by native code, whose output cannot be held back
+            context.display.write(printed)
         for text in context.destination.news():
             context.notice(text)
         if self._seconds:

@@ -6,41 +6,38 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from memguard.call import Split
 from memguard.calling.blame import failing_rows
 from memguard.errors import RESUMES, DoesNotFit, disk_full_error
 from memguard.log import log
 from memguard.records.failure import Cause, Failure
 from memguard.records.policy import policy_for
-from memguard.records.profile import Dependence, unprotected, why_the_size_is_kept
+from memguard.records.profile import Dependence, why_the_size_is_kept
+from memguard.records.traits import Reason, Traits, Why
 from memguard.running.context import LESS_PADDING, Context, Restart
 from memguard.running.tasks import Task
-from memguard.sandbox.child import start_method
 from memguard.units import count_text, size_text
 
 _OR_SKIP = 'To leave such rows out, use on_error="skip" (--on-error skip).'
-_OR_KERNEL = 'It may need engine="kernel".'
 _TRIES = {Cause.CRASH: 3, Cause.STALL: 2}  # a worker can be killed for no fault of its row
 _WORTH_HALVING = 16  # rows; below this, fewer workers cost less speed than smaller batches
 # Each shortage adds 1 to the pressure, and each good task takes a little off. One odd row changes nothing.
 _RELIEF, _ENOUGH_PRESSURE, _LASTING_PRESSURE = 0.2, 1.5, 3
 _DROPPED_WORKERS = 4  # one in so many
 _MOST_CONVERSION_TRIES = 3
-_MOST_RESTARTS = 20  # each repeats all the work so far
-_RESTART_SHRINKS = 8  # the window by this much, since a restart is too costly to halve by
+_SMALLER = 4  # times, for a size to try where none has been seen to fit
 
 
 class Recovery:
     """Turns a failed task into the tasks that replace it, or raises.
 
-    The rows before and after the suspect one go back as they were. The suspect is tried again after a
-    crash, made smaller after a shortage, and halved until one row is left to blame. A function that
-    cannot be repeated starts again from its first row where that is allowed, and otherwise stops.
+    The rows before and after the suspect one go back as they were. The suspect is tried again after a crash, made
+    smaller after a shortage, and halved until one row is left to blame. An error or a hang may be the worker's own
+    fault, so the run then goes on as written. There, nothing is tried again.
     """
 
     def __init__(self, context: Context, number: int) -> None:
         self._context = context
-        self._split: Split = context.call.splits[number]
+        self._number, self._split = number, context.call.splits[number]
         self._condemned = context.condemned.setdefault(number, {})
         self._pressure = 0.0  # recent memory failures
 
@@ -55,8 +52,8 @@ class Recovery:
             if failure.worker_lost and task.strikes < _MOST_CONVERSION_TRIES:
                 return [replace(task, strikes=task.strikes + 1, alone=True)]
             self._raise(failure, task.start, task.stop)
-        if not self._context.policy.repeats:
-            self._recover_in_order(task, failure)
+        if not self._context.policy.is_pure:
+            raise self.error_as_written(task, failure)
         context = self._context
         if failure.cause is Cause.GPU_MEMORY and context.pace.gpu.most and min(task.window, task.rows) > 1:
             window = context.pace.gpu.after_shortage(min(task.window, task.rows))
@@ -70,7 +67,7 @@ class Recovery:
             return [replace(task, sort_by=None)]
         on_one_row = failure.inside and not self._context.call.batched
         if on_one_row and failure.cause is Cause.EXCEPTION and not self._context.skip_errors:
-            self._raise(failure, failure.start, failure.stop)
+            self._give_up(task, failure, failure.start)
         if failure.cause is Cause.GPU_MEMORY or (
             failure.cause is Cause.MEMORY and not task.shrunk and not task.alone
         ):
@@ -92,41 +89,33 @@ class Recovery:
         return sorted((t for t in (*others, *retries) if t.rows), key=lambda t: t.start)
 
     def _stop_if_final(self, task: Task, failure: Failure) -> None:
-        traits = self._context.traits
         if failure.cause in (Cause.REFUSED, Cause.INTERRUPT, Cause.GPU_SPOILED):
             self._raise(failure, task.start, task.stop)
         if failure.cause is Cause.DISK_FULL:
             raise disk_full_error() from (failure.error.unpack() if failure.error else None)
-        if (reason := failure.reason) is None:
-            return
-        if failure.cause is Cause.OUTSIDE:
-            notice = f"The function {reason}, so from here it runs once a row, in order."
-            raise Restart(traits.with_reason(reason), notice)
-        if traits.with_reason(reason) != traits:
-            self._check_replayable(task, failure)
-            traits = traits.with_reason(reason)
-            in_kernel = policy_for(traits, self._context.engine.terms).in_kernel
-            raise Restart(
-                traits,
-                unprotected(reason) if in_kernel else f"The function {reason}, so it gets new workers.",
-            )
+        if failure.reason is not None:
+            traits = self._context.traits.with_reason(failure.reason)
+            if not self._context.policy.is_pure:  # it could not even be sent to its worker
+                self._context.engine.refuse(traits)
+                self._raise(failure, task.start, task.stop)
+            raise self.as_written_from(task, traits, failure.reason)
 
-    def _check_replayable(self, task: Task, failure: Failure) -> None:
-        """Rows that reached outside must not be called again, so none may have been lost with the worker."""
-        lost = failure.worker_lost and failure.start > task.start
-        if self._context.policy.once and (lost or self._context.changed):
-            where = self._split.describe(failure.start, failure.stop)
-            raise failure.exception(
-                where, f"It was not retried, because it {self._context.policy.why_once}. {_OR_KERNEL}"
-            )
+    def as_written_from(self, task: Task, traits: Traits, reason: Reason) -> Restart:
+        """From the start of plain map's batch or write, since the function may go on to change what that holds."""
+        notice = f"The function {reason}, so from here it runs as written."
+        is_tuned_again = policy_for(traits, self._context.engine.terms).is_pure  # in the kernel, on its GPU
+        return Restart(traits, "" if is_tuned_again else notice, self._split.window_at(task.start).start)
 
-    def _leave_the_fork(self, task: Task, failure: Failure) -> None:
-        """A fork inherits locks and thread pools, but not the threads that would release them."""
-        context = self._context
-        if failure.cause is Cause.STALL and not context.policy.fresh and start_method() == "fork":
-            self._check_replayable(task, failure)
-            notice = "The function hangs in a fork of the kernel, so it is tried in a fresh interpreter."
-            raise Restart(replace(context.traits, hangs_in_fork=True), notice)
+    def _give_up(self, task: Task, failure: Failure, row: int) -> NoReturn:
+        self._context.blamed = (self._number, row)
+        self._confirm_as_written(task, failure)
+        self._raise(failure, row, row + 1)
+
+    def _confirm_as_written(self, task: Task, failure: Failure) -> None:
+        """If the error is the function's own it comes again there, with its real frames."""
+        policy = self._context.policy
+        if failure.cause is Cause.EXCEPTION and not (policy.in_kernel or policy.named_workers):
+            raise Restart(self._context.traits.with_reason(Reason(Why.RAISED)), "", task.start)
 
     def _ease(self, task: Task, failure: Failure) -> None:
         """Make later tasks lighter, once trouble has shown itself to be more than one odd row."""
@@ -162,7 +151,10 @@ class Recovery:
                 return [replace(task, window=(task.rows + 1) // 2)]
         elif task.strikes + 1 < _TRIES.get(failure.cause, 1) * (2 if failure.killed else 1):
             return [replace(task, strikes=task.strikes + 1)]
-        self._leave_the_fork(task, failure)
+        if failure.cause is Cause.STALL and not self._context.policy.named_workers:
+            # A fork inherits locks and thread pools, but not the threads that would release them.
+            hangs = Reason(Why.HANGS)
+            raise self.as_written_from(task, self._context.traits.with_reason(hangs), hangs)
         return self._blame(task, failure)
 
     def _retry_lighter(self, task: Task, failure: Failure) -> list[Task]:
@@ -195,12 +187,12 @@ class Recovery:
     def _blame(self, task: Task, failure: Failure) -> list[Task]:
         if task.rows > 1:
             return [replace(task, inquiry=failure, alone=True)]
-        self._condemn(task.start, failure)
+        self._condemn(task, task.start, failure)
         return [task]
 
-    def _condemn(self, row: int, failure: Failure) -> None:
+    def _condemn(self, task: Task, row: int, failure: Failure) -> None:
         if not self._context.skip_errors:
-            self._raise(failure, row, row + 1)
+            self._give_up(task, failure, row)
         self._condemned[row] = failure.summary
 
     def inquire(self, task: Task, attempt: Callable[[Sequence[int]], Failure | None]) -> Task:
@@ -221,7 +213,7 @@ class Recovery:
             return failure if _alike(failure, original) else None
 
         for row, failure in failing_rows(rows, guilty):
-            self._condemn(row, failure)
+            self._condemn(task, row, failure)
         largest_passing = max(passing)
         if len(self._condemned) > known:
             return replace(task, inquiry=None, alone=False, strikes=0)
@@ -231,47 +223,39 @@ class Recovery:
             why = why_the_size_is_kept(self._context.schedule.dependence)
             advice = f"batch_size={largest_passing} fits here. {why}"
             raise original.exception(self._split.describe(task.start, task.stop), advice)
+        self._confirm_as_written(task, original)
         raise original.exception(
             self._split.describe(task.start, task.stop), "No row of these fails on its own."
         )
 
-    def _recover_in_order(self, task: Task, failure: Failure) -> NoReturn:
-        """A retry would see the state of the failed try, so the only way back is from the start."""
-        context, traits = self._context, self._context.traits
+    def error_as_written(self, task: Task, failure: Failure) -> BaseException:
+        """A retry would repeat the effects of the rows in hand, so the run ends."""
+        context = self._context
         start, stop = (failure.start, failure.stop) if failure.inside else (task.start, task.stop)
+        if (
+            context.blamed is not None
+            and context.blamed[0] == self._number
+            and start <= context.blamed[1] < stop
+        ):
+            start, stop = context.blamed[1], context.blamed[1] + 1
         if failure.cause is Cause.EXCEPTION or (
             failure.cause is Cause.ROW_TIMEOUT and not failure.worker_lost
         ):
-            self._raise(failure, start, stop)
-        self._leave_the_fork(task, failure)
-        where = self._split.describe(start, stop)
-        smaller = f"A smaller {context.call.window_argument} may fit. " * (failure.cause.is_shortage)
-        if smaller and traits.unsteady and context.call.batched and context.fitting_window:
-            why = why_the_size_is_kept(Dependence.OTHER)
-            raise failure.exception(where, f"batch_size={context.fitting_window} fits here. {why}")
-        if not context.policy.replays:
-            once = context.policy.why_once or "keeps state"
-            raise failure.exception(where, f"It was not retried, because it {once}. {smaller}{RESUMES}")
-        tries = context.restarts[task.split, start] = context.restarts.get((task.split, start), 0) + 1
-        memory = failure.cause.is_shortage
-        if memory and context.schedule.regroups_freely and context.pace.window > 1:
-            context.pace.window = max(context.pace.window // _RESTART_SHRINKS, 1)
-            self._note_smaller_batches()
-        elif tries >= _TRIES.get(failure.cause, 1) or len(context.restarts) > _MOST_RESTARTS:
-            if not context.skip_errors or stop - start > 1 or len(context.restarts) > _MOST_RESTARTS:
-                holder = f" in {', '.join(traits.state)}" if traits.state else ""
-                kept = f"It keeps state{holder}, so its worker cannot be replaced. "
-                raise failure.exception(where, kept + smaller)
-            self._condemned[start] = failure.summary
-        raise Restart(
-            traits,
-            f"On {where}, the function {failure.detail}. It keeps state, so it starts again.",
-            afresh=traits.unsteady,
-        )
+            return self._error(failure, start, stop)
+        advice = [f"It was not tried again, because it {context.policy.why_as_written}."]
+        held = min(task.window, stop - start)
+        if failure.cause.is_shortage and held > 1:
+            advice.append(f"Try {context.call.window_argument}={max(held // _SMALLER, 1)}.")
+        if context.policy.resumes:
+            advice.append(RESUMES)
+        return failure.exception(self._split.describe(start, stop), " ".join(advice))
+
+    def _error(self, failure: Failure, start: int, stop: int) -> BaseException:
+        advice = _OR_SKIP if stop - start == 1 and not self._context.skip_errors else ""
+        return failure.exception(self._split.describe(start, stop), self._context.advice or advice)
 
     def _raise(self, failure: Failure, start: int, stop: int) -> NoReturn:
-        advice = _OR_SKIP if stop - start == 1 and not self._context.skip_errors else ""
-        raise failure.exception(self._split.describe(start, stop), advice)
+        raise self._error(failure, start, stop)
 
 
 def _alike(one: Failure, other: Failure) -> bool:

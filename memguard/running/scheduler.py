@@ -4,6 +4,9 @@ gaps --cut--> Task --submit--> worker --> Outcome --> parts to the ledger, and s
   ^             ^                             |
   |             +------ Recovery <--- failure +
   +------------------ rows left when time was up
+
+A row that shows the function not to be pure, or that fails in one process of `num_proc`, does not end the work at
+once. The rows that plain `map` would still have done are finished first.
 """
 
 from __future__ import annotations
@@ -17,9 +20,10 @@ from typing import Any
 
 from memguard.errors import MemGuardError
 from memguard.log import log
-from memguard.records.failure import Failure
+from memguard.records.failure import Cause, Failure
+from memguard.records.policy import state_reason
 from memguard.records.profile import Span
-from memguard.running import salvage, surprises
+from memguard.running import salvage
 from memguard.running.audit import Auditor
 from memguard.running.column_types import ColumnTypes
 from memguard.running.context import Context, Restart
@@ -28,6 +32,7 @@ from memguard.running.ledger import Ledger
 from memguard.running.recovery import Recovery
 from memguard.running.tasks import Outcome, Task
 from memguard.running.worker import Worker
+from memguard.sandbox.transcript import Said
 from memguard.sandbox.workers import Reply, Workers, request
 from memguard.store.part import Part
 
@@ -49,11 +54,8 @@ _LEAK_SHARE, _FULL_SHARE, _NEXT_GAIN = 0.02, 0.8, 1.5
 class Scheduler:
     """Knows nothing of processes: `workers` may be children, the kernel, Ray, or a test's script."""
 
-    def __init__(
-        self, context: Context, number: int, ledger: Ledger, workers: Workers, on_state: Callable[[], None]
-    ) -> None:
+    def __init__(self, context: Context, number: int, ledger: Ledger, workers: Workers) -> None:
         self._context, self._number, self._ledger, self._workers = context, number, ledger, workers
-        self._on_state = on_state
         self._split = ledger.split
         self._recovery = Recovery(context, number)
         self._auditor = Auditor(context, number, ledger)
@@ -65,9 +67,12 @@ class Scheduler:
         self._latest_worker: Any = None
         self._busy_lanes: list[int | None] = []
         self._kept: dict[object, int] = {}
+        # By row. The earliest is raised once the work before it is done.
+        self._endings: dict[int, BaseException] = {}
+        self._last_words: list[Said] = []
         if (task := context.task_in_hand) is not None:
             context.task_in_hand = None
-            self._cutter.leave_out(task)
+            self._cutter.leave_out(task.start, task.stop)
             self._busy_lanes.append(context.lane_of(task.split, task.start))
 
     def run(self) -> None:
@@ -77,31 +82,56 @@ class Scheduler:
     def steps(self, replies: Callable[[], list[Reply[Outcome]]]) -> Generator[None, None, None]:
         """Yields after each look for `replies`. Closing it keeps the rows in hand."""
         try:
-            while self._submit() or self._convert_odd_parts():
+            self._hear()
+            while not self._is_at_an_ending() and (self._submit() or self._convert_odd_parts()):
                 self._replies.extend(replies() if self._workers.busy else ())
                 while self._replies:
                     self._take(self._replies.popleft())
+                self._hear()
                 yield
+            if self._endings:
+                raise self._endings[min(self._endings)]
         except Restart:
             raise
         except BaseException:
             with suppress(Exception):  # the first error is the one to report
                 self._keep_rows_in_hand()
+                if self._context.recovers:
+                    self._context.hear(self._ledger.take_said(past_gaps=True) + self._last_words)
             raise
 
+    def _hear(self) -> None:
+        """The first rows may yet be given up, so what they say waits for the run."""
+        if self._context.recovers:
+            self._context.hear(self._ledger.take_said())
+
+    def _is_at_an_ending(self) -> bool:
+        """Later rows in a sealed worker are not waited for, since they will be thrown away."""
+        if not self._endings or not self._context.policy.is_pure:
+            return False
+        return all(start >= min(self._endings) for start, _ in self._ledger.gaps())
+
+    def _end_at(self, row: int, ending: BaseException) -> None:
+        if not self._context.recovers:
+            raise ending
+        self._endings.setdefault(row, ending)
+        stop = self._split.shards[-1].stop if self._context.policy.is_pure else self._split.shard_of(row).stop
+        self._cutter.leave_out(row, stop)
+        self._queue = deque(task for task in self._queue if not row <= task.start < stop)
+
     def _convert_odd_parts(self) -> bool:
-        self._queue.extend(self._types.conversions())
+        self._queue.extend(() if self._endings else self._types.conversions())
         return bool(self._queue)
 
     def _keep_rows_in_hand(self) -> None:
-        if self._context.changed or self._context.traits.state:
+        if not self._context.policy.resumes and self._context.recovers:
             return
-        seconds = _HALT_SECONDS_ONCE if self._context.policy.once else _HALT_SECONDS
+        seconds = _HALT_SECONDS if self._context.policy.is_pure else _HALT_SECONDS_ONCE
         seconds = seconds if self._context.recovers else _HALT_SECONDS_FIRST_ROWS
         for reply in (*self._replies, *self._workers.halt(seconds)):
             task, outcome = reply.ticket, reply.value
             if isinstance(outcome, Outcome) and not (
-                outcome.changes or outcome.learned or task.checks or task.recast
+                outcome.state or outcome.effect or task.checks or task.recast
             ):
                 self._store(task, outcome)
                 self._note_time(task, outcome)
@@ -118,13 +148,14 @@ class Scheduler:
     def _submit(self) -> bool:
         """Fill the idle workers. Returns whether any work is under way."""
         workers, context, scratch = self._workers, self._context, self._ledger.attempt.scratch
-        workers.retire_idle(keep=context.pace.workers)
+        if not context.has_lanes:  # a lane's process holds its shard's state
+            workers.retire_idle(keep=context.pace.workers)
         if context.destination.is_behind:
             if workers.busy:
                 return True
             context.wait_for_uploads()
         while workers.busy < context.pace.workers and not self._alone:
-            has_rows = bool(self._queue or self._cutter.gaps)
+            has_rows = bool(self._queue) or self._cutter.can_cut(self._busy_lanes)
             if found := self._auditor.next_check(self._latest_worker, last=not has_rows and not workers.busy):
                 workers.submit(found[0], request(Worker.run, found[0], scratch), unlike=found[1])
                 self._latest_worker = None
@@ -139,11 +170,14 @@ class Scheduler:
             if task.alone and workers.busy:
                 self._queue.appendleft(task)
                 break
-            if task.alone and not context.policy.in_order:
+            if task.alone:
                 workers.retire_idle()
             workers.patience = self._patience(task)
             if task.inquiry is not None:
-                self._queue.appendleft(self._recovery.inquire(task, self._try_rows))
+                try:
+                    self._queue.appendleft(self._recovery.inquire(task, self._try_rows))
+                except Restart as restart:
+                    self._end_at(task.start, restart)
                 continue
             task, self._alone = self._completed(task), task.alone
             self._busy_lanes.append(context.lane_of(task.split, task.start))
@@ -163,17 +197,19 @@ class Scheduler:
             skip={row: reason for row, reason in condemned.items() if task.start <= row < task.stop},
             seconds=math.inf if task.sort_by else context.pace.task_seconds(weight),
             batch_seconds=math.inf if task.patient else self._batch_seconds(task.window),
+            room=context.engine.worker_room(context),
+            heard=self._ledger.heard,
         )
 
     def _batch_seconds(self, rows: int) -> float:
         """Where the late row could not be found by halving, a batch gets the whole time of each of its rows."""
         usual = self._context.pace.seconds_per_row
-        if usual is None or not self._context.policy.repeats:
+        if usual is None or not self._context.policy.is_pure:
             return math.inf
         return max(_SLOWER_THAN_USUAL * usual * rows, _SHORTEST_BATCH_ALLOWANCE)
 
     def _patience(self, task: Task) -> float | None:
-        if self._context.policy.once or self._context.call.row_timeout:
+        if not self._context.policy.is_pure or self._context.call.row_timeout:
             return None  # it may be waiting for a service, or the user has said how long to wait
         patience = max(PATIENCE_SECONDS, _SLOWER_THAN_USUAL * self._context.pace.slowest_window)
         patience *= _MORE_PATIENCE**task.strikes
@@ -185,26 +221,53 @@ class Scheduler:
         return self._workers.call(request(Worker.try_rows, task, self._ledger.attempt.scratch)).value
 
     def _take(self, reply: Reply[Outcome]) -> None:
-        task, outcome = reply.ticket, reply.value
+        context, task, outcome = self._context, reply.ticket, reply.value
         self._latest_worker = reply.worker
         if task.checks is not None:
             self._auditor.judge(reply)
             return
         self._alone = False
-        self._busy_lanes.remove(self._context.lane_of(task.split, task.start))
+        self._busy_lanes.remove(context.lane_of(task.split, task.start))
+        if context.policy.is_pure and self._endings and task.start >= min(self._endings):
+            return
+        if context.policy.is_pure and isinstance(outcome, Outcome) and outcome.state:
+            traits = context.traits.with_state(outcome.state)
+            self._end_at(
+                task.start, self._recovery.as_written_from(task, traits, state_reason(outcome.state))
+            )
+            return
         failure = outcome if isinstance(outcome, Failure) else outcome.failure
         if failure is not None or (isinstance(outcome, Outcome) and outcome.repeated) or task.sort_by:
-            self._context.is_serial = False
+            context.is_serial = False
         done = 0 if isinstance(outcome, Failure) else self._accept(reply, outcome)
         rest = replace(task, start=task.start + done)
-        if failure is not None and not self._context.recovers:
-            raise failure.exception(self._split.describe(rest.start, rest.stop))
         if failure is not None:
-            self._requeue(rest, self._recovery.recover(rest, failure))
-        elif rest.rows and not self._context.call.batched and rest.is_ordinary:
+            said = [] if isinstance(outcome, Failure) else outcome.said
+            self._last_words = [each for each in said if each.row >= rest.start]
+            self._recover(rest, failure)
+        elif rest.rows and rest.is_ordinary and not (context.call.batched and context.policy.is_pure):
             self._cutter.gaps.appendleft((rest.start, rest.stop))
         elif rest.rows:
             self._requeue(rest, [replace(rest, strikes=0)])
+        if context.has_lanes and self._is_done_with(self._split.shard_of(task.start)):
+            self._workers.retire(reply.worker)
+
+    def _is_done_with(self, shard: range) -> bool:
+        starts = [*(start for start, _ in self._cutter.gaps), *(task.start for task in self._queue)]
+        return not any(start in shard for start in starts)
+
+    def _recover(self, task: Task, failure: Failure) -> None:
+        context = self._context
+        if not context.recovers and failure.reason is None:
+            raise failure.exception(self._split.describe(task.start, task.stop))
+        if context.has_lanes and failure.cause is Cause.EXCEPTION:  # datasets lets its other processes finish
+            self._end_at(task.start, self._recovery.error_as_written(task, failure))
+            return
+        try:
+            self._requeue(task, self._recovery.recover(task, failure))
+        except Restart as restart:
+            self._end_at(task.start, restart)
+        self._last_words = []
 
     def _requeue(self, failed: Task, tasks: list[Task]) -> None:
         for task in reversed(tasks):
@@ -217,27 +280,16 @@ class Scheduler:
 
     def _accept(self, reply: Reply[Outcome], outcome: Outcome) -> int:
         """Returns how many of the task's rows are done."""
-        context, ledger = self._context, self._ledger
+        context = self._context
         task = replace(reply.ticket, stop=reply.ticket.start + outcome.rows)
-        for reason in outcome.learned:
-            surprises.note_reason(context, reason)
-        if outcome.learned and not context.policy.reuses:
-            ledger.attempt.retire()
-        if outcome.aliased is not None:
+        if outcome.state or outcome.effect:
+            self._note_more(reply.ticket, outcome)
+        if outcome.wrote_early:
+            context.departs = True
             context.change(
-                f"The function changes the objects that it has returned as {outcome.aliased!r}. Each row stores its own "
-                "as it was at the next write, and those come at other rows than in Dataset.map. Return a copy.",
-                warn=True,
+                "results were written sooner than in plain map, since holding them would not have fitted."
             )
-        first_change = bool(outcome.changes and not context.changed)
-        first_change = first_change and surprises.note_state(context, self._split, reply.ticket, outcome)
         parts = self._store(task, outcome)
-        if first_change:
-            ledger.remove_from(task.stop)
-            self._queue.clear()
-            self._cutter.gaps = deque(
-                (max(a, reply.ticket.stop), b) for a, b in ledger.gaps() if b > reply.ticket.stop
-            )
         self._types.learn(parts)
         if parts and task.recast is None:
             self._stop_if_nearly_all_fail(parts)
@@ -245,9 +297,7 @@ class Scheduler:
             self._note_time(task, outcome)
             if context.outlook is not None:
                 context.outlook.note(task, reply.worker, reply.seconds, context.pace.workers)
-            context.fitting_window = (
-                task.window if task.window < self._split.window else context.fitting_window
-            )
+            context.departs |= task.sort_by is not None
             if task.mends is None:
                 self._auditor.note(task, parts, reply)
             if not (task.shrunk or task.unpinned or task.mends):
@@ -259,16 +309,32 @@ class Scheduler:
                 if context.pace.gpu.most and context.pace.window > window:
                     log.debug("the batches grow to %d rows", context.pace.window)
                     context.change("the batches then grew, as far as the GPU's measured peaks allowed.")
-        if first_change and outcome.failure is None:
-            self._on_state()
-        elif context.policy.shares:
-            context.pace.workers = context.call.processes
-        if not context.policy.in_order:
+        if context.policy.is_pure:
             self._recycle_if_leaking(reply)
         return outcome.rows
 
+    def _note_more(self, task: Task, outcome: Outcome) -> None:
+        """A function that runs as written has shown that its rows cannot be skipped."""
+        context, ledger = self._context, self._ledger
+        traits = context.traits.with_state(outcome.state)
+        traits = traits.with_reason(outcome.effect) if outcome.effect else traits
+        if traits == context.traits:
+            return
+        if context.policy.named_workers and outcome.state:
+            raise MemGuardError(
+                f"The function {state_reason(outcome.state)}, as {self._split.describe(task.start, task.stop)} showed. "
+                "Each worker would have its own copy of that. Leave out engine, and for a stream num_proc."
+            )
+        context.learn(traits)
+        if not context.policy.resumes:
+            ledger.attempt.retire()
+        if outcome.state and not context.has_lanes:
+            ledger.remove_resumed_from(task.start)
+            self._queue.clear()
+            self._cutter.gaps = deque((max(a, task.stop), b) for a, b in ledger.gaps() if b > task.stop)
+
     def _store(self, task: Task, outcome: Outcome) -> list[Part]:
-        context, ledger, stateful = self._context, self._ledger, bool(self._context.changed)
+        context, ledger = self._context, self._ledger
         if task.recast is not None:
             ledger.merge([task.recast], replace(outcome.parts[0], name=""))
             return []
@@ -278,7 +344,8 @@ class Scheduler:
             if stored := task.mends:
                 reused = sum(row not in stored.skipped for row in range(part.start, part.stop))
                 part = salvage.spliced(context.call, self._split, stored, part, ledger.attempt.scratch)
-            parts.append(ledger.add(part, stateful=stateful, resumed_rows=reused))
+            parts.append(ledger.add(part, reusable=context.policy.resumes, resumed_rows=reused))
+        ledger.note_said(outcome.said, parts)
         if context.schedule.disk_is_ram:
             context.watchdog.files_in_ram += sum(part.size for part in parts)
         return parts
@@ -301,9 +368,9 @@ class Scheduler:
             return
         done, total = self._ledger.done, self._split.rows
         skipped = sum(len(part.skipped) for part in self._ledger.parts)
-        fair_share = min(_TRIED_SHARE * total, _MOST_TRIED_ONCE if self._context.policy.once else total)
+        fair_share = min(_TRIED_SHARE * total, total if self._context.policy.is_pure else _MOST_TRIED_ONCE)
         # A function that may not be called again loses a whole batch to one bad row.
-        lost_whole = self._context.call.batched and not self._context.policy.repeats
+        lost_whole = self._context.call.batched and not self._context.policy.is_pure
         fewest = max(_FEWEST_TRIED, _FEWEST_BATCHES * parts[0].window * lost_whole)
         if done >= min(total, max(fewest, fair_share)) and is_nearly_all(skipped, done):
             row, reason = next(iter(self._ledger.skipped().items()))

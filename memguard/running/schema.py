@@ -79,7 +79,7 @@ def _without_gaps(name: str, parts: Sequence[Part], kinds: list[Any]) -> list[An
 
 
 def is_all_nan(part: Part, name: str) -> bool:
-    if part.file is None or (part.features or {}).get(name) != Value("float64") or name in part.borrowed:
+    if part.file is None or (part.features or {}).get(name) != Value("float64"):
         return False
     column = table_of(part)[name]
     return pa.types.is_floating(column.type) and bool(pc.all(pc.is_null(column, nan_is_null=True)).as_py())

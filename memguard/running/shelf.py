@@ -2,56 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, Features
 
 from memguard.call import MapCall, Split
-from memguard.errors import disk_full_error
 from memguard.log import log
-from memguard.records.failure import Cause, Failure
 from memguard.records.forecast import SkippedRow
-from memguard.running.assemble import assemble, compact, part_files
+from memguard.records.traits import Traits
+from memguard.running import assemble, saving, schema
 from memguard.running.ledger import Ledger
-from memguard.sandbox.workers import Workers, request
+from memguard.running.result_cache import Helper, ResultCache
 from memguard.store import reuse
 from memguard.store.destination import Destination
 from memguard.store.key import split_key
 from memguard.store.part import Part
-from memguard.tables import files, internals
+from memguard.tables import files
 from memguard.tables.glimpse import glimpse
-from memguard.units import MB
 
 _MOST_SHOWN = 100  # skipped rows of a split, with their values
-_MOST_COMPARED = 200 * MB  # past this, computing a few rows again is quicker
+
+
+@dataclass(frozen=True)
+class Making:
+    """How a split's rows were made, which decides the name that they may have."""
+
+    is_as_written: bool  # they are those of plain datasets
+    is_whole: bool  # no row and no padding was left out
+    is_pure: bool
+    resumes: bool
 
 
 class Shelf:
     def __init__(
-        self, call: MapCall, function_key: str, destination: Destination, helper: Callable[[Any], Workers]
+        self,
+        call: MapCall,
+        traits: Traits,
+        destination: Destination,
+        helper: Helper,
+        *,
+        may_check: bool = False,
     ) -> None:
-        """`helper` gives a process in which a server may copy rows."""
+        """`helper` gives a process in which a server may hash the function, check rows or copy them."""
         self._call, self.destination, self._helper = call, destination, helper
         self._is_output = destination.is_output
-        self._keys = [split_key(call, split, function_key, portable=self._is_output) for split in call.splits]
+        self._keys = [split_key(call, split, traits.key, portable=self._is_output) for split in call.splits]
         # The size of the first write decides the types, which only a run can infer again.
         self._signature = {"keys": self._keys, "write": call.arguments["writer_batch_size"]}
+        self.cache = ResultCache(call, traits, self._keys, helper, may_check=may_check)
         self.ledgers: list[Ledger] = []
-        self.ready: dict[int, Dataset] = {}  # splits that datasets answers without the function
-        self._in_ram: list[Ledger] = []
+        self.ready: dict[int, Dataset] = {}  # splits that need no call of the function
+        self._joined: dict[int, Dataset] = {}  # splits whose parts have been copied into their final files
+        self._spent: list[Ledger] = []  # those whose parts are of no more use
         self.is_on_disk = False  # whether the result is, even where plain datasets would keep it in RAM
         self._opened = ExitStack()
-        self._cached_rows = 0
         self._damaged = 0  # records that a first look found, and removed
 
     @property
     def resumed_rows(self) -> int:
-        return self._cached_rows + sum(ledger.resumed_rows for ledger in self.ledgers)
+        cached = sum(self._call.splits[number].rows for number in self.ready)
+        return cached + sum(ledger.resumed_rows for ledger in self.ledgers)
 
     @property
     def skipped(self) -> tuple[SkippedRow, ...]:
@@ -67,48 +82,61 @@ class Shelf:
             for at, (row, reason) in enumerate(skipped.items())
         )
 
-    def _summary(self, split: Split, key: str) -> dict[str, Any] | None:
-        self.destination.fetch(split.name, key, finished_too=True)
-        return self.destination.store(split.name).summary(key)
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        """Where workers write."""
+        return tuple(ledger.attempt.scratch for ledger in self.ledgers)
 
     @property
     def has_parts(self) -> bool:
         """Whether an earlier run of this call left any."""
-        return (
-            any(ledger.attempt.stored or ledger.attempt.damaged for ledger in self.ledgers)
-            or self._damaged > 0
-        )
+        return any(ledger.attempt.stored for ledger in self.ledgers) or self.damaged > 0
+
+    @property
+    def damaged(self) -> int:
+        return self._damaged + sum(ledger.attempt.damaged for ledger in self.ledgers)
 
     @property
     def is_answered(self) -> bool:
         return len(self.ready) == len(self.ledgers)
 
-    def open(self, *, resume: bool, cached: Mapping[int, Dataset] | None = None) -> None:
-        """`cached` has the splits that datasets' own cache answers."""
+    def open(self, *, resume: bool, with_cache: bool = True) -> None:
         call, wanted = self._call, reuse.is_wanted(self._call)
-        self.ready.update(cached or {})
-        self._cached_rows = sum(call.splits[number].rows for number in self.ready)
         for number, (split, key) in enumerate(zip(call.splits, self._keys)):
-            if not split.rows or (wanted and split.cache_file and Path(split.cache_file).exists()):
+            if not split.rows:
                 self.ready[number] = call.run_plain(split)
+            elif with_cache:
+                self.look_in_cache(number)
+            is_kept = reuse.outlives_its_run(call, split) and (
+                self._is_output or self.cache.has_unmended(number)
+            )
             attempt = self.destination.open(
-                split.name,
-                key,
-                resume=resume and wanted and number not in self.ready,
-                reuse_finished=reuse.outlives_its_run(call, split),
+                split.name, key, resume=resume and wanted and number not in self.ready, reuse_finished=is_kept
             )
             self._opened.callback(attempt.close)
             self.ledgers.append(Ledger(split, attempt))
 
-    def open_finished(
-        self, newer: Callable[[int, float], Dataset | None]
-    ) -> tuple[dict[str, Any], bool] | None:
-        """If an earlier run has every row: its report, and whether that was of these very splits.
+    def look_in_cache(self, number: int) -> None:
+        if self.cache.holds(number):
+            self.ready.pop(number, None)
+            if (cached := self.cache.find(number)) is not None:
+                self.ready[number] = cached
 
-        `newer` gives the result that datasets has cached for a split since a time, which then takes its place.
-        """
+    def cached_report(self) -> tuple[dict[str, Any], bool] | None:
+        """If the cache has every split from a run of ours: its report, and whether that was of these very splits."""
+        summaries = self.cache.summaries()
+        if self._is_output or not self.is_answered or not summaries or summaries[0] is None:
+            return None
+        return summaries[0]["report"], summaries[0]["keys"] == self._keys
+
+    def _summary(self, split: Split, key: str) -> dict[str, Any] | None:
+        self.destination.fetch(split.name, key, finished_too=True)
+        return self.destination.store(split.name).summary(key)
+
+    def open_finished_output(self) -> tuple[dict[str, Any], bool] | None:
+        """If the output has every row from an earlier run: its report, and whether that was of these very splits."""
         call = self._call
-        if not call.rows or not reuse.is_wanted(call):
+        if not self._is_output or not call.rows or not reuse.is_wanted(call):
             return None
         summaries = {}
         for number, (split, key) in enumerate(zip(call.splits, self._keys)):
@@ -117,117 +145,150 @@ class Shelf:
                 if found is None or found["write"] != self._signature["write"]:
                     return None
                 summaries[number] = found
-        self.open(resume=True)
+        self.open(resume=True, with_cache=False)
         for number, summary in summaries.items():
             self.ledgers[number].adopt(partial(_is_among, frozenset(summary["parts"])))
         if any(self.ledgers[number].gaps() or self.ledgers[number].attempt.damaged for number in summaries):
             self._damaged = sum(ledger.attempt.damaged for ledger in self.ledgers)
             self.close()
             return None
-        for number, summary in summaries.items():
-            if (cached := newer(number, summary["time"])) is not None:
-                if not _is_plainly_equal(cached, assemble(call, self.ledgers[number]), call.kind):
-                    self.close()
-                    return None
-                self.ledgers[number].attempt.confirm()
         log.debug("an earlier run finished this call, so the function is not called")
         first = next(iter(summaries.values()))
         return first["report"], first["keys"] == self._keys
 
-    @property
-    def damaged(self) -> int:
-        return self._damaged + sum(ledger.attempt.damaged for ledger in self.ledgers)
+    def take_cached_shards(self, number: int) -> None:
+        ledger = self.ledgers[number]
+        for rank, file in self.cache.finished_shards(number).items():
+            shard, rows = ledger.split.shards[rank], sum(map(len, files.read_batches(file)))
+            features = Features.from_arrow_schema(files.schema_in(file)) if self._call.kind == "map" else None
+            part = Part(
+                shard.start, shard.stop, ledger.split.window, rows, file, file.stat().st_size, features
+            )
+            ledger.take_up(part, f"shard-{rank}")
+
+    def cache_finished_shards(self, number: int, making: Making) -> None:
+        """For a run that has failed in some of its processes."""
+        ledger = self.ledgers[number]
+        if not (
+            self.cache.holds(number) and making.is_as_written and making.is_whole
+        ) or assemble.returned_none(ledger):
+            return
+        name = self.cache.name_for(number, is_as_written=True, is_whole=True, is_pure=False)
+        written = []
+        for shard, target in zip(ledger.split.shards, self.cache.shard_files(number, name.file)):
+            parts = ledger.parts_in(shard)
+            kinds = [part.features for part in parts if part.features is not None]
+            is_finished = sum(part.stop - part.start for part in parts) == len(shard)
+            if is_finished and all(schema.same(kinds[0], kind) for kind in kinds):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                saving.join(ledger, parts, assemble.schema_of(self._call, ledger.split, parts), target)
+                written.append(target)
+        if written and name.record == self.cache.plain_record(number):
+            self.cache.note(number, name, written, "", is_pure=False)
+
+    def cache_split(self, number: int, making: Making) -> None:
+        """Where plain `map` would cache a finished split. An output that can be resumed is a cache of its own."""
+        ledger = self.ledgers[number]
+        is_done = number in self.ready or number in self._joined
+        if is_done or not self.cache.holds(number) or assemble.returned_none(ledger):
+            return
+        if self._is_output and making.resumes and not ledger.split.cache_file:
+            return
+        name = self.cache.name_for(
+            number, is_as_written=making.is_as_written, is_whole=making.is_whole, is_pure=making.is_pure
+        )
+        file = name.file
+        if ledger.split.cache_file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        elif not saving.has_room(ledger, file.parent):
+            name = self.cache.name_for(
+                number, is_as_written=False, is_whole=making.is_whole, is_pure=making.is_pure
+            )
+            file = ledger.attempt.folder / saving.ROWS_FILE
+        fingerprint = name.fingerprint or assemble.fingerprint_of(self._call, ledger)
+        written = self._join(number, file, fingerprint, is_whole=making.is_whole)
+        self.cache.note(number, name, written, fingerprint, is_pure=making.is_pure)
+
+    def _join(self, number: int, file: Path, fingerprint: str, *, is_whole: bool) -> list[Path]:
+        """One file for each shard, as in plain `map`."""
+        call, ledger = self._call, self.ledgers[number]
+        written, kinds = (
+            self.cache.shard_files(number, file),
+            assemble.schema_of(call, ledger.split, ledger.parts),
+        )
+        for shard, target in zip(ledger.split.shards, written):
+            saving.join(ledger, ledger.parts_in(shard), kinds, target)
+        self._joined[number] = assemble.opened(call, ledger.split, written, fingerprint)
+        if is_whole and not self._is_output:
+            self._spent.append(ledger)
+        return written
 
     def result(self, keeps_in_ram: Callable[[float], bool]) -> Dataset | DatasetDict:
         call = self._call
-        wanted_in_ram = [
-            ledger for ledger in self.ledgers if call.in_memory(ledger.split) and not self._is_output
-        ]
-        if keeps_in_ram(sum(part.size for ledger in wanted_in_ram for part in ledger.parts)):
-            self._in_ram = wanted_in_ram
-        self.is_on_disk = not self._in_ram
-        results = [self._result(number) for number in range(len(self.ledgers))]
+        wanted = [ledger for ledger in self.ledgers if call.in_memory(ledger.split) and not self._is_output]
+        in_ram = wanted if keeps_in_ram(sum(part.size for ledger in wanted for part in ledger.parts)) else []
+        self.is_on_disk = not in_ram
+        results = [self._result(number, ledger in in_ram) for number, ledger in enumerate(self.ledgers)]
         if self._is_output:
-            self._publish(results)
+            self.destination.publish(
+                [
+                    saving.standing_alone(result, self._own_files(ledger), ledger.attempt, self._helper)
+                    for ledger, result in zip(self.ledgers, results)
+                ]
+            )
         return (
             DatasetDict({s.name: found for s, found in zip(call.splits, results)})
             if call.is_dict
             else results[0]
         )
 
+    def _own_files(self, ledger: Ledger) -> list[Path]:
+        """None where any is elsewhere, or has gone to make room for the cached copy."""
+        found = assemble.part_files(ledger.parts)
+        return found if all(file.parent == ledger.attempt.folder and file.exists() for file in found) else []
+
+    def _result(self, number: int, in_ram: bool) -> Dataset:
+        call, ledger = self._call, self.ledgers[number]
+        if number in self.ready:
+            return self.ready[number]
+        if number in self._joined:
+            return self._joined[number]
+        if self._is_output or call.stream is not None:
+            assemble.compact(ledger)
+            return assemble.assemble(call, ledger)
+        if in_ram or assemble.returned_none(ledger):
+            self._spent.append(ledger)
+            return assemble.assemble(call, ledger, in_ram=in_ram)
+        self._join(
+            number,
+            ledger.attempt.folder / saving.ROWS_FILE,
+            assemble.fingerprint_of(call, ledger),
+            is_whole=True,
+        )
+        return self._joined[number]
+
     def finish(self, report: dict[str, Any] | None) -> None:
         """With a `report`, the same call will return at once."""
+        if report is not None:
+            self.cache.add_summary({**self._signature, "report": report})
         for number, ledger in enumerate(self.ledgers):
-            unused = ledger in self._in_ram or (number in self.ready and not self._is_output)
             # A function that returns nothing is there for what it does, so datasets never caches its call.
-            is_for_effect = any(part.returned_none for part in ledger.parts)
-            if is_for_effect:
+            if assemble.returned_none(ledger):
                 ledger.attempt.retire()
-            if (unused or (is_for_effect and not self._is_output)) and ledger.attempt.is_private:
-                ledger.attempt.delete()
-            elif (
-                report is None
-                or is_for_effect
-                or number in self.ready
-                or any(part.skipped for part in ledger.parts)
-            ):
-                ledger.attempt.finish(None)
-            else:
+            if self._is_output and report is not None and ledger.parts and not ledger.skipped():
                 parts = [part.name for part in ledger.parts]
                 ledger.attempt.finish({**self._signature, "parts": parts, "report": report})
-
-    @property
-    def borrows(self) -> bool:
-        return any(part.borrowed for ledger in self.ledgers for part in ledger.parts)
+            elif self._is_output or not (ledger in self._spent or number in self.ready):
+                ledger.attempt.finish(None)
 
     def close(self) -> None:
         for ledger in self.ledgers:
-            if not (ledger.parts or ledger.attempt.stored or self._is_output) and ledger.attempt.is_private:
-                ledger.attempt.delete()
+            if ledger in self._spent or not (ledger.parts or ledger.attempt.stored or self._is_output):
+                ledger.attempt.discard_parts()
         self._opened.close()
         self.ledgers.clear()
         self.ready.clear()
-
-    def _result(self, number: int) -> Dataset:
-        if number in self.ready:
-            return self.ready[number]
-        compact(ledger := self.ledgers[number])
-        result = assemble(self._call, ledger, in_ram=ledger in self._in_ram)
-        if ledger.split.cache_file and not any(part.returned_none for part in ledger.parts):
-            target = Path(ledger.split.cache_file).resolve()
-            target.parent.mkdir(parents=True, exist_ok=True)
-            is_filter = self._call.kind == "filter"
-            stored = Dataset(internals.index_table(result), fingerprint="indices") if is_filter else result
-            self._save(stored, target.parent).replace(target)
-            return assemble(self._call, ledger, target)
-        return result
-
-    def _save(self, dataset: Dataset, folder: Path) -> Path:
-        """Copy rows into one file, outside the kernel like all work that takes memory."""
-        with closing(self._helper(files.Saver(dataset))) as workers:
-            value = workers.call(request(files.Saver.save, folder)).value
-        if isinstance(value, Failure):
-            raise (
-                disk_full_error() if value.cause is Cause.DISK_FULL else value.exception("saving the result")
-            )
-        return value
-
-    def _publish(self, results: list[Dataset]) -> None:
-        published = []
-        for ledger, result in zip(self.ledgers, results):
-            data_files = part_files(ledger)
-            if internals.is_reordered(result) or not data_files:
-                copied = self._save(result, ledger.attempt.scratch)
-                data_files = [copied.replace(ledger.attempt.folder / "rows.arrow")]
-            published.append((result, data_files))
-        self.destination.publish(published)
-
-
-def _is_plainly_equal(one: Dataset, other: Dataset, kind: str) -> bool:
-    if kind == "filter":
-        ours, theirs = map(internals.stored_places, (one, other))
-        return ours is not None and theirs is not None and np.array_equal(ours, theirs)
-    return one.data.nbytes < _MOST_COMPARED and bool(one.data.table.equals(other.data.table))
+        self._joined.clear()
 
 
 def _is_among(names: frozenset[str], part: Part) -> bool:

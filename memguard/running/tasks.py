@@ -9,8 +9,8 @@ from datasets import Features
 
 from memguard.records.failure import Failure
 from memguard.records.traits import Reason
+from memguard.sandbox.transcript import Said
 from memguard.store.part import Part
-from memguard.usercode.changes import Change
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,13 @@ class Task:
     recast: Part | None = None  # convert this part instead of calling the function
     sort_by: str | None = None  # batch the rows by the size of this column
     heaviness: float = 1  # its mean row over the split's, so that all tasks have one budget of padded tokens
-    may_borrow: bool = False  # columns that the function leaves alone need not be written
     only: frozenset[int] | None = None  # call just these rows
     mends: Part | None = None  # the stored part that left those out, and has the others
     checks: Part | None = None  # an audit of this part, whose result is compared and thrown away
     seconds: float = math.inf  # after which it hands back the rows so far
     batch_seconds: float = math.inf  # what a batch may take beyond `row_timeout`
+    room: float = math.inf  # as written: the RAM for the results that wait for a write
+    heard: int = 0  # as written: rows before this one have printed already, in a worker
     # What recovery knows about these rows:
     unpinned: bool = False
     alone: bool = False
@@ -56,13 +57,14 @@ class Outcome:
 
     parts: list[Part]
     failure: Failure | None = None  # of the row that came next
-    changes: list[Change] = field(default_factory=list)  # all that this worker has seen the function make
-    learned: list[Reason] = field(default_factory=list)  # what else it turned out to do
+    state: tuple[str, ...] = ()  # the variables that this worker has seen the function change
+    effect: Reason | None = None  # as written: what it did that could be lost if its rows were skipped
+    said: list[Said] = field(default_factory=list)  # what a pure function printed, warned and logged
     check_seconds: float = 0.0
     seconds: float = 0.0  # in the worker, the check included
     repeated: bool = False  # some of its rows were called twice
     gpu_strain: float | None = None  # the share of a device's spare room that it took, on the fullest
-    aliased: str | None = None  # a column whose objects it changed after they were written
+    wrote_early: bool = False  # as written: its results would not have fitted until plain map's next write
 
     @property
     def rows(self) -> int:

@@ -3,169 +3,189 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TextIO, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from memguard.call import MapCall, Split
-from memguard.calling.aliases import Aliases
 from memguard.calling.fast import Unusual
 from memguard.calling.function import Allowance
-from memguard.calling.host import Host, capture_function
+from memguard.calling.host import Host, as_sent_by_datasets, capture_function
 from memguard.calling.plain import Caller, Output
-from memguard.errors import MemGuardError
+from memguard.calling.set_up import SetUp
+from memguard.calling.undo import Undo
+from memguard.calling.write_points import WritePoints
 from memguard.log import log
 from memguard.machine import cuda
 from memguard.records.failure import Cause, Failure
 from memguard.records.policy import Policy
 from memguard.records.traits import Reason, Traits, Why
-from memguard.running.assemble import with_borrowed
-from memguard.running.echo import EchoFilter
 from memguard.running.fast_path import FastPath
 from memguard.running.pieces import Piece, tidy
 from memguard.running.tasks import Outcome, Task
-from memguard.sandbox import descriptors, native
+from memguard.sandbox import audit_hook, descriptors, native, transcript
 from memguard.sandbox.causes import cause_of, from_exception, located, summary_of
-from memguard.sandbox.cursor import DONE
+from memguard.sandbox.cursor import DONE, START
+from memguard.sandbox.transcript import Said
 from memguard.store.part import Part
+from memguard.store.reuse import size_of
 from memguard.tables import files, internals
 from memguard.usercode.captured import Look
-from memguard.usercode.changes import Change, ChangeWatch, Transition
-from memguard.usercode.state import StateTracker
+from memguard.usercode.changes import ChangeWatch
 
 _ROW_FAULTS = (Cause.EXCEPTION, Cause.ROW_TIMEOUT)
 _MOST_GIVEN_UP = 2  # each time repeats a task's rows
 
 
 class Worker(Host):
-    def __init__(self, call: MapCall, traits: Traits, policy: Policy, skip_errors: bool) -> None:
-        # Stopping a row in the kernel would leave the notebook's objects half changed.
-        super().__init__(
-            call, watched=not policy.once, stops=not policy.in_kernel, strict=not policy.trusts, traits=traits
-        )
-        self._policy, self._skip_errors = policy, skip_errors
-        unread = traits.ignored + (() if policy.in_kernel else tuple(traits.heavy))
-        self._state = traits.state
+    def __init__(
+        self, call: MapCall, traits: Traits, policy: Policy, skip_errors: bool, folders: Collection[Path]
+    ) -> None:
+        super().__init__(call, folders=folders, strict=not policy.named_workers)
+        self._policy, self._skip_errors, self._on_gpu = policy, skip_errors, traits.on_gpu
         self._tokenizers_may_use_threads = "TOKENIZERS_PARALLELISM" not in os.environ
-        self._look = Look(read_gpu=traits.on_gpu, skip=unread)
-        self._to_set_up = (
-            traits.set_up if policy.repeats and not traits.uses_cuda else ()
-        )  # the kernel's is done
-        self._on_gpu = traits.on_gpu
+        self._look = Look(read_gpu=traits.on_gpu, skip=traits.heavy)
+        # With num_proc or an engine, plain datasets too would set a model up in each process.
+        self._may_set_up = traits.has_processes and not policy.in_kernel
+        self._is_a_copy = False
+        self.on_tick: Callable[[], None] | None = None  # in the kernel, to be called between rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._policy.in_plain_processes:  # as datasets would send it, and no more
+            return {**vars(self), "_is_a_copy": True}
+        return super().__getstate__()
 
     def begin(self, cursor: memoryview) -> None:
-        super().begin(cursor)
         policy = self._policy
-        if not policy.in_kernel:  # and not in probes, which stand for plain datasets
+        if policy.in_plain_processes and not self._is_a_copy:
+            self.call = as_sent_by_datasets(self.call)
+        super().begin(cursor)
+        if policy.is_pure and not policy.in_kernel:  # and not in probes, which stand for plain datasets
             native.keep_heap()
-        look = functools.partial(capture_function, self.call, self._look)
-        self._watch = ChangeWatch(look, may_remake=not (policy.once or policy.in_kernel), state=self._state)
-        self._changes: list[Change] = []
+        self._watch: ChangeWatch | None = None
+        self._set_up: SetUp | None = None
+        if policy.is_pure or policy.resumes or policy.named_workers:
+            self._watch = ChangeWatch(functools.partial(capture_function, self.call, self._look))
+            self._set_up = SetUp(self.call, self._look, self._watch.latest) if self._may_set_up else None
+        self._undo = Undo(self.call) if policy.is_pure and policy.in_kernel else None
         self._given_up = self._repeats = 0
-        self._aliases = Aliases() if policy.in_order else None  # it takes state to keep an object
-        if policy.in_order and not policy.in_kernel:
-            self._tracker = StateTracker(self._watch.first.variables)
 
     def run(self, task: Task, folder: Path) -> Outcome:
         if task.recast is not None:
-            return Outcome(
-                [_recast(task.recast, task, self.call.splits[task.split], folder)], changes=self._changes
-            )
-        if self._to_set_up:
-            self._set_up(task, folder)
+            return Outcome([_recast(task.recast, task, folder)])
         if self._on_gpu:
             cuda.restart_peaks()
         started = time.perf_counter()
-        allowance = Allowance(time.monotonic() + task.seconds, task.batch_seconds)
-        pieces: list[Piece] = []
-        repeats = self._repeats
-        failure = None
-        with self.guard(folder) as reached, self._without_echo(task) as echo:
-            try:
-                whole = self._fast(task, allowance, folder, reached)
-                if whole is None:
-                    echo.rewind()
-                    for piece in self._pieces(task, allowance, folder):
-                        pieces.append(piece)  # one by one, so that an error keeps those before it
-            except (Exception, KeyboardInterrupt) as error:
-                whole, failure = None, located(from_exception(error), self.cursor)
-            if cuda.is_spoiled():  # the function may have swallowed that, so none of its rows can be trusted
-                spoiled = failure or Failure(Cause.GPU_SPOILED, "met a CUDA error, and did not pass it on")
-                return Outcome([], replace(spoiled, cause=Cause.GPU_SPOILED))
-            strain = max((use.strain for use in cuda.read_use()), default=None) if self._on_gpu else None
-            parts = list(tidy(pieces, folder)) if whole is None else [whole]
-            if task.checks is not None:
-                return Outcome(parts, failure)
-            began = time.perf_counter()
-            self._changes = self._changes or self._watch.changes()
-        if self._policy.once and not self._policy.in_kernel:
-            descriptors.flush_own_files()
-        unseen = [Reason(Why.UNSEEN, name) for name in (*self._watch.newly_unseen(), *descriptors.moved())]
-        ended, repeated = time.perf_counter(), self._repeats > repeats
-        return Outcome(
-            parts,
-            failure,
-            self._changes,
-            [*reached, *unseen],
-            ended - began,
-            ended - started,
-            repeated,
-            strain,
-            self._aliases.changed_column() if self._aliases else None,
+        outcome = self._tuned(task, folder) if self._policy.is_pure else self._as_written(task, folder)
+        if cuda.is_spoiled():  # the function may have swallowed that, so none of its rows can be trusted
+            spoiled = outcome.failure or Failure(
+                Cause.GPU_SPOILED, "met a CUDA error, and did not pass it on"
+            )
+            return Outcome([], replace(spoiled, cause=Cause.GPU_SPOILED))
+        strain = max((use.strain for use in cuda.read_use()), default=None) if self._on_gpu else None
+        began = time.perf_counter()
+        state = () if task.checks is not None and self._undo is None else self._state()
+        if state and self._undo is not None:
+            self._undo.restore()
+        ended = time.perf_counter()
+        return replace(
+            outcome, state=state, check_seconds=ended - began, seconds=ended - started, gpu_strain=strain
         )
 
-    def _set_up(self, task: Task, folder: Path) -> None:
-        """One row, whose result is thrown away, so that the watch for state can start after it."""
-        with suppress(Exception), redirect_stdout(cast(TextIO, EchoFilter(is_muted=True))):
-            self.try_rows(replace(task, only=frozenset([task.start])), folder)
-        with self.guard(folder):
-            self._watch.changes()
-        self._watch.forgive(self._to_set_up)
-        self._to_set_up, self.cursor[DONE] = (), 0
+    def _state(self) -> tuple[str, ...]:
+        if self._watch is None:
+            return ()
+        changes = self._watch.changes()
+        if changes and self._set_up is not None:
+            self._watch.forgive(self._set_up.among(changes))
+            changes, self._set_up = self._watch.changes(), None
+        return tuple(dict.fromkeys(changes.values()))
+
+    def _tuned(self, task: Task, folder: Path) -> Outcome:
+        allowance, repeats = Allowance(time.monotonic() + task.seconds, task.batch_seconds), self._repeats
+        with self._trial() as said:
+            try:
+                parts, failure = self._fast(task, allowance, folder), None
+            except (Exception, KeyboardInterrupt) as error:
+                parts, failure = [], located(from_exception(error), self.cursor)
+            if not parts and failure is None:
+                said.clear()
+                parts, failure = self._through_map(task, allowance, folder)
+        return Outcome(parts, failure, said=said, repeated=self._repeats > repeats)
 
     @contextmanager
-    def _without_echo(self, task: Task) -> Iterator[EchoFilter]:
-        echo = EchoFilter(is_muted=task.checks is not None)
-        with nullcontext() if self._policy.in_kernel else redirect_stdout(cast(TextIO, echo)):
-            yield echo
+    def _trial(self) -> Iterator[list[Said]]:
+        """Rows that may be called again. In the kernel, one that is stopped must leave no change behind."""
+        try:
+            with self.guard(), transcript.recording(lambda: self.cursor[START], self._other_threads) as said:
+                yield said
+        except BaseException:
+            if self._undo is not None:
+                self._undo.restore()
+            raise
 
-    def _fast(self, task: Task, allowance: Allowance, folder: Path, reached: list[Reason]) -> Part | None:
-        """Giving it up calls the rows again, so it is only for a function that may be repeated."""
-        # In the kernel, a first try's unforeseen changes could not be undone. Only sorting is worth that.
-        safe = self._policy.repeats and (not self._policy.in_kernel or task.sort_by is not None)
-        if not safe or task.skip or task.only is not None or self._given_up >= _MOST_GIVEN_UP:
-            return None
+    def _as_written(self, task: Task, folder: Path) -> Outcome:
+        resumes = self._policy.resumes
+        until = time.monotonic() + task.seconds if resumes else math.inf
+        points = WritePoints(task.room, until, lambda: bool(self._state()), self.on_tick)
+        allowance = Allowance(batch_seconds=task.batch_seconds, write_points=points, heard=task.heard)
+        effects: dict[Reason, None] = {}
+        hook = audit_hook.watching(self._folders, self._other_threads, stops=False)
+        with hook if resumes else nullcontext(effects) as effects:
+            parts, failure = self._through_map(task, allowance, folder)
+        if self._policy.named_workers and descriptors.in_child:
+            descriptors.flush_own_files()
+        wrote = {each.subject: size_of(each.subject) for each in effects if each.why is Why.FILE}
+        return Outcome(
+            [replace(part, wrote=wrote) for part in parts],
+            failure,
+            effect=next((each for each in effects if each.why not in (Why.FILE, Why.NETWORK)), None),
+            wrote_early=points.ran_short,
+        )
+
+    def _through_map(
+        self, task: Task, allowance: Allowance, folder: Path
+    ) -> tuple[list[Part], Failure | None]:
+        pieces: list[Piece] = []
+        failure = None
+        try:
+            for piece in self._pieces(task, allowance, folder):
+                pieces.append(piece)  # one by one, so that an error keeps those before it
+        except (Exception, KeyboardInterrupt) as error:
+            failure = located(from_exception(error), self.cursor)
+        return list(tidy(pieces, folder)), failure
+
+    def _fast(self, task: Task, allowance: Allowance, folder: Path) -> list[Part]:
+        """No part where it gives up, and the rows have to be called again."""
+        if task.skip or task.only is not None or self._given_up >= _MOST_GIVEN_UP:
+            return []
         fast = FastPath(self.call, self.call.splits[task.split], task, self.cursor, folder, allowance)
         if not fast.applies:
-            return None
+            return []
         try:
             part = fast.run()
             self._repeats += fast.repeats_rows
-            return part
+            return [part]
         except Exception as error:
             skippable = self._skip_errors and not self.call.batched
             if not (isinstance(error, Unusual) or skippable):
                 raise
             log.debug("gave up the fast path for rows %d to %d: %r", task.start, task.stop - 1, error)
-            if self._policy.in_kernel and (reached or self._watch.changes()):
-                raise MemGuardError(
-                    "The function changed a variable or a file on rows that had been sorted by length. "
-                    "It needs them in order: name a batch_size."
-                ) from error
         self._given_up, self._repeats = self._given_up + 1, self._repeats + 1
         self.cursor[DONE] = 0
-        return None
+        return []
 
     def _pieces(self, task: Task, allowance: Allowance, folder: Path) -> Iterator[Piece]:
         split = self.call.splits[task.split]
-        caller = Caller(self.call, split, self.cursor, self._skip_errors, allowance, self._aliases)
+        caller = Caller(self.call, split, self.cursor, self._skip_errors, allowance)
         for span in self._spans(task, split):
             part, output = self._piece(caller, task, span, folder)
             if part.stop > part.start:
@@ -185,29 +205,11 @@ class Worker(Host):
         allowance = Allowance(batch_seconds=task.batch_seconds)
         caller = Caller(self.call, self.call.splits[task.split], self.cursor, allowance=allowance)
         rows = sorted(task.only or ())
-        with self.guard(folder):
+        with self._trial():
             output = caller.run(rows, len(rows), folder, self.call.arguments.get("features"))
         if output.file is not None:
             output.dataset = None
             output.file.unlink()
-
-    def pack_state(self, file: Path) -> Transition:
-        """Returns the digests that the changed variables had, and should have once `file` is applied."""
-        labels = [change.label for change in self._watch.changes()]
-        self._tracker.pack(labels, file)
-        first, latest = self._watch.first, self._watch.latest
-        own = [
-            label for label in labels if label in first.digests and not first.variables[label].is_generator
-        ]
-        return Transition(
-            {label: first.digests[label] for label in own},
-            {label: latest.digests.get(label, "gone") for label in labels},
-        )
-
-    def rehearse_state(self, file: Path) -> Transition:
-        """In a fresh fork: what applying `file` would make of the kernel's variables."""
-        self._tracker.apply(file)
-        return Transition(self._watch.first.digests, capture_function(self.call, self._look).digests)
 
     def _spans(self, task: Task, split: Split) -> list[range]:
         """The rows of each Dataset.map call. Its first write fixes the types of all that follow."""
@@ -226,7 +228,7 @@ class Worker(Host):
         may_fail_early = decodes_first and (
             split.dataset.format["type"] == "custom" or internals.has_media(split.dataset)
         )
-        return self._skip_errors and not self._policy.repeats and bool(self.call.batched or may_fail_early)
+        return self._skip_errors and not self._policy.is_pure and bool(self.call.batched or may_fail_early)
 
     def stored_rows(self, split: Split, rows: Sequence[int]) -> pa.Array:
         """Where these rows lie in the dataset's files."""
@@ -263,14 +265,8 @@ class Worker(Host):
         return part, output
 
 
-def _recast(part: Part, task: Task, split: Split, folder: Path) -> Part:
+def _recast(part: Part, task: Task, folder: Path) -> Part:
     assert part.file is not None and task.features is not None
-    whole = with_borrowed([part], split).table.to_batches() if part.borrowed else None
-    stored = (
-        files.read_batches(part.file)
-        if whole is None
-        else (pa.Table.from_batches([batch]) for batch in whole)
-    )
-    tables = files.recast(stored, task.features)
+    tables = files.recast(files.read_batches(part.file), task.features)
     file = files.write(tables, task.features.arrow_schema, folder)
-    return replace(part, file=file, size=file.stat().st_size, features=task.features, borrowed=())
+    return replace(part, file=file, size=file.stat().st_size, features=task.features)

@@ -17,37 +17,27 @@ from memguard.machine import cuda
 from memguard.records.failure import (
     Cause,
     Failure,
+    LiveError,
     PackedError,
     text_of,
 )
 from memguard.records.traits import Reason, Why
-from memguard.sandbox import descriptors
-from memguard.sandbox.cuda_start import StartsCuda
+from memguard.sandbox.audit_hook import NotPure
 from memguard.sandbox.cursor import INSIDE, START, STOP
-from memguard.sandbox.side_effects import ReachesOutside
 from memguard.units import size_text
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_NOT_INHERITED = (
-    errno.EBADF,
-    errno.ENOTSOCK,
-)  # a child has none of the kernel's sockets, and writes to none of its files
 _LONGEST_TEXT = 300  # characters of an error's first line
 
 
 def from_exception(error: BaseException) -> Failure:
-    if isinstance(error, ReachesOutside):
-        return Failure.because(Cause.OUTSIDE, error.reason)
-    if isinstance(error, StartsCuda):
-        return Failure.because(Cause.NEEDS_KERNEL, error.reason)
+    if isinstance(error, NotPure):
+        return Failure.because(error.reason)
     if isinstance(error, NotTheSame):
-        return Failure.because(Cause.NEEDS_KERNEL, Reason(Why.NOT_THE_SAME, str(error)))
-    found = replace(_named(error), error=PackedError(error), place=_place(error), own=_is_own(error))
-    if found.cause is Cause.NEEDS_KERNEL:
-        return replace(
-            found, reason=Reason(Why.FORK_REFUSED if cuda.is_fork_refusal(error) else Why.INHERITED)
-        )
-    return found
+        return Failure.because(Reason(Why.NOT_THE_SAME, str(error)))
+    found = replace(_named(error), place=_place(error), own=_is_own(error))
+    # The frames of a call that ran short hold the memory that the next one needs.
+    return replace(found, error=PackedError(error) if found.cause.is_shortage else LiveError(error))
 
 
 def located(failure: Failure, position: memoryview) -> Failure:
@@ -103,11 +93,6 @@ def cause_of(error: BaseException) -> Cause:
         return Cause.GPU_MEMORY
     if not is_library(type(error).__module__):
         return Cause.EXCEPTION
-    is_fsspecs = isinstance(error, RuntimeError) and "not fork-safe" in text_of(error)
-    if descriptors.in_child and (
-        cuda.is_fork_refusal(error) or _errno(error) in _NOT_INHERITED or is_fsspecs
-    ):
-        return Cause.NEEDS_KERNEL
     refused = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in text_of(error)
     if isinstance(error, MemoryError) or refused or _is_offset_overflow(error):
         return Cause.MEMORY

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -16,11 +17,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import multiprocess
 import psutil
 
 from memguard.errors import MemGuardError
 from memguard.machine import memory
-from memguard.sandbox import cursor, native, serve
+from memguard.machine.processes import plain_start_method
+from memguard.sandbox import cursor, native, seal, serve
+from memguard.sandbox.seal_listener import Listener
 from memguard.sandbox.workers import Request
 
 _MOST_OUTPUT_AT_ONCE = 64 * 1024
@@ -39,16 +43,21 @@ def start_method() -> str:
 class Child:
     """One process, with its pipe, its cursor and the file that takes its output."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, setup: serve.Setup) -> None:
         folder.mkdir()
         (folder / "output").touch()
-        self._folder = folder
+        self.folder, self._setup = folder, setup
         self._output = (folder / "output").open("rb")
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._process: subprocess.Popen[bytes] | None = None
         self._reaper: subprocess.Popen[bytes] | None = None
         self.cursor = cursor.open_cursor(folder / "cursor")
-        self.connection, self._far_end = multiprocessing.Pipe()
+        self._plain: Any = None  # the process, if it was started as datasets starts its own
+        self.connection, self._far_end = (multiprocess if setup.like_datasets else multiprocessing).Pipe()
+        self.awaits_listener = setup.has_listener
+        self.listener: Listener | None = None
+        self.started_at = time.monotonic()
+        self.request: Request[Any] | None = None
         self.pid = 0
         self.exit_code: int | None = None
         self.ticket: object | None = None  # what it is working on
@@ -59,7 +68,7 @@ class Child:
         self.lane = 0  # no other child of its pool has the same
         self.last_words = ""
 
-    def fork(self, server: Any, setup: serve.Setup) -> None:
+    def fork(self, server: Any) -> None:
         parent = os.getpid()
         native.pause_openmp()
         self.inherited = memory.inheritable(parent)
@@ -68,18 +77,29 @@ class Child:
             self.pid = os.fork()
         if self.pid == 0:
             try:
-                serve.detach_fork(parent, self._far_end.fileno(), setup)
-                serve.serve(self._far_end, server, setup, self._folder)
+                serve.detach_fork(parent)
+                serve.serve(self._far_end, server, self._setup, self.folder)
             except Exception:
-                with (self._folder / "output").open("a") as output:
+                with (self.folder / "output").open("a") as output:
                     traceback.print_exc(file=output)
             finally:
                 os._exit(1)
         self._started()
 
-    def spawn(self, setup: serve.Setup) -> None:
+    def start_like_datasets(self, server: Any) -> None:
+        native.pause_openmp()
+        self.inherited = memory.inheritable(os.getpid()) if plain_start_method() == "fork" else 0
+        arguments = (self._far_end, server, self.folder)
+        self._plain = multiprocess.Process(target=serve.serve_like_datasets, args=arguments, daemon=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # a kernel always has threads
+            self._plain.start()
+        self.pid = self._plain.pid
+        self._far_end.close()
+
+    def spawn(self) -> None:
         """The server is read from the file `server`, beside this child's folder."""
-        (self._folder / "setup").write_bytes(pickle.dumps(setup))
+        (self.folder / "setup").write_bytes(pickle.dumps(self._setup))
         handle = self._far_end.fileno()
         platform: dict[str, Any] = {"pass_fds": [handle], "start_new_session": True}
         if sys.platform == "win32":
@@ -88,14 +108,13 @@ class Child:
                 "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]}),
                 "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
             }
-        arguments = [str(handle), str(os.getpid()), str(self._folder)]
-        with (self._folder / "output").open("ab") as output:
+        arguments = [str(handle), str(os.getpid()), str(self.folder)]
+        with (self.folder / "output").open("ab") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "memguard.sandbox.spawned", *arguments],
                 env={
                     "PYTHONHASHSEED": _HASH_SEED,
                     **os.environ,
-                    **({"CUDA_VISIBLE_DEVICES": setup.devices[0]} if setup.devices else {}),
                     "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
                 },
                 stdin=subprocess.DEVNULL,
@@ -121,9 +140,28 @@ class Child:
     def ask(self, ticket: object, request: Request[Any]) -> None:
         cursor.clear(self.cursor)
         self.ticket, self.asked_at, self.peak = ticket, time.monotonic(), 0
-        self.requests += 1
+        self.request, self.requests = request, self.requests + 1
+        self._send(request)
+
+    def _send(self, request: Request[Any] | None) -> None:
         with suppress(OSError):  # a dead child shows up as a closed connection
-            self.connection.send(request)
+            self.connection.send_bytes(pickle.dumps(request))
+
+    def take_listener(self) -> None:
+        """Its first message, which has none if it could not be sealed."""
+        self.awaits_listener = False
+        with socket.socket(fileno=os.dup(self.connection.fileno())) as channel, suppress(OSError):
+            channel.setblocking(True)  # a default timeout would leave the connection non-blocking
+            for descriptor in socket.recv_fds(channel, len(seal.SEALED), 1)[1]:
+                os.set_inheritable(descriptor, False)
+                self.listener = Listener(descriptor, self.pid, (self.folder, *self._setup.folders))
+
+    def let_finish(self) -> None:
+        """A process of `num_proc` ends by itself, so its files are closed and the programs that it started live on."""
+        if self._plain is not None and self.ticket is None:
+            self._send(None)
+            self._plain.join()
+            self.exit_code = self._plain.exitcode
 
     def growth(self) -> int:
         return max(memory.resident(self.pid) - self.inherited, 0)
@@ -170,7 +208,10 @@ class Child:
             self._reaper.communicate()
         self.exit_code = -1
         with suppress(ChildProcessError):
-            if self._process is not None:
+            if self._plain is not None:
+                self._plain.join()
+                self.exit_code = self._plain.exitcode
+            elif self._process is not None:
                 self.exit_code = self._process.wait()
             else:
                 self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
@@ -178,3 +219,5 @@ class Child:
     def close(self) -> None:
         self.connection.close()
         self._output.close()
+        if self.listener is not None:
+            self.listener.close()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import datasets
@@ -16,9 +16,9 @@ from memguard.machine import cuda, memory
 from memguard.patching import guarded_call
 from memguard.records.failure import Cause, Failure
 from memguard.sandbox import cursor
+from memguard.sandbox.audit_hook import NotPure
 from memguard.sandbox.causes import from_exception, located
 from memguard.sandbox.child import Child
-from memguard.sandbox.side_effects import ReachesOutside
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Reply, Request, Result
 
@@ -31,14 +31,16 @@ class Inline:
         server: Any,
         watchdog: Watchdog,
         on_tick: Callable[[str], None],
-        is_async: bool,
         *,
+        around: Callable[[Callable[[], Any]], Any] = lambda work: work(),
         frees_gpu: bool = False,
     ) -> None:
+        """`around` does the work of each request, on another thread if need be."""
         self._server = server
         self._watchdog = watchdog
         self._on_tick = on_tick
-        self._is_async, self._frees_gpu = is_async, frees_gpu
+        self._around, self._frees_gpu = around, frees_gpu
+        self._thread = threading.get_ident()
         self._cursor = cursor.open_cursor()
         self._replies: list[Reply[Any]] = []
         self._began_with = memory.resident(os.getpid())
@@ -50,7 +52,13 @@ class Inline:
         return len(self._replies)
 
     def rows_in_flight(self) -> int:
-        return 0
+        return self._cursor[cursor.DONE]
+
+    def tick(self) -> None:
+        """For the server to call between rows. Only the caller's own thread may draw."""
+        if threading.get_ident() == self._thread:
+            self._watchdog.is_over()
+            self._on_tick("")
 
     def longest_call(self) -> None:
         """Its calls cannot be watched from here."""
@@ -60,14 +68,10 @@ class Inline:
         memory.reset_peak()
         began = time.monotonic()
         try:
-            # datasets cannot run an async function on a thread whose event loop is running.
-            if self._is_async and asyncio._get_running_loop() is not None:
-                with ThreadPoolExecutor(1) as thread:
-                    value = thread.submit(self._run, request).result()
-            else:
-                value = self._run(request)
-        except (Exception, ReachesOutside) as error:
+            value = self._around(partial(self._run, request))
+        except (Exception, NotPure) as error:
             value = located(from_exception(error), self._cursor)
+        cursor.clear(self._cursor)
         failure = getattr(value, "failure", value)
         if isinstance(failure, Failure) and failure.cause is Cause.GPU_MEMORY:
             cuda.release()

@@ -16,9 +16,10 @@ from typing import Any
 import cloudpickle
 
 from memguard.log import log
+from memguard.machine.processes import plain_start_method
 from memguard.records.failure import Cause, Failure
 from memguard.records.traits import Reason, Why
-from memguard.sandbox import causes, departures, interrupts, native, strays
+from memguard.sandbox import causes, departures, imports, interrupts, native, seal, strays
 from memguard.sandbox.causes import located
 from memguard.sandbox.child import Child, start_method
 from memguard.sandbox.cursor import DONE, HALT, INSIDE, START, STOP
@@ -33,6 +34,10 @@ _TICK_SECONDS = 0.1
 _PROBE_POLL_SECONDS = 0.004  # a probe's peak comes from these polls
 _GUARDED_POLL_SECONDS = 0.01  # often enough for the recorded peak, while the sentry holds the limit
 _STALL_CHECK_SECONDS = 1.0
+_NEXT_CALL_SECONDS, _BURST_SECONDS = (
+    0.0005,
+    0.004,
+)  # how soon a child's next held call is expected, and for how long
 
 
 class Pool:
@@ -53,9 +58,8 @@ class Pool:
         self.setup = setup
         self.is_beside_other_work = False  # so it is polled in passing, and must not keep that waiting
         self.patience: float | None = None  # how long a child may idle
-        self.lane_of: Callable[[Request[Any]], int | None] = lambda _: (
-            None
-        )  # for requests that need one child
+        # For requests that need one child.
+        self.lane_of: Callable[[Request[Any]], int | None] = lambda _: None
         self._waiting: list[tuple[object, Request[Any]]] = []  # those, while it is busy
         strays.opened(self.close)
 
@@ -74,7 +78,12 @@ class Pool:
     def is_waiting_for_us(self) -> bool:
         """Whether a reply has come, or no child has work."""
         working = [child.connection for child in self._working()]
-        return not working or bool(self._replies or multiprocessing.connection.wait(working, 0))
+        return not working or bool(
+            self._replies or multiprocessing.connection.wait(working + self._listeners(), 0)
+        )
+
+    def _listeners(self) -> list[Any]:
+        return [child.listener for child in self._working() if child.listener is not None]
 
     @property
     def size(self) -> int:
@@ -85,6 +94,8 @@ class Pool:
 
     @property
     def forks(self) -> bool:
+        if self.setup.like_datasets:
+            return plain_start_method() == "fork"
         return start_method() == "fork" and not self.setup.fresh
 
     def longest_call(self) -> LongCall | None:
@@ -142,9 +153,7 @@ class Pool:
         sentry = None if self._sentry is None or self._sentry.has_ended else self._sentry
         pause = max(self._watchdog.poll_seconds, _GUARDED_POLL_SECONDS if sentry else 0)
         waited: list[Any] = [child.connection for child in self._working()] + ([sentry] if sentry else [])
-        ready: list[Any] = multiprocessing.connection.wait(
-            waited, 0 if at_once else _PROBE_POLL_SECONDS if timeout else pause
-        )
+        ready = self._wait_for(waited, 0 if at_once else _PROBE_POLL_SECONDS if timeout else pause)
         # A probe's polls, and replies from many workers, come far more often than the whole tree has to be read.
         is_due = self._watchdog.is_near if timeout else not ready
         is_due = is_due or sentry in ready or time.monotonic() - self._read_at > pause
@@ -167,12 +176,48 @@ class Pool:
         for ticket, request in waiting:
             self.submit(ticket, request)
 
+    def _wait_for(self, waited: list[Any], seconds: float) -> list[Any]:
+        """Meanwhile it answers the calls that the seal holds, which come in bursts and keep their child waiting."""
+        until, latest = time.monotonic() + seconds, time.monotonic() + max(seconds, _BURST_SECONDS)
+        pause = seconds
+        while True:
+            ready: list[Any] = multiprocessing.connection.wait(waited + self._listeners(), pause)
+            for child in self._working():
+                if child.awaits_listener and child.connection in ready:
+                    child.take_listener()
+                    ready.remove(child.connection)
+                elif (
+                    child.listener in ready
+                    and child.listener is not None
+                    and (reason := child.listener.answer())
+                ):
+                    self._on_effect(child, reason)
+                    return []
+            now, found = time.monotonic(), [each for each in ready if each in waited]
+            if found or not ready or now > latest:
+                return found
+            pause = max(until - now, _NEXT_CALL_SECONDS)
+
+    def _on_effect(self, child: Child, reason: Reason) -> None:
+        log.debug("the seal stopped worker %d, which %s", child.pid, reason)
+        self.retire(child)
+        may_import = self.setup.may_import and self.forks
+        if (
+            may_import
+            and child.request is not None
+            and imports.finish_in_the_kernel(child.folder, child.started_at)
+        ):
+            self.submit(child.ticket, child.request)
+        else:
+            self._answer(child, Failure.because(reason))
+
     def _tell_sentry(self) -> None:
         if self._sentry is not None:
             self._sentry.tell(self._watchdog, [child.pid for child in self._children])
 
     def retire(self, child: Child | None) -> None:
         if child is not None and child in self._children:
+            child.let_finish()
             self._end([child])
 
     def _end(self, children: list[Child], *, waits: bool = True) -> None:
@@ -226,33 +271,39 @@ class Pool:
 
     def _ship_server(self) -> Failure | None:
         path = self._folder / "server"
-        if not self.forks and not path.exists():
+        if not (self.forks or self.setup.like_datasets or path.exists()):
             try:
                 with path.open("wb") as file:
                     cloudpickle.dump(self._server, file)
             except Exception as error:
                 path.unlink()
-                return Failure.because(Cause.NEEDS_KERNEL, Reason(Why.NOT_SENT, str(error)))
+                return Failure.because(Reason(Why.NOT_SENT, str(error)))
         return None
 
     def _start(self, lane: int | None) -> Child:
         if lane is None:
             lane = min(set(range(self.size + 1)) - {child.lane for child in self._children})
-        devices = self.setup.devices
-        setup = replace(self.setup, devices=(devices[lane % len(devices)],)) if devices else self.setup
+        # A process can have only one listener, so a sealed child's own children stay under its seal.
+        setup = replace(self.setup, has_listener=self.setup.sealed and seal.is_possible() and not seal.is_on)
+        if setup.has_listener:
+            seal.prepared_filter()
         with interrupts.postponed():
-            if IS_POSSIBLE and (self._sentry is None or self._sentry.has_ended):
+            if IS_POSSIBLE and not seal.is_on and (self._sentry is None or self._sentry.has_ended):
                 if self._sentry is not None:
                     self._sentry.close()
                 self._sentry = Sentry()
-            child = Child(self._folder / str(next(self._numbers)))
+            child = Child(self._folder / str(next(self._numbers)), setup)
             child.lane, self._children[child] = lane, StallWatch(child)
+            native.trim_heap()
+            if setup.like_datasets:
+                child.start_like_datasets(self._server)
+            elif self.forks:
+                child.fork(self._server)
+            else:
+                child.spawn()
             if self.forks:
-                native.trim_heap()
-                child.fork(self._server, setup)
                 self._watchdog.add_fork(child.pid, child.inherited)
             else:
-                child.spawn(setup)
                 self._watchdog.refresh()
         self._tell_sentry()
         near = self._watchdog.is_near  # so no row starts before the sentry is on watch
@@ -305,7 +356,7 @@ class Pool:
             for child in self._working():
                 if child.has_exited() and not child.connection.poll():
                     self._bury(child)
-                elif found := self._children[child].check(self.patience):
+                elif found := self._children[child].check(self.patience, may_wait=not self.setup.sealed):
                     self._stop(child, *found)
         self.flush()
 

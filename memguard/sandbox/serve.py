@@ -8,9 +8,11 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,9 @@ import tqdm
 
 from memguard.machine import memory
 from memguard.patching import guarded_call
-from memguard.sandbox import descriptors, native
+from memguard.records.traits import Reason, Why
+from memguard.sandbox import descriptors, imports, native, seal
+from memguard.sandbox.audit_hook import NotPure
 from memguard.sandbox.causes import from_exception
 from memguard.sandbox.cursor import open_cursor
 
@@ -31,34 +35,68 @@ _TIMES_THE_HOST, _SMALLEST_ABSURD_REQUEST = 4, 64 * 2**30
 @dataclass(frozen=True)
 class Setup:
     threads: int
-    guarded: bool  # whether the function is kept from reaching outside
+    sealed: bool  # whether its effects on the world are held back, by the OS where that is possible
+    folders: tuple[Path, ...] = ()  # in which a sealed child may write
+    may_import: bool = False  # whether the kernel may do an import for it, which the seal holds back
     parallel_tokenizers: bool = False
     fresh: bool = False  # a fresh interpreter, even where a fork is the rule
-    devices: tuple[str, ...] = ()  # each child sees one of these, and no other
+    like_datasets: bool = False  # it is started, and left alone, as one of `num_proc` would be
+    has_listener: bool = False  # set by the pool: it loads the seal, and hands over the listener
 
 
 def serve(connection: Any, server: Any, setup: Setup, folder: Path, is_new_interpreter: bool = False) -> None:
-    """Answer each request with `server`. The parent decides when this process ends."""
+    """Cut this process's ties to the kernel, and then answer each request with `server` until it is killed."""
     _redirect_output(folder / "output")
-    if setup.devices:
-        os.environ["CUDA_VISIBLE_DEVICES"] = setup.devices[0]
     _limit_absurd_requests()
     _quieten_progress_bars()
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # the OS should pick us, not the kernel
+    _be_the_first_to_die()
     if not setup.parallel_tokenizers or "TOKENIZERS_PARALLELISM" in os.environ:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # forced on, it hangs after a fork
     native.set_threads(setup.threads)
     native.end_openblas_threads()
-    descriptors.in_child, begun = True, False
+    descriptors.in_child = True
+    if sys.platform == "linux" and not seal.is_on:  # a sealed child's own children inherit all this
+        try:
+            _close_off(connection.fileno(), setup, folder)
+        except OSError as error:
+            os.write(connection.fileno(), seal.UNSEALED)
+            server = Unusable(Reason(Why.NOT_SEALED, str(error)))
+    _answer_requests(connection, server, folder, freezes=is_new_interpreter)
+
+
+def _close_off(connection: int, setup: Setup, folder: Path) -> None:
+    if not setup.sealed:
+        descriptors.detach_sockets(connection)
+        return
+    inherited = descriptors.detach_all(connection)
+    seal.protect_shared_memory()
+    if setup.has_listener:
+        (temporary := folder / "tmp").mkdir()
+        os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)
+        imports.note_each(folder, temporary)
+        seal.seal_this_process(connection, inherited)
+
+
+def serve_like_datasets(connection: Any, server: Any, folder: Path) -> None:
+    """As in a process of `num_proc`, it keeps the kernel's files, streams and threads, and ends when it is told to."""
+    native.die_with_parent()
+    _be_the_first_to_die()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    _quieten_progress_bars()
+    with suppress(KeyboardInterrupt, EOFError):
+        _answer_requests(connection, server, folder, freezes=False)
+    vars(server).clear()  # what the function has opened may write as it is freed
+
+
+def _answer_requests(connection: Any, server: Any, folder: Path, *, freezes: bool) -> None:
+    begun = False
     with guarded_call():
-        while True:
-            request = connection.recv()
+        while (request := pickle.loads(connection.recv_bytes())) is not None:
             try:
                 if not begun:
                     server.begin(open_cursor(folder / "cursor"))
                     begun = True
-                    if is_new_interpreter:  # or each probe would walk all its libraries
+                    if freezes:  # or each probe would walk all the libraries of a new interpreter
                         gc.collect()
                         gc.freeze()
                 reply = pickle.dumps(request.answer(server))
@@ -68,7 +106,17 @@ def serve(connection: Any, server: Any, setup: Setup, folder: Path, is_new_inter
             connection.send_bytes(reply)
 
 
-def detach_fork(parent: int, keep: int, setup: Setup) -> None:
+@dataclass(frozen=True)
+class Unusable:
+    """Stands in for a server that cannot run in this process, and says why."""
+
+    reason: Reason
+
+    def begin(self, cursor: memoryview) -> None:
+        raise NotPure(self.reason)
+
+
+def detach_fork(parent: int) -> None:
     """The first steps after a fork."""
     gc.freeze()  # a collection would touch, and so copy, every object of the kernel's
     os.setsid()  # Interrupt goes to the kernel's group; the kernel decides what becomes of us
@@ -78,20 +126,28 @@ def detach_fork(parent: int, keep: int, setup: Setup) -> None:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
-    descriptors.detach(keep, setup.guarded)
+
+
+def _be_the_first_to_die() -> None:
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def _redirect_output(path: Path) -> None:
-    fd = os.open(path, os.O_WRONLY | os.O_APPEND)
-    os.dup2(fd, 1)
-    os.dup2(fd, 2)
-    stream = os.fdopen(fd, "w", buffering=1, encoding="utf-8", errors="replace")
-    # Log handlers still hold the kernel's streams, whose locks another thread may have held at the fork.
-    for inherited in (sys.stdout, sys.stderr):
-        with suppress(AttributeError):
-            vars(inherited).update(write=stream.write, flush=stream.flush)
-    sys.stdout = sys.stderr = stream
+    file = os.open(path, os.O_WRONLY | os.O_APPEND)
+    os.dup2(file, 1)
+    os.dup2(file, 2)
+    os.close(file)
+    for number, name in enumerate(("stdout", "stderr"), 1):
+        # Log handlers still hold the kernel's streams, whose locks another thread may have held at the fork.
+        with suppress(AttributeError, TypeError):
+            vars(getattr(sys, name)).update(write=partial(_write, name), flush=lambda: None)
+        setattr(sys, name, open(number, "w", 1, "utf-8", "replace", closefd=False))  # noqa: SIM115
     faulthandler.disable()
+
+
+def _write(name: str, text: str) -> int:
+    return int(getattr(sys, name).write(text))
 
 
 def _limit_absurd_requests() -> None:

@@ -25,17 +25,14 @@ def main(handle: int, parent: int, folder: Path) -> None:
         threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     else:
         connection = multiprocessing.connection.Connection(handle)
-    from memguard.records.failure import Cause, Failure
     from memguard.records.traits import Reason, Why
-    from memguard.sandbox.serve import serve
+    from memguard.sandbox.serve import Unusable, serve
 
     try:
         with (folder.parent / "server").open("rb") as file:
             server = pickle.load(file)
     except Exception as error:
-        connection.recv()
-        connection.send(Failure.because(Cause.NEEDS_KERNEL, Reason(Why.NOT_LOADED, str(error))))
-        return
+        server = Unusable(Reason(Why.NOT_LOADED, str(error)))
     serve(connection, server, pickle.loads((folder / "setup").read_bytes()), folder, is_new_interpreter=True)
 
 

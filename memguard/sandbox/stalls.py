@@ -31,8 +31,11 @@ class StallWatch:
     def seconds_on_this_call(self) -> float:
         return self._checked_at - self._moved_at
 
-    def check(self, patience: float | None) -> tuple[Cause, str] | None:
-        """What is wrong, if anything. An idle child that could still wake gets `patience` seconds."""
+    def check(self, patience: float | None, *, may_wait: bool) -> tuple[Cause, str] | None:
+        """What is wrong, if anything. An idle child that could still wake gets `patience` seconds.
+
+        One that is not sealed `may_wait` for a lock, since another process could release that.
+        """
         now, cpu = time.monotonic(), _cpu_seconds(self._child)
         position = (self._child.requests, self._child.cursor.tolist())
         if position != self._position:
@@ -52,7 +55,7 @@ class StallWatch:
                 Cause.ROW_TIMEOUT,
                 f"took longer than the {cursor[ALLOWED] / 1000:g} s that row_timeout allows",
             )
-        if now - self._locked_at > DEADLOCK_SECONDS:
+        if now - self._locked_at > DEADLOCK_SECONDS and not may_wait:
             return Cause.STALL, "deadlocked: every thread waited for a lock that nothing could release"
         if patience is not None and now - self._active_at > patience:
             return Cause.STALL, f"stalled: it did nothing for {patience:.0f} s"

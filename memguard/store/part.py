@@ -28,7 +28,8 @@ class Part:
     returned_none: bool = False
     widened: bool = False  # its values did not fit the types of the rows before it
     skipped: dict[int, str] = field(default_factory=dict)
-    borrowed: tuple[str, ...] = ()  # columns that are the input's own, and not in the file
+    borrowed: tuple[str, ...] = ()  # only in release 0.2.0's parts: columns that are not in the file
+    wrote: dict[str, int] = field(default_factory=dict)  # the files that the function wrote, and their sizes
     source: dict[str, Any] = field(
         default_factory=dict
     )  # of a stream's segment: how to find and check its input

@@ -7,13 +7,10 @@ import os
 import re
 import threading
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-
-from datasets import Audio, Dataset, Image
 
 from memguard.errors import StorageFailed
 from memguard.machine.disk import read_disk
@@ -184,12 +181,6 @@ class Remote(Destination):
         except StorageFailed as error:
             raise self._with_advice(error) from None
         self._is_published = True
-        for name in dict.fromkeys(name for dataset, _ in results for name in _local_media(dataset)):
-            warnings.warn(
-                f"memguard: column {name!r} names files on this machine, and those were not sent to "
-                f"{self._transfers.url}. Keep them elsewhere too, or have the function return their bytes.",
-                stacklevel=2,
-            )
 
     def _publish(self, results: Sequence[Result]) -> None:
         layout, homes = self._layout, list(map(self._layout.home, self._layout.names))
@@ -234,14 +225,6 @@ class Remote(Destination):
                 self._sender.join(_PARTING_SECONDS)
         finally:
             self._transfers.stopped.set()
-
-
-def _local_media(dataset: Dataset) -> Iterator[str]:
-    """The columns of audio or images whose first row is a path alone."""
-    for name, feature in dataset.features.items() if len(dataset) else ():
-        first = dataset.data.table[name][0].as_py() if isinstance(feature, Audio | Image) else None
-        if first and first["bytes"] is None and "://" not in first["path"]:
-            yield name
 
 
 def _entries(folder: Path) -> list[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import numpy as np
 from datasets import is_caching_enabled
 
@@ -9,7 +11,6 @@ from memguard.call import MapCall, Split
 from memguard.records.profile import Dependence
 from memguard.records.schedule import Schedule
 from memguard.store.part import Part
-from memguard.tables import internals
 
 
 def is_wanted(call: MapCall) -> bool:
@@ -25,8 +26,8 @@ def outlives_its_run(call: MapCall, split: Split) -> bool:
 def why_not(part: Part, call: MapCall, split: Split, schedule: Schedule) -> str | None:
     if part.skipped:
         return "it left rows out, and those are tried again"
-    if part.borrowed and internals.is_reordered(split.dataset):
-        return "it borrows columns from rows that now lie in another order"
+    if part.borrowed:
+        return "it lacks the columns that it left in the input's files"
     if not call.batched or is_as_written(part, split):
         return None
     if part.stop > split.shard_of(part.start).stop:
@@ -43,10 +44,23 @@ def is_as_written(part: Part, split: Split) -> bool:
     return (first.start, last.stop) == (part.start, part.stop) and part.window == split.window and same_shard
 
 
-def has_good_rows(part: Part, call: MapCall, split: Split, schedule: Schedule) -> bool:
+def has_good_rows(part: Part, call: MapCall, split: Split) -> bool:
     """Whether the rows that it did not leave out can be told apart, and so be kept."""
-    if not part.skipped or call.batched or schedule.traits.state:
+    if not part.skipped or call.batched or part.borrowed:
         return False
     if call.kind == "filter":  # it holds places in the stored table, and two rows may share one
         return len(np.unique(split.places(part.start, part.stop))) == part.stop - part.start
     return part.returned_none or (part.has_a_row_for_each and part.rows > 0)
+
+
+def has_its_files(part: Part) -> bool:
+    """Skipping its rows would lose what they wrote, if that has since been deleted or started afresh."""
+    return all(size_of(path) >= size for path, size in part.wrote.items())
+
+
+def size_of(path: str) -> int:
+    """0 for a folder, and -1 where there is nothing."""
+    try:
+        return 0 if os.path.isdir(path) else os.path.getsize(path)
+    except OSError:
+        return -1

@@ -125,6 +125,7 @@ class Attempt:
                         name=record.stem,
                         borrowed=borrowed,
                         source=fields.get("source", {}),
+                        wrote=fields.get("wrote", {}),
                     )
                 )
             except (OSError, ValueError, KeyError, TypeError):
@@ -140,9 +141,9 @@ class Attempt:
             fields = {key: getattr(part, key) for key in _PLAIN_FIELDS}
             fields["features"] = None if part.features is None else part.features.to_dict()
             fields["skipped"] = sorted(part.skipped.items())
-            fields["borrowed"] = len(part.borrowed)
-            if part.borrowed != tuple(part.features or ())[: len(part.borrowed)]:
-                fields["borrowed_columns"] = part.borrowed
+            fields["borrowed"] = 0
+            if part.wrote:
+                fields["wrote"] = part.wrote
             if part.source:
                 fields["source"] = part.source
             draft = self.scratch / f"{name}.json"
@@ -170,10 +171,16 @@ class Attempt:
         draft.write_text("" if summary is None else json.dumps({"version": VERSION, **summary}))
         draft.replace(self.folder / "finished")
 
-    def confirm(self) -> None:
-        """Its finished rows are known to be right as of now."""
-        with suppress(OSError):
-            os.utime(self.folder / "finished")
+    def discard_parts(self) -> None:
+        """For parts that the result no longer needs. It may be a file of this folder, which then stays."""
+        if not self.is_private:
+            self.retire()
+        elif any(self.folder.glob("rows*.arrow")):
+            self.finish(None)
+            for file in self.folder.glob("part-*"):
+                file.unlink()
+        else:
+            self.delete()
 
     def delete(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -11,6 +11,7 @@ from datasets.table import MemoryMappedTable, concat_tables
 from memguard.running import schema
 from memguard.store.layout import Result
 from memguard.store.part import Part
+from memguard.store.reuse import has_its_files
 from memguard.store.store import Attempt
 from memguard.streaming import columns
 from memguard.streaming.opened import are_unchanged
@@ -52,6 +53,8 @@ class Journal:
             return run
         while identity and (part := self._stored.get(run[-1].stop if run else self.rows_read)):
             if part.source["stream"] != identity or not are_unchanged(part.source["files"]):
+                break
+            if not has_its_files(part):
                 break
             run.append(part)
         return run

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from datasets import Dataset, DatasetDict, Features
@@ -19,7 +20,7 @@ from memguard.records.forecast import SkippedRow
 from memguard.reporting import assess
 from memguard.reporting.display import Display
 from memguard.reporting.report import Report, Run
-from memguard.running.state_return import carry_modes
+from memguard.running.saving import standing_alone
 from memguard.sandbox.causes import cause_of
 from memguard.stages import Stages, skipped_change
 from memguard.store import reuse
@@ -113,7 +114,7 @@ class StreamRun:
             segments = Segments(request, name, head, stages, self._progress)
             first_rows.delete()
             context, key = segments.context, request.key(name, stages.traits.key, first_row)
-            resume = context.policy.reuses and not context.traits.state and reuse.is_wanted(head)
+            resume = context.policy.resumes and reuse.is_wanted(head)
             attempt = self._destination.open(name, key, resume=resume, reuse_finished=True)
             self._journals.append(journal := Journal(opened.enter_context(closing(attempt)), stream))
             run = SplitRun(request, name, reader, identity, segments, journal, self._progress)
@@ -123,9 +124,11 @@ class StreamRun:
             finally:
                 self._conclude(stages, segments, run.skipped)
             self._progress.end()
-            carry_modes(context)
             without_rows = request.given.get("features") or stream.features or Features()
-            return journal.result(next((p.features for p in journal.parts if p.features), without_rows))
+            result = journal.result(next((p.features for p in journal.parts if p.features), without_rows))
+            if not self._destination.is_output:
+                return result
+            return standing_alone(*result, attempt, partial(stages.engine.helper, watchdog=stages.watchdog))
 
     def _conclude(self, stages: Stages, segments: Segments, skipped: list[SkippedRow]) -> None:
         """The report is that of the longest split, with the changes of all."""

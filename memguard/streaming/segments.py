@@ -17,7 +17,8 @@ from memguard.records.effort import Effort
 from memguard.records.events import Listener
 from memguard.records.forecast import SkippedRow
 from memguard.records.profile import Dependence, Profile
-from memguard.records.traits import Reason, Why
+from memguard.records.traits import Why
+from memguard.running.context import Restart
 from memguard.running.job import Job
 from memguard.running.pace import Pace
 from memguard.stages import Stages
@@ -41,7 +42,6 @@ _SLOW_START_SECONDS = 1.0
 _FIRST_UNPROBED_ROWS, _FASTEST_GROWTH = 8, 8
 _RECHECKED_ROWS = 8
 _WORTH_MORE_WORKERS = 0.3  # seconds of work in a segment
-_HIDDEN_STATE = Reason(Why.STUCK_STATE, "something that memguard cannot see")
 
 
 class HiddenState(Exception):
@@ -54,9 +54,8 @@ class Segments:
     ) -> None:
         self._request, self._name, self._stages = request, name, stages
         self._write_rows = min(head.arguments["writer_batch_size"] or DEFAULT_WINDOW, head.rows)
-        self.context = replace(
-            stages.context(stages.plan(stages.profile(Effort.BEFORE_RUN))), display=listener
-        )
+        stages.engine.refuse(stages.traits)
+        self.context = replace(stages.ready_to_run(stages.profile(Effort.BEFORE_RUN)), display=listener)
         self._head = self.context.call
         self._written_bytes = 0
         self._row_bytes = self.context.schedule.bytes_per_row
@@ -82,7 +81,7 @@ class Segments:
     def ram_for_input(self) -> float:
         """Forks share the kernel's RAM, so their input needs no disk. 0 for other workers, and for slow starters."""
         context, tuned = self.context, self.context.planned.tuned.extra_ram
-        shares = context.engine.terms.quick_workers and not context.policy.fresh
+        shares = context.engine.terms.quick_workers or context.policy.in_kernel
         if not shares or self._start_seconds > _SLOW_START_SECONDS:
             return 0
         headroom = context.watchdog.headroom - context.destination.ram
@@ -121,7 +120,13 @@ class Segments:
         rows = min(
             max(self._request.unit, 1 if self._head.batched else _RECHECKED_ROWS), len(segment.dataset)
         )
-        again, _ = self._map(segment.first(rows), folder)
+        self.context.only_checks = True
+        try:
+            again, _ = self._map(segment.first(rows), folder)
+        except Restart as restart:  # those rows have effects, which must not be repeated
+            return not (restart.afresh or restart.traits.state or restart.traits.was_stopped_by(Why.RAISED))
+        finally:
+            self.context.only_checks = False
         if again.file is None or again.features is None or stored.features is None or not stored.rows:
             return not again.rows
         try:
@@ -146,7 +151,7 @@ class Segments:
             call, splits=(replace(call.splits[0], in_files=True),), row_timeout=self._head.row_timeout
         )
         context.planned = replace(context.planned, call=call, schedule=replace(context.schedule, density={}))
-        context.condemned, context.restarts, context.changed = {}, {}, []
+        context.condemned, context.blamed = {}, None
         context.is_serial = False  # so that the audit looks for state that a new worker would lose
         pace, workers = context.pace, context.pace.workers
         if is_brief := (pace.seconds_per_row or math.inf) * call.rows < _WORTH_MORE_WORKERS:
@@ -160,21 +165,29 @@ class Segments:
                 )
                 file, rows, features = columns.write_result(mapped, declared or {}, folder)
                 skipped = [replace(each, row=each.row + segment.start) for each in shelf.skipped]
+                wrote = {path: size for part in shelf.ledgers[0].parts for path, size in part.wrote.items()}
         finally:
             shutil.rmtree(draft, ignore_errors=True)
             pace.workers = workers if is_brief else pace.workers
             context.planned = self.planned  # which lets go of the segment
         size, reasons = file.stat().st_size if file else 0, {each.row: each.error for each in skipped}
         part = Part(
-            segment.start, segment.stop, context.pace.window, rows, file, size, features, skipped=reasons
+            segment.start,
+            segment.stop,
+            context.pace.window,
+            rows,
+            file,
+            size,
+            features,
+            skipped=reasons,
+            wrote=wrote,
         )
         return part, skipped
 
     def _replan(self, profile: Profile, call: MapCall) -> Planned:
-        if profile.traits.unsteady and not self.context.traits.unsteady and not self.context.policy.in_kernel:
-            traits = profile.traits.with_reason(_HIDDEN_STATE)
-            self.context.planned = self._stages.plan(replace(profile, traits=traits))
+        if profile.traits.was_stopped_by(Why.UNSTEADY):
+            self.context.planned = self._stages.replan(profile)
             self.context.pace, self.skipped = Pace.of(self.context.schedule), []
             raise HiddenState
-        planned = self._stages.plan(profile)
+        planned = self._stages.replan(profile)
         return replace(planned, call=call, schedule=replace(planned.schedule, density={}))

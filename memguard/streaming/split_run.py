@@ -7,15 +7,16 @@ from pathlib import Path
 
 from memguard.errors import MemGuardError
 from memguard.records.forecast import SkippedRow
+from memguard.running.resume import FILES_CHANGED
 from memguard.running.scheduler import is_nearly_all, nearly_all_failed
 from memguard.store.part import Part
+from memguard.store.reuse import has_its_files
 from memguard.streaming.identity import Identity
 from memguard.streaming.journal import Journal
 from memguard.streaming.progress import StreamProgress
 from memguard.streaming.reader import START, Checkpoint, Reader, Segment
 from memguard.streaming.request import Request
 from memguard.streaming.segments import HiddenState, Segments
-from memguard.units import count_text
 
 _FEWEST_JUDGED = 2000  # rows, before the end
 
@@ -51,19 +52,15 @@ class SplitRun:
             self._run()
         except HiddenState:
             self._context.notice(
-                "The function's output depends on more than its row. Starting again, in the kernel."
+                "The function's output depends on more than its row. Starting again, as written."
             )
             self._journal.start_again()
             self._read_from(0)
             self._progress.begin(self._name, self._context.watchdog)
             self._run()
         self._stop_if_nearly_all_fail()
-        if self._journal.resumed_rows and self._context.policy.once:
-            self._context.change(
-                f"The function {self._context.policy.why_once}. It was not called again for "
-                f"{count_text(self._journal.resumed_rows, 'stored row')}, so what it did for them was not done "
-                "again. load_from_cache_file=False calls it on every row."
-            )
+        if self._journal.resumed_rows:
+            self._context.note_rows_not_called(self._journal.resumed_rows)
 
     def _run(self) -> None:
         journal = self._journal
@@ -113,7 +110,11 @@ class SplitRun:
     def _stands_for(self, stored: Part, segment: Segment, *, rechecked: bool) -> bool:
         if (segment.stop, segment.digest) != (stored.stop, stored.source["digest"]):
             return False
-        may_check = rechecked and self._context.policy.repeats
+        if not has_its_files(stored):
+            self._context.notice(FILES_CHANGED)
+            self._journal.forget_the_rest()
+            return False
+        may_check = rechecked and self._context.policy.is_pure
         if may_check and not self._segments.agrees(segment, stored, self._folder):
             self._context.notice("Stored rows no longer come out the same, so they are done again.")
             self._journal.forget_the_rest()
@@ -138,7 +139,7 @@ class SplitRun:
     def _take_up(self) -> None:
         """Go to the last stored segment by the stream's own state, if that leads to the very same rows."""
         journal = self._journal
-        checked = "A few came out the same when computed again." * self._context.policy.repeats
+        checked = "A few came out the same when computed again." * self._context.policy.is_pure
         run = [] if journal.was_finished else journal.stored_run(self._identity.now())
         if len(run) > 1 and (last := run[-1]).source["checkpoint"][0] > self._reader.position:
             self._read_from(last.start, last.source["checkpoint"])
@@ -172,8 +173,8 @@ class SplitRun:
         }
         part = replace(part, stop=segment.stop, source=source)
         self._segments.note(part)
-        self._journal.add(part, reusable=context.policy.reuses and not context.traits.state)
-        if context.traits.state:
+        self._journal.add(part, reusable=context.policy.resumes)
+        if not context.policy.resumes:
             self._journal.forget_the_rest()
         if part.skipped and self._journal.rows_read >= _FEWEST_JUDGED:
             self._stop_if_nearly_all_fail()

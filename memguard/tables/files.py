@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset, Features
-from datasets.table import Table, table_cast
+from datasets.features.features import require_storage_embed
+from datasets.table import Table, embed_table_storage, table_cast
 
 from memguard.tables import internals
 
 # Each record batch costs the kernel a few KB, so small ones would make its memory grow with the rows.
 BATCH_BYTES = 8 * 2**20
+_EMBEDDED_ROWS = 16  # at once, since a path says nothing of its file's size
 INDEX_SCHEMA = pa.schema({"indices": pa.uint64()})
 
 
@@ -32,8 +34,44 @@ def read_batches(file: Path, without: Iterable[int] = ()) -> Iterator[pa.Table]:
             offset += len(batch)
 
 
+def schema_in(file: Path) -> pa.Schema:
+    with pa.memory_map(str(file)) as source:
+        return pa.ipc.open_stream(source).schema
+
+
+def join(sources: Sequence[Path], schema: pa.Schema, target: Path, consumed: Collection[Path] = ()) -> None:
+    """Copy their record batches into one file, which appears only once it is whole. Each of `consumed` then goes."""
+    draft = target.with_name(f"tmp-{uuid.uuid4().hex}")
+    try:
+        with pa.OSFile(str(draft), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
+            for source in sources:
+                for table in read_batches(source):
+                    writer.write_table(table if table.schema.equals(schema) else table.cast(schema))
+                    del table
+                if source in consumed:
+                    source.unlink()
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def names_media(dataset: Dataset) -> bool:
+    """Whether any of its audio, images or the like is only the path of a file."""
+    columns = (name for name, feature in dataset.features.items() if require_storage_embed(feature))
+    return any(_lacks_bytes(chunk) for name in columns for chunk in dataset.data.table[name].chunks)
+
+
+def _lacks_bytes(array: pa.Array) -> bool:
+    if isinstance(array, pa.StructArray):
+        fields = dict(zip((field.name for field in array.type), array.flatten()))
+        if fields.keys() == {"bytes", "path"}:
+            return bool(fields["bytes"].null_count > array.null_count)
+        return any(map(_lacks_bytes, fields.values()))
+    return pa.types.is_nested(array.type) and _lacks_bytes(array.flatten())
+
+
 class Saver:
-    """Serves one request: a dataset's stored values, with nothing decoded, as one file."""
+    """Serves one request: a dataset's stored values, with nothing decoded, as one file that holds its media."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
@@ -42,10 +80,11 @@ class Saver:
         """It calls no function, so it has no position to report."""
 
     def save(self, folder: Path) -> Path:
-        table = self._dataset.data
+        table, embeds = self._dataset.data, names_media(self._dataset)
         row_bytes = table.nbytes // max(table.num_rows, 1) + 1
-        batches = self._dataset.with_format("arrow").iter(max(1, min(BATCH_BYTES // row_bytes, 10_000)))
-        return write(batches, table.schema, folder)
+        rows = max(1, min(BATCH_BYTES // row_bytes, _EMBEDDED_ROWS if embeds else 10_000))
+        batches = self._dataset.with_format("arrow").iter(rows)
+        return write(map(embed_table_storage, batches) if embeds else batches, table.schema, folder)
 
 
 def gather(table: Table, rows: Any) -> Iterator[pa.Table]:

@@ -1,4 +1,4 @@
-"""Make datasets' row writer flush by bytes, with the types that its usual first write would give."""
+"""Make datasets' row writer flush before its rows outgrow the RAM, with the types of its usual first write."""
 
 from __future__ import annotations
 
@@ -15,18 +15,34 @@ import pyarrow as pa
 from datasets.arrow_writer import ArrowWriter
 
 from memguard.patching import patched
-from memguard.units import MB
 
-_MOST_HELD = 32 * MB
-_SIZING_SECONDS = 0.001  # quick rows are sized now and then, and taken to be alike
+_COPIES = 3.3  # of the rows that it holds, at the peak of a write
+_SIZING_SECONDS = 0.002  # quick rows are sized now and then, and taken to be alike
+
+
+class HeldRows:
+    """The size of the rows that wait for a write."""
+
+    def __init__(self, size_of: Callable[[Any], int]) -> None:
+        self._size_of, self._sized_at = size_of, 0.0
+        self.size = self._row_size = 0
+
+    def add(self, row: Any) -> None:
+        if time.perf_counter() - self._sized_at > _SIZING_SECONDS:
+            self._row_size, self._sized_at = self._size_of(row), time.perf_counter()
+        self.size += self._row_size
+
+    def outgrows(self, room: float) -> bool:
+        return _COPIES * self.size > room
 
 
 class _Rows:
     """Of one writer. Until it has a schema, full buffers wait in a file."""
 
-    def __init__(self) -> None:
-        self.held = self.row_size = self.spooled = self.pieces = 0
-        self.sized_at, self.can_spool = 0.0, True
+    def __init__(self, size_of: Callable[[Any], int]) -> None:
+        self.held = HeldRows(size_of)
+        self.spooled = self.pieces = 0
+        self.can_spool = True
         self.file: IO[bytes] | None = None
 
     def spool(self, writer: Any) -> None:
@@ -48,21 +64,23 @@ class _Rows:
 
 
 @contextmanager
-def writing_by_bytes(size_of: Callable[[Any], int]) -> Iterator[None]:
+def writing_within(room: float, size_of: Callable[[Any], int]) -> Iterator[None]:
+    """A generator may still change a row that it has yielded, so the writer is left alone while its rows fit."""
+
     def write(original: Any, writer: Any, example: Any, *args: Any, **kwargs: Any) -> None:
-        rows = vars(writer).setdefault("_memguard_rows", _Rows())
+        if "_memguard_rows" not in vars(writer):
+            writer._memguard_rows = _Rows(size_of)
+        rows = writer._memguard_rows
         original(writer, example, *args, **kwargs)
-        if time.perf_counter() - rows.sized_at > _SIZING_SECONDS:
-            rows.row_size, rows.sized_at = size_of(example), time.perf_counter()
-        rows.held += rows.row_size
+        rows.held.add(example)
         is_due = rows.spooled and rows.spooled + len(writer.current_examples) >= (
             writer.writer_batch_size or 1e18
         )
-        if is_due or (rows.held > _MOST_HELD and writer.schema):
+        if is_due or (rows.held.outgrows(room) and writer.schema):
             writer.write_examples_on_file()
-        elif rows.held > _MOST_HELD and rows.can_spool:
+        elif rows.held.outgrows(room) and rows.can_spool:
             rows.spool(writer)
-            rows.held = 0
+            rows.held.size = 0
 
     def flush(original: Any, writer: Any) -> None:
         rows = vars(writer).pop("_memguard_rows", None)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features, arrow_dataset
-from datasets.table import MemoryMappedTable, Table
+from datasets.table import MemoryMappedTable, Table, list_table_cache_files
 from numpy.typing import NDArray
 
 from memguard.patching import patched
@@ -86,23 +86,32 @@ class _NotCached(BaseException):
     pass
 
 
-def if_cached(plain_call: Callable[[], Dataset]) -> Dataset | None:
-    """Its result, if that needs no work. datasets makes its progress bar just before it starts on any."""
+def if_cached(plain_call: Callable[[], Dataset]) -> tuple[Dataset | None, tuple[str, str] | None]:
+    """Its result, if that needs no work, and the fingerprint and the file that datasets chose for it.
+
+    datasets makes its progress bar just before it starts on any work.
+    """
+    named: list[tuple[str, str]] = []
 
     def stop(*_: object, **__: object) -> None:
         raise _NotCached
 
-    if "hf_tqdm" not in vars(arrow_dataset):
-        return None
+    def name(original: Any, dataset: Dataset, fingerprint: str) -> str:
+        named.append((fingerprint, original(dataset, fingerprint)))
+        return named[-1][1]
+
+    if "hf_tqdm" not in vars(arrow_dataset) or "_get_cache_file_path" not in vars(Dataset):
+        return None, None
     environment, setting = os.environ, os.environ.get("TOKENIZERS_PARALLELISM")
     try:
-        with patched(arrow_dataset, "hf_tqdm", stop):
-            return plain_call()
+        with patched(arrow_dataset, "hf_tqdm", stop), patched(Dataset, "_get_cache_file_path", name):
+            cached = plain_call()
     except (_NotCached, Exception):
-        return None
+        cached = None
     finally:  # with num_proc it sets this, and puts it back only after the work
         environment.pop("TOKENIZERS_PARALLELISM", None)
         environment.update({} if setting is None else {"TOKENIZERS_PARALLELISM": setting})
+    return cached, named[0] if named else None
 
 
 def unformatted(dataset: Dataset) -> Dataset:
@@ -110,6 +119,18 @@ def unformatted(dataset: Dataset) -> Dataset:
     bare = copy.copy(dataset)
     bare._format_type, bare._format_kwargs = None, {}
     return bare
+
+
+def formatted_as(dataset: Dataset, source: Dataset, format_kwargs: dict[str, Any] | None = None) -> Dataset:
+    """With the format of `source`, or with its type and other `format_kwargs`."""
+    copied = copy.copy(dataset)
+    copied._format_type = source._format_type
+    copied._format_kwargs = source._format_kwargs if format_kwargs is None else format_kwargs
+    return copied
+
+
+def files_of(table: Table | None) -> list[Path]:
+    return [] if table is None else list(map(Path, list_table_cache_files(table)))
 
 
 def reindexed(source: Dataset, indices: Table, fingerprint: str) -> Dataset:

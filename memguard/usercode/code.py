@@ -13,10 +13,8 @@ from types import CodeType
 
 import xxhash
 
-_VARIABLE_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "STORE_DEREF")
+_GLOBAL_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _LARGEST_READ_FILE = 10**7  # a larger one is a compiled library, which its version covers
-_COLLECTING = {"append", "extend", "add", "appendleft"}
-_BY_NAME = {"import_module", "__import__", "modules"}
 _LONGEST_NAME = 80  # characters; a longer text is a prompt or a template
 
 
@@ -25,41 +23,37 @@ class Usage:
     globals: dict[str, None] = field(default_factory=dict)  # dicts, for a stable order
     attributes: dict[str, None] = field(default_factory=dict)
     imports: list[tuple[int, str, tuple[str, ...]]] = field(default_factory=list)  # level, module, names
-    named_modules: list[str] = field(default_factory=list)  # texts by which it may look a module up
-    read: set[str] = field(default_factory=set)  # variables used for anything but being appended to
-    assigns: bool = False  # to a global, an enclosing variable or an attribute
+    assigned: set[str] = field(default_factory=set)  # globals, enclosing variables and attributes
+    methods: set[str] = field(default_factory=set)  # attributes that it reads, of whatever object
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 @functools.lru_cache(maxsize=4096)
 def usage_of(code: CodeType) -> Usage:
     usage = Usage()
-    for block in _nested(code):
+    for block in nested(code):
         usage.attributes.update(dict.fromkeys(block.co_names))
         # getattr(module, "name") reads an attribute too.
         texts = [c for c in block.co_consts if isinstance(c, str) and len(c) <= _LONGEST_NAME]
         usage.attributes.update(dict.fromkeys(texts))
-        if _BY_NAME.intersection(block.co_names):
-            usage.named_modules += texts
         steps = [step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG"]
         for index, step in enumerate(steps):
             enclosing = step.opname == "STORE_DEREF" and step.argval in block.co_freevars
-            usage.assigns |= enclosing or step.opname in ("STORE_GLOBAL", "STORE_ATTR")
+            if enclosing or step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
+                usage.assigned.add(step.argval)
             if step.opname == "IMPORT_NAME":
                 level, names = steps[index - 2].argval, steps[index - 1].argval
                 usage.imports.append((level, step.argval, tuple(names or ())))
-            elif step.opname in _VARIABLE_OPS:
-                if not step.opname.endswith("DEREF"):
-                    usage.globals[step.argval] = None
-                following = steps[index + 1]
-                if not (following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _COLLECTING):
-                    usage.read.add(step.argval)
+            elif step.opname in _GLOBAL_OPS:
+                usage.globals[step.argval] = None
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                usage.methods.add(step.argval)
     return usage
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import collections
 import importlib.util
-import logging
 import pickle
 import re
 import sys
@@ -26,14 +25,16 @@ import xxhash
 
 from memguard.libraries import is_library, is_library_file, was_attached
 from memguard.log import log
+from memguard.records.traits import Why
 from memguard.usercode import code, long_lists, models, values
 from memguard.usercode.captured import Captured, Look
+from memguard.usercode.name_check import NameCheck
 from memguard.usercode.objects import Objects
 from memguard.usercode.variables import MISSING, Variable, attribute, cell, constant, entry, generators
 
 _CONTAINERS = frozenset({list, tuple, dict})
 _OFTEN_EMPTY = (collections.OrderedDict, set)  # each layer of a model has a dozen, for its hooks
-_UNTRACEABLE = ("eval", "exec", "globals", "get_ipython")
+_UNTRACEABLE = ("eval", "exec", "globals", "get_ipython", "__import__", "import_module")
 _FUNCTION_PARTS = ("__defaults__", "__kwdefaults__", "__dict__")
 # Python fills these in, and they differ between two runs of one cell, or after a first use.
 _CLASS_MACHINERY = ("_abc_impl", "_is_protocol", "__module__", "__firstlineno__", "__static_attributes__")
@@ -65,16 +66,18 @@ class Walker:
 
     def __init__(self, look: Look) -> None:
         self.look, self.found = look, Captured()
-        self._objects = Objects(self)
+        self._objects, self._names = Objects(self), NameCheck(self.found)
         self._queue: collections.deque[Variable] = collections.deque()
         self._labels: dict[object, str] = {}
         self._namesakes: collections.Counter[str] = collections.Counter()
         self._seen: dict[int, tuple[object, str]] = {}  # holds each object, so that no id is reused
         self._modules: dict[str, ModuleType] = {}
+        self._checked_by_name: set[str] = set()  # labels of variables whose every use is a dotted name
         # Of the variable in hand:
         self.name = self.label = ""
-        self.size = self._touched = 0
-        self.steady = False  # inside a library's model or preprocessor
+        self.size = self.touched = 0
+        self.steady = False  # at or inside a library's model or preprocessor
+        self.is_inside_a_model = False
 
     def add(self, variable: Variable) -> str:
         if variable.place not in self._labels:
@@ -91,12 +94,12 @@ class Walker:
         while self._queue:
             variable = self._queue.popleft()
             self.name, self.label = variable.name, self._labels[variable.place]
-            self.size, self._touched, self.steady, weights = 0, 0, False, found.weights
+            self.size, self.touched, self.steady, weights = 0, 0, False, found.weights
             found.digests[self.label] = "" if self.label in self.look.skip else self._variable(variable)
             if variable.is_generator:
                 found.weights = weights
             else:
-                found.sizes[variable.name], found.touched[self.label] = self.size, self._touched
+                found.sizes[variable.name], found.touched[self.label] = self.size, self.touched
             if not self._queue:
                 self._add_module_attributes()
         return found
@@ -122,13 +125,12 @@ class Walker:
                     and (is_own or was_attached(module, name))
                 ):
                     self.add(entry(vars(module), name))
-                    self.found.read.add(name)
 
     def opaque(self, value: object, why: object) -> str:
         log.debug("%s holds a %s that cannot be read: %r", self.name, type(value).__qualname__, why)
         self.found.opaque.append(self.name)
         if not self.steady:
-            self.found.unseen.append(self.name)
+            self.found.doubt(Why.UNSEEN, self.name)
         return type(value).__qualname__
 
     def digest(self, value: object) -> str:
@@ -146,13 +148,15 @@ class Walker:
         pickler.fast = fast
         pickler.dump(value)
         self.size += hasher.size
-        self._touched += hasher.size + _OBJECT_BYTES * pickler.objects
+        self.touched += hasher.size + _OBJECT_BYTES * pickler.objects
         return hasher.state.hexdigest()
 
     def _reference(self, value: object) -> str:
+        if isinstance(value, ModuleType) and not self.steady and self.label not in self._checked_by_name:
+            self._names.held_module(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = (value, "cycle")
-            outer = self.steady
+            outer = self.is_inside_a_model = self.steady
             self.steady = values.is_steady(value) or (outer and is_library(type(value).__module__))
             try:
                 digest = self.digest(self._describe(value))
@@ -177,12 +181,10 @@ class Walker:
             return self._class(value)
         if issubclass(kind, ModuleType):
             self._modules[value.__name__] = value
-            return (
-                value.__name__,
-                code.edition_of(value.__name__),
-                logging.root if value is logging else None,
-            )
+            self._note_helper(value.__name__, "", None)
+            return (value.__name__, code.edition_of(value.__name__))
         if kind is BuiltinFunctionType:
+            self._names.held(value)
             owner = None if isinstance(value.__self__, ModuleType) else value.__self__
             return (value.__module__, value.__qualname__, owner)
         return "stateless" if value is MISSING else self._objects.describe(value)
@@ -193,7 +195,7 @@ class Walker:
             return known.digest
         columns = (items.keys(), items.values()) if type(items) is dict else (items,)
         if not all(set(map(type, column)) <= values.ATOMS for column in columns):
-            self._touched += _OBJECT_BYTES * len(items)
+            self.touched += _OBJECT_BYTES * len(items)
             return (type(items), [self.digest(slab) for column in columns for slab in _slabs(column)])
         if type(items) is not list:
             return (type(items), [self._flat(column) for column in columns])
@@ -206,7 +208,7 @@ class Walker:
     def _flat(self, atoms: Any) -> str:
         digest, size = values.flat_digest(atoms)
         self.size += size
-        self._touched += size + _OBJECT_BYTES * len(atoms)
+        self.touched += size + _OBJECT_BYTES * len(atoms)
         return digest
 
     def _function(self, function: FunctionType) -> object:
@@ -216,27 +218,42 @@ class Walker:
             for name, content in zip(body.co_freevars, function.__closure__ or ())
         ]
         if is_library_file(body.co_filename):
+            self._names.held_function(function)
             return (function.__qualname__, body, code.edition_of(function.__module__ or ""), cells)
         usage, namespace = code.usage_of(body), function.__globals__
         self.found.attributes.update(usage.attributes)
-        self.found.read |= usage.read
-        self.found.can_keep |= usage.assigns
-        for name in (name for name in _UNTRACEABLE if name in usage.globals and name not in namespace):
-            self.found.opaque.append(f"{name}()")
-            self.found.unseen.append(f"{name}()")
+        self.found.assigned |= usage.assigned
+        self.found.methods |= usage.methods
+        self.found.can_keep |= bool(usage.assigned)
+        untraceable = (
+            name for name in _UNTRACEABLE if name in usage.globals or name in usage.methods - {"eval"}
+        )
+        self.found.opaque += [f"{name}()" for name in untraceable]
+        self._names.used_by(function)
+        self._note_helper(function.__module__, function.__qualname__, body)
         names = [name for name in usage.globals if name in namespace or not hasattr(builtins, name)]
         own = [self.add(attribute(function, name)) for name in _FUNCTION_PARTS]
         imported = [module for spec in usage.imports for module in self._import(namespace, *spec)]
         # Only their variables count. Whether a library is loaded yet must not change the digest.
-        for name in (*usage.named_modules, *(name for _, name, _ in usage.imports)):
+        for _, name, _ in usage.imports:
             if isinstance(module := sys.modules.get(name), ModuleType):
                 self._modules[name] = module
         read = [self.add(entry(namespace, name)) for name in names]
+        holders = (
+            label for label in (*cells, *read) if isinstance(self.found.variables[label].get(), ModuleType)
+        )
+        self._checked_by_name.update(holders)
         return (body, cells, own, read, imported, self._description(function))
+
+    def _note_helper(self, module: str, name: str, body: CodeType | None) -> None:
+        """datasets' own hash knows imported code by its name alone."""
+        if self.look.thorough and module != "__main__" and module in sys.modules and not is_library(module):
+            self.found.helpers[f"{module}.{name}"] = (code.edition_of(module), self.digest(body))
 
     def _class(self, kind: type) -> object:
         module = str(kind.__module__)  # for the type of Cython's functions, it is a descriptor
         if is_library(module) or _is_native(kind):
+            self._names.held(kind)
             return (module, kind.__qualname__, code.edition_of(module))
         members = [
             self.add(attribute(kind, name))

@@ -17,7 +17,6 @@ import weakref
 from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from types import GeneratorType, MappingProxyType, MemberDescriptorType
 from typing import Any, Protocol
 
@@ -27,18 +26,14 @@ import xxhash
 from datasets import Dataset
 
 from memguard.libraries import is_instance, is_library
+from memguard.records.traits import Why
 from memguard.tables import identity, internals
-from memguard.units import MB
-from memguard.usercode import clients, code, memos, models, values
+from memguard.usercode import clients, code, memos, models, snapshot, values
 from memguard.usercode.captured import Captured, Look
-from memguard.usercode.variables import Variable
 
-_MOST_MEMO_ENTRIES = 64  # watched one by one; the audit stands behind the rest
-_WEIGHTS_READ_WHOLE = 500 * MB  # by a quick look, in about 50 ms. Past that it reads a sample of each
 # Large copies of what a Rust tokenizer's backend holds.
 _TOKEN_TABLES = ("_vocab", "_merges", "_added_tokens_decoder", "_added_tokens_encoder", "tokens_trie")
 _HASH_BYTES = 32
-_SAMPLED_ROWS = 16
 _TREE_COUNTERS = range(7, 11)  # in a search tree's state: statistics of its queries
 _DIFFER_BY_VALUE = (np.ndarray, io.IOBase, Iterator, ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
 _PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
@@ -48,10 +43,9 @@ class Walk(Protocol):
     look: Look
     found: Captured
     name: str
-    label: str
     size: int
-
-    def add(self, variable: Variable) -> str: ...
+    touched: int
+    is_inside_a_model: bool
 
     def digest(self, value: object) -> str: ...
 
@@ -65,7 +59,6 @@ class _Way:
     by_attributes: bool  # the user's own way to pickle it may leave out the very thing that changes
     is_light: bool
     left_out: frozenset[str]  # bookkeeping, and a library's cached properties, which follow from the rest
-    cached: tuple[str, ...]  # the user's cached properties, which are watched apart
 
 
 class Objects:
@@ -73,22 +66,21 @@ class Objects:
 
     def __init__(self, walk: Walk) -> None:
         self._walk, self._look, self._found = walk, walk.look, walk.found
-        self._cached_attributes = 0
         self._ordinary: set[type] = set()
         self._ways: dict[type, _Way] = {}
 
     def describe(self, value: Any) -> object:
         walk, found = self._walk, self._found
+        if not walk.is_inside_a_model and not snapshot.can_restore(value):
+            found.irreversible.append(walk.name)
         if type(value) in self._ordinary:
             return self._instance(value)
         if values.is_stateless(value):
             return "stateless"
         if (live := values.is_handle(value)) or values.is_shared_memory(value):
-            (found.handles if live else found.shared).append(walk.name)
+            found.doubt(Why.HANDLE if live else Why.SHARED, walk.name)
             found.opaque.append(walk.name)
             return type(value).__qualname__
-        if isinstance(value, Iterator):
-            found.iterators.append(walk.name)
         if described := self._wrapper(value) or self._data(value) or self._client(value):
             return described
         # A model has thousands of objects of a few types, so each type is sorted only once.
@@ -97,8 +89,8 @@ class Objects:
         return self._instance(value)
 
     def _wrapper(self, value: Any) -> object:
-        if isinstance(value, functools._lru_cache_wrapper):
-            self._watch_cache(value)
+        if isinstance(value, functools._lru_cache_wrapper) and not is_library(value.__module__):
+            return ("wraps", value.__wrapped__, memos.mutable_entries(value))
         if isinstance(value, functools._lru_cache_wrapper | staticmethod | classmethod):
             return ("wraps", value.__wrapped__)
         if isinstance(value, property):
@@ -120,7 +112,10 @@ class Objects:
         if isinstance(value, contextvars.ContextVar):
             return ("context", value.name, value.get(None))
         if isinstance(value, logging.Logger):
-            return ("logger", values.keeping_handlers(value))
+            # What a worker logs is sent on by name, which only a registered logger has.
+            if value is not logging.root and logging.root.manager.loggerDict.get(value.name) is not value:
+                self._found.doubt(Why.UNSEEN, self._walk.name)
+            return ("logger", value.name)
         if is_instance(value, "_hashlib", "HASH") or type(value).__module__ in ("_blake2", "_sha3"):
             return (
                 value.name,
@@ -136,15 +131,6 @@ class Objects:
             frame = value.gi_frame
             return (value.gi_code, frame and (frame.f_lasti, dict(frame.f_locals)), inner)
         return None
-
-    def _watch_cache(self, wrapper: Any) -> None:
-        if is_library(getattr(wrapper, "__module__", None)):
-            return
-        self._found.can_keep = True
-        mutable = (entry for entry in memos.cache_entries(wrapper) if not values.is_immutable(entry[1]))
-        for key, result in islice(mutable, _MOST_MEMO_ENTRIES):
-            label = f"{getattr(wrapper, '__qualname__', '')}({self._walk.digest(key)})"
-            self._walk.add(memos.cache_entry(wrapper, label, key, result))
 
     def _data(self, value: Any) -> object:
         walk, look = self._walk, self._look
@@ -163,6 +149,7 @@ class Objects:
             return ("read-only", value.shape)
         if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             walk.size += value.nbytes
+            walk.touched += value.nbytes if value.flags.writeable else 0  # a write in a fork would copy it
             return values.array_digest(value)
         if isinstance(value, pa.Buffer):
             walk.size += value.size
@@ -208,24 +195,17 @@ class Objects:
         if look.past_models is not None:
             return models.outline(tensor)
         if not on_device and not is_weight and tensor.is_shared():
-            found.shared.append(self._walk.name)
+            found.doubt(Why.SHARED, self._walk.name)
         gradient = tensor.grad if tensor.is_leaf else None
         version = 0 if tensor.is_inference() else tensor._version
         if tensor.is_meta or (on_device and (not look.read_gpu or (is_weight and not look.thorough))):
             return ("tensor", tuple(tensor.shape), version, gradient)
-        # Its version counts most changes, but none that go through `.data` or NumPy.
-        if is_weight and not look.thorough and found.weights > _WEIGHTS_READ_WHOLE and tensor.ndim > 1:
-            return (
-                values.array_digest(tensor.detach()[:: len(tensor) // _SAMPLED_ROWS + 1]),
-                version,
-                gradient,
-            )
         return (values.array_digest(tensor), tensor.requires_grad, gradient)
 
     def _client(self, value: object) -> object:
         if not clients.is_client(value):
             return None
-        self._found.clients.append(self._walk.name)
+        self._found.doubt(Why.SERVICE, self._walk.name)
         return (type(value), self._look.thorough and clients.settings_of(value), clients.state_of(value))
 
     def _instance(self, value: Any) -> object:
@@ -245,39 +225,36 @@ class Objects:
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception as error:
             # Its attributes still show changes, but not all that a result may depend on.
-            return (self._walk.opaque(value, error), self._attributes(value, getattr(value, "__dict__", {})))
+            attributes = self._attributes(value, getattr(value, "__dict__", {}))
+            return (kind, self._walk.opaque(value, error), attributes)
         if isinstance(reduced, str):
             return (kind, reduced, code.edition_of(getattr(value, "__module__", None) or ""))
         maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         if type(state) is dict or state is None:
             state = self._attributes(value, state or {})
-        return (maker, arguments, state, _list(items), _list(pairs))
+        return (kind, maker, arguments, state, _list(items), _list(pairs))
 
     def _way(self, value: object) -> _Way:
         if (kind := type(value)) not in self._ways:
             authors = [base for base in kind.__mro__[:-1] if any(name in vars(base) for name in _PICKLING)]
-            cached = memos.cached_properties(kind)
-            own = tuple(name for name, member in cached.items() if not is_library(member.func.__module__))
+            members = (member for base in kind.__mro__ for member in vars(base).items())
+            cached = {
+                name
+                for name, member in members
+                if isinstance(member, functools.cached_property) and is_library(member.func.__module__)
+            }
             self._ways[kind] = _Way(
                 any(not is_library(base.__module__) for base in authors),
                 all(map(values.is_light, [*authors, *[kind] * (kind in copyreg.dispatch_table)])),
-                frozenset(values.bookkeeping_of(value) | cached.keys() - set(own)),
-                own,
+                frozenset(values.bookkeeping_of(value) | cached),
             )
         return self._ways[kind]
 
     def _attributes(self, value: object, attributes: dict[Any, Any]) -> dict[Any, Any]:
-        way = self._way(value)
-        if "training" in attributes and is_instance(value, "torch.nn", "Module"):
-            self._found.layers.append(value)
-            attributes = attributes if self._look.past_models is None else {**attributes, "training": None}
-        apart = way.cached[: max(_MOST_MEMO_ENTRIES - self._cached_attributes, 0)]
-        for name in apart:
-            self._cached_attributes += 1
-            self._walk.add(memos.cached_attribute(value, name, f"{self._walk.label}.{name}"))
-        return {
-            name: item for name, item in attributes.items() if name not in way.left_out and name not in apart
-        }
+        left_out = self._way(value).left_out
+        if self._look.past_models is not None and is_instance(value, "torch.nn", "Module"):
+            left_out |= {"training"}
+        return {name: item for name, item in attributes.items() if name not in left_out}
 
 
 def _list(items: Any) -> list[Any] | None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 import ctypes
 import io
-import logging
-import logging.handlers
 import marshal
 import mmap
+import re
 import socket
 import sys
 import threading
@@ -19,7 +18,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from memguard.libraries import is_instance, is_library
+from memguard.libraries import is_instance
 
 ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 _SLAB_BYTES = 8 * 2**20
@@ -95,7 +94,7 @@ def is_stateless(value: object) -> bool:
 def is_immutable(value: Any) -> bool:
     if type(value) in (tuple, frozenset):
         return all(map(is_immutable, value))
-    return type(value) in ATOMS or isinstance(value, np.generic)
+    return type(value) in ATOMS or isinstance(value, np.generic | re.Pattern)
 
 
 def is_handle(value: object) -> bool:
@@ -116,18 +115,6 @@ def is_shared_memory(value: Any) -> bool:
             return False
         value = value.obj if isinstance(value, memoryview) else value.base
     return isinstance(value, mmap.mmap) or (value is not None and is_shared_memory(value))
-
-
-def keeping_handlers(logger: logging.Logger) -> list[object]:
-    """Where a logger's records stay in this process. Those that go to a stream or a file do not."""
-    found: list[object] = []
-    for handler in logger.handlers:
-        keeps = isinstance(handler, logging.handlers.BufferingHandler | logging.handlers.QueueHandler)
-        if keeps or not is_library(type(handler).__module__):
-            found.append(handler)
-        elif isinstance(stream := getattr(handler, "stream", None), io.StringIO):
-            found.append(stream)
-    return found + (keeping_handlers(logger.parent) if logger.parent and logger.propagate else [])
 
 
 def bookkeeping_of(value: object) -> set[str]:

@@ -26,8 +26,6 @@ class Variable:
     set: Callable[[Any], None]
     is_generator: bool = False
     is_imported: bool = False  # it belongs to a module that a fresh interpreter would import again
-    made_by: Callable[[], object] | None = None  # for a memo's entry: makes its value afresh
-    has_arguments: bool = False  # whether that call takes any
 
 
 def entry(namespace: dict[str, Any], name: str) -> Variable:

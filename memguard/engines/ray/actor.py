@@ -19,7 +19,7 @@ import pyarrow as pa
 from datasets.table import MemoryMappedTable
 
 from memguard.call import Split
-from memguard.calling.plain import Caller
+from memguard.calling.plain import in_the_kernel
 from memguard.engines.ray import wire
 from memguard.engines.ray.wire import Answer, Rows
 from memguard.machine import memory
@@ -62,15 +62,15 @@ class RayWorker:
     ) -> tuple[str, dict[str, str]]:
         call, from_kernel = pickle.loads(packed)
         from_kernel.arrive(call)
-        worker = _PartialWorker(call, traits, policy, skip_errors)
         self._printed, self._watchdog = io.StringIO(), Watchdog(None)
         self._folder = Path(tempfile.mkdtemp(prefix="memguard-"))
+        worker = _PartialWorker(call, traits, policy, skip_errors, (self._folder,))
         self._pool: Pool | Inline
         if on_gpu:  # CUDA cannot cross a fork, and Ray replaces an actor that dies
             native.set_threads(setup.threads)
-            self._pool = Inline(worker, self._watchdog, self._print, Caller.is_async(call))
+            self._pool = in_the_kernel(worker, self._watchdog, self._print)
         else:
-            self._pool = Pool(worker, setup, self._watchdog, self._print)
+            self._pool = Pool(worker, replace(setup, folders=(self._folder,)), self._watchdog, self._print)
         return socket.gethostname(), wire.versions()
 
     def _print(self, text: str) -> None:

@@ -162,10 +162,7 @@ class Actors:
         needs = {"num_cpus": claim.cpus, "num_gpus": claim.gpus, "memory": claim.memory}
         handle = ray.remote(RayWorker).options(**needs, scheduling_strategy="SPREAD").remote()
         setup = Setup(
-            claim.cpus,
-            guarded=not context.policy.once,
-            parallel_tokenizers=claim.cpus > 1,
-            fresh=context.policy.fresh,
+            claim.cpus, sealed=context.policy.is_pure, may_import=True, parallel_tokenizers=claim.cpus > 1
         )
         loading = handle.load.remote(
             self._packed, context.traits, context.policy, context.skip_errors, setup, bool(claim.gpus)

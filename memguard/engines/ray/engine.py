@@ -13,22 +13,24 @@ from memguard.errors import MemGuardError
 from memguard.machine import Machine
 from memguard.planning.placement import plan_cluster
 from memguard.planning.plan import Planned, plan
-from memguard.records.policy import Terms, policy_for
+from memguard.records.policy import Terms, why_not_in_workers
 from memguard.records.profile import Profile
 from memguard.records.schedule import Budget
 from memguard.records.traits import Traits
 from memguard.running.context import Context
+from memguard.sandbox import seal
+from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import Workers
 from memguard.units import MB
 
 
 class RayEngine:
-    terms = Terms(named_workers=True, gpu_workers=True)
     shares_memory = False
     most_task_bytes: float = 32 * MB  # the kernel holds a task's rows while it sends them
 
     def __init__(self) -> None:
+        self.terms = Terms(named_workers=True, gpu_workers=True, seals=seal.is_possible())
         self._nodes = connect()
 
     def plan(self, call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
@@ -46,7 +48,7 @@ class RayEngine:
                 f"The function keeps state in {', '.join(traits.state)}. Each Ray worker would change its own copy, "
                 f"so the result would not be Dataset.map's. {LOCALLY}"
             )
-        if why := policy_for(traits, self.terms).why_kernel:
+        if why := why_not_in_workers(traits, self.terms):
             raise MemGuardError(f"The function {why}, so it cannot be sent to Ray. {LOCALLY}")
 
     def workers(self, context: Context, on_tick: Callable[[str], None]) -> Workers:
@@ -54,8 +56,8 @@ class RayEngine:
 
         return Actors(context, on_tick)
 
-    def helper(self, server: Any, watchdog: Watchdog) -> Workers:
-        return LocalEngine().helper(server, watchdog)
+    def helper(self, server: Any, setup: Setup, watchdog: Watchdog) -> Workers:
+        return LocalEngine().helper(server, setup, watchdog)
 
     def worker_room(self, context: Context) -> float:
         assert context.schedule.claim is not None

@@ -1,91 +1,111 @@
-"""Carry a function's changes to the notebook's objects from a fork back into the same objects.
-
-A fork shares addresses with its parent, so each object that existed before is named by its id,
-and is refilled in place. Every other name for it in the notebook then sees the change too.
-"""
+"""Undo what trial calls in the kernel did to the notebook's objects. Only a model on a GPU is tried there."""
 
 from __future__ import annotations
 
 import collections
+import enum
+import functools
 import gc
 import io
 import logging
-import pickle
 import random
-from collections.abc import Callable, Iterable
-from pathlib import Path
-from types import FunctionType, ModuleType
-from typing import Any, BinaryIO
+import re
+from collections.abc import Iterable
+from pathlib import PurePath
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+    WrapperDescriptorType,
+)
+from typing import Any
 
 import numpy as np
+from datasets import Dataset
 
 from memguard.libraries import is_instance
 from memguard.usercode import long_lists
-from memguard.usercode.values import ATOMS, keeping_handlers
-from memguard.usercode.variables import MISSING, Variable
+from memguard.usercode.values import ATOMS, is_stateless, is_steady
+from memguard.usercode.variables import Variable
 
 _SEQUENCES = (list, collections.deque, bytearray)
 _LARGEST_COPY = 16 * 2**20
 _Inventory = dict[int, Any]
-_State = tuple[list[tuple[Any, Any, dict[str, Any] | None]], dict[str, Any]]
+
+_REFILLED = (
+    object,
+    tuple,
+    dict,
+    set,
+    *_SEQUENCES,
+    collections.OrderedDict,
+    collections.defaultdict,
+    SimpleNamespace,
+)
+_NEVER_CHANGING = (
+    *(MethodType, functools.partial, staticmethod, classmethod, property, logging.Logger, Dataset),
+    *(re.Pattern, PurePath, enum.Enum, np.generic, np.dtype, np.ufunc, range, slice),
+)
 
 
-class StateTracker:
-    """Made before the function runs: in the fork to `pack`, and in the kernel to `apply`."""
+class Snapshot:
+    """The contents of some variables, and of all that they hold. Large arrays are not copied."""
 
     def __init__(self, variables: dict[str, Variable]) -> None:
         self._variables = variables
+        self._bindings = {label: variable.get() for label, variable in variables.items()}
         self._objects = {
-            label: {} if variable.is_generator else _inventory(variable.get())
-            for label, variable in variables.items()
+            label: {} if variables[label].is_generator else _inventory(value)
+            for label, value in self._bindings.items()
         }
-        self._known: _Inventory = {id(MISSING): MISSING}
-        for objects in self._objects.values():
-            self._known.update(objects)
-
-    def pack(self, labels: Iterable[str], path: Path) -> None:
-        with path.open("wb") as file:
-            _Packer(file, self._known).dump(
-                self._read([label for label in labels if label in self._variables])
-            )
-
-    def apply(self, path: Path) -> None:
-        with path.open("rb") as file:
-            self.restore(_Unpacker(file, self._known).load())
-
-    def snapshot(self) -> Callable[[Iterable[str]], None]:
-        """Gives a function that undoes probes made in the kernel itself, by label. Large arrays are not copied."""
-        contents, bindings = self._read(list(self._variables))
-        kept = {id(item): (item, _small_copy(content), attributes) for item, content, attributes in contents}
+        known = {key: item for objects in self._objects.values() for key, item in objects.items()}
+        self._kept = {
+            key: (item, _small_copy(_contents(item)), _attributes(item))
+            for key, item in known.items()
+            if _is_data(item)
+        }
         # Moving a model rebinds its buffers, but swaps the data inside its parameters.
-        weights = {
-            key: item.data for key, item in self._known.items() if is_instance(item, "torch.nn", "Parameter")
+        self._weights = {
+            key: (item, item.data)
+            for key, item in known.items()
+            if is_instance(item, "torch.nn", "Parameter")
         }
 
-        def undo(labels: Iterable[str]) -> None:
-            chosen = {label: bindings[label] for label in labels if label in bindings}
-            keys = {key for label in chosen for key in self._objects[label]}
-            self.restore(([kept[key] for key in keys if key in kept], chosen))
-            for key in keys & weights.keys():
-                self._known[key].data = weights[key]
-
-        return undo
-
-    def _read(self, labels: list[str]) -> _State:
-        objects = {key: item for label in labels for key, item in self._objects[label].items()}
-        contents = [(item, _contents(item), _attributes(item)) for item in objects.values() if _is_data(item)]
-        return contents, {label: self._variables[label].get() for label in labels}
-
-    def restore(self, state: _State) -> None:
-        contents, bindings = state
-        for item, content, attributes in contents:
+    def restore(self, labels: Iterable[str]) -> None:
+        """Each object is refilled in place, so every other name for it sees that too."""
+        labels = [label for label in labels if label in self._bindings]
+        keys = {key for label in labels for key in self._objects[label]}
+        for item, content, attributes in (self._kept[key] for key in keys & self._kept.keys()):
             if content is not None and not _unchanged(item, content):
                 _refill(item, content)
             if attributes is not None and not _unchanged(vars(item), list(attributes.items())):
                 _refill(vars(item), attributes.items())
-        for label, value in bindings.items():
-            if self._variables[label].get() is not value:
-                self._variables[label].set(value)
+        for parameter, data in (self._weights[key] for key in keys & self._weights.keys()):
+            parameter.data = data
+        for label in labels:
+            if self._variables[label].get() is not self._bindings[label]:
+                self._variables[label].set(self._bindings[label])
+
+
+def can_restore(value: object) -> bool:
+    """Whether a change to the object itself can be undone. What it holds is asked in turn."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes <= _LARGEST_COPY or not value.flags.writeable
+    if is_instance(value, "torch", "Tensor"):
+        return bool(value.nbytes <= _LARGEST_COPY)  # type: ignore[attr-defined]
+    if isinstance(value, _NEVER_CHANGING) or is_steady(value) or is_stateless(value):
+        return True
+    return all(kind in _REFILLED or _keeps_all_in_its_dict(kind) for kind in type(value).__mro__)
+
+
+def _keeps_all_in_its_dict(kind: type) -> bool:
+    own = vars(kind)
+    is_native = any(
+        isinstance(member, WrapperDescriptorType | BuiltinFunctionType) for member in own.values()
+    )
+    return not is_native and not own.get("__slots__")
 
 
 def _is_data(item: object) -> bool:
@@ -100,9 +120,7 @@ def _inventory(root: object) -> _Inventory:
         if type(item) in ATOMS or id(item) in found:
             continue
         found[id(item)] = item
-        if isinstance(item, logging.Logger):  # through its manager it reaches every other
-            pending += keeping_handlers(item)
-        elif _is_data(item) and not long_lists.unchanged(item):
+        if _is_data(item) and not long_lists.unchanged(item):
             # An instance's dict may be made on demand, at another address in each process.
             own = getattr(item, "__dict__", None)
             pending += [child for child in gc.get_referents(item) if child is not own]
@@ -177,21 +195,3 @@ def _refill(item: Any, content: Any) -> None:
         item.detach().copy_(content)
     else:
         item.set_state(content)
-
-
-class _Packer(pickle.Pickler):
-    def __init__(self, file: BinaryIO, known: _Inventory) -> None:
-        super().__init__(file, protocol=5)  # which writes an array without copying it
-        self._known = known
-
-    def persistent_id(self, item: object) -> int | None:
-        return id(item) if id(item) in self._known else None
-
-
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, file: BinaryIO, known: _Inventory) -> None:
-        super().__init__(file)
-        self._known = known
-
-    def persistent_load(self, address: int) -> Any:
-        return self._known[address]
