@@ -8,7 +8,8 @@ import random
 import textwrap
 from dataclasses import dataclass, replace
 
-from benchmarks.answer_places import ACTIONS, BATCH, EDIT_EACH, KEYS, OBJECTS, PLACES, PURE, WRITTEN, Place
+from benchmarks.answer_effects import EFFECTS, FRESH
+from benchmarks.answer_places import ACTIONS, BATCH, EDIT_EACH, KEYS, OBJECTS, PLACES, PURE, Place
 
 # Which rows reach `step`. LATE is a row in the last third.
 RARITIES = {
@@ -21,9 +22,13 @@ RARITIES = {
 }
 _IMPORTS = (
     "import collections, functools, hashlib, importlib, itertools, logging.handlers, os, pathlib, queue\n"
-    "import random, re, threading\nimport numpy as np\nSHIFT = 0"
+    "import random, re, threading, time\nimport numpy as np\nSHIFT = 0"
 )
 _EDITS = ("value", "value", "code", "batch_size", "data", "data under the same fingerprint")
+EFFECT = "has an effect"
+_OTHERS_FINISH = (
+    1.0  # seconds before an interrupt, by which plain datasets' other processes have no rows left
+)
 STOPS = ("LookupError", "KeyboardInterrupt")
 
 
@@ -52,13 +57,9 @@ class Case:
         return self.what not in (*PURE, BATCH)
 
     @property
-    def place(self):
-        return PLACES.get(self.where, Place("", "state", pickles=self.where != "memmap"))
-
-    @property
     def interleaves(self):
-        """Plain datasets' own processes would write their lines in no set order."""
-        return "num_proc" in self.arguments and WRITTEN in self.source
+        """Plain datasets' own processes write their lines in no set order."""
+        return "num_proc" in self.arguments
 
     @property
     def calls(self):
@@ -73,7 +74,9 @@ class Case:
 
 
 def _where_and_what(draw):
-    """About a third are pure, since only those show what caution costs."""
+    """Half have a library's effect. Of the rest a third are pure, since only those show what caution costs."""
+    if draw.random() < 0.5:
+        return draw.choice(list(EFFECTS)), EFFECT
     share = draw.random()
     if share < 0.03:
         return "memo", "pure lru_cache"
@@ -82,7 +85,7 @@ def _where_and_what(draw):
     if share < 0.3:
         return draw.choice(list(PLACES)), draw.choice([name for name in ACTIONS if name in PURE])
     if share < 0.38:
-        return draw.choice([name for name, place in PLACES.items() if place.pickles]), BATCH
+        return draw.choice(list(PLACES)), BATCH
     if share < 0.72:
         return draw.choice(list(PLACES)), draw.choice([name for name in ACTIONS if name not in PURE])
     where = draw.choice([name for name in OBJECTS if name != "memo"])
@@ -91,6 +94,10 @@ def _where_and_what(draw):
 
 def _step(where, what, draw):
     """The source of `step` and `look`, and an edit to a value that they use."""
+    if what == EFFECT:
+        effect = EFFECTS[where]
+        step = "def step(n, key):\n" + textwrap.indent(f"{effect.body}\nreturn key", "    ")
+        return f"{FRESH}\n{effect.setup}\n{step}\ndef look():\n    return {effect.look}", "SHIFT += 1"
     if where in OBJECTS:
         setup, look, bodies = OBJECTS[where]
         place, initial, body, edit = Place(setup, "state"), "", bodies[what], ""
@@ -110,7 +117,7 @@ def _step(where, what, draw):
 
 def _function(kind, batched, what, test, usual, checks):
     """Rows fail before any state is touched, so that leaving them out has one meaning."""
-    check = "".join(f"    if {when}:\n        raise {error}\n" for when, error in checks)
+    check = "".join(f"    if {when}:\n        {statement}\n" for when, statement in checks)
     value = "step(n, key) + sum(batch['n']) // 7" if what == BATCH else "step(n, key)"
     value = f"({value} if {test} else {usual}) + SHIFT"
     if not batched:
@@ -130,30 +137,36 @@ def case_for(seed):
     draw = random.Random(seed)
     where, what = _where_and_what(draw)
     rarity, kind = draw.choice([*RARITIES, "every row"]), draw.choice(["map", "map", "filter"])
-    rows, batched = draw.randrange(1400, 1700), what == BATCH or draw.random() < 0.45
+    rows = draw.randrange(300, 340) if what == EFFECT else draw.randrange(1400, 1700)
+    batched = what == BATCH or draw.random() < 0.45
     late, stop_row = draw.randrange(rows * 2 // 3, rows), draw.randrange(rows // 2, rows)
     arguments = {"batched": True} if batched else {}
     if batched and draw.random() < 0.8:
         arguments["batch_size"] = draw.choice([64, 100, 250])
+    if not batched and kind == "map" and draw.random() < 0.3:
+        arguments["writer_batch_size"] = 100
     if draw.random() < 0.3:
         arguments["num_proc"] = draw.choice([2, 3])
-    engine = draw.choices(["auto", "workers", "kernel"], [80, 15, 5])[0]
+    engine = draw.choices(["auto", "workers", "kernel"], [90, 8, 2])[0]
     bad_rows = tuple(sorted(draw.sample(range(rows), draw.randint(1, 3)))) if draw.random() < 0.2 else ()
-    stop = draw.choice(STOPS[bool(bad_rows) :]) if draw.random() < 0.22 else None
+    stop = draw.choice(STOPS[bool(bad_rows) :]) if draw.random() < 0.35 else None
     edits = [edit for edit in _EDITS if batched or edit != "batch_size"]
     edits += ["batch_size"] * 3 * (what == BATCH) + ["failing rows mended"] * 3 * bool(bad_rows)
     edit = draw.choice(edits) if draw.random() < (0.2 if what not in (*PURE, BATCH) else 0.4) else None
     restarts, on_disk = bool(stop or edit) and draw.random() < 0.5, bool(edit) or draw.random() < 0.5
 
-    checks = [(f"n == {stop_row} and not os.path.exists('go')", f"{stop}('stop')")] * bool(stop)
-    checks += [(f"n in {bad_rows} and not os.path.exists('mended')", "ValueError(n)")] * bool(bad_rows)
+    wait = (
+        f"time.sleep({_OTHERS_FINISH}); " if stop == "KeyboardInterrupt" and "num_proc" in arguments else ""
+    )
+    checks = [(f"n == {stop_row} and not os.path.exists('go')", f"{wait}raise {stop}('stop')")] * bool(stop)
+    checks += [(f"n in {bad_rows} and not os.path.exists('mended')", "raise ValueError(n)")] * bool(bad_rows)
     step, value_edit = _step(where, what, draw)
     test, usual = RARITIES[rarity].replace("LATE", str(late)), draw.choice(["1", "key"])
     function = _function(kind, batched, what, test, usual, checks)
     edit_source = {"value": value_edit, "code": function.replace("+ SHIFT", "+ SHIFT + 1")}.get(edit, "")
     return Case(
         *(seed, where, what, rarity, kind, arguments, engine, rows, on_disk, bad_rows, stop, edit, restarts),
-        source=f"{_IMPORTS}\n{step}\n{function}\n",
+        source=f"{_IMPORTS}\nROWS = {rows}\n{step}\n{function}\n",
         edit_source=edit_source,
         stop_row=stop_row,
         is_long=draw.random() < 0.75,

@@ -2,13 +2,19 @@
 
 import copy
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
+import re
 import shutil
+import signal
 import sys
 import threading
+import uuid
 import warnings
+import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,10 +23,10 @@ import pyarrow as pa
 import tqdm
 
 import memguard
-from benchmarks.answer_places import KEYS, TOOLBOX
+from benchmarks.answer_places import KEYS, TOOLBOX, WRITTEN
 
-_PATIENCE = 120  # seconds for one kernel, which needs about one
-_TASK_ROWS = 200
+_PATIENCE = 60  # seconds for one kernel, which needs about one
+_TASKS = 7
 _MOST_WORKERS = 3
 _PROFILING_SECONDS = 0.05
 _POLL_SECONDS = 0.1  # memory is not at issue here, and reading it is dear
@@ -33,6 +39,8 @@ class Seen:
     rows: dict | None = None
     features: list | None = None
     objects: object = None
+    files: dict = field(default_factory=dict)
+    heard: list = field(default_factory=list)  # what the function printed and warned
     error: str = ""  # its type's name
     message: str = ""
     is_memguard_error: bool = False
@@ -43,7 +51,7 @@ class Seen:
     resumed_rows: int = 0
 
 
-def as_a_long_job():
+def as_a_long_job(rows):
     """The patches under which a small job has several workers, many tasks, and probes that miss most rows."""
     from memguard.planning import planner
     from memguard.records import effort
@@ -52,7 +60,7 @@ def as_a_long_job():
     from memguard.sandbox import pool
 
     def task_rows(self, window, remaining, divisible):
-        return _TASK_ROWS // window * window or (_TASK_ROWS if divisible else window)
+        return rows // _TASKS // window * window or (rows // _TASKS if divisible else window)
 
     return [
         (Opening, "run_alone", Opening.give_up),
@@ -65,7 +73,7 @@ def as_a_long_job():
 
 
 def guarded(case, data, function, arguments, number):
-    for patch in as_a_long_job() if case.is_long else ():
+    for patch in as_a_long_job(case.rows) if case.is_long else ():
         setattr(*patch)
     on_error = "skip" if case.bad_rows else "raise"
     return getattr(memguard, case.kind)(data, function, engine=case.engine, on_error=on_error, **arguments)
@@ -73,29 +81,33 @@ def guarded(case, data, function, arguments, number):
 
 @dataclass(frozen=True)
 class Plain:
-    """The oracle. It is serial where the function keeps state, and never sees the rows that fail."""
+    """The oracle: the very same call in plain datasets. Only `on_error` has to be made up for."""
 
-    cached: bool = False
-    makes_stopped_call: bool = True
+    cached: bool = True
+    is_serial: bool = False
     also_left_out: tuple = ((), ())  # for each call
 
     def __call__(self, case, data, function, arguments, number):
-        is_stopped = case.stop and number == 0
-        if is_stopped and not (self.makes_stopped_call and case.keeps_state):
-            raise {"LookupError": LookupError, "KeyboardInterrupt": KeyboardInterrupt}[case.stop]
-        if case.keeps_state or not case.place.pickles:
+        if self.is_serial:
             arguments = {**arguments, "num_proc": None}
         bad = {*(() if Path("mended").exists() else case.bad_rows), *self.also_left_out[number]}
-        if bad and arguments.get("batched"):
-            function = _without(bad, function, case.kind)
-        elif bad:
-            data = data.select([n for n in range(case.rows) if n not in bad])
-        # Where rows were skipped, plain datasets would have failed, and so have cached nothing.
-        return getattr(data, case.kind)(function, load_from_cache_file=self.cached and not bad, **arguments)
+        if bad:
+            function = _without(bad, function, case.kind, arguments.get("batched"))
+        if (
+            bad or not self.cached
+        ):  # where rows were skipped, plain datasets would have failed, and cached nothing
+            arguments = {**arguments, "new_fingerprint": uuid.uuid4().hex}
+        result = getattr(data, case.kind)(function, **arguments)
+        return result.select([at for at, n in enumerate(result["n"]) if n not in bad]) if bad else result
 
 
-def _without(bad, function, kind):
-    """Leaves the rows out of their batches, so that the other batches stay as they are."""
+def _without(bad, function, kind, batched):
+    """Keeps the rows from the function, while the shards and the other batches stay as they are."""
+
+    def on_a_good_row(row):
+        if row["n"] in bad:
+            return {"value": -1} if kind == "map" else False
+        return function(row)
 
     def on_good_rows(batch):
         good = {name: [v for n, v in zip(batch["n"], batch[name]) if n not in bad] for name in ("n", "key")}
@@ -104,7 +116,7 @@ def _without(bad, function, kind):
         answers = dict(zip(good["n"], function(good)))
         return [answers.get(n, False) for n in batch["n"]]
 
-    return on_good_rows
+    return on_good_rows if batched else on_a_good_row
 
 
 def _dataset(case, edited):
@@ -125,6 +137,22 @@ def _run_cell(source, name, notebook):
     exec(compile(source, os.path.abspath(name), "exec"), notebook)
 
 
+def _hear(text):
+    print(text)
+
+
+def _in_order(lines, case):
+    return sorted(lines) if case.interleaves else lines
+
+
+def _content(path, case):
+    if path.is_dir():
+        return "a folder"
+    return (
+        _in_order(path.read_text().split(), case) if path.suffix == ".txt" else zlib.crc32(path.read_bytes())
+    )
+
+
 def _call(case, caller, number, notebook):
     arguments, edit = dict(case.arguments), case.edit if number else None
     if number:
@@ -135,30 +163,38 @@ def _call(case, caller, number, notebook):
     if edit == "batch_size":
         arguments["batch_size"] = 150
     data, seen = _dataset(case, edited=bool(edit) and edit.startswith("data")), Seen()
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings():
         warnings.simplefilter("always")
+        # To a file, since a process of num_proc has no other way to show one.
+        warnings.showwarning = lambda message, *_: (
+            seen.said.append if "memguard" in str(message) else _hear
+        )(str(message))
         try:
             result = caller(case, data, notebook["f"], arguments, number)
             seen.rows, seen.features = result[:], list(result.features.items())
         except (Exception, KeyboardInterrupt) as error:
             seen.error, seen.message = type(error).__name__, str(error)
             seen.is_memguard_error = isinstance(error, memguard.MemGuardError)
-    seen.said = [str(each.message) for each in caught if str(each.message).startswith("memguard")]
     if caller is guarded and (run := memguard.last_run()):
         seen.said += run.report.changes
         seen.notes, seen.workers = run.report.to_dict()["notes"], run.report.plan.num_proc
         seen.skipped, seen.resumed_rows = tuple(each.row for each in run.skipped), run.resumed_rows
     objects = notebook["look"]()
-    seen.objects = sorted(objects) if case.interleaves else copy.deepcopy(objects)
+    is_in_any_order = case.interleaves and WRITTEN in case.source
+    seen.objects = sorted(objects) if is_in_any_order else copy.deepcopy(objects)
+    seen.files = {str(path): _content(path, case) for path in Path("world").rglob("*")}
+    seen.heard = _in_order(re.findall(r"row \d+", Path("heard.txt").read_text()), case)
     return seen
 
 
 def _kernel(case, caller, numbers, folder):
     gc.freeze()  # a collection would copy every page of the fork
+    os.setpgid(0, 0)
     os.chdir(folder)
     sys.path.insert(0, str(folder))
     os.environ["MEMGUARD_CACHE_DIR"] = str(folder / "store")
-    sys.stdout = sys.stderr = open("printed.txt", "w")  # noqa: SIM115
+    sys.stdout, sys.stderr = open("heard.txt", "a", 1), open("printed.txt", "w", 1)  # noqa: SIM115
+    os.makedirs("world", exist_ok=True)
     # tqdm's own lock is shared by all forks, so one that is killed holding it would stop the rest.
     tqdm.std.tqdm.set_lock(threading.RLock())
     # Picklers treat __main__ apart, and that is where a notebook's names are.
@@ -181,7 +217,8 @@ def play(case, caller, folder):
         )
         kernel.start()
         kernel.join(_PATIENCE)
-        kernel.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(kernel.pid, signal.SIGKILL)  # with any process that plain datasets has left hanging
         kernel.join()
         if kernel.exitcode == 0:
             seen += pickle.loads((folder / "seen.pickle").read_bytes())
@@ -192,9 +229,11 @@ def play(case, caller, folder):
     return seen
 
 
-def warm_up():
+def warm_up(libraries=()):
     """Each fork would otherwise import all this again."""
-    for owner, name, _ in as_a_long_job():
+    for name in libraries:
+        importlib.import_module(name)
+    for owner, name, _ in as_a_long_job(1):
         getattr(owner, name)  # one that was renamed must not go unnoticed
     data = datasets.Dataset.from_dict({"n": [1, 2]})
     data.map(lambda row: {"value": 1}).filter(lambda row: True)[:]

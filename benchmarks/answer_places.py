@@ -14,7 +14,6 @@ class Place:
     outside: str = ""  # how another cell spells it, if that differs
     header: str = "def step(n, key):"
     after: str = ""
-    pickles: bool = True  # so that plain datasets can send it to its own processes
     lazy: bool = False  # made on first use
 
 
@@ -49,9 +48,7 @@ PLACES = {
         "box.state",
         lazy=True,
     ),
-    "threading.local": Place(
-        "local = threading.local()\nlocal.state = INITIAL", "local.state", pickles=False
-    ),
+    "threading.local": Place("local = threading.local()\nlocal.state = INITIAL", "local.state"),
     "dict named cache": Place("cache = {'state': INITIAL}", "cache['state']"),
     "helper module": Place("import toolbox\ntoolbox.state = INITIAL", "toolbox.state"),
     "behind a helper's function": Place("import toolbox\ntoolbox.box()[0] = INITIAL", "toolbox.box()[0]"),

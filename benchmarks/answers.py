@@ -1,9 +1,9 @@
-"""Seeded functions that hide state, each run by memguard and by plain datasets, and compared.
+"""Seeded functions with effects or hidden state, each run by memguard and by plain datasets, and compared.
 
 python -m benchmarks.answers [--cases 1000] [--first SEED]    the table; fails if any is silently wrong
 python -m benchmarks.answers --only SEED                      one case, with its source and its reports
 
-memguard is called through its public API. So that 1,500 cheap rows still get several workers and tasks, three
+memguard is called through its public API. So that a few cheap rows still get several workers and tasks, three
 cases in four move some private thresholds: see `answer_kernels.as_a_long_job`. The rest run as small jobs.
 Probes and audits follow the clock, so a case on the edge may not end the same way each time.
 """
@@ -23,24 +23,26 @@ from benchmarks.answer_cases import case_for, control_for
 from benchmarks.answer_kernels import Plain, guarded, play, warm_up
 from benchmarks.answer_places import BATCH, PURE
 
-EQUAL = "equal to plain: rows and objects"
-CHANGE = "explained by a change"
+EQUAL = "equal to plain: rows, files, variables and prints"
+CHANGE = "explained by a listed change"
 ERROR = "explained by a memguard error"
-UNDONE = "equal to plain, had the stopped call never been made"
-CACHED = "as stale as datasets' own cache"
+FRESH = "equal to plain with no cache, after an edit that datasets' cache misses"
+PLAIN_FAILS = "plain datasets fails under num_proc, and ours equals its serial result"
+VARIES = "plain datasets differs from run to run, and ours agrees with it wherever it does not"
 WRONG = "SILENTLY WRONG"
-ENDINGS = (EQUAL, CHANGE, ERROR, UNDONE, CACHED, WRONG)
+ENDINGS = (EQUAL, CHANGE, ERROR, FRESH, PLAIN_FAILS, VARIES, WRONG)
 
 # The only lines that excuse a difference, each for the kind that it speaks of.
-_ABOUT_STATE = "may be lost or differ by worker"
-_ABOUT_OBJECTS = (
-    f"{_ABOUT_STATE}|is not filled in the notebook|could not be carried back|stays in its worker"
-    "|what it did for them was not done again"
-)
+_ABOUT_STATE = "as you named them|any state passes from shard to shard"
+_ABOUT_EFFECTS = f"{_ABOUT_STATE}|what it did for them was not done again"
 _ABOUT_BATCHES = "may depend on its batch|reused rows were made in batches"
 _ABOUT_FAILED_BATCHES = "a batch that failed was split"
-_IN_KERNEL = "runs in the kernel"
-_HELD_BACK = f"{_IN_KERNEL}|runs in order|called once a row"
+_AS_WRITTEN = "Runs as written"
+_MORE_PLAYS = 4  # of the oracle, for a case whose processes may race
+_LIBRARIES = (
+    "torch cv2 h5py matplotlib.pyplot pandas requests scipy.io.wavfile sklearn.preprocessing soundfile"
+)
+_ASPECTS = ("error", "features", "rows", "objects", "files", "heard")
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,12 @@ def _same_rows(got, want):
     return (got.rows, got.features) == (want.rows, want.features)
 
 
+def _differing(got, want):
+    return [aspect for aspect in _ASPECTS if getattr(got, aspect) != getattr(want, aspect)]
+
+
 def _same(got, want):
-    return got.error == want.error and _same_rows(got, want) and got.objects == want.objects
+    return not _differing(got, want)
 
 
 def _differing_rows(got, want):
@@ -75,13 +81,20 @@ def _describe(got, want):
     if got.rows != want.rows:
         rows = _differing_rows(got, want)
         return f"{len(rows)} rows differ, from row {rows[0]}" if rows else "rows are repeated or out of order"
+    if got.files != want.files:
+        names = sorted(
+            name for name in {*got.files, *want.files} if got.files.get(name) != want.files.get(name)
+        )
+        return f"{len(names)} files differ, such as {names[0]}"
+    if got.heard != want.heard:
+        return f"{len(got.heard)} lines were heard, against {len(want.heard)}"
     return f"objects are {str(got.objects)[:40]}, not {str(want.objects)[:40]}"
 
 
 def _excuse(case, got, want):
     """The line that bears on how `got` differs from `want`, if any does."""
     if _same_rows(got, want):
-        return _line(_ABOUT_OBJECTS, got.said)
+        return _line(_ABOUT_EFFECTS, got.said)
     if case.keeps_state:
         return _line(_ABOUT_STATE, got.said)
     if case.what != BATCH or got.features != want.features:
@@ -100,6 +113,10 @@ def _judge_call(case, number, calls, want, oracle):
     if want.error and not got.error and case.stop_row in got.skipped:
         line = _line("failed, and were left out", got.said)
         return Verdict(CHANGE if line else WRONG, f"{line} Good rows of the same batches were among them.")
+    if want.error not in ("", case.stop) and "num_proc" in case.arguments:
+        serial = oracle(Plain(is_serial=True))[number]
+        if _same(got, serial):
+            return Verdict(PLAIN_FAILS, want.error)
     if got.error != want.error:
         return Verdict(WRONG, f"ended with {got.error or 'no error'}: {got.message[-200:]!r}")
     if excuse := _excuse(case, got, want):
@@ -113,11 +130,13 @@ def _judge_call(case, number, calls, want, oracle):
             return Verdict(CHANGE, f"{line} Good rows of the same batches were among them.")
         if excuse := _excuse(case, got, want):
             return Verdict(CHANGE, excuse)
-    follows_a_stop = number and case.stop and case.keeps_state and not case.restarts
-    if follows_a_stop and _same(got, oracle(replace(plain, makes_stopped_call=False))[number]):
-        return Verdict(UNDONE)
-    if number and not case.stop and _same(got, oracle(replace(plain, cached=True))[number]):
-        return Verdict(CACHED)
+    if number and case.edit and _same(got, oracle(replace(plain, cached=False))[number]):
+        return Verdict(FRESH)
+    if "num_proc" in case.arguments:
+        plays = [want, *(oracle(plain)[number] for _ in range(_MORE_PLAYS))]
+        racing = {aspect for play in plays for aspect in _differing(play, want)}
+        if racing >= set(_differing(got, want)):
+            return Verdict(VARIES)
     return Verdict(WRONG, f"call {number + 1}: {_describe(got, want)}")
 
 
@@ -125,18 +144,28 @@ def judge(case, folder, caller=guarded, verbose=False):
     """The first finished call that differs decides, since the next one starts from other objects."""
 
     def oracle(plain):
-        return play(case, plain, folder / "plain")
+        seen = play(case, plain, folder / "plain")
+        if case.stop == "KeyboardInterrupt" and "abruptly died" in seen[0].message:
+            seen[0].error = case.stop  # which is how datasets words an interrupt in one of its processes
+        return seen
 
     calls, wanted = play(case, caller, folder / "guarded"), oracle(Plain())
-    if [want.error for want in wanted] != [case.stop or "", ""][: case.calls]:
+    if (
+        "num_proc" not in case.arguments
+        and [want.error for want in wanted] != [case.stop or "", ""][: case.calls]
+    ):
         raise AssertionError(f"Plain datasets failed on seed {case.seed}: {[w.message for w in wanted]}")
     for got in calls if verbose else ():
-        print(replace(got, rows=None, objects=str(got.objects)[:200]))
+        print(
+            replace(
+                got, rows=None, files=len(got.files), heard=len(got.heard), objects=str(got.objects)[:200]
+            )
+        )
     ran = [got for got in calls if not got.error and not _line("^Reused", got.notes)]
-    workers = min((1 if _line(_HELD_BACK, got.notes) else got.workers for got in ran), default=0)
+    workers = min((1 if _line(_AS_WRITTEN, got.notes) else got.workers for got in ran), default=0)
     verdict = Verdict(EQUAL)
     for number, (got, want) in enumerate(zip(calls, wanted)):
-        if _same(got, want) or (want.error and got.error == want.error):
+        if _same(got, want):
             continue
         if verdict.ending == EQUAL:
             verdict = _judge_call(case, number, calls, want, oracle)
@@ -165,7 +194,7 @@ def main():
     seeds = range(asked.first, asked.first + asked.cases) if asked.only is None else [asked.only]
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()  # it warns of each function that it cannot hash
-    warm_up()
+    warm_up(_LIBRARIES.split())
     with tempfile.TemporaryDirectory() as name:
         print(f"A plainly pure function gets {judge(control_for(case_for(1)), Path(name)).workers} workers.")
     began, reasons, pure, lost = time.monotonic(), {ending: Counter() for ending in ENDINGS}, 0, Counter()
@@ -182,7 +211,9 @@ def main():
             print(f"seed {case.seed}: {verdict.why} ({case})", flush=True)
         elif verdict.ending != EQUAL and asked.explained:
             print(f"  seed {case.seed}: {verdict.ending}: {verdict.why} ({case})", flush=True)
-        reason = case.where if verdict.ending in (WRONG, CACHED) else re.sub(r"\d[\d,]*", "N", verdict.why)
+        reason = (
+            case.where if verdict.ending in (WRONG, FRESH, VARIES) else re.sub(r"\d[\d,]*", "N", verdict.why)
+        )
         reasons[verdict.ending][reason.removeprefix("memguard: ")[:100]] += 1
     print(f"\n{len(seeds):,} cases in {time.monotonic() - began:.0f} s")
     for ending, counts in reasons.items():

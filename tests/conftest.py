@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import datasets
@@ -7,12 +8,14 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.meter import descendants
+from memguard.usercode import listed
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 datasets.disable_progress_bars()
+listed._LISTED |= {"_pytest.assertion"}  # pytest puts its own calls into each assert of a mapped function
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 
@@ -70,6 +73,17 @@ def blind_probes(monkeypatch, no_small_jobs):
 
     monkeypatch.setattr(scan, "scan", first_rows)
     monkeypatch.setattr(scan, "hollow_samples", lambda call, columns: [])
+
+
+@pytest.fixture
+def pure_faults(monkeypatch):
+    """A function may crash, hang or leave a `once` flag, and still go to sealed workers, as with a library's fault."""
+    from memguard.sandbox import seal_listener
+
+    faults = "ctypes _ctypes signal resource os._exit os.abort os.kill threading.Event".split()
+    monkeypatch.setattr(listed, "_LISTED", listed._LISTED | set(faults))
+    monkeypatch.setattr(listed, "_SETTER", re.compile(listed._SETTER.pattern.replace("(_|", "(?!rlimit)(_|")))
+    monkeypatch.setattr(seal_listener, "_CACHES", (*seal_listener._CACHES, "/flag"))
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,8 @@ import itertools
 import mmap
 
 from memguard import clock
+from memguard.sandbox import seal
+from memguard.usercode import listed
 
 _TICK = 1e-8  # each reading is a little later, as no real interval is zero
 
@@ -22,6 +24,8 @@ class FakeClock:
         readings = itertools.count()
         monkeypatch.setattr(clock, "now", lambda: self.spent + _TICK * next(readings))
         monkeypatch.setattr(clock, "spend", self.spend, raising=False)
+        monkeypatch.setattr(listed, "_LISTED", listed._LISTED | {"memguard.clock"})
+        monkeypatch.setattr(seal, "protect_shared_memory", lambda: None)
 
     @property
     def spent(self):

@@ -56,7 +56,7 @@ def assert_same(ours, plain):
 
 
 def once(flag):
-    """True the first time only, across processes. A mkdir is beneath the notice of memguard's guard."""
+    """True the first time only, across processes. Under `pure_faults`, the seal lets a name with "flag" through."""
     try:
         os.mkdir(flag)
     except FileExistsError:

@@ -36,6 +36,11 @@ class Cause(enum.Enum):
     REFUSED = enum.auto()  # an error of ours, which no retry changes
 
     @property
+    def is_raised(self) -> bool:
+        """Whether the function raised it, as it might anywhere."""
+        return self in (Cause.EXCEPTION, Cause.INTERRUPT)
+
+    @property
     def is_shortage(self) -> bool:
         return self in (Cause.MEMORY, Cause.GPU_MEMORY)
 

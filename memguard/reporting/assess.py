@@ -215,7 +215,7 @@ def refuse_if_hopeless(planned: Planned, found: Assessment, skip_errors: bool) -
     failed = planned.profile.failure
     if failed is not None and not failed.tolerated and not planned.profile.traits.doubts:
         is_hopeless = skip_errors and planned.schedule.policy.is_pure
-        if failed.failure.cause is not Cause.EXCEPTION or is_hopeless:
+        if not failed.failure.cause.is_raised or is_hopeless:
             where = planned.call.splits[failed.split].describe(failed.start, failed.stop)
             raise failed.failure.exception(where, advice_on_failure(planned, found, skip_errors))
     if planned.schedule.obstacle:

@@ -89,6 +89,8 @@ class Recovery:
         return sorted((t for t in (*others, *retries) if t.rows), key=lambda t: t.start)
 
     def _stop_if_final(self, task: Task, failure: Failure) -> None:
+        if failure.cause is Cause.INTERRUPT:  # a real one never reaches a sealed worker
+            self._confirm_as_written(task, failure)
         if failure.cause in (Cause.REFUSED, Cause.INTERRUPT, Cause.GPU_SPOILED):
             self._raise(failure, task.start, task.stop)
         if failure.cause is Cause.DISK_FULL:
@@ -114,7 +116,7 @@ class Recovery:
     def _confirm_as_written(self, task: Task, failure: Failure) -> None:
         """If the error is the function's own it comes again there, with its real frames."""
         policy = self._context.policy
-        if failure.cause is Cause.EXCEPTION and not (policy.in_kernel or policy.named_workers):
+        if failure.cause.is_raised and policy.is_pure and not (policy.in_kernel or policy.named_workers):
             raise Restart(self._context.traits.with_reason(Reason(Why.RAISED)), "", task.start)
 
     def _ease(self, task: Task, failure: Failure) -> None:

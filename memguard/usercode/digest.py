@@ -37,6 +37,7 @@ _OFTEN_EMPTY = (collections.OrderedDict, set)  # each layer of a model has a doz
 _UNTRACEABLE = ("eval", "exec", "globals", "get_ipython", "__import__", "import_module")
 _FUNCTION_PARTS = ("__defaults__", "__kwdefaults__", "__dict__")
 # Python fills these in, and they differ between two runs of one cell, or after a first use.
+_CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")
 _CLASS_MACHINERY = ("_abc_impl", "_is_protocol", "__module__", "__firstlineno__", "__static_attributes__")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _OBJECT_BYTES = 64  # a small object's header and its slot, which a pickle leaves out
@@ -183,10 +184,10 @@ class Walker:
             self._modules[value.__name__] = value
             self._note_helper(value.__name__, "", None)
             return (value.__name__, code.edition_of(value.__name__))
-        if kind is BuiltinFunctionType:
+        if kind is BuiltinFunctionType or kind.__name__ in _CYTHON_FUNCTIONS:
             self._names.held(value)
-            owner = None if isinstance(value.__self__, ModuleType) else value.__self__
-            return (value.__module__, value.__qualname__, owner)
+            owner = getattr(value, "__self__", None)
+            return (value.__module__, value.__qualname__, None if isinstance(owner, ModuleType) else owner)
         return "stateless" if value is MISSING else self._objects.describe(value)
 
     def _long(self, items: Any) -> object:

@@ -88,16 +88,16 @@ def test_an_interrupt_says_when_a_rerun_starts_afresh(lab):
 
 def test_a_fall_back_to_the_kernel_is_shown_before_its_rows_run_and_in_the_report(lab):
     output = lab.run(NUMBER["fallback"], wait=False)
-    expect(output).to_contain_text("Unprotected", use_inner_text=True)
+    expect(output).to_contain_text("in the kernel", use_inner_text=True)
     assert "Done" not in output.inner_text()
     expect(output).to_contain_text(
-        re.compile("Done: 3,500 rows.*Unprotected", re.DOTALL), use_inner_text=True
+        re.compile("Done: 3,500 rows.*in the kernel", re.DOTALL), use_inner_text=True
     )
 
 
 def test_a_gpu_panel(lab):
     text = seen(lab, "gpu", "Done: 3,500 rows")
-    assert all(words in text for words in ("GPU: about 51 GB of 14.7 GB", "Unprotected", "gpu-batch"))
+    assert all(words in text for words in ("GPU: about 51 GB of 14.7 GB", "in the kernel", "gpu-batch"))
 
 
 def test_a_restart_leaves_how_far_the_run_got_and_what_to_do(lab):

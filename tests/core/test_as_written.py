@@ -50,15 +50,6 @@ def test_a_filter_gets_real_ranks():
     assert column(ours, "n") == list(range(8, 16))
 
 
-def test_state_gives_the_serial_batches_whatever_num_proc():
-    sizes = []
-    memguard.map(
-        numbers(29), lambda batch: sizes.append(len(batch["n"])), batched=True, batch_size=10, num_proc=2
-    )
-    assert sizes == [10, 10, 9]
-    assert any("a serial map's" in change for change in memguard.last_run().report.changes)
-
-
 def test_a_shard_with_no_whole_batch_is_not_left_unmapped():
     ours = memguard.map(
         numbers(9), lambda b: {"v": b["n"]}, batched=True, batch_size=5, drop_last_batch=True, num_proc=2
@@ -227,7 +218,7 @@ def test_the_users_exception_keeps_its_type_whatever_its_text(error):
     assert type(raised.value) is kind
 
 
-def test_a_crashed_worker_is_a_runtime_error_too():
+def test_a_crashed_worker_is_a_runtime_error_too(pure_faults):
     with pytest.raises(RuntimeError) as raised:
         memguard.map(numbers(5), lambda row: os._exit(1))
     assert isinstance(raised.value, memguard.MemGuardError)

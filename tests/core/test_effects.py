@@ -1,6 +1,7 @@
 """Functions that keep state, draw random numbers, await or reach outside."""
 
 import asyncio
+import io
 import itertools
 import logging
 import os
@@ -14,7 +15,7 @@ import pytest
 from datasets import DatasetDict
 
 import memguard
-from tests.helpers import assert_same, column, numbers, saved, sentences
+from tests.helpers import assert_same, column, limit, numbers, saved, sentences
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
@@ -55,9 +56,9 @@ def test_an_object_with_state_ends_as_map_leaves_it_and_is_not_resumed(tmp_path)
     assert_same(memguard.map(data, ours, writer_batch_size=6), data.map(plain))
     assert (ours.ids, counts.tolist()) == (plain.ids, plain.counts.tolist())
     assert ours.generator.random() == plain.generator.random()
-    assert os.getpid() not in ours.processes
+    assert ours.processes == {os.getpid()}
     again = Vocabulary()
-    memguard.map(data, again, writer_batch_size=6)
+    memguard.map(data, again, writer_batch_size=6, load_from_cache_file=False)
     assert (memguard.last_run().resumed_rows, again.ids) == (0, plain.ids)
 
 
@@ -77,11 +78,10 @@ def test_state_that_only_a_late_row_touches_is_not_lost(blind_probes):
 @pytest.mark.parametrize(
     "make", [itertools.count, lambda: (n for n in range(99))], ids=["count", "generator"]
 )
-def test_state_that_cannot_be_carried_back_runs_in_the_kernel_with_a_label(make, capsys):
+def test_an_iterator_is_advanced_once_a_row(make):
     source = make()
     ours = memguard.map(numbers(20), lambda row: {"id": next(source)}, writer_batch_size=6)
     assert (column(ours, "id"), next(source)) == (list(range(20)), 20)
-    assert "Unprotected" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("module", [random, np.random], ids=["random", "numpy"])
@@ -201,3 +201,77 @@ def test_no_probe_calls_the_function_once_a_row_and_keeps_its_state():
     calls = []
     memguard.map(numbers(50), lambda row: calls.append(row["n"]), probe=False)
     assert calls == list(range(50))
+
+
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+@pytest.mark.parametrize("first", [0, 25], ids=["every row", "late rows"])
+def test_the_answers_so_far_are_still_there_after_an_error(error, first, blind_probes):
+    answers = {}
+
+    def ask(row):
+        if row["n"] == 33:
+            raise error
+        if row["n"] >= first:
+            answers[row["n"]] = "paid for"
+
+    with pytest.raises(error):
+        memguard.map(numbers(60), ask, writer_batch_size=5)
+    assert list(answers) == list(range(first, 33))
+
+
+def test_input_is_asked_once_a_row(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("a\nb\nc\nd\n"))
+    assert column(memguard.map(numbers(3), lambda row: {"v": input()}), "v") == ["a", "b", "c"]
+    assert input() == "d"
+
+
+def test_under_num_proc_each_process_has_its_own_state_and_a_finding_says_so():
+    seen = set()
+
+    def first_time(row):
+        return row["text"] not in seen and not seen.add(row["text"])
+
+    ours = memguard.filter(sentences(80), first_time, num_proc=2)
+    assert "state-in-processes" in [finding.rule for finding in memguard.last_run().report.findings]
+    assert (len(ours), seen) == (46, set())
+    assert_same(ours, sentences(80).filter(first_time, num_proc=2))
+
+
+def test_a_returned_list_that_is_changed_later_is_written_when_plain_map_writes_it():
+    def running(so_far):
+        return lambda row: so_far.append(row["n"]) or {"so_far": so_far}
+
+    assert_same(
+        memguard.map(numbers(30), running([]), writer_batch_size=7),
+        numbers(30).map(running([]), writer_batch_size=7),
+    )
+
+
+def test_a_function_that_runs_as_written_is_stopped_at_the_limit_and_no_row_is_repeated():
+    calls = []
+
+    def hungry(row):
+        calls.append(row["n"])
+        return {"v": np.ones(100_000_000 if row["n"] == 7 else 1).sum()}
+
+    with pytest.raises(MemoryError):
+        memguard.map(numbers(20), hungry, memory_limit=limit(200), probe=False)
+    assert calls == list(range(8))
+
+
+def test_a_function_with_state_gets_smaller_batches_only_where_its_rows_cannot_tell():
+    calls = []
+
+    def hungry(batch):
+        calls.extend(batch["n"])
+        return {"v": np.ones((len(batch["n"]), 125_000)).sum(axis=1)}
+
+    ours = memguard.map(numbers(800), hungry, batched=True, batch_size="auto", memory_limit=limit(250))
+    assert (calls, set(ours["v"])) == (list(range(800)), {125_000})
+
+
+def test_named_workers_refuse_a_function_with_state():
+    calls = []
+    with pytest.raises(memguard.MemGuardError, match="changes calls"):
+        memguard.map(numbers(9), lambda row: calls.append(row["n"]), engine="workers")
+    assert calls == []

@@ -23,9 +23,7 @@ def warm(tmp_path_factory):
 def test_a_generated_case_equals_plain_map(seed, tmp_path):
     case = case_for(seed)
     verdict = answers.judge(case, tmp_path)
-    # A stop may come before or after the first rows' state has reached the notebook.
-    right = (answers.EQUAL, answers.UNDONE) if case.stop and case.keeps_state else (answers.EQUAL,)
-    assert verdict.ending in right, f"{verdict.why}\n{case}\n{case.source}"
+    assert verdict.ending == answers.EQUAL, f"{verdict.why}\n{case}\n{case.source}"
     if case.what in PURE and case.is_long:
         assert not answers.lost_workers(case, verdict, tmp_path)
 

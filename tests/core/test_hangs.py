@@ -19,7 +19,7 @@ from memguard.sandbox import pool, stalls
 from memguard.sandbox.watchdog import Watchdog
 from tests.helpers import MB, column, limit, notes, numbers
 
-pytestmark = pytest.mark.usefixtures("blind_probes")
+pytestmark = pytest.mark.usefixtures("blind_probes", "pure_faults")
 
 
 def spin():
@@ -114,20 +114,20 @@ def test_a_lock_that_another_thread_holds_at_the_fork_is_not_the_functions_fault
 
     monkeypatch.setattr(os, "fork", fork_while_held)
     assert column(memguard.map(numbers(30), function), "v") == list(range(30))
-    assert "Unprotected" in notes()[0]
+    assert any("hangs in a worker" in note for note in notes())
 
 
-def test_a_library_that_hangs_only_in_a_fork_gets_a_fresh_interpreter(monkeypatch):
+def test_a_library_that_hangs_only_in_a_fork_runs_as_written(monkeypatch):
     monkeypatch.setattr(stalls, "DEADLOCK_SECONDS", 0.3)
-    monkeypatch.setattr(threading, "pool_of_this_process", True, raising=False)
+    kernel = os.getpid()
 
     def function(row):
-        if row["n"] == 21 and hasattr(threading, "pool_of_this_process"):
+        if row["n"] == 21 and os.getpid() != kernel:
             threading.Event().wait()
         return {"v": row["n"]}
 
     assert column(memguard.map(numbers(30), function), "v") == list(range(30))
-    assert "fresh interpreters" in notes()[0]
+    assert any("hangs in a worker" in note for note in notes())
 
 
 def fill(record):
@@ -156,7 +156,7 @@ def test_the_limit_holds_while_the_kernel_is_busy(grandchild, tmp_path, monkeypa
 
     monkeypatch.setattr(pool.Pool, "_poll", poll_late)
     with pytest.raises(MemoryError, match="row 21"):
-        memguard.map(numbers(30), function, memory_limit=limit(300), probe=False)
+        memguard.map(numbers(30), function, memory_limit=limit(300), probe=False, engine="workers")
     assert 20 < record.stat().st_size < 300 / 5 * 1.15
 
 

@@ -5,12 +5,12 @@ import functools
 import hashlib
 import importlib
 import io
+import itertools
 import json
 import logging
 import multiprocessing
 import os
 import queue
-import re
 import struct
 import threading
 import types
@@ -20,7 +20,6 @@ import pandas as pd
 import pytest
 
 import memguard
-from memguard.sandbox import descriptors
 from tests.helpers import MB, assert_same, column, limit, notes, numbers
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -190,62 +189,36 @@ def test_each_effect_happens_once_a_row_and_survives(make, tmp_path):
     assert found[0] == found[1]
 
 
-def test_the_kernel_runs_a_function_that_a_fresh_interpreter_cannot(monkeypatch):
-    monkeypatch.setattr(json, "my_factor", 3, raising=False)
-
-    def scale(row):
-        return {"v": row["n"] * importlib.import_module("JSON".lower()).my_factor}
-
-    assert column(memguard.map(numbers(4), scale, engine="kernel"), "v") == [0, 3, 6, 9]
-
-
-def test_the_offset_of_every_open_file_is_watched_in_a_fork(tmp_path):
-    (tmp_path / "bytes").write_bytes(b"abc")
-    opened = [os.open(tmp_path / "bytes", os.O_RDONLY) for _ in range(20)]
-    os.close(opened.pop())
-    if (pid := os.fork()) == 0:
-        descriptors.detach(-1, guarded=True)
-        for fd in opened:
-            os.read(fd, 1)
-        os._exit(len(descriptors.moved()))
-    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == len(opened)
-    for fd in opened:
-        os.close(fd)
-
-
-def test_a_file_that_a_worker_keeps_open_is_flushed(tmp_path):
-    log = functools.cache(lambda: (tmp_path / "log").open("w"))
-    with pytest.warns(UserWarning, match="stays in its worker"):
-        memguard.map(numbers(9), lambda row: {"v": log().write(str(row["n"]))}, probe=False)
-    assert (tmp_path / "log").read_text() == "012345678"
-
-
-def test_named_workers_take_what_cannot_be_seen_and_list_the_risk():
+def test_named_workers_take_a_stranger():
     native = queue.SimpleQueue()
-    ours = memguard.map(numbers(ROWS), lambda row: {"v": native.qsize()}, engine="workers")
-    report = memguard.last_run().report
-    assert (set(ours["v"]), report.plan.num_proc) == ({0}, 2)
-    assert any("uses native, which memguard cannot see into" in change for change in report.changes)
+    ours = memguard.map(numbers(ROWS), lambda row: {"v": (native.qsize(), os.getpid())}, engine="workers")
+    assert all(size == 0 and process != os.getpid() for size, process in ours["v"])
 
 
 @pytest.mark.parametrize("kind", ["map", "filter"])
 @pytest.mark.parametrize("batched", [False, True])
 def test_the_audit_catches_state_that_no_inspection_sees(kind, batched, monkeypatch):
     def count():
-        hidden = importlib.import_module("JSON".lower())  # no inspection can follow that
-        hidden.calls += 1
-        return hidden.calls if kind == "map" else hidden.calls <= 25
+        calls = np.linalg.hidden()
+        return calls if kind == "map" else calls <= 25
 
     def function(rows):
         value = [count() for _ in rows["n"]] if batched else count()
         return {"v": value} if kind == "map" else value
 
-    monkeypatch.setattr(json, "calls", 0, raising=False)
+    def plant():
+        """A counter in a listed library's own code, where no inspection looks."""
+        names = {"__name__": "numpy.linalg", "count": itertools.count(1)}
+        exec(compile("def hidden(): return next(count)", np.linalg.__file__, "exec"), names)
+        monkeypatch.setattr(np.linalg, "hidden", names["hidden"], raising=False)
+
+    plant()
     monkeypatch.setattr("memguard.running.audit._FIRST_SECONDS", 10)  # however slow the machine's rows are
     arguments = {"batched": batched, "batch_size": 10, "writer_batch_size": 10}
     ours = getattr(memguard, kind)(numbers(200), function, **arguments)
+    assert any("computed again" in note for note in notes())
+    plant()
     assert_same(ours, getattr(numbers(200), kind)(function, **arguments))
-    assert any("came out differently" in change for change in memguard.last_run().report.changes)
 
 
 def test_state_that_the_user_attached_to_a_library_is_seen(monkeypatch):
@@ -280,20 +253,15 @@ def test_the_audit_takes_no_skipped_row_for_a_difference():
 
 
 def pure_helpers():
-    class Cleaner:
-        @functools.cached_property
-        def pattern(self):
-            return re.compile(r"\d")
-
     class Unhashable:
         def __reduce__(self):
             raise SystemError
 
-    cleaner, odd, packer, table = Cleaner(), Unhashable(), struct.Struct("<i"), {n: [n] for n in range(ROWS)}
+    odd, packer, table = Unhashable(), struct.Struct("<i"), {n: [n] for n in range(ROWS)}
     loop = [1]
     loop.append(loop)
     length = functools.cache(lambda n: len(str(n)))
-    digits = functools.lru_cache(8)(lambda n, base=10: list(str(n % base)))
+    digits = functools.lru_cache(8)(lambda n, base=10: tuple(str(n % base)))
     logger, keys = logging.getLogger("quiet"), table.keys()
     decoder, salted, groups = (
         json.JSONDecoder(),
@@ -301,7 +269,7 @@ def pure_helpers():
         pd.DataFrame({"a": [1, 2]}).groupby("a"),
     )
     return {
-        "memos": lambda n: length(n) + len(digits(n, base=9)) + len(cleaner.pattern.findall(str(n))),
+        "memos": lambda n: length(n) + len(digits(n, base=9)),
         "tables": lambda n: table[n][0] + (n in keys) + len(loop) + len(packer.pack(n)),
         "libraries": lambda n: decoder.decode("1") + salted.copy().digest()[0] + len(groups.get_group(1)),
         "odd objects": lambda n: logger.debug(n) or odd is None,
@@ -324,7 +292,7 @@ def test_a_large_lookup_is_not_copied_past_the_limit(kind):
     ours = memguard.map(numbers(ROWS), lambda row: {"v": texts[row["n"]]}, memory_limit=limit(110))
     assert column(ours, "v") == [texts[n] for n in range(ROWS)]
     assert memguard.last_run().extra_ram < 110 * MB
-    assert any("Unprotected" in note for note in notes()) == (kind is dict)
+    assert any("no room to check" in note for note in notes()) == (kind is dict)
 
 
 def test_a_change_to_one_item_of_a_long_list_is_state():
@@ -350,13 +318,3 @@ def test_a_late_write_in_the_kernel_repeats_no_row(tmp_path, blind_probes, monke
         )
         == ROWS
     )
-
-
-def test_a_list_that_fits_once_but_not_twice_comes_back():
-    collected = []
-    # Unprobed, since this near the limit a forecast may give the list up beforehand.
-    memguard.map(
-        numbers(200), lambda row: collected.append(np.ones(100_000)), memory_limit=limit(270), probe=False
-    )
-    assert len(collected) == 200
-    assert not any("in the kernel" in note for note in notes())

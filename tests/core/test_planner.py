@@ -208,7 +208,7 @@ def test_batches_on_ray_are_planned_for_the_clusters_own_gpus():
     found = profile()
     points = [replace(point, gpu_allocated=50 * MB * point.rows) for point in found.worst[0].points]
     found = replace(
-        found, traits=Traits(starts_cuda=True), tensors=replace(found.worst[0], points=tuple(points))
+        found, traits=Traits(uses_cuda=True), tensors=replace(found.worst[0], points=tuple(points))
     )
     budget = Budget(GB, 80 * GB, terms=Terms(gpu_workers=True))
     small, large = (

@@ -2,47 +2,38 @@
 
 import pytest
 
-from memguard.records.policy import Terms, policy_for
+from memguard.records.policy import Terms, policy_for, why_not_in_workers, why_not_probed
 from memguard.records.traits import Reason, Traits, Why
 
-AUTO, KERNEL = Terms(), Terms(only_kernel=True)
+AUTO, KERNEL, UNSEALED = Terms(), Terms(only_kernel=True), Terms(seals=False)
 WORKERS, RAY = Terms(named_workers=True), Terms(named_workers=True, gpu_workers=True)
-NETWORK, KEPT = Reason(Why.NETWORK), Reason(Why.KEPT_FILE, "log.txt")
-UNSEEN = {"opaque": ("x",), "unseen": ("x",)}
-FLAGS = ("in_kernel", "fresh", "in_order", "once", "repeats", "replays", "shares", "reuses", "risks")
-FREE = "repeats replays reuses"
+STRANGER = {"doubts": (Reason(Why.UNLISTED, "duckdb"),)}
+SERVICE = {"doubts": (Reason(Why.SERVICE, "requests"),), "stopped_by": Reason(Why.NETWORK)}
+FILE = {"stopped_by": Reason(Why.FILE, "log.txt")}
+FLAGS = ("is_pure", "in_kernel", "in_plain_processes", "resumes")
 
 TABLE = [
-    ({}, AUTO, FREE),
-    ({}, KERNEL, f"in_kernel fresh {FREE}"),
-    ({"opaque": ("model",)}, AUTO, "repeats replays"),
-    ({"iterators": ("ids",)}, AUTO, FREE),
-    ({"hangs_in_fork": True}, AUTO, f"fresh {FREE}"),
-    ({"state": ("seen",)}, AUTO, "in_order replays reuses"),
-    ({"state": ("seen",)}, KERNEL, "in_kernel fresh in_order reuses"),
-    ({"state": ("ids",), "homebound": Reason(Why.STUCK_STATE, "ids")}, AUTO, "in_kernel in_order reuses"),
-    ({"homebound": Reason(Why.INHERITED)}, AUTO, "in_kernel in_order once reuses"),
-    ({"unsteady": True}, AUTO, "in_order replays"),
-    ({"probed": False}, AUTO, "in_order once shares reuses"),
-    ({"outside": NETWORK}, AUTO, "in_order once shares reuses"),
-    ({"clients": ("api",)}, AUTO, "in_order once shares reuses"),
-    ({"outside": NETWORK, "state": ("seen",)}, AUTO, "in_order once reuses"),
-    ({"outside": NETWORK, "iterators": ("ids",)}, AUTO, "in_kernel in_order once reuses"),
-    ({"outside": KEPT}, AUTO, "in_order once shares reuses"),
-    ({"outside": KEPT, "can_keep": True}, AUTO, "in_kernel in_order once reuses"),
-    ({"handles": ("file",), "opaque": ("file",)}, AUTO, "in_kernel in_order once"),
-    ({"handles": ("file",), "opaque": ("file",)}, WORKERS, "in_kernel in_order once"),
-    ({"shared": ("counts",), "opaque": ("counts",)}, AUTO, "in_kernel in_order once"),
-    ({"shared": ("counts",), "opaque": ("counts",)}, WORKERS, "in_order once risks"),
-    (UNSEEN, AUTO, "in_kernel in_order once"),
-    (UNSEEN, WORKERS, "repeats replays risks"),
-    (UNSEEN, RAY, "repeats replays risks"),
-    ({"heavy": {"cell.table": "table"}}, AUTO, f"in_kernel {FREE}"),
-    ({"heavy": {"cell.table": "table"}}, WORKERS, f"{FREE} risks"),
-    ({"uses_cuda": True}, AUTO, f"in_kernel {FREE}"),
-    ({"starts_cuda": True}, AUTO, FREE),
-    ({"starts_cuda": True, "fork_refused": True}, AUTO, f"fresh {FREE}"),
-    ({"uses_cuda": True}, RAY, FREE),
+    ({}, AUTO, "is_pure resumes"),
+    ({}, UNSEALED, "is_pure resumes"),
+    ({}, KERNEL, "in_kernel resumes"),
+    ({"has_processes": True}, AUTO, "is_pure resumes"),
+    ({"opaque": ("model",)}, AUTO, "is_pure"),
+    ({"may_probe": False}, AUTO, "in_kernel resumes"),
+    ({"state": ("seen",)}, AUTO, "in_kernel"),
+    ({"state": ("seen",), "has_output": True}, AUTO, "in_kernel"),
+    ({"state": ("seen",), "has_processes": True}, AUTO, "in_plain_processes"),
+    ({"stopped_by": Reason(Why.UNSTEADY)}, AUTO, "in_kernel"),
+    ({"stopped_by": Reason(Why.PROGRAM)}, AUTO, "in_kernel"),
+    (STRANGER, AUTO, "in_kernel"),
+    ({**STRANGER, "has_output": True}, AUTO, "in_kernel resumes"),
+    (STRANGER, WORKERS, "resumes"),
+    (SERVICE, AUTO, "in_kernel resumes"),
+    ({**SERVICE, "has_processes": True}, AUTO, "in_plain_processes resumes"),
+    (FILE, AUTO, "in_kernel resumes"),
+    ({**FILE, "writers": ("cv2.imwrite",)}, AUTO, "in_kernel"),
+    ({"writers": ("cv2.imwrite",)}, UNSEALED, "in_kernel"),
+    ({"uses_cuda": True}, AUTO, "is_pure in_kernel resumes"),
+    ({"uses_cuda": True}, RAY, "is_pure resumes"),
 ]
 
 
@@ -50,8 +41,20 @@ TABLE = [
 def test_the_table(traits, terms, allowed):
     policy = policy_for(Traits(**traits), terms)
     assert {flag for flag in FLAGS if getattr(policy, flag)} == set(allowed.split())
-    assert (policy.why_kernel is not None) == policy.in_kernel
 
 
-def test_the_reason_names_the_variable():
-    assert policy_for(Traits(unseen=("digest",))).why_kernel == Reason(Why.UNSEEN, "digest")
+def test_the_reason_names_the_variable_before_a_generator():
+    assert str(policy_for(Traits(state=("random", "seen"))).why_as_written) == "changes seen"
+    assert str(policy_for(Traits(state=("random",))).why_as_written) == "draws random numbers"
+
+
+def test_without_a_seal_a_stranger_is_probed_only_on_request():
+    traits = Traits(**STRANGER)
+    assert why_not_probed(traits, AUTO) is None
+    assert why_not_probed(traits, UNSEALED) == traits.doubts[0]
+    assert why_not_probed(traits, UNSEALED, is_asked_for=True) is None
+
+
+def test_named_workers_take_a_stranger_but_no_state():
+    assert why_not_in_workers(Traits(**STRANGER), WORKERS) is None
+    assert why_not_in_workers(Traits(state=("seen",)), WORKERS) == Reason(Why.STATE, "seen")

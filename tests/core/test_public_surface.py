@@ -144,7 +144,7 @@ def test_a_second_run_resumes_from_the_named_store(tmp_path, monkeypatch):
     for resumed in (0, 2):
         out = memguard.map(data, double, batch_size="auto", on_error="raise", engine="auto")
         assert (out[:]["v"], memguard.last_run().resumed_rows) == ([2, 4], resumed)
-    assert out.cache_files[0]["filename"].startswith(str((tmp_path / "named").resolve()))
+    assert list((tmp_path / "named").glob("v1/results/*.json"))
 
 
 def test_every_attribute_of_a_report():
@@ -214,7 +214,7 @@ def test_the_start_method_comes_from_the_environment(monkeypatch, method):
 
     monkeypatch.setenv("MEMGUARD_START_METHOD", method)
     monkeypatch.setattr(sys, "set_by_the_kernel", True, raising=False)
-    assert memguard.map(numbers(1), inherits, probe=False)[0]["inherited"] == (method == "fork")
+    assert memguard.map(numbers(1), inherits, engine="workers")[0]["inherited"] == (method == "fork")
 
 
 def test_load_with_every_option(tmp_path):

@@ -145,6 +145,8 @@ def test_a_report_has_every_released_key_with_its_type():
     for plain in (released, today):  # None where one process is as quick, which the machine decides
         arguments = plain["plan"]["map_arguments"]
         arguments["num_proc"] = arguments["num_proc"] or 1
+    for name in ("cache_file_name", "new_fingerprint"):  # two calls that shared these would share a file
+        released["plan"]["map_arguments"].pop(name, None)
     assert set(json_types(released)) - set(json_types(today)) == set()
     assert today["format_version"] == released["format_version"]
 

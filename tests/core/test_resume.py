@@ -23,13 +23,14 @@ import memguard
 from memguard import stages
 from memguard.machine import disk
 from memguard.notebook.status import clean_text
+from memguard.records.schedule import Budget
 from memguard.running import job
 from memguard.store.store import Store
 from memguard.usercode.captured import Look
 from memguard.usercode.digest import capture
 from tests.helpers import MB, assert_same, column, exists, limit, numbers, saved
 
-pytestmark = [pytest.mark.usefixtures("small_chunks", "blind_probes")]
+pytestmark = [pytest.mark.usefixtures("small_chunks", "blind_probes", "pure_faults")]
 
 
 def double(row):
@@ -49,7 +50,7 @@ def resumed(*args, **kwargs):
 def breaks_until(path, error):
     def function(row):
         if row["n"] == 75 and not exists(path):
-            raise error
+            raise type(error)(*error.args)
         return double(row)
 
     return function
@@ -96,7 +97,7 @@ def test_tuning_does_not_count_but_code_values_arguments_and_data_do(data):
         return lambda row, shift=0: {"v": row["n"] * factor + shift}
 
     assert resumed(data, scale(2)) == 0
-    assert resumed(data, scale(2), num_proc=2, writer_batch_size=3, desc="x", memory_limit=limit(500)) == 100
+    assert resumed(data, scale(2), num_proc=2, desc="x", memory_limit=limit(500)) == 100
     assert resumed(data, scale(3)) == 0
     assert resumed(data, scale(2), fn_kwargs={"shift": 1}) == 0
     assert resumed(data, scale(2), remove_columns="n") == 0
@@ -143,9 +144,13 @@ def test_rows_skipped_earlier_are_tried_again_without_skip(data):
 
 
 @pytest.mark.parametrize("damage", ["cut between batches", "missing", "bad record"])
-def test_a_damaged_chunk_is_redone(data, store, damage):
-    resumed(data, double)
+def test_a_damaged_chunk_is_redone(data, store, damage, tmp_path):
+    function = breaks_until(str(tmp_path / "mended"), ValueError("x"))
+    with pytest.raises(ValueError, match="x"):
+        resumed(data, function)
+    (tmp_path / "mended").touch()
     gc.collect()
+    whole = sum(json.loads(record.read_text())["rows"] for record in store.rglob("part-*.json"))
     file = sorted(store.rglob("part-*.arrow"))[3]
     if damage == "missing":
         file.unlink()
@@ -154,8 +159,8 @@ def test_a_damaged_chunk_is_redone(data, store, damage):
     else:
         schema_only = pa.ipc.open_stream(file.read_bytes()).schema.serialize()
         file.write_bytes(schema_only.to_pybytes())
-    assert_same(memguard.map(data, double), data.map(double))
-    assert memguard.last_run().resumed_rows == 90
+    assert_same(memguard.map(data, function), data.map(double))
+    assert memguard.last_run().resumed_rows == whole - 10
 
 
 @pytest.mark.parametrize("style", ["import helpers_mg", "from helpers_mg import outer", "inside"])
@@ -195,11 +200,15 @@ def test_the_key_sees_one_changed_element_without_copying_the_array():
     assert peak < table.nbytes / 2
 
 
-def test_a_function_that_reaches_globals_through_eval_is_never_resumed(data):
+def test_a_function_that_reaches_globals_through_eval_is_never_resumed(data, tmp_path):
     def function(row):
+        assert row["n"] < 75 or exists(tmp_path / "mended")
         return {"v": eval("MB")}
 
-    assert [resumed(data, function), resumed(data, function)] == [0, 0]
+    with pytest.raises(AssertionError):
+        resumed(data, function)
+    (tmp_path / "mended").touch()
+    assert resumed(data, function) == 0
 
 
 SCRIPT = """
@@ -230,29 +239,22 @@ def test_two_processes_share_a_job_and_clean_spares_their_results(data, tmp_path
     assert not list(store.rglob("*.arrow"))
 
 
-def test_clean_spares_a_view_of_a_live_result(data, store):
-    view = memguard.map(data, double).select([3, 1])
-    memguard.map(data, lambda row: {"w": 1})
+def test_clean_spares_a_view_of_a_live_result(store, monkeypatch):
+    monkeypatch.setattr(Budget, "keeps_in_ram", lambda *_: False)
+    view = memguard.map(numbers(100), double).select([3, 1])
+    memguard.map(numbers(100), lambda row: {"w": 1})
     assert "Live results still use" in clean_text()
     assert len(Store(store).attempts()) == 1
     assert all(exists(file["filename"]) for file in view.cache_files)
     del view
-    clean_text()
-    assert Store(store).size() == 0
-
-
-def test_recomputing_leaves_each_result_until_clean(data, store):
-    for _ in range(3):
-        resumed(data, double, load_from_cache_file=False)
-        gc.collect()
-    assert len(Store(store).attempts()) == 3
     clean_text()
     assert Store(store).attempts() == []
 
 
 def test_records_are_written_in_version_one(data, store):
     """The record's fields are the documented format: changing them needs a new version."""
-    resumed(data, double)
+    with pytest.raises(ValueError, match="x"):
+        resumed(data, breaks_until("/nowhere", ValueError("x")))
     record = json.loads(min(store.glob("v1/*/run-*/part-*.json")).read_text())
     assert record.pop("size") > 0
     assert record == {

@@ -244,7 +244,7 @@ class TestPromiseThree:
 
 
 @pytest.mark.parametrize("arguments", [{}, {"probe": False}, {"engine": "kernel"}], ids=str)
-def test_a_returned_list_that_later_rows_fill_gets_a_warning(monkeypatch, arguments):
+def test_a_returned_list_that_later_rows_fill_comes_out_as_in_plain_map(monkeypatch, arguments):
     monkeypatch.setattr("memguard.running.pace._LONGEST_TASK_SECONDS", 0)
     groups = {}
 
@@ -252,11 +252,8 @@ def test_a_returned_list_that_later_rows_fill_gets_a_warning(monkeypatch, argume
         groups.setdefault(row["n"] // 5, []).append(row["n"])
         return {"members": groups[row["n"] // 5]}
 
-    with pytest.warns(UserWarning, match="changes the objects that it has returned as 'members'"):
-        memguard.map(numbers(10), members, **arguments)
-    groups.clear()
-    ours = memguard.map(numbers(10), lambda row: {"members": list(members(row)["members"])}, **arguments)
-    assert (ours[6]["members"], memguard.last_run().report.changes) == ([5, 6], ())
+    ours = memguard.map(numbers(10), members, **arguments)
+    assert (ours[6]["members"], memguard.last_run().report.changes) == ([5, 6, 7, 8, 9], ())
 
 
 @pytest.mark.parametrize("delay", [0, 10**7], ids=["in order", "the first rows end last"])

@@ -9,6 +9,7 @@ import pytest
 from memguard import MemGuardError
 from memguard.capture import capture_call
 from memguard.engines.local import LocalEngine
+from memguard.planning.plan import Planned
 from memguard.records.events import Listener
 from memguard.records.failure import Cause, Failure
 from memguard.records.policy import policy_for
@@ -35,8 +36,10 @@ class Scripted:
 
     patience, size = None, 2
 
-    def __init__(self, context, script):
-        self.server = Worker(context.call, context.traits, replace(context.policy, in_kernel=True), False)
+    def __init__(self, context, script, folder):
+        self.server = Worker(
+            context.call, context.traits, replace(context.policy, in_kernel=True), False, (folder,)
+        )
         self.server.begin(open_cursor())
         self.script, self.pending, self.tasks, self.most_busy = script, [], [], 0
 
@@ -75,17 +78,16 @@ def run(store):
         traits = Traits(**traits)
         policy, free = policy_for(traits), not batched or dependence is Dependence.NONE
         schedule = Schedule(
-            8, 8, 1 if policy.in_order else 2, 1, traits, policy, dependence, free, False, keeps_rows=True
+            8, 8, 2 if policy.is_pure else 1, 1, traits, policy, dependence, free, False, keeps_rows=True
         )
         watchdog = SimpleNamespace(squeezed=False, headroom=1000 * MB)
-        context = Context(
-            SimpleNamespace(call=call, schedule=schedule), LocalEngine(), skip, watchdog, Listener()
-        )
+        planned = Planned(call, None, None, None, schedule, schedule, 0, None, None, None, None)
+        context = Context(planned, LocalEngine(), skip, watchdog, Listener())
         context.pace.task_rows = lambda window, remaining, divisible: window
         run.ledger = Ledger(call.splits[0], Store(store).open("key", resume=False, reuse_finished=False))
-        run.context, run.workers = context, Scripted(context, script)
+        run.context, run.workers = context, Scripted(context, script, store)
         try:
-            Scheduler(context, 0, run.ledger, run.workers, lambda: None).run()
+            Scheduler(context, 0, run.ledger, run.workers).run()
         finally:
             run.ledger.attempt.close()
         return column(assemble(call, run.ledger), "v")
@@ -149,25 +151,25 @@ def test_a_slow_batch_of_quick_rows_is_given_their_whole_time(run):
     assert run(lambda task, rows: None if task.patient else slow(task, rows)) == list(range(ROWS))
 
 
-def test_a_stall_leaves_the_fork_before_it_blames_the_row(run):
+def test_a_stall_goes_on_as_written_from_its_window(run):
     with pytest.raises(Restart) as restart:
         run(fails(Cause.STALL))
-    assert restart.value.traits.hangs_in_fork
-    with pytest.raises(MemGuardError, match=f"On row {BAD},"):
-        run(fails(Cause.STALL), hangs_in_fork=True)
+    assert (restart.value.traits.stopped_by, restart.value.row) == (Reason(Why.HANGS), 32)
 
 
 def test_a_function_that_is_called_once_a_row_is_never_retried(run):
-    with pytest.raises(RuntimeError, match="not retried"):
-        run(fails(Cause.CRASH, 1), outside=Reason(Why.NETWORK))
+    with pytest.raises(RuntimeError, match="not tried again"):
+        run(fails(Cause.CRASH, 1), stopped_by=Reason(Why.NETWORK))
     assert [task.start for task in run.workers.tasks] == [0, 8, 16, 24, 32]
     assert run.ledger.done == 32
 
 
-def test_a_function_with_state_starts_again_after_a_crash(run):
+def test_the_rows_before_a_late_effect_are_finished_first(run):
+    effect = Failure.because(Reason(Why.NETWORK))
     with pytest.raises(Restart) as restart:
-        run(fails(Cause.CRASH, 1), state=("seen",))
-    assert restart.value.traits == run.context.traits
+        run(lambda task, rows: effect if BAD in rows else None)
+    assert restart.value.row == 32
+    assert all(start >= 32 for start, _ in run.ledger.gaps())
 
 
 def test_a_stop_keeps_the_tasks_that_were_in_hand(run):

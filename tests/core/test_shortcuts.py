@@ -3,12 +3,11 @@
 import copy
 import functools
 import gc
-import pickle
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from datasets import Sequence, Value, load_from_disk
+from datasets import Sequence, Value
 from datasets.arrow_writer import OptimizedTypedSequence
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,13 +15,12 @@ from hypothesis import strategies as st
 import memguard
 from memguard import clock
 from memguard.calling.fast import FastCaller
-from memguard.planning import planner
-from memguard.running import fast_path, grouping
-from memguard.store.store import Store
+from memguard.running import grouping
 from memguard.tables import lazy_rows
 from memguard.tables.convert import to_arrow
+from memguard.usercode import listed
 from tests.fake_clock import FakeClock
-from tests.helpers import assert_same, column, numbers, once, saved, sentences
+from tests.helpers import assert_same, column, numbers, once, sentences
 
 ITEMS = st.sampled_from([0, 1, -7, 300, 2**31, 2**40, 0.5, 2.0, True, None, "3"])
 DTYPES = st.sampled_from(["int8", "int32", "int64", "float32", "float64"])
@@ -102,12 +100,12 @@ def uncached_names():
     [None, "LazyRow", "LazyBatch", "PythonFormatter", "OptimizedTypedSequence", "cast_array_to_feature"],
 )
 def test_the_fast_path_turns_off_if_datasets_lacks_a_name(
-    small_chunks, uncached_names, monkeypatch, tmp_path, missing
+    small_chunks, pure_faults, uncached_names, monkeypatch, tmp_path, missing
 ):
     find, table = lazy_rows._find, FastCaller.table
 
     def noted(*arguments):
-        once(tmp_path / "fast")
+        once(tmp_path / "flag")
         return table(*arguments)
 
     def function(row):
@@ -120,7 +118,7 @@ def test_the_fast_path_turns_off_if_datasets_lacks_a_name(
     monkeypatch.setattr(FastCaller, "table", noted)
     data = sentences(50)
     assert_same(memguard.map(data, function, writer_batch_size=7), data.map(function, writer_batch_size=7))
-    assert (tmp_path / "fast").exists() == (missing is None)
+    assert (tmp_path / "flag").exists() == (missing is None)
 
 
 def padded_model(batch):
@@ -161,38 +159,6 @@ def test_grouped_batches_cover_each_row_once_within_the_budget(sizes, window):
     assert all(len(b) <= window and (len(b) == 1 or len(b) * sizes[b].max() <= budget) for b in batches)
 
 
-@pytest.fixture
-def bulky(tmp_path, monkeypatch, small_chunks):
-    for module in (planner, fast_path):
-        monkeypatch.setattr(module, "WORTH_BORROWING", 1)
-    return saved(numbers(200, blob=[bytes([n]) * 5000 for n in range(200)]), tmp_path / "data")
-
-
-def test_untouched_columns_are_not_written_again(bulky, store, tmp_path):
-    def function(row):
-        return {"v": row["n"] * 2}
-
-    plain = bulky.map(function, writer_batch_size=10, keep_in_memory=True)
-    for reused in (0, 200):
-        ours = memguard.map(bulky, function, writer_batch_size=10)
-        assert_same(ours, plain)
-        assert memguard.last_run().resumed_rows == reused
-    assert Store(store).size() < bulky.data.nbytes / 3
-    assert_same(pickle.loads(pickle.dumps(ours)), plain)
-    assert_same(ours.shuffle(seed=0).map(function), plain.shuffle(seed=0).map(function))
-    assert_same(saved(ours, tmp_path / "copy"), plain)
-    memguard.map(bulky, function, writer_batch_size=10, output=tmp_path / "out")
-    assert_same(load_from_disk(str(tmp_path / "out")), plain)
-
-
-def test_a_column_that_only_late_rows_change_is_written_after_all(bulky, blind_probes):
-    def function(row):
-        return {"v": 1, "blob": b"new" if row["n"] == 150 else row["blob"]}
-
-    assert_same(memguard.map(bulky, function, writer_batch_size=10), bulky.map(function))
-    assert any("read from the input's files" in change for change in memguard.last_run().report.changes)
-
-
 @pytest.mark.parametrize("shape", [(), (2,)])
 def test_a_function_may_fill_the_same_buffer_for_each_batch(shape):
     @functools.cache
@@ -209,8 +175,10 @@ def test_a_function_may_fill_the_same_buffer_for_each_batch(shape):
 
 @pytest.mark.parametrize("makes_cycles", [False, True])
 def test_the_cycle_collector_pauses_only_for_a_function_that_leaves_it_nothing(
-    makes_cycles, capsys, no_small_jobs
+    makes_cycles, capsys, no_small_jobs, monkeypatch
 ):
+    monkeypatch.setattr(listed, "_LISTED", listed._LISTED | {"gc"})
+
     def function(batch):
         garbage = []
         garbage.append(garbage if makes_cycles else None)

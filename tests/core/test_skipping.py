@@ -14,7 +14,7 @@ from tests.helpers import column, limit, numbers
 
 @pytest.mark.parametrize("name", FAULTS)
 @pytest.mark.parametrize("batched", [False, True])
-def test_such_rows_are_skipped_and_listed(name, batched):
+def test_such_rows_are_skipped_and_listed(name, batched, pure_faults):
     function = failing_on({0, 37}, FAULTS[name][0], batched)
     ours = memguard.map(
         numbers(48), function, batched=batched, batch_size=8, on_error="skip", memory_limit=limit(200)

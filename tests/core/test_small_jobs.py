@@ -1,7 +1,5 @@
 """A job's first rows are done for real, so a small one needs no probe and says one line."""
 
-import importlib
-import json
 import os
 import signal
 import subprocess
@@ -31,7 +29,7 @@ from memguard.sandbox.serve import Setup
 from memguard.sandbox.watchdog import Watchdog
 from memguard.sandbox.workers import request
 from memguard.stages import Stages
-from tests.helpers import MB, assert_same, column, exists, limit, notes, numbers, once, saved, wait_until
+from tests.helpers import MB, assert_same, column, exists, limit, notes, numbers, once, saved
 
 
 @pytest.fixture
@@ -129,7 +127,7 @@ def test_a_finished_map_that_returns_nothing_runs_again(tmp_path):
         assert marks.read_text() == "x" * count
 
 
-def test_a_small_job_with_state_gives_it_back(no_probes):
+def test_a_small_job_with_state_runs_as_written():
     seen = []
     ours = memguard.map(numbers(30), lambda row: seen.append(row["n"]) or {"v": len(seen)})
     assert (column(ours, "v"), seen) == (list(range(1, 31)), list(range(30)))
@@ -150,16 +148,10 @@ def test_first_rows_that_take_much_memory_give_way_to_a_profile(unhurried):
 
 
 def test_the_first_rows_go_on_beside_the_probes_and_their_worker_stays(taken_beside, monkeypatch):
-    """Hidden state shows any row that is done twice, or by a second process."""
     monkeypatch.setattr("memguard.planning.planner.Planner._worthwhile_workers", lambda *_: 1)
-    monkeypatch.setattr(json, "calls", 0, raising=False)
-
-    def function(row):
-        hidden = importlib.import_module("JSON".lower())  # no inspection can follow that
-        hidden.calls += 1
-        return {"v": hidden.calls}
-
-    assert column(memguard.map(numbers(5000), function), "v") == list(range(1, 5001))
+    monkeypatch.setattr("memguard.running.audit.Auditor.next_check", lambda *_, **__: None)
+    ours = memguard.map(numbers(5000), lambda row: {"v": row["n"], "process": os.getpid()})
+    assert (column(ours, "v"), len(set(ours["process"]))) == (list(range(5000)), 1)
     assert memguard.last_run().report.changes == ()
     assert any(note.startswith("Profiling took") for note in notes())
     assert taken_beside
@@ -186,13 +178,15 @@ def test_the_run_takes_over_a_long_call_of_the_first_rows(taken_beside, monkeypa
         return replace(schedule(self, *arguments), threads=1)
 
     def function(rows):
-        if hasattr(sys, "is_first_worker") and np.min(rows["n"]) == 100:
-            wait_until(lambda: exists(planned))
+        if np.is_first_worker() and np.min(rows["n"]) == 100:
+            while not exists(planned):
+                time.sleep(0.02)
         return {"v": rows["n"]}
 
     begin, schedule = ObservedWorker.begin, Planner.schedule
+    monkeypatch.setattr(np, "is_first_worker", bool, raising=False)
     monkeypatch.setattr(
-        ObservedWorker, "begin", lambda *a: setattr(sys, "is_first_worker", True) or begin(*a)
+        ObservedWorker, "begin", lambda *a: setattr(np, "is_first_worker", object) or begin(*a)
     )
     monkeypatch.setattr(opening.Opening, "_is_plainly_long", lambda self: self._shelf.ledgers[0].done == 5)
     monkeypatch.setattr(opening.Opening, "hand_over", hand_over)
@@ -214,7 +208,7 @@ def test_all_that_the_kept_first_rows_printed_is_shown(taken_beside, monkeypatch
 
 
 def test_an_interrupt_while_a_pool_closes_leaves_no_process(monkeypatch):
-    pool, wait = Pool(Multiplier(), Setup(1, guarded=False), Watchdog(None), print), Child.wait
+    pool, wait = Pool(Multiplier(), Setup(1, sealed=False), Watchdog(None), print), Child.wait
     pool.call(request(Multiplier.multiply))
     monkeypatch.setattr(Child, "wait", lambda child: signal.raise_signal(signal.SIGINT) or wait(child))
     with pytest.raises(KeyboardInterrupt):
@@ -280,6 +274,8 @@ def test_datasets_own_cache_is_used_unless_its_rows_are_stale(tmp_path, kind, ar
     ours = getattr(memguard, kind)(data, function, **arguments)
     assert_same(ours, plain)
     assert (ours.cache_files, memguard.last_run().resumed_rows) == (plain.cache_files, 40)
+    data = saved(numbers(40), tmp_path / "again")
+    getattr(data, kind)(function, **arguments)
     once(edited)
     fresh = getattr(memguard, kind)(data, function, **arguments)
     assert_same(fresh, getattr(data, kind)(function, load_from_cache_file=False, **arguments))
@@ -295,32 +291,7 @@ def test_a_cached_function_that_reaches_outside_is_not_called_to_check_it(tmp_pa
     data = saved(numbers(5), tmp_path / "data")
     assert_same(data.map(function), memguard.map(data, function))
     assert (tmp_path / "log").read_text() == "xxxxx"
-    assert "may not be called twice" in notes()[0]
-
-
-def test_untouched_columns_are_never_written_wherever_they_stand(tmp_path, store):
-    def function(row):
-        row["text"], row["length"] = row["text"].upper(), 1
-        return row
-
-    data = saved(
-        Dataset.from_dict({"text": ["a"] * 120, "clip": [bytes(500_000)] * 120, "n": range(120)}),
-        tmp_path / "data",
-    )
-    for _ in range(2):
-        ours = memguard.map(memguard.map(data, function), function)
-        assert (ours.column_names, ours[119]) == (["text", "clip", "n", "length"], function(data[119]))
-        assert sum(file.stat().st_size for file in store.rglob("*.arrow")) < MB / 10
-    assert_same(saved(ours.select([5]), tmp_path / "copy"), data.select([5]).map(function))
-
-
-def test_borrowing_keeps_the_order_of_columns_and_the_sign_of_zero(tmp_path):
-    columns = {"n": range(120), "clip": [bytes(500_000)] * 120, "z": [[-0.0]] * 120}
-    data = saved(Dataset.from_dict(columns), tmp_path / "data")
-    first = memguard.map(data, lambda row: {"z": [abs(z) for z in row["z"]], "v": 1})
-    assert str(first[0]["z"]) == "[0.0]"
-    second = memguard.map(first.select_columns(["v", "n", "clip"]), lambda row: {"w": 2})
-    assert second.column_names == list(second.features) == ["v", "n", "clip", "w"]
+    assert "no row was computed again" in notes()[0]
 
 
 def test_a_function_that_waits_gets_more_workers_than_cores(monkeypatch):
@@ -335,7 +306,7 @@ def test_a_childs_openblas_threads_start_only_once_they_are_needed():
     blas = ThreadpoolController().select(internal_api="openblas").lib_controllers
     if not (blas and all(hasattr(pool.dynlib, "blas_thread_shutdown_") for pool in blas)):
         pytest.skip("this NumPy's BLAS cannot be asked to end its threads")
-    with closing(Pool(Multiplier(), Setup(2, guarded=False), Watchdog(None), print)) as pool:
+    with closing(Pool(Multiplier(), Setup(2, sealed=False), Watchdog(None), print)) as pool:
         assert pool.call(request(Multiplier.multiply)).value == (600**3, True)
 
 
@@ -395,7 +366,7 @@ def test_datasets_own_cache_is_used_under_a_transform_that_pickle_refuses(tmp_pa
 def test_pages_shared_with_a_fork_count_once_in_the_first_reading():
     held = np.ones(200 * MB, np.uint8)
     alone = Watchdog(None).baseline
-    with closing(Pool(Multiplier(), Setup(1, guarded=False), Watchdog(None), print)) as pool:
+    with closing(Pool(Multiplier(), Setup(1, sealed=False), Watchdog(None), print)) as pool:
         pool.call(request(Multiplier.multiply))
         assert Watchdog(None).baseline == pytest.approx(alone, abs=held.nbytes / 2)
 
@@ -403,7 +374,7 @@ def test_pages_shared_with_a_fork_count_once_in_the_first_reading():
 def test_a_fork_that_is_being_taken_apart_hides_none_of_the_kernels_memory(monkeypatch):
     monkeypatch.setattr("memguard.sandbox.watchdog._NEAR_THE_LIMIT", 0)
     held = np.ones(200 * MB, np.uint8)
-    pool = Pool(Multiplier(), Setup(1, guarded=False), watchdog := Watchdog(None), print)
+    pool = Pool(Multiplier(), Setup(1, sealed=False), watchdog := Watchdog(None), print)
     pool.call(request(Multiplier.multiply))
     pool.close(in_haste=True)
     assert departures.pids()

@@ -1,6 +1,7 @@
 """The path for macOS and Windows, forced here."""
 
 import ctypes
+import os
 
 import numpy as np
 import pytest
@@ -18,18 +19,16 @@ def test_a_closure_is_mapped_in_a_new_interpreter_and_resumed(tmp_path):
     factor, data = 3, saved(sentences(40), tmp_path / "data")
 
     def function(row):
-        import sys
+        return {"v": row["n"] * factor, "process": os.getpid()}
 
-        return {"v": row["n"] * factor, "fresh": "hypothesis" not in sys.modules}
-
-    assert column(memguard.map(data, function), "fresh") == [True] * 40
+    assert os.getpid() not in column(memguard.map(data, function), "process")
     assert column(memguard.map(data, function, probe=False), "v") == list(range(0, 120, 3))
     assert memguard.last_run().resumed_rows == 40
 
 
 def test_a_crash_costs_only_the_child():
     with pytest.raises(memguard.MemGuardError, match="SIGSEGV"):
-        memguard.map(numbers(5), lambda row: ctypes.string_at(0), probe=False)
+        memguard.map(numbers(5), lambda row: ctypes.string_at(0), probe=False, engine="workers")
 
 
 def test_seeded_draws_match_and_advance_the_generator():
@@ -43,11 +42,10 @@ def test_seeded_draws_match_and_advance_the_generator():
     assert np.random.random() == after
 
 
-def test_state_falls_back_to_the_kernel_with_a_label(capsys):
+def test_state_runs_as_written():
     order = []
     memguard.map(numbers(9), lambda row: order.append(row["n"]))
     assert order == list(range(9))
-    assert "Unprotected" in capsys.readouterr().err
 
 
 def test_a_function_that_cannot_be_sent_falls_back_to_the_kernel(capsys):

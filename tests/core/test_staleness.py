@@ -7,15 +7,16 @@ import http.server
 import os
 import pickle
 import shutil
+import signal
 import threading
 import types
 
 import pytest
 import requests
-import urllib3
 from datasets import Dataset, DatasetDict, load_from_disk
 
 import memguard
+from memguard.running.ledger import Ledger
 from memguard.running.pace import Pace
 from memguard.usercode.captured import Look
 from memguard.usercode.digest import capture
@@ -147,15 +148,15 @@ def test_skipped_rows_are_tried_again_and_no_others(data, tmp_path, kind):
         assert row["n"] % 20 != 7 or exists(tmp_path / str(row["n"]))
         return {"v": row["n"]} if kind == "map" else row["n"] % 2
 
-    data, missing = data.shuffle(seed=0), [7, 27, 47]
+    data, missing, so_far = data.shuffle(seed=0), [7, 27, 47], 0
     for mended, called in (([], list(range(60))), ([], [7, 27, 47]), ([27], [7, 27, 47]), ([7, 47], [7, 47])):
-        (tmp_path / "calls").write_text("")
         for row in mended:
             (tmp_path / str(row)).touch()
             missing.remove(row)
         ours = getattr(memguard, kind)(data, function, on_error="skip")
         assert column(ours, "n") == [n for n in data["n"] if n not in missing and (kind == "map" or n % 2)]
-        assert sorted(map(int, (tmp_path / "calls").read_text().split())) == called
+        assert sorted(map(int, (tmp_path / "calls").read_text().split()[so_far:])) == called
+        so_far += len(called)
         assert memguard.last_run().resumed_rows == 60 - len(called)
 
 
@@ -170,9 +171,13 @@ def test_running_a_cell_again_deletes_no_earlier_result(data):
 @pytest.mark.parametrize(
     ("kind", "batched"), [("map", False), ("map", True), ("filter", False), ("filter", True)]
 )
-def test_a_task_hands_back_its_rows_when_time_is_up(data, store, monkeypatch, kind, batched, formatted):
+def test_a_task_hands_back_its_rows_when_time_is_up(data, monkeypatch, kind, batched, formatted):
     monkeypatch.setattr("memguard.running.pace._LONGEST_TASK_SECONDS", 0)
     monkeypatch.setattr(Pace, "task_rows", lambda *_: 1000)
+    parts, add = [], Ledger.add
+    monkeypatch.setattr(
+        Ledger, "add", lambda self, part, **more: parts.append(part) or add(self, part, **more)
+    )
     data = data.select(range(12)).with_format("numpy" if formatted else None)
     function = (
         (lambda rows: {"v": rows["n"]})
@@ -183,17 +188,15 @@ def test_a_task_hands_back_its_rows_when_time_is_up(data, store, monkeypatch, ki
     assert_same(
         getattr(memguard, kind)(data, function, **arguments), getattr(data, kind)(function, **arguments)
     )
-    assert len(list(store.rglob("part-*.json"))) == (4 if batched else 12)
+    assert len(parts) == (4 if batched else 12)
 
 
 @pytest.mark.parametrize("engine", ["auto", "kernel"])
-def test_an_interrupt_keeps_each_finished_row(data, tmp_path, engine):
-    kernel = os.getpid()
-
+def test_an_interrupt_keeps_each_finished_row(data, tmp_path, engine, pure_faults):
     def function(row):
         if row["n"] == 41 and not exists(tmp_path / "once"):
-            (tmp_path / "once").touch()
-            os.kill(kernel, 2)
+            (tmp_path / "once").write_text("")
+            signal.raise_signal(signal.SIGINT)
         return {"v": 1}
 
     with pytest.raises(KeyboardInterrupt):
@@ -226,10 +229,11 @@ def service():
 
 @pytest.mark.parametrize("num_proc", [None, 3])
 def test_a_function_with_a_client_resumes_and_repeats_only_the_failed_call(data, service, num_proc):
-    client, url = urllib3.PoolManager(headers={"model": "small"}), service.url
+    client, url = requests.Session(), service.url
+    client.trust_env, client.headers["model"] = False, "small"
 
     def ask(row):
-        assert client.request("GET", f"{url}/{row['n']}").status == 200
+        assert client.request("GET", f"{url}/{row['n']}").status_code == 200
         return {"worker": os.getpid()}
 
     with pytest.raises(AssertionError):
@@ -243,7 +247,7 @@ def test_a_function_with_a_client_resumes_and_repeats_only_the_failed_call(data,
     client.headers["model"] = "large"
     memguard.map(data, ask, num_proc=num_proc)
     assert memguard.last_run().resumed_rows == 0
-    client.clear()
+    client.close()
 
 
 @pytest.mark.parametrize(

@@ -243,7 +243,7 @@ def test_state_that_cannot_be_seen_is_not_lost_with_a_worker():
     assert_rows(memguard.map(generated(), count), generated().map(count))
 
 
-def test_rows_are_named_by_their_place_in_the_stream():
+def test_rows_are_named_by_their_place_in_the_stream(pure_faults):
     def picky(row):
         if row["n"] == 41:
             os.abort()
@@ -466,10 +466,7 @@ def test_a_used_up_stream_is_not_read_a_second_time():
             libc.srand(1)
         return {"draw": libc.rand()}
 
-    with pytest.raises(memguard.MemGuardError, match="reading uses it up"):
-        memguard.map(draining(), count)
-    ours = memguard.map(draining(), count, engine="kernel", load_from_cache_file=False)
-    assert_rows(ours, draining().map(count))
+    assert_rows(memguard.map(draining(), count), draining().map(count))
 
 
 @pytest.mark.parametrize("at", [1, 25, 40])

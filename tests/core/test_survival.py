@@ -18,11 +18,12 @@ from datasets import DatasetDict
 
 import memguard
 from memguard.machine import memory
-from memguard.running import scheduler
 from memguard.sandbox import stalls
 from memguard.sandbox.sentry import Sentry
 from tests.core.faults import FAULTS, deadlock, failing_on, message
 from tests.helpers import MB, assert_same, column, exists, limit, numbers, once, sentences
+
+pytestmark = pytest.mark.usefixtures("pure_faults")
 
 
 def fill(megabytes):
@@ -42,11 +43,10 @@ def test_a_row_that_always_fails_is_named(blind_probes, name, batched):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_call_that_always_fails_raises_before_the_run(store, name):
+def test_a_call_that_always_fails_stores_nothing(store, name):
     fault, kind, _ = FAULTS[name]
     with pytest.raises(kind):
         memguard.map(numbers(20), lambda row: fault(), memory_limit=limit(200))
-    assert memguard.last_run() is None
     assert not list(store.rglob("part-*"))
     verdict = memguard.profile(numbers(20), lambda row: fault(), memory_limit=limit(200)).verdict
     assert verdict == ("too_big" if name == "endless growth" else "fails")
@@ -95,33 +95,12 @@ def test_a_probe_that_is_killed_twice_still_measures(tmp_path):
     assert all(map(exists, flags))
 
 
-def test_a_killed_worker_with_state_starts_again(blind_probes, tmp_path, small_chunks):
-    flag, order = str(tmp_path / "flag"), []
-
-    def function(row):
-        order.append(row["n"])
-        if row["n"] == 37 and once(flag):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return {"v": len(order)}
-
-    assert column(memguard.map(numbers(64), function, writer_batch_size=8), "v") == list(range(1, 65))
-    assert order == list(range(64))
-
-
 def test_a_deadlocked_worker_is_replaced(blind_probes, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(stalls, "DEADLOCK_SECONDS", 0.5)
     flag = str(tmp_path / "flag")
     function = failing_on({37}, lambda: once(flag) and deadlock(), batched=False)
     assert column(memguard.map(numbers(64), function), "v") == list(range(64))
     assert "deadlocked" in capsys.readouterr().err
-
-
-def test_a_row_that_hangs_for_good_is_named(blind_probes, monkeypatch):
-    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0.5)
-    with pytest.raises(memguard.MemGuardError, match=r"row 37.*stalled"):
-        memguard.map(
-            numbers(64), failing_on({37}, lambda: time.sleep(10**6), batched=False), writer_batch_size=4
-        )
 
 
 def test_a_slow_row_is_not_a_stall(monkeypatch):
@@ -133,7 +112,7 @@ def test_a_slow_row_is_not_a_stall(monkeypatch):
             time.sleep(2.5 * (row["n"] == 20))
         return {"worker": os.getpid()}
 
-    assert len(set(memguard.map(numbers(40), function, probe=False)["worker"])) == 1
+    assert len(set(memguard.map(numbers(40), function, probe=False, engine="workers")["worker"])) == 1
 
 
 def hungry_late(output):
@@ -187,27 +166,16 @@ def test_a_leaking_worker_is_recycled():
     assert memguard.last_run().extra_ram < 330 * MB
 
 
-def test_a_list_that_only_collects_is_left_empty_if_it_cannot_fit():
+def test_state_that_would_grow_past_the_limit_is_refused_before_any_row():
     history = []
 
     def function(row):
         history.append(np.ones(250_000))
         return {"v": row["n"]}
 
-    with pytest.warns(UserWarning, match="history is not filled"):
-        assert len(memguard.map(numbers(600), function, memory_limit=limit(300))) == 600
-    assert history == []
-
-
-def test_growing_state_that_rows_read_is_refused():
-    history = []
-
-    def function(row):
-        history.append(np.ones(250_000))
-        return {"v": len(history)}
-
     with pytest.raises(memguard.MemGuardError, match=r"build up about .* in history"):
         memguard.map(numbers(600), function, memory_limit=limit(300))
+    assert history == []
 
 
 def test_memory_taken_by_another_program_shrinks_the_run(
@@ -248,14 +216,6 @@ def test_an_overflow_of_arrow_offsets_is_retried_smaller(blind_probes):
         return {"v": batch["n"]}
 
     assert_same(memguard.map(sentences(64), function, batched=True), sentences(64).add_column("v", range(64)))
-
-
-def test_the_functions_output_reaches_the_caller_without_flooding_it(capsys):
-    memguard.map(numbers(3000), lambda row: print("row", row["n"]))
-    lines = capsys.readouterr().out.splitlines()
-    assert lines[0].startswith("row ")
-    assert len(lines) < 210
-    assert "not shown" in lines[-1]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sentry")

@@ -10,9 +10,8 @@ from datasets import Dataset
 from transformers.pytorch_utils import Conv1D
 
 import memguard
-from memguard.planning import planner
 from memguard.records import effort
-from tests.helpers import MB, column, notes, numbers, saved
+from tests.helpers import MB, column, numbers, saved
 from tests.ml.notebook import Notebook, finding, rules
 
 
@@ -50,8 +49,7 @@ def test_the_batch_is_forecast_and_chosen_to_fit_and_the_cache_is_given_back(gpu
     assert (report.verdict, card.refusals, card.cached) == ("too_big", 0, [])
     assert report.as_written.gpu.expected == pytest.approx(51_000 * MB, rel=0.02)
     assert 128 <= report.plan.batch_size <= 270
-    shown = capsys.readouterr().err
-    assert shown.index("Unprotected") < shown.index("Plan:")
+    assert "in the kernel" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -184,30 +182,27 @@ def places(capsys):
     )
 
 
-def test_a_function_that_moves_its_model_gets_a_worker_for_each_device(gpus, monkeypatch, capsys):
-    monkeypatch.setattr(planner.Planner, "_worthwhile_workers", lambda self, window: 64)
-    ours = memguard.map(numbers(20_000), mover(), batched=True)
-    report = memguard.last_run().report
-    assert column(ours, "v") == list(range(20_000))
-    assert (report.verdict, report.plan.num_proc, gpus.started) == ("too_big", 2, False)
-    assert report.as_written.gpu.expected == pytest.approx(51_000 * MB, rel=0.02)  # the model counts once
-    (one, first, _), (other, second, _) = places(capsys)
-    assert (first, second, one != other) == ("GPU-0", "GPU-1", True)
+def test_a_function_that_moves_its_model_does_so_in_the_kernel_and_is_tuned_there(gpus, capsys):
+    ours = memguard.map(numbers(3000), mover(), batched=True)
+    assert column(ours, "v") == list(range(3000))
+    assert (memguard.last_run().report.verdict, gpus.started) == ("too_big", True)
+    assert places(capsys) == [(str(os.getpid()), "GPU-0", "None")]
 
 
 def test_the_documented_recipe_for_several_gpus_keeps_each_rank_on_its_own(gpus, monkeypatch, capsys):
     torch.cuda.is_available()  # as nearly every notebook has
     recipe = {"batched": True, "batch_size": 16, "with_rank": True, "num_proc": torch.cuda.device_count()}
-    ours = memguard.map(numbers(2000), mover(), **recipe)
-    report = memguard.last_run().report
-    assert column(ours, "v") == list(range(2000))
-    assert [found[1:] for found in places(capsys)] == [("GPU-0", "0"), ("GPU-1", "1")]
-    assert (report.verdict, gpus.started) == ("fails", False)
+    report = memguard.profile(numbers(200), mover(), **recipe)
+    assert report.verdict == "fails"
     assert 'set_start_method("spawn"' in finding(report, "cuda-in-fork").fix
-    assert any("fresh interpreters" in note for note in notes())
-    monkeypatch.setattr(multiprocess, "get_start_method", lambda allow_none: "spawn")
-    report = memguard.profile(numbers(2000), mover(), **recipe)
-    assert (report.verdict, rules(report), report.plan.map_arguments()["num_proc"]) == ("fits", [], 2)
+
+    monkeypatch.setattr(
+        multiprocess.context._default_context, "_actual_context", multiprocess.get_context("spawn")
+    )
+    ours = memguard.map(numbers(200), mover(), **recipe)
+    assert column(ours, "v") == list(range(200))
+    assert [found[1:] for found in places(capsys)] == [("GPU-0", "0"), ("GPU-1", "1")]
+    assert (rules(memguard.last_run().report), gpus.started) == ([], False)
 
 
 @pytest.mark.parametrize("probe", [True, False])

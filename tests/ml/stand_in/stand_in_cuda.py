@@ -86,8 +86,11 @@ class Driver:
     def is_initialized(self):
         return self.started and self.touched_by == os.getpid()
 
+    def is_in_bad_fork(self):
+        return self.touched_by not in (None, os.getpid())
+
     def start(self):
-        if self.is_available() and self.touched_by != os.getpid():
+        if self.is_available() and self.is_in_bad_fork():
             raise RuntimeError("Cannot re-initialize CUDA in forked subprocess. Use the 'spawn' start method")
         self.started = True
 
@@ -127,6 +130,7 @@ def install(count, assign):
 
     cuda = {
         "_lazy_init": driver.start,
+        "_is_in_bad_fork": driver.is_in_bad_fork,
         "is_available": driver.is_available,
         "is_initialized": driver.is_initialized,
         "synchronize": driver.check,
