@@ -37,6 +37,7 @@ _ABOUT_STATE = "as you named them|any state passes from shard to shard"
 _ABOUT_EFFECTS = f"{_ABOUT_STATE}|what it did for them was not done again"
 _ABOUT_BATCHES = "may depend on its batch|reused rows were made in batches"
 _ABOUT_FAILED_BATCHES = "a batch that failed was split"
+_ABOUT_LOGS = "not to each process's copies"
 _AS_WRITTEN = "Runs as written"
 _MORE_PLAYS = 4  # of the oracle, for a case whose processes may race
 _LIBRARIES = (
@@ -93,6 +94,12 @@ def _describe(got, want):
 
 def _excuse(case, got, want):
     """The line that bears on how `got` differs from `want`, if any does."""
+    if (
+        case.where == "log handler"
+        and _differing(got, want) == ["objects"]
+        and (line := _line(_ABOUT_LOGS, got.said))
+    ):
+        return line
     if _same_rows(got, want):
         return _line(_ABOUT_EFFECTS, got.said)
     if case.keeps_state:
@@ -179,6 +186,12 @@ def lost_workers(case, verdict, folder):
     return verdict.workers < 2 <= judge(control_for(case), folder).workers
 
 
+def _kind_of(line):
+    return re.sub(
+        r"\d[\d,]*", "N", re.sub(r"^[Tt]he function (uses|writes|calls|makes|starts|was) .*?\. ", "", line)
+    )
+
+
 def _print_counts(counts):
     for text, count in counts.most_common():
         print(f"    {count:5}  {text}")
@@ -211,9 +224,7 @@ def main():
             print(f"seed {case.seed}: {verdict.why} ({case})", flush=True)
         elif verdict.ending != EQUAL and asked.explained:
             print(f"  seed {case.seed}: {verdict.ending}: {verdict.why} ({case})", flush=True)
-        reason = (
-            case.where if verdict.ending in (WRONG, FRESH, VARIES) else re.sub(r"\d[\d,]*", "N", verdict.why)
-        )
+        reason = case.where if verdict.ending in (WRONG, FRESH, VARIES) else _kind_of(verdict.why)
         reasons[verdict.ending][reason.removeprefix("memguard: ")[:100]] += 1
     print(f"\n{len(seeds):,} cases in {time.monotonic() - began:.0f} s")
     for ending, counts in reasons.items():

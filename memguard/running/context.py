@@ -139,6 +139,10 @@ class Context:
     def hear(self, said: list[Said]) -> None:
         if not self.only_checks:
             transcript.replay(said, self.display.write, self._warned)
+            if self.traits.has_processes and any(each.channel == "log" for each in said):
+                self.change(
+                    "what it logged went to the notebook's own handlers, not to each process's copies."
+                )
 
     def note_rows_not_called(self, rows: int) -> None:
         if why := self.policy.why_as_written:

@@ -31,6 +31,8 @@ from memguard.sandbox.cursor import open_cursor
 # Libraries reserve several times what they use, so only a request far past the host's RAM is refused.
 _TIMES_THE_HOST, _SMALLEST_ABSURD_REQUEST = 4, 64 * 2**30
 
+_kernels_streams: list[object] = []
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -142,6 +144,7 @@ def _redirect_output(path: Path) -> None:
         # Log handlers still hold the kernel's streams, whose locks another thread may have held at the fork.
         with suppress(AttributeError, TypeError):
             vars(getattr(sys, name)).update(write=partial(_write, name), flush=lambda: None)
+        _kernels_streams.append(getattr(sys, name))  # freeing a file would write out its buffer a second time
         setattr(sys, name, open(number, "w", 1, "utf-8", "replace", closefd=False))  # noqa: SIM115
     faulthandler.disable()
 

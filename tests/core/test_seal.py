@@ -158,3 +158,14 @@ def test_a_helper_that_is_first_imported_inside_the_function_writes_once(folder,
     ours = memguard.map(numbers(20), scale, writer_batch_size=4)
     del sys.modules["noisy_helper"]
     assert (column(ours, "v"), (folder / "old").read_text()) == (list(range(0, 40, 2)), "kept imported ")
+
+
+def test_a_file_that_stands_for_stdout_gets_its_buffer_once(folder):
+    usual, sys.stdout = sys.stdout, open(folder / "printed", "w")  # noqa: SIM115
+    try:
+        print("x" * 5000, "y" * 5000)
+        memguard.map(numbers(20), lambda row: {"v": 1})
+        sys.stdout.close()
+    finally:
+        sys.stdout = usual
+    assert (folder / "printed").read_text() == f"{'x' * 5000} {'y' * 5000}\n"

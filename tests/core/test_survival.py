@@ -166,16 +166,16 @@ def test_a_leaking_worker_is_recycled():
     assert memguard.last_run().extra_ram < 330 * MB
 
 
-def test_state_that_would_grow_past_the_limit_is_refused_before_any_row():
+def test_state_that_grows_past_the_limit_is_forecast_and_stopped_with_its_rows_so_far():
     history = []
 
     def function(row):
         history.append(np.ones(250_000))
         return {"v": row["n"]}
 
-    with pytest.raises(memguard.MemGuardError, match=r"build up about .* in history"):
+    with pytest.raises(MemoryError, match="it changes history") as raised:
         memguard.map(numbers(600), function, memory_limit=limit(300))
-    assert history == []
+    assert (raised.value.report.verdict, 50 < len(history) < 160) == ("too_big", True)
 
 
 def test_memory_taken_by_another_program_shrinks_the_run(
@@ -206,7 +206,7 @@ def test_pages_copied_from_the_kernel_count_against_the_limit(blind_probes):
                 time.sleep(0.01)
 
     with pytest.raises(MemoryError, match="row 20"):
-        memguard.map(numbers(30), function, memory_limit=limit(200))
+        memguard.map(numbers(30), function, memory_limit=limit(200), engine="workers")
 
 
 def test_an_overflow_of_arrow_offsets_is_retried_smaller(blind_probes):

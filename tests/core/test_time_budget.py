@@ -17,6 +17,7 @@ from memguard.profiling.steps import Steps
 from memguard.records.profile import Point, Profile
 from memguard.records.traits import Traits
 from memguard.sandbox.pool import Pool
+from memguard.sandbox.serve import Setup
 from memguard.tables import headers
 from tests.fake_clock import FakeClock
 from tests.helpers import MB, numbers
@@ -108,7 +109,7 @@ def test_a_threaded_probe_that_gives_nothing_counts_as_slow_only_if_it_ran_out_o
         fake.spend(share_of_timeout * timeout)
 
     found = Profile(Traits(), plain=(Point(2, 0, 2.0, 0),), kernel_threads=8)
-    prober = SimpleNamespace(pool=Mock(Pool), latest=None)
+    prober = SimpleNamespace(pool=Mock(Pool, setup=Setup(1, sealed=True)), latest=None)
     assert threads.as_in_the_kernel(prober, found, timed, 1.0, 2, with_hashes=False).thread_speedup == speedup
 
 
