@@ -60,9 +60,11 @@ class Recovery:
             context.pace.window = min(context.pace.window, window)
             context.notice("The GPU ran short of memory, so the batches were halved. They will grow again.")
             self._note_smaller_batches()
-            middle = min(task.start + task.window, task.stop)  # the rest is cut afresh, as the batches grow
-            halves = (replace(task, window=window, stop=middle), replace(task, start=middle, strikes=0))
-            return [half for half in halves if half.rows]
+            start = task.start if task.sort_by else task.window_start(failure.start)
+            middle = min(start + task.window, task.stop)  # the others are cut afresh, as the batches grow
+            before, after = replace(task, stop=start, strikes=0), replace(task, start=middle, strikes=0)
+            pieces = (before, replace(task, window=window, start=start, stop=middle), after)
+            return [piece for piece in pieces if piece.rows]
         if task.sort_by is not None:  # the rows to blame are found in their own order
             return [replace(task, sort_by=None)]
         on_one_row = failure.inside and not self._context.call.batched
@@ -77,7 +79,7 @@ class Recovery:
             self._context.notice(f"Replaced a worker that {how}.")
 
         row = min(max(failure.start, task.start), task.stop - 1)
-        start = row if on_one_row else row - (row - task.start) % task.window
+        start = row if on_one_row else task.window_start(row)
         stop = row + 1 if on_one_row else min(start + task.window, task.stop)
         suspect = replace(task, start=start, stop=stop)
         others = [

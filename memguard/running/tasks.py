@@ -45,6 +45,11 @@ class Task:
     def rows(self) -> int:
         return self.stop - self.start
 
+    def window_start(self, row: int) -> int:
+        """Of its window that holds this row, or lies nearest to it."""
+        row = min(max(row, self.start), self.stop - 1)
+        return row - (row - self.start) % self.window
+
     @property
     def is_ordinary(self) -> bool:
         """Whether nothing is lost by cutting its rows afresh."""

@@ -163,9 +163,9 @@ def test_a_helper_that_is_first_imported_inside_the_function_writes_once(folder,
 def test_a_file_that_stands_for_stdout_gets_its_buffer_once(folder):
     usual, sys.stdout = sys.stdout, open(folder / "printed", "w")  # noqa: SIM115
     try:
-        print("x" * 5000, "y" * 5000)
+        sys.stdout.buffer.write(b"once")
         memguard.map(numbers(20), lambda row: {"v": 1})
         sys.stdout.close()
     finally:
         sys.stdout = usual
-    assert (folder / "printed").read_text() == f"{'x' * 5000} {'y' * 5000}\n"
+    assert (folder / "printed").read_text() == "once"

@@ -19,6 +19,7 @@ from tests.ml.notebook import Notebook, finding, rules
 def gpus(monkeypatch):
     monkeypatch.setattr(effort, "LONGEST_BUDGET", 1.0)
     monkeypatch.syspath_prepend(Path(__file__).with_name("stand_in"))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("stand_in")), prepend=os.pathsep)
     monkeypatch.setenv("STAND_IN_GPUS", "2")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     import stand_in_cuda
@@ -78,7 +79,7 @@ def test_the_run_halves_its_batch_on_a_shortage_and_grows_it_again(gpus, blind_p
     assert column(ours, "v") == list(range(30_000))
     assert 0 < gpus.cards[0].refusals < 8
     assert (sizes[0], max(sizes)) == (200, 200)
-    assert 200 in sizes[sizes.index(25) :]
+    assert 200 in sizes[sizes.index(min(sizes[:-1])) :]
     assert gpus.cards[0].allocated == 1000 * MB
 
 
@@ -189,7 +190,7 @@ def test_a_function_that_moves_its_model_does_so_in_the_kernel_and_is_tuned_ther
     assert places(capsys) == [(str(os.getpid()), "GPU-0", "None")]
 
 
-def test_the_documented_recipe_for_several_gpus_keeps_each_rank_on_its_own(gpus, monkeypatch, capsys):
+def test_the_documented_recipe_for_several_gpus_keeps_each_rank_on_its_own(gpus, monkeypatch, capfd):
     torch.cuda.is_available()  # as nearly every notebook has
     recipe = {"batched": True, "batch_size": 16, "with_rank": True, "num_proc": torch.cuda.device_count()}
     report = memguard.profile(numbers(200), mover(), **recipe)
@@ -201,7 +202,7 @@ def test_the_documented_recipe_for_several_gpus_keeps_each_rank_on_its_own(gpus,
     )
     ours = memguard.map(numbers(200), mover(), **recipe)
     assert column(ours, "v") == list(range(200))
-    assert [found[1:] for found in places(capsys)] == [("GPU-0", "0"), ("GPU-1", "1")]
+    assert [found[1:] for found in places(capfd)] == [("GPU-0", "0"), ("GPU-1", "1")]
     assert (rules(memguard.last_run().report), gpus.started) == ([], False)
 
 
