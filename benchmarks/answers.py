@@ -29,8 +29,9 @@ ERROR = "explained by a memguard error"
 FRESH = "equal to plain with no cache, after an edit that datasets' cache misses"
 PLAIN_FAILS = "plain datasets fails under num_proc, and ours equals its serial result"
 VARIES = "plain datasets differs from run to run, and ours agrees with it wherever it does not"
+HEARD_ONCE = "equal to plain, but what resumed rows printed or logged was heard on the first call alone"
 WRONG = "SILENTLY WRONG"
-ENDINGS = (EQUAL, CHANGE, ERROR, FRESH, PLAIN_FAILS, VARIES, WRONG)
+ENDINGS = (EQUAL, CHANGE, ERROR, FRESH, HEARD_ONCE, PLAIN_FAILS, VARIES, WRONG)
 
 # The only lines that excuse a difference, each for the kind that it speaks of.
 _ABOUT_STATE = "as you named them|any state passes from shard to shard"
@@ -112,6 +113,15 @@ def _excuse(case, got, want):
     return _line(_ABOUT_BATCHES, got.said)
 
 
+def _is_only_heard_once(case, got, want):
+    """Both lists run on over the calls, so plain datasets, which starts again, has the first rows twice."""
+    aspect = "objects" if case.where == "log handler" else "heard"
+    if not got.resumed_rows or _differing(got, want) != [aspect]:
+        return False
+    ours, theirs = Counter(getattr(got, aspect)), Counter(getattr(want, aspect))
+    return ours.keys() == theirs.keys() and ours <= theirs
+
+
 def _judge_call(case, number, calls, want, oracle):
     """For a call that differs. `oracle` plays the case again, with another `Plain`."""
     got = calls[number]
@@ -128,6 +138,8 @@ def _judge_call(case, number, calls, want, oracle):
         return Verdict(WRONG, f"ended with {got.error or 'no error'}: {got.message[-200:]!r}")
     if excuse := _excuse(case, got, want):
         return Verdict(CHANGE, excuse)
+    if _is_only_heard_once(case, got, want):
+        return Verdict(HEARD_ONCE)
     plain = Plain()
     # A batch that may not be called again fails as a whole. All else must be as if those rows were not there.
     if case.arguments.get("batched") and any(set(call.skipped) - set(case.bad_rows) for call in calls):
@@ -137,6 +149,8 @@ def _judge_call(case, number, calls, want, oracle):
             return Verdict(CHANGE, f"{line} Good rows of the same batches were among them.")
         if excuse := _excuse(case, got, want):
             return Verdict(CHANGE, excuse)
+        if _is_only_heard_once(case, got, want):
+            return Verdict(HEARD_ONCE)
     if number and case.edit and _same(got, oracle(replace(plain, cached=False))[number]):
         return Verdict(FRESH)
     if "num_proc" in case.arguments:

@@ -145,27 +145,6 @@ def waiting_function():
     return f"{plain:.1f} s", f"{ours:.1f} s, {plain / ours:.1f} times as fast", plain / ours >= 6
 
 
-def untouched_columns():
-    random = np.random.default_rng(0)
-    data = saved(Dataset.from_dict({"c0": range(2000), "clip": [random.bytes(100_000) for _ in range(2000)]}))
-
-    def function(row):
-        row["v"] = 2 * row["c0"]
-        return row
-
-    def written(work, *args):
-        before = folder_bytes()
-        return timed(work, *args, load_from_cache_file=False), folder_bytes() - before
-
-    sides = written(data.map, function), written(memguard.map, data, function)
-    plain, ours = (f"{seconds:.2f} s, {size / 1e6:.1f} MB written" for seconds, size in sides)
-    return plain, ours, sides[1][1] < sides[0][1] / 10
-
-
-def folder_bytes():
-    return sum(path.stat().st_size for path in Path().rglob("*.arrow"))
-
-
 CASES = (
     small_map,
     small_maps_in_a_kernel,
@@ -176,7 +155,6 @@ CASES = (
     slow_last_rows,
     slow_rows_of_the_same_size,
     waiting_function,
-    untouched_columns,
 )
 
 

@@ -95,6 +95,8 @@ def plain(workload, dataset, name, threads=None, metered=False, **settings):
 def forget_results():
     """Just before a run, as the rival's are: a virtual machine writes far faster into pages that were just freed."""
     shutil.rmtree(SCRATCH / "store", ignore_errors=True)
+    for cached in FOLDER.glob("speed-*/*/cache-*.arrow"):
+        cached.unlink()
 
 
 def guarded(workload, dataset, metered=False):
@@ -297,6 +299,7 @@ def main():
             given.names or [*WORKLOADS, "sft"], ["--quick"] * given.quick + ["--no-grid"] * given.no_grid
         )
     finally:
+        forget_results()
         shutil.rmtree(SCRATCH, ignore_errors=True)
 
 

@@ -4,7 +4,7 @@ The function appends to a list in the notebook, fills an unbounded cache, or cal
 leaks. No batch size helps, since the growth follows the rows.
 
 Fix: return the values instead of keeping them. For a leak in a library, memguard's own run replaces
-workers as they grow.
+a pure function's workers as they grow.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ def check(evidence: Evidence) -> Advice | None:
         holder, fix = f"in {names}", f"Return these values as a column, instead of keeping them in {names}."
     else:
         holder = "though in none of the function's variables: look to a cache or a library that it calls"
-        fix = (
-            "Bound the cache if it is yours. Otherwise keep %%memguard, which replaces workers as they grow."
-        )
+        fix = "Bound the cache if it is yours."
+        if evidence.schedule.policy.is_pure:
+            fix += " Otherwise keep %%memguard, which replaces workers as they grow."
     return Advice(
         f"{size_text(size)} builds up over {call.rows:,} rows: {size_text(evidence.costs.leak)} stays after each, {holder}.",
         fix,

@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -59,5 +60,17 @@ def finish_in_the_kernel(folder: Path, forked_at: float) -> bool:
             log.debug("importing %s in the kernel, since the seal held that back", name)
             importlib.import_module(name)
             _imported_at[name] = time.monotonic()
+        if not name and "librosa" in sys.modules:
+            name = _find_audio_decoders()
         return _imported_at.get(name, 0) > forked_at
     return False
+
+
+def _find_audio_decoders() -> str:
+    """librosa puts this part of its loading off until its first `load`, which then starts ffmpeg and ldconfig."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if not (audioread := importlib.import_module("audioread")).BACKENDS:
+            audioread.available_backends()
+            _imported_at["audioread"] = time.monotonic()
+    return "audioread"

@@ -23,7 +23,7 @@ import tqdm
 from memguard.machine import memory
 from memguard.patching import guarded_call
 from memguard.records.traits import Reason, Why
-from memguard.sandbox import descriptors, imports, native, seal
+from memguard.sandbox import descriptors, imports, native, seal, transcript
 from memguard.sandbox.audit_hook import NotPure
 from memguard.sandbox.causes import from_exception
 from memguard.sandbox.cursor import open_cursor
@@ -72,6 +72,7 @@ def _close_off(connection: int, setup: Setup, folder: Path) -> None:
         return
     inherited = descriptors.detach_all(connection)
     seal.protect_shared_memory()
+    transcript.cut_off_log_handlers()
     if setup.has_listener:
         (temporary := folder / "tmp").mkdir()
         os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)

@@ -60,6 +60,12 @@ def recording(row: Callable[[], int], other_threads: Collection[int | None]) -> 
         yield said
 
 
+def cut_off_log_handlers() -> None:
+    """In a sealed child. Their files are the kernel's, and what is worth hearing is recorded."""
+    logger: Any = logging.Logger
+    logger.callHandlers = lambda *_: None
+
+
 def other_threads() -> set[int | None]:
     return {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
 

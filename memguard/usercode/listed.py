@@ -40,7 +40,7 @@ _DATA = """
 _MODELS = """
     torch torchvision torchaudio torchcodec transformers tokenizers sentence_transformers peft accelerate timm trl
     bitsandbytes torchao onnxruntime sentencepiece tiktoken fasttext fasttext_pybind jinja2 markupsafe
-    huggingface_hub.dataclasses
+    huggingface_hub.dataclasses kernels
 """
 _TEXT = """
     regex _regex bs4 lxml ftfy unidecode emoji nltk jieba langid rapidfuzz Levenshtein editdistance jiwer sacrebleu

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import logging
 import os
 import shutil
 import socket
@@ -169,3 +170,13 @@ def test_a_file_that_stands_for_stdout_gets_its_buffer_once(folder):
     finally:
         sys.stdout = usual
     assert (folder / "printed").read_text() == "once"
+
+
+def test_a_log_file_gets_each_row_once_and_stops_no_probe(folder):
+    logger, handler = logging.getLogger("sealed rows"), logging.FileHandler(folder / "log")
+    logger.addHandler(handler)
+    memguard.map(numbers(40), lambda row: logger.warning(row["n"]), writer_batch_size=4)
+    logger.removeHandler(handler)
+    handler.close()
+    assert (folder / "log").read_text().split() == list(map(str, range(40)))
+    assert memguard.last_run().report.plan.num_proc == 2

@@ -52,3 +52,5 @@ def test_notebook(path):
     for words in IN_ORDER[path.stem]:
         assert words in rest, text
         rest = rest.partition(words)[2]
+
+    assert "Runs as written" not in text

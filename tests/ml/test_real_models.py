@@ -61,13 +61,17 @@ def generator(tokenizer):
 
 def lazily_loaded(tokenizer):
     model = own_tokenizer = None
+    (
+        transformers.AutoModel.from_pretrained(NAME),
+        transformers.AutoTokenizer.from_pretrained(NAME),
+    )  # into the cache
 
     @torch.no_grad()
     def embed(batch):
         nonlocal model, own_tokenizer
         if model is None:
-            model = transformers.AutoModel.from_pretrained(NAME)
-            own_tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+            model = transformers.AutoModel.from_pretrained(NAME, local_files_only=True)
+            own_tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, local_files_only=True)
         tokens = own_tokenizer(batch["text"], padding=True, return_tensors="pt")
         return {"v": model(**tokens).last_hidden_state[:, 0].numpy()}
 

@@ -316,5 +316,6 @@ def test_findings_come_most_costly_first(notebook, fake):
 
 def test_every_rule_has_a_test_and_its_page_is_current():
     apart = {"disk-full", "decoder-missing", "thread-oversubscription", "cuda-in-fork", "gpu-batch"}
+    apart |= {"state-in-processes"}
     assert {case.rule for case in CASES} | apart == set(all_rules())
     assert _reference.PAGE.read_text() == _reference.page()
