@@ -77,7 +77,7 @@ ACTIONS = {
     "collects": ("[]", "STATE.append(n)\nreturn key", ""),
     "tallies": ("collections.Counter()", "STATE[key] += 1\nreturn key", ""),
 }
-PURE = ("reads a setting", "lookup table", "compiled pattern", "pure lru_cache")
+PURE = ("reads a setting", "lookup table", "compiled pattern")
 BATCH = "depends on its batch"
 
 _ARRAY_ACTIONS = {

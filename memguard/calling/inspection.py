@@ -104,6 +104,7 @@ def _traits(found: Captured, headroom: int) -> Traits:
         opaque=tuple(dict.fromkeys(found.opaque)),
         doubts=(*sorted(found.doubts, key=lambda reason: _TELLING_FIRST.index(reason.why)), *too_large),
         writers=tuple(found.writers),
+        mutable=(*found.mutable, *sorted(found.assigned)),
         doubts_in_kernel=tuple(Reason(Why.IN_PLACE, name) for name in irreversible),
         heavy=tuple(heavy),
         uses_cuda=found.on_gpu,

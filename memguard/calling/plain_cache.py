@@ -37,10 +37,10 @@ class CacheReader(Host):
 
     def look_up(self, number: int) -> PlainEntry:
         split = self.call.splits[number]
-        cached, named = internals.if_cached(
+        cached, fingerprint, file = internals.if_cached(
             lambda: self.call.run_plain(split, self.call.arguments["num_proc"])
         )
-        fingerprint, file = named or (None, split.cache_file)
+        file = file or split.cache_file
         return PlainEntry(
             Path(file) if file else None,
             fingerprint,

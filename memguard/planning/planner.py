@@ -36,9 +36,12 @@ _FIRST_UNPROBED_WINDOW = 8  # rows: safe for nearly any function
 
 
 def shards_shape_the_rows(call: MapCall, schedule: Schedule) -> bool:
-    """Whether another `num_proc` could change the result: each shard has its own batches, rank and state."""
+    """Whether another `num_proc` could change the result: each shard has its own batches, rank and state.
+
+    Our own run notices state on a late row. Code that is pasted for plain datasets cannot.
+    """
     drops_batches = call.batched and call.arguments.get("drop_last_batch")
-    has_own_rows = schedule.regroups_freely and schedule.policy.is_pure
+    has_own_rows = schedule.regroups_freely and schedule.policy.is_pure and not schedule.traits.mutable
     return bool(not has_own_rows or call.arguments["with_rank"] or drops_batches)
 
 

@@ -42,6 +42,8 @@ def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainR
     code = _code(call, profile, schedule, arguments, new_names)
     if (plain.processes or 1) < schedule.workers:
         why = "would change the result" if shards_shape_the_rows(call, schedule) else "would need more memory"
+        if schedule.traits.mutable:
+            why = f"would lose any change that a rare row makes to {schedule.traits.mutable[0]}"
         why = "could hang after the function's threads" if profile.threaded else why
         code = f"# Fewer processes than memguard's {schedule.workers}: in plain datasets, more {why}.\n{code}"
     if plain.excess and "new_fingerprint" not in new_names:

@@ -65,6 +65,7 @@ class Traits:
     writers: tuple[str, ...] = ()  # native writers that it names, which Python's audit hook cannot see
     doubts_in_kernel: tuple[Reason, ...] = ()  # why a trial call in the kernel could not be undone
     state: tuple[str, ...] = ()  # variables that it changes, random generators included
+    mutable: tuple[str, ...] = ()  # those that it could change on a row that was not probed
     stopped_by: Reason | None = None  # what ended a trial call, or showed that it was not pure
     set_up: tuple[str, ...] = ()  # labels of variables whose models only its first call changes
     uses_cuda: bool = False  # in the kernel

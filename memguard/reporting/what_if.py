@@ -75,7 +75,7 @@ class Explorer:
         """How these settings' rows would differ from those of the call as written."""
         call, schedule = self.call, self.schedule
         is_resharded = processes != call.processes and shards_shape_the_rows(call, schedule)
-        if is_resharded and not schedule.policy.is_pure:
+        if is_resharded and (schedule.traits.mutable or not schedule.policy.is_pure):
             return " Each process has its own copy of any state, so this num_proc may change the result."
         if is_resharded and schedule.regroups_freely:
             return " This num_proc changes the ranks or the batches that are dropped, and so the result."

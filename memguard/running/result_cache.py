@@ -6,7 +6,6 @@ only if it is what that call gives. One in other batches, or of an edited helper
 
 from __future__ import annotations
 
-import glob
 import os
 import tempfile
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from typing import Any
 
 import xxhash
 from datasets import Dataset, is_caching_enabled
+from datasets.table import Table
 
 from memguard.call import MapCall
 from memguard.calling.plain_cache import CacheReader, PlainEntry
@@ -27,7 +27,7 @@ from memguard.sandbox.serve import Setup
 from memguard.sandbox.workers import Workers, request
 from memguard.store import results, reuse
 from memguard.store.results import Record
-from memguard.tables import identity, internals
+from memguard.tables import internals
 from memguard.units import MB
 
 _HASHED_IN_KERNEL = 50 * MB  # datasets pickles all that the function captures, at twice its size
@@ -98,14 +98,12 @@ class ResultCache:
         named = self._call.splits[number].cache_file
         return PlainEntry(Path(named) if named else None)
 
-    def _files_of(self, cached: Dataset) -> list[Path]:
-        return internals.files_of(
-            internals.index_table(cached) if self._call.kind == "filter" else cached.data
-        )
+    def _table_of(self, result: Dataset) -> Table:
+        indices = internals.index_table(result) if self._call.kind == "filter" else None
+        return result.data if indices is None else indices
 
-    def _sources(self, number: int) -> str:
-        rows = identity.rows_of(self._call.splits[number].dataset, portable=False)
-        return xxhash.xxh3_128_hexdigest(repr((self._traits.helpers, rows)).encode())
+    def _files_of(self, cached: Dataset) -> list[Path]:
+        return internals.files_of(self._table_of(cached))
 
     def _is_current(self, number: int, cached: Dataset) -> bool:
         """datasets' hash misses an edit to imported code, and an input that was made again."""
@@ -115,7 +113,7 @@ class ResultCache:
             if self._is_stale(number, cached):
                 return False
             files = tuple(self._files_of(cached))
-            record = Record(files, str(plain.fingerprint), self._keys[number], self._sources(number), False)
+            record = Record(files, str(plain.fingerprint), self._keys[number], self._traits.helpers, False)
             results.write(str(plain.file), record)
         elif not self._stands_for(number, record):
             return False
@@ -124,9 +122,8 @@ class ResultCache:
 
     def _stands_for(self, number: int, record: Record) -> bool:
         """Running a pure function again does no harm. Any other is run again only for the user's own edit."""
-        return record.key == self._keys[number] or (
-            not record.is_pure and record.sources == self._sources(number)
-        )
+        is_unedited = not record.is_pure and record.helpers == self._traits.helpers
+        return is_unedited or record.key == self._keys[number]
 
     def _is_stale(self, number: int, cached: Dataset) -> bool:
         is_stale = None
@@ -145,7 +142,7 @@ class ResultCache:
         if is_pure and not self._traits.opaque:
             identity = repr((self._keys[number], call.arguments["writer_batch_size"]))
         else:
-            identity = repr((plain.fingerprint or os.urandom(8), self._sources(number), call.auto_batch))
+            identity = repr((plain.fingerprint or os.urandom(8), self._traits.helpers, call.auto_batch))
         fingerprint = xxhash.xxh3_64_hexdigest(identity.encode())
         file = Path(call.splits[number].dataset.cache_files[0]["filename"]).with_name(
             f"cache-{fingerprint}.arrow"
@@ -156,7 +153,7 @@ class ResultCache:
         """A result is not `is_whole` if it left rows or padding out, which the next call may be able to mend."""
         plain = self._plain[number]
         if self._call.splits[number].cache_file and plain.file is not None:
-            return Name(plain.file, None, str(plain.file))
+            return Name(plain.file, plain.fingerprint, str(plain.file))
         own = self._own_name(number, is_pure=is_pure)
         if not is_whole:
             return Name(own.file.with_name(f"cache-{os.urandom(8).hex()}.arrow"), None, self._keys[number])
@@ -164,6 +161,17 @@ class ResultCache:
         if is_as_written and plain.file is not None and not is_taken:
             return Name(plain.file, plain.fingerprint, str(plain.file))
         return own
+
+    def confirm(self, number: int, fresh: Callable[[], Dataset], *, is_pure: bool) -> Dataset | None:
+        """The cached result, if its rows were computed again for nothing. Under its name, later steps stay cached."""
+        plain = self._plain[number]
+        if plain.cached is None or plain.file is None or not reuse.is_wanted(self._call):
+            return None
+        if not self._table_of(fresh()).table.equals(self._table_of(plain.cached).table, check_metadata=True):
+            return None
+        name = Name(plain.file, plain.fingerprint, str(plain.file))
+        self.note(number, name, self._files_of(plain.cached), str(plain.fingerprint), is_pure=is_pure)
+        return internals.formatted_as(plain.cached, self._call.splits[number].dataset)
 
     def plain_record(self, number: int) -> str:
         return str(self._plain[number].file)
@@ -191,11 +199,8 @@ class ResultCache:
         return {rank: file for rank, file in enumerate(self.shard_files(number, plain.file)) if file.exists()}
 
     def note(self, number: int, name: Name, files: list[Path], fingerprint: str, *, is_pure: bool) -> None:
-        """For files that have just been written. An older result of that name, in other shards, would hide them."""
-        pattern = f"{glob.escape(name.file.stem)}_[0-9]*_of_[0-9]*{name.file.suffix}"
-        for older in {name.file, *name.file.parent.glob(pattern)} - set(self.shard_files(number, name.file)):
-            older.unlink(missing_ok=True)
-        record = Record(tuple(files), fingerprint, self._keys[number], self._sources(number), is_pure)
+        """For files that have just been written."""
+        record = Record(tuple(files), fingerprint, self._keys[number], self._traits.helpers, is_pure)
         self._records[number] = (name.record, record)
         results.write(name.record, record)
 

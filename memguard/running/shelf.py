@@ -194,6 +194,14 @@ class Shelf:
             return
         if self._is_output and making.resumes and not ledger.split.cache_file:
             return
+        fresh = partial(assemble.assemble, self._call, ledger)
+        if (
+            making.is_whole
+            and (same := self.cache.confirm(number, fresh, is_pure=making.is_pure)) is not None
+        ):
+            self._joined[number] = same
+            self._spent += [] if self._is_output else [ledger]
+            return
         name = self.cache.name_for(
             number, is_as_written=making.is_as_written, is_whole=making.is_whole, is_pure=making.is_pure
         )

@@ -104,7 +104,12 @@ def _action(event: str, args: tuple[Any, ...], allowed: list[str]) -> Reason | N
     if path.startswith(tuple(allowed)) or (event == "os.mkdir" and os.path.lexists(path)):
         return None
     is_made = event in _MAKING or event in _TEMPORARY
-    return Reason(Why.FILE, path) if is_made else Reason(Why.SYSTEM_CALL, event.rpartition(".")[2])
+    # A relative name stays so, since a resumed run may be in another folder.
+    return (
+        Reason(Why.FILE, os.fsdecode(args[0]))
+        if is_made
+        else Reason(Why.SYSTEM_CALL, event.rpartition(".")[2])
+    )
 
 
 def _is_housekeeping(event: str) -> bool:

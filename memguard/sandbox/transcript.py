@@ -55,15 +55,15 @@ def recording(row: Callable[[], int], other_threads: Collection[int | None]) -> 
             patches.enter_context(replaced(sys, name, _Stream(usual, partial(keep, name, usual.write, str))))
         show = partial(keep, "warning", warnings.showwarning, _packed_warning)
         patches.enter_context(replaced(warnings, "showwarning", show))
-        log = partial(keep, "log", logging.Logger.callHandlers, _packed_record)
-        patches.enter_context(replaced(logging.Logger, "callHandlers", lambda *given: log(*given)))
+        log = partial(keep, "log", logging.Logger.handle, _packed_record)
+        patches.enter_context(replaced(logging.Logger, "handle", lambda *given: log(*given)))
         yield said
 
 
 def cut_off_log_handlers() -> None:
     """In a sealed child. Their files are the kernel's, and what is worth hearing is recorded."""
     logger: Any = logging.Logger
-    logger.callHandlers = lambda *_: None
+    logger.handle = lambda *_: None
 
 
 def other_threads() -> set[int | None]:
@@ -82,19 +82,20 @@ def _packed_warning(message: Any, category: type, filename: str, line: int, *_: 
     raise AssertionError("Warning itself can be pickled")
 
 
-def _packed_record(logger: logging.Logger, record: logging.LogRecord) -> tuple[str, dict[str, Any]]:
-    fields = {
-        name: value if isinstance(value, str | int | float | None) else str(value)
-        for name, value in vars(record).items()
-    }
+def _packed_record(logger: logging.Logger, record: logging.LogRecord) -> tuple[str, dict[str, bytes]]:
+    """Pickled at once, since the function may go on to change what it has logged."""
     text = logging.Formatter().formatException(record.exc_info) if record.exc_info else record.exc_text
-    return logger.name, {
-        **fields,
-        "msg": record.getMessage(),
-        "args": None,
-        "exc_info": None,
-        "exc_text": text,
-    }
+    fields = {**vars(record), "exc_info": None, "exc_text": text}
+    if _pickled((record.msg, record.args)) is None:
+        fields.update(msg=record.getMessage(), args=None)
+    return logger.name, {name: _pickled(value) or pickle.dumps(str(value)) for name, value in fields.items()}
+
+
+def _pickled(value: object) -> bytes | None:
+    with suppress(Exception):
+        pickle.loads(data := pickle.dumps(value))
+        return data
+    return None
 
 
 def replay(said: Iterable[Said], write: Callable[[str], None], warned: dict[Any, Any]) -> None:
@@ -109,4 +110,5 @@ def replay(said: Iterable[Said], write: Callable[[str], None], warned: dict[Any,
             warnings.warn_explicit(text, category, file, line, registry=warned)
         else:
             name, fields = each.content
-            logging.getLogger(name).callHandlers(logging.makeLogRecord(fields))
+            record = logging.makeLogRecord({key: pickle.loads(value) for key, value in fields.items()})
+            logging.getLogger(name).handle(record)

@@ -23,9 +23,7 @@ class Record:
     files: tuple[Path, ...]
     fingerprint: str
     key: str  # of the call that made it
-    sources: (
-        str  # a digest of what datasets' own name for it leaves out: imported code, and the input's files
-    )
+    helpers: str  # a digest of the user's imported code, which datasets' own name for it leaves out
     is_pure: bool
     summary: dict[str, Any] | None = None  # of the run that made it, with its report
 
@@ -55,7 +53,7 @@ def write(name: str, record: Record) -> None:
             "files": _stamps(record.files),
             "fingerprint": record.fingerprint,
             "key": record.key,
-            "sources": record.sources,
+            "helpers": record.helpers,
             "pure": record.is_pure,
             "summary": record.summary,
         }
@@ -72,6 +70,6 @@ def read(name: str) -> Record | None:
         files = tuple(Path(stamp[0]) for stamp in fields["files"])
         if fields["version"] == VERSION and fields["files"] == _stamps(files):
             return Record(
-                files, *(fields[key] for key in ("fingerprint", "key", "sources", "pure", "summary"))
+                files, *(fields[key] for key in ("fingerprint", "key", "helpers", "pure", "summary"))
             )
     return None

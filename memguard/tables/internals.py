@@ -86,32 +86,48 @@ class _NotCached(BaseException):
     pass
 
 
-def if_cached(plain_call: Callable[[], Dataset]) -> tuple[Dataset | None, tuple[str, str] | None]:
+def if_cached(plain_call: Callable[[], Dataset]) -> tuple[Dataset | None, str | None, str | None]:
     """Its result, if that needs no work, and the fingerprint and the file that datasets chose for it.
 
     datasets makes its progress bar just before it starts on any work.
     """
-    named: list[tuple[str, str]] = []
+    fingerprints: list[str] = []
+    files: list[str] = []
 
     def stop(*_: object, **__: object) -> None:
         raise _NotCached
 
     def name(original: Any, dataset: Dataset, fingerprint: str) -> str:
-        named.append((fingerprint, original(dataset, fingerprint)))
-        return named[-1][1]
+        files.append(original(dataset, fingerprint))
+        return files[-1]
 
-    if "hf_tqdm" not in vars(arrow_dataset) or "_get_cache_file_path" not in vars(Dataset):
-        return None, None
+    def note(original: Any, *given: Any) -> Any:
+        """It makes the fingerprint, or else checks the one that it was given."""
+        made = original(*given)
+        fingerprints.append(made or given[0])
+        return made
+
+    if not vars(arrow_dataset).keys() >= {
+        "hf_tqdm",
+        "update_fingerprint",
+        "validate_fingerprint",
+    } or "_get_cache_file_path" not in vars(Dataset):
+        return None, None, None
     environment, setting = os.environ, os.environ.get("TOKENIZERS_PARALLELISM")
     try:
-        with patched(arrow_dataset, "hf_tqdm", stop), patched(Dataset, "_get_cache_file_path", name):
+        with (
+            patched(arrow_dataset, "hf_tqdm", stop),
+            patched(arrow_dataset, "update_fingerprint", note),
+            patched(arrow_dataset, "validate_fingerprint", note),
+            patched(Dataset, "_get_cache_file_path", name),
+        ):
             cached = plain_call()
     except (_NotCached, Exception):
         cached = None
     finally:  # with num_proc it sets this, and puts it back only after the work
         environment.pop("TOKENIZERS_PARALLELISM", None)
         environment.update({} if setting is None else {"TOKENIZERS_PARALLELISM": setting})
-    return cached, named[0] if named else None
+    return cached, next(iter(fingerprints), None), next(iter(files), None)
 
 
 def unformatted(dataset: Dataset) -> Dataset:

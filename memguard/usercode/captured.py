@@ -40,6 +40,7 @@ class Captured:
     attributes: dict[str, None] = field(default_factory=dict)  # every name that the user's code looks up
     assigned: set[str] = field(default_factory=set)  # those that it assigns to
     methods: set[str] = field(default_factory=set)  # those that it reads as attributes
+    mutable: list[str] = field(default_factory=list)  # names of the user's objects that it could change
     can_keep: bool = False  # whether it has anywhere to put a new object for later
     on_gpu: bool = False
     models: set[int] = field(default_factory=set)  # their ids and those of preprocessors, in a look past them

@@ -36,18 +36,18 @@ _CONTAINERS = frozenset({list, tuple, dict})
 _OFTEN_EMPTY = (collections.OrderedDict, set)  # each layer of a model has a dozen, for its hooks
 _UNTRACEABLE = ("eval", "exec", "globals", "get_ipython", "__import__", "import_module")
 _FUNCTION_PARTS = ("__defaults__", "__kwdefaults__", "__dict__")
-# Python fills these in, and they differ between two runs of one cell, or after a first use.
 _CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")
+# Python fills these in, and they differ between two runs of one cell, or after a first use.
 _CLASS_MACHINERY = ("_abc_impl", "_is_protocol", "__module__", "__firstlineno__", "__static_attributes__")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _OBJECT_BYTES = 64  # a small object's header and its slot, which a pickle leaves out
 
 
-def capture(roots: dict[str, object], look: Look = Look(), *, with_generators: bool = True) -> Captured:
+def capture(roots: dict[str, object], look: Look = Look()) -> Captured:
     walker = Walker(look)
     for name, value in roots.items():
         walker.add(constant(name, value))
-    for variable in generators() if with_generators else ():
+    for variable in generators():
         walker.add(variable)
     return walker.finish()
 
@@ -112,6 +112,15 @@ class Walker:
                 return xxhash.xxh3_128_hexdigest(pickle.dumps(value))
             is_empty = isinstance(value, dict | list) and not len(value)
             self.found.can_keep |= is_empty and "/__" not in variable.label
+            # The arguments are ours to pass, and a function's own parts are mostly empty.
+            is_passed = (
+                variable.name == "fn_kwargs"
+                or variable.name.startswith("the transform")
+                or "/__" in variable.label
+            )
+            parts = value.values() if is_passed and isinstance(value, dict) else [value]
+            if not variable.is_generator and any(map(values.is_changeable, parts)):
+                self.found.mutable.append(variable.name)
             return self.digest(value)
         except Exception as error:
             return self.opaque(variable, error)

@@ -59,7 +59,7 @@ _LEFT_OUT = frozenset(
     jieba.add_word jieba.del_word jieba.load_userdict jieba.suggest_freq
     torch.distributed torch.multiprocessing torch.library torch.profiler torch.utils.tensorboard torch.hub
     torch.compile torch.autograd.profiler transformers.integrations.integration_utils
-    cv2.imshow cv2.waitKey cv2.namedWindow cv2.randu cv2.randn cv2.randShuffle cv2.kmeans
+    cv2.imshow cv2.waitKey cv2.namedWindow cv2.randu cv2.randn cv2.randShuffle cv2.kmeans cv2.grabCut
     """.split()
 )
 _SETTER = re.compile(r"(set|reset|register|unregister|enable|disable|use)(_|[A-Z]|err|buf|state|context|$)")

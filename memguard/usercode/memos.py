@@ -1,16 +1,14 @@
-"""What a `functools.cache` holds. An entry that cannot change is no state, since the same call makes it again."""
+"""What a `functools.cache` holds. It is state, since the same call may not make the same entry again."""
 
 from __future__ import annotations
 
 import gc
 from typing import Any
 
-from memguard.usercode import values
-
 _LINK = "_lru_list_elem"
 
 
-def mutable_entries(wrapper: Any) -> list[tuple[object, object]]:
+def entries_of(wrapper: Any) -> list[tuple[object, object]]:
     """Keys and results. An `lru_cache` shows them only to the cycle collector."""
     info, held = wrapper.cache_info(), gc.get_referents(wrapper)
     if not info.currsize:
@@ -24,4 +22,4 @@ def mutable_entries(wrapper: Any) -> list[tuple[object, object]]:
         entries = [(held[at - 2], held[at - 1]) for at in links[: info.currsize]]
     if len(entries) != info.currsize:
         raise TypeError("this Python lays an lru_cache out otherwise")
-    return [entry for entry in entries if not values.is_immutable(entry[1])]
+    return entries

@@ -90,7 +90,7 @@ class Objects:
 
     def _wrapper(self, value: Any) -> object:
         if isinstance(value, functools._lru_cache_wrapper) and not is_library(value.__module__):
-            return ("wraps", value.__wrapped__, memos.mutable_entries(value))
+            return ("wraps", value.__wrapped__, memos.entries_of(value), _own_attributes(value))
         if isinstance(value, functools._lru_cache_wrapper | staticmethod | classmethod):
             return ("wraps", value.__wrapped__)
         if isinstance(value, property):
@@ -99,7 +99,7 @@ class Objects:
             self._found.can_keep = True
             return ("property", value.func)
         if isinstance(value, enum.Enum):
-            return (type(value), value.name, value.value)
+            return (type(value), value.name, value.value, _own_attributes(value))
         if isinstance(value, MappingProxyType):
             return ("proxy", dict(value))
         if isinstance(value, KeysView | ValuesView | ItemsView) and type(value).__module__ == "builtins":
@@ -123,6 +123,8 @@ class Objects:
             )
         if type(value).__module__ == "_json":  # a decoder's scanner, whose settings its decoder holds too
             return type(value)
+        if isinstance(value, np.ufunc) and value.__name__.endswith("(vectorized)"):
+            return ("vectorized", [item for item in gc.get_referents(value) if callable(item)])
         if isinstance(value, struct.Struct):
             return ("struct", value.format)
         if isinstance(value, GeneratorType):
@@ -143,6 +145,7 @@ class Objects:
                 "dataset",
                 rows,
                 value.format,
+                _own_attributes(value),
                 look.thorough and list(map(value.get_index, value.list_indexes())),
             )
         if isinstance(value, np.memmap) and value.mode == "r" and value.filename and not look.thorough:
@@ -200,7 +203,8 @@ class Objects:
         version = 0 if tensor.is_inference() else tensor._version
         if tensor.is_meta or (on_device and (not look.read_gpu or (is_weight and not look.thorough))):
             return ("tensor", tuple(tensor.shape), version, gradient)
-        return (values.array_digest(tensor), tensor.requires_grad, gradient)
+        attached = (_own_attributes(tensor), tensor._backward_hooks and list(tensor._backward_hooks.values()))
+        return (values.array_digest(tensor), tensor.requires_grad, gradient, attached)
 
     def _client(self, value: object) -> object:
         if not clients.is_client(value):
@@ -255,6 +259,11 @@ class Objects:
         if self._look.past_models is not None and is_instance(value, "torch.nn", "Module"):
             left_out |= {"training"}
         return {name: item for name, item in attributes.items() if name not in left_out}
+
+
+def _own_attributes(value: object) -> dict[str, object]:
+    """Those that the user may have set on a library's object, whose own are private."""
+    return {name: item for name, item in vars(value).items() if not name.startswith("_")}
 
 
 def _list(items: Any) -> list[Any] | None:

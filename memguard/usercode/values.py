@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
+import functools
+import inspect
 import io
 import marshal
 import mmap
@@ -13,6 +15,8 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from pathlib import PurePath
+from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -27,7 +31,6 @@ _UNSHARED_MARSHAL = 2  # later versions tell equal strings apart by their refere
 _STATELESS = (
     type(threading.Lock()),
     type(threading.RLock()),
-    threading.Semaphore,
     threading.Condition,
     asyncio.Lock,
     asyncio.Semaphore,
@@ -163,3 +166,15 @@ def tokenizer_rules(backend: Any, *, whole: bool, with_padding: bool) -> object:
         text: str = backend.to_str()
         rules.append(text[max(text.find('"added_tokens"'), 0) :])
     return (rules, (backend.padding, backend.truncation) if with_padding else None)
+
+
+def is_changeable(value: Any) -> bool:
+    """Whether it could hold the user's state. Code, and a library's model or preprocessor, count as fixed."""
+    if type(value) in (tuple, frozenset):
+        return any(map(is_changeable, value))
+    if isinstance(value, MethodType):
+        return is_changeable(value.__self__)
+    if isinstance(value, functools.partial):
+        return any(map(is_changeable, (value.func, *value.args, *value.keywords.values())))
+    is_fixed = isinstance(value, type | ModuleType | PurePath | property) or inspect.isroutine(value)
+    return not (is_fixed or is_immutable(value) or is_steady(value) or type(value) is object)

@@ -163,3 +163,23 @@ def test_from_generator_keeps_the_write_points_of_plain_datasets(tmp_path):
     with watching_builders(lambda: 2000 * MB):
         ours = Dataset.from_generator(rows, cache_dir=str(tmp_path))
     assert column(ours, "document") == [{"pages": 100}] * 100
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_running_a_notebook_again_repeats_no_effect_that_plain_datasets_has_cached(tmp_path, named):
+    def paid(row):
+        with open(tmp_path / "calls", "a") as calls:
+            return {"paid": calls.write("x")}
+
+    for _ in range(2):
+        data = saved(sentences(20), tmp_path / "data")
+        first = memguard.map(data, double, cache_file_name=str(tmp_path / "first.arrow") if named else None)
+        memguard.map(first, paid)
+        memguard.map(data, paid)
+    assert len((tmp_path / "calls").read_text()) == 40
+
+
+def test_no_other_file_of_a_like_name_is_deleted(data):
+    sharded = memguard.map(data, double, num_proc=2)
+    memguard.map(data, double, load_from_cache_file=False)
+    assert_same(pickle.loads(pickle.dumps(sharded)), sharded)

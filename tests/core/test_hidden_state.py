@@ -1,6 +1,7 @@
 """State that is hard to see gives the serial result, and ends up in the notebook."""
 
 import ctypes
+import enum
 import functools
 import hashlib
 import importlib
@@ -167,7 +168,34 @@ def through_globals(folder):
     return names["add"], lambda: names["total"]
 
 
+def memo_of_numbers(folder):
+    length = functools.lru_cache(8)(lambda n: len(str(n)))
+    return length, length.cache_info
+
+
+def on_an_enum(folder):
+    member = enum.Enum("Reason", "SHORT").SHORT
+    member.rows = []
+    return lambda n: member.rows.append(n), lambda: member.rows
+
+
+def on_a_dataset(folder):
+    (table := numbers(3)).rows = []
+    return lambda n: table.rows.append(n), lambda: table.rows
+
+
+def vectorized(folder):
+    rows = []
+    return np.frompyfunc(lambda n: rows.append(n), 1, 1), lambda: rows
+
+
+def quota(folder):
+    left = threading.Semaphore(25)
+    return lambda n: left.acquire(blocking=False), lambda: left.acquire(blocking=False)
+
+
 EFFECTS = [
+    memo_of_numbers, on_an_enum, on_a_dataset, vectorized, quota,
     native_hash, native_queue, memory_map, shared_value, log_handler, text_buffer, read_descriptor,
     written_descriptor, file_opened_on_first_use, through_globals, module_found_by_name, module_imported_inside,
 ]  # fmt: skip
@@ -260,8 +288,6 @@ def pure_helpers():
     odd, packer, table = Unhashable(), struct.Struct("<i"), {n: [n] for n in range(ROWS)}
     loop = [1]
     loop.append(loop)
-    length = functools.cache(lambda n: len(str(n)))
-    digits = functools.lru_cache(8)(lambda n, base=10: tuple(str(n % base)))
     logger, keys = logging.getLogger("quiet"), table.keys()
     decoder, salted, groups = (
         json.JSONDecoder(),
@@ -269,14 +295,13 @@ def pure_helpers():
         pd.DataFrame({"a": [1, 2]}).groupby("a"),
     )
     return {
-        "memos": lambda n: length(n) + len(digits(n, base=9)),
         "tables": lambda n: table[n][0] + (n in keys) + len(loop) + len(packer.pack(n)),
         "libraries": lambda n: decoder.decode("1") + salted.copy().digest()[0] + len(groups.get_group(1)),
         "odd objects": lambda n: logger.debug(n) or odd is None,
     }
 
 
-@pytest.mark.parametrize("name", ["memos", "tables", "libraries", "odd objects"])
+@pytest.mark.parametrize("name", ["tables", "libraries", "odd objects"])
 def test_pure_functions_keep_their_workers(name):
     helper = pure_helpers()[name]
     ours = memguard.map(numbers(ROWS), lambda row: {"v": helper(row["n"])}, writer_batch_size=10)

@@ -59,3 +59,16 @@ def test_the_sliders_start_at_the_call_as_written_and_warn_only_away_from_it():
     assert "These batches change each row" in answer.value
     workers.value = 2
     assert "change" not in answer.value
+
+
+def test_no_processes_are_offered_to_a_function_that_could_change_a_dict_on_a_rare_row(
+    small_chunks, blind_probes
+):
+    labels = {0: 0}
+
+    def number(row):
+        return {"v": labels.setdefault(row["n"] // 900, len(labels))}
+
+    offered = [memguard.profile(numbers(1000), f).plan for f in (number, lambda row: {"v": row["n"]})]
+    assert [plan.map_arguments()["num_proc"] for plan in offered] == [None, 2]
+    assert "a rare row makes to labels" in offered[0].code

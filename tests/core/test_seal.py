@@ -180,3 +180,13 @@ def test_a_log_file_gets_each_row_once_and_stops_no_probe(folder):
     handler.close()
     assert (folder / "log").read_text().split() == list(map(str, range(40)))
     assert memguard.last_run().report.plan.num_proc == 2
+
+
+def test_a_log_record_keeps_its_values_and_meets_the_notebooks_own_filter():
+    logger, records = logging.getLogger("filtered rows"), []
+    logger.addFilter(keep := lambda record: records.append((record.msg, record.tags)))
+    memguard.map(
+        numbers(20), lambda row: logger.warning({"n": row["n"]}, extra={"tags": [1]}), writer_batch_size=4
+    )
+    logger.removeFilter(keep)
+    assert records == [({"n": n}, [1]) for n in range(20)]
