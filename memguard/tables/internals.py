@@ -107,11 +107,8 @@ def if_cached(plain_call: Callable[[], Dataset]) -> tuple[Dataset | None, str | 
         fingerprints.append(made or given[0])
         return made
 
-    if not vars(arrow_dataset).keys() >= {
-        "hf_tqdm",
-        "update_fingerprint",
-        "validate_fingerprint",
-    } or "_get_cache_file_path" not in vars(Dataset):
+    handlers = {"hf_tqdm": stop, "update_fingerprint": note, "validate_fingerprint": note}
+    if handlers.keys() - vars(arrow_dataset) or "_get_cache_file_path" not in vars(Dataset):
         return None, None, None
     environment, setting = os.environ, os.environ.get("TOKENIZERS_PARALLELISM")
     try:
