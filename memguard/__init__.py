@@ -34,14 +34,18 @@ __all__ = [
 
 def load_ipython_extension(ipython: Any) -> None:
     from memguard.guards.memory.logbook import accounts
+    from memguard.notebook.history import cells_of
     from memguard.notebook.magics import MemGuardMagics
 
     unload_ipython_extension(ipython)
-    ipython.register_magics(MemGuardMagics)
-    for account in accounts():
+    former = ipython.magics_manager.registry.get("MemGuardMagics")
+    ipython.register_magics(magics := MemGuardMagics(ipython))
+    for account in accounts(lambda session: cells_of(ipython, session)):
         print(f"memguard: {account}")
+    if former is not None:
+        magics.always_on.take_over(former.always_on)
 
 
 def unload_ipython_extension(ipython: Any) -> None:
     if magics := ipython.magics_manager.registry.get("MemGuardMagics"):
-        magics.always_on.stop()
+        magics.always_on.unload()

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from memguard.errors import MemGuardError
 from memguard.guarding import Guarding
-from memguard.guards.memory.guard import guarding_memory, missing_part
+from memguard.guards.armed import armed_source
+from memguard.guards.memory.guard import missing_part
 from memguard.guards.memory.logbook import accounts
-from memguard.guards.tracebacks import as_shown
-from memguard.notebook.arguments import PARSER, line_of
+from memguard.guards.tracebacks import trim
+from memguard.notebook.arguments import PARSER, line_of, with_units_joined
 from memguard.reporting.console import Console
 
 
@@ -24,7 +25,7 @@ def main() -> int:
     )
     parser.add_argument("script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
-    given = parser.parse_args()
+    given = parser.parse_args(with_units_joined(sys.argv[1:]))
     try:
         line, source = line_of(given, "run", ""), Path(given.script).read_bytes()
     except (MemGuardError, OSError) as error:
@@ -39,16 +40,20 @@ def main() -> int:
         sys.argv[start - (sys.argv[start] == "--") :],
         os.path.dirname(os.path.realpath(given.script)),
     )
-    with guarding_memory(line.options.memory_limit, vars(script)) as memory:
-        try:
-            with Guarding(line.options, line.batch_size, Console).watching(memory, given.script):
-                exec(compile(source, vars(script)["__file__"], "exec", dont_inherit=True), vars(script))
-        except (Exception, KeyboardInterrupt) as error:
-            shown, frames = as_shown(error, memory)
-            while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
-                frames = frames.tb_next
-            sys.excepthook(type(shown), shown.with_traceback(frames), frames)
-            return 130 if isinstance(error, KeyboardInterrupt) else 1
+    text, limit = source.decode(errors="replace"), line.options.memory_limit
+    try:
+        with (
+            Guarding(line.options, line.batch_size, Console).watching(),
+            armed_source("script", text, limit, vars(script), title=given.script),
+        ):
+            exec(compile(source, vars(script)["__file__"], "exec", dont_inherit=True), vars(script))
+    except (Exception, KeyboardInterrupt) as error:
+        trim(error)
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
 

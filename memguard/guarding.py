@@ -1,4 +1,4 @@
-"""All that watches a cell or a script: its maps, its known large calls, and its memory."""
+"""What watches a cell or a script beside the guard on its memory: its maps, and its known large calls."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ from memguard.errors import MemGuardError
 from memguard.guards.imports import after_imports
 from memguard.guards.large_calls import LargeCalls
 from memguard.guards.maps import intercepting
-from memguard.guards.memory import lifts
-from memguard.guards.memory.guard import MemoryGuard
 from memguard.options import Options
 from memguard.patching import inside_guarded_call
 from memguard.records.fixes import Fix, Rewrite
@@ -30,7 +28,7 @@ def _is_patched(module: str) -> bool:
     is_preprocessor = module.startswith("transformers.") and module.rpartition(".")[2].startswith(
         _PREPROCESSING
     )
-    return is_preprocessor or module in ("torch", *lifts.MODULES)
+    return is_preprocessor or module == "torch"
 
 
 def _keep_report(finding: Finding, need: Range, free_ram: int, rewrite: Rewrite | None) -> None:
@@ -48,26 +46,19 @@ class Guarding:
         self._result: weakref.ref[Any] | None = None
 
     @contextmanager
-    def watching(self, memory: MemoryGuard | None, title: str) -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
         large_calls = LargeCalls(self.options, self.on_large_call, _keep_report)
 
-        def patch_libraries() -> None:
+        def patch_libraries(_module: str = "") -> None:
             if not inside_guarded_call():
                 libraries.close()
                 libraries.enter_context(large_calls.watching())
-                if memory is not None:
-                    libraries.enter_context(
-                        lifts.lifting(memory.uncapped, memory.lift_briefly, memory.drop_standing_cap)
-                    )
 
         with ExitStack() as stack:
             libraries = stack.enter_context(ExitStack())
             patch_libraries()
             stack.enter_context(after_imports(_is_patched, patch_libraries))
             stack.enter_context(intercepting(self._on_map, self.on_streaming))
-            if memory is not None:
-                stack.callback(memory.end)
-                memory.begin(title)
             yield
 
     def _on_map(self, kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -33,21 +33,30 @@ def guarded_calls_made() -> int:
 @contextmanager
 def patched(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None]:
     """`handler(original, *args, **kwargs)` gets the calls made on this thread."""
-    member, thread, active = vars(owner)[name], threading.get_ident(), True
+    member, thread = vars(owner)[name], threading.get_ident()
     is_wrapped = isinstance(member, classmethod | staticmethod)
-    original = member.__func__ if is_wrapped else member
+    wrapper, handlers = _wrapper_of(member.__func__ if is_wrapped else member, name)
+    outer = handlers.get(thread)
+    handlers[thread] = handler
+    try:
+        with replaced(owner, name, type(member)(wrapper) if is_wrapped else wrapper):
+            yield
+    finally:
+        handlers[thread] = outer  # someone may have kept the wrapper
+
+
+@functools.lru_cache(maxsize=1024)
+def _wrapper_of(original: Any, _name: str) -> tuple[Any, dict[int, Callable[..., Any] | None]]:
+    """The same one each time, or a wrapper that one cell has kept could not be pickled by its name in the next."""
+    handlers: dict[int, Callable[..., Any] | None] = {}
 
     @functools.wraps(original)
     def intercepted(*args: Any, **kwargs: Any) -> Any:
-        if active and threading.get_ident() == thread:
+        if handler := handlers.get(threading.get_ident()):
             return handler(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    try:
-        with replaced(owner, name, type(member)(intercepted) if is_wrapped else intercepted):
-            yield
-    finally:
-        active = False  # for a bound method that someone has kept
+    return intercepted, handlers
 
 
 @contextmanager

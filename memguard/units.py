@@ -12,7 +12,7 @@ MB = 10**6
 GB = 10**9
 BOXED_NUMBER = 32  # bytes for a list slot and a Python float
 
-_SIZE = re.compile(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i)?)?b?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i)?)?(?:b|bytes)?", re.IGNORECASE)
 
 
 def parse_size(value: object, name: str) -> int:

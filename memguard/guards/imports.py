@@ -12,7 +12,7 @@ from typing import Any
 
 
 class _Finder:
-    def __init__(self, is_wanted: Callable[[str], bool], on_import: Callable[[], None]) -> None:
+    def __init__(self, is_wanted: Callable[[str], bool], on_import: Callable[[str], None]) -> None:
         self._is_wanted, self._on_import, self._thread = is_wanted, on_import, threading.get_ident()
         self._is_asking = False
 
@@ -27,19 +27,20 @@ class _Finder:
         finally:
             self._is_asking = False
         if spec is not None and isinstance(loader := spec.loader, SourceFileLoader):
+            usual = loader.exec_module  # another finder of ours may have set it
 
             def exec_module(module: Any) -> None:
-                del vars(loader)["exec_module"]
-                loader.exec_module(module)
+                vars(loader).pop("exec_module", None)
+                usual(module)
                 if self in sys.meta_path:
-                    self._on_import()
+                    self._on_import(name)
 
             vars(loader)["exec_module"] = exec_module
         return spec
 
 
 @contextmanager
-def after_imports(is_wanted: Callable[[str], bool], on_import: Callable[[], None]) -> Iterator[None]:
+def after_imports(is_wanted: Callable[[str], bool], on_import: Callable[[str], None]) -> Iterator[None]:
     sys.meta_path.insert(0, finder := _Finder(is_wanted, on_import))
     try:
         yield

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from memguard.errors import DoesNotFit
 from memguard.guards import remedies, sizing
 from memguard.guards.building import watching_builders
-from memguard.guards.memory.guard import paused, uncapped
+from memguard.guards.memory.guard import never_lost, paused
 from memguard.machine import read_machine
 from memguard.options import Options
 from memguard.patching import inside_guarded_call, patched
@@ -28,6 +30,10 @@ from memguard.usercode.edits import comment
 
 _ALWAYS_SAFE = 100 * MB  # a call that cannot need more is not worth a probe
 _CLEARLY_FITS = 1 / 2  # of the free RAM; under it, even a rough figure will do
+_DEVICE = re.compile(
+    rb"(?:cuda|xpu|hpu|npu|xla|mps):\d|\x00mps"
+)  # as a checkpoint's index names a tensor's place
+_MOST_INDEX = 8 * MB
 _COLUMNS = {"text": ("text", "text"), "audio": ("audio", "clip"), "image": ("image", "image")}
 
 OnFinding = Callable[[Finding, Range, int, Rewrite | None], None]  # with the call's need, and the free RAM
@@ -45,8 +51,9 @@ class LargeCalls:
     def watching(self) -> Iterator[None]:
         with ExitStack() as patches:
             patches.enter_context(preprocessors.watching_preprocessors(self._on_call))
-            if "load" in getattr(sys.modules.get("torch"), "__dict__", ()):
-                patches.enter_context(patched(sys.modules["torch"], "load", self._on_load))
+            # torch.load itself stays as it is, since people keep it and pickle it.
+            if "_open_file_like" in getattr(files := sys.modules.get("torch.serialization"), "__dict__", ()):
+                patches.enter_context(patched(files, "_open_file_like", self._on_open))
             patches.enter_context(watching_builders(self._free_ram))
             yield
 
@@ -58,10 +65,13 @@ class LargeCalls:
         self._warn_of_ignored_argument(kwargs)
         items = preprocessors.input_of(args, kwargs)
         if (bound := sizing.upper_bound(kind, owner, items, kwargs)) > _ALWAYS_SAFE:
-            with paused():
-                self._size(kind, owner, sizing.DirectCall(call, args, kwargs, items), bound)
-        with uncapped() if kind == "text" else nullcontext():  # a Rust tokenizer aborts on a refusal
-            return call(*args, **kwargs)
+            try:
+                with paused():
+                    self._size(kind, owner, sizing.DirectCall(call, args, kwargs, items), bound)
+            except DoesNotFit as error:
+                never_lost(error)
+                raise
+        return call(*args, **kwargs)
 
     def _warn_of_ignored_argument(self, kwargs: dict[str, Any]) -> None:
         if kwargs.get("pad_to_max_length") and not self._warned and preprocessors.ignores_pad_to_max_length():
@@ -127,40 +137,59 @@ class LargeCalls:
         self._on_finding(Finding(rule, message, fix, proven=rewrite is not None), need, free, rewrite)
         return fix
 
-    def _on_load(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        file = args[0] if args else kwargs.get("f")
-        target = str(args[1] if len(args) > 1 else kwargs.get("map_location"))
-        size = 0
+    def _on_open(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(2)  # past the patch's wrapper
+        if caller.f_code.co_name == "load" and not inside_guarded_call():
+            self._size_load(caller.f_locals)
+        return original(*args, **kwargs)
+
+    def _size_load(self, given: Mapping[str, Any]) -> None:
+        file, target, size = given.get("f"), given.get("map_location"), 0
         with suppress(OSError, TypeError, AttributeError, ValueError):
             size = os.stat(file.fileno() if hasattr(file, "fileno") else file).st_size  # type: ignore[arg-type,union-attr]
-        in_ram = not kwargs.get("mmap") and not target.startswith(("cuda", "meta"))
-        if size > _ALWAYS_SAFE and in_ram and not inside_guarded_call():
-            free, path = (
-                self._free_ram(),
-                str(getattr(file, "name", file) if hasattr(file, "read") else file),
+        if size <= _ALWAYS_SAFE or given.get("mmap"):
+            return
+        path = str(getattr(file, "name", file) if hasattr(file, "read") else file)
+        if not _stays_in_ram(path, target):
+            return
+        free = self._free_ram()
+        summary = f"torch.load of {path!r} needs about {size_text(size)} more RAM; {size_text(free)} is free."
+        if size <= free:
+            return self._on_fit(summary)
+        kwargs = {"map_location": target, "weights_only": given.get("weights_only")}
+        kept = "".join(
+            f", {name}={value!r}" for name, value in kwargs.items() if isinstance(value, bool | str)
+        )
+        site = remedies.site_of(lambda value: value is sys.modules["torch"].load)
+        with paused():
+            rewrite = remedies.mapped_load(site, (file,), kwargs, Watchdog(self._options.memory_limit))
+        fix = f"# Untested:\ntorch.load({path!r}{kept}, mmap=True)"
+        if site is not None and rewrite is None and start_method() == "fork":
+            fix = comment(
+                "mmap=True was tried and failed. It needs a path, and a file saved by torch 1.6 or later."
             )
-            summary = (
-                f"torch.load of {path!r} needs about {size_text(size)} more RAM; {size_text(free)} is free."
+        text = self._report("large-file", summary, fix, Range(size, size, size), free, rewrite)
+        raise never_lost(
+            DoesNotFit(
+                f"{summary} The file was not loaded. Map it instead, so that rows are read as they are used.\n\n{text}"
             )
-            if size > free:
-                kept = "".join(
-                    f", {name}={value!r}"
-                    for name, value in kwargs.items()
-                    if isinstance(value, bool | str) and name not in ("f", "mmap")
-                )
-                site = remedies.site_of(lambda value: value is sys.modules["torch"].load)
-                rewrite = remedies.mapped_load(site, args, kwargs, Watchdog(self._options.memory_limit))
-                fix = f"# Untested:\ntorch.load({path!r}{kept}, mmap=True)"
-                if site is not None and rewrite is None and start_method() == "fork":
-                    fix = comment(
-                        "mmap=True was tried and failed. It needs a path, and a file saved by torch 1.6 or later."
-                    )
-                text = self._report("large-file", summary, fix, Range(size, size, size), free, rewrite)
-                raise DoesNotFit(
-                    f"{summary} The file was not loaded. Map it instead, so that rows are read as they are used.\n\n{text}"
-                )
-            self._on_fit(summary)
-        return original(*args, **kwargs)
+        )
+
+
+def _stays_in_ram(path: str, target: object) -> bool:
+    """Tensors that go to a device pass through the RAM one at a time. Where that is unsure, the guard is enough."""
+    if target is not None:
+        return str(target).startswith("cpu")
+    with suppress(OSError, zipfile.BadZipFile, StopIteration):
+        if not zipfile.is_zipfile(path):
+            with open(path, "rb") as file:
+                return not _DEVICE.search(file.read(_MOST_INDEX))
+        with (
+            zipfile.ZipFile(path) as archive,
+            archive.open(next(name for name in archive.namelist() if name.endswith("data.pkl"))) as index,
+        ):
+            return not _DEVICE.search(index.read(_MOST_INDEX))
+    return False
 
 
 def _as_map(kind: str, owner: Any, call: sizing.DirectCall) -> str:

@@ -2,33 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 
-import tblib
-
-from memguard.errors import MemGuardError
+from memguard.errors import DoesNotFit, MemGuardError
+from memguard.guards.memory import frames
+from memguard.guards.memory.block import Block, is_explained
 from memguard.guards.memory.guard import MemoryGuard
-from memguard.libraries import is_library_file
+from memguard.machine import cuda
 from memguard.records.failure import is_our_frame
 
 
-def as_shown(error: BaseException, memory: MemoryGuard | None) -> tuple[BaseException, TracebackType | None]:
-    """An error of ours, or one that the guard can explain, ends at the user's own line."""
-    shown = memory.explained(error) if memory else error
-    is_ours = shown is not error or isinstance(error, MemGuardError)
-    return shown, _users_frames(error) if is_ours else without_our_frames(error)
+@contextmanager
+def ending_in_its_stop(guard: MemoryGuard, block: Block) -> Iterator[None]:
+    """Any error that memory did not cause passes through untouched."""
+    error = None
+    try:
+        yield
+    except (Exception, SystemExit) as raised:
+        error = raised
+    shown = guard.outcome(block, error)
+    if shown is not error and shown is not None:
+        raise shown from None
+    if error is not None:
+        raise error
 
 
-def _entries(error: BaseException) -> list[TracebackType]:
-    entries, entry = [], error.__traceback__
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    return entries
+def trim(error: BaseException) -> None:
+    """Take our frames out of its traceback. An error of ours ends at the user's own line, and holds no memory."""
+    for each in list(frames.linked(error))[1:]:
+        each.__traceback__ = without_our_frames(each)
+    if isinstance(error, MemGuardError) or is_explained(error):
+        if isinstance(error, DoesNotFit):
+            frames.free([error])
+        # IPython leaves out the first entry, which is its own.
+        entries = frames.entries_of(error.__traceback__)
+        error.__traceback__ = _joined([*entries[:1], *filter(_is_users, entries[1:])])
+    else:
+        error.__traceback__ = without_our_frames(error)
+        if cuda.is_out_of_memory(error):
+            frames.free([error])
 
 
 def _is_users(entry: TracebackType) -> bool:
-    return not is_library_file(entry.tb_frame.f_code.co_filename)
+    return frames.is_users(entry.tb_frame)
 
 
 def _joined(entries: list[TracebackType]) -> TracebackType | None:
@@ -39,20 +57,18 @@ def _joined(entries: list[TracebackType]) -> TracebackType | None:
 
 
 def without_our_frames(error: BaseException) -> TracebackType | None:
-    """The traceback that the cell would have had with no magic. A fault of our own keeps all of its frames."""
-    entries = _entries(error)
+    """The traceback that the code would have had with no guard. A fault of our own keeps all of its frames."""
+    entries = frames.entries_of(error.__traceback__)
     if isinstance(error, KeyboardInterrupt):
-        return _joined(list(filter(_is_users, entries)))
-    return (
-        error.__traceback__
-        if is_our_frame(entries[-1])
-        else _joined([e for e in entries if not is_our_frame(e)])
+        # What we had called is as little the user's business as our own frames are.
+        ours = next((place for place, entry in enumerate(entries) if is_our_frame(entry)), len(entries))
+        return _joined([*entries[:ours], *filter(_is_users, entries[ours:])])
+    if entries and is_our_frame(entries[-1]) and not isinstance(error, MemGuardError | MemoryError):
+        return error.__traceback__
+    return _joined([entry for entry in entries if not is_our_frame(entry) and not _is_our_exit(entry)])
+
+
+def _is_our_exit(entry: TracebackType) -> bool:
+    return entry.tb_frame.f_globals.get("__name__") == "contextlib" and bool(
+        entry.tb_next and (is_our_frame(entry.tb_next) or _is_our_exit(entry.tb_next))
     )
-
-
-def _users_frames(error: BaseException) -> TracebackType | None:
-    """Down to the last line of the user's own. They are copies, since IPython cannot show a frame that was cleared."""
-    entries = [entry for entry in _entries(error) if not is_our_frame(entry)]
-    while entries and not _is_users(entries[-1]):
-        entries.pop()
-    return tblib.Traceback(_joined(entries)).as_traceback() if entries else None

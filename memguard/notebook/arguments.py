@@ -7,7 +7,7 @@ import difflib
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from memguard.errors import MemGuardError
@@ -15,6 +15,8 @@ from memguard.options import ENGINES, ON_ERROR, Options, read_options
 
 COMMANDS = ("run", "profile", "status", "clean", "on", "off")
 _WORD = re.compile(r"""\s*((?:[^\s'"]|'[^']*'|"[^"]*")+)""")
+
+_UNIT = re.compile(r"\s+([kmgt]i?b|bytes)(?!\S)", re.IGNORECASE)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,17 +57,20 @@ class Line:
     batch_size: int | str | None
     statement: str  # what follows the options, untouched
     words: tuple[str, ...]  # the options
+    everything: bool = False  # clean's --all
 
 
 def parse_line(line: str, defaults: Sequence[str] = ()) -> Line:
     """`defaults` are the words of `%memguard on`, which a cell's own options override."""
-    command, words, rest = None, [], line
+    command, words, rest, everything = None, [], line, False
     while match := _WORD.match(rest):
         word = match[1]
         if word in ("--help", "-h") and command is None:
             command = "help"
         elif word in COMMANDS and command is None:
             command = word
+        elif word == "--all" and command == "clean":
+            everything = True
         elif word.startswith("--"):
             name = word.partition("=")[0]
             if name not in _TAKES_VALUE:
@@ -74,14 +79,28 @@ def parse_line(line: str, defaults: Sequence[str] = ()) -> Line:
             if _TAKES_VALUE[name] and "=" not in word and (value := _WORD.match(rest, match.end())):
                 words.append(_unquote(value[1]))
                 match = value
+            if name.endswith("memory-limit") and (unit := _UNIT.match(rest, match.end())):
+                words[-1] += unit[1]  # as in "2 GB", which is how we print a size
+                match = unit
         else:
             break
         rest = rest[match.end() :]
     statement = rest.strip()
     words = words if command == "on" else [*defaults, *words]
-    return line_of(
-        PARSER.parse_args(words), command or "", "" if statement.startswith("#") else statement, words
-    )
+    statement = "" if statement.startswith("#") else statement
+    return replace(line_of(PARSER.parse_args(words), command or "", statement, words), everything=everything)
+
+
+def with_units_joined(arguments: list[str]) -> list[str]:
+    """For a command line, on which the shell has made two words of "2 GB"."""
+    joined, rest = [], list(arguments)
+    while rest and rest[0].startswith("--") and rest[0] != "--":
+        joined.append(word := rest.pop(0))
+        if _TAKES_VALUE.get(word) and rest:
+            joined.append(rest.pop(0))
+        if "memory-limit" in word and rest and _UNIT.fullmatch(f" {rest[0]}"):
+            joined[-1] += rest.pop(0)
+    return joined + rest
 
 
 def line_of(given: argparse.Namespace, command: str, statement: str, words: Sequence[str] = ()) -> Line:

@@ -21,7 +21,7 @@ class Cell:
     """The body of a cell under a magic, run one statement at a time."""
 
     def __init__(self, shell: Any, text: str, first_line: int) -> None:
-        self._shell = shell
+        self._shell, self.text, self.is_whole = shell, text, first_line > 1
         # Blank lines in place of the magic's own keep line numbers as the user sees them.
         padding = "\n" * (first_line - 1)
         self._source = padding + shell.transform_cell(text)

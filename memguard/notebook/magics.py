@@ -12,12 +12,13 @@ from memguard import flow
 from memguard.call import MapCall
 from memguard.errors import MemGuardError
 from memguard.guarding import Guarding
-from memguard.guards.memory.guard import guarding_memory
-from memguard.guards.tracebacks import as_shown, without_our_frames
+from memguard.guards.armed import armed_source
+from memguard.guards.tracebacks import trim, without_our_frames
 from memguard.notebook.always_on import AlwaysOn
 from memguard.notebook.arguments import COMMANDS, PARSER, Line, parse_line, suggestion
 from memguard.notebook.cell import Cell
 from memguard.notebook.display import default_display
+from memguard.notebook.history import facts_of, running_cells
 from memguard.notebook.status import clean_text, status_bundle
 from memguard.patching import guarded_calls_made
 from memguard.rules import removed_argument
@@ -29,9 +30,9 @@ HELP = f"""Profile, tune and safely run each Dataset.map and filter in a cell.
     %%memguard [run] [options]        profile, tune and run each call, under a live panel
     %%memguard profile [options]      report on the first call, and stop the cell there
     %memguard run|profile [options] STATEMENT
-    %memguard on [options]            guard every later cell, until %memguard off
-    %memguard status                  this machine's real limits, and memguard's disk use
-    %memguard clean                   delete the stored chunks that no live result uses
+    %memguard on [options]            guard all that follows, until %memguard off
+    %memguard status                  whether the guard is on, the real limits, and memguard's disk use
+    %memguard clean [--all]           delete stored runs that are not in use; with --all, also unfinished ones
 
 {PARSER.format_help()}"""
 
@@ -54,21 +55,18 @@ class _MagicCell(Guarding):
     def run(self, shell: Any, local_names: dict[str, Any] | None) -> Any:
         before = guarded_calls_made()
         # A profile's limit is that of some other machine.
-        with guarding_memory(None if self._profiles else self.options.memory_limit, shell.user_ns) as memory:
-            try:
-                with self.watching(memory, f"cell [{shell.displayhook.prompt_count}]"):
-                    value = self._cell.run(local_names)
-            except _Profiled:
-                return None
-            except Exception as error:
-                if isinstance(error, AttributeError) and (
-                    advice := removed_argument.for_missing_method(str(error))
-                ):
-                    print(f"memguard: removed-argument: {advice.message}\n{advice.words}")
-                shown, frames = as_shown(error, memory)
-                if shown is not error:
-                    raise shown.with_traceback(frames) from None
-                raise
+        limit = None if self._profiles else self.options.memory_limit
+        facts = facts_of(shell, "".join(running_cells()[:1]))
+        facts["file"] = self._cell.name if self._cell.is_whole else "-"  # a statement's line is not known
+        try:
+            with self.watching(), armed_source("cell", self._cell.text, limit, shell.user_ns, **facts):
+                value = self._cell.run(local_names)
+        except _Profiled:
+            return None
+        except AttributeError as error:
+            if advice := removed_argument.for_missing_method(str(error)):
+                print(f"memguard: removed-argument: {advice.message}\n{advice.words}")
+            raise
         if self.options.output and self._result is None:
             self._tell(
                 "nothing was written to --output, which is for a Dataset's own map. memguard.map takes output=."
@@ -118,8 +116,10 @@ class MemGuardMagics(Magics):
         try:
             return self._dispatch(parse_line(line, self.always_on.words), cell, local_ns)
         except MemGuardError as error:
+            trim(error)
             raise UsageError(str(error)) from None
         except BaseException as error:
+            trim(error)
             error.__traceback__ = without_our_frames(error)
             raise
 
@@ -137,9 +137,9 @@ class MemGuardMagics(Magics):
                     f"{line.command} takes no cell. Use %memguard {line.command}, with one %."
                 )
             if line.command == "status":
-                display(status_bundle(line.options, self.shell.user_ns), raw=True)
+                display(status_bundle(line.options, self.shell.user_ns, self.always_on.is_on), raw=True)
             elif line.command == "clean":
-                print(clean_text())
+                print(clean_text(everything=line.everything))
             else:
                 print(self.always_on.start(line) if line.command == "on" else self.always_on.stop())
             return None

@@ -9,14 +9,14 @@ from memguard.machine import read_machine
 from memguard.options import Options
 from memguard.reporting import markup
 from memguard.reporting.markup import BLUE, GREY, Bar
-from memguard.store.store import Store, default_folder
-from memguard.units import size_text
+from memguard.store.store import Store, can_be_resumed, default_folder
+from memguard.units import count_text, size_text
 from memguard.usercode.footprints import largest_variables
 
 _HOST = "Host shows"
 
 
-def status_bundle(options: Options, namespace: Mapping[str, Any]) -> dict[str, str]:
+def status_bundle(options: Options, namespace: Mapping[str, Any], is_on: bool) -> dict[str, str]:
     folder = default_folder()
     machine, stored = read_machine(folder), Store(folder).size()
     limit = machine.kernel_ram + machine.free_ram(options.memory_limit)
@@ -24,6 +24,7 @@ def status_bundle(options: Options, namespace: Mapping[str, Any]) -> dict[str, s
     gpus = [f"{gpu.name}: {size_text(gpu.free)} free of {size_text(gpu.total)}" for gpu in machine.gpus]
     variables = largest_variables(namespace)
     rows = {
+        "Guard": f"on, with a limit of {size_text(limit)}" if is_on else "off; %memguard on starts it",
         "RAM": f"{size_text(machine.allowed_ram)} allowed; the host has {size_text(machine.host_ram)}",
         "In use": f"{size_text(machine.kernel_ram)} by this kernel; a run may reach {size_text(limit)}",
         "CPUs": f"{machine.cpus} allowed; the host has {machine.host_cpus}",
@@ -47,7 +48,7 @@ def status_bundle(options: Options, namespace: Mapping[str, Any]) -> dict[str, s
     if variables:
         items = [Bar(f"{name} ({kind})", size, size_text(size), BLUE) for name, kind, size in variables]
         groups.append(markup.bars("Largest variables", items, limit_text="estimated"))
-    rest = markup.lines(f"{name}: {rows[name]}" for name in ("GPUs", "Disk", "Chunks"))
+    rest = markup.lines(f"{name}: {rows[name]}" for name in ("Guard", "GPUs", "Disk", "Chunks"))
     return {
         "text/plain": "\n".join(f"{name:<8}{text}" for name, text in rows.items()),
         "text/html": markup.frame("".join(groups) + rest, GREY),
@@ -58,7 +59,23 @@ def _colour(name: str) -> str:
     return GREY if name == _HOST else BLUE
 
 
-def clean_text() -> str:
+def clean_text(*, everything: bool) -> str:
     store = Store(default_folder())
-    freed, left = store.clean(), store.size()
-    return f"Freed {size_text(freed)}." + (f" Live results still use {size_text(left)}." if left else "")
+    before = store.sizes()
+    store.clean(keep_resumable=not everything)
+    kept = store.sizes()
+    removed = [size for folder, size in before.items() if folder not in kept]
+    resumable = [size for folder, size in kept.items() if can_be_resumed(folder) and not everything]
+    in_use = [size for folder, size in kept.items() if everything or not can_be_resumed(folder)]
+    lines = [f"Removed {_runs(removed)}." if removed else "There was nothing to remove."]
+    if resumable:
+        lines.append(
+            f"Kept {_runs(resumable)} that can be resumed. %memguard clean --all deletes such work too."
+        )
+    if in_use:
+        lines.append(f"Kept {_runs(in_use)} in use by a live result or kernel.")
+    return "\n".join(lines)
+
+
+def _runs(sizes: list[int]) -> str:
+    return f"{count_text(len(sizes), 'stored run')} ({size_text(sum(sizes))})"

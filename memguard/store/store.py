@@ -73,19 +73,30 @@ class Store:
     def size(self) -> int:
         return _size(self.root)
 
-    def remove_unused(self) -> int:
+    def sizes(self) -> dict[Path, int]:
+        return {folder: _size(folder) for folder in self.attempts()}
+
+    def remove_unused(self, *, keep_resumable: bool = False) -> int:
         """Returns the bytes freed."""
         freed = 0
-        for folder in leases.unused(self.root, self.attempts()):
+        folders = [each for each in self.attempts() if not (keep_resumable and can_be_resumed(each))]
+        for folder in leases.unused(self.root, folders):
             freed += _size(folder)
             shutil.rmtree(folder, ignore_errors=True)
             with suppress(OSError):
                 folder.parent.rmdir()
         return freed
 
-    def clean(self) -> int:
+    def clean(self, *, keep_resumable: bool = False) -> int:
         gc.collect()  # a deleted Dataset may still be waiting in a cycle
-        return self.remove_unused()
+        return self.remove_unused(keep_resumable=keep_resumable)
+
+
+def can_be_resumed(folder: Path) -> bool:
+    """Whether an attempt is its job's latest, has finished chunks, and has yet to end."""
+    has_ended = (folder / "finished").exists() or (folder / "final").exists()
+    is_latest = folder == max(folder.parent.glob("run-*"), default=None)
+    return is_latest and not has_ended and any(folder.glob("part-*.json"))
 
 
 class Attempt:

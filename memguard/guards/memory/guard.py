@@ -1,4 +1,4 @@
-"""Hold one cell at a time under the memory limit."""
+"""The process's one guard: its watcher, its signal and its logbook, shared by the blocks that it holds in turn."""
 
 from __future__ import annotations
 
@@ -10,28 +10,33 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import FrameType
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
-from memguard.guards.memory import shortage
+from memguard.guards.memory import cap_exemptions, frames, refusals, shortage
+from memguard.guards.memory.block import Block
+from memguard.guards.memory.levels import AT_THE_LIMIT, Levels
 from memguard.guards.memory.logbook import Logbook
-from memguard.libraries import is_library_file
-from memguard.machine import cgroups, cuda, memory
+from memguard.guards.memory.reach import Reach
+from memguard.machine import cgroups, memory
 from memguard.sandbox import watcher_main as slots
 from memguard.sandbox.native import trim_heap
-from memguard.sandbox.watchdog import margin_for
 from memguard.sandbox.watcher import IS_POSSIBLE, Watcher
 from memguard.units import MB
+from memguard.usercode.source import is_cell
 
-# What any cell may take: so that `del` runs at the limit, and a modest cell beside a greedy program.
-_AT_THE_LIMIT, _MODEST = 16 * MB, 100 * MB
-_SLACK, _SLACK_A_CPU = 24 * MB, 44 * MB  # OpenBLAS maps 32 MiB for each thread, beside its stack
 _WORTH_LISTING = 32 * MB  # of change, before the variables are sized again
 _LISTING_COSTS = 100  # and this long after the last time, in units of what that took
 _BRIEFLY_NANOSECONDS = 100 * 10**6
-_GPU_LIBRARIES = ("jax", "tensorflow", "cupy")
-_active: list[MemoryGuard] = []
+_WORTH_TRIMMING, _TRIMMING_SECONDS = 1 / 4, 0.25  # of the limit in use; the most that one cell spends on it
+# Threads count as stopped after this long without growth, and are waited for no longer than the second.
+_QUIET_SECONDS, _THREAD_SECONDS = 0.05, 5.0
+# A signal that comes while these run is left for the next one.
+_BUSY = ("memguard.guards.memory.guard", "memguard.guards.memory.tracer", "memguard.guards.memory.refusals")
+
+_Error = TypeVar("_Error", bound=BaseException)
+_guards: list[MemoryGuard] = []  # one at most
 
 
 def missing_part() -> str:
@@ -45,230 +50,237 @@ def missing_part() -> str:
     return ""
 
 
-@contextmanager
-def paused() -> Iterator[None]:
-    """While a run's own watchdog holds the limit."""
-    with _active[-1].paused() if _active else nullcontext():
-        yield
-
-
 def current() -> MemoryGuard | None:
+    """None in a fork, and on any thread but the main one, whose code alone a signal can stop."""
     is_main = threading.current_thread() is threading.main_thread()
-    return _active[-1] if _active and is_main and _active[-1]._watcher.is_ours else None
+    return _guards[0] if _guards and is_main and _guards[0].is_ours else None
 
 
-@contextmanager
-def uncapped() -> Iterator[None]:
-    with _active[-1].uncapped() if _active else nullcontext():
-        yield
+def paused() -> AbstractContextManager[None]:
+    """While a run's own watchdog holds the limit."""
+    return _guards[0].paused() if _guards and _guards[0].is_ours else nullcontext()
+
+
+def never_lost(error: _Error) -> _Error:
+    """Make a stop of an error that is about to be raised, so that `except Exception` cannot swallow it."""
+    if (guard := current()) and (block := guard.block):
+        block.owe(error, sys._getframe(1))
+    return error
 
 
 class MemoryGuard:
-    """Made on the main thread, whose code alone a signal can stop."""
-
-    def __init__(self, limit: int | None, namespace: Mapping[str, Any]) -> None:
-        self._asked_limit, self._namespace = limit, namespace
+    def __init__(self, *, detached: bool) -> None:
+        self.users, self._is_detached = 0, detached
         self._allowance = memory.Allowance(cgroups.discover())
         self._logbook = Logbook()
-        self._watcher = Watcher(self._logbook.rise)
-        self._largest, self._listed = (
-            "",
-            (0, 0.0),
-        )  # and the memory and the time after which to list them again
-        self._baseline = self._limit = self._first_limit = 0
-        self._is_checking, self._lowest = False, self._watcher.used()
-        self._in_block = False
+        self._watcher = Watcher(self._logbook.rise, detached=detached)
+        self._blocks: list[Block] = []
+        self._pauses: list[Block] = []  # a block, once for each pause in it that is going on
+        self._namespace: Mapping[str, Any] = {}
+        self._largest, self._listed_size, self._list_after = "", 0, 0.0
+        self._lowest, self._trimmed = self._watcher.used(), 0.0
         self._usual_handler = signal.signal(slots.CHECK, self._on_signal)
-        self._hear_dumps()
-        _active.append(self)
-
-    def _hear_dumps(self) -> None:
         faulthandler.register(slots.DUMP_STACK, self._logbook.stack, all_threads=False)
 
     @property
-    def limit(self) -> int:
-        used = self._watcher.used()
-        return min(used + self._allowance.spare(), self._asked_limit or sys.maxsize)
+    def is_ours(self) -> bool:
+        return self._watcher.is_ours
 
-    def begin(self, title: str) -> None:
-        if not self._watcher.is_alive:
+    @property
+    def block(self) -> Block | None:
+        """The one that is in force."""
+        return next((block for block in self._blocks[-1:] if block.levels.is_in_force), None)
+
+    @property
+    def asked_limit(self) -> int | None:
+        return self._blocks[-1].levels.asked if self._blocks else None
+
+    def reach_of(self, function: object) -> Reach:
+        """A cell reaches all that a call in it does."""
+        if self._blocks:
+            return self._blocks[-1].reach
+        return Reach(None if function is None else "function", {"function": function})
+
+    @contextmanager
+    def holding(
+        self, subject: str, limit: int | None, namespace: Mapping[str, Any], reach: Reach, **facts: Any
+    ) -> Iterator[Block]:
+        """`subject` is "cell", "script" or "call". The outermost block's `facts` go into the logbook."""
+        outer = self._blocks[-1] if self._blocks else None
+        with ExitStack() as stack:
+            if outer is None:
+                self._revive_watcher()
+                stack.callback(self._tidy)
+                stack.enter_context(cap_exemptions.exempting(self))
+                stack.enter_context(refusals.hearing(self._on_refusal))
+                self._namespace, self._trimmed = namespace, 0.0
+            stack.enter_context(self.paused())
+            levels = Levels(self._watcher, self._allowance, limit)
+            block = Block(levels, reach, self._namespace, subject)
+            if outer is None:
+                facts = {"title": f"a {subject}", **facts}
+                self._logbook.begin(
+                    baseline=levels.baseline, limit=levels.limit, largest=self._largest, **facts
+                )
+            self._blocks.append(block)
+            try:
+                levels.arm(reach.cap())
+                yield block
+            finally:
+                self._blocks.remove(block)
+                if self.is_ours:
+                    levels.disarm()
+                    block.close()
+
+    def _revive_watcher(self) -> None:
+        if not self._watcher.wake():
             self._watcher.close()
-            self._watcher = Watcher(self._logbook.rise)
-        self._baseline, self._first_limit = self._watcher.used(), self.limit
-        self._logbook.note(
-            title=title,
-            file="",
-            line=0,
-            clock=time.strftime("%Y-%m-%d %H:%M"),
-            baseline=self._baseline,
-            limit=self._first_limit,
-            largest=self._largest,
-        )
-        self._arm()
+            self._watcher = Watcher(self._logbook.rise, detached=self._is_detached)
 
-    def _threshold(self) -> int:
-        self._limit = self.limit
-        least = self._baseline + (_AT_THE_LIMIT if self._limit == self._asked_limit else _MODEST)
-        return max(self._limit - margin_for(self._limit - self._baseline), least)
-
-    def _arm(self) -> None:
-        with self._watcher.changing() as page:
-            page[slots.THRESHOLD], page[slots.LATELY] = self._threshold(), 0
-            page[slots.LIFTED_UNTIL] = 0
-            page[slots.LEAST], page[slots.RESERVE] = self._baseline + _MODEST, self._allowance.reserve
-            page[slots.SLACK] = _SLACK + _SLACK_A_CPU * (os.cpu_count() or 1)
-            # CUDA reserves large ranges, and nobody has measured how they meet a cap.
-            page[slots.STANDING] = not (cuda.started() or any(name in sys.modules for name in _GPU_LIBRARIES))
-            page[slots.CELL] += 1
-        self._watcher.wake()
-
-    def _disarm(self) -> bool:
-        was_armed = bool(self._watcher.page[slots.THRESHOLD])
-        with self._watcher.changing() as page:
-            page[slots.THRESHOLD] = 0
-        return was_armed
-
-    def end(self) -> None:
-        self._disarm()
-        self._logbook.end_cell()
-        self._lowest = min(self._lowest, used := self._watcher.used())
-        if used > self._lowest + _AT_THE_LIMIT:
-            trim_heap()  # or what this cell has freed would count against the next
-        self._list_largest()
+    def _tidy(self) -> None:
+        if self.is_ours:
+            self._logbook.end_cell()
+            self._lowest = min(self._lowest, used := self._watcher.used())
+            if used > self._lowest + AT_THE_LIMIT and self._is_detached:
+                trim_heap()  # or what this cell has freed would count against the next
+                self._list_largest()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        was_armed = self._watcher.is_ours and self._disarm()
+        if not self._blocks:
+            yield
+            return
+        self._pauses.append(block := self._blocks[-1])
         try:
+            block.levels.disarm()
             yield
         finally:
-            if was_armed and self._watcher.is_ours:
-                self._arm()
+            self._pauses.remove(block)
+            if self.is_ours and self._blocks[-1:] == [block] and block not in self._pauses:
+                block.levels.arm(block.reach.cap())
 
-    @contextmanager
-    def holding(self, limit: int | None) -> Iterator[None]:
-        """Guard a block, wherever it is called from."""
-        former, was_armed = (self._asked_limit, self._baseline, self._in_block), self._disarm()
-        self._asked_limit, self._in_block = limit or self._asked_limit, True
-        self._baseline, self._first_limit = self._watcher.used(), self.limit
-        self._arm()
-        try:
-            yield
-        finally:
-            self._disarm()
-            self._asked_limit, self._baseline, self._in_block = former
-            if was_armed:
-                self._arm()
+    def outcome(self, block: Block, error: BaseException | None) -> BaseException | None:
+        """The error for a block to end with."""
+        if not self.is_ours or (error is None and not block.has_news):
+            return error
+        if block.is_stopped and threading.active_count() > 1:
+            self._wait_for_threads(block)
+        with self.paused():
+            return block.outcome(error)
+
+    def _wait_for_threads(self, block: Block) -> None:
+        """Once the block has ended, nothing would stop them."""
+        deadline = time.monotonic() + _THREAD_SECONDS
+        while time.monotonic() < deadline:
+            used = memory.resident(os.getpid())
+            time.sleep(_QUIET_SECONDS)
+            is_growing = memory.resident(os.getpid()) > used + MB or self._watcher.page[slots.HELD]
+            if not is_growing or not block.stop_threads():
+                return
 
     def uncapped(self) -> AbstractContextManager[None]:
         return self._watcher.uncapped()
 
+    def eased(self) -> AbstractContextManager[None]:
+        return self._watcher.eased()
+
     def lift_briefly(self) -> None:
         """For a call whose end we do not hear of."""
-        if self._watcher.is_ours and self in _active:
+        if self.is_ours:
             with self._watcher.changing() as page:
                 page[slots.LIFTED_UNTIL] = time.monotonic_ns() + _BRIEFLY_NANOSECONDS
 
-    def drop_standing_cap(self) -> None:
-        if self._watcher.is_ours and self._watcher.page[slots.STANDING] and self in _active:
-            with self._watcher.changing() as page:
-                page[slots.STANDING] = 0
+    def on_library(self, name: str, *, is_called: bool) -> None:
+        for block in self._blocks:
+            if name not in block.reach.called:
+                if is_called:
+                    block.reach.called.add(name)
+                block.levels.set_cap(block.reach.cap())
+
+    def on_statement(self, code: CodeType) -> None:
+        """IPython runs a cell one statement at a time."""
+        if (block := self.block) and current() and is_cell(code.co_filename):
+            line = min((line for _, _, line in code.co_lines() if line), default=0)
+            self._logbook.note_line(code.co_filename, line)
+            began = time.monotonic()
+            if (
+                self._trimmed < _TRIMMING_SECONDS
+                and self._watcher.used() > _WORTH_TRIMMING * block.levels.limit
+            ):
+                trim_heap()  # the last statement may have freed what this one is about to ask for
+                block.levels.renew()
+                self._trimmed += time.monotonic() - began
 
     def _list_largest(self) -> None:
         used, began = self._watcher.used(), time.monotonic()
-        if abs(used - self._listed[0]) > _WORTH_LISTING and began > self._listed[1]:
-            self._largest = shortage.largest_text(self._namespace, [])
-            self._listed = used, began + _LISTING_COSTS * (time.monotonic() - began)
+        if abs(used - self._listed_size) > _WORTH_LISTING and began > self._list_after:
+            self._largest = shortage.largest_text(self._namespace)
+            self._listed_size, self._list_after = used, began + _LISTING_COSTS * (time.monotonic() - began)
+
+    def _on_refusal(self, error: BaseException, frame: FrameType) -> None:
+        if block := self.block:
+            with self._watcher.eased():
+                block.on_refusal(error, frame)
 
     def _on_signal(self, _number: int, frame: FrameType | None) -> None:
-        page = self._watcher.page
-        if self._is_checking or not self._watcher.is_ours or not page[slots.THRESHOLD]:
+        block = self.block
+        if block is None or self._watcher.is_changing or _is_busy(frame):
             return
-        self._is_checking = True
-        try:
-            with self._watcher.uncapped():
-                page[slots.ANSWERS] += 1
-                own = frame if self._in_block else _users_frame(frame)
-                if own is not None:
-                    self._list_largest()
-                    self._logbook.note(file=own.f_code.co_filename, line=own.f_lineno, largest=self._largest)
-                is_over = own is not None and self._is_over()
-        finally:
-            self._is_checking = False
-        if is_over and not _is_ours(frame):
-            raise shortage.Stop("memguard stopped this cell at its memory limit.")
-
-    def _is_over(self) -> bool:
-        """Freed memory may still be held, and other programs may have come or gone."""
-        threshold = self._watcher.page[slots.THRESHOLD] = self._threshold()
-        if self._watcher.used() > threshold:
-            trim_heap()
-        return self._watcher.used() > threshold
-
-    def explained(self, error: BaseException) -> BaseException:
-        """The error to show in place of one that ends the cell. Its frames are freed if memory ran short."""
-        self._disarm()
-        cause, used = shortage.shortage_behind(error), self._watcher.used()
-        found = cause and shortage.Shortage(error, cause, self._namespace)
-        if found or cuda.is_out_of_memory(error):
-            shortage.free_frames(error)
-        if not found:
-            return error
-        # A comprehension's list is gone before its error arrives here.
-        used = max(used, self._watcher.page[slots.LATELY])
-        text = found.text(
-            grown=max(used - self._baseline, 0),
-            limit=self._limit,
-            free_then=max(self._limit - used, 0),
-            free_now=max(self._limit - self._watcher.used(), 0),
-            by_others=self._limit - self._baseline < (self._first_limit - self._baseline) / 2,
-        )
-        return MemoryError(text).with_traceback(error.__traceback__)
+        with self._watcher.eased():
+            self._watcher.page[slots.ANSWERS] += 1
+            self._watcher.page[slots.HELD] = (
+                0  # a cap that stayed for long would starve the kernel's own threads
+            )
+            if not (stack := block.running(frame)):
+                return
+            self._list_largest()
+            own = [each for each in stack if frames.is_users(each)]
+            self._logbook.note_stack(
+                [(each.f_code.co_filename, each.f_lineno) for each in own], self._largest
+            )
+            error = block.on_signal(stack)
+        if error is not None:
+            raise error
 
     def close(self) -> None:
-        _active.remove(self)
-        self._disarm()
+        if not self.is_ours:
+            return
         self._watcher.close()
-        faulthandler.unregister(slots.DUMP_STACK)
-        for outer in _active[-1:]:
-            outer._hear_dumps()
+        # A signal that is still on its way would end the process, and ignoring it discards it.
+        signal.signal(slots.CHECK, signal.SIG_IGN)
         signal.signal(slots.CHECK, self._usual_handler or signal.SIG_DFL)
+        faulthandler.unregister(slots.DUMP_STACK)
         self._logbook.close()
 
 
-def _users_frame(frame: FrameType | None) -> FrameType | None:
-    """The cell's own, if it is running. Raising anywhere else could break the kernel's own machinery."""
-    while frame is not None:
-        if frame.f_code.co_name.startswith(("<module", "<cell")) and not is_library_file(
-            frame.f_code.co_filename
-        ):
-            return frame
-        if frame.f_code.co_name in ("run_cell_async", "showtraceback") and is_library_file(
-            frame.f_code.co_filename
-        ):
-            return None
+def _is_busy(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_globals.get("__name__") not in _BUSY:
         frame = frame.f_back
-    return None
-
-
-def _is_ours(frame: FrameType | None) -> bool:
-    """Halfway through lifting the cap. The next signal comes soon."""
-    return frame is not None and frame.f_globals.get("__name__") in ("contextlib", Watcher.__module__)
+    return frame is not None
 
 
 @contextmanager
-def guarding_memory(limit: int | None, namespace: Mapping[str, Any]) -> Iterator[MemoryGuard | None]:
-    """None where the platform, the thread or a read-only disk does not allow it."""
-    guard = None
-    if IS_POSSIBLE and threading.current_thread() is threading.main_thread():
+def guarding_memory(*, detached: bool = True) -> Iterator[MemoryGuard | None]:
+    """None where the platform, the thread or a read-only disk does not allow it.
+
+    A guard for one call keeps its watcher as a child, since some containers have nothing that reaps an orphan.
+    """
+    guard = current()
+    if guard is None and IS_POSSIBLE and threading.current_thread() is threading.main_thread():
         try:
-            guard = MemoryGuard(limit, namespace)
+            _guards[:] = [guard := MemoryGuard(detached=detached)]
         except OSError as error:
             warnings.warn(
                 f"memguard: only maps and known large calls are guarded, since {error}", stacklevel=3
             )
+    if guard is None:
+        yield None
+        return
+    guard.users += 1
     try:
         yield guard
     finally:
-        if guard is not None:
+        guard.users -= 1
+        if not guard.users:
+            _guards.clear()
             guard.close()

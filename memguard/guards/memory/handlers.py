@@ -1,0 +1,96 @@
+"""Read from its source what a running line is part of: a handler meant for a stop, one that would lose it, or clean-up."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import functools
+import linecache
+from collections.abc import Iterator
+from types import FrameType
+
+from memguard.libraries import is_library_file
+
+_MEANT = frozenset({"MemoryError", "ArrowMemoryError", "MemGuardError"})
+_BROAD = frozenset({"Exception", "BaseException"})
+
+
+class Part(enum.Enum):
+    ORDINARY = enum.auto()
+    MEANT = enum.auto()  # the body of an `except MemoryError`
+    SWALLOWING = enum.auto()  # the body of any other handler that raises nothing
+    CLEAN_UP = enum.auto()  # an error raised here would skip a `finally` or a `with`'s exit
+    UNKNOWN = enum.auto()
+
+
+def is_batch_size_search(frame: FrameType) -> bool:
+    """accelerate's loop for auto_find_batch_size, which tries a smaller batch after a RuntimeError."""
+    return (
+        frame.f_code.co_name == "decorator" and frame.f_globals.get("__name__") == "accelerate.utils.memory"
+    )
+
+
+def may_mean_it(frame: FrameType) -> bool:
+    return not _MEANT.isdisjoint(frame.f_code.co_names)
+
+
+def part_of(frame: FrameType) -> Part:
+    """Libraries' files are large, so one is read only where it may hold a handler that is meant for a stop."""
+    code = frame.f_code
+    names_it = may_mean_it(frame)
+    if is_library_file(code.co_filename) and not names_it:
+        return Part.UNKNOWN
+    parts = _parts("".join(linecache.getlines(code.co_filename)))
+    if parts is None:
+        return Part.MEANT if names_it else Part.UNKNOWN
+    return parts.get(frame.f_lineno, Part.ORDINARY)
+
+
+@functools.lru_cache(maxsize=16)
+def _parts(source: str) -> dict[int, Part] | None:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+    parts: dict[int, Part] = {}
+    for node in ast.walk(tree):  # outer nodes come first, so inner ones have the last word
+        for lines, part in _marks(node):
+            parts.update(dict.fromkeys(lines, part))
+    return parts if source else None
+
+
+def _marks(node: ast.AST) -> Iterator[tuple[range, Part]]:
+    if isinstance(node, ast.ExceptHandler):
+        yield range(node.lineno, node.body[0].lineno), Part.CLEAN_UP
+        yield _lines(node.body), _kind_of(node)
+    elif isinstance(node, ast.With | ast.AsyncWith):
+        # Python comes back to this line to leave the block, and contextlib.suppress does its work there.
+        is_meant = any(_MEANT & _names(item) for item in node.items)
+        lines = range(node.lineno, max(node.body[0].lineno, node.lineno + 1))
+        yield lines, Part.MEANT if is_meant else Part.CLEAN_UP
+    elif isinstance(node, ast.Try):
+        # Python 3.11 leaves this line out of the handlers around it.
+        yield range(node.lineno, node.body[0].lineno), Part.CLEAN_UP
+        if node.finalbody:
+            yield _lines(node.finalbody), Part.CLEAN_UP
+
+
+def _kind_of(handler: ast.ExceptHandler) -> Part:
+    names = _names(handler.type) if handler.type else _BROAD
+    if isinstance(handler.body[-1], ast.Raise) and handler.body[-1].exc is None:
+        return Part.CLEAN_UP
+    if names & _MEANT:
+        return Part.MEANT
+    # A handler on one line is reached while its type is tested, before it is known to match.
+    may_not_match = handler.lineno == handler.body[0].lineno and not names & _BROAD
+    if may_not_match or any(isinstance(node, ast.Raise) for node in ast.walk(handler)):
+        return Part.CLEAN_UP
+    return Part.SWALLOWING
+
+
+def _names(tree: ast.AST) -> frozenset[str]:
+    return frozenset(getattr(node, "id", getattr(node, "attr", "")) for node in ast.walk(tree))
+
+
+def _lines(body: list[ast.stmt]) -> range:
+    return range(body[0].lineno, (body[-1].end_lineno or body[-1].lineno) + 1)
