@@ -10,6 +10,7 @@ from typing import Any
 from datasets import Dataset
 
 from memguard.errors import DoesNotFit
+from memguard.guards.memory.guard import never_lost
 from memguard.patching import inside_guarded_call, patched
 from memguard.sandbox.native import trim_heap
 from memguard.tables.generated import writing_by_bytes
@@ -56,10 +57,11 @@ def _refuse_if_large(
     if need:
         trim_heap()
     if need and need > (free := free_ram()):
-        raise DoesNotFit(
+        refusal = DoesNotFit(
             f"Dataset.{name} was handed {count_text(count, 'row')}, which needs about {size_text(need)} more RAM; "
             f"{size_text(free)} is free. The call was not made. memguard.load takes the same rows, and writes them to disk."
         )
+        raise never_lost(refusal)
 
 
 def _every(rows: Any, step: int, first: int) -> Any:
