@@ -36,6 +36,8 @@ TOO_BIG = {
         "x = io.BytesIO()\nwhile True:\n    x.write(bytes(10**6))",
         "x = collections.Counter(itertools.product(range(10**4), repeat=2))",
         "async def load():\n    x = []\n    while True:\n        x.append(b'a' * 10**6)\n        await asyncio.sleep(0)\nawait load()",
+        "x = []\nfor n in range(3000):\n    try:\n        x.append(b'a' * 10**6)\n    except:\n        continue",
+        "x = subprocess.run([sys.executable, '-c', 'x = [b\"a\" * 10**6 for _ in range(3000)]'])",
         "%%time\nx = [b'a' * 10**5 for _ in range(10**5)]",
     ],
     "numpy": [
@@ -48,6 +50,7 @@ TOO_BIG = {
         "x = np.eye(20_000)[np.arange(40_000) % 20_000]",
         "x = np.ones(300_000_000, 'u1').astype('f8')",
         "x = np.array(['a'] * 100_000 + ['b' * 10_000])",
+        "x = []\nfor size in (10, 10**9, 10):\n    try:\n        x.append(np.ones(size))\n    except Exception:\n        pass",
         "x = np.ones((20_000, 3)) @ np.ones((3, 20_000))",
     ],
     "pandas": [

@@ -23,7 +23,7 @@ _SLACK, _SLACK_A_CPU = 24 * MB, 44 * MB  # OpenBLAS maps 32 MiB for each thread,
 _HARD_SHARE = 1 / 3  # of the margin below the limit. The rest is for reaching a safe line.
 _FOR_CLEAN_UP = 24 * MB  # above the memory at a stop, for the handlers on its way
 # Half-done work may pass the limit by this much, but takes only part of what the machine keeps in reserve.
-_LOAN_SHARE, _IMPORT_LOAN, _RESERVE_LENT = 1 / 10, GB, 3 / 4
+_LOAN_SHARE, _IMPORT_LOAN, _RESERVE_LENT = 1 / 20, GB, 3 / 4
 _OTHERS_SHARE = 1 / 4  # of the machine's memory: worth telling of, where it is what sets the limit
 
 
