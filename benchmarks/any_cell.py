@@ -104,8 +104,8 @@ def wrong_figures(text, meter, held_after):
         (f"a limit of {SIZE}", limit, limit, 0),
         (f"had taken {SIZE}", meter.extra, meter.extra, TOLERANCE),
         (f"with {SIZE} left", left, left, TOLERANCE),
-        (f"{SIZE} (?:that )?was free", left, ROOM, TOLERANCE),
-        (f"{SIZE} is free", max(limit - held_after, 0), max(limit - held_after, 0), TOLERANCE),
+        (f"{SIZE} (?:(?:that )?was free|is free(?! now))", left, ROOM, TOLERANCE),
+        (f"{SIZE} is free now", max(limit - held_after, 0), max(limit - held_after, 0), TOLERANCE),
         (f"asked for {SIZE} at once", left, float("inf"), TOLERANCE),
     )
     wrong = [] if re.search(f"{SIZE} is free", text) else ["no figure"]

@@ -20,7 +20,12 @@ _MOST_LINKED = 10
 
 
 def is_users(frame: FrameType) -> bool:
-    return not is_library_file(frame.f_code.co_filename)
+    return _is_users_file(frame.f_code.co_filename)
+
+
+def _is_users_file(path: str) -> bool:
+    """Cython names its sources by relative paths, which look like the user's."""
+    return not is_library_file(path) and not path.endswith((".pyx", ".pxi", ".pxd"))
 
 
 def stack_of(frame: FrameType | None) -> tuple[list[FrameType], bool]:
@@ -59,7 +64,7 @@ class Place:
 
     @property
     def is_users(self) -> bool:
-        return not is_library_file(self.code.co_filename)
+        return _is_users_file(self.code.co_filename)
 
 
 def places_in(entry: TracebackType | None) -> list[Place]:

@@ -14,14 +14,13 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from memguard.guards.memory import cap_exemptions, frames, refusals, shortage
+from memguard.guards.memory import cap_exemptions, frames, heap, refusals, shortage
 from memguard.guards.memory.block import Block
-from memguard.guards.memory.levels import AT_THE_LIMIT, Levels
+from memguard.guards.memory.levels import Levels
 from memguard.guards.memory.logbook import Logbook
 from memguard.guards.memory.reach import Reach
 from memguard.machine import cgroups, memory
 from memguard.sandbox import watcher_main as slots
-from memguard.sandbox.native import trim_heap
 from memguard.sandbox.watcher import IS_POSSIBLE, Watcher
 from memguard.units import MB
 from memguard.usercode.source import is_cell
@@ -78,7 +77,7 @@ class MemoryGuard:
         self._pauses: list[Block] = []  # a block, once for each pause in it that is going on
         self._namespace: Mapping[str, Any] = {}
         self._largest, self._listed_size, self._list_after = "", 0, 0.0
-        self._lowest, self._trimmed = self._watcher.used(), 0.0
+        self._trimmed = 0.0  # seconds in this cell
         self._usual_handler = signal.signal(slots.CHECK, self._on_signal)
         faulthandler.register(slots.DUMP_STACK, self._logbook.stack, all_threads=False)
 
@@ -140,9 +139,8 @@ class MemoryGuard:
     def _tidy(self) -> None:
         if self.is_ours:
             self._logbook.end_cell()
-            self._lowest = min(self._lowest, used := self._watcher.used())
-            if used > self._lowest + AT_THE_LIMIT and self._is_detached:
-                trim_heap()  # or what this cell has freed would count against the next
+            if self._is_detached:
+                heap.give_back()  # or what this cell has freed would count against the next
                 self._list_largest()
 
     @contextmanager
@@ -207,7 +205,8 @@ class MemoryGuard:
                 self._trimmed < _TRIMMING_SECONDS
                 and self._watcher.used() > _WORTH_TRIMMING * block.levels.limit
             ):
-                trim_heap()  # the last statement may have freed what this one is about to ask for
+                with self.uncapped():
+                    heap.give_back()  # the last statement may have freed what this one is about to ask for
                 block.levels.renew()
                 self._trimmed += time.monotonic() - began
 

@@ -18,7 +18,7 @@ from memguard.sandbox.watcher import Watcher
 from memguard.units import GB, MB, size_text
 
 # What any block may take: so that `del` runs at the limit, and a modest cell beside a greedy program.
-AT_THE_LIMIT, _MODEST = 16 * MB, 100 * MB
+_AT_THE_LIMIT, _MODEST = 16 * MB, 100 * MB
 _SLACK, _SLACK_A_CPU = 24 * MB, 44 * MB  # OpenBLAS maps 32 MiB for each thread, beside its stack
 _HARD_SHARE = 1 / 3  # of the margin below the limit. The rest is for reaching a safe line.
 _FOR_CLEAN_UP = 24 * MB  # above the memory at a stop, for the handlers on its way
@@ -46,10 +46,10 @@ class Levels:
         self.baseline = min(self.baseline, used := self.watcher.used())
         self._machines = used + self._allowance.spare()
         self.limit = min(self._machines, self.asked or sys.maxsize)
-        least = self.baseline + (AT_THE_LIMIT if self.limit == self.asked else _MODEST)
+        least = self.baseline + (_AT_THE_LIMIT if self.limit == self.asked else _MODEST)
         margin = margin_for(self.limit - self.baseline)
         self.soft = max(self.limit - margin, least)
-        self.hard = max(self.limit - int(_HARD_SHARE * margin), least + AT_THE_LIMIT // 2)
+        self.hard = max(self.limit - int(_HARD_SHARE * margin), least + _AT_THE_LIMIT // 2)
         if self._has_recovered:  # its handler may keep what it has, and must still get to its next line
             self.soft, self.hard = self.hard, max(self.limit, self.hard)
         lent = (
