@@ -12,6 +12,7 @@ import itertools
 import json
 import multiprocessing.connection
 import os
+import resource
 import statistics
 import sys
 import tempfile
@@ -26,7 +27,10 @@ import torch
 
 import memguard
 from benchmarks.gpu_models import WORKLOADS, Size, workload
+from memguard.guards.armed import armed
+from memguard.guards.memory.reach import Cap, Reach
 from memguard.machine import read_machine
+from memguard.machine.memory import tree_use
 from memguard.planning.costs import ALLOCATOR_SLACK, CUDA_CONTEXT
 from memguard.records import effort
 
@@ -127,13 +131,47 @@ def idle(_name, size):
     return {"holds": child.exitcode == 0 and not torch.cuda.is_initialized()}
 
 
+def capped(_name, size):
+    """Beside CUDA, a cell of NumPy keeps the cap, and the card still works in it and after it."""
+    model = torch.nn.Conv2d(3, 8, 3).to(size.device)
+
+    def step():
+        model(torch.ones(8, 3, 64, 64, device=size.device)).sum().backward()
+        return float(torch.ones(10**6).pin_memory().sum() if size is ON_GPU else model.bias.grad.sum()) > 0
+
+    works, was_refused = step(), False
+    with armed(tree_use() + 5 * 10**8, np):
+        try:
+            np.empty(2 * 10**9, "u1")
+        except MemoryError:
+            was_refused = True
+    return {"holds": works and was_refused and step()}
+
+
+def under_the_cap(_name, size):
+    """Whether CUDA can work under the cap: first kernels, large blocks and pinned memory. Only then may it stay on."""
+    torch.ones(1, device=size.device)
+    side = 8192 if size is ON_GPU else 256
+    Reach.cap = lambda self: Cap.AT_THE_LIMIT  # in this process alone
+    with armed(tree_use() + 2 * 10**9):
+        has_cap = resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
+        blocks = [torch.ones(side, side, device=size.device) for _ in range(16)]
+        loader = torch.utils.data.DataLoader(torch.ones(64, 3, 64, 64), 16, pin_memory=size is ON_GPU)
+        model = torch.nn.Conv2d(3, 8, 3).to(size.device)
+        for batch in loader:
+            model(batch.to(size.device)).sum().backward()
+        is_right = float((blocks[0] @ blocks[1])[0, 0]) == side
+        kept_cap = resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
+    return {"holds": has_cap and kept_cap and is_right}
+
+
 def _same(ours, plain):
     return bool(np.allclose(list(ours["v"]), list(plain["v"]), atol=1e-2))
 
 
 CASES = {
     **dict.fromkeys(WORKLOADS, forecast),
-    **{case.__name__: case for case in (back_off, tuned, moved, idle)},
+    **{case.__name__: case for case in (back_off, tuned, moved, idle, capped, under_the_cap)},
 }
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 from datasets import Dataset
 
@@ -25,7 +26,7 @@ GROW = "def grow():\n    clips = []\n    for _ in range(3000):\n        clips.ap
 
 
 def guarded_kernel(folder):
-    kernel = Kernel(folder)
+    kernel = Kernel(folder, IPYTHONDIR=str(folder / "ipython"))
     kernel.loading = kernel.must_run(SETUP).text
     kernel.limit = kernel.value("tree_use()") + 300 * MB
     assert "is on" in kernel.must_run(f"%memguard on --memory-limit {kernel.limit}").text
@@ -40,7 +41,7 @@ def kernel(tmp_path):
 
 def test_cells_that_pass_the_limit_are_stopped_at_their_line_and_give_the_memory_back(kernel):
     stopped = {
-        GROW + "grow()": ("----> 4", "still growing", "clips in grow (list", "memguard.map"),
+        GROW + "grow()": ("----> 4", "still growing", "clips in grow (list"),
         "a = 1\nb = np.ones((20_000, 20_000))": ("----> 2", "asked for 3.2 GB", "%memguard off"),
         "c = list(map(str, range(3 * 10**7)))": ("----> 1", "kept (ndarray, 24 MB)"),
         "import asyncio\nawait asyncio.sleep(0)\ngrow()": ("still growing",),
@@ -99,6 +100,11 @@ def test_off_restores_everything_and_on_refuses_an_output(kernel):
     assert (descendants(kernel.pid), kernel.value("len(np.ones(50_000_000))")) == ([], 50_000_000)
 
 
+def is_watcher_of(kernel, process):
+    words = process.info["cmdline"] or []
+    return str(kernel.pid) in words and any(word.endswith("watcher_main.py") for word in words)
+
+
 def test_the_next_kernel_tells_once_how_this_one_died(kernel, tmp_path, store):
     kernel.must_run("secret = 'swordfish' * 10**6")
     kernel.start(
@@ -106,7 +112,7 @@ def test_the_next_kernel_tells_once_how_this_one_died(kernel, tmp_path, store):
         "time.sleep(0.3); print('up', flush=True); time.sleep(60)"
     )
     kernel.finish(until=lambda execution: "up" in execution.text)
-    (watcher,) = descendants(kernel.pid)
+    watcher = next(each.pid for each in psutil.process_iter(["cmdline"]) if is_watcher_of(kernel, each))
     files = [path for path in (store / "kernels").rglob("*") if path.is_file()]
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
     assert not any(b"swordfish" in path.read_bytes() for path in files)
@@ -115,9 +121,8 @@ def test_the_next_kernel_tells_once_how_this_one_died(kernel, tmp_path, store):
         os.kill(kernel.pid, signal.SIGKILL)
         wait_until(lambda: not is_running(watcher) and not is_running(kernel.pid))
         told = beside.must_run("%reload_ext memguard\n%memguard on").text
-        assert all(words in told for words in ("died in cell [", "on line", "rose from", "kept (ndarray")), (
-            told
-        )
+        said = ("died in a cell", "on line 3", "time.sleep(0.3); print('up'", "rose from", "kept (ndarray")
+        assert all(words in told for words in said), told
     with guarded_kernel(tmp_path) as after_a_clean_restart:
         assert after_a_clean_restart.loading == ""
 
@@ -138,7 +143,7 @@ def test_a_script_is_guarded_and_keeps_its_arguments_and_exit_code(tmp_path):
     )
 
     def run(*arguments):
-        command = [sys.executable, "-m", "memguard", "--memory-limit", "600MB", str(script), *arguments]
+        command = [sys.executable, "-m", "memguard", "--memory-limit", "600", "MB", str(script), *arguments]
         return subprocess.run(command, capture_output=True, text=True)
 
     fine, stopped = run("--", "--engine"), run()

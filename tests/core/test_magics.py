@@ -116,7 +116,7 @@ def test_one_output_folder_cannot_silently_take_two_results(shell, tmp_path):
     [
         ("--memory-limt 2GB", "1", "Did you mean --memory-limit"),
         ("--memory-limit lots", "1", "'lots', which is not a size"),
-        ("--memory-limit 12 GB", "1", "'GB' is not a command"),
+        ("--memory-limit 12 gigs", "1", "'gigs' is not a command"),
         ("--memory-limit", "1", "expected one argument"),
         ("--memory-limit 10MB", "data.map(double)", "already uses"),
         ("--batch-size 0", "1", "neither"),
@@ -145,7 +145,22 @@ def test_status_and_clean_show_and_free_our_disk_use(shell, capsys, tmp_path):
     shell.run_line_magic("memguard", "run on_disk.map(double);")
     for command in ("status", "clean", "status"):
         shell.run_line_magic("memguard", command)
-    before, after = capsys.readouterr().out.split("Freed")
+    before, after = capsys.readouterr().out.split("Removed 1 stored run")
     assert all(word in before for word in ("RAM", "CPUs", "GPUs", "Disk"))
     assert re.search(r"Chunks  [\d.]+ KB", before)
     assert "Chunks  0 bytes" in after
+
+
+def test_clean_keeps_work_that_can_be_resumed_unless_told_all(shell, capsys, store):
+    for name, files in {"unfinished": ["part-0.json"], "done": ["part-0.json", "finished"]}.items():
+        (folder := store / "v1" / name / "run-1").mkdir(parents=True)
+        for file in files:
+            (folder / file).write_text("x" * 1000)
+    shell.run_line_magic("memguard", "clean")
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "Removed 1 stored run (2.0 KB).",
+        "Kept 1 stored run (1.0 KB) that can be resumed. %memguard clean --all deletes such work too.",
+    ]
+    assert [run.parent.name for run in store.glob("v1/*/run-*")] == ["unfinished"]
+    shell.run_line_magic("memguard", "clean --all")
+    assert list(store.glob("v1/*/run-*")) == []

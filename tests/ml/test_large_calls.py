@@ -116,3 +116,13 @@ def test_a_library_that_the_cell_itself_imports_is_sized_too(tmp_path):
         assert (
             "was handed 900,000 texts" in kernel.run(f"{cell}(['a b'] * 900_000, padding='max_length')").text
         )
+
+
+def test_a_checkpoint_from_a_gpu_is_loaded_and_torch_load_stays_itself(guarded, tmp_path, monkeypatch):
+    def to_device(storage, tag):
+        return torch.UntypedStorage(storage.nbytes(), device="meta") if tag == "cuda:0" else None
+
+    monkeypatch.setattr(torch.serialization, "_package_registry", [(1, lambda _: "cuda:0", to_device)])
+    torch.save([torch.empty(20 * 10**6, dtype=torch.uint8) for _ in range(10)], tmp_path / "model.pt")
+    guarded.names["path"] = tmp_path / "model.pt"
+    assert guarded("len(torch.load(path)), torch.load", room=150) == (10, torch.load)

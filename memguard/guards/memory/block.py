@@ -60,7 +60,7 @@ class Block:
         self._carriers: list[BaseException] = []  # the errors that have been raised for what is owed
         self._arrived_in = 0  # the frame that one has just reached
         self._searched = self._child_ended_at = 0.0
-        self._signals, self._threads = 0, threads.living()
+        self._signals = 0
 
     @property
     def has_news(self) -> bool:
@@ -70,11 +70,9 @@ class Block:
     def is_stopped(self) -> bool:
         return bool(self._carriers)
 
-    def stop_threads(self) -> bool:
-        has_stopped = threads.stop_threads(self._threads)
-        if has_stopped and self._owed is not None:
-            self._owed.has_stopped_threads = True
-        return has_stopped
+    def cancel_queued_tasks(self) -> None:
+        if self._owed is not None and threads.cancel_queued_tasks():
+            self._owed.has_cancelled_tasks = True
 
     def running(self, frame: FrameType | None) -> list[FrameType]:
         """Empty while IPython runs its own code, which an error could break."""
@@ -100,7 +98,7 @@ class Block:
             # Its clean-up may be a wait for threads, which would be unguarded if we left them behind.
             is_due = is_forced and stack[-1].f_globals.get("__name__") != "threading"
             if is_forced and not is_due:
-                self.stop_threads()
+                self.cancel_queued_tasks()
         elif self._owed is not None:
             is_due = is_forced or not self._must_wait(work)
         else:
@@ -155,7 +153,8 @@ class Block:
         )
 
     def _refused(self, error: BaseException, places: list[Place]) -> Shortage:
-        found = replace(self._shortage([]), places=places, is_refusal=True, asked=refusals.size_asked(error))
+        found = replace(self._shortage([]), places=places, asked=refusals.size_asked(error))
+        found.is_refusal = not isinstance(error, Stop)
         if found.asked < self.levels.limit - self.levels.hard or found.used + found.asked < self.levels.hard:
             # What a native loop or a comprehension had built is gone before its error is heard of.
             found.used = max(found.used, self.levels.watcher.page[slots.LATELY])

@@ -172,8 +172,10 @@ class MemoryGuard:
         while time.monotonic() < deadline:
             used = memory.resident(os.getpid())
             time.sleep(_QUIET_SECONDS)
-            is_growing = memory.resident(os.getpid()) > used + MB or self._watcher.page[slots.HELD]
-            if not is_growing or not block.stop_threads():
+            if memory.resident(os.getpid()) < used + MB and not self._watcher.page[slots.HELD]:
+                return
+            block.cancel_queued_tasks()
+            if memory.resident(os.getpid()) < used + MB:
                 return
 
     def uncapped(self) -> AbstractContextManager[None]:

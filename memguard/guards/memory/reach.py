@@ -49,13 +49,15 @@ class Reach:
         self.called: set[str] = set()  # libraries that it was seen to use
 
     def cap(self) -> Cap:
-        aborting = any(name in sys.modules for name in ABORTING)
+        aborting = {name for name in ABORTING if name in sys.modules}
         is_on_gpu = bool(cuda.started()) or "torch.cuda" in self.called
         is_on_gpu = is_on_gpu or (any(name in sys.modules for name in GPU_LIBRARIES) and _has_a_gpu())
         if not aborting and not is_on_gpu:
             return Cap.AT_THE_LIMIT
         packages = None if self._packages is None else self._packages | self.called
-        if aborting and (packages is None or not ABORTING.isdisjoint(packages)):
+        if packages is None and "transformers" in sys.modules:
+            aborting.discard("tokenizers")  # transformers imports it, and the cap is lifted around its calls
+        if aborting and (packages is None or not aborting.isdisjoint(packages)):
             return Cap.AT_THE_MACHINES
         return Cap.ONLY_LATE if is_on_gpu and (packages is None or packages - _CPU_ONLY) else Cap.AT_THE_LIMIT
 

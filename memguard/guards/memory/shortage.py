@@ -46,7 +46,7 @@ class Shortage:
     unfinished: Unfinished = field(default_factory=Unfinished)
     went_on_to: int | None = None  # the line before which it was stopped, if that came later; 0 for the end
     was_swallowed: bool = False
-    has_stopped_threads: bool = False
+    has_cancelled_tasks: bool = False
 
     def cause(self) -> str:
         left, grown = max(self.limit - self.used, 0), self.used - self.baseline
@@ -88,10 +88,8 @@ class Shortage:
             lines.append(
                 "A handler caught the error and would have gone on. Only `except MemoryError` may do that."
             )
-        if self.has_stopped_threads:
-            lines.append(
-                "Its threads went on taking memory, so they were stopped and their queued tasks cancelled."
-            )
+        if self.has_cancelled_tasks:
+            lines.append("Its threads went on taking memory, so their queued tasks were cancelled.")
         lines += self.unfinished.sentences()
         if self.others:
             lines.append(self.others)

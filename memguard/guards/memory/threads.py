@@ -1,36 +1,23 @@
-"""Stop the threads that go on taking memory after the main one has been stopped. No signal reaches them."""
+"""Cancel the queued tasks of thread pools that go on taking memory after the main thread has been stopped.
+
+No signal reaches another thread, and an asynchronous exception can hang Python 3.11. So a task that has begun is left
+to end, or to be refused by the cap.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import queue
 import sys
-import threading
 from contextlib import suppress
 from types import FrameType
 
-from memguard.guards.memory.frames import is_users, stack_of
+from memguard.guards.memory.frames import stack_of
 
 
-def living() -> frozenset[int]:
-    return frozenset(sys._current_frames())
-
-
-def stop_threads(older: frozenset[int]) -> bool:
-    """End what the user's code is doing in each executor, and in each thread but the `older`. True if there was any."""
-    has_stopped = False
-    for thread, frame in sys._current_frames().items():
-        stack = stack_of(frame)[0]
-        worker = next(filter(_is_an_executors, stack), None)
-        if thread == threading.get_ident() or (thread in older and worker is None):
-            continue
-        if worker is not None:
-            has_stopped |= _cancel_queued(worker)
-        if any(map(is_users, stack)):
-            # A thread ends quietly on this one error, and `except Exception` lets it pass.
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
-            has_stopped = True
-    return has_stopped
+def cancel_queued_tasks() -> bool:
+    """True if there were any."""
+    frames = [frame for top in sys._current_frames().values() for frame in stack_of(top)[0]]
+    return bool(sum(map(_cancel_queued, filter(_is_an_executors, frames))))
 
 
 def _is_an_executors(frame: FrameType) -> bool:

@@ -1,0 +1,72 @@
+"""The guard around one call, with no notebook."""
+
+import resource
+import signal
+import sys
+import threading
+import time
+import traceback
+
+import numpy as np
+import pytest
+
+from memguard.guards.armed import armed
+from memguard.guards.memory import guard
+from memguard.sandbox.watcher_main import CHECK
+from tests.helpers import limit, numbers
+
+
+def state():
+    inits = [vars(kind)["__init__"] for kind in (MemoryError, RuntimeError)]
+    cap = resource.getrlimit(resource.RLIMIT_DATA)
+    return inits, cap, list(sys.meta_path), threading.Thread.start, sys.gettrace(), signal.getsignal(CHECK)
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing_behind():
+    before = state()
+    yield
+    assert state() == before
+
+
+def grow(_row):
+    held = [time.sleep(0.002) or np.ones(250_000) for _ in range(400)]
+    return {"v": len(held)}
+
+
+def swallow(row):
+    try:
+        return {"v": len(np.ones(10**8 if row["n"] == 2 else 1))}
+    except Exception:
+        return {"v": 0}
+
+
+@pytest.mark.parametrize(("function", "words"), [(grow, "had taken"), (swallow, "asked for 800 MB")])
+def test_a_map_is_stopped_in_the_users_function(function, words):
+    with pytest.raises(MemoryError, match=words) as stopped, armed(limit(150), function):
+        numbers(4).map(function)
+    assert function.__name__ in [entry.name for entry in traceback.extract_tb(stopped.value.__traceback__)]
+
+
+def test_a_process_of_num_proc_is_ended():
+    with pytest.raises(MemoryError, match=r"Worker process \d+ had taken"), armed(limit(250)):
+        numbers(2).map(grow, num_proc=2)
+
+
+def test_any_other_error_passes_untouched():
+    mine = MemoryError("my pool is full")
+    for error in (KeyError("key"), mine):
+        with pytest.raises(type(error)) as raised, armed(limit(150)):
+            raise error
+        assert raised.value is error
+
+
+def test_an_inner_limit_holds_inside_a_pause_and_the_outer_one_comes_back():
+    with armed(limit(400), np):
+        with guard.paused():
+            with pytest.raises(MemoryError), armed(limit(150)):
+                np.ones(250 * 10**6, "u1")
+            assert len(np.empty(10**9, "u1"))
+        assert len(np.empty(250 * 10**6, "u1"))
+        with pytest.raises(MemoryError):
+            np.empty(10**9, "u1")
