@@ -65,7 +65,7 @@ def _marks(node: ast.AST) -> Iterator[tuple[range, Part]]:
         yield _lines(node.body), _kind_of(node)
     elif isinstance(node, ast.With | ast.AsyncWith):
         # Python comes back to this line to leave the block, and contextlib.suppress does its work there.
-        is_meant = any("suppress" in (names := _names(item)) and names & _MEANT for item in node.items)
+        is_meant = _MEANT & _names(node.items[-1])
         lines = range(node.lineno, max(node.body[0].lineno, node.lineno + 1))
         yield lines, Part.MEANT if is_meant else Part.CLEAN_UP
     elif isinstance(node, ast.Try):
