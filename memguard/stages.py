@@ -151,7 +151,7 @@ class Stages:
         return context
 
     def guard(self) -> AbstractContextManager[None]:
-        return armed(self._options.memory_limit)
+        return armed(self._options.memory_limit, self._call.function)
 
     def _profile_beside(self, opening: Opening) -> Profile:
         opening.run_alone()

@@ -6,6 +6,7 @@ import copy
 import os
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -112,12 +113,9 @@ def if_cached(plain_call: Callable[[], Dataset]) -> tuple[Dataset | None, str | 
         return None, None, None
     environment, setting = os.environ, os.environ.get("TOKENIZERS_PARALLELISM")
     try:
-        with (
-            patched(arrow_dataset, "hf_tqdm", stop),
-            patched(arrow_dataset, "update_fingerprint", note),
-            patched(arrow_dataset, "validate_fingerprint", note),
-            patched(Dataset, "_get_cache_file_path", name),
-        ):
+        with patched(Dataset, "_get_cache_file_path", name), ExitStack() as patches:
+            for function, handler in handlers.items():
+                patches.enter_context(patched(arrow_dataset, function, handler))
             cached = plain_call()
     except (_NotCached, Exception):
         cached = None

@@ -1,0 +1,40 @@
+"""Cancel the queued tasks of thread pools that go on taking memory after the main thread has been stopped.
+
+No signal reaches another thread, and an asynchronous exception can hang Python 3.11. So a task that has begun is left
+to end, or to be refused by the cap.
+"""
+
+from __future__ import annotations
+
+import queue
+import sys
+from contextlib import suppress
+from types import FrameType
+
+from memguard.guards.memory.frames import stack_of
+
+
+def cancel_queued_tasks() -> bool:
+    """True if there were any."""
+    frames = [frame for top in sys._current_frames().values() for frame in stack_of(top)[0]]
+    return bool(sum(map(_cancel_queued, filter(_is_an_executors, frames))))
+
+
+def _is_an_executors(frame: FrameType) -> bool:
+    return (
+        frame.f_code.co_name == "_worker" and frame.f_globals.get("__name__") == "concurrent.futures.thread"
+    )
+
+
+def _cancel_queued(worker: FrameType) -> bool:
+    """As `shutdown(cancel_futures=True)` does, but the executor can be used again."""
+    tasks, items = worker.f_locals["work_queue"], []
+    with suppress(queue.Empty):
+        while True:
+            items.append(tasks.get_nowait())
+    for item in items:
+        if item is None:  # its workers' call to leave
+            tasks.put(None)
+        elif item.future.cancel():
+            item.future.set_running_or_notify_cancel()
+    return any(items)
