@@ -57,11 +57,9 @@ def _named(error: BaseException) -> Failure:
     text = (text_of(error).strip().splitlines() or [""])[0][:_LONGEST_TEXT]
     if isinstance(error, RowTimeout):
         return Failure(Cause.ROW_TIMEOUT, text)
-    if isinstance(error, MemGuardError):
-        return Failure(
-            Cause.REFUSED, f"was stopped by memguard. {text}".rstrip("."), error_type=name, error_text=text
-        )
-    return Failure(cause_of(error), f"raised {name}: {text}".rstrip(": "), error_type=name, error_text=text)
+    is_ours = type(error).__module__.startswith("memguard.")
+    detail = f"was stopped by memguard. {text}" if is_ours else f"raised {name}: {text}"
+    return Failure(cause_of(error), detail.rstrip(":. "), error_type=name, error_text=text)
 
 
 def _place(error: BaseException) -> str:

@@ -275,3 +275,18 @@ def test_named_workers_refuse_a_function_with_state():
     with pytest.raises(memguard.MemGuardError, match="changes calls"):
         memguard.map(numbers(9), lambda row: calls.append(row["n"]), engine="workers")
     assert calls == []
+
+
+@pytest.mark.parametrize("num_proc", [None, 2])
+def test_the_limit_holds_over_the_programs_that_a_function_starts(num_proc, tmp_path):
+    fill = (
+        f"x = []\nwhile len(x) < 150: x.append(b'x' * 10**7); open({str(tmp_path / 'n')!r}, 'a').write('x')"
+    )
+
+    def start(row):
+        if row["n"] == 3:
+            subprocess.run([sys.executable, "-c", f"import time\n{fill}; time.sleep(0.01)"])
+
+    with pytest.raises(MemoryError):
+        memguard.map(numbers(6), start, num_proc=num_proc, memory_limit=limit(300))
+    assert (tmp_path / "n").stat().st_size < 45

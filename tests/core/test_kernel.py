@@ -81,8 +81,10 @@ def test_a_killed_kernel_leaves_no_orphan_and_a_new_one_resumes(kernel, store, t
         finishes_by_resuming(second)
 
 
-def test_a_program_that_the_function_started_ends_with_the_kernel(kernel, tmp_path):
-    kernel.start("%%memguard\ndata.map(lambda row: subprocess.run(['sh', '-c', 'touch started; sleep 99']))")
+def test_a_program_that_a_worker_started_ends_with_the_kernel(kernel, tmp_path):
+    kernel.start(
+        "%%memguard --engine workers\ndata.map(lambda row: subprocess.run(['sh', '-c', 'touch started; sleep 99']))"
+    )
     wait_until((tmp_path / "started").exists)
     children = descendants(kernel.pid)
     os.kill(kernel.pid, signal.SIGKILL)
@@ -94,7 +96,7 @@ def test_the_kernel_and_its_variables_outlive_every_fault(kernel):
     faults = {
         "np.ones((480000, 435681), np.float32)": "779",
         "[np.ones(10**5) for _ in iter(int, 1)]": "limit of 700 MB",
-        "ctypes.string_at(0)": "SIGSEGV",
+        "np.lib.stride_tricks.as_strided(np.ones(1), (2,), (2**45,))[1]": "SIGSEGV",
     }
     for fault, words in faults.items():
         assert words in kernel.run(f"%%memguard --memory-limit 700MB\ndata.map(lambda row: {fault})").text
