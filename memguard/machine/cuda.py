@@ -108,8 +108,3 @@ def is_out_of_memory(error: BaseException) -> bool:
         return False
     markers = _OUT_OF_MEMORY.get(str(kind.__module__).partition(".")[0], ())
     return any(marker == kind.__name__ or marker in str(error) for marker in markers)
-
-
-def is_fork_refusal(error: BaseException) -> bool:
-    markers = ("re-initialize CUDA in forked subprocess", "CUDA failed with error initialization error")
-    return isinstance(error, RuntimeError) and any(marker in str(error) for marker in markers)
