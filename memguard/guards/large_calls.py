@@ -30,9 +30,8 @@ from memguard.usercode.edits import comment
 
 _ALWAYS_SAFE = 100 * MB  # a call that cannot need more is not worth a probe
 _CLEARLY_FITS = 1 / 2  # of the free RAM; under it, even a rough figure will do
-_DEVICE = re.compile(
-    rb"(?:cuda|xpu|hpu|npu|xla|mps):\d|\x00mps"
-)  # as a checkpoint's index names a tensor's place
+# How a checkpoint's index names the device of a tensor.
+_DEVICE = re.compile(rb"(?:cuda|xpu|hpu|npu|xla|mps):\d|\x00mps")
 _MOST_INDEX = 8 * MB
 _COLUMNS = {"text": ("text", "text"), "audio": ("audio", "clip"), "image": ("image", "image")}
 

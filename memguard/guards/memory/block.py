@@ -37,11 +37,8 @@ _FILE_SECONDS = (
     3.0  # for which an open file holds back the news of an ended child, which the code may be waiting for
 )
 _SIGNALS_OF_GROWTH = 3
-_INLINE = (
-    "<listcomp>",
-    "<setcomp>",
-    "<dictcomp>",
-)  # their caller has the same line, and IPython misquotes theirs
+# Their caller has the same line, and IPython misquotes theirs.
+_INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>")
 # An error raised in these would leave the cap or a patch as it should not be.
 _WRAPPERS = ("contextlib", "memguard.guards.", "memguard.guarding", "memguard.patching")
 
