@@ -6,13 +6,13 @@ import enum
 import pickle
 from contextlib import suppress
 from dataclasses import dataclass
+from traceback import walk_tb
 from types import TracebackType
 from typing import Any
 
-import tblib
-
 from memguard.errors import DoesNotFit, MemGuardError, RowTimeout, WorkerDidNotFit, WorkerLost
 from memguard.records.traits import Reason
+from memguard.tracebacks import Location, traceback_of
 
 _SPOILED = (
     "That has spoiled the GPU for the process that ran it, so no row can be skipped or tried again. If that was the "
@@ -99,7 +99,7 @@ class Failure:
             vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
             return error
         ours = self._our_error()(f"On {where}, the function {self.detail}. {advice}".rstrip())
-        ours.__cause__ = error
+        ours.__cause__ = None if type(error).__module__.startswith("memguard.") else error
         return ours
 
     def _our_error(self) -> type[MemGuardError]:
@@ -139,8 +139,7 @@ class PackedError:
             error = self._rebuild()
         if self._linked is not None:
             setattr(error, "__cause__" if self._caused else "__context__", self._linked.unpack())
-        if self._traceback is not None:
-            error.__traceback__ = tblib.Traceback.from_dict(self._traceback).as_traceback()
+        error.__traceback__ = traceback_of(self._traceback)
         return error
 
     def _rebuild(self) -> BaseException:
@@ -169,14 +168,17 @@ class LiveError:
         return (object.__new__, (PackedError,), vars(PackedError(self._error)))
 
 
-def _without_our_frames(error: BaseException) -> dict[str, Any] | None:
+def _without_our_frames(error: BaseException) -> list[Location]:
     """Start at the user's function, if the error came from there."""
     start = entry = error.__traceback__
     while entry is not None:
         if is_our_frame(entry) and entry.tb_next and not is_our_frame(entry.tb_next):
             start = entry.tb_next
         entry = entry.tb_next
-    return None if start is None else dict(tblib.Traceback(start).to_dict())
+    return [
+        Location.of(frame.f_code, line or 0, frame.f_globals.get("__name__"))
+        for frame, line in walk_tb(start)
+    ]
 
 
 def is_our_frame(entry: TracebackType) -> bool:

@@ -245,3 +245,47 @@ def test_the_cap_follows_what_a_cell_can_reach(kernel):
         kernel.must_run(
             "sys.path.pop(0)\nfor _name in ('torch', 'tensorflow', 'polars'): sys.modules.pop(_name, 0)"
         )
+
+
+DELETING = """lost = []
+for size in (9, 10**9, 9):
+    try:
+        np.ones(size, "u1")
+    except Exception:
+        if size < 0:
+            raise
+        lost.append(size)"""
+
+
+@pytest.mark.parametrize("magic", ["", "%%time\n"])
+def test_a_handler_that_only_sometimes_raises_is_not_run(kernel, magic):
+    stopped(kernel, magic + DELETING)
+    assert kernel.value("lost") == []
+
+
+def test_a_librarys_own_kind_of_refusal_is_not_swallowed(kernel):
+    kernel.must_run("open('wide.csv', 'w').write('a,b,c\\n' * 8_000_000)")
+    cell = "try:\n    pd.read_csv('wide.csv', low_memory=False)\nexcept Exception:\n    pass"
+    assert "was not run" in stopped(kernel, cell)
+
+
+RECOVERING = {
+    "a loop": "kept = []\nfor _ in range(900):\n    try:\n        kept.append(np.ones(100_000))\n"
+    "    except MemoryError:\n        kept.clear()",
+    "a thread": "with ThreadPoolExecutor(1) as pool:\n    try:\n        pool.submit(np.ones, 10**8).result()\n"
+    "    except MemoryError:\n        pass",
+    "an error that is only made": "errors = pickle.loads(pickle.dumps([RuntimeError('Cannot allocate memory')]))\nerrors",
+}
+
+
+@pytest.mark.parametrize("cell", RECOVERING.values(), ids=RECOVERING)
+def test_a_cell_that_has_lost_nothing_ends_well(kernel, cell):
+    assert not kernel.run(cell).error
+
+
+def test_an_error_from_another_process_quotes_the_right_line(kernel):
+    kernel.must_run("x = 1\n\ndef invert(row):\n    n = row['n']\n    return {'v': 1 / n}")
+    text = kernel.run(
+        "import memguard; memguard.map(Dataset.from_dict({'n': [1, 0]}), invert, engine='workers')"
+    ).text
+    assert arrows(text)[-1] == (5, "return {'v': 1 / n}")

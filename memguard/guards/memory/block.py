@@ -20,7 +20,12 @@ from typing import Any
 from memguard.errors import MemGuardError
 from memguard.guards.memory import frames, refusals, threads, unfinished
 from memguard.guards.memory.frames import Place
-from memguard.guards.memory.handlers import Part, is_batch_size_search, may_mean_it, part_of
+from memguard.guards.memory.handlers import (
+    Part,
+    has_meant_handler,
+    is_batch_size_search,
+    part_of,
+)
 from memguard.guards.memory.levels import Levels
 from memguard.guards.memory.reach import Reach
 from memguard.guards.memory.shortage import RetryStop, Shortage, Stop, child_text, largest_text
@@ -28,14 +33,13 @@ from memguard.guards.memory.tracer import Tracer
 from memguard.guards.memory.unfinished import Unfinished
 from memguard.sandbox import watcher_main as slots
 from memguard.sandbox.causes import is_raised_by_the_user
+from memguard.tracebacks import traceback_of
 
 _SHOWN = "_shown_by_memguard"
-_SEARCH_SECONDS = (
-    0.01  # spent on looking for a safe line after each signal, so that a long write is not slowed
-)
-_FILE_SECONDS = (
-    3.0  # for which an open file holds back the news of an ended child, which the code may be waiting for
-)
+# Spent on looking for a safe line after each signal, so that a long write is not slowed.
+_SEARCH_SECONDS = 0.01
+# For so long, an open file holds back the news of an ended child, which the code may be waiting for.
+_FILE_SECONDS = 3.0
 _SIGNALS_OF_GROWTH = 3
 # Their caller has the same line, and IPython misquotes theirs.
 _INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>")
@@ -58,6 +62,8 @@ class Block:
         self._arrived_in = 0  # the frame that one has just reached
         self._searched = self._child_ended_at = 0.0
         self._signals = 0
+        self._is_from_a_thread = False
+        self._busy_pools = threads.busy_queues()
 
     @property
     def has_news(self) -> bool:
@@ -68,7 +74,7 @@ class Block:
         return bool(self._carriers)
 
     def cancel_queued_tasks(self) -> None:
-        if self._owed is not None and threads.cancel_queued_tasks():
+        if self._owed is not None and threads.cancel_queued_tasks(self._busy_pools):
             self._owed.has_cancelled_tasks = True
 
     def running(self, frame: FrameType | None) -> list[FrameType]:
@@ -112,8 +118,9 @@ class Block:
             return  # it fails without us too, so its handler does what it always did
         if threading.current_thread() is threading.main_thread():
             self.owe(error, frame)
-        elif self._owed is None and not any(map(may_mean_it, stack := frames.stack_of(frame)[0])):
+        elif self._owed is None and not any(map(has_meant_handler, stack := frames.stack_of(frame)[0])):
             self._note_owed(error, stack)
+            self._is_from_a_thread = True
 
     def owe(self, error: BaseException, frame: FrameType) -> None:
         stack = frames.stack_of(frame)[0]
@@ -163,6 +170,15 @@ class Block:
     def _is_carried_by(self, error: BaseException | None) -> bool:
         return any(each is carrier for each in frames.linked(error) for carrier in self._carriers)
 
+    def _is_settled(self) -> bool:
+        """Whether the error was only made and never raised, or came from a thread into an `except MemoryError`."""
+        if not self._carriers or any(isinstance(error, Stop | MemGuardError) for error in self._carriers):
+            return False
+        caught = [error.__traceback__ for error in self._carriers]
+        if self._is_from_a_thread:
+            return all(entry and has_meant_handler(entry.tb_frame) for entry in caught)
+        return not any(caught)
+
     def _is_safe(self, stack: list[FrameType], work: Unfinished) -> bool:
         return not work and all(part_of(each) is not Part.CLEAN_UP for each in filter(frames.is_users, stack))
 
@@ -187,9 +203,9 @@ class Block:
 
     def _on_handler_line(self, frame: FrameType) -> None:
         part, error = part_of(frame), self._carriers[-1]
-        if (part is Part.MEANT and isinstance(error, MemoryError)) or (
-            is_batch_size_search(frame) and isinstance(error, RuntimeError)
-        ):
+        if self._is_settled():
+            self._forget()
+        elif part is Part.MEANT or (is_batch_size_search(frame) and isinstance(error, RuntimeError)):
             self._forget()
             self.levels.note_recovery()
         elif part is Part.SWALLOWING and frames.is_users(frame):
@@ -199,9 +215,11 @@ class Block:
             raise self._stop(self.running(frame), Unfinished())
 
     def _on_users_line(self, frame: FrameType) -> None:
-        began, stack = time.monotonic(), self.running(frame)
+        began, stack = time.thread_time(), self.running(frame)
         if not stack or self._is_handling(sys.exc_info()[1]):
             return
+        if self._is_settled():
+            return self._forget()
         work = unfinished.unfinished_in(stack, self._files)
         if self._carriers and not self._must_wait(work):
             raise self._stop(stack, work)
@@ -214,7 +232,7 @@ class Block:
             if all(place.code is not statement.f_code for place in found.places):
                 found.went_on_to = statement.f_lineno
             raise self._stop(stack, work)
-        self._searched += time.monotonic() - began
+        self._searched += time.thread_time() - began
         if self._searched > _SEARCH_SECONDS and not self._carriers:
             self._tracer.stop()
 
@@ -235,6 +253,7 @@ class Block:
             unfinished.mend_optimizer(frame for frame, _ in traceback.walk_tb(error.__traceback__))
         self._tracer.stop()
         self._waiting, self._owed, self._carriers, self._arrived_in = None, None, [], 0
+        self._is_from_a_thread = False
         self.levels.watcher.page[slots.OWED] = 0
 
     def close(self) -> None:
@@ -242,6 +261,8 @@ class Block:
 
     def outcome(self, error: BaseException | None) -> BaseException | None:
         """The error to end with: `error` itself, unless memory was the cause or a stop has yet to arrive."""
+        if self._is_settled() and not self._is_carried_by(error):
+            self._forget()
         self._hear_of_child([])
         found, errors = self._behind(error), [*self._carriers, *filter(None, [error])]
         self._forget()
@@ -267,7 +288,7 @@ class Block:
         # The error adds the frames that are still running as it passes them.
         own = [place for place in found.places if place.is_users and place.code.co_name not in _INLINE]
         places = [place for place in own if place.frame_id not in running] or own[-1:]
-        return shown.with_traceback(frames.traceback_of(places))
+        return shown.with_traceback(traceback_of([place.location for place in places]))
 
     def _behind(self, error: BaseException | None) -> Shortage | None:
         found = self._owed

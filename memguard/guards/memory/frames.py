@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ast
-import functools
 import gc
 import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from types import CodeType, FrameType, FunctionType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from memguard.libraries import is_library_file
 from memguard.machine import cuda
 from memguard.sandbox.native import trim_heap
+from memguard.tracebacks import Location, entry_at
 
 _IPYTHONS = ("run_cell", "run_cell_async", "showtraceback")
 _MOST_LINKED = 10
@@ -25,7 +24,8 @@ def is_users(frame: FrameType) -> bool:
 
 def _is_users_file(path: str) -> bool:
     """Cython names its sources by relative paths, which look like the user's."""
-    return not is_library_file(path) and not path.endswith((".pyx", ".pxi", ".pxd"))
+    is_cythons = path.endswith((".pyx", ".pxi", ".pxd")) or path.startswith("zmq/")
+    return not (is_cythons or is_library_file(path))
 
 
 def stack_of(frame: FrameType | None) -> tuple[list[FrameType], bool]:
@@ -63,38 +63,16 @@ class Place:
         )
 
     @property
+    def location(self) -> Location:
+        return Location.of(self.code, self.line, self.names.get("__name__"))
+
+    @property
     def is_users(self) -> bool:
         return _is_users_file(self.code.co_filename)
 
 
 def places_in(entry: TracebackType | None) -> list[Place]:
     return [Place.of(frame, line) for frame, line in traceback.walk_tb(entry)]
-
-
-def _stand_in(place: Place) -> FrameType:
-    """A generator's frame, since that keeps no caller alive. IPython reads its first line and its current one."""
-    real = place.code
-    source = "def stand_in():" + "\n" * max(place.line - real.co_firstlineno, 0) + " return; yield"
-    tree = ast.parse(source)
-    for node in ast.walk(tree):  # with no columns, no display marks a part of the user's line
-        vars(node).update(col_offset=-1, end_col_offset=-1)
-    code = next(
-        each for each in compile(tree, real.co_filename, "exec").co_consts if isinstance(each, CodeType)
-    )
-    names = {name: getattr(real, name) for name in ("co_name", "co_qualname") if hasattr(real, name)}
-    generator = FunctionType(code.replace(co_firstlineno=real.co_firstlineno, **names), place.names)()
-    frame = generator.gi_frame
-    next(generator, None)
-    return frame
-
-
-def _entry(following: TracebackType | None, place: Place) -> TracebackType:
-    frame = _stand_in(place)
-    return TracebackType(following, frame, frame.f_lasti, place.line)
-
-
-def traceback_of(places: list[Place]) -> TracebackType | None:
-    return functools.reduce(_entry, reversed(places), None)
 
 
 def entries_of(entry: TracebackType | None) -> list[TracebackType]:
@@ -120,7 +98,7 @@ def free(errors: Iterable[BaseException]) -> None:
                 kept = TracebackType(kept, frame, entry.tb_lasti, entry.tb_lineno)
             else:
                 frame.f_locals  # noqa: B018  reading them empties the copy that an earlier reading made
-                kept = _entry(kept, Place.of(frame, entry.tb_lineno))
+                kept = entry_at(kept, Place.of(frame, entry.tb_lineno).location)
         error.__traceback__ = kept
     gc.collect()
     cuda.release()

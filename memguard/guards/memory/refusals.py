@@ -18,6 +18,7 @@ from typing import Any
 
 from memguard.errors import MemGuardError
 from memguard.machine import cuda
+from memguard.patching import replaced
 from memguard.records.failure import text_of
 
 # How libraries word a refusal that is no MemoryError.
@@ -26,7 +27,10 @@ _WORDINGS = (
     "Cannot allocate memory",
     "bad_alloc",
     "Insufficient memory",
+    "(bad allocation)",
+    "C error: out of memory",
 )
+_OF_LIBRARIES = {"pandas.errors": "ParserError", "duckdb": "OutOfMemoryException"}
 _ASKED = re.compile(r"(?:allocate|of size|mmap) (\d+(?:\.\d*)?) ?([KMGTPE]iB)?")
 _RAISES_IT = re.compile(r"\braise\b|MemoryError\(")
 _FREE_TOOLS = (3, 4)  # the ids that sys.monitoring keeps for no kind of tool
@@ -35,9 +39,16 @@ _FLAGS_WORD, _IMMUTABLE = 21, 1 << 8  # where tp_flags is in a type; Py_TPFLAGS_
 Listener = Callable[[BaseException, FrameType], None]
 
 
+def _may_be_one(error: BaseException) -> bool:
+    return (
+        isinstance(error, (MemoryError, RuntimeError, OSError))
+        or type(error).__name__ in _OF_LIBRARIES.values()
+    )
+
+
 def is_refusal(error: BaseException) -> bool:
     """By its type and text alone. memguard's own errors and a GPU's are none."""
-    if not isinstance(error, MemoryError | RuntimeError | OSError) or isinstance(error, MemGuardError):
+    if not _may_be_one(error) or isinstance(error, MemGuardError):
         return False
     if isinstance(error, MemoryError):
         return not cuda.is_out_of_memory(error)
@@ -84,12 +95,14 @@ def hearing(listener: Listener) -> Iterator[None]:
             kinds: list[type] = [MemoryError, RuntimeError, *numpys]
             for kind in kinds:
                 _wrap_init(stack, kind, hear)
+            for module in _OF_LIBRARIES.keys() & sys.modules.keys():
+                _override_init(stack, getattr(sys.modules[module], _OF_LIBRARIES[module]), hear)
         yield
 
 
 def _monitor(stack: ExitStack, hear: Callable[[BaseException], None]) -> None:
     def on_raise(_code: object, _offset: int, error: BaseException) -> None:
-        if isinstance(error, (MemoryError, RuntimeError, OSError)):
+        if _may_be_one(error):
             hear(error)
 
     monitoring = vars(sys)["monitoring"]
@@ -112,6 +125,17 @@ def _wrap_init(stack: ExitStack, kind: type, hear: Callable[[BaseException], Non
     if usual is not None:
         stack.callback(_set_init, kind, usual)
         _set_init(kind, init)
+
+
+def _override_init(stack: ExitStack, kind: Any, hear: Callable[[BaseException], None]) -> None:
+    """For a library's class, which inherits its `__init__`."""
+    usual = kind.__init__
+
+    def init(error: BaseException, *args: Any) -> None:
+        usual(error, *args)
+        hear(error)
+
+    stack.enter_context(replaced(kind, "__init__", init))
 
 
 def _set_init(kind: type, init: object) -> None:

@@ -86,7 +86,7 @@ class Shortage:
         lines = [f"{self.cause()} memguard {what}, and {free} is free now."]
         if self.was_swallowed:
             lines.append(
-                "A handler caught the error and would have gone on. Only `except MemoryError` may do that."
+                "A handler that would have gone on was not run. Only one that names MemoryError may do that."
             )
         if self.has_cancelled_tasks:
             lines.append("Its threads went on taking memory, so their queued tasks were cancelled.")

@@ -10,14 +10,24 @@ import queue
 import sys
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
 from memguard.guards.memory.frames import stack_of
 
 
-def cancel_queued_tasks() -> bool:
-    """True if there were any."""
+def _queues() -> list[Any]:
     frames = [frame for top in sys._current_frames().values() for frame in stack_of(top)[0]]
-    return bool(sum(map(_cancel_queued, filter(_is_an_executors, frames))))
+    return [frame.f_locals["work_queue"] for frame in filter(_is_an_executors, frames)]
+
+
+def busy_queues() -> list[Any]:
+    """A pool that is at work when a cell begins belongs to an earlier one."""
+    return [tasks for tasks in _queues() if tasks.qsize()]
+
+
+def cancel_queued_tasks(spared: list[Any]) -> bool:
+    """True if there were any."""
+    return bool(sum(_cancel_queued(tasks) for tasks in _queues() if tasks not in spared))
 
 
 def _is_an_executors(frame: FrameType) -> bool:
@@ -26,9 +36,9 @@ def _is_an_executors(frame: FrameType) -> bool:
     )
 
 
-def _cancel_queued(worker: FrameType) -> bool:
+def _cancel_queued(tasks: Any) -> bool:
     """As `shutdown(cancel_futures=True)` does, but the executor can be used again."""
-    tasks, items = worker.f_locals["work_queue"], []
+    items = []
     with suppress(queue.Empty):
         while True:
             items.append(tasks.get_nowait())
