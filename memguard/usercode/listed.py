@@ -36,6 +36,7 @@ _PYTHON = """
 """
 _DATA = """
     numpy pandas pyarrow scipy sklearn datasets pydantic pydantic_core einops safetensors xxhash orjson ujson yaml
+    ray.experimental.tqdm_ray.safe_print
 """
 _MODELS = """
     torch torchvision torchaudio torchcodec transformers tokenizers sentence_transformers peft accelerate timm trl

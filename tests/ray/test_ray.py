@@ -140,9 +140,9 @@ def test_a_path_that_a_worker_cannot_open_is_named(store, on_error):
 
 def test_state_and_what_cannot_be_sent_are_refused_with_the_reason(blind_probes, store, monkeypatch):
     seen, lock = set(), threading.Lock()
-    with pytest.raises(MemGuardError, match="(keeps state in|changes) seen"):
+    with pytest.raises(MemGuardError, match=r"(keeps state in|changes) seen"):
         on_ray(numbers(50), lambda row: {"new": row["n"] not in seen and not seen.add(row["n"])})
-    with pytest.raises(MemGuardError, match="(keeps state in|changes) seen"):
+    with pytest.raises(MemGuardError, match=r"(keeps state in|changes) seen"):
         on_ray(numbers(50), lambda row: {"count": len(seen) if row["n"] < 40 else seen.add(row["n"]) or 0})
     with pytest.raises(MemGuardError, match=r"cannot be sent to Ray.*lock"):
         on_ray(numbers(50), lambda row: {"locked": lock.locked()})
