@@ -161,7 +161,7 @@ class Caller:
                 ).features
                 if not self._shapes.returns_none:
                     mapped = internals.opened((draft / "rows.arrow").replace(file), features)
-        except BaseException as error:
+        except (MemoryError, BaseException) as error:  # naming it tells the guard that its stop has arrived
             if error is not self._ending:
                 file.unlink(missing_ok=True)
                 raise

@@ -78,7 +78,7 @@ class ResultCache:
         names = (self._own_name(number, is_pure=is_pure).record for is_pure in (True, False))
         own = [(name, record) for name in names if (record := results.read(name))]
         own.sort(key=lambda each: each[1].time)
-        if cached is not None and not self._call.auto_batch:
+        if cached is not None and not (self._call.auto_batch and self._call.batched):
             is_latest = not own or own[-1][1].time < results.newest(self._files_of(cached))
             if is_latest and self._is_current(number, cached):
                 return cached

@@ -85,7 +85,9 @@ def parsed(file: str, text: str) -> Source:
 
 
 def is_cell(file: str) -> bool:
-    """IPython keeps a cell's text in linecache, with no time of change."""
+    """IPython keeps a cell's text in linecache with no time of change, or before version 8 in a table of its own."""
+    if file in getattr(linecache, "_ipython_cache", ()):
+        return True
     entry = linecache.cache.get(file, ())
     return len(entry) > 1 and entry[1] is None and file != "<string>" and not is_library_file(file)
 

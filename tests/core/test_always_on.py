@@ -14,7 +14,6 @@ from datasets import Dataset
 from benchmarks.kernel import Kernel
 from benchmarks.meter import Meter, descendants
 from memguard.guards.building import watching_builders
-from memguard.tables import generated
 from tests.helpers import MB, assert_same, is_running, wait_until
 
 SETUP = """%load_ext memguard
@@ -49,7 +48,7 @@ def test_cells_that_pass_the_limit_are_stopped_at_their_line_and_give_the_memory
             "----> 2",
             "is free",
         ),
-        "e = Dataset.from_list([{'v': kept}] * 500)": ("was handed 500 rows", "memguard.load"),
+        "e = Dataset.from_list([{'v': kept[:500_000]}] * 500)": ("was handed 500 rows", "memguard.load"),
     }
     for cell, words in stopped.items():
         with Meter(kernel.pid) as meter:
@@ -153,13 +152,12 @@ def test_a_script_is_guarded_and_keeps_its_arguments_and_exit_code(tmp_path):
 
 
 @pytest.mark.parametrize("late", [1, 1.5, None], ids=["alike", "a late float", "a late None"])
-def test_from_generator_writes_by_bytes_and_gives_the_same_dataset(tmp_path, monkeypatch, late):
+def test_from_generator_writes_in_time_and_gives_the_same_dataset(tmp_path, late):
     def rows():
         for n in range(1200):
             yield {"v": np.full(1000, n), "label": late if 900 < n < 1000 else 1}
 
-    monkeypatch.setattr(generated, "_MOST_HELD", MB // 2)
-    with watching_builders(lambda: 0):
+    with watching_builders(lambda: 2 * MB):
         ours = Dataset.from_generator(rows, cache_dir=str(tmp_path / "ours"))
     assert_same(ours, Dataset.from_generator(rows, cache_dir=str(tmp_path / "plain")))
     sizes = [len(batch) for batch in ours.data.to_batches()]

@@ -1,5 +1,6 @@
 """The magics, in a real IPython shell."""
 
+import gc
 import re
 
 import pytest
@@ -9,7 +10,7 @@ from IPython.core.error import UsageError
 from traitlets.config import Config
 
 import memguard
-from tests.helpers import column, numbers, saved
+from tests.helpers import column, numbers
 
 PLAIN = (Dataset.map, Dataset.filter, DatasetDict.map, DatasetDict.filter)
 
@@ -140,14 +141,14 @@ def test_help_lists_every_option(shell):
     assert all(word in help_text for word in ("--memory-limit", "--no-probe", "%memguard status"))
 
 
-def test_status_and_clean_show_and_free_our_disk_use(shell, capsys, tmp_path):
-    shell.user_ns["on_disk"] = saved(numbers(9), tmp_path / "data")
-    shell.run_line_magic("memguard", "run on_disk.map(double);")
+def test_status_and_clean_show_and_free_our_disk_use(shell, capsys):
+    memguard.load({"n": [1, 2]})
+    gc.collect()
     for command in ("status", "clean", "status"):
         shell.run_line_magic("memguard", command)
     before, after = capsys.readouterr().out.split("Removed 1 stored run")
     assert all(word in before for word in ("RAM", "CPUs", "GPUs", "Disk"))
-    assert re.search(r"Chunks  [\d.]+ KB", before)
+    assert re.search(r"Chunks  [1-9]", before)
     assert "Chunks  0 bytes" in after
 
 

@@ -92,11 +92,11 @@ def test_new_work_leaves_the_old_runs_and_clean_removes_those_not_in_use(old_sto
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
     memguard.load_ipython_extension(shell)
     live = joined(stored_parts(old_store, KEYS["finished"]))
-    shell.run_line_magic("memguard", "clean")
+    shell.run_line_magic("memguard", "clean --all")
     assert {path.parents[1].name for path in before if path.exists()} == {KEYS["finished"]}
     assert column(live, "v") == list(range(0, 24, 2))
     del live
-    shell.run_line_magic("memguard", "clean")
+    shell.run_line_magic("memguard", "clean --all")
     assert [path for path in before if path.exists()] == []
 
 
@@ -145,7 +145,11 @@ def test_a_report_has_every_released_key_with_its_type():
     for plain in (released, today):  # None where one process is as quick, which the machine decides
         arguments = plain["plan"]["map_arguments"]
         arguments["num_proc"] = arguments["num_proc"] or 1
-    for name in ("cache_file_name", "new_fingerprint"):  # two calls that shared these would share a file
+    for name in (
+        "cache_file_name",
+        "new_fingerprint",
+        "load_from_cache_file",
+    ):  # these went with a named file
         released["plan"]["map_arguments"].pop(name, None)
     assert set(json_types(released)) - set(json_types(today)) == set()
     assert today["format_version"] == released["format_version"]

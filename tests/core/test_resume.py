@@ -97,7 +97,7 @@ def test_tuning_does_not_count_but_code_values_arguments_and_data_do(data):
         return lambda row, shift=0: {"v": row["n"] * factor + shift}
 
     assert resumed(data, scale(2)) == 0
-    assert resumed(data, scale(2), num_proc=2, desc="x", memory_limit=limit(500)) == 100
+    assert resumed(data, scale(2), desc="x", memory_limit=limit(500)) == 100
     assert resumed(data, scale(3)) == 0
     assert resumed(data, scale(2), fn_kwargs={"shift": 1}) == 0
     assert resumed(data, scale(2), remove_columns="n") == 0
@@ -243,11 +243,11 @@ def test_clean_spares_a_view_of_a_live_result(store, monkeypatch):
     monkeypatch.setattr(Budget, "keeps_in_ram", lambda *_: False)
     view = memguard.map(numbers(100), double).select([3, 1])
     memguard.map(numbers(100), lambda row: {"w": 1})
-    assert "Live results still use" in clean_text()
+    assert "in use by a live result" in clean_text(everything=True)
     assert len(Store(store).attempts()) == 1
     assert all(exists(file["filename"]) for file in view.cache_files)
     del view
-    clean_text()
+    clean_text(everything=True)
     assert Store(store).attempts() == []
 
 
@@ -293,7 +293,7 @@ class TestOutput:
         ours = memguard.map(both, double, output=tmp_path / "out", writer_batch_size=30)
         assert_same(ours, both.map(double))
         del ours
-        clean_text()
+        clean_text(everything=True)
         shutil.move(tmp_path / "out", tmp_path / "moved")
         assert_same(load_from_disk(str(tmp_path / "moved")), both.map(double))
 

@@ -85,6 +85,8 @@ class Block:
     def on_signal(self, stack: list[FrameType]) -> BaseException | None:
         """Returns the error to raise, once the cap is back."""
         self._signals, self._searched = self._signals + 1, 0.0
+        if self._is_from_a_thread and self._is_settled():
+            self._forget()
         self._hear_of_child(stack)
         is_over = self.levels.is_over()
         if not is_over and self._owed is None:
