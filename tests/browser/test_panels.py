@@ -61,8 +61,10 @@ def test_a_notebook_from_its_first_run_to_its_export(tmp_path, widgets):
         )
 
         controls = lab.run(2).locator(".widget-vbox")
-        expect(controls).to_contain_text("✓ Fits")
+        expect(controls).to_contain_text("✕ Too big")
         slider = controls.locator(".noUi-handle, .ui-slider-handle").first
+        slider.press("Home")
+        expect(controls).to_contain_text("✓ Fits")
         slider.press("End")
         expect(controls).to_contain_text("✕ Too big")
         expect(controls.locator("pre")).to_contain_text("batch_size=None")

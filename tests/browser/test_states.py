@@ -63,10 +63,9 @@ def test_a_rescue_opens_with_its_outcome_and_has_the_rewrite(lab):
 def test_a_profile_shows_the_costliest_line_and_one_set_of_figures(lab):
     text = seen(lab, "profile", "Try other settings")
     assert re.search(r"2\.\d GB[^\n]*\s*[^\n]*\s*11\s*waves = np.sin", text), text
-    size = re.search(r"Plan: batch_size=(\d+)", text)[1]
     sliders = lab.cell(NUMBER["profile"]).locator(".widget-vbox")
-    expect(sliders.locator(".widget-readout").first).to_have_text(size)
-    expect(sliders.locator("pre")).to_contain_text(f"batch_size={size},")
+    expect(sliders.locator(".widget-readout").first).to_have_text("3,500 (all rows)")
+    expect(sliders.locator("pre")).to_contain_text("batch_size=None")
 
 
 def test_a_stopped_cell_and_the_help(lab):
@@ -86,18 +85,18 @@ def test_an_interrupt_says_when_a_rerun_starts_afresh(lab):
     expect(output).to_contain_text("KeyboardInterrupt")
 
 
-def test_a_fall_back_to_the_kernel_is_shown_before_its_rows_run_and_in_the_report(lab):
+def test_why_a_function_runs_as_written_is_shown_before_its_rows_run_and_in_the_report(lab):
     output = lab.run(NUMBER["fallback"], wait=False)
-    expect(output).to_contain_text("in the kernel", use_inner_text=True)
+    expect(output).to_contain_text("Runs as written", use_inner_text=True)
     assert "Done" not in output.inner_text()
     expect(output).to_contain_text(
-        re.compile("Done: 3,500 rows.*in the kernel", re.DOTALL), use_inner_text=True
+        re.compile("Done: 3,500 rows.*changes file", re.DOTALL), use_inner_text=True
     )
 
 
 def test_a_gpu_panel(lab):
     text = seen(lab, "gpu", "Done: 3,500 rows")
-    assert all(words in text for words in ("GPU: about 51 GB of 14.7 GB", "in the kernel", "gpu-batch"))
+    assert all(words in text for words in ("GPU: about 51 GB of 14.7 GB", "gpu-batch"))
 
 
 def test_a_restart_leaves_how_far_the_run_got_and_what_to_do(lab):
