@@ -113,13 +113,13 @@ def _excuse(case, got, want):
     return _line(_ABOUT_BATCHES, got.said)
 
 
-def _is_only_heard_once(case, got, want):
-    """Both lists run on over the calls, so plain datasets, which starts again, has the first rows twice."""
-    aspect = "objects" if case.where == "log handler" else "heard"
+def _is_only_heard_once(case, got, want, before):
+    """Plain datasets starts again, and so says the first rows' lines in both calls."""
+    aspect = "objects" if case.where in ("log handler", "log file") else "heard"
     if not got.resumed_rows or _differing(got, want) != [aspect]:
         return False
-    ours, theirs = Counter(getattr(got, aspect)), Counter(getattr(want, aspect))
-    return ours.keys() == theirs.keys() and ours <= theirs
+    ours, theirs, earlier = (Counter(getattr(seen, aspect)) for seen in (got, want, before))
+    return ours <= theirs and theirs.keys() <= (ours + earlier).keys()
 
 
 def _judge_call(case, number, calls, want, oracle):
@@ -138,7 +138,7 @@ def _judge_call(case, number, calls, want, oracle):
         return Verdict(WRONG, f"ended with {got.error or 'no error'}: {got.message[-200:]!r}")
     if excuse := _excuse(case, got, want):
         return Verdict(CHANGE, excuse)
-    if _is_only_heard_once(case, got, want):
+    if _is_only_heard_once(case, got, want, calls[0]):
         return Verdict(HEARD_ONCE)
     plain = Plain()
     # A batch that may not be called again fails as a whole. All else must be as if those rows were not there.
@@ -149,7 +149,7 @@ def _judge_call(case, number, calls, want, oracle):
             return Verdict(CHANGE, f"{line} Good rows of the same batches were among them.")
         if excuse := _excuse(case, got, want):
             return Verdict(CHANGE, excuse)
-        if _is_only_heard_once(case, got, want):
+        if _is_only_heard_once(case, got, want, calls[0]):
             return Verdict(HEARD_ONCE)
     if number and case.edit and _same(got, oracle(replace(plain, cached=False))[number]):
         return Verdict(FRESH)

@@ -130,7 +130,12 @@ class Stages:
         first = self.context(self._plan_first_rows(Profile(self.traits)))
         first.observations = shelf.folders[0] / "seen"
         with closing(Opening(first, shelf)) as opening:
-            profile = opening.as_profile(self._profile_beside(opening))
+            try:
+                profile = opening.as_profile(self._profile_beside(opening))
+            except KeyboardInterrupt:
+                opening.close()  # its rows are kept, so this is their only chance to be heard
+                first.hear([said for ledger in shelf.ledgers for said in ledger.take_said(past_gaps=True)])
+                raise
             if opening.is_finished:
                 profile = replace(profile, observed=_seen_in_small_job(first, shelf))
             context = self.ready_to_run(profile)

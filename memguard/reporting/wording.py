@@ -9,7 +9,6 @@ from memguard.planning.costs import Costs
 from memguard.records.forecast import Forecast, Range
 from memguard.records.profile import Dependence, Profile, why_the_size_is_kept
 from memguard.records.schedule import Budget, Obstacle, Schedule
-from memguard.records.traits import Why
 from memguard.store.reuse import is_wanted
 from memguard.units import count_text, duration_text, size_text
 
@@ -150,9 +149,7 @@ def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
         found.append(
             f"only {schedule.workers} of the {call.processes} processes run at once, for lack of memory."
         )
-    if policy.named_workers and (
-        risk := schedule.traits.doubt(Why.UNLISTED, Why.UNSEEN, Why.HEAVY, Why.SHARED)
-    ):
+    if policy.named_workers and (risk := next(iter(schedule.traits.doubts), None)):
         found.append(
             f"the function {risk}. It runs in workers, as you named them, so what it changes there stays there."
         )

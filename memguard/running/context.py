@@ -17,7 +17,7 @@ from memguard.records.events import Listener
 from memguard.records.policy import Policy, Terms, policy_for
 from memguard.records.profile import Profile, Span
 from memguard.records.schedule import Budget, Schedule
-from memguard.records.traits import Traits
+from memguard.records.traits import Reason, Traits, Why
 from memguard.running.outlook import Outlook
 from memguard.running.pace import Pace
 from memguard.running.tasks import Task
@@ -144,8 +144,9 @@ class Context:
                     "what it logged went to the notebook's own handlers, not to each process's copies."
                 )
 
-    def note_rows_not_called(self, rows: int) -> None:
-        if why := self.policy.why_as_written:
+    def note_rows_not_called(self, rows: int, wrote: str | None = None) -> None:
+        """`wrote` is a file that it wrote for one of them, which this run's probes may have missed."""
+        if why := self.policy.why_as_written or (wrote and Reason(Why.FILE, wrote)):
             self.change(
                 f"The function {why}. It was not called again for {count_text(rows, 'stored row')}, so what it did "
                 "for them was not done again. load_from_cache_file=False calls it on every row."

@@ -77,7 +77,8 @@ class Resume:
         context, rows = self._context, sum(ledger.reusable_rows() for ledger in self._ledgers)
         if not rows:
             return
-        context.note_rows_not_called(rows)
+        parts = (part for ledger in self._ledgers for part in (*ledger.parts, *ledger.salvage))
+        context.note_rows_not_called(rows, next((file for part in parts for file in part.wrote), None))
         context.notice(
             f"Resumed: {rows:,} of {context.call.rows:,} rows are reused from an earlier run. {self._check}"
         )

@@ -259,7 +259,7 @@ class Scheduler:
     def _recover(self, task: Task, failure: Failure) -> None:
         context = self._context
         if not context.recovers and failure.reason is None:
-            raise failure.exception(self._split.describe(task.start, task.stop))
+            raise MemGuardError(f"the function {failure.detail}")  # the run will meet that again
         if context.has_lanes and failure.cause is Cause.EXCEPTION:  # datasets lets its other processes finish
             self._end_at(task.start, self._recovery.error_as_written(task, failure))
             return
