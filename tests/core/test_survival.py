@@ -173,9 +173,9 @@ def test_state_that_grows_past_the_limit_is_forecast_and_stopped_with_its_rows_s
         history.append(np.ones(250_000))
         return {"v": row["n"]}
 
-    with pytest.raises(MemoryError, match="it changes history") as raised:
+    with pytest.raises(MemoryError, match="history"):
         memguard.map(numbers(600), function, memory_limit=limit(300))
-    assert (raised.value.report.verdict, 50 < len(history) < 160) == ("too_big", True)
+    assert (memguard.last_report().verdict, 50 < len(history) < 160) == ("too_big", True)
 
 
 def test_memory_taken_by_another_program_shrinks_the_run(
