@@ -58,7 +58,7 @@ test-bucket: .venv-dev/ready minio
 	.venv-dev/bin/pytest -q -rs tests/bucket
 
 test-colab: .venv-colab/ready
-	.venv-colab/bin/$(PYTEST) $(addprefix tests/core/test_,kernel.py magics.py always_on.py) tests/core/load
+	.venv-colab/bin/$(PYTEST) $(addprefix tests/core/test_,kernel.py magics.py always_on.py stops.py) tests/core/load
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py effects.py resume.py \

@@ -16,7 +16,7 @@ def test_accelerate_finds_a_batch_size_that_fits():
 
     @accelerate.find_executable_batch_size(starting_batch_size=10)
     def train(batch_size):
-        layers = [torch.ones(batch_size, 50_000) for _ in range(100)]
+        layers = [torch.ones(batch_size, 100_000) for _ in range(100)]
         return len(layers[0])
 
     with armed(limit(170), train):
