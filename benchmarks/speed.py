@@ -46,6 +46,7 @@ HEADINGS = (
     "Audit",
 )
 QUICK_SHARE = 4  # --quick runs a quarter of the rows, and so does the metered round
+CACHED = set()  # memguard's latest result, which lies beside its input
 ROUNDS = 3  # of the best finalist and memguard, in turn
 
 
@@ -95,8 +96,8 @@ def plain(workload, dataset, name, threads=None, metered=False, **settings):
 def forget_results():
     """Just before a run, as the rival's are: a virtual machine writes far faster into pages that were just freed."""
     shutil.rmtree(SCRATCH / "store", ignore_errors=True)
-    for cached in FOLDER.glob("speed-*/*/cache-*.arrow"):
-        cached.unlink()
+    while CACHED:
+        os.unlink(CACHED.pop())
 
 
 def guarded(workload, dataset, metered=False):
@@ -114,7 +115,9 @@ def guarded(workload, dataset, metered=False):
         result = memguard.map(dataset, workload.function, **workload.arguments, load_from_cache_file=False)
         return result, first[0], memguard.last_run().report.tuned.seconds.expected, sum(audits)
 
-    return in_fork(work, metered)
+    seconds, ram, value = in_fork(work, metered)
+    CACHED.update(file["filename"] for file in value[0].cache_files)
+    return seconds, ram, value
 
 
 def size_argument(workload):

@@ -135,6 +135,9 @@ class Steps:
                 devices=tuple(Device(use.device, use.name, use.allocated, use.room) for use in gpus)
             )
         self._note_state()
+        if self.found.traits.set_up:  # which the same row does not do again, while a count of calls goes on
+            self._prober.measure(Sample(number, range(row, row + 1)))
+            self._note_state()
 
     def _scan(self) -> scan.Scan:
         columns = self._prober.latest.columns if self._prober.latest else None

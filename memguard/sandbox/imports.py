@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from datasets.config import TEMP_CACHE_DIR_PREFIX
+
 from memguard.log import log
 
 _FILE = "importing"
@@ -47,9 +49,9 @@ def note_each(folder: Path, temporary: Path) -> None:
 
 
 def left_by_the_function() -> list[str]:
-    """In the child: the temporary files that are still there, less those that an import made or that are ours."""
+    """In the child: the temporary files that are still there, less those of imports, of memguard and of datasets."""
     names = set(os.listdir(tempfile.gettempdir())) - _of_imports
-    return sorted(name for name in names if not name.startswith("memguard-"))
+    return sorted(name for name in names if not name.startswith(("memguard-", TEMP_CACHE_DIR_PREFIX)))
 
 
 def finish_in_the_kernel(folder: Path, forked_at: float) -> bool:

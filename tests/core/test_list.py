@@ -11,12 +11,13 @@ import uuid
 from os import environ
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pandas as pd
 import pytest
 
 import memguard
-from tests.helpers import numbers
+from tests.helpers import numbers, saved
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 TABLE, PATTERN = pd.DataFrame({"a": range(50)}), re.compile(r"\d")
@@ -84,3 +85,13 @@ def test_any_other_runs_as_written_and_says_why_in_one_line(reason):
     (line,), workers = reason_and_workers(AS_WRITTEN[reason])
     assert re.search(reason, line)
     assert (workers, line.count("\n")) == (1, 0)
+
+
+def test_a_function_is_still_tuned_while_caching_is_off(tmp_path):
+    data = saved(numbers(40), tmp_path / "data").shuffle(seed=0)
+    datasets.disable_caching()
+    try:
+        memguard.filter(data, lambda row: row["n"] % 2, batch_size=4)
+    finally:
+        datasets.enable_caching()
+    assert memguard.last_run().report.plan.num_proc == 2

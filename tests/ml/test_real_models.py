@@ -181,3 +181,15 @@ def test_a_streams_audio_is_still_audio_after_lazy_steps(tmp_path):
         assert [len(row["clips"][0]["array"]) for row in moved] == lengths
         for result in (memguard.filter(stream, measure), memguard.load(stream)):
             assert [measure(row)["samples"] for row in result] == lengths
+
+
+def test_a_count_that_only_the_first_row_raises_is_no_set_up(no_small_jobs):
+    norm = torch.nn.BatchNorm1d(1)
+
+    def function(row):
+        if not row["n"]:
+            norm(torch.zeros(2, 1))
+        return row
+
+    memguard.map(numbers(300), function)
+    assert norm.num_batches_tracked == 1
