@@ -159,7 +159,8 @@ class Worker(Host):
         try:
             for piece in self._pieces(task, allowance, folder):
                 pieces.append(piece)  # one by one, so that an error keeps those before it
-        except (Exception, KeyboardInterrupt) as error:
+        # Naming MemoryError tells the guard that its stop has arrived.
+        except (MemoryError, Exception, KeyboardInterrupt) as error:
             failure = located(from_exception(error), self.cursor)
         return list(tidy(pieces, folder)), failure
 
