@@ -3,7 +3,7 @@ GPU_PYTHON ?= 3.12
 PYTEST = pytest -q --tb=short -n 2 --dist worksteal
 # Packages are installed uncompiled, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
-.PHONY: system minio demo notebook test test-core test-ml test-browser test-ray test-bucket test-oldest test-newest test-colab test-transformers4 test-gpu gpu-wheels test-gpu-on-cpu bench lint
+.PHONY: system minio demo notebook test test-light test-ml test-browser test-ray test-bucket test-oldest test-newest test-colab test-transformers4 test-gpu gpu-wheels test-gpu-on-cpu bench lint
 
 # Each environment is made on first use, and again when its requirements change.
 .venv-%/ready: pyproject.toml $(wildcard requirements/*.txt)
@@ -35,11 +35,14 @@ system:
 	.ci/system
 
 # Apart, since every fork is slower in a process that has imported torch.
-test: system minio test-core test-ml
+test: system minio test-light test-ml
 	$(MAKE) -j2 -o minio test-ray test-bucket test-browser test-gpu-on-cpu
 
-test-core test-ml: test-%: .venv-dev/ready
-	.venv-dev/bin/$(PYTEST) tests/$*
+test-light: .venv-dev/ready
+	.venv-dev/bin/$(PYTEST) tests --ignore-glob='*/ml' $(addprefix --ignore=tests/,browser bucket ray)
+
+test-ml: .venv-dev/ready
+	.venv-dev/bin/$(PYTEST) $(wildcard tests/*/ml)
 
 test-browser: .venv-dev/ready
 	.venv-dev/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-widgets7 \
@@ -58,14 +61,14 @@ test-bucket: .venv-dev/ready minio
 	.venv-dev/bin/pytest -q -rs tests/bucket
 
 test-colab: .venv-colab/ready
-	.venv-colab/bin/$(PYTEST) $(addprefix tests/core/test_,kernel.py magics.py always_on.py stops.py) tests/core/load
+	.venv-colab/bin/$(PYTEST) tests/notebook tests/cells tests/loading --ignore-glob='*/ml'
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/$(PYTEST) $(addprefix tests/core/test_,api.py differential.py effects.py resume.py \
-		same_answer.py public_surface.py released_formats.py)
+	.venv-oldest/bin/$(PYTEST) $(addprefix tests/test_,api.py public_surface.py released_formats.py) \
+		$(addprefix tests/mapping/test_,differential.py effects.py resume.py same_answer.py)
 
-# The tests that lean on bytecode and on Python's own objects. NEWEST=tests/core runs the rest too.
-NEWEST = $(addprefix tests/core/test_,api.py hidden_state.py staleness.py)
+# The tests that lean on bytecode and on Python's own objects. NEWEST names others.
+NEWEST = tests/test_api.py $(addprefix tests/mapping/test_,hidden_state.py staleness.py)
 test-newest: .venv-newest/ready
 	.venv-newest/bin/$(PYTEST) $(NEWEST)
 
@@ -73,7 +76,7 @@ test-transformers4: .venv-dev/ready
 	.venv-dev/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-transformers4 \
 		-r requirements/transformers4.txt
 	PYTHONPATH=$(CURDIR)/.venv-transformers4 .venv-dev/bin/$(PYTEST) -p no:huggingface_hub \
-		tests/ml/test_large_calls.py tests/ml/test_rules.py \
+		tests/cells/ml/test_large_calls.py tests/mapping/ml/test_rules.py \
 		-k "large_calls or mask or shape or channels or audio or removed or unbounded"
 
 # For a GPU machine with no network: it uses the installed Python, torch and transformers, and any wheels that

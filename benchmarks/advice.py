@@ -22,8 +22,8 @@ import memguard
 from benchmarks import workloads
 from benchmarks.advice_cells import CASES, COMMON
 from benchmarks.meter import Meter
-from memguard.machine.memory import tree_use
-from memguard.sandbox.native import trim_heap
+from memguard.core.machine.memory import tree_use
+from memguard.core.process.native import trim_heap
 
 bert = workloads.tokenizer("google-bert/bert-base-uncased")
 folder = Path("files")

@@ -53,11 +53,11 @@ class Seen:
 
 def as_a_long_job(rows):
     """The patches under which a small job has several workers, many tasks, and probes that miss most rows."""
-    from memguard.planning import planner
-    from memguard.records import effort
-    from memguard.running.opening import Opening
-    from memguard.running.pace import Pace
-    from memguard.sandbox import pool
+    from memguard.core.process import pool
+    from memguard.mapping.plan import planner
+    from memguard.mapping.profile import effort
+    from memguard.mapping.run.opening import Opening
+    from memguard.mapping.run.pace import Pace
 
     def task_rows(self, window, remaining, divisible):
         return rows // _TASKS // window * window or (rows // _TASKS if divisible else window)

@@ -30,7 +30,7 @@ FATAL = 1.15
 DELETE = "for _name in set(globals()) - _before - {'_before'}: del globals()[_name]"
 FORGET = f"""{DELETE}
 %reset -f out
-import gc; gc.collect(); from memguard.sandbox.native import trim_heap; trim_heap()"""
+import gc; gc.collect(); from memguard.core.process.native import trim_heap; trim_heap()"""
 GO_ON = f"{DELETE}\nprint(earlier + 1, len(b'a' * {int(0.7 * ROOM)}))"
 SAVED, TOLD, UNTOLD = "stopped with a MemoryError", "died, and the next kernel said why", "FAILED"
 SURVIVING = 0.98

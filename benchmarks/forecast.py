@@ -32,8 +32,8 @@ def subject(name):
     import datasets
 
     import memguard
-    from memguard.machine.memory import tree_use
-    from memguard.sandbox.native import trim_heap
+    from memguard.core.machine.memory import tree_use
+    from memguard.core.process.native import trim_heap
 
     datasets.disable_progress_bars()
     answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -72,7 +72,7 @@ def subject(name):
 def shown_by_a_run(dataset, function, arguments):
     """The report of a real run, which is stopped as soon as it has shown that."""
     import memguard
-    from memguard.running.job import Job
+    from memguard.mapping.run.job import Job
 
     with (
         mock.patch.object(Job, "run", side_effect=KeyboardInterrupt),

@@ -27,12 +27,12 @@ import torch
 
 import memguard
 from benchmarks.gpu_models import WORKLOADS, Size, workload
-from memguard.guards.armed import armed
-from memguard.guards.memory.reach import Cap, Reach
-from memguard.machine import read_machine
-from memguard.machine.memory import tree_use
-from memguard.planning.costs import ALLOCATOR_SLACK, CUDA_CONTEXT
-from memguard.records import effort
+from memguard.core.guard.armed import armed
+from memguard.core.guard.reach import Cap, Reach
+from memguard.core.machine import read_machine
+from memguard.core.machine.memory import tree_use
+from memguard.mapping.plan.costs import ALLOCATOR_SLACK, CUDA_CONTEXT
+from memguard.mapping.profile import effort
 
 CARD = 15 * 10**9
 ON_GPU, ON_CPU = Size("cuda", 768, 6, 1), Size("cpu", 128, 2, 1 / 16)

@@ -13,7 +13,7 @@ SETUP = """
 import time, memguard
 from datasets import Dataset
 from memguard import api
-from memguard.reporting import display
+from memguard.mapping.summary import display
 from memguard.notebook.panel import Panel
 data = Dataset.from_dict({"n": list(range(10_000))})
 def work(row):

@@ -22,7 +22,7 @@ from benchmarks import data
 from benchmarks.cluster import Cluster
 from benchmarks.speed import CPUS, GRID_SHARE, equal, load
 from benchmarks.speed_workloads import WORKLOADS
-from memguard.running.pace import Pace
+from memguard.mapping.run.pace import Pace
 
 GB = 10**9
 NODES = [{"num_cpus": CPUS // 2, "memory": 4 * GB, "object_store_memory": 2 * GB}] * 2

@@ -29,8 +29,8 @@ from benchmarks import sft
 from benchmarks.forecast import FOLDER
 from benchmarks.meter import Meter
 from benchmarks.speed_workloads import WORKLOADS, repeated
-from memguard.sandbox.native import keep_heap, set_threads
-from memguard.stages import Stages
+from memguard.core.process.native import keep_heap, set_threads
+from memguard.mapping.stages import Stages
 
 CPUS = len(os.sched_getaffinity(0))
 SCRATCH = FOLDER / "speed-results"

@@ -8,10 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 from memguard.api import filter, map, profile
-from memguard.errors import MemGuardError
-from memguard.flow import last_report, last_run, runs
+from memguard.core.errors import MemGuardError
 from memguard.loading.load import load
-from memguard.reporting.report import Report
+from memguard.mapping.pipeline import last_run, runs
+from memguard.report.report import Report, last_report
 from memguard.training.collator import collator
 from memguard.training.loader import loader
 
@@ -33,7 +33,7 @@ __all__ = [
 
 
 def load_ipython_extension(ipython: Any) -> None:
-    from memguard.guards.memory.logbook import accounts
+    from memguard.core.guard.crash_log import accounts
     from memguard.notebook.history import cells_of
     from memguard.notebook.magics import MemGuardMagics
 

@@ -9,14 +9,14 @@ import sys
 import types
 from pathlib import Path
 
-from memguard.errors import MemGuardError
+from memguard.core.errors import MemGuardError
+from memguard.core.guard.armed import armed_source
+from memguard.core.guard.crash_log import accounts
+from memguard.core.guard.guard import missing_part
+from memguard.core.guard.shown_error import trim
 from memguard.guarding import Guarding
-from memguard.guards.armed import armed_source
-from memguard.guards.memory.guard import missing_part
-from memguard.guards.memory.logbook import accounts
-from memguard.guards.tracebacks import trim
+from memguard.mapping.summary.console import Console
 from memguard.notebook.arguments import PARSER, line_of, with_units_joined
-from memguard.reporting.console import Console
 
 
 def main() -> int:

@@ -9,19 +9,19 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
-from memguard.call import MapCall
-from memguard.capture import capture_call
-from memguard.flow import (
+from memguard.core.options import read_options
+from memguard.core.source.quote import name_of
+from memguard.loading.load import load
+from memguard.mapping.call.capture import capture_call
+from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.pipeline import (
     report_on,
     run,
 )
-from memguard.loading.load import load
+from memguard.mapping.stream.request import Request, capture_request
+from memguard.mapping.summary.display import Display
 from memguard.notebook.display import default_display
-from memguard.options import read_options
-from memguard.reporting.display import Display
-from memguard.reporting.report import Report
-from memguard.streaming.request import Request, capture_request
-from memguard.usercode.quote import name_of
+from memguard.report.report import Report
 
 Size = int | float | str | None
 

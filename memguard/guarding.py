@@ -7,19 +7,21 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from memguard import flow
-from memguard.call import MapCall
-from memguard.capture import capture_call
-from memguard.errors import MemGuardError
-from memguard.guards.imports import after_imports
-from memguard.guards.large_calls import LargeCalls
-from memguard.guards.maps import intercepting
-from memguard.options import Options
-from memguard.patching import inside_guarded_call
-from memguard.records.fixes import Fix, Rewrite
-from memguard.records.forecast import Finding, Range
-from memguard.reporting.assess import of_one_call
-from memguard.reporting.display import Display
+from memguard.cells.large_calls import LargeCalls
+from memguard.cells.maps import intercepting
+from memguard.core.errors import MemGuardError
+from memguard.core.import_hook import after_imports
+from memguard.core.options import Options
+from memguard.core.patching import inside_guarded_call
+from memguard.core.source.fixes import Fix, Rewrite
+from memguard.mapping import pipeline
+from memguard.mapping.call.capture import capture_call
+from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.summary.assess import of_one_call
+from memguard.mapping.summary.display import Display
+from memguard.mapping.summary.view import report_of
+from memguard.report.parts import Finding, Range
+from memguard.report.report import keep
 
 _PREPROCESSING = ("tokenization_", "feature_extraction_", "image_processing_")
 
@@ -32,7 +34,7 @@ def _is_patched(module: str) -> bool:
 
 
 def _keep_report(finding: Finding, need: Range, free_ram: int, rewrite: Rewrite | None) -> None:
-    flow.keep(of_one_call(finding, need, free_ram, rewrite))
+    keep(report_of(of_one_call(finding, need, free_ram, rewrite)))
 
 
 class Guarding:
@@ -70,7 +72,7 @@ class Guarding:
                 "--output holds one result, and this cell makes a second from other data. "
                 "Give each its own cell and folder, or map them as one DatasetDict."
             )
-        result = flow.run(call, self.options, self.display(), self._fixes)
+        result = pipeline.run(call, self.options, self.display(), self._fixes)
         self._result = weakref.ref(result)
         return result
 

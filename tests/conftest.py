@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.meter import descendants
-from memguard.usercode import listed
+from memguard.mapping.function import listed
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -39,7 +39,7 @@ def store(tmp_path, monkeypatch):
 @pytest.fixture
 def no_small_jobs(monkeypatch):
     """Each call is probed and planned, as a long job would be."""
-    from memguard.running.opening import Opening
+    from memguard.mapping.run.opening import Opening
 
     monkeypatch.setattr(Opening, "run_alone", Opening.give_up)
 
@@ -47,8 +47,8 @@ def no_small_jobs(monkeypatch):
 @pytest.fixture
 def small_chunks(monkeypatch, no_small_jobs):
     """Several workers and one window a chunk, as a long job would have."""
-    from memguard.planning import planner
-    from memguard.running.pace import Pace
+    from memguard.mapping.plan import planner
+    from memguard.mapping.run.pace import Pace
 
     monkeypatch.setattr(Pace, "task_rows", lambda self, window, remaining, divisible: window)
     monkeypatch.setattr(planner.Planner, "_worthwhile_workers", lambda self, window: 64)
@@ -59,7 +59,7 @@ def blind_probes(monkeypatch, no_small_jobs):
     """Probes see only the first eight rows, so that a fault in a later row is left for the run."""
     from dataclasses import replace
 
-    from memguard.profiling import scan
+    from memguard.mapping.profile import scan
 
     real = scan.scan
 
@@ -78,7 +78,7 @@ def blind_probes(monkeypatch, no_small_jobs):
 @pytest.fixture
 def pure_faults(monkeypatch):
     """A function may crash, hang or leave a `once` flag, and still go to sealed workers, as with a library's fault."""
-    from memguard.sandbox import seal_listener
+    from memguard.core.process import seal_listener
 
     faults = "ctypes _ctypes signal resource os._exit os.abort os.kill threading.Event".split()
     monkeypatch.setattr(listed, "_LISTED", listed._LISTED | set(faults))

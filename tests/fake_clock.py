@@ -4,9 +4,9 @@ import functools
 import itertools
 import mmap
 
-from memguard import clock
-from memguard.sandbox import seal
-from memguard.usercode import listed
+from memguard.core import clock
+from memguard.core.process import seal
+from memguard.mapping.function import listed
 
 _TICK = 1e-8  # each reading is a little later, as no real interval is zero
 
@@ -24,7 +24,7 @@ class FakeClock:
         readings = itertools.count()
         monkeypatch.setattr(clock, "now", lambda: self.spent + _TICK * next(readings))
         monkeypatch.setattr(clock, "spend", self.spend, raising=False)
-        monkeypatch.setattr(listed, "_LISTED", listed._LISTED | {"memguard.clock"})
+        monkeypatch.setattr(listed, "_LISTED", listed._LISTED | {"memguard.core.clock"})
         monkeypatch.setattr(seal, "protect_shared_memory", lambda: None)
 
     @property

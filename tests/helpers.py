@@ -6,8 +6,8 @@ import psutil
 from datasets import Dataset, DatasetDict, load_from_disk
 
 import memguard
-from memguard.machine.memory import tree_use
-from memguard.sandbox.native import trim_heap
+from memguard.core.machine.memory import tree_use
+from memguard.core.process.native import trim_heap
 
 MB = 10**6
 

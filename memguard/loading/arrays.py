@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 from datasets import Features
 
-from memguard.errors import MemGuardError
-from memguard.libraries import is_instance
+from memguard.core.arrow.files import BATCH_BYTES, empty
+from memguard.core.errors import MemGuardError
+from memguard.core.libraries import is_instance
 from memguard.loading import objects
 from memguard.loading.reading import Reading
-from memguard.tables.files import BATCH_BYTES, empty
 
 _MOST_PARQUET_ROWS = 4096  # its metadata counts a repeated value once
 _MOST_COLUMNS = 8  # a longer list of tensors is a list of rows

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from memguard.errors import MemGuardError
+from memguard.core.arrow.headers import AUDIO_ENDINGS, IMAGE_ENDINGS
+from memguard.core.errors import MemGuardError
 from memguard.loading.reading import Reading
-from memguard.tables.headers import AUDIO_ENDINGS, IMAGE_ENDINGS
 
 COMMON_VOICE, LJSPEECH = "clips", "wavs"  # the folders beside their tables
 _ENDINGS = AUDIO_ENDINGS + IMAGE_ENDINGS

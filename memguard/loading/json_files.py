@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from memguard.errors import MemGuardError
+from memguard.core.errors import MemGuardError
 from memguard.loading import objects
 from memguard.loading.lines import LONGEST_LINE, TextFile
 from memguard.loading.reading import QUOTED_NAMES, QUOTED_VALUE, Reading

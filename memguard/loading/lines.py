@@ -14,7 +14,7 @@ from typing import Any
 
 import charset_normalizer
 
-from memguard.errors import MemGuardError
+from memguard.core.errors import MemGuardError
 from memguard.loading.reading import Reading
 
 LONGEST_LINE = 16_000_000  # characters: a file with no line breaks is refused before it fills the RAM

@@ -13,14 +13,14 @@ from typing import Any
 from datasets import Dataset, DatasetDict, DatasetInfo, Features, IterableDataset, IterableDatasetDict
 from datasets.table import MemoryMappedTable
 
-from memguard.errors import MemGuardError
+from memguard.core.arrow import internals, streams
+from memguard.core.errors import MemGuardError
+from memguard.core.process.causes import cause_of
+from memguard.core.process.failure import Cause
+from memguard.core.store.store import Store, default_folder
 from memguard.loading.reading import Reading
 from memguard.loading.sources import read_source
 from memguard.loading.spool import spool
-from memguard.records.failure import Cause
-from memguard.sandbox.causes import cause_of
-from memguard.store.store import Store, default_folder
-from memguard.tables import internals, streams
 
 _HASHED_BYTES = 2**22  # at a time, so that a large result is never held
 

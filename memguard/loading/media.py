@@ -11,11 +11,11 @@ from pathlib import Path
 import pyarrow as pa
 from datasets import Audio, ClassLabel, Image
 
-from memguard.errors import MemGuardError
+from memguard.core.arrow.headers import AUDIO_ENDINGS, IMAGE_ENDINGS
+from memguard.core.errors import MemGuardError
+from memguard.core.units import count_text
 from memguard.loading.finder import Finder
 from memguard.loading.reading import Reading
-from memguard.tables.headers import AUDIO_ENDINGS, IMAGE_ENDINGS
-from memguard.units import count_text
 
 MEDIA_PATH = f"(?:{'|'.join(map(re.escape, AUDIO_ENDINGS + IMAGE_ENDINGS))})"
 _STORAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})

@@ -10,7 +10,7 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from memguard.errors import MemGuardError
+from memguard.core.errors import MemGuardError
 from memguard.loading.reading import Place, Reading
 
 

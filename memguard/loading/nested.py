@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from memguard.tables import lazy_rows
+from memguard.core.arrow import lazy_rows
 
 
 def nested_array(values: list[Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from memguard.errors import MemGuardError
+from memguard.core.errors import MemGuardError
 from memguard.loading.reading import QUOTED_VALUE, Reading
 
 # No leading zero or plus sign, which mark codes; and few enough digits to be kept exactly.

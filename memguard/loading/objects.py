@@ -14,15 +14,15 @@ import numpy as np
 import pyarrow as pa
 from datasets import Features, Value
 
-from memguard.errors import MemGuardError
-from memguard.libraries import is_instance
+from memguard.core.arrow import lazy_rows
+from memguard.core.arrow.files import BATCH_BYTES
+from memguard.core.arrow.stream_values import Storable, python_alters
+from memguard.core.errors import MemGuardError
+from memguard.core.libraries import is_instance
+from memguard.core.units import BOXED_NUMBER
 from memguard.loading import mixed
 from memguard.loading.nested import nested_array
 from memguard.loading.reading import QUOTED_ROW, QUOTED_VALUE, Place, Reading
-from memguard.tables import lazy_rows
-from memguard.tables.files import BATCH_BYTES
-from memguard.tables.stream_values import Storable, python_alters
-from memguard.units import BOXED_NUMBER
 
 _MOST_ROWS = 20_000  # bounds a batch whose rows weigh more than they seem to
 _FIRST_ROWS = 16  # of a frame: few, since their size is not yet known

@@ -11,8 +11,8 @@ from typing import Any
 import xxhash
 from datasets import Value
 
-from memguard.errors import MemGuardError
-from memguard.options import is_count
+from memguard.core.errors import MemGuardError
+from memguard.core.options import is_count
 
 FORMATS = ("text", "csv", "jsonl", "parquet", "npy", "pt")
 # The most characters that a message quotes: enough to find the place, and still fit a line or two.

@@ -14,8 +14,8 @@ from typing import Any
 import pyarrow as pa
 from datasets import Audio, Dataset, DatasetDict, Image, IterableDataset
 
-from memguard.errors import MemGuardError
-from memguard.libraries import is_instance
+from memguard.core.errors import MemGuardError
+from memguard.core.libraries import is_instance
 from memguard.loading import arrays, json_files, media, objects, streams, text_files
 from memguard.loading.layout import is_manifest
 from memguard.loading.lines import TextFile

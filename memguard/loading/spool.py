@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow as pa
 from datasets import Features, Value
 
-from memguard.errors import MemGuardError
+from memguard.core.arrow import files, lazy_rows
+from memguard.core.errors import MemGuardError
 from memguard.loading import mixed, numbers
 from memguard.loading.reading import Reading
-from memguard.tables import files, lazy_rows
 
 
 def spool(tables: Iterable[pa.Table], reading: Reading, folder: Path) -> tuple[Path, Features]:

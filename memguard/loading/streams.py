@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 from datasets import IterableDataset
 
+from memguard.core.arrow import streams
+from memguard.core.arrow.files import empty
+from memguard.core.arrow.stream_values import Storable, common_media, decoder_feature
 from memguard.loading import objects
 from memguard.loading.reading import Reading
-from memguard.tables import streams
-from memguard.tables.files import empty
-from memguard.tables.stream_values import Storable, common_media, decoder_feature
 
 _ROWS_AT_ONCE = 128
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from memguard.errors import MemGuardError
+from memguard.core.errors import MemGuardError
 from memguard.loading import media
 from memguard.loading.layout import Layout, find_layout, is_prose
 from memguard.loading.lines import LONGEST_LINE, TextFile

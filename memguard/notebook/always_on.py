@@ -10,21 +10,21 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from memguard.errors import MemGuardError
+from memguard.core.errors import MemGuardError
+from memguard.core.guard.block import Block
+from memguard.core.guard.guard import MemoryGuard, guarding_memory, missing_part
+from memguard.core.guard.reach import Reach
+from memguard.core.guard.shown_error import trim
+from memguard.core.machine import read_machine
+from memguard.core.patching import replaced
+from memguard.core.process.native import trim_heap
+from memguard.core.store.store import default_folder
+from memguard.core.units import size_text
 from memguard.guarding import Guarding
-from memguard.guards.memory.block import Block
-from memguard.guards.memory.guard import MemoryGuard, guarding_memory, missing_part
-from memguard.guards.memory.reach import Reach
-from memguard.guards.tracebacks import trim
-from memguard.machine import read_machine
+from memguard.mapping.plan.budget import check_room
 from memguard.notebook.arguments import Line
 from memguard.notebook.display import default_display
 from memguard.notebook.history import facts_of, running_cells
-from memguard.patching import replaced
-from memguard.planning.budget import check_room
-from memguard.sandbox.native import trim_heap
-from memguard.store.store import default_folder
-from memguard.units import size_text
 
 _ON_A_GPU = "In a cell that uses the GPU, growth is stopped, but one huge request is not refused."
 

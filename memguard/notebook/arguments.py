@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from memguard.errors import MemGuardError
-from memguard.options import ENGINES, ON_ERROR, Options, read_options
+from memguard.core.errors import MemGuardError
+from memguard.core.options import ENGINES, ON_ERROR, Options, read_options
 
 COMMANDS = ("run", "profile", "status", "clean", "on", "off")
 _WORD = re.compile(r"""\s*((?:[^\s'"]|'[^']*'|"[^"]*")+)""")

@@ -10,8 +10,8 @@ import sys
 import tokenize
 from typing import Any
 
-from memguard.errors import MemGuardError
-from memguard.usercode.cell_text import note_typed
+from memguard.core.errors import MemGuardError
+from memguard.core.source.cell_text import note_typed
 
 _NOT_CODE = (tokenize.NEWLINE, tokenize.NL, tokenize.COMMENT, tokenize.ENDMARKER, tokenize.DEDENT)
 _LONGEST_QUOTE = 60  # characters of a chain of calls, so that each fits on a line

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from memguard.reporting.console import Console
-from memguard.reporting.display import Display
+from memguard.mapping.summary.console import Console
+from memguard.mapping.summary.display import Display
 
 
 def default_display() -> Display:

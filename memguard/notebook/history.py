@@ -6,7 +6,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from memguard.guards.memory.logbook import digest_of
+from memguard.core.guard.crash_log import digest_of
 
 
 def running_cells() -> list[str]:

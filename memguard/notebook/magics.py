@@ -8,20 +8,20 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.display import display
 
-from memguard import flow
-from memguard.call import MapCall
-from memguard.errors import MemGuardError
+from memguard.core.errors import MemGuardError
+from memguard.core.guard.armed import armed_source
+from memguard.core.guard.shown_error import trim, without_our_frames
+from memguard.core.patching import guarded_calls_made
 from memguard.guarding import Guarding
-from memguard.guards.armed import armed_source
-from memguard.guards.tracebacks import trim, without_our_frames
+from memguard.mapping import pipeline
+from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.rules import removed_argument
 from memguard.notebook.always_on import AlwaysOn
 from memguard.notebook.arguments import COMMANDS, PARSER, Line, parse_line, suggestion
 from memguard.notebook.cell import Cell
 from memguard.notebook.display import default_display
 from memguard.notebook.history import facts_of, running_cells
 from memguard.notebook.status import clean_text, status_bundle
-from memguard.patching import guarded_calls_made
-from memguard.rules import removed_argument
 
 HELP = f"""Profile, tune and safely run each Dataset.map and filter in a cell.
 
@@ -78,7 +78,7 @@ class _MagicCell(Guarding):
     def on_call(self, call: MapCall, data: Any) -> Any:
         if not self._profiles:
             return super().on_call(call, data)
-        flow.report_on(call, self.options, default_display())
+        pipeline.report_on(call, self.options, default_display())
         print(f"memguard: the cell stopped at this {call.kind}, and its result was not bound to any name.")
         if later := self._cell.calls_not_reached():
             print("Not reached:", *later, sep="\n  ")

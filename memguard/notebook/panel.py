@@ -8,14 +8,14 @@ from typing import Any
 
 from IPython.display import display
 
+from memguard.core.units import count_text, size_text
+from memguard.mapping.summary.assess import Assessment
+from memguard.mapping.summary.display import Display
+from memguard.mapping.summary.html import RunView, actual_figures, report_html, run_html
+from memguard.mapping.summary.text import report_text, skipped_lines
 from memguard.notebook.timeline import Timeline
-from memguard.records.events import Progress
-from memguard.reporting import markup
-from memguard.reporting.assess import Assessment
-from memguard.reporting.display import Display
-from memguard.reporting.html import RunView, actual_figures, report_html, run_html
-from memguard.reporting.text import report_text, skipped_lines
-from memguard.units import count_text, size_text
+from memguard.report import markup
+from memguard.report.progress import Progress
 
 _REDRAW_SECONDS = 0.4  # often enough to look live, without flooding the front end
 _MOST_EVENTS = 8  # while live, so that the panel keeps its height; the final report has them all

@@ -8,10 +8,10 @@ import ipywidgets as widgets
 from IPython import get_ipython
 from IPython.display import display
 
-from memguard.reporting import markup
-from memguard.reporting.html import figures_html
-from memguard.reporting.what_if import Explorer
-from memguard.units import GB, size_text
+from memguard.core.units import GB, size_text
+from memguard.mapping.summary.html import figures_html
+from memguard.mapping.summary.what_if import Explorer
+from memguard.report import markup
 
 _USUAL_LIMITS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024)  # GB, as machines are sold
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from memguard.machine import read_machine
-from memguard.options import Options
-from memguard.reporting import markup
-from memguard.reporting.markup import BLUE, GREY, Bar
-from memguard.store.store import Store, can_be_resumed, default_folder
-from memguard.units import count_text, size_text
-from memguard.usercode.footprints import largest_variables
+from memguard.core.machine import read_machine
+from memguard.core.objects.footprints import largest_variables
+from memguard.core.options import Options
+from memguard.core.store.store import Store, can_be_resumed, default_folder
+from memguard.core.units import count_text, size_text
+from memguard.report import markup
+from memguard.report.markup import BLUE, GREY, Bar
 
 _HOST = "Host shows"
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import base64
 
-from memguard.reporting import markup
-from memguard.reporting.markup import BLUE, GREEN, GREY, RED
-from memguard.units import duration_text, size_text
+from memguard.core.units import duration_text, size_text
+from memguard.report import markup
+from memguard.report.markup import BLUE, GREEN, GREY, RED
 
 _WIDTH, _HEIGHT, _RIGHT, _TOP, _BOTTOM = 520, 112, 130, 24, 16
 _MOST_POINTS = 240  # more would not show at this width, and each redraw sends them all

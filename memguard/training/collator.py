@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from memguard.errors import MemGuardError
-from memguard.libraries import is_instance
-from memguard.options import is_count
+from memguard.core.errors import MemGuardError
+from memguard.core.libraries import is_instance
+from memguard.core.options import is_count
 
 IGNORED_LABEL = -100  # torch's losses skip it
 _MOST_LISTED = 4  # shapes in a message: enough to show the odd one

@@ -13,14 +13,14 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from memguard.errors import MemGuardError
-from memguard.options import is_count
-from memguard.tables import internals, lazy_rows
-from memguard.tables.sizes import row_sizes
+from memguard.core.arrow import internals, lazy_rows
+from memguard.core.arrow.sizes import row_sizes
+from memguard.core.errors import MemGuardError
+from memguard.core.options import is_count
+from memguard.core.units import count_text, size_text
 from memguard.training.collator import Collator, collator, require_torch
 from memguard.training.order import Order
 from memguard.training.rows import Rows
-from memguard.units import count_text, size_text
 
 SHARED_MEMORY = "/dev/shm"
 _SIZED_ROWS = 64  # to guess the longest by: few, since each may be decoded

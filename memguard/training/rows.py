@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from memguard.tables import internals
-from memguard.tables.lazy_rows import column_decoder
+from memguard.core.arrow import internals
+from memguard.core.arrow.lazy_rows import column_decoder
 
 Reader = Callable[[int], Any]
 

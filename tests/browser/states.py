@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-STAND_IN = Path(__file__).parents[1] / "ml" / "stand_in"
+STAND_IN = Path(__file__).parents[1] / "stand_in"
 SETUP = """%load_ext memguard
 import os, random, sys, time, warnings, memguard, numpy as np
 from datasets import Dataset, DatasetDict

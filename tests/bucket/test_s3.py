@@ -15,8 +15,8 @@ import memguard
 from benchmarks import streams
 from benchmarks.bucket import SECRET
 from benchmarks.kernel import Kernel
-from memguard.store import transfers
-from memguard.streaming import segments
+from memguard.core.store import transfers
+from memguard.mapping.stream import segments
 from notebooks.execute import execute, shown
 from tests.helpers import column, numbers, wait_until
 
@@ -24,7 +24,7 @@ CELL = """
 import time
 import memguard
 from datasets import IterableDataset
-from memguard.streaming import segments
+from memguard.mapping.stream import segments
 segments.Segments.limits = lambda self: (200, 1e9, 1e9)
 
 def rows(shards):

@@ -10,9 +10,9 @@ import traceback
 import numpy as np
 import pytest
 
-from memguard.guards.armed import armed
-from memguard.guards.memory import guard
-from memguard.sandbox.watcher_main import CHECK
+from memguard.core.guard import guard
+from memguard.core.guard.armed import armed
+from memguard.core.process.watcher_main import CHECK
 from tests.helpers import limit, numbers
 
 

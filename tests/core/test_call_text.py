@@ -2,9 +2,9 @@
 
 import pytest
 
-from memguard.records.fixes import NOWHERE, CallEdit, Wrap
-from memguard.usercode.call_text import CannotEdit, edited_call
-from memguard.usercode.edits import comment, dedented
+from memguard.core.source.call_text import CannotEdit, edited_call
+from memguard.core.source.edits import comment, dedented
+from memguard.core.source.fixes import NOWHERE, CallEdit, Wrap
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ import numpy as np
 import pynvml
 import pytest
 
-from memguard import clock
-from memguard.errors import MemGuardError
-from memguard.machine import cgroups, cpus, cuda, disk, gpus, memory
-from memguard.sandbox.watchdog import Watchdog
-from memguard.units import duration_text, parse_size, size_text
+from memguard.core import clock
+from memguard.core.errors import MemGuardError
+from memguard.core.machine import cgroups, cpus, cuda, disk, gpus, memory
+from memguard.core.process.watchdog import Watchdog
+from memguard.core.units import duration_text, parse_size, size_text
 from tests.helpers import MB
 
 GB = 10**9

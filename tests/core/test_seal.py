@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import memguard
-from memguard.sandbox import seal
+from memguard.core.process import seal
 from tests.helpers import column, numbers
 
 pytestmark = pytest.mark.usefixtures("small_chunks")

@@ -12,8 +12,8 @@ from datasets import DatasetDict
 
 import memguard
 from memguard import MemGuardError, api
-from memguard.engines.ray import wire
-from memguard.reporting.display import Display
+from memguard.mapping.ray import wire
+from memguard.mapping.summary.display import Display
 from tests.helpers import MB, assert_same, column, numbers, saved, sentences
 
 
@@ -121,7 +121,9 @@ def test_a_job_resumes_on_the_other_engine(engines, small_chunks, monkeypatch):
             raise KeyboardInterrupt
 
     data, stopped = numbers(300), []
-    monkeypatch.setattr("memguard.planning.planner._MOST_WAITING_WORKERS", 2)  # or it ends before the stop
+    monkeypatch.setattr(
+        "memguard.mapping.plan.planner._MOST_WAITING_WORKERS", 2
+    )  # or it ends before the stop
     watch(monkeypatch, interrupt)
     with pytest.raises(KeyboardInterrupt):
         memguard.map(data, function, writer_batch_size=10, engine=engines[0])

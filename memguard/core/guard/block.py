@@ -1,0 +1,339 @@
+"""One cell, script or call under a limit: when to stop it, where, and seeing to it that the stop arrives.
+
+Past the soft level, a stop waits for the next line of the user's own at which nothing is half done. Past the hard level it
+is raised wherever the code is, unless an import, a save or an optimizer's step can still be lent the room to finish.
+From then on it is owed, as is a refused request or an ended child: it is raised again after each handler that swallows
+it, until an `except MemoryError` takes it or the block ends.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Mapping
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+from memguard.core.errors import MemGuardError
+from memguard.core.guard import frames, refusals, threads, unfinished
+from memguard.core.guard.frames import Place
+from memguard.core.guard.handlers import (
+    Part,
+    has_meant_handler,
+    is_batch_size_search,
+    part_of,
+)
+from memguard.core.guard.levels import Levels
+from memguard.core.guard.reach import Reach
+from memguard.core.guard.shortage import RetryStop, Shortage, Stop, child_text, largest_text
+from memguard.core.guard.tracer import Tracer
+from memguard.core.guard.unfinished import Unfinished
+from memguard.core.process import watcher_main as slots
+from memguard.core.process.causes import is_raised_by_the_user
+from memguard.core.tracebacks import traceback_of
+
+_SHOWN = "_shown_by_memguard"
+# Spent on looking for a safe line after each signal, so that a long write is not slowed.
+_SEARCH_SECONDS = 0.01
+# For so long, an open file holds back the news of an ended child, which the code may be waiting for.
+_FILE_SECONDS = 3.0
+_SIGNALS_OF_GROWTH = 3
+# Their caller has the same line, and IPython misquotes theirs.
+_INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>")
+# An error raised in these would leave the cap or a patch as it should not be.
+_WRAPPERS = (
+    "contextlib",
+    "memguard.core.guard.",
+    "memguard.cells.",
+    "memguard.core.import_hook",
+    "memguard.guarding",
+    "memguard.core.patching",
+)
+
+
+def is_explained(error: BaseException) -> bool:
+    return _SHOWN in vars(error)
+
+
+class Block:
+    def __init__(self, levels: Levels, reach: Reach, namespace: Mapping[str, Any], subject: str) -> None:
+        self.levels, self.reach, self._namespace, self._subject = levels, reach, namespace, subject
+        self._is_cell = subject != "call"  # a script counts as one
+        self._files, self._tracer = unfinished.open_files(), Tracer(self._on_event)
+        self._waiting: Shortage | None = None  # for a safe line, and dropped if memory has come back by then
+        self._owed: Shortage | None = None
+        self._carriers: list[BaseException] = []  # the errors that have been raised for what is owed
+        self._arrived_in = 0  # the frame that one has just reached
+        self._searched = self._child_ended_at = 0.0
+        self._signals = 0
+        self._is_from_a_thread = False
+        self._busy_pools = threads.busy_queues()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._owed or self._waiting or self.levels.watcher.page[slots.ENDED])
+
+    @property
+    def is_stopped(self) -> bool:
+        return bool(self._carriers)
+
+    def cancel_queued_tasks(self) -> None:
+        if self._owed is not None and threads.cancel_queued_tasks(self._busy_pools):
+            self._owed.has_cancelled_tasks = True
+
+    def running(self, frame: FrameType | None) -> list[FrameType]:
+        """Empty while IPython runs its own code, which an error could break."""
+        stack, is_in_ipython = frames.stack_of(frame)
+        return stack if any(map(frames.is_users, stack)) or not (is_in_ipython or self._is_cell) else []
+
+    def on_signal(self, stack: list[FrameType]) -> BaseException | None:
+        """Returns the error to raise, once the cap is back."""
+        self._signals, self._searched = self._signals + 1, 0.0
+        if self._is_from_a_thread and self._is_settled():
+            self._forget()
+        self._hear_of_child(stack)
+        is_over = self.levels.is_over()
+        if not is_over and self._owed is None:
+            self._forget()
+            return None
+        work = unfinished.unfinished_in(stack, self._files)
+        is_forced = self.levels.is_past_hard(work)
+        if self._owed is None:
+            self._waiting = self._shortage(stack)
+        self._tracer.follow(stack)
+        if stack[-1].f_globals.get("__name__", "").startswith(_WRAPPERS):
+            return None
+        if self._is_handling(sys.exc_info()[1]):
+            # Its clean-up may be a wait for threads, which would be unguarded if we left them behind.
+            is_due = is_forced and stack[-1].f_globals.get("__name__") != "threading"
+            if is_forced and not is_due:
+                self.cancel_queued_tasks()
+        elif self._owed is not None:
+            is_due = is_forced or not self._must_wait(work)
+        else:
+            # The tracer raises it where it can, since an error at the end of a loop may miss the handlers around that.
+            is_due = is_forced or (
+                frames.is_users(stack[-1]) and part_of(stack[-1]) is Part.UNKNOWN and not work
+            )
+        return self._stop(stack, work) if is_due else None
+
+    def on_refusal(self, error: BaseException, frame: FrameType) -> None:
+        if isinstance(error, Stop) or is_explained(error) or any(error is each for each in self._carriers):
+            return
+        if self.levels.is_beyond_the_machine(refusals.size_asked(error)):
+            return  # it fails without us too, so its handler does what it always did
+        if threading.current_thread() is threading.main_thread():
+            self.owe(error, frame)
+        elif self._owed is None and not any(map(has_meant_handler, stack := frames.stack_of(frame)[0])):
+            self._note_owed(error, stack)
+            self._is_from_a_thread = True
+
+    def owe(self, error: BaseException, frame: FrameType) -> None:
+        stack = frames.stack_of(frame)[0]
+        self._note_owed(error, stack)
+        self._arrived_in = id(frame)
+        self._tracer.follow(stack)
+
+    def _note_owed(self, error: BaseException, stack: list[FrameType]) -> None:
+        if self._owed is None:
+            self._owed = self._refused(error, [Place.of(each) for each in stack])
+            self._owed.unfinished = unfinished.unfinished_in(stack, self._files)
+        self._carriers.append(error)
+        self.levels.note_stop()
+
+    def _hear_of_child(self, stack: list[FrameType]) -> None:
+        watcher = self.levels.watcher
+        if pid := watcher.page[slots.ENDED]:
+            if self._owed is None:
+                child = child_text(pid, watcher.ended_command, watcher.page[slots.ENDED_SIZE])
+                self._owed = replace(self._shortage(stack), child=child, used=watcher.page[slots.ENDED_AT])
+                self._child_ended_at = time.monotonic()
+            watcher.page[slots.OWED], watcher.page[slots.ENDED] = 1, 0
+
+    def _shortage(self, stack: list[FrameType]) -> Shortage:
+        levels = self.levels
+        return Shortage(
+            self._subject,
+            levels.watcher.used(),
+            levels.baseline,
+            levels.limit,
+            [Place.of(frame) for frame in stack],
+            was_growing=self._signals >= _SIGNALS_OF_GROWTH,
+            others=levels.others_text(),
+        )
+
+    def _refused(self, error: BaseException, places: list[Place]) -> Shortage:
+        found = replace(self._shortage([]), places=places, asked=refusals.size_asked(error))
+        found.is_refusal = not isinstance(error, Stop)
+        if found.asked < self.levels.limit - self.levels.hard or found.used + found.asked < self.levels.hard:
+            # What a native loop or a comprehension had built is gone before its error is heard of.
+            found.used = max(found.used, self.levels.watcher.page[slots.LATELY])
+        return found
+
+    def _is_handling(self, error: BaseException | None) -> bool:
+        return any(isinstance(each, Stop) or refusals.is_refusal(each) for each in frames.linked(error))
+
+    def _is_carried_by(self, error: BaseException | None) -> bool:
+        return any(each is carrier for each in frames.linked(error) for carrier in self._carriers)
+
+    def _is_settled(self) -> bool:
+        """Whether the error was only made and never raised, or came from a thread into an `except MemoryError`."""
+        if not self._carriers or any(isinstance(error, Stop | MemGuardError) for error in self._carriers):
+            return False
+        caught = [error.__traceback__ for error in self._carriers]
+        if self._is_from_a_thread:
+            return all(entry and has_meant_handler(entry.tb_frame) for entry in caught)
+        return not any(caught)
+
+    def _is_safe(self, stack: list[FrameType], work: Unfinished) -> bool:
+        return not work and all(part_of(each) is not Part.CLEAN_UP for each in filter(frames.is_users, stack))
+
+    def _must_wait(self, work: Unfinished) -> bool:
+        if work.package or work.is_stepping or work.is_saving:
+            return True
+        return bool(work) and not self._carriers and time.monotonic() < self._child_ended_at + _FILE_SECONDS
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if not self.levels.is_in_force:
+            return
+        if event == "exception" and self._is_carried_by(argument[1]):
+            self._arrived_in = id(frame)
+        elif event == "line":
+            has_arrived = self._arrived_in == id(frame)
+            if has_arrived:
+                self._arrived_in = 0
+            if has_arrived or self._is_carried_by(sys.exc_info()[1]):
+                self._on_handler_line(frame)
+            elif frames.is_users(frame) and part_of(frame) in (Part.ORDINARY, Part.SWALLOWING):
+                self._on_users_line(frame)
+
+    def _on_handler_line(self, frame: FrameType) -> None:
+        part, error = part_of(frame), self._carriers[-1]
+        if self._is_settled():
+            self._forget()
+        elif part is Part.MEANT or (is_batch_size_search(frame) and isinstance(error, RuntimeError)):
+            self._forget()
+            self.levels.note_recovery()
+        elif part is Part.SWALLOWING and frames.is_users(frame):
+            # Such a handler may delete the file that it takes for broken, so not even its first line runs.
+            assert self._owed is not None
+            self._owed.was_swallowed = True
+            raise self._stop(self.running(frame), Unfinished())
+
+    def _on_users_line(self, frame: FrameType) -> None:
+        began, stack = time.thread_time(), self.running(frame)
+        if not stack or self._is_handling(sys.exc_info()[1]):
+            return
+        if self._is_settled():
+            return self._forget()
+        work = unfinished.unfinished_in(stack, self._files)
+        if self._carriers and not self._must_wait(work):
+            raise self._stop(stack, work)
+        if self._is_safe(stack, work):
+            if self._owed is None and not self.levels.is_over():
+                return self._forget()
+            found = self._owed or self._waiting
+            assert found is not None
+            statement = next(filter(frames.is_users, stack))
+            if all(place.code is not statement.f_code for place in found.places):
+                found.went_on_to = statement.f_lineno
+            raise self._stop(stack, work)
+        self._searched += time.thread_time() - began
+        if self._searched > _SEARCH_SECONDS and not self._carriers:
+            self._tracer.stop()
+
+    def _stop(self, stack: list[FrameType], work: Unfinished) -> BaseException:
+        found = self._owed = self._owed or self._waiting
+        assert found is not None
+        found.unfinished |= work
+        self.levels.note_stop()
+        if any(map(is_batch_size_search, stack)) and not found.child:
+            error: BaseException = RetryStop(f"The kernel is out of memory. {found.cause()}")
+        else:
+            error = Stop(found.cause())
+        self._carriers.append(error)
+        return error
+
+    def _forget(self) -> None:
+        for error in self._carriers:
+            unfinished.mend_optimizer(frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        self._tracer.stop()
+        self._waiting, self._owed, self._carriers, self._arrived_in = None, None, [], 0
+        self._is_from_a_thread = False
+        self.levels.watcher.page[slots.OWED] = 0
+
+    def close(self) -> None:
+        self._forget()
+
+    def outcome(self, error: BaseException | None) -> BaseException | None:
+        """The error to end with: `error` itself, unless memory was the cause or a stop has yet to arrive."""
+        if self._is_settled() and not self._is_carried_by(error):
+            self._forget()
+        self._hear_of_child([])
+        found, errors = self._behind(error), [*self._carriers, *filter(None, [error])]
+        self._forget()
+        if found is None:
+            return error
+        if isinstance(errors[0] if errors else None, MemGuardError):
+            return errors[0]  # a call that was sized and not made says all that there is to say
+        entries = [entry for each in errors for entry in traceback.walk_tb(each.__traceback__)]
+        if errors and not found.child and found.went_on_to is None:
+            found.places = _with_inner(found.places, frames.places_in(errors[0].__traceback__))
+            inner = [frame for frame, _ in traceback.walk_tb(errors[0].__traceback__)]
+            found.unfinished |= unfinished.unfinished_in(inner, None)
+        unfinished.mend_optimizer(frame for frame, _ in entries)
+        running = set(map(id, frames.stack_of(sys._getframe())[0]))
+        ended = {
+            id(frame): frame for frame, _ in entries if frames.is_users(frame) and id(frame) not in running
+        }
+        largest = largest_text(self._namespace, ended.values())
+        del entries, ended
+        frames.free(errors)
+        shown = MemoryError(found.text(self.levels.watcher.used(), largest))
+        setattr(shown, _SHOWN, True)
+        # The error adds the frames that are still running as it passes them.
+        own = [place for place in found.places if place.is_users and place.code.co_name not in _INLINE]
+        places = [place for place in own if place.frame_id not in running] or own[-1:]
+        return shown.with_traceback(traceback_of([place.location for place in places]))
+
+    def _behind(self, error: BaseException | None) -> Shortage | None:
+        found = self._owed
+        if error is None:
+            if found is None and self._waiting is not None and self.levels.is_past_limit():
+                found = replace(self._waiting, used=self.levels.watcher.used(), was_growing=False)
+            return found and replace(found, went_on_to=0)
+        if isinstance(error, SystemExit) and self._carriers:
+            return found
+        if not isinstance(error, Exception) or isinstance(error, MemGuardError) or is_explained(error):
+            return None
+        is_own = is_raised_by_the_user(error) and not any(error is each for each in self._carriers)
+        if is_own and (found is None or (self._is_cell and self._is_carried_by(error))):
+            return None
+        if found is None and (refusal := _refusal_behind(error)):
+            return self._refused(refusal, frames.places_in(error.__traceback__))
+        if found is not None and not found.places:
+            found.places = frames.places_in(error.__traceback__)
+        return found
+
+
+def _refusal_behind(error: BaseException) -> BaseException | None:
+    """Libraries wrap one in errors of their own. The user's own `raise` is left alone."""
+    for each in frames.linked(error):
+        if isinstance(each, MemGuardError) or is_raised_by_the_user(each):
+            break
+        if refusals.is_refusal(each) or (isinstance(each, OSError) and "Cannot allocate memory" in str(each)):
+            return each
+        if not (places := frames.places_in(each.__traceback__)) or places[-1].is_users:
+            break
+    return None
+
+
+def _with_inner(heard: list[Place], passed: list[Place]) -> list[Place]:
+    """Before Python 3.12, a refusal is first heard of at a handler, and its traceback has the frames below that."""
+    ids = [place.frame_id for place in passed]
+    if heard and heard[-1].frame_id in ids:
+        return [*heard, *passed[len(ids) - ids[::-1].index(heard[-1].frame_id) :]]
+    return heard

@@ -1,0 +1,146 @@
+"""The calls around which the cap is lifted. It counts reserved memory, which these never fill."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import CodeType, ModuleType
+from typing import Any, Protocol
+
+from memguard.core.guard.reach import ABORTING, GPU_LIBRARIES
+from memguard.core.import_hook import after_imports
+from memguard.core.libraries import is_library_file
+from memguard.core.patching import replaced
+
+# A module, an owner in it, and a function.
+_EXEMPT = (
+    # Native libraries set up their threads' buffers as they load.
+    ("importlib.machinery", "ExtensionFileLoader", "create_module"),
+    ("importlib.machinery", "ExtensionFileLoader", "exec_module"),
+    ("ctypes", "CDLL", "__init__"),
+    ("threading", "Thread", "start"),
+    # A child would keep the cap.
+    ("subprocess", "Popen", "_execute_child"),
+    ("_posixsubprocess", "", "fork_exec"),
+    # A private map of a file counts in full. safetensors and torch.load(mmap=True) both end here.
+    ("torch", "UntypedStorage", "from_file"),
+    ("torch", "", "from_file"),
+    # Rust aborts on a refusal, and other libraries call these for a cell that never names them.
+    ("polars", "LazyFrame", "collect"),
+    ("transformers.tokenization_utils_fast", "PreTrainedTokenizerFast", "_batch_encode_plus"),
+    ("transformers.tokenization_utils_tokenizers", "TokenizersBackend", "_encode_plus"),
+    # CUDA reserves large ranges as it starts.
+    ("torch.cuda", "", "_lazy_init"),
+)
+_WATCHED = ABORTING.union(GPU_LIBRARIES, (module for module, _, _ in _EXEMPT))
+_EVENTS = frozenset({"exec", "os.system", "os.posix_spawn", "os.exec", "mmap.__new__"})
+_PRIVATE = (mmap.ACCESS_COPY, mmap.ACCESS_DEFAULT)
+_SHORT_TEXT = 10_000  # characters: the cap's slack covers it, and a lift would cost as much as the call
+
+
+class Capped(Protocol):
+    def uncapped(self) -> AbstractContextManager[None]: ...
+    def eased(self) -> AbstractContextManager[None]: ...
+    def lift_briefly(self) -> None: ...
+    def on_library(self, name: str, *, is_called: bool) -> None: ...
+    def on_statement(self, code: CodeType) -> None: ...
+
+
+_guards: list[Capped] = []
+
+
+@functools.cache
+def _hear_events() -> None:
+    """For functions that people import by name and pickle, and so cannot be wrapped. It idles with no guard."""
+
+    def hear(event: str, args: tuple[Any, ...]) -> None:
+        if not _guards or event not in _EVENTS:
+            return
+        if event == "exec":
+            if isinstance(args[0], CodeType):
+                _guards[-1].on_statement(args[0])
+        elif event != "mmap.__new__" or (args[0] != -1 and args[2] in _PRIVATE):
+            _guards[-1].lift_briefly()
+
+    sys.addaudithook(hear)
+
+
+@contextmanager
+def exempting(guard: Capped) -> Iterator[None]:
+    """On every thread, since the cap is the whole process's."""
+
+    def wrap(module: str) -> None:
+        for _, owner_name, name in (entry for entry in _EXEMPT if entry[0] == module):
+            found = sys.modules.get(module)
+            owner = getattr(found, "__dict__", {}).get(owner_name) if owner_name else found
+            if hasattr(owner, name):
+                patches.enter_context(replaced(owner, name, _exempted(owner, name)))
+
+    def on_import(module: str) -> None:
+        wrap(module)
+        if module in ABORTING or module in GPU_LIBRARIES:
+            guard.on_library(module, is_called=_is_imported_by_the_user())
+
+    with ExitStack() as patches:
+        _hear_events()
+        _guards.append(guard)
+        patches.callback(_guards.remove, guard)
+        for module in dict.fromkeys(module for module, _, _ in _EXEMPT):
+            wrap(module)
+        patches.enter_context(after_imports(_WATCHED.__contains__, on_import))
+        yield
+
+
+def _is_imported_by_the_user() -> bool:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("memguard.", "importlib")):
+        frame = frame.f_back
+    return not is_library_file(frame.f_code.co_filename)
+
+
+def _exempted(owner: Any, name: str) -> Any:
+    original, own = getattr(owner, name), vars(owner).get(name)
+    if isinstance(owner, ModuleType):
+        return _ExemptFunction(original, owner.__name__, name)
+
+    @functools.wraps(original, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        text = kwargs.get("text")
+        if not _guards or (type(text) is str and len(text) < _SHORT_TEXT and not kwargs.get("text_pair")):
+            return original(*args, **kwargs)
+        if name == "start":
+            # The new thread runs before this returns, so the cap is lifted only if its stack does not fit.
+            with _guards[-1].eased():
+                try:
+                    return original(*args, **kwargs)
+                except RuntimeError as error:
+                    if "can't start new thread" not in str(error):
+                        raise
+        with _guards[-1].uncapped():
+            return original(*args, **kwargs)
+
+    return staticmethod(wrapper) if own is None or isinstance(own, staticmethod) else wrapper
+
+
+class _ExemptFunction:
+    """In place of a module's function. A user may keep it past this cell, so it pickles as the original does."""
+
+    def __init__(self, original: Callable[..., Any], module: str, name: str) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self._original, self._module, self._name = original, module, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not _guards:
+            return self._original(*args, **kwargs)
+        if self._name == "_lazy_init":
+            _guards[-1].on_library(self._module, is_called=True)
+            return self._original(*args, **kwargs)
+        with _guards[-1].uncapped():
+            return self._original(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self._module}:{self._name}",)

@@ -1,0 +1,105 @@
+"""The frames that a stop passes through: which they are, a copy of their places, and freeing what they hold."""
+
+from __future__ import annotations
+
+import gc
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType, TracebackType
+from typing import Any
+
+from memguard.core.libraries import is_library_file
+from memguard.core.machine import cuda
+from memguard.core.process.native import trim_heap
+from memguard.core.tracebacks import Location, entry_at
+
+_IPYTHONS = ("run_cell", "run_cell_async", "showtraceback")
+_MOST_LINKED = 10
+
+
+def is_users(frame: FrameType) -> bool:
+    return _is_users_file(frame.f_code.co_filename)
+
+
+def _is_users_file(path: str) -> bool:
+    """Cython names its sources by relative paths, which look like the user's."""
+    is_cythons = path.endswith((".pyx", ".pxi", ".pxd")) or path.startswith("zmq/")
+    return not (is_cythons or is_library_file(path))
+
+
+def stack_of(frame: FrameType | None) -> tuple[list[FrameType], bool]:
+    """From the outermost in, back to where IPython began a cell; and whether IPython was met."""
+    frames: list[FrameType] = []
+    while frame is not None:
+        if frame.f_code.co_name in _IPYTHONS and not is_users(frame):
+            return frames[::-1], True
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1], False
+
+
+def linked(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_MOST_LINKED):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+@dataclass(frozen=True)
+class Place:
+    """A frame's line, without the frame's variables."""
+
+    code: CodeType
+    line: int
+    names: dict[str, Any]
+    frame_id: int
+
+    @staticmethod
+    def of(frame: FrameType, line: int | None = None) -> Place:
+        return Place(
+            frame.f_code, line or frame.f_lineno or frame.f_code.co_firstlineno, frame.f_globals, id(frame)
+        )
+
+    @property
+    def location(self) -> Location:
+        return Location.of(self.code, self.line, self.names.get("__name__"))
+
+    @property
+    def is_users(self) -> bool:
+        return _is_users_file(self.code.co_filename)
+
+
+def places_in(entry: TracebackType | None) -> list[Place]:
+    return [Place.of(frame, line) for frame, line in traceback.walk_tb(entry)]
+
+
+def entries_of(entry: TracebackType | None) -> list[TracebackType]:
+    entries = []
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def free(errors: Iterable[BaseException]) -> None:
+    """IPython keeps the last error, and its frames would keep all that the failed functions had made.
+
+    Each is cleared, and gets a stand-in in the traceback, since IPython cannot show a cleared frame's arguments.
+    """
+    for error in {id(each): each for first in errors for each in linked(first)}.values():
+        kept = None
+        for entry in reversed(entries_of(error.__traceback__)):
+            frame = entry.tb_frame
+            try:
+                frame.clear()
+            except RuntimeError:  # it is still running
+                kept = TracebackType(kept, frame, entry.tb_lasti, entry.tb_lineno)
+            else:
+                frame.f_locals  # noqa: B018  reading them empties the copy that an earlier reading made
+                kept = entry_at(kept, Place.of(frame, entry.tb_lineno).location)
+        error.__traceback__ = kept
+    gc.collect()
+    cuda.release()
+    trim_heap()

@@ -1,0 +1,287 @@
+"""The process's one guard: its watcher, its signal and its logbook, shared by the blocks that it holds in turn."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from memguard.core.guard import cap_exemptions, frames, heap, refusals, shortage
+from memguard.core.guard.block import Block
+from memguard.core.guard.crash_log import CrashLog
+from memguard.core.guard.levels import Levels
+from memguard.core.guard.reach import Reach
+from memguard.core.machine import cgroups, memory
+from memguard.core.process import watcher_main as slots
+from memguard.core.process.watcher import IS_POSSIBLE, Watcher
+from memguard.core.source.text import is_cell
+from memguard.core.units import MB
+
+_WORTH_LISTING = 32 * MB  # of change, before the variables are sized again
+_LISTING_COSTS = 100  # and this long after the last time, in units of what that took
+_BRIEFLY_NANOSECONDS = 100 * 10**6
+_WORTH_TRIMMING, _TRIMMING_SECONDS = 1 / 4, 0.25  # of the limit in use; the most that one cell spends on it
+# Threads count as stopped after this long without growth, and are waited for no longer than the second.
+_QUIET_SECONDS, _THREAD_SECONDS = 0.05, 5.0
+# A signal that comes while these run is left for the next one.
+_BUSY = ("memguard.core.guard.guard", "memguard.core.guard.tracer", "memguard.core.guard.refusals")
+
+_Error = TypeVar("_Error", bound=BaseException)
+_guards: list[MemoryGuard] = []  # one at most
+
+
+def missing_part() -> str:
+    """What this platform does not allow, if anything."""
+    if not IS_POSSIBLE:
+        return "Outside Linux, only maps and known large calls are guarded."
+    if b"RssAnon" not in memory.proc_fields(os.getpid(), "status"):
+        return (
+            "This sandbox cannot refuse one huge request, so only a cell that grows step by step is stopped."
+        )
+    return ""
+
+
+def current() -> MemoryGuard | None:
+    """None in a fork, and on any thread but the main one, whose code alone a signal can stop."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return _guards[0] if _guards and is_main and _guards[0].is_ours else None
+
+
+def paused() -> AbstractContextManager[None]:
+    """While a run's own watchdog holds the limit."""
+    return _guards[0].paused() if _guards and _guards[0].is_ours else nullcontext()
+
+
+def never_lost(error: _Error) -> _Error:
+    """Make a stop of an error that is about to be raised, so that `except Exception` cannot swallow it."""
+    if (guard := current()) and (block := guard.block):
+        block.owe(error, sys._getframe(1))
+    return error
+
+
+class MemoryGuard:
+    def __init__(self, *, detached: bool) -> None:
+        self.users, self._is_detached = 0, detached
+        self._allowance = memory.Allowance(cgroups.discover())
+        self._logbook = CrashLog()
+        self._watcher = Watcher(self._logbook.rise, detached=detached)
+        self._blocks: list[Block] = []
+        self._pauses: list[Block] = []  # a block, once for each pause in it that is going on
+        self._namespace: Mapping[str, Any] = {}
+        self._largest, self._listed_size, self._list_after = "", 0, 0.0
+        self._trimmed = 0.0  # seconds in this cell
+        self._usual_handler = signal.signal(slots.CHECK, self._on_signal)
+        faulthandler.register(slots.DUMP_STACK, self._logbook.stack, all_threads=False)
+
+    @property
+    def is_ours(self) -> bool:
+        return self._watcher.is_ours
+
+    @property
+    def block(self) -> Block | None:
+        """The one that is in force."""
+        return next((block for block in self._blocks[-1:] if block.levels.is_in_force), None)
+
+    @property
+    def asked_limit(self) -> int | None:
+        return self._blocks[-1].levels.asked if self._blocks else None
+
+    def reach_of(self, function: object) -> Reach:
+        """A cell reaches all that a call in it does."""
+        if self._blocks:
+            return self._blocks[-1].reach
+        return Reach(None if function is None else "function", {"function": function})
+
+    @contextmanager
+    def holding(
+        self, subject: str, limit: int | None, namespace: Mapping[str, Any], reach: Reach, **facts: Any
+    ) -> Iterator[Block]:
+        """`subject` is "cell", "script" or "call". The outermost block's `facts` go into the logbook."""
+        outer = self._blocks[-1] if self._blocks else None
+        with ExitStack() as stack:
+            if outer is None:
+                self._revive_watcher()
+                stack.callback(self._tidy)
+                stack.enter_context(cap_exemptions.exempting(self))
+                stack.enter_context(refusals.hearing(self._on_refusal))
+                self._namespace, self._trimmed = namespace, 0.0
+            stack.enter_context(self.paused())
+            levels = Levels(self._watcher, self._allowance, limit)
+            block = Block(levels, reach, self._namespace, subject)
+            if outer is None:
+                facts = {"title": f"a {subject}", **facts}
+                self._logbook.begin(
+                    baseline=levels.baseline, limit=levels.limit, largest=self._largest, **facts
+                )
+            self._blocks.append(block)
+            try:
+                levels.arm(reach.cap())
+                yield block
+            finally:
+                self._blocks.remove(block)
+                if self.is_ours:
+                    levels.disarm()
+                    block.close()
+
+    def _revive_watcher(self) -> None:
+        if not self._watcher.wake():
+            self._watcher.close()
+            self._watcher = Watcher(self._logbook.rise, detached=self._is_detached)
+
+    def _tidy(self) -> None:
+        if self.is_ours:
+            self._logbook.end_cell()
+            if self._is_detached:
+                heap.give_back()  # or what this cell has freed would count against the next
+                self._list_largest()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        if not self._blocks:
+            yield
+            return
+        self._pauses.append(block := self._blocks[-1])
+        try:
+            block.levels.disarm()
+            yield
+        finally:
+            self._pauses.remove(block)
+            if self.is_ours and self._blocks[-1:] == [block] and block not in self._pauses:
+                block.levels.arm(block.reach.cap())
+
+    def outcome(self, block: Block, error: BaseException | None) -> BaseException | None:
+        """The error for a block to end with."""
+        if not self.is_ours or (error is None and not block.has_news):
+            return error
+        if block.is_stopped and threading.active_count() > 1:
+            self._wait_for_threads(block)
+        with self.paused():
+            return block.outcome(error)
+
+    def _wait_for_threads(self, block: Block) -> None:
+        """Once the block has ended, nothing would stop them."""
+        deadline = time.monotonic() + _THREAD_SECONDS
+        while time.monotonic() < deadline:
+            used = memory.resident(os.getpid())
+            time.sleep(_QUIET_SECONDS)
+            if memory.resident(os.getpid()) < used + MB and not self._watcher.page[slots.HELD]:
+                return
+            block.cancel_queued_tasks()
+            if memory.resident(os.getpid()) < used + MB:
+                return
+
+    def uncapped(self) -> AbstractContextManager[None]:
+        return self._watcher.uncapped()
+
+    def eased(self) -> AbstractContextManager[None]:
+        return self._watcher.eased()
+
+    def lift_briefly(self) -> None:
+        """For a call whose end we do not hear of."""
+        if self.is_ours:
+            with self._watcher.changing() as page:
+                page[slots.LIFTED_UNTIL] = time.monotonic_ns() + _BRIEFLY_NANOSECONDS
+
+    def on_library(self, name: str, *, is_called: bool) -> None:
+        for block in self._blocks:
+            if name not in block.reach.called:
+                if is_called:
+                    block.reach.called.add(name)
+                block.levels.set_cap(block.reach.cap())
+
+    def on_statement(self, code: CodeType) -> None:
+        """IPython runs a cell one statement at a time."""
+        if (block := self.block) and current() and is_cell(code.co_filename):
+            line = min((line for _, _, line in code.co_lines() if line), default=0)
+            self._logbook.note_line(code.co_filename, line)
+            began = time.monotonic()
+            if (
+                self._trimmed < _TRIMMING_SECONDS
+                and self._watcher.used() > _WORTH_TRIMMING * block.levels.limit
+            ):
+                with self.uncapped():
+                    heap.give_back()  # the last statement may have freed what this one is about to ask for
+                block.levels.renew()
+                self._trimmed += time.monotonic() - began
+
+    def _list_largest(self) -> None:
+        used, began = self._watcher.used(), time.monotonic()
+        if abs(used - self._listed_size) > _WORTH_LISTING and began > self._list_after:
+            self._largest = shortage.largest_text(self._namespace)
+            self._listed_size, self._list_after = used, began + _LISTING_COSTS * (time.monotonic() - began)
+
+    def _on_refusal(self, error: BaseException, frame: FrameType) -> None:
+        if block := self.block:
+            with self._watcher.eased():
+                block.on_refusal(error, frame)
+
+    def _on_signal(self, _number: int, frame: FrameType | None) -> None:
+        block = self.block
+        if block is None or self._watcher.is_changing or _is_busy(frame):
+            return
+        with self._watcher.eased():
+            self._watcher.page[slots.ANSWERS] += 1
+            self._watcher.page[slots.HELD] = (
+                0  # a cap that stayed for long would starve the kernel's own threads
+            )
+            if not (stack := block.running(frame)):
+                return
+            self._list_largest()
+            own = [each for each in stack if frames.is_users(each)]
+            self._logbook.note_stack(
+                [(each.f_code.co_filename, each.f_lineno) for each in own], self._largest
+            )
+            error = block.on_signal(stack)
+        if error is not None:
+            raise error
+
+    def close(self) -> None:
+        if not self.is_ours:
+            return
+        self._watcher.close()
+        # A signal that is still on its way would end the process, and ignoring it discards it.
+        signal.signal(slots.CHECK, signal.SIG_IGN)
+        signal.signal(slots.CHECK, self._usual_handler or signal.SIG_DFL)
+        faulthandler.unregister(slots.DUMP_STACK)
+        self._logbook.close()
+
+
+def _is_busy(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_globals.get("__name__") not in _BUSY:
+        frame = frame.f_back
+    return frame is not None
+
+
+@contextmanager
+def guarding_memory(*, detached: bool = True) -> Iterator[MemoryGuard | None]:
+    """None where the platform, the thread or a read-only disk does not allow it.
+
+    A guard for one call keeps its watcher as a child, since some containers have nothing that reaps an orphan.
+    """
+    guard = current()
+    if guard is None and IS_POSSIBLE and threading.current_thread() is threading.main_thread():
+        try:
+            _guards[:] = [guard := MemoryGuard(detached=detached)]
+        except OSError as error:
+            warnings.warn(
+                f"memguard: only maps and known large calls are guarded, since {error}", stacklevel=3
+            )
+    if guard is None:
+        yield None
+        return
+    guard.users += 1
+    try:
+        yield guard
+    finally:
+        guard.users -= 1
+        if not guard.users:
+            _guards.clear()
+            guard.close()

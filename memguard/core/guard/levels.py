@@ -1,0 +1,138 @@
+"""The levels of memory at which one block is stopped, kept in the watcher's page."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+import psutil
+
+from memguard.core.guard.reach import Cap
+from memguard.core.guard.unfinished import Unfinished
+from memguard.core.machine.memory import Allowance
+from memguard.core.process import watcher_main as slots
+from memguard.core.process.native import trim_heap
+from memguard.core.process.watchdog import margin_for
+from memguard.core.process.watcher import Watcher
+from memguard.core.units import GB, MB, size_text
+
+# What any block may take: so that `del` runs at the limit, and a modest cell beside a greedy program.
+_AT_THE_LIMIT, _MODEST = 16 * MB, 100 * MB
+_SLACK, _SLACK_A_CPU = 24 * MB, 44 * MB  # OpenBLAS maps 32 MiB for each thread, beside its stack
+_HARD_SHARE = 1 / 3  # of the margin below the limit. The rest is for reaching a safe line.
+_FOR_CLEAN_UP = 24 * MB  # above the memory at a stop, for the handlers on its way
+# Half-done work may pass the limit by this much, but takes only part of what the machine keeps in reserve.
+_LOAN_SHARE, _IMPORT_LOAN, _RESERVE_LENT = 1 / 20, GB, 3 / 4
+_OTHERS_SHARE = 1 / 4  # of the machine's memory: worth telling of, where it is what sets the limit
+
+
+class Levels:
+    def __init__(self, watcher: Watcher, allowance: Allowance, asked: int | None) -> None:
+        self.watcher, self._allowance, self.asked = watcher, allowance, asked
+        self.baseline, self._cap = watcher.used(), Cap.AT_THE_LIMIT
+        self._began = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+        self._is_armed = self._has_recovered = False
+        self._loan = self._stopped_at = 0
+        self._read()
+
+    @property
+    def is_in_force(self) -> bool:
+        return self._is_armed and self.watcher.is_ours
+
+    def _read(self) -> None:
+        """Other programs may have come or gone."""
+        reserve = self._allowance.reserve
+        self.baseline = min(self.baseline, used := self.watcher.used())
+        self._machines = used + self._allowance.spare()
+        self.limit = min(self._machines, self.asked or sys.maxsize)
+        least = self.baseline + (_AT_THE_LIMIT if self.limit == self.asked else _MODEST)
+        margin = margin_for(self.limit - self.baseline)
+        self.soft = max(self.limit - margin, least)
+        self.hard = max(self.limit - int(_HARD_SHARE * margin), least + _AT_THE_LIMIT // 2)
+        if self._has_recovered:  # its handler may keep what it has, and must still get to its next line
+            self.soft, self.hard = self.hard, max(self.limit, self.hard)
+        lent = (
+            min(self.limit + self._loan, self._machines + int(_RESERVE_LENT * reserve)) if self._loan else 0
+        )
+        cleaning = min(self._stopped_at, self.hard) + _FOR_CLEAN_UP
+        self.hard = max(self.hard, lent, cleaning)
+
+    def _write(self) -> None:
+        reserve = self._allowance.reserve
+        caps = {Cap.AT_THE_LIMIT: self.hard, Cap.AT_THE_MACHINES: self._machines + reserve, Cap.ONLY_LATE: 0}
+        with self.watcher.changing() as page:
+            page[slots.SOFT], page[slots.HARD] = self.soft, self.hard
+            if self.watcher.used() <= self.hard:
+                page[slots.HELD] = 0
+            page[slots.CAP_AT], page[slots.MAY_HOLD] = caps[self._cap], self._cap is not Cap.AT_THE_MACHINES
+            page[slots.RESERVE] = int(reserve * (1 - _RESERVE_LENT)) if self._loan else reserve
+
+    def arm(self, cap: Cap) -> None:
+        self._cap, self._is_armed = cap, True
+        with self.watcher.changing() as page:
+            page[slots.LATELY] = page[slots.LIFTED_UNTIL] = page[slots.IS_OVER] = page[slots.HELD] = 0
+            page[slots.LEAST], page[slots.BEGAN] = self.baseline + _MODEST, self._began
+            page[slots.SLACK] = _SLACK + _SLACK_A_CPU * (os.cpu_count() or 1)
+            page[slots.BLOCK] += 1
+            self._write()
+        self.watcher.wake()
+
+    def disarm(self) -> None:
+        self._is_armed = False
+        with self.watcher.changing() as page:
+            page[slots.HARD] = 0
+
+    def set_cap(self, cap: Cap) -> None:
+        if cap is not self._cap:
+            self._cap = cap
+            if self.is_in_force:
+                self._write()
+
+    def renew(self) -> None:
+        self._read()
+        self._write()
+
+    def is_over(self) -> bool:
+        """The watcher judges first, since it knows whether a child is to blame. Freed memory may still be held."""
+        self.renew()
+        if not self.watcher.page[slots.IS_OVER] or self.watcher.used() <= self.soft:
+            return False
+        trim_heap()
+        return self.watcher.used() > self.soft
+
+    def is_past_hard(self, work: Unfinished) -> bool:
+        """A broken import cannot be mended, so it is lent the most."""
+        loan = 0
+        if work.package:
+            loan = _IMPORT_LOAN
+        elif work.is_saving or work.is_stepping:
+            loan = int(_LOAN_SHARE * self.limit)
+        if loan != self._loan:
+            self._loan = loan
+            self.renew()
+        return self.watcher.used() > self.hard
+
+    def is_past_limit(self) -> bool:
+        trim_heap()
+        return self.watcher.used() > max(self.limit, self.soft)
+
+    def is_beyond_the_machine(self, size: int) -> bool:
+        """Linux itself refuses one request for more than its RAM and swap."""
+        return size > self._allowance.host and size > self._allowance.host + psutil.swap_memory().total
+
+    def note_stop(self) -> None:
+        self.watcher.page[slots.OWED] = 1
+        self._stopped_at = self._stopped_at or self.watcher.used()
+        self.renew()
+
+    def note_recovery(self) -> None:
+        self._has_recovered, self._stopped_at = self._has_recovered or self._stopped_at > self.soft, 0
+        self.renew()
+
+    def others_text(self) -> str:
+        total = self._allowance.total
+        others = total - self._allowance.reserve - self._machines
+        if self.limit == self.asked or others < _OTHERS_SHARE * total:
+            return ""
+        return f"Other programs hold {size_text(others)} of the {size_text(total)} of RAM here."

@@ -1,0 +1,152 @@
+"""Hear of each request for memory that is refused, before a handler can swallow its error.
+
+Linux tells nobody of a refusal, so the error is the only sign. From Python 3.12, `sys.monitoring` reports each one. Before
+that, only tracing does, which halves the speed of every line. There the error types' `__init__` is wrapped instead.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import linecache
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+from memguard.core.errors import MemGuardError
+from memguard.core.machine import cuda
+from memguard.core.patching import replaced
+from memguard.core.process.failure import text_of
+
+# How libraries word a refusal that is no MemoryError.
+_WORDINGS = (
+    "DefaultCPUAllocator",
+    "Cannot allocate memory",
+    "bad_alloc",
+    "Insufficient memory",
+    "(bad allocation)",
+    "C error: out of memory",
+)
+_OF_LIBRARIES = {"pandas.errors": "ParserError", "duckdb": "OutOfMemoryException"}
+_ASKED = re.compile(r"(?:allocate|of size|mmap) (\d+(?:\.\d*)?) ?([KMGTPE]iB)?")
+_RAISES_IT = re.compile(r"\braise\b|MemoryError\(")
+_FREE_TOOLS = (3, 4)  # the ids that sys.monitoring keeps for no kind of tool
+_FLAGS_WORD, _IMMUTABLE = 21, 1 << 8  # where tp_flags is in a type; Py_TPFLAGS_IMMUTABLETYPE
+
+Listener = Callable[[BaseException, FrameType], None]
+
+
+def _may_be_one(error: BaseException) -> bool:
+    return (
+        isinstance(error, (MemoryError, RuntimeError, OSError))
+        or type(error).__name__ in _OF_LIBRARIES.values()
+    )
+
+
+def is_refusal(error: BaseException) -> bool:
+    """By its type and text alone. memguard's own errors and a GPU's are none."""
+    if not _may_be_one(error) or isinstance(error, MemGuardError):
+        return False
+    if isinstance(error, MemoryError):
+        return not cuda.is_out_of_memory(error)
+    # Another type's text may come from code that expects a finished object.
+    text = " ".join(each for each in error.args if type(each) is str)
+    return any(wording in text for wording in _WORDINGS)
+
+
+def _is_deliberate(error: BaseException, frame: FrameType) -> bool:
+    """Whether a line made this error itself, as `raise MemoryError("the pool is full")` does."""
+    frame, line = [(frame, frame.f_lineno), *traceback.walk_tb(error.__traceback__)][-1]
+    return bool(_RAISES_IT.search(linecache.getline(frame.f_code.co_filename, line or 0)))
+
+
+def size_asked(error: BaseException) -> int:
+    """0 where the error does not say."""
+    asked = _ASKED.search(text_of(error))
+    return int(float(asked[1]) * 1024 ** " KMGTPE".index((asked[2] or " ")[0])) if asked else 0
+
+
+@contextmanager
+def hearing(listener: Listener) -> Iterator[None]:
+    """`listener(error, frame)` is called on the error's thread, at least once before any handler runs."""
+    is_busy = False
+
+    def hear(error: BaseException) -> None:
+        nonlocal is_busy
+        if is_busy:  # with no memory at all, listening fails in its turn
+            return
+        is_busy = True
+        try:
+            if is_refusal(error) and not _is_deliberate(error, sys._getframe(2)):
+                listener(error, sys._getframe(2))
+        except Exception:  # the error that is on its way must not be replaced by one of ours
+            pass
+        finally:
+            is_busy = False
+
+    with ExitStack() as stack:
+        if sys.version_info >= (3, 12):
+            _monitor(stack, hear)
+        else:
+            numpys = [kind for kind in MemoryError.__subclasses__() if kind.__module__.startswith("numpy")]
+            kinds: list[type] = [MemoryError, RuntimeError, *numpys]
+            for kind in kinds:
+                _wrap_init(stack, kind, hear)
+            for module in _OF_LIBRARIES.keys() & sys.modules.keys():
+                _override_init(stack, getattr(sys.modules[module], _OF_LIBRARIES[module]), hear)
+        yield
+
+
+def _monitor(stack: ExitStack, hear: Callable[[BaseException], None]) -> None:
+    def on_raise(_code: object, _offset: int, error: BaseException) -> None:
+        if _may_be_one(error):
+            hear(error)
+
+    monitoring = vars(sys)["monitoring"]
+    for tool in [tool for tool in _FREE_TOOLS if monitoring.get_tool(tool) is None][:1]:
+        monitoring.use_tool_id(tool, "memguard")
+        stack.callback(monitoring.free_tool_id, tool)
+        monitoring.register_callback(tool, monitoring.events.RAISE, on_raise)
+        stack.callback(monitoring.register_callback, tool, monitoring.events.RAISE, None)
+        monitoring.set_events(tool, monitoring.events.RAISE)
+        stack.callback(monitoring.set_events, tool, 0)
+
+
+def _wrap_init(stack: ExitStack, kind: type, hear: Callable[[BaseException], None]) -> None:
+    usual = vars(kind).get("__init__")
+
+    def init(error: BaseException, *args: Any) -> None:
+        usual(error, *args)  # type: ignore[misc]
+        hear(error)
+
+    if usual is not None:
+        stack.callback(_set_init, kind, usual)
+        _set_init(kind, init)
+
+
+def _override_init(stack: ExitStack, kind: Any, hear: Callable[[BaseException], None]) -> None:
+    """For a library's class, which inherits its `__init__`."""
+    usual = kind.__init__
+
+    def init(error: BaseException, *args: Any) -> None:
+        usual(error, *args)
+        hear(error)
+
+    stack.enter_context(replaced(kind, "__init__", init))
+
+
+def _set_init(kind: type, init: object) -> None:
+    """Python's own types refuse an assignment by one flag. Its place is fixed in 3.10 and 3.11, and checked here."""
+    if sys.implementation.name != "cpython":
+        return
+    flags = ctypes.c_ulong.from_address(id(kind) + _FLAGS_WORD * ctypes.sizeof(ctypes.c_void_p))
+    if flags.value == kind.__flags__:
+        immutable = flags.value & _IMMUTABLE
+        try:
+            flags.value &= ~_IMMUTABLE
+            kind.__init__ = init  # type: ignore[misc]
+        finally:
+            flags.value |= immutable

@@ -1,0 +1,50 @@
+"""Cancel the queued tasks of thread pools that go on taking memory after the main thread has been stopped.
+
+No signal reaches another thread, and an asynchronous exception can hang Python 3.11. So a task that has begun is left
+to end, or to be refused by the cap.
+"""
+
+from __future__ import annotations
+
+import queue
+import sys
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from memguard.core.guard.frames import stack_of
+
+
+def _queues() -> list[Any]:
+    frames = [frame for top in sys._current_frames().values() for frame in stack_of(top)[0]]
+    return [frame.f_locals["work_queue"] for frame in filter(_is_an_executors, frames)]
+
+
+def busy_queues() -> list[Any]:
+    """A pool that is at work when a cell begins belongs to an earlier one."""
+    return [tasks for tasks in _queues() if tasks.qsize()]
+
+
+def cancel_queued_tasks(spared: list[Any]) -> bool:
+    """True if there were any."""
+    return bool(sum(_cancel_queued(tasks) for tasks in _queues() if tasks not in spared))
+
+
+def _is_an_executors(frame: FrameType) -> bool:
+    return (
+        frame.f_code.co_name == "_worker" and frame.f_globals.get("__name__") == "concurrent.futures.thread"
+    )
+
+
+def _cancel_queued(tasks: Any) -> bool:
+    """As `shutdown(cancel_futures=True)` does, but the executor can be used again."""
+    items = []
+    with suppress(queue.Empty):
+        while True:
+            items.append(tasks.get_nowait())
+    for item in items:
+        if item is None:  # its workers' call to leave
+            tasks.put(None)
+        elif item.future.cancel():
+            item.future.set_running_or_notify_cancel()
+    return any(items)

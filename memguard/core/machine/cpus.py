@@ -1,0 +1,45 @@
+"""How many CPUs this process can really keep busy."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from memguard.core.machine.cgroups import Cgroups
+
+
+def host_cpus() -> int:
+    return os.cpu_count() or 1
+
+
+def allowed_cpus(groups: Cgroups) -> int:
+    limits = [host_cpus()]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if quota := groups.cpu_quota():
+        limits.append(math.ceil(quota))
+    if (pod := os.environ.get("RUNPOD_CPU_COUNT", "")).isdigit() and int(pod):
+        limits.append(int(pod))
+    return min(limits)
+
+
+class Waits:
+    """Tells a process that waits for files or sleeps from one that other programs keep off the CPU."""
+
+    def __init__(self) -> None:
+        self._began, self._busy = time.perf_counter(), _busy_seconds()
+
+    def seconds(self) -> float:
+        """Since it was made."""
+        return max(time.perf_counter() - self._began - (_busy_seconds() - self._busy), 0)
+
+
+def _busy_seconds() -> float:
+    """On a CPU, or queued for one. https://docs.kernel.org/scheduler/sched-stats.html"""
+    times, queued = os.times(), 0.0
+    with suppress(OSError, IndexError):
+        queued = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return time.process_time() + times.children_user + times.children_system + queued

@@ -1,0 +1,223 @@
+"""The kernel's handle on one child process."""
+
+from __future__ import annotations
+
+import codecs
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import multiprocess
+import psutil
+
+from memguard.core.errors import MemGuardError
+from memguard.core.machine import memory
+from memguard.core.machine.processes import plain_start_method
+from memguard.core.process import cursor, native, seal, serve
+from memguard.core.process.seal_listener import Listener
+from memguard.core.process.workers import Request
+
+_MOST_OUTPUT_AT_ONCE = 64 * 1024
+_HASH_SEED = str(os.getpid())  # one for all fresh interpreters, so that their sets share an order
+_LAST_WORDS = 2000  # characters, enough for what a dying library prints
+
+
+def start_method() -> str:
+    possible = ("fork", "spawn") if sys.platform == "linux" else ("spawn",)
+    method = os.environ.get("MEMGUARD_START_METHOD") or possible[0]
+    if method not in possible:
+        raise MemGuardError(f"MEMGUARD_START_METHOD is {method!r}. Use one of: {', '.join(possible)}.")
+    return method
+
+
+class Child:
+    """One process, with its pipe, its cursor and the file that takes its output."""
+
+    def __init__(self, folder: Path, setup: serve.Setup) -> None:
+        folder.mkdir()
+        (folder / "output").touch()
+        self.folder, self._setup = folder, setup
+        self._output = (folder / "output").open("rb")
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._process: subprocess.Popen[bytes] | None = None
+        self._reaper: subprocess.Popen[bytes] | None = None
+        self.cursor = cursor.open_cursor(folder / "cursor")
+        self._plain: Any = None  # the process, if it was started as datasets starts its own
+        self.connection, self._far_end = (multiprocess if setup.like_datasets else multiprocessing).Pipe()
+        self.awaits_listener = setup.has_listener
+        self.listener: Listener | None = None
+        self.started_at = time.monotonic()
+        self.request: Request[Any] | None = None
+        self.pid = 0
+        self.exit_code: int | None = None
+        self.ticket: object | None = None  # what it is working on
+        self.asked_at = 0.0
+        self.inherited = 0
+        self.peak = 0  # of `growth`, during the present request
+        self.requests = 0
+        self.lane = 0  # no other child of its pool has the same
+        self.last_words = ""
+
+    def fork(self, server: Any) -> None:
+        parent = os.getpid()
+        native.pause_openmp()
+        self.inherited = memory.inheritable(parent)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # a kernel always has threads
+            self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                serve.detach_fork(parent)
+                serve.serve(self._far_end, server, self._setup, self.folder)
+            except Exception:
+                with (self.folder / "output").open("a") as output:
+                    traceback.print_exc(file=output)
+            finally:
+                os._exit(1)
+        self._started()
+
+    def start_like_datasets(self, server: Any) -> None:
+        native.pause_openmp()
+        self.inherited = memory.inheritable(os.getpid()) if plain_start_method() == "fork" else 0
+        arguments = (self._far_end, server, self.folder)
+        self._plain = multiprocess.Process(target=serve.serve_like_datasets, args=arguments, daemon=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # a kernel always has threads
+            self._plain.start()
+        self.pid = self._plain.pid
+        self._far_end.close()
+
+    def spawn(self) -> None:
+        """The server is read from the file `server`, beside this child's folder."""
+        (self.folder / "setup").write_bytes(pickle.dumps(self._setup))
+        handle = self._far_end.fileno()
+        platform: dict[str, Any] = {"pass_fds": [handle], "start_new_session": True}
+        if sys.platform == "win32":
+            os.set_handle_inheritable(handle, True)
+            platform = {
+                "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]}),
+                "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
+            }
+        arguments = [str(handle), str(os.getpid()), str(self.folder)]
+        with (self.folder / "output").open("ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "memguard.core.process.spawned", *arguments],
+                env={
+                    "PYTHONHASHSEED": _HASH_SEED,
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+                },
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                **platform,
+            )
+        self.pid = self._process.pid
+        self._started()
+
+    def _started(self) -> None:
+        self._far_end.close()
+        if sys.platform not in ("win32", "linux"):  # on Linux the sentry does this
+            # If the kernel dies, this pipe closes, and the child goes with all that it started.
+            self._reaper = subprocess.Popen(
+                ["/bin/sh", "-c", 'read _; kill -s KILL -- "-$0"', str(self.pid)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    def ask(self, ticket: object, request: Request[Any]) -> None:
+        cursor.clear(self.cursor)
+        self.ticket, self.asked_at, self.peak = ticket, time.monotonic(), 0
+        self.request, self.requests = request, self.requests + 1
+        self._send(request)
+
+    def _send(self, request: Request[Any] | None) -> None:
+        with suppress(OSError):  # a dead child shows up as a closed connection
+            self.connection.send_bytes(pickle.dumps(request))
+
+    def take_listener(self) -> None:
+        """Its first message, which has none if it could not be sealed."""
+        self.awaits_listener = False
+        with socket.socket(fileno=os.dup(self.connection.fileno())) as channel, suppress(OSError):
+            channel.setblocking(True)  # a default timeout would leave the connection non-blocking
+            for descriptor in socket.recv_fds(channel, len(seal.SEALED), 1)[1]:
+                os.set_inheritable(descriptor, False)
+                self.listener = Listener(descriptor, self.pid, (self.folder, *self._setup.folders))
+
+    def let_finish(self) -> None:
+        """A process of `num_proc` ends by itself, so its files are closed and the programs that it started live on."""
+        if self._plain is not None and self.ticket is None:
+            self._send(None)
+            self._plain.join()
+            self.exit_code = self._plain.exitcode
+
+    def growth(self) -> int:
+        return max(memory.resident(self.pid) - self.inherited, 0)
+
+    def family(self) -> list[int]:
+        """It, and all that the function has started."""
+        try:
+            return memory.tree_pids(self.pid)
+        except psutil.Error:
+            return []
+
+    def has_exited(self) -> bool:
+        """Its connection may outlive it, in a process that the function started."""
+        try:
+            return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return True
+
+    def read_output(self) -> str:
+        unread = os.fstat(self._output.fileno()).st_size - self._output.tell()
+        if unread <= 0:
+            return ""
+        self._output.seek(max(unread - _MOST_OUTPUT_AT_ONCE, 0), os.SEEK_CUR)
+        text = self._decoder.decode(self._output.read(_MOST_OUTPUT_AT_ONCE))
+        self.last_words = (self.last_words + text)[-_LAST_WORDS:]
+        return text
+
+    def kill(self) -> None:
+        """Only sends the signals, so that many children can die at once."""
+        if not self.pid or self.exit_code is not None:
+            return
+        for pid in self.family():
+            with suppress(psutil.Error):
+                psutil.Process(pid).kill()
+        if sys.platform != "win32":
+            with suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def wait(self) -> None:
+        if not self.pid or self.exit_code is not None:
+            return
+        if self._reaper is not None:
+            self._reaper.kill()
+            self._reaper.communicate()
+        self.exit_code = -1
+        with suppress(ChildProcessError):
+            if self._plain is not None:
+                self._plain.join()
+                self.exit_code = self._plain.exitcode
+            elif self._process is not None:
+                self.exit_code = self._process.wait()
+            else:
+                self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+    def close(self) -> None:
+        self.connection.close()
+        self._output.close()
+        if self.listener is not None:
+            self.listener.close()

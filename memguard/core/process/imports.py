@@ -1,0 +1,78 @@
+"""Note which module a sealed child is importing, so that the kernel can do an import that the seal holds back.
+
+Libraries look for programs and write caches as they load, and many load parts of themselves on first use.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import tempfile
+import time
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from datasets.config import TEMP_CACHE_DIR_PREFIX
+
+from memguard.core.log import log
+
+_FILE = "importing"
+_LONGEST_NAME = 200
+
+_of_imports: set[str] = set()  # in a child
+_imported_at: dict[str, float] = {}  # in the kernel
+
+
+def note_each(folder: Path, temporary: Path) -> None:
+    """In the child, before it is sealed."""
+    machinery: Any = sys.modules["importlib._bootstrap"]
+    file, usual, depth = os.open(folder / _FILE, os.O_WRONLY | os.O_CREAT), machinery._find_and_load, 0
+
+    def find_and_load(name: str, *more: Any) -> Any:
+        nonlocal depth
+        if depth or name in sys.modules:
+            return usual(name, *more)
+        before = set(os.listdir(temporary))
+        os.pwrite(file, name.encode().ljust(_LONGEST_NAME), 0)
+        depth += 1
+        try:
+            return usual(name, *more)
+        finally:
+            depth -= 1
+            os.pwrite(file, b" " * _LONGEST_NAME, 0)
+            _of_imports.update(set(os.listdir(temporary)) - before)
+
+    machinery._find_and_load = find_and_load
+
+
+def left_by_the_function() -> list[str]:
+    """In the child: the temporary files that are still there, less those of imports, of memguard and of datasets."""
+    names = set(os.listdir(tempfile.gettempdir())) - _of_imports
+    return sorted(name for name in names if not name.startswith(("memguard-", TEMP_CACHE_DIR_PREFIX)))
+
+
+def finish_in_the_kernel(folder: Path, forked_at: float) -> bool:
+    """Import what the child was importing when it was stopped. Returns whether a new fork could get further."""
+    with suppress(Exception):
+        name = (folder / _FILE).read_text().strip()
+        if name and name not in sys.modules:
+            log.debug("importing %s in the kernel, since the seal held that back", name)
+            importlib.import_module(name)
+            _imported_at[name] = time.monotonic()
+        if not name and "librosa" in sys.modules:
+            name = _find_audio_decoders()
+        return _imported_at.get(name, 0) > forked_at
+    return False
+
+
+def _find_audio_decoders() -> str:
+    """librosa puts this part of its loading off until its first `load`, which then starts ffmpeg and ldconfig."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if not (audioread := importlib.import_module("audioread")).BACKENDS:
+            audioread.available_backends()
+            _imported_at["audioread"] = time.monotonic()
+    return "audioread"

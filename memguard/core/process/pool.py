@@ -1,0 +1,365 @@
+"""Children that each run one request at a time, under the watchdog."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing.connection
+import pickle
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from memguard.core.log import log
+from memguard.core.machine.processes import plain_start_method
+from memguard.core.process import causes, departures, imports, interrupts, native, seal, strays
+from memguard.core.process.causes import located
+from memguard.core.process.child import Child, start_method
+from memguard.core.process.cursor import DONE, HALT, INSIDE, START, STOP
+from memguard.core.process.failure import Cause, Failure
+from memguard.core.process.reasons import Reason, Why
+from memguard.core.process.sentry import IS_POSSIBLE, Sentry
+from memguard.core.process.serve import Setup
+from memguard.core.process.stalls import StallWatch
+from memguard.core.process.watchdog import Watchdog
+from memguard.core.process.workers import LongCall, Reply, Request, Result
+from memguard.core.units import size_text
+
+_TICK_SECONDS = 0.1
+_PROBE_POLL_SECONDS = 0.004  # a probe's peak comes from these polls
+_GUARDED_POLL_SECONDS = 0.01  # often enough for the recorded peak, while the sentry holds the limit
+_STALL_CHECK_SECONDS = 1.0
+_NEXT_CALL_SECONDS, _BURST_SECONDS = (
+    0.0005,
+    0.004,
+)  # how soon a child's next held call is expected, and for how long
+
+
+class Pool:
+    """Starts a child whenever a request finds none idle. `on_tick` gets what they have printed."""
+
+    def __init__(self, server: Any, setup: Setup, watchdog: Watchdog, on_tick: Callable[[str], None]) -> None:
+        self._server = server
+        self._watchdog = watchdog
+        self.on_tick = on_tick
+        self.meanwhile: Callable[[], None] = lambda: None  # after each poll of a wait
+        self._folder = Path(tempfile.mkdtemp(prefix="memguard-"))
+        self._numbers = itertools.count()
+        self._children: dict[Child, StallWatch] = {}
+        self._replies: list[Reply[Any]] = []
+        self._printed = ""
+        self._sentry: Sentry | None = None
+        self._read_at = self._ticked_at = self._stalls_checked_at = time.monotonic()
+        self.setup = setup
+        self.is_beside_other_work = False  # so it is polled in passing, and must not keep that waiting
+        self.patience: float | None = None  # how long a child may idle
+        # For requests that need one child.
+        self.lane_of: Callable[[Request[Any]], int | None] = lambda _: None
+        self._waiting: list[tuple[object, Request[Any]]] = []  # those, while it is busy
+        strays.opened(self.close)
+
+    def _working(self) -> list[Child]:
+        return [child for child in self._children if child.ticket is not None]
+
+    @property
+    def busy(self) -> int:
+        return len(self._working()) + len(self._replies) + len(self._waiting)
+
+    @property
+    def tickets_in_hand(self) -> list[Any]:
+        return [child.ticket for child in self._working()]
+
+    @property
+    def is_waiting_for_us(self) -> bool:
+        """Whether a reply has come, or no child has work."""
+        working = [child.connection for child in self._working()]
+        return not working or bool(
+            self._replies or multiprocessing.connection.wait(working + self._listeners(), 0)
+        )
+
+    def _listeners(self) -> list[Any]:
+        return [child.listener for child in self._working() if child.listener is not None]
+
+    @property
+    def size(self) -> int:
+        return len(self._children)
+
+    def rows_in_flight(self) -> int:
+        return sum(child.cursor[DONE] for child in self._working())
+
+    @property
+    def forks(self) -> bool:
+        if self.setup.like_datasets:
+            return plain_start_method() == "fork"
+        return start_method() == "fork" and not self.setup.fresh
+
+    def longest_call(self) -> LongCall | None:
+        calls = [
+            LongCall(self._children[child].seconds_on_this_call(), child.cursor[START], child.cursor[STOP])
+            for child in self._working()
+            if child.cursor[INSIDE]
+        ]
+        return max(calls, default=None)
+
+    def submit(self, ticket: object, request: Request[Any], unlike: Any = None) -> None:
+        lane = self.lane_of(request)
+        able = [child for child in self._children if lane in (None, child.lane)]
+        idle = [child for child in able if child.ticket is None]
+        child = min(idle, key=lambda child: child is unlike, default=None)
+        if child is None and able and lane is not None:
+            self._waiting.append((ticket, request))
+        elif child is None and (problem := self._ship_server()):
+            self._replies.append(Reply(ticket, problem, 0.0))
+        else:
+            (child or self._start(lane)).ask(ticket, request)
+
+    def call(self, request: Request[Result], timeout: float | None = None) -> Reply[Result]:
+        self.submit(request, request)
+        return self.wait(timeout)[0]
+
+    def wait(self, timeout: float | None = None) -> list[Reply[Any]]:
+        """Watch until a request ends, in whatever way."""
+        while not self._replies:
+            self._poll(timeout)
+            self._tick()
+            self.meanwhile()
+        replies, self._replies = self._replies, []
+        return replies
+
+    def ready(self) -> list[Reply[Any]]:
+        """Those that have ended, after one poll."""
+        if not self._replies:
+            self._poll(None, at_once=self.is_beside_other_work)
+            self._tick()
+        replies, self._replies = self._replies, []
+        return replies
+
+    def halt(self, seconds: float) -> list[Reply[Any]]:
+        self._waiting = []
+        for child in self._working():
+            child.cursor[HALT] = 1
+        until = time.monotonic() + seconds
+        while self._working() and time.monotonic() < until:
+            self._poll(None)
+        replies, self._replies = self._replies, []
+        return replies
+
+    def _poll(self, timeout: float | None, *, at_once: bool = False) -> None:
+        sentry = None if self._sentry is None or self._sentry.has_ended else self._sentry
+        pause = max(self._watchdog.poll_seconds, _GUARDED_POLL_SECONDS if sentry else 0)
+        waited: list[Any] = [child.connection for child in self._working()] + ([sentry] if sentry else [])
+        ready = self._wait_for(waited, 0 if at_once else _PROBE_POLL_SECONDS if timeout else pause)
+        # A probe's polls, and replies from many workers, come far more often than the whole tree has to be read.
+        is_due = self._watchdog.is_near if timeout else not ready
+        is_due = is_due or sentry in ready or time.monotonic() - self._read_at > pause
+        for child in self._working():
+            if is_due or timeout or child.connection in ready:
+                child.peak = max(child.peak, child.growth())
+            if child.connection in ready:
+                self._receive(child)
+            elif timeout is not None and time.monotonic() - child.asked_at > timeout:
+                self._stop(child, Cause.TIMEOUT, f"took more than {timeout:.0f} s")
+        if sentry is not None and sentry in ready and sentry.has_frozen():
+            log.debug("the sentry froze the workers")
+            self._watchdog.refresh()
+        if is_due:
+            if self._watchdog.is_over() and (self.is_beside_other_work or not self._watchdog.spare_work()):
+                self._relieve()
+            self._read_at = time.monotonic()
+        self._tell_sentry()
+        waiting, self._waiting = self._waiting, []
+        for ticket, request in waiting:
+            self.submit(ticket, request)
+
+    def _wait_for(self, waited: list[Any], seconds: float) -> list[Any]:
+        """Meanwhile it answers the calls that the seal holds, which come in bursts and keep their child waiting."""
+        until, latest = time.monotonic() + seconds, time.monotonic() + max(seconds, _BURST_SECONDS)
+        pause = seconds
+        while True:
+            ready: list[Any] = multiprocessing.connection.wait(waited + self._listeners(), pause)
+            for child in self._working():
+                if child.awaits_listener and child.connection in ready:
+                    child.take_listener()
+                    ready.remove(child.connection)
+                elif (
+                    child.listener in ready
+                    and child.listener is not None
+                    and (reason := child.listener.answer())
+                ):
+                    self._on_effect(child, reason)
+                    return []
+            now, found = time.monotonic(), [each for each in ready if each in waited]
+            if found or not ready or now > latest:
+                return found
+            pause = max(until - now, _NEXT_CALL_SECONDS)
+
+    def _on_effect(self, child: Child, reason: Reason) -> None:
+        log.debug("the seal stopped worker %d, which %s", child.pid, reason)
+        self.retire(child)
+        may_import = self.setup.may_import and self.forks
+        if (
+            may_import
+            and child.request is not None
+            and imports.finish_in_the_kernel(child.folder, child.started_at)
+        ):
+            self.submit(child.ticket, child.request)
+        else:
+            self._answer(child, Failure.because(reason))
+
+    def _tell_sentry(self) -> None:
+        if self._sentry is not None:
+            self._sentry.tell(self._watchdog, [child.pid for child in self._children])
+
+    def retire(self, child: Child | None) -> None:
+        if child is not None and child in self._children:
+            child.let_finish()
+            self._end([child])
+
+    def _end(self, children: list[Child], *, waits: bool = True) -> None:
+        for child in children:
+            child.kill()
+        if not waits:
+            departures.leave(children)
+        for child in children:
+            if waits:
+                child.wait()
+            self._printed += child.read_output()
+            child.close()
+            del self._children[child]
+            self._watchdog.forks.pop(child.pid, None)
+            self._watchdog.is_outdated = True
+        if children and self._children:
+            self._watchdog.refresh()
+        self._tell_sentry()
+
+    def own_memory(self) -> int:
+        """What its children hold beyond the kernel's pages."""
+        self._watchdog.refresh()
+        found = (self._watchdog.readings.get(pid) for child in self._children for pid in child.family())
+        return sum(reading.own or reading.share for reading in found if reading is not None)
+
+    def growth(self) -> int:
+        """The highest that any child has reached in its latest request."""
+        return max((child.peak for child in self._children), default=0)
+
+    def retire_idle(self, keep: int = 0) -> None:
+        for child in [child for child in self._children if child.ticket is None]:
+            if self.size > keep:
+                self.retire(child)
+
+    def reset(self) -> None:
+        """Drop every child, and whatever it was doing."""
+        self._end(list(self._children))
+        self._replies, self._waiting = [], []
+
+    def close(self, *, in_haste: bool = False) -> None:
+        """`in_haste` is for children that hold nothing but RAM, which need not be free at once."""
+        with interrupts.postponed():  # no one would close it again
+            if in_haste and self.forks and not self.busy and not self._watchdog.is_near:
+                self._end(list(self._children), waits=False)
+            self.reset()
+            if self._sentry is not None:
+                self._sentry.close()
+            shutil.rmtree(self._folder, ignore_errors=True)
+            strays.closed(self.close)
+        self.on_tick(self._printed)
+
+    def _ship_server(self) -> Failure | None:
+        path = self._folder / "server"
+        if not (self.forks or self.setup.like_datasets or path.exists()):
+            try:
+                with path.open("wb") as file:
+                    cloudpickle.dump(self._server, file)
+            except Exception as error:
+                path.unlink()
+                return Failure.because(Reason(Why.NOT_SENT, str(error)))
+        return None
+
+    def _start(self, lane: int | None) -> Child:
+        if lane is None:
+            lane = min(set(range(self.size + 1)) - {child.lane for child in self._children})
+        # A process can have only one listener, so a sealed child's own children stay under its seal.
+        setup = replace(self.setup, has_listener=self.setup.sealed and seal.is_possible() and not seal.is_on)
+        if setup.has_listener:
+            seal.prepared_filter()
+        with interrupts.postponed():
+            if IS_POSSIBLE and not seal.is_on and (self._sentry is None or self._sentry.has_ended):
+                if self._sentry is not None:
+                    self._sentry.close()
+                self._sentry = Sentry()
+            child = Child(self._folder / str(next(self._numbers)), setup)
+            child.lane, self._children[child] = lane, StallWatch(child)
+            native.trim_heap()
+            if setup.like_datasets:
+                child.start_like_datasets(self._server)
+            elif self.forks:
+                child.fork(self._server)
+            else:
+                child.spawn()
+            if self.forks:
+                self._watchdog.add_fork(child.pid, child.inherited)
+            else:
+                self._watchdog.refresh()
+        self._tell_sentry()
+        near = self._watchdog.is_near  # so no row starts before the sentry is on watch
+        if near and self._sentry is not None and not self._sentry.has_spoken and self._sentry.has_frozen():
+            self._watchdog.refresh()
+        return child
+
+    def _receive(self, child: Child) -> None:
+        try:
+            value = pickle.loads(child.connection.recv_bytes())
+        except (EOFError, OSError):
+            self._bury(child)
+        else:
+            self._answer(child, value)
+
+    def _answer(self, child: Child, value: Any) -> None:
+        if isinstance(value, Failure):
+            value = located(value, child.cursor)
+        seconds = time.monotonic() - child.asked_at
+        self._replies.append(Reply(child.ticket, value, seconds, child.peak, child.growth(), child))
+        child.ticket = None
+
+    def _bury(self, child: Child) -> None:
+        self.retire(child)
+        peak = self._watchdog.baseline + child.peak
+        code = child.exit_code or 0
+        log.debug("worker %d ended with code %d", child.pid, code)
+        self._answer(child, causes.from_exit(code, child.last_words, peak, self._watchdog.limit))
+
+    def _stop(self, child: Child, cause: Cause, detail: str) -> None:
+        log.debug("stopped worker %d, which %s", child.pid, detail)
+        self.retire(child)
+        self._answer(child, Failure(cause, detail, worker_lost=True))
+
+    def _relieve(self) -> None:
+        used, limit = size_text(self._watchdog.used), size_text(self._watchdog.limit)
+        if working := self._working():
+            detail = f"was stopped with SIGKILL at a peak of {used}, on its way past the limit of {limit}"
+            self._stop(
+                max(working, key=lambda child: self._watchdog.held_by(child.family())), Cause.MEMORY, detail
+            )
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        if now - self._ticked_at < _TICK_SECONDS:
+            return
+        self._ticked_at = now
+        if now - self._stalls_checked_at > _STALL_CHECK_SECONDS:
+            self._stalls_checked_at = now
+            for child in self._working():
+                if child.has_exited() and not child.connection.poll():
+                    self._bury(child)
+                elif found := self._children[child].check(self.patience, may_wait=not self.setup.sealed):
+                    self._stop(child, *found)
+        self.flush()
+
+    def flush(self) -> None:
+        printed, self._printed = self._printed, ""
+        self.on_tick(printed + "".join(child.read_output() for child in self._children))

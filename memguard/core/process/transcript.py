@@ -1,0 +1,114 @@
+"""Hold back what a pure function prints, warns and logs. Its rows may be called again, and must be heard once."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from memguard.core.patching import replaced
+
+
+@dataclass(frozen=True)
+class Said:
+    row: int  # the first of those in hand
+    channel: str  # "stdout", "stderr", "warning" or "log"
+    content: Any
+
+
+class _Stream:
+    def __init__(self, usual: Any, write: Callable[[str], object]) -> None:
+        self._usual, self._write = usual, write
+
+    def write(self, text: str) -> int:
+        self._write(text)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self._write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._usual, name)
+
+
+@contextmanager
+def recording(row: Callable[[], int], other_threads: Collection[int | None]) -> Iterator[list[Said]]:
+    """What `other_threads` say passes as usual."""
+    said: list[Said] = []
+
+    def keep(channel: str, usual: Callable[..., Any], pack: Callable[..., Any], *given: Any) -> None:
+        if threading.get_ident() in other_threads:
+            usual(*given)
+        else:
+            said.append(Said(row(), channel, pack(*given)))
+
+    with ExitStack() as patches:
+        for name in ("stdout", "stderr"):
+            usual = getattr(sys, name)
+            patches.enter_context(replaced(sys, name, _Stream(usual, partial(keep, name, usual.write, str))))
+        show = partial(keep, "warning", warnings.showwarning, _packed_warning)
+        patches.enter_context(replaced(warnings, "showwarning", show))
+        log = partial(keep, "log", logging.Logger.handle, _packed_record)
+        patches.enter_context(replaced(logging.Logger, "handle", lambda *given: log(*given)))
+        yield said
+
+
+def cut_off_log_handlers() -> None:
+    """In a sealed child. Their files are the kernel's, and what is worth hearing is recorded."""
+    logger: Any = logging.Logger
+    logger.handle = lambda *_: None
+
+
+def other_threads() -> set[int | None]:
+    return {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+
+
+def muted() -> AbstractContextManager[object]:
+    return recording(lambda: 0, other_threads())
+
+
+def _packed_warning(message: Any, category: type, filename: str, line: int, *_: Any) -> tuple[Any, ...]:
+    for kind in category.__mro__:  # a class that is made inside a function has no name in the kernel
+        with suppress(Exception):
+            pickle.dumps(kind)
+            return (str(message), kind, filename, line)
+    raise AssertionError("Warning itself can be pickled")
+
+
+def _packed_record(logger: logging.Logger, record: logging.LogRecord) -> tuple[str, dict[str, bytes]]:
+    """Pickled at once, since the function may go on to change what it has logged."""
+    text = logging.Formatter().formatException(record.exc_info) if record.exc_info else record.exc_text
+    fields = {**vars(record), "exc_info": None, "exc_text": text}
+    if _pickled((record.msg, record.args)) is None:
+        fields.update(msg=record.getMessage(), args=None)
+    return logger.name, {name: _pickled(value) or pickle.dumps(str(value)) for name, value in fields.items()}
+
+
+def _pickled(value: object) -> bytes | None:
+    with suppress(Exception):
+        pickle.loads(data := pickle.dumps(value))
+        return data
+    return None
+
+
+def replay(said: Iterable[Said], write: Callable[[str], None], warned: dict[Any, Any]) -> None:
+    """`write` takes what was printed. `warned` is the registry by which Python shows each warning once."""
+    for each in said:
+        if each.channel == "stdout":
+            write(each.content)
+        elif each.channel == "stderr":
+            sys.stderr.write(each.content)
+        elif each.channel == "warning":
+            text, category, file, line = each.content
+            warnings.warn_explicit(text, category, file, line, registry=warned)
+        else:
+            name, fields = each.content
+            record = logging.makeLogRecord({key: pickle.loads(value) for key, value in fields.items()})
+            logging.getLogger(name).handle(record)

@@ -1,0 +1,1 @@
+"""Read the text of the user's code, and edit it."""

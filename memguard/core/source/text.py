@@ -1,0 +1,138 @@
+"""The text of a cell or a file, and the nodes in it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import itertools
+import linecache
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import FrameType
+
+from asttokens import LineNumbers
+
+from memguard.core.libraries import is_library_file
+from memguard.core.source.fixes import Spot
+
+Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+class Source:
+    """Empty where the text is gone, or is no Python."""
+
+    def __init__(self, file: str, text: str) -> None:
+        self.file, self.text, self.tree = file, text, ast.Module([], [])
+        with suppress(SyntaxError, ValueError):
+            self.tree = ast.parse(text)
+        self._lines = LineNumbers(text)
+        self._parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        self.calls = [node for node in self._parents if isinstance(node, ast.Call)]
+
+    def nodes(self) -> Iterator[ast.AST]:
+        return iter(self._parents)
+
+    def spot(self, node: ast.expr | ast.stmt) -> Spot:
+        return Spot(self.file, node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0)
+
+    def node(self, spot: Spot) -> ast.expr | ast.stmt:
+        """The innermost, where a statement is one expression."""
+        found = [n for n in self._parents if isinstance(n, ast.expr | ast.stmt) and self.spot(n) == spot]
+        return found[-1]
+
+    def call(self, spot: Spot) -> ast.Call:
+        return next(node for node in self.calls if self.spot(node) == spot)
+
+    def span(self, spot: Spot) -> tuple[int, int]:
+        return self._offset(spot.line, spot.column), self._offset(spot.end_line, spot.end_column)
+
+    def _offset(self, line: int, column: int) -> int:
+        return self._lines.line_to_offset(line, self._lines.from_utf8_col(line, column))
+
+    def whole_lines(self, statement: ast.stmt) -> tuple[int, int]:
+        """With its indent, its decorators and the comment that ends it, unless it shares a line."""
+        start, stop = self.span(self.spot(statement))
+        if decorators := getattr(statement, "decorator_list", None):
+            start = self.text.rindex("@", 0, self.span(self.spot(decorators[0]))[0])
+        first, last = self.text.rfind("\n", 0, start) + 1, (self.text + "\n").index("\n", stop)
+        is_last = self.text[stop:last].lstrip()[:1] in ("", "#")
+        return start if self.text[first:start].strip() else first, last if is_last else stop
+
+    def code(self, node: ast.expr | ast.stmt) -> str:
+        return self.text[slice(*self.span(self.spot(node)))]
+
+    def above(self, node: ast.AST) -> Iterator[ast.AST]:
+        """Its parent first."""
+        while node in self._parents:
+            yield (node := self._parents[node])
+
+    def statements(self, node: ast.AST) -> list[ast.stmt]:
+        """Those that hold it, from the inside out."""
+        return [each for each in (node, *self.above(node)) if isinstance(each, ast.stmt)]
+
+    def scope(self, node: ast.AST) -> ast.AST:
+        return next((each for each in self.above(node) if isinstance(each, Scope)), self.tree)
+
+
+def source_of(file: str) -> Source:
+    return parsed(file, "".join(linecache.getlines(file)))
+
+
+@functools.lru_cache(maxsize=8)
+def parsed(file: str, text: str) -> Source:
+    return Source(file, text)
+
+
+def is_cell(file: str) -> bool:
+    """IPython keeps a cell's text in linecache with no time of change, or before version 8 in a table of its own."""
+    if file in getattr(linecache, "_ipython_cache", ()):
+        return True
+    entry = linecache.cache.get(file, ())
+    return len(entry) > 1 and entry[1] is None and file != "<string>" and not is_library_file(file)
+
+
+def cells() -> list[str]:
+    """The oldest first."""
+    return [file for file in list(linecache.cache) if is_cell(file)]
+
+
+def remember(file: str, text: str) -> None:
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+
+
+def user_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if not is_library_file(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def running_call(frame: FrameType, fits: Callable[[ast.Call], bool]) -> ast.Call | None:
+    """The call that `frame` is making. Python 3.10 knows only its line, so there it must be the only one."""
+    calls = source_of(frame.f_code.co_filename).calls
+    if sys.version_info >= (3, 11):
+        _, line, _, column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+        calls = [node for node in calls if (node.end_lineno, node.end_col_offset) == (line, column)]
+    else:
+        calls = [node for node in calls if frame.f_lineno in (node.lineno, node.func.end_lineno)]
+    found = [node for node in calls if fits(node)]
+    if len(found) > 1:
+        found = [node for node in found if node.func.end_lineno == frame.f_lineno]
+    return found[0] if len(found) == 1 else None
+
+
+def resolve(node: ast.expr, frame: FrameType) -> object:
+    """What a name or a dotted name stands for. Reading a frame's locals keeps them alive past a `del`."""
+    if isinstance(node, ast.Name):
+        is_local = node.id in (
+            *frame.f_code.co_varnames,
+            *frame.f_code.co_freevars,
+            *frame.f_code.co_cellvars,
+        )
+        return (frame.f_locals if is_local else frame.f_globals).get(node.id)
+    if isinstance(node, ast.Attribute):
+        with suppress(Exception):
+            return getattr(resolve(node.value, frame), node.attr)
+    return None

@@ -1,0 +1,54 @@
+"""A finished range of rows on disk."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Features
+from numpy.typing import NDArray
+
+from memguard.core.arrow.files import read_batches
+
+
+@dataclass(frozen=True)
+class Part:
+    """The output of input rows `start` to `stop`."""
+
+    start: int
+    stop: int
+    window: int  # the batch size that made it
+    rows: int = 0
+    file: Path | None = None  # None where there are no rows
+    size: int = 0
+    features: Features | None = None
+    returned_none: bool = False
+    widened: bool = False  # its values did not fit the types of the rows before it
+    skipped: dict[int, str] = field(default_factory=dict)
+    borrowed: tuple[str, ...] = ()  # only in release 0.2.0's parts: columns that are not in the file
+    wrote: dict[str, int] = field(default_factory=dict)  # the files that the function wrote, and their sizes
+    source: dict[str, Any] = field(
+        default_factory=dict
+    )  # of a stream's segment: how to find and check its input
+    name: str = ""  # of its record, once it is in the store
+
+    @property
+    def has_a_row_for_each(self) -> bool:
+        """Whether as many rows came out as went in, less those that were left out."""
+        return self.rows == self.stop - self.start - len(self.skipped)
+
+
+def table_of(part: Part) -> pa.Table:
+    """Mapped, and not read into RAM."""
+    assert part.file is not None
+    return pa.concat_tables(read_batches(part.file))
+
+
+def kept_places(part: Part) -> NDArray[np.int64]:
+    """What a filter's part holds: where the rows that passed lie in the input's stored table."""
+    return (
+        np.zeros(0, np.int64) if part.file is None else table_of(part)["indices"].to_numpy().astype(np.int64)
+    )

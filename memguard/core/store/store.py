@@ -1,0 +1,211 @@
+"""Finished chunks on disk. docs/storage.md describes the format."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets import Features
+
+from memguard.core.store import leases
+from memguard.core.store.part import Part
+
+VERSION = 1
+# The format of a record, apart from `features`, `skipped` and `borrowed`. Listed, so that a rename cannot change it.
+_PLAIN_FIELDS = ("start", "stop", "window", "rows", "size", "returned_none", "widened")
+
+
+def default_folder() -> Path:
+    folder = os.environ.get("MEMGUARD_CACHE_DIR") or Path(datasets.config.HF_DATASETS_CACHE) / "memguard"
+    return Path(folder).expanduser().resolve()
+
+
+class Store:
+    """A folder of attempts, by key."""
+
+    def __init__(self, folder: Path) -> None:
+        self.root = folder / f"v{VERSION}"
+
+    def attempts(self, key: str = "*") -> list[Path]:
+        return sorted(self.root.glob(f"{key}/run-*"))
+
+    def open(self, key: str, *, resume: bool, reuse_finished: bool) -> Attempt:
+        latest = self.attempts(key)[-1:] if resume else []
+        if latest and (
+            (latest[0] / "final").exists() or (not reuse_finished and (latest[0] / "finished").exists())
+        ):
+            latest = []
+        # Never an old folder for new work: a live Dataset may be reading it.
+        folder = (
+            latest[0] if latest else self.root / key / f"run-{time.time_ns():020d}-{uuid.uuid4().hex[:6]}"
+        )
+        return Attempt(self.root, folder)
+
+    def summary(self, key: str) -> dict[str, Any] | None:
+        """What the latest attempt left when it finished, and the `time` of that, if it may be reused."""
+        for folder in self.attempts(key)[-1:]:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                found = json.loads((folder / "finished").read_bytes())
+                found["time"] = (folder / "finished").stat().st_mtime
+                return found if found["version"] == VERSION and not (folder / "final").exists() else None
+        return None
+
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        """A folder for work whose key is not yet known."""
+        attempt = self.open("draft", resume=False, reuse_finished=False)
+        try:
+            yield attempt.scratch
+        finally:
+            attempt.close()
+            shutil.rmtree(attempt.folder, ignore_errors=True)
+
+    def size(self) -> int:
+        return _size(self.root)
+
+    def sizes(self) -> dict[Path, int]:
+        return {folder: _size(folder) for folder in self.attempts()}
+
+    def remove_unused(self, *, keep_resumable: bool = False) -> int:
+        """Returns the bytes freed."""
+        freed = 0
+        folders = [each for each in self.attempts() if not (keep_resumable and can_be_resumed(each))]
+        for folder in leases.unused(self.root, folders):
+            freed += _size(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                folder.parent.rmdir()
+        return freed
+
+    def clean(self, *, keep_resumable: bool = False) -> int:
+        gc.collect()  # a deleted Dataset may still be waiting in a cycle
+        return self.remove_unused(keep_resumable=keep_resumable)
+
+
+def can_be_resumed(folder: Path) -> bool:
+    """Whether an attempt is its job's latest, has finished chunks, and has yet to end."""
+    has_ended = (folder / "finished").exists() or (folder / "final").exists()
+    is_latest = folder == max(folder.parent.glob("run-*"), default=None)
+    return is_latest and not has_ended and any(folder.glob("part-*.json"))
+
+
+class Attempt:
+    """One try at one split of one job. Files in it never change, so two kernels can share it."""
+
+    def __init__(self, root: Path, folder: Path) -> None:
+        self._root, self.folder = root, folder
+        is_new = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        leases.take(root, folder)
+        for stale in folder.glob("scratch-*"):
+            if not leases.is_alive(root, stale.name.split("-")[1]):
+                shutil.rmtree(stale, ignore_errors=True)
+        self.scratch = folder / f"scratch-{leases.owner(root)}-{uuid.uuid4().hex[:6]}"
+        self.scratch.mkdir()
+        self.damaged = 0
+        self.stored = [] if is_new else self._read()
+
+    def _read(self) -> list[Part]:
+        parts = []
+        for record in self.folder.glob("part-*.json"):
+            try:
+                fields = json.loads(record.read_bytes())
+                file = record.with_suffix(".arrow") if fields["rows"] else None
+                # An Arrow stream that is cut short between two batches would load without an error.
+                if fields["version"] != VERSION or (file and file.stat().st_size != fields["size"]):
+                    raise ValueError(record)
+                features = None if fields["features"] is None else Features.from_dict(fields["features"])
+                plain, skipped = {name: fields[name] for name in _PLAIN_FIELDS}, dict(fields["skipped"])
+                borrowed = tuple(fields.get("borrowed_columns") or list(features or ())[: fields["borrowed"]])
+                parts.append(
+                    Part(
+                        **plain,
+                        file=file,
+                        features=features,
+                        skipped=skipped,
+                        name=record.stem,
+                        borrowed=borrowed,
+                        source=fields.get("source", {}),
+                        wrote=fields.get("wrote", {}),
+                    )
+                )
+            except (OSError, ValueError, KeyError, TypeError):
+                self.damaged += 1
+                record.unlink(missing_ok=True)
+        return parts
+
+    def keep(self, part: Part, *, reusable: bool) -> Part:
+        """Move a part out of the scratch folder. Its record, written last, is what makes it count."""
+        name = f"part-{part.start:012d}-{uuid.uuid4().hex[:12]}"
+        part = replace(part, name=name, file=part.file and part.file.replace(self.folder / f"{name}.arrow"))
+        if reusable:
+            fields = {key: getattr(part, key) for key in _PLAIN_FIELDS}
+            fields["features"] = None if part.features is None else part.features.to_dict()
+            fields["skipped"] = sorted(part.skipped.items())
+            fields["borrowed"] = 0
+            if part.wrote:
+                fields["wrote"] = part.wrote
+            if part.source:
+                fields["source"] = part.source
+            draft = self.scratch / f"{name}.json"
+            draft.write_text(json.dumps({"version": VERSION, **fields}))
+            draft.replace(self.folder / draft.name)
+        else:
+            self.retire()
+        return part
+
+    def forget(self, part: Part) -> None:
+        """The file stays until the folder goes, since another kernel may have taken it up."""
+        (self.folder / f"{part.name}.json").unlink(missing_ok=True)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether no result, and no other process, can be using its files."""
+        return not (self.folder / "finished").exists() and not leases.has_others(self._root, self.folder)
+
+    def retire(self) -> None:
+        (self.folder / "final").touch()
+
+    def finish(self, summary: dict[str, Any] | None) -> None:
+        """`summary` lets the same call return at once. Without one, it is profiled and checked again."""
+        draft = self.scratch / "finished"
+        draft.write_text("" if summary is None else json.dumps({"version": VERSION, **summary}))
+        draft.replace(self.folder / "finished")
+
+    def discard_parts(self) -> None:
+        """For parts that the result no longer needs. It may be a file of this folder, which then stays."""
+        if not self.is_private:
+            self.retire()
+        elif any(self.folder.glob("rows*.arrow")):
+            self.finish(None)
+            for file in self.folder.glob("part-*"):
+                file.unlink()
+        else:
+            self.delete()
+
+    def delete(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        with suppress(OSError):
+            self.folder.parent.rmdir()
+
+    def close(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        leases.end_run(self.folder)
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for file in folder.rglob("*"):
+        with suppress(OSError):
+            total += file.stat().st_size if file.is_file() else 0
+    return total

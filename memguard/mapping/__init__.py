@@ -1,0 +1,1 @@
+"""Forecast, tune and run a `map`. `pipeline.py` has the whole way of a call."""

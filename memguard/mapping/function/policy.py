@@ -1,0 +1,113 @@
+"""Which of the two ways a function runs: as written, or tuned because it is shown to be pure."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from memguard.core.process.reasons import Reason, Why
+from memguard.mapping.function.traits import Traits
+
+_GENERATORS = ("random", "numpy.random", "torch.random", "torch.cuda.random")
+_OF_THE_KERNEL_ALONE = (Why.INHERITED, Why.NOT_SENT, Why.NOT_LOADED, Why.NOT_THE_SAME)
+# Skipping a row of such a function may lose what the row did.
+_NOT_RESUMED = (Why.PROGRAM, Why.SYSTEM_CALL, Why.INHERITED)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What an engine offers."""
+
+    only_kernel: bool = False
+    named_workers: bool = False  # the user's word that the function may run outside the kernel
+    quick_workers: bool = False  # one starts in well under a second
+    gpu_workers: bool = False  # its workers can use CUDA
+    seals: bool = True  # the OS can hold back a child's effects
+
+
+@dataclass(frozen=True)
+class Policy:
+    why_as_written: Reason | None  # None for a pure function
+    in_kernel: bool
+    resumes: bool  # stored parts may stand for rows
+    named_workers: bool = False  # it runs in our workers by the user's word, even if it is not pure
+
+    @property
+    def is_pure(self) -> bool:
+        """Its rows may then be called in any order, and again. Any other gets each once, in order."""
+        return self.why_as_written is None
+
+    @property
+    def in_plain_processes(self) -> bool:
+        """Whether each shard has a process of its own, started as `datasets` would start it."""
+        return not (self.is_pure or self.in_kernel or self.named_workers)
+
+
+def policy_for(traits: Traits, terms: Terms = Terms()) -> Policy:
+    why = _why_as_written(traits, terms)
+    only_calls_out = not (traits.state or _strangers(traits))
+    named_workers = terms.named_workers or (
+        traits.shares_a_stream and only_calls_out and not (traits.uses_cuda or terms.only_kernel)
+    )
+    if named_workers:
+        in_kernel = False
+    elif why is None:
+        in_kernel = traits.uses_cuda
+    else:
+        in_kernel = terms.only_kernel or not traits.has_processes
+    return Policy(why, in_kernel, _resumes(traits, terms, why is None), named_workers)
+
+
+def _why_as_written(traits: Traits, terms: Terms) -> Reason | None:
+    if traits.state:
+        return state_reason(traits.state)
+    if terms.only_kernel and not traits.uses_cuda:
+        return Reason(Why.KERNEL_NAMED)
+    return traits.stopped_by or next(iter(traits.doubts), None) or why_not_probed(traits, terms)
+
+
+def state_reason(names: tuple[str, ...]) -> Reason:
+    variables = [name for name in names if name not in _GENERATORS]
+    return Reason(Why.STATE, ", ".join(variables)) if variables else Reason(Why.DRAWS)
+
+
+def _strangers(traits: Traits) -> list[Reason]:
+    """What takes it beyond the listed libraries and HTTP clients."""
+    return [reason for reason in traits.doubts if reason.why is not Why.SERVICE]
+
+
+def _resumes(traits: Traits, terms: Terms, is_pure: bool) -> bool:
+    if traits.state or traits.opaque or traits.was_stopped_by(Why.UNSTEADY):
+        return False
+    if is_pure or terms.named_workers or terms.only_kernel or traits.has_output:
+        return True
+    return not (_strangers(traits) or traits.writers or any(map(traits.was_stopped_by, _NOT_RESUMED)))
+
+
+def why_not_probed(traits: Traits, terms: Terms, *, is_asked_for: bool = False) -> Reason | None:
+    """Why no trial call may be made. Without a seal, only `profile` may make one that could do harm."""
+    if not traits.may_probe:
+        return Reason(Why.NOT_PROBED)
+    if traits.stopped_by and traits.stopped_by.why not in (Why.RAISED, Why.UNSTEADY):
+        return traits.stopped_by
+    if found := traits.doubt(Why.ASKS, Why.SHARED):
+        return found
+    if traits.uses_cuda and traits.doubts_in_kernel:
+        return traits.doubts_in_kernel[0]
+    if terms.seals and not traits.uses_cuda:
+        return None
+    if is_asked_for:
+        return traits.doubt(Why.SERVICE, Why.HANDLE)
+    return next(iter(traits.doubts), Reason(Why.WRITER, traits.writers[0]) if traits.writers else None)
+
+
+def why_not_in_workers(traits: Traits, terms: Terms) -> Reason | None:
+    """Why the user's word is not enough for it to run outside the kernel."""
+    if traits.state:
+        return state_reason(traits.state)
+    if traits.uses_cuda and not terms.gpu_workers:
+        return Reason(Why.CUDA)
+    if (traits.fork_refused or traits.was_stopped_by(Why.HANGS)) and not terms.gpu_workers:
+        return traits.stopped_by
+    if any(map(traits.was_stopped_by, _OF_THE_KERNEL_ALONE)):
+        return traits.stopped_by
+    return traits.doubt(Why.HANDLE, Why.ASKS)

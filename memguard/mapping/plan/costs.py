@@ -1,0 +1,326 @@
+"""What one batch, and the whole job, cost at any batch size."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from functools import cached_property
+
+import numpy as np
+
+from memguard.core.units import MB
+from memguard.forecast import curves
+from memguard.forecast.batch_size_search import Point
+from memguard.mapping.call.compare import Dependence
+from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.plan.breakdown import DECODED_INPUT, PADDING, WORKING_MEMORY, WRITER_BUFFER
+from memguard.mapping.profile.measurements import Device, Profile, Series
+
+_SMALLEST_LEAK = 0.5 * MB  # in one sample; less may be the allocator's noise
+# A leak's last gain, as a share of its first. State gets more leeway, since sets and dicts grow in leaps.
+_STEADY, _STEADY_WITH_STATE = 0.7, 0.3
+_STILL_LEAKING = 0.5  # of its early rate, over the later probes; a bounded cache has slowed by then
+
+_FLUSH_COPIES = 3.0  # the results, Arrow's arrays of them, and those joined
+# What malloc may keep. More would widen every range; less would leave real runs above theirs.
+_FRAGMENTED_SHARE, _MOST_FRAGMENTED = 0.6, 100 * MB
+
+_CLEAR_PADDING = 0.2  # of a batch's memory; less may be the noise between two probes
+_CLEARLY_LONGER = 1.2  # one row than another; between closer lengths, padding would not show
+_CLEARLY_COSTLIER = 1.15  # a row among long ones than among ordinary ones; less may be timing noise
+_USUAL_MIX = 1.5  # times the mean row; a heavier batch is costly for its rows, and not for its padding
+_LEAST_UNPADDED = 0.25  # of a padded row's cost, since some of it does not shrink with the length
+_SORTED_PADDING = 1.15  # sorted batches still mix lengths, as far as running/grouping.py lets them
+
+_MOST_OFFSET = 2**31  # Arrow's offsets are signed 32-bit numbers
+_MOST_GPU_SLACK = 1.5  # reserved over allocated; small probes overstate it, as blocks are rounded up
+ALLOCATOR_SLACK = 1.1  # for an estimate: blocks are rounded up, and a freed one may not suit the next tensor
+CUDA_CONTEXT = 400 * MB  # held on the device outside torch's counts; it varies with the card and driver
+_CLEARLY_WAITS = 0.5  # of a row's time
+_FAR_LONGER = 3  # than the samples' mean; between closer sizes, a slope would be mostly noise
+
+
+class Costs:
+    """Carries a profile's points out to one process's RAM, time, output and GPU memory at any window."""
+
+    def __init__(self, call: MapCall, profile: Profile) -> None:
+        assert profile.worst and profile.sizes is not None
+        self._call, self._profile, self._sizes = call, profile, profile.sizes
+
+    @cached_property
+    def leak(self) -> float:
+        """Bytes a row. A cache fills ever more slowly; a leak does not."""
+        plain = self._profile.long_runs or self._profile.plain
+        gains = [later.kept - earlier.kept for earlier, later in itertools.pairwise(plain)]
+        if len(gains) < 2 or min(gains) < _SMALLEST_LEAK or gains[-1] < self._steadiness * gains[0]:
+            return 0.0
+        rate = sum(gains) / (plain[-1].earlier_rows - plain[0].earlier_rows)
+        if self._profile.traits.state:
+            return rate
+        last = self._profile.worst[0].points[-1]
+        since = last.earlier_rows + last.rows - plain[-1].earlier_rows - plain[-1].rows
+        return rate if since <= 0 or last.kept - plain[-1].kept > _STILL_LEAKING * rate * since else 0.0
+
+    @property
+    def _steadiness(self) -> float:
+        return _STEADY_WITH_STATE if self._profile.traits.state else _STEADY
+
+    def _peaks(self, series: Series) -> curves.Points:
+        return [(p.rows, max(p.peak - self.leak * (p.earlier_rows + p.rows), 0)) for p in series.points]
+
+    def ram(self, window: int) -> float:
+        """The peak of the costliest batch, in a process that has done others before it."""
+        return max(self._flush(window), *(self._series_ram(series, window) for series in self._profile.worst))
+
+    def _flush(self, window: int) -> float:
+        """In a short probe, one row's working memory hides the copies that a per-row map's write makes."""
+        last = max((series.points[-1] for series in self._profile.worst), key=lambda point: point.rows)
+        if self._call.window_argument == "batch_size" or last.rows >= window or not last.output:
+            return 0.0
+        copies = min((last.peak - last.kept) / last.output, _FLUSH_COPIES)
+        return self._floor + copies * (self.output_per_row(window) - self.untouched_bytes()) * window
+
+    def _series_ram(self, series: Series, window: int) -> float:
+        as_written = window >= self._call.window
+        rows = series.rows if as_written else window
+        peaks = self._peaks(series)
+        if series.rows == 1:  # one row's spike, on top of a write buffer that is half full
+            return peaks[0][1] + self.output_per_row(window) * (window - 1) / 2
+        found = curves.extend(peaks, rows)
+        if not as_written and series.mean and not self.pads:
+            # A small batch can be made of long rows alone, where a large one cannot.
+            others = (curves.by_batch_size(self._sizes.heaviest_mean, rows) * rows - series.longest) / max(
+                rows - 1, 1
+            )
+            crowding = max(others / series.mean, 1)
+            found = min(
+                curves.extend(peaks, round(rows * crowding)), max(curves.extend(peaks, series.rows), found)
+            )
+        return found
+
+    @property
+    def _floor(self) -> float:
+        """What stays once the function has run: imports and loaded models."""
+        plain = self._profile.plain
+        return max(plain[0].kept - self.leak * (plain[0].earlier_rows + plain[0].rows), 0) if plain else 0.0
+
+    def spike(self) -> float:
+        """What the longest row costs on its own, beyond an ordinary one."""
+        ordinary = min((point.peak for point in self._profile.plain), default=0)
+        firsts = [self._peaks(series)[0] for series in self._profile.worst]
+        return max((peak - ordinary for rows, peak in firsts if rows == 1), default=0)
+
+    def reach(self, window: int) -> float:
+        """How many times larger than the largest probe this batch is."""
+        series = max(self._profile.worst, key=lambda series: self._series_ram(series, window))
+        return max(min(window, series.rows) / series.points[-1].rows, 1.0)
+
+    def fragmentation(self, window: int) -> float:
+        """What malloc may keep of freed blocks under 32 MB. The probes turn that off, in order to scale."""
+        return min(_FRAGMENTED_SHARE * max(self.ram(window) - self._floor, 0), _MOST_FRAGMENTED)
+
+    @cached_property
+    def pads(self) -> bool:
+        """Whether a row costs more for sharing a batch with a long one."""
+        return self.padding_share > _CLEAR_PADDING
+
+    @property
+    def _is_never_padded(self) -> bool:
+        """A tokenizer that is not asked to pad, with rows that come out the same in any batch."""
+        profile = self._profile
+        calls = profile.observed.calls
+        unpadded = all(
+            seen.kind == "text" and seen.arguments.get("padding") in (None, False, "do_not_pad")
+            for seen in calls
+        )
+        return (
+            bool(calls)
+            and unpadded
+            and not profile.traits.weights
+            and profile.dependence is not Dependence.PADDING
+        )
+
+    @cached_property
+    def padding_share(self) -> float:
+        series, plain = self._profile.worst[0], self._profile.plain
+        if not self._call.batched or not plain or len(series.points) < 2 or not plain[-1].longest:
+            return 0.0
+        if series.longest < _CLEARLY_LONGER * self._sizes.mean or self._is_never_padded:
+            return 0.0
+        among_long = curves.slope(self._peaks(series))
+        ordinary = (plain[-1].peak - plain[-1].kept) / plain[-1].rows
+        if self._profile.dependent_columns:
+            ordinary = min(ordinary, among_long) * self._sizes.mean / plain[-1].longest
+        return max(1 - ordinary / among_long, 0) if among_long > 0 else 0.0
+
+    def breakdown(self, window: int) -> dict[str, float]:
+        """`ram`, by where it goes. The division is an estimate; the sum is what was measured."""
+        total, rows = self.ram(window), min(window, self._call.window)
+        series = max(self._profile.worst, key=lambda series: self._series_ram(series, window))
+        last = series.points[-1]
+        if self._call.batched or self._call.kind == "filter":
+            writing = 1 - min(last.in_function / last.peak, 1) if last.peak > 0 and self._call.batched else 0
+            buffer = total * writing
+            decoded = min(series.mean * rows, total - buffer)
+        else:
+            buffer = total - min(self.ram(1), total)
+            decoded = min(series.longest, total - buffer)
+        padding = min(self.padding_share * (total - self._floor), total - decoded) if self.pads else 0.0
+        buffer = min(buffer, total - decoded - padding)
+        working = total - decoded - padding - buffer
+        return {
+            DECODED_INPUT: decoded,
+            WORKING_MEMORY: working,
+            PADDING: padding,
+            WRITER_BUFFER: buffer,
+        }
+
+    def _per_row(self, window: int, figure: str) -> float:
+        profile, sizes = self._profile, self._sizes
+        plain = profile.plain or profile.worst[0].points[-1:]
+
+        def value(point: Point) -> float:
+            return float(getattr(point, figure))
+
+        def across(series: Series) -> float:
+            first, last = series.points[0], series.points[-1]
+            added = max(value(last) - value(first), 0) / (last.rows - first.rows)
+            return (value(last) + added * (series.rows - last.rows)) / series.rows
+
+        ordinary = statistics.median(value(point) / point.rows for point in plain)
+        if not self.pads:
+            ordinary = self._by_size(figure)[0]
+        # Where rows are padded, a row's cost follows the longest of its batch.
+        by_longest = {statistics.median(point.longest for point in plain): ordinary}
+        for series in (profile.typical, profile.worst[0]) if self._call.batched else ():
+            if series is None or len(series.points) < 2 or not series.longest:
+                continue
+            if series.rows == self._call.rows == window:
+                return across(series)  # the job is this one batch
+            others = (series.mean * series.rows - series.longest) / (series.rows - 1)
+            if series.longest > _CLEARLY_LONGER * max(by_longest) and others < _USUAL_MIX * sizes.mean:
+                by_longest[series.longest] = max(across(series), ordinary)
+        longest = curves.by_batch_size(sizes.mean_longest, min(window, self._call.window))
+        if longest < min(by_longest) and self.pads:
+            return ordinary * max(longest / min(by_longest), _LEAST_UNPADDED)
+        if max(by_longest.values()) < _CLEARLY_COSTLIER * ordinary:
+            return ordinary
+        return float(np.interp(longest, list(by_longest), list(by_longest.values())))
+
+    def output_per_row(self, window: int) -> float:
+        alone, written = self._profile.one_by_one, self._call.window
+        if alone is None or window >= written or self._profile.dependence is not Dependence.PADDING:
+            return self._per_row(window, "output")
+        # A row is padded to the longest of its batch, and alone to nothing.
+        longest = [
+            self._sizes.mean,
+            *(curves.by_batch_size(self._sizes.mean_longest, n) for n in (window, written)),
+        ]
+        return float(np.interp(longest[1], longest[::2], [alone.output, self._per_row(written, "output")]))
+
+    @cached_property
+    def _points(self) -> list[Point]:
+        return [*self._profile.plain, *(point for series in self._profile.worst for point in series.points)]
+
+    @property
+    def keeps_rows(self) -> bool:
+        return all(point.keeps_rows for point in self._points)
+
+    def untouched_bytes(self) -> float:
+        """A row's, in the columns that every probe left as they were."""
+        names = set.intersection(*(set(point.untouched) for point in self._points))
+        usual = self._profile.plain or self._points
+        return statistics.median(sum(point.untouched[name] for name in names) / point.rows for point in usual)
+
+    @cached_property
+    def waiting(self) -> float:
+        """The share of a row's time that needs no CPU. Only a clear share counts, since clocks are noisy."""
+        plain = self._profile.plain
+        clearly = plain and min(point.waiting * point.function_share for point in plain) > _CLEARLY_WAITS
+        return statistics.median(point.waiting for point in plain) if clearly else 0.0
+
+    @cached_property
+    def size_share(self) -> float:
+        """The share of an average row's time that follows its size."""
+        ordinary, a_byte = self._by_size("seconds")
+        return min(a_byte * self._sizes.mean / ordinary, 1) if ordinary else 0.0
+
+    def _by_size(self, figure: str) -> tuple[float, float]:
+        """For the average row, and for each byte more. A small sample has none of a heavy tail's rows."""
+        plain = self._profile.plain or self._profile.worst[0].points[-1:]
+        usual = statistics.median(getattr(point, figure) / point.rows for point in plain)
+        sampled, longest = statistics.median(point.mean for point in plain), self._profile.worst[0].points[0]
+        if longest.rows > 1 or longest.longest < _FAR_LONGER * sampled or not sampled:
+            return usual, 0.0
+        # The cost of a lone call is no part of the row's, and nor is anything past its share by size.
+        alone = getattr(self._profile.lone, figure, usual)
+        a_byte = max(getattr(longest, figure) - max(alone, usual), 0) / (longest.longest - sampled)
+        return max(
+            usual + a_byte * (self._sizes.mean - sampled), usual * min(self._sizes.mean / sampled, 1)
+        ), a_byte
+
+    def seconds_per_sorted_row(self) -> float:
+        """In a batch of rows of about its own length."""
+        if (alike := self._profile.alike) is not None:
+            return alike.seconds / alike.rows
+        seconds, lone, plain = self.seconds_per_row(1), self._profile.lone, self._profile.plain
+        if (
+            lone is not None and plain and plain[-1].longest > _CLEARLY_LONGER * lone.longest
+        ):  # the samples may be padded
+            seconds = min(seconds, lone.seconds)
+        return _SORTED_PADDING * seconds
+
+    def seconds_per_row(self, window: int) -> float:
+        """On one thread."""
+        return self._per_row(window, "seconds")
+
+    def seconds_per_plain_row(self, window: int) -> float:
+        """With plain datasets' own cost for each batch, where those are smaller than the probes'."""
+        seconds, alone, plain = self.seconds_per_row(window), self._profile.one_by_one, self._profile.plain
+        if (many := self._profile.many_batches) is not None:
+            seconds = min(seconds, many.seconds or seconds)
+        if alone is None or not plain or window >= (probed := plain[-1].rows):
+            return seconds
+        a_batch = max(alone.seconds - self.seconds_per_row(1), 0) / (1 - 1 / probed)
+        return seconds + a_batch * (1 / window - 1 / probed)
+
+    def overflows(self, window: int, margin: float = 1.0) -> bool:
+        """Whether one write would hold more than Arrow's 32-bit offsets can point to."""
+        return self.largest_offset(window) * margin >= _MOST_OFFSET
+
+    def largest_offset(self, window: int) -> float:
+        """Bytes of text or items of a list, whichever column has more."""
+        return max(
+            curves.extend([(p.rows, p.largest_offset) for p in series.points], min(window, series.rows))
+            for series in self._profile.worst
+        )
+
+    def gpu(self, window: int, device: Device | None = None) -> float | None:
+        """All that one process would hold there, weights included. By default, on the device that sets the batch."""
+        profile, rows = self._profile, min(window, self._call.window) if self._call.batched else 1
+        if profile.devices:
+            index = (device or profile.devices[0]).index
+            return max(_reserved(series, index, rows) for series in profile.worst)
+        if profile.tensors is not None:
+            counted = curves.extend([(p.rows, p.gpu_allocated) for p in profile.tensors.points], rows)
+            return profile.traits.weights + ALLOCATOR_SLACK * counted + CUDA_CONTEXT
+        return None
+
+    def padded_shape(self, window: int) -> tuple[int, ...]:
+        """Of the model's input, in the costliest batch. Empty if its first axis is not the rows."""
+        series = self._profile.tensors or self._profile.worst[0]
+        last = series.points[-1]
+        if not self._call.batched:
+            return last.model_input
+        is_by_row = last.model_input[:1] == (last.rows,)
+        return (min(window, series.rows), *last.model_input[1:]) if is_by_row else ()
+
+
+def _reserved(series: Series, device: int, rows: int) -> float:
+    peaks = [(point.rows, *point.devices.get(device, (0, 0))) for point in series.points]
+    (_, first_allocated, first_reserved), (_, last_allocated, last_reserved) = peaks[0], peaks[-1]
+    allocated = curves.extend([peak[:2] for peak in peaks], min(rows, series.rows))
+    # The allocator's slack on the activations grows with them; that on the weights does not.
+    spread = last_allocated - first_allocated
+    slack = min(max((last_reserved - first_reserved) / spread, 1), _MOST_GPU_SLACK) if spread > 0 else 1
+    return first_reserved + slack * (allocated - first_allocated)

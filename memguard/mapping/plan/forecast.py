@@ -1,0 +1,244 @@
+"""Forecasts, as ranges, for plain datasets and for our own workers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import astuple, dataclass, replace
+
+import numpy as np
+
+from memguard.core.machine import Machine
+from memguard.core.units import MB
+from memguard.forecast.batch_size_search import Point
+from memguard.forecast.curves import ALLOCATOR_STEP
+from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.plan.breakdown import FINGERPRINTING, KEPT_OUTPUT, LEAK, WORKER_COPIES, WORKING_MEMORY
+from memguard.mapping.plan.costs import CUDA_CONTEXT, Costs
+from memguard.mapping.plan.schedule import USUAL_SIZE_SHARE, Schedule
+from memguard.mapping.plan.weights import Weights
+from memguard.mapping.profile.effort import short_profile_seconds
+from memguard.mapping.profile.measurements import Profile
+from memguard.report.parts import Forecast, Range
+
+FIGURES = ("extra_ram", "gpu", "seconds", "disk")
+_SMALLEST_WORKER = 20 * MB  # a worker copies more of the kernel's pages than a short probe has
+_WRITING = 20 * MB  # a worker joins small results into larger record batches
+_WRITING_SHARE = 1 / 4  # of the whole output, which bounds that in a small job
+_GROWING_BUFFER = 1.9  # times the result, near the worst that a doubling buffer reaches
+# Another shard's costliest batch, as a share of the costliest of all.
+_LEAST_RIVAL = 0.5  # much of a batch's memory does not follow its longest row
+_RIVAL_OVER_USUAL = 1.2  # the worst of a shard is above its mean
+# Pickling a captured object, to hash it or to send it to a worker, peaks at a multiple of its size.
+_HASHING_COPIES, _SENDING_COPIES, _RECEIVING_COPIES = 2.0, 2.0, 2.0
+_HASHED_A_SECOND = 300 * MB  # a rough rate for pickling, which probes do not time
+_PARALLEL_EFFICIENCY = 0.92  # of each of two workers, which share caches and the disk
+
+# The ranges. A wider one holds the real figure more often, and turns more verdicts from "fits" to "tight".
+_NOISE = 25 * MB  # imports and the allocator's own, whatever the job
+_DOUBT, _DOUBT_A_DOUBLING = 0.12, 0.025  # in RAM: at the largest probe, and for each doubling past it
+_CUT_SHORT_DOUBT = 3  # times as much, where the slope comes from probes that hardly rose above the noise
+_UNSEEN_DOUBT = 0.5  # for the share of rows that were not sized, since a longer one may be among them
+_PEAKS_APART = 0.85  # the low end for our workers, whose peaks need not fall together
+_GPU_LOW, _GPU_HIGH, _ESTIMATED_GPU_HIGH = 0.9, 1.15, 1.35  # a count on the CPU misses CUDA's workspaces
+_DISK_LOW, _DISK_HIGH = 0.85, 1.2
+_FASTER, _SLOWER = 1.5, 1.6  # time is the least sure: it is carried out from short samples
+_QUICKEST_WORKER = 0.02  # seconds to start and end one
+_START_SECONDS = 0.3  # for starting and finishing, which rule a short job
+
+
+@dataclass(frozen=True)
+class PlainRun:
+    """The settings of a call of plain datasets."""
+
+    window: int
+    processes: int | None
+    in_memory: bool
+    excess: str | None = None  # the entry of its breakdown that still takes it past the limit
+
+
+def unmeasured(why: str) -> Forecast:
+    return Forecast(unmeasured=dict.fromkeys(FIGURES, why))
+
+
+def measured(run: Point) -> Forecast:
+    """For a job that is already done."""
+    ram, disk = round(run.peak), round(run.output)
+    figures = (
+        Range(ram, ram, ram),
+        None,
+        Range(run.seconds, run.seconds, run.seconds),
+        Range(disk, disk, disk),
+    )
+    return Forecast(
+        *figures,
+        breakdown={WORKING_MEMORY: ram} if ram else {},
+        unmeasured={"gpu": "the function uses no CUDA model"},
+    )
+
+
+class Forecaster:
+    """Adds `Costs` up over a whole run, of plain datasets or of our workers, and puts a range around it."""
+
+    def __init__(self, call: MapCall, profile: Profile, machine: Machine, in_kernel: bool = False) -> None:
+        self._in_kernel = in_kernel
+        self._call, self._profile, self._machine = call, profile, machine
+        self.costs = Costs(call, profile)
+
+    def plain(self, run: PlainRun) -> Forecast:
+        """`Dataset.map` itself. With processes, each takes a contiguous shard."""
+        call, profile, costs = self._call, self._profile, self.costs
+        largest = max(split.rows for split in call.splits)
+        processes = min(run.processes or 1, largest)
+        window = min(run.window, math.ceil(largest / processes))
+        output = costs.output_per_row(window) * call.rows
+        uses = costs.breakdown(window)
+        if processes > 1:  # the costliest batch is in one shard only, but its rivals are near it
+            usual = self._usual_share(window)
+            uses = {name: size * (1 + (processes - 1) * usual) for name, size in uses.items()}
+        uses[LEAK] = costs.leak * (largest if run.processes else call.rows)
+        if run.in_memory:
+            uses[KEPT_OUTPUT] = self._kept_output(output, window, processes, run.processes is not None)
+        elif self._machine.disk.is_ram:
+            uses[KEPT_OUTPUT] = output
+        captured = sum(profile.traits.captured.values())
+        if run.processes is not None:
+            table = max(split.bytes_in_ram for split in call.splits)
+            each = max(profile.worker_overhead, _SMALLEST_WORKER) + _RECEIVING_COPIES * (captured + table)
+            uses[WORKER_COPIES] = processes * each + _SENDING_COPIES * (captured + table) / 2
+        # Hashing comes first and is over before the map starts, so it counts only where it is the peak.
+        hashing = 0 if call.arguments.get("new_fingerprint") else _HASHING_COPIES * captured
+        if hashing > sum(uses.values()):
+            uses = {FINGERPRINTING: hashing}
+        speedup = self._sharded_speedup(processes) if processes > 1 else profile.thread_speedup or 1.0
+        seconds = self._seconds(window, speedup) + captured / _HASHED_A_SECOND * len(call.splits)
+        forecast = self._forecast(window, uses, seconds, 0 if run.in_memory else output)
+        if forecast.gpu is not None and (copies := self._copies_on_a_gpu(processes)) > 1:
+            together = (copies * size + (copies - 1) * CUDA_CONTEXT for size in astuple(forecast.gpu))
+            forecast = replace(forecast, gpu=Range(*together))
+        if profile.thread_speedup is None and processes == 1 and forecast.seconds is not None:
+            fastest = forecast.seconds.low / self._machine.cpus  # its threads were not timed
+            forecast = replace(forecast, seconds=replace(forecast.seconds, low=fastest))
+        return forecast
+
+    def _copies_on_a_gpu(self, processes: int) -> int:
+        """Each of datasets' processes holds a model, and one that asks for its rank picks its device by that."""
+        devices = max(len(self._machine.gpus), 1) if self._call.arguments["with_rank"] else 1
+        return math.ceil(processes / devices)
+
+    @property
+    def size_share(self) -> float:
+        return self.costs.size_share or USUAL_SIZE_SHARE
+
+    @property
+    def worker_seconds(self) -> float:
+        return max(self._profile.start_seconds, _QUICKEST_WORKER)
+
+    def weights(self, number: int) -> Weights:
+        density = self._profile.sizes.density.get(number, ()) if self._profile.sizes else ()
+        return Weights(max(self._call.splits[number].shards[-1].stop, 1), density, self.size_share)
+
+    def _speedup(self, workers: int) -> float:
+        """Those that wait need no CPU meanwhile."""
+        return _parallel(min(workers, self._machine.cpus / max(1 - self.costs.waiting, 1 / workers)))
+
+    def _sharded_speedup(self, processes: int) -> float:
+        """datasets gives each process an equal count of rows, and waits for the slowest."""
+        slowest = whole = 0.0
+        for number, split in enumerate(self._call.splits):
+            weights, edges = self.weights(number), np.linspace(0, split.rows, processes + 1).astype(int)
+            shards = [weights.between(start, stop) for start, stop in itertools.pairwise(edges.tolist())]
+            slowest, whole = slowest + max(shards), whole + sum(shards)
+        return min(self._speedup(processes), whole / slowest)
+
+    def _usual_share(self, window: int) -> float:
+        sizes = self._profile.sizes
+        if sizes is None or not self.costs.pads or window >= self._call.rows:
+            return 1.0
+        usual = sizes.mean_longest[self._call.window] / sizes.longest
+        return min(max(usual, _LEAST_RIVAL) * _RIVAL_OVER_USUAL, 1.0)
+
+    def _kept_output(self, output: float, window: int, processes: int, returned: bool) -> float:
+        """Arrow's buffer doubles as it fills, and holds the old bytes while it copies them."""
+        splits = [split.rows / self._call.rows * output for split in self._call.splits]
+        one_write = window >= max(split.rows for split in self._call.splits) / processes
+        growing = 1.0 if one_write else _GROWING_BUFFER
+        peak = max(sum(splits[:index]) + growing * size for index, size in enumerate(splits))
+        return peak + 2 * max(splits) * returned
+
+    def worker_ram(self, window: int) -> float:
+        if self._in_kernel:
+            return self.costs.ram(window)
+        writing = min(self.costs.output_per_row(window) * self._call.rows * _WRITING_SHARE, _WRITING)
+        return self.costs.ram(window) + max(self._profile.worker_overhead, _SMALLEST_WORKER) + writing
+
+    def tuned(self, schedule: Schedule) -> Forecast:
+        costs, window, workers, threads = self.costs, schedule.window, schedule.workers, schedule.threads
+        uses = {name: size * workers for name, size in costs.breakdown(window).items()}
+        uses[WORKER_COPIES] = workers * (self.worker_ram(window) - costs.ram(window))
+        uses[LEAK] = schedule.leak
+        output = schedule.bytes_per_row * self._call.rows
+        if self._machine.disk.is_ram:
+            uses[KEPT_OUTPUT] = output
+        speedup = self._speedup(workers) * (max(self._profile.thread_speedup or 1, 1) if threads > 1 else 1)
+        profile = self._profile
+        if profile.rows_done and not self.costs.waiting:  # rows and probes have already slowed each other
+            speedup /= _parallel(min(workers, 2)) / min(workers, 2)
+        work = (schedule.seconds_per_row or 0) * (self._call.rows - profile.rows_done) / speedup
+        # A thorough profile is no part of a run, which makes a short one of its own.
+        before = (
+            profile.seconds
+            if profile.before_run
+            else short_profile_seconds(work * speedup / self._machine.cpus) + profile.warm_up_seconds
+        )
+        seconds = (
+            before
+            + profile.warm_up_seconds * (workers > 1 or not profile.rows_done)
+            + work
+            + self.worker_seconds * (workers - bool(profile.rows_done))
+        )
+        return self._forecast(window, uses, seconds, output, _PEAKS_APART / workers**0.5)
+
+    def _seconds(self, window: int, speedup: float) -> float:
+        return (
+            self._profile.warm_up_seconds
+            + self.costs.seconds_per_plain_row(window) * self._call.rows / speedup
+        )
+
+    def _forecast(
+        self, window: int, uses: dict[str, float], seconds: float, disk: float, floor: float = 1
+    ) -> Forecast:
+        profile, sizes = self._profile, self._profile.sizes
+        breakdown = {name: round(size) for name, size in uses.items() if size >= 1}
+        ram = sum(breakdown.values())
+        reach = self.costs.reach(window)
+        doubt = _DOUBT + _DOUBT_A_DOUBLING * math.log2(reach)
+        unseen = _UNSEEN_DOUBT * (1 - sizes.coverage) if sizes else 0
+        slack = _NOISE + self.costs.fragmentation(window)
+        if profile.cut_short:  # the allocator's noise was carried out with the slope, and may have hidden it
+            doubt *= _CUT_SHORT_DOUBT
+            slack += ALLOCATOR_STEP * (reach - 1)
+        gpu = self.costs.gpu(window)
+        gpu_high = _GPU_HIGH if profile.devices else _ESTIMATED_GPU_HIGH
+        return Forecast(
+            extra_ram=Range(round(ram / (1 + doubt) * floor), ram, round(ram * (1 + doubt + unseen) + slack)),
+            gpu=None if gpu is None else _bytes(gpu, _GPU_LOW, gpu_high + unseen),
+            seconds=Range(seconds / _FASTER, seconds, seconds * _SLOWER + _START_SECONDS),
+            disk=_bytes(disk, _DISK_LOW, _DISK_HIGH + unseen / 2),
+            breakdown=breakdown,
+            unmeasured={} if gpu is not None else {"gpu": _why_no_gpu(profile)},
+        )
+
+
+def _parallel(workers: float) -> float:
+    return 1 + (workers - 1) * (2 * _PARALLEL_EFFICIENCY - 1)
+
+
+def _bytes(expected: float, low: float, high: float) -> Range:
+    return Range(round(expected * low), round(expected), round(expected * high))
+
+
+def _why_no_gpu(profile: Profile) -> str:
+    if profile.traits.weights:
+        return "the model is on the CPU; give gpu_memory_limit for an estimate"
+    return "the function uses no CUDA model"

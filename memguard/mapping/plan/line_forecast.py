@@ -1,0 +1,43 @@
+"""Carry the costs of lines, as traced on a few rows, out to the call as written."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.plan.breakdown import WRITER_BUFFER
+from memguard.mapping.plan.costs import Costs
+from memguard.mapping.profile.measurements import Profile
+from memguard.report.parts import DECODING, WRITING, Forecast, Line
+
+_WORTH_NAMING = 0.02  # of the time, or of the costliest line's memory
+_NOISE = 300_000  # bytes; the allocator's own steps
+_CLEARLY_MORE = 1.4  # on several rows than on one
+_MOST_LINES = 12
+
+
+def costliest_lines(
+    call: MapCall, profile: Profile, costs: Costs | None, written: Forecast
+) -> tuple[Line, ...]:
+    """The costliest first, by the larger of their two shares."""
+    if costs is None or written.seconds is None or not profile.lines:
+        return profile.lines
+    grows = call.window_argument == "batch_size"
+    growth = max(costs.ram(call.window) / max(costs.ram(profile.traced), _NOISE), 1) if grows else 1
+    growth = min(growth, max(call.window / profile.traced, 1) ** 2)
+    traced = sum(line.seconds for line in profile.lines) or 1
+    lines, alone = [], {(line.file, line.line, line.code): line.ram for line in profile.lines_alone}
+    for line in profile.lines:
+        follows_rows = line.ram > _CLEARLY_MORE * alone.get((line.file, line.line, line.code), 0)
+        ram = line.ram * (growth if follows_rows else 1) if line.ram > _NOISE else 0
+        if line.code == WRITING and not line.file and not grows:
+            ram = costs.breakdown(call.window)[WRITER_BUFFER]
+        seconds = written.seconds.expected * line.seconds / traced
+        lines.append(replace(line, ram=round(min(ram, costs.ram(call.window))), seconds=seconds))
+    most_ram = max(max(line.ram for line in lines), 1)
+
+    def share(line: Line) -> float:
+        return max(line.ram / most_ram, line.seconds / (written.seconds.expected or 1))  # type: ignore[union-attr]
+
+    named = [line for line in lines if share(line) > _WORTH_NAMING or line.code in (DECODING, WRITING)]
+    return tuple(sorted(named, key=share, reverse=True)[:_MOST_LINES])

@@ -1,0 +1,144 @@
+"""Measurements that only the rules need. They run inside a probe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset
+from datasets.fingerprint import Hasher
+
+from memguard.core import clock
+from memguard.core.arrow import internals
+from memguard.core.units import MB
+from memguard.mapping.call.plain import Caller
+from memguard.mapping.function.captured import Captured
+from memguard.mapping.function.variables import MISSING
+from memguard.mapping.profile.observations import Column
+
+_SHORTEST_TAIL = 3  # equal values at a row's end; fewer happen by chance
+_GATHERED_ROWS = 500  # enough to time, and cheap to fetch
+_LARGEST_HASHED = 50 * MB  # hashing pickles a value, which takes time and a copy of it
+
+
+class _RecordingRow(dict[str, Any]):
+    read: set[str]
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.read.add(name)
+        return super().get(name, default)
+
+    def items(self) -> Any:
+        self.read.update(self)
+        return super().items()
+
+    def values(self) -> Any:
+        self.read.update(self)
+        return super().values()
+
+
+class CuriousCaller(Caller):
+    """Notes which decoded columns the function looks at, and what it hands back."""
+
+    read: set[str] | None = None
+    boxed_output: tuple[str, float] | None = None
+    seconds = 0.0
+
+    def wrapped(self, *arguments: Any) -> Any:
+        if type(arguments[0]) is dict and not self._call.columns("input_columns"):
+            row = _RecordingRow(arguments[0])
+            row.read = self.read = self.read or set()
+            arguments = (row, *arguments[1:])
+        began = clock.now()
+        result = super().wrapped(*arguments)
+        self.seconds += clock.now() - began
+        if isinstance(result, Mapping):
+            returned = getattr(result, "data", result)  # a lazy row, or a tokenizer's encoding
+            if isinstance(result, _RecordingRow) and self.read is not None:
+                self.read |= {
+                    name
+                    for name in result
+                    if name not in (self._call.columns("remove_columns") or ())
+                    and name in self._split.features
+                }
+            for name, value in dict(returned).items():
+                count = _python_floats(value) / (
+                    len(value) if self._call.batched and isinstance(value, list) and value else 1
+                )
+                if name not in self._split.features and count > (self.boxed_output or ("", 0))[1]:
+                    self.boxed_output = (name, count)
+        return result
+
+
+def _python_floats(value: Any) -> int:
+    if not isinstance(value, list) or not value:
+        return 0
+    return len(value) if isinstance(value[0], float | np.floating) else sum(map(_python_floats, value))
+
+
+def padded_columns(table: pa.Table, source: Dataset) -> Iterator[Column]:
+    grids = {name: grid for name in table.column_names if (grid := _grid(table[name])) is not None}
+    mask = grids.get("attention_mask")
+    for name, grid in grids.items():
+        if name in source.column_names or name.endswith(("mask", "type_ids")):
+            continue
+        differs = grid != grid[:, -1:]
+        tails = np.where(differs.any(axis=1), differs[:, ::-1].argmax(axis=1), 0)
+        tails[tails < _SHORTEST_TAIL] = 0
+        if len(set(tails)) > 1 and len(set(grid[tails > 0, -1])) == 1:
+            covered = mask is not None and mask.shape == grid.shape and bool(mask.all())
+            yield Column(
+                name,
+                grid.shape[1],
+                grid.itemsize,
+                float(tails.sum() / grid.size),
+                covered,
+            )
+
+
+def _grid(column: pa.ChunkedArray) -> Any:
+    if (
+        not pa.types.is_list(column.type)
+        or not pa.types.is_primitive(column.type.value_type)
+        or column.null_count
+    ):
+        return None
+    rows = column.combine_chunks()
+    widths = set(rows.value_lengths().to_pylist())
+    if len(widths) != 1 or min(widths) <= _SHORTEST_TAIL or rows.flatten().null_count:
+        return None
+    return rows.flatten().to_numpy(zero_copy_only=False).reshape(len(rows), -1)
+
+
+def gather_seconds(dataset: Dataset) -> float:
+    """What a row costs for being read through a shuffled index, beyond being read in a run."""
+    count = min(len(dataset), _GATHERED_ROWS)
+    if (places := internals.stored_places(dataset, 0, count)) is None or (np.diff(places) == 1).all():
+        return 0.0
+    raw = dataset.with_format("arrow")
+    began = clock.now()
+    raw[len(dataset) - count :].combine_chunks()
+    middle = clock.now()
+    dataset.data.fast_slice(0, count)
+    return max((middle - began) - (clock.now() - middle), 0) / count
+
+
+def datasets_hashes(captured: Captured) -> dict[str, str | None]:
+    """How datasets itself would hash each captured value. None where it cannot."""
+    hashes: dict[str, str | None] = {}
+    for variable in captured.variables.values():
+        value = variable.get()
+        is_code = isinstance(value, FunctionType | ModuleType | type) or value is MISSING
+        if not (is_code or variable.is_generator or captured.sizes.get(variable.name, 0) > _LARGEST_HASHED):
+            hashes.setdefault(variable.name, None)
+            with suppress(Exception):
+                hashes[variable.name] = Hasher.hash(value)
+    return hashes

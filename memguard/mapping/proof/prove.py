@@ -1,0 +1,162 @@
+"""Prove a report's fixes, and write its findings and its rewrite from what held."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from memguard.core.log import log
+from memguard.core.process.reasons import Reason, Why
+from memguard.core.process.watchdog import Watchdog
+from memguard.core.source.call_text import CannotEdit
+from memguard.core.source.cell_text import Draft, diff_of
+from memguard.core.source.fixes import Advice, Fix, Rewrite
+from memguard.mapping.function.policy import why_not_probed
+from memguard.mapping.plan.drafts import arguments_of, at_site, excerpt_with
+from memguard.mapping.plan.plan import Planned
+from memguard.mapping.proof.checks import Bench, Judge, Untested, Verdict
+from memguard.mapping.proof.search import Search
+from memguard.mapping.summary import fixes as wording
+from memguard.mapping.summary.assess import Assessment
+from memguard.report.parts import Finding, Forecast
+
+_BRIEF_ROWS = 4
+
+
+class Prover:
+    def __init__(self, planned: Planned, found: Assessment, earlier: list[Fix]) -> None:
+        """`earlier` has the fixes of the cell's earlier calls, and gains those of this one."""
+        self._planned, self._call, self._found, self._earlier = planned, planned.call, found, earlier
+        self._reached = list(planned.profile.traits.captured)
+        self._findings = {finding.rule: finding for finding in found.findings}
+        self._rewrite: Rewrite | None = None
+
+    def proven(self, watchdog: Watchdog, judge: Judge, seconds: float, *, apart_too: bool) -> Assessment:
+        traits, terms, advice = self._planned.profile.traits, self._planned.budget.terms, self._found.advice
+        try:
+            if why := Reason(Why.CUDA) if traits.uses_cuda else why_not_probed(traits, terms):
+                raise Untested(f"the function {why}")
+            with tempfile.TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True) as folder:
+                profile = self._planned.profile
+                bench = Bench(
+                    self._call,
+                    profile,
+                    watchdog,
+                    judge,
+                    Path(folder),
+                    fresh=terms.only_kernel,
+                    seconds=seconds,
+                    most_rows=math.inf if apart_too else _BRIEF_ROWS,
+                )
+                together = self._prove(bench, self._candidates(advice, apart=False), {})
+                for rule, fixes in self._candidates(advice, apart=True).items():
+                    if not apart_too:
+                        raise Untested("after a run, only the rewrite is tried. profile tries this too")
+                    self._prove(bench, {rule: fixes}, together)
+        except Untested as untested:
+            self._label_the_rest(str(untested))
+        except Exception:  # a proof is never worth the report
+            log.debug("the proof failed", exc_info=True)
+        return replace(self._found, findings=tuple(self._findings.values()), rewrite=self._rewrite, advice={})
+
+    def _candidates(self, advice: Mapping[str, Advice], *, apart: bool) -> dict[str, list[Fix]]:
+        found = {
+            rule: [
+                fix
+                for fix in each.fixes
+                if fix.apart == apart and not fix.unprovable and self._can_write(fix)
+            ]
+            for rule, each in advice.items()
+        }
+        return {rule: fixes for rule, fixes in found.items() if fixes}
+
+    def _can_write(self, fix: Fix) -> bool:
+        with suppress(CannotEdit):
+            return bool(excerpt_with(self._call, [fix], self._reached))
+        return False
+
+    def _prove(
+        self, bench: Bench, choices: dict[str, list[Fix]], beside: Mapping[str, Fix]
+    ) -> dict[str, Fix]:
+        if not choices:
+            return {}
+        own = list(choices)
+        search = Search(bench, {**{rule: [fix] for rule, fix in beside.items()}, **choices})
+        chosen: dict[str, Fix] = {}
+        try:
+            chosen, after = search.run()
+        finally:
+            for rule in own:
+                if rule in search.failed and rule not in chosen:
+                    self._set(rule, wording.failed(self._found.advice[rule], search.failed[rule]))
+        if after is None:
+            return {}
+        chosen = _without_the_needless(chosen)
+        proof = self._proof(bench, list(chosen.values()), after)
+        code = excerpt_with(self._call, list(chosen.values()), self._reached)
+        if reaches_others := self._reaches_other_calls(list(chosen.values())):
+            proof += " Other calls may come through the same line, and it may be wrong for them."
+        for rule in own:
+            if rule in chosen:
+                self._set(rule, wording.proven(chosen[rule], proof, code), proven=True)
+        if not reaches_others and not any(fix.apart for fix in chosen.values()):
+            self._rewrite = self._rewritten(chosen, proof)
+        return chosen
+
+    def _reaches_other_calls(self, fixes: Sequence[Fix]) -> bool:
+        """A proof covers one call, while an edit to a line in a loop or a helper covers them all."""
+        site = self._call.site
+        if site is None or not site.is_shared:
+            return False
+        edits_the_call = any(fix.arguments or fix.function for fix in fixes)
+        return (edits_the_call and not site.has_one_function) or any(fix.names_columns for fix in fixes)
+
+    def _set(self, rule: str, fix: str, *, proven: bool = False) -> None:
+        self._findings[rule] = Finding(rule, self._findings[rule].message, fix, proven)
+        self._found = replace(
+            self._found, advice={**self._found.advice, rule: replace(self._found.advice[rule], fixes=())}
+        )
+
+    def _label_the_rest(self, why: str) -> None:
+        for rule, advice in self._found.advice.items():
+            if advice.fixes:
+                self._set(rule, wording.untested(self._call, advice, self._reached, why))
+
+    def _proof(self, bench: Bench, fixes: Sequence[Fix], after: Verdict) -> str:
+        stated = map(wording.changes_output, fixes)
+        before = self._found.as_written if self._planned.costs else Forecast()
+        return wording.proof(bench.rows_checked, bench.had_reference, any(stated), before, after.written)
+
+    def _rewritten(self, chosen: Mapping[str, Fix], proof: str) -> Rewrite | None:
+        with suppress(CannotEdit):
+            own = at_site(self._call, list(chosen.values()))
+            draft = Draft(self._call.site, [*self._earlier, *own], self._reached)
+            if draft.is_pasteable:
+                old, new = draft.cell()
+                self._earlier += own
+                notes = wording.stated_differences([*self._earlier])
+                return Rewrite(notes + new, diff_of(old, new), proof, tuple(chosen))
+        return None
+
+
+def _without_the_needless(chosen: Mapping[str, Fix]) -> dict[str, Fix]:
+    """A rule whose fix another one replaces or outdoes gets that one, so that its words agree with the code."""
+    fixes, used = list(chosen.values()), arguments_of(list(chosen.values()))
+
+    def serving(fix: Fix) -> Fix:
+        if not fix.only_sets_arguments:
+            return fix
+        alike = (
+            each
+            for each in fixes
+            if each.only_sets_arguments and each.arguments.keys() == fix.arguments.keys()
+        )
+        smallest = (each for each in alike if each.arguments.items() <= used.items())
+        return next(chain((each for each in fixes if each.instead), smallest), fix)
+
+    return {rule: serving(fix) for rule, fix in chosen.items()}

@@ -1,0 +1,25 @@
+"""One write is too large for Arrow's 32-bit offsets.
+
+A column can hold 2 GB of text or bytes, or 2 billion list items, in one write. Past that, `map` fails
+with an overflow, however much RAM there is.
+
+Fix: fewer rows in each write.
+"""
+
+from __future__ import annotations
+
+from memguard.core.source.fixes import Advice
+from memguard.mapping.rules._evidence import FAILURE, Evidence
+
+
+def check(evidence: Evidence) -> Advice | None:
+    call, costs = evidence.call, evidence.costs
+    if costs is None or not costs.overflows(call.window):
+        return None
+    return Advice(
+        f"One write of {call.window:,} rows would hold {costs.largest_offset(call.window):,.0f} bytes or list "
+        "items in a column; Arrow allows 2,147,483,647.",
+        f"Use a smaller {call.window_argument}.",
+        FAILURE,
+        evidence.smaller(),
+    )

@@ -1,0 +1,29 @@
+"""Every row is in one batch.
+
+`batch_size=None`, or a size above the row count, makes memory grow with the dataset. A trial on a
+thousand rows passes, and the full run dies.
+
+Fix: a smaller `batch_size`. It changes the result only if a row's output depends on its batch.
+"""
+
+from __future__ import annotations
+
+from memguard.core.source.fixes import Advice
+from memguard.core.units import size_text
+from memguard.mapping.rules._evidence import Evidence
+
+
+def check(evidence: Evidence) -> Advice | None:
+    call, costs, size = evidence.call, evidence.costs, evidence.schedule.light_window
+    if costs is None or not evidence.is_one_batch:
+        return None
+    excess = costs.ram(call.window) - costs.ram(size)
+    if not evidence.matters(excess):
+        return None
+    return Advice(
+        f"{size_text(costs.ram(call.window))} goes to one batch: batch_size={call.arguments['batch_size']} puts "
+        f"all {call.window:,} rows in it. Batches of {size:,} need {size_text(costs.ram(size))}.",
+        "Use a smaller batch_size.",
+        evidence.ram_share(excess),
+        evidence.smaller(),
+    )

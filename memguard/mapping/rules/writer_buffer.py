@@ -1,0 +1,32 @@
+"""A per-row map holds too many results before it writes them.
+
+`writer_batch_size` counts rows, not bytes, and a write peaks at about three times its rows. With
+1 MB of features a row, the default of 1,000 costs 3 GB in each process.
+
+Fix: a smaller `writer_batch_size`. Plain `datasets` takes column types from the first write, so give
+`features=` as well if early rows hold only None.
+"""
+
+from __future__ import annotations
+
+from memguard.core.source.fixes import Advice
+from memguard.core.units import size_text
+from memguard.mapping.plan.breakdown import WRITER_BUFFER
+from memguard.mapping.rules._evidence import Evidence
+
+_MOST_INFLATED = 100  # Python's objects against Arrow's bytes; more is the noise of a probe on very few rows
+
+
+def check(evidence: Evidence) -> Advice | None:
+    call, costs, size = evidence.call, evidence.costs, evidence.written.breakdown.get(WRITER_BUFFER, 0)
+    if costs is None or call.window_argument != "writer_batch_size" or not evidence.matters(size):
+        return None
+    if size > _MOST_INFLATED * call.window * costs.output_per_row(call.window):
+        return None
+    return Advice(
+        f"{size_text(size)} goes to results that wait to be written: {call.window:,} rows of "
+        f"{size_text(costs.output_per_row(call.window))} each, and the copies made to write them.",
+        "Use a smaller writer_batch_size.",
+        evidence.ram_share(size),
+        evidence.smaller(),
+    )

@@ -1,0 +1,102 @@
+"""Cut the rows that are still to do into tasks of the right length."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from memguard.mapping.plan.weights import Weights
+from memguard.mapping.run.context import Context
+from memguard.mapping.run.done_rows import DoneRows
+from memguard.mapping.run.tasks import Task
+
+_MOST_UNTYPED_WINDOWS = 16  # off the fast path, each costs a Dataset.map call of its own
+
+
+class Cutter:
+    def __init__(self, context: Context, number: int, ledger: DoneRows) -> None:
+        self._context, self._number, self._ledger, self._split = context, number, ledger, ledger.split
+        self.gaps = deque(ledger.gaps())
+        self.weights = Weights(
+            self._split.shards[-1].stop, context.schedule.density.get(number, ()), context.schedule.size_share
+        )
+        self._sizes = Weights(self._split.shards[-1].stop, context.schedule.density.get(number, ()), 1.0)
+        data = self._split.dataset.data
+        self._sent_row_bytes = 0 if context.engine.shares_memory else data.nbytes / max(len(data), 1)
+
+    def leave_out(self, start: int, stop: int) -> None:
+        pieces = (p for a, b in self.gaps for p in ((a, min(b, start)), (max(a, stop), b)))
+        self.gaps = deque((a, b) for a, b in pieces if a < b)
+
+    def _next_gap(self, busy_lanes: Collection[int | None]) -> tuple[int, int] | None:
+        """The earliest, since a later failure must wait for the rows before it. A lane has one task at a time."""
+        context, busy = self._context, set(busy_lanes) - {None}
+        return min(
+            (gap for gap in self.gaps if context.lane_of(self._number, gap[0]) not in busy), default=None
+        )
+
+    def can_cut(self, busy_lanes: Collection[int | None]) -> bool:
+        return self._next_gap(busy_lanes) is not None
+
+    def cut(self, *, typed: bool, busy_lanes: Collection[int | None] = ()) -> Task:
+        """`typed`: whether the columns' types are known yet."""
+        context, split, ledger = self._context, self._split, self._ledger
+        remaining = sum(self.weights.between(start, stop) for start, stop in self.gaps)
+        gap = self._next_gap(busy_lanes)
+        assert gap is not None
+        self.gaps.remove(gap)
+        start, end = gap
+        window = split.window if context.schedule.keeps_batches(context.pace.window) else context.pace.window
+        task = Task(self._number, start, end, window)
+        if stored := ledger.salvage_at(start):
+            task = replace(task, stop=min(stored.stop, end), only=frozenset(stored.skipped), mends=stored)
+        else:
+            # datasets infers each shard's types afresh, and a row that is called once cannot try two.
+            begins_shard = 0 < split.shard_of(start).start == split.window_at(start).start
+            unpinned = begins_shard and not context.policy.is_pure and self._infers_types()
+            stops = [
+                end,
+                start + self._rows(start, window, remaining),
+                *self._stops(start, window, typed, unpinned),
+            ]
+            sort_by = context.pace.sort_by if context.policy.is_pure else None
+            task = replace(task, stop=min(stops), unpinned=unpinned, sort_by=sort_by)
+        if task.sort_by and context.pace.gpu.most:
+            task = replace(task, heaviness=max(self._sizes.between(start, task.stop) / task.rows, 1e-3))
+        if task.stop < end:
+            self.gaps.appendleft((task.stop, end))
+        return task
+
+    def _rows(self, start: int, window: int, remaining: float) -> int:
+        pace, batched = self._context.pace, self._context.call.batched
+        sendable = self._context.engine.most_task_bytes / max(self._sent_row_bytes, pace.bytes_per_row, 1)
+        # As written, a task ends where plain map would write, unless Ray cannot be sent so many rows.
+        is_divisible = not batched and (self._context.policy.is_pure or sendable < window)
+        rows = self.weights.rows_for(
+            start, int(min(pace.task_rows(window, remaining, is_divisible), sendable))
+        )
+        return rows // window * window or (max(rows, 1) if is_divisible else window)
+
+    def _stops(self, start: int, window: int, typed: bool, unpinned: bool) -> Iterator[int]:
+        """Rows that a task from `start` must not pass."""
+        batched, as_written, parts = (
+            self._context.call.batched,
+            self._split.window_at(start),
+            self._ledger.parts,
+        )
+        yield from (part.start for part in self._ledger.salvage if part.start > start)
+        # The second comes after a part that ended elsewhere than plain map's batch or write.
+        keeps_windows = batched or not self._context.policy.is_pure
+        if unpinned or (keeps_windows and window == self._split.window and start != as_written.start):
+            yield as_written.stop
+        if not typed and self._infers_types() and not (parts and parts[0].returned_none):
+            settled_by_one = batched and window == self._split.window and not parts
+            is_fast = self._context.policy.is_pure and self._context.call.is_simple(self._split)
+            if settled_by_one or batched or not is_fast:
+                yield start + (1 if settled_by_one else _MOST_UNTYPED_WINDOWS) * window
+            if not batched:
+                yield as_written.stop
+
+    def _infers_types(self) -> bool:
+        return self._context.call.kind == "map" and self._context.call.arguments.get("features") is None

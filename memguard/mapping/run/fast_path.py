@@ -1,0 +1,121 @@
+"""Faster ways through a task. Each gives the part that `Dataset.map` would, or raises `Unusual`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+from datasets.table import InMemoryTable
+
+from memguard.core.arrow import files, lazy_rows
+from memguard.core.arrow.internals import rebuilt
+from memguard.core.arrow.sizes import row_sizes
+from memguard.core.store.part import Part
+from memguard.mapping.call.fast import FastCaller, Unusual
+from memguard.mapping.call.function import Allowance
+from memguard.mapping.call.map_call import MapCall, Split
+from memguard.mapping.call.plain import Caller
+from memguard.mapping.run import grouping
+from memguard.mapping.run.schema import same
+from memguard.mapping.run.tasks import Task
+
+Item = TypeVar("Item")
+
+
+class FastPath:
+    def __init__(
+        self, call: MapCall, split: Split, task: Task, cursor: memoryview, folder: Path, allowance: Allowance
+    ) -> None:
+        self._call, self._split, self._task, self._cursor, self._folder = call, split, task, cursor, folder
+        self._features, self._stop = task.features, task.stop
+        self._allowance = allowance
+        self._fast, self.repeats_rows = None, False
+        # A task whose rows did not fit the earlier types may hold several of its own.
+        if (
+            not task.unpinned
+            and call.is_simple(split)
+            and lazy_rows.usable()
+            and (task.features or not task.sort_by)
+        ):
+            self._fast = FastCaller(call, split, cursor, task.features, allowance)
+
+    @property
+    def applies(self) -> bool:
+        return self._task.sort_by is not None or self._fast is not None
+
+    def run(self) -> Part:
+        if self._task.sort_by is not None:
+            return self._write(iter([self._sorted(self._task.sort_by)]))
+        assert self._fast is not None
+        return self._write(self._in_order(self._fast))
+
+    def _in_order(self, caller: FastCaller) -> Iterator[pa.Table]:
+        start = self._task.start
+        for stored in self._split.windows(self._task.start, self._task.stop, self._task.window):
+            result = caller.table(stored, range(start, start + len(stored)))
+            self._features = self._features or caller.features
+            if caller.features is not self._features:  # these rows begin another part, in the next task
+                self.repeats_rows = True
+                return
+            self._stop = start = start + len(stored if self._call.batched else result)
+            yield result
+            del stored, result
+            if caller.is_time_to_stop():
+                return
+
+    def _sorted(self, column: str) -> pa.Table:
+        task = self._task
+        stored = next(self._split.windows(task.start, task.stop, task.rows)).combine_chunks()
+        sizes = row_sizes(stored[column], self._split.dataset.features[column])
+        batches, results = grouping.by_length(sizes, task.window, task.heaviness), []
+        for batch in batches:
+            call = self._through_map if self._fast is None else self._fast.table
+            results.append(call(stored.take(batch), (batch + task.start).tolist()))
+            if len(results[-1]) != len(batch):
+                raise Unusual
+        return pa.concat_tables(results).take(np.argsort(np.concatenate(batches)))
+
+    def _through_map(self, stored: pa.Table, rows: list[int]) -> pa.Table:
+        source = self._split.dataset
+        view = rebuilt(source, InMemoryTable(stored), source.features, "batch")
+        caller = Caller(self._call, self._split, self._cursor, allowance=self._allowance)
+        output = caller.run(rows, len(rows), self._folder, self._task.features, view)
+        if output.dataset is None or output.file is None:
+            raise Unusual
+        features, output.dataset = output.dataset.features, None
+        table = pa.ipc.open_stream(output.file.read_bytes()).read_all()
+        output.file.unlink()
+        self._features = self._features or features
+        if not same(features, self._features):
+            raise Unusual
+        return table
+
+    def _write(self, results: Iterator[pa.Table]) -> Part:
+        task, held = self._task, [next(results)]
+        features, rows = self._features, 0
+        assert features is not None
+
+        def tables() -> Iterator[pa.Table]:
+            nonlocal rows
+            for result in itertools.chain(_taken(held), results):
+                rows += len(result)
+                yield result
+                del result
+
+        file = files.write(tables(), features.arrow_schema, self._folder)
+        if not rows:
+            file.unlink()
+            raise Unusual
+        part = Part(task.start, self._stop, task.window, rows, file, file.stat().st_size, features)
+        return replace(part, widened=task.unpinned)
+
+
+def _taken(held: list[Item]) -> Iterator[Item]:
+    """Lets go of each item, so that the first window is not kept for the whole task."""
+    while held:
+        yield held.pop()

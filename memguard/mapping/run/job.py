@@ -1,0 +1,203 @@
+"""One run, from taking up stored parts to the last row of the last split."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+
+from datasets import Dataset, DatasetDict
+
+from memguard.core.errors import MemGuardError, disk_full_error
+from memguard.core.log import log
+from memguard.core.machine.disk import read_disk
+from memguard.core.process.causes import cause_of
+from memguard.core.process.failure import Cause
+from memguard.core.process.pool import Pool
+from memguard.core.process.workers import Workers
+from memguard.core.units import size_text
+from memguard.mapping.plan.plan import Planned
+from memguard.mapping.profile.measurements import Profile
+from memguard.mapping.run import reuse
+from memguard.mapping.run.context import Context, Restart
+from memguard.mapping.run.eta import Outlook
+from memguard.mapping.run.pace import Pace
+from memguard.mapping.run.progress import Reporter
+from memguard.mapping.run.resume import Resume
+from memguard.mapping.run.scheduler import Scheduler
+from memguard.mapping.run.stored_work import Making, StoredWork
+
+
+class Job:
+    """Has each split scheduled in turn. `replan` is asked again if the function turns out not to be pure."""
+
+    def __init__(
+        self,
+        context: Context,
+        shelf: StoredWork,
+        replan: Callable[[Profile], Planned],
+        workers: Pool | None = None,
+    ) -> None:
+        """`workers` are those of the first rows, if they go on."""
+        self._context, self._shelf, self._replan = context, shelf, replan
+        self._workers: Workers | None = workers
+        self._reporter = Reporter(context, shelf.ledgers, shelf.ready)
+        self._current = context.task_in_hand.split if context.task_in_hand else 0
+        self._has_called_as_written = False
+        context.folders = shelf.folders
+        if workers is not None:
+            workers.on_tick = self._tick
+
+    def run(self) -> Dataset | DatasetDict:
+        context, shelf = self._context, self._shelf
+        try:
+            self._resume()
+            self._check_disk()
+            context.outlook = Outlook(context.planned, self._done)
+            while self._current < len(shelf.ledgers):
+                try:
+                    self._map_split(self._current)
+                except Restart as restart:
+                    self._restart(restart)
+                else:
+                    self._next_split()
+            self._close_workers()
+            self._cache_splits()
+            result = shelf.result(context.planned.budget.keeps_in_ram)
+        except OSError as error:
+            if cause_of(error) is Cause.DISK_FULL:
+                raise disk_full_error() from error
+            raise
+        finally:
+            self._close_workers()
+        self._tick("")
+        return result
+
+    def _done(self, number: int) -> list[tuple[int, int]]:
+        ledger = self._shelf.ledgers[number]
+        if number in self._shelf.ready:
+            return [(0, ledger.split.shards[-1].stop)]
+        return [(part.start, part.stop) for part in ledger.parts]
+
+    def _resume(self) -> None:
+        resume = Resume(self._context, self._shelf)
+        if resume.take_up_parts():
+            try:
+                resume.check(self._started)
+            except Restart as restart:  # a stored row has effects, so it must not be computed again
+                self._close_workers()
+                self._plan_again(restart)
+                resume.check(self._started)
+            self._close_workers()  # the run's own rows must not come after these
+            resume.tell()
+
+    def _check_disk(self) -> None:
+        shelf = self._shelf
+        disk = read_disk(shelf.ledgers[0].attempt.folder) if shelf.ledgers else None
+        needed = self._context.schedule.bytes_per_row * (self._context.call.rows - shelf.resumed_rows)
+        if disk is not None and needed > disk.free:
+            raise MemGuardError(
+                f"The result needs about {size_text(needed)} of disk; {size_text(disk.free)} is free under "
+                f"{shelf.destination.folder}. Free some with %memguard clean, or name a larger disk with "
+                "output= (--output) or MEMGUARD_CACHE_DIR."
+            )
+
+    def _map_split(self, number: int) -> None:
+        context, ledger = self._context, self._shelf.ledgers[number]
+        self._reporter.current = number
+        for earlier in self._shelf.ledgers[:number]:  # the first rows may have finished those
+            context.hear(earlier.take_said())
+        if number in self._shelf.ready:
+            return
+        if not context.policy.resumes:
+            ledger.attempt.retire()
+        if context.has_lanes:
+            self._shelf.take_cached_shards(number)
+        try:
+            with context.guard() if context.policy.in_kernel else nullcontext():
+                Scheduler(context, number, ledger, self._started()).run()
+        except BaseException:
+            if context.has_lanes:
+                with suppress(Exception):  # the first error is the one to report
+                    self._shelf.cache_finished_shards(number, self._making(number))
+            raise
+
+    def _next_split(self) -> None:
+        """As written, each split is a call of its own: cached when it ends, and with new processes."""
+        context, shelf = self._context, self._shelf
+        was_called = self._current not in shelf.ready
+        self._current += 1
+        if context.policy.is_pure:
+            return
+        if context.policy.in_plain_processes:
+            self._close_workers()
+        self._cache_splits()
+        for number in range(self._current, len(shelf.ledgers))[:1]:
+            self._has_called_as_written |= was_called
+            if self._has_called_as_written:
+                shelf.look_in_cache(number)
+            if not context.policy.resumes or number in shelf.ready:
+                shelf.ledgers[number].remove_resumed_from(0)
+
+    def _cache_splits(self) -> None:
+        for number in range(self._current):
+            self._shelf.cache_split(number, self._making(number))
+
+    def _making(self, number: int) -> Making:
+        context, ledger = self._context, self._shelf.ledgers[number]
+        call, schedule, policy, split = context.call, context.schedule, context.policy, ledger.split
+        if call.batched:
+            has_its_batches = (
+                all(reuse.is_as_written(part, split) for part in ledger.parts) and not call.auto_batch
+            )
+        else:
+            has_its_batches = policy.is_pure or schedule.keeps_batches(schedule.window)
+        has_its_shards = len(split.shards) == min(call.processes, len(split.dataset))
+        # What it keeps, seen or not, follows its processes.
+        has_its_processes = (
+            policy.is_pure or context.has_lanes or (policy.in_kernel and len(split.shards) == 1)
+        )
+        return Making(
+            is_as_written=has_its_batches and has_its_shards and has_its_processes and not context.departs,
+            is_whole=not (ledger.skipped() or context.alters_rows or schedule.pads_less(call.batched)),
+            is_pure=policy.is_pure,
+            resumes=policy.resumes,
+        )
+
+    def _restart(self, restart: Restart) -> None:
+        """The chunk that was not pure and all later ones are thrown away, and the run goes on as written."""
+        self._close_workers()
+        if self._context.only_checks:
+            raise restart
+        self._plan_again(restart)
+        ledger = self._shelf.ledgers[self._current]
+        if restart.afresh:
+            self._current, self._context.audited_rows = 0, 0
+            for each in self._shelf.ledgers:
+                each.remove_all()
+            return
+        ledger.remove_made_from(restart.row)
+        if not self._context.policy.resumes:
+            ledger.remove_resumed_from(restart.row)
+
+    def _plan_again(self, restart: Restart) -> None:
+        context = self._context
+        log.debug("planning again, for %s", restart.traits)
+        context.engine.refuse(restart.traits)
+        if str(restart):
+            context.notice(str(restart))
+        context.planned = self._replan(replace(context.planned.profile, traits=restart.traits))
+        context.pace = Pace.of(context.schedule)
+
+    def _started(self) -> Workers:
+        if self._workers is None:
+            self._workers = self._context.engine.workers(self._context, self._tick)
+        return self._workers
+
+    def _close_workers(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers is not None:
+            workers.close()
+
+    def _tick(self, printed: str) -> None:
+        self._reporter.tick(self._workers, printed)

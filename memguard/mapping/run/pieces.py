@@ -1,0 +1,64 @@
+"""Join what several calls of `Dataset.map` wrote for one task into as few parts as their types allow."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from memguard.core.arrow import files
+from memguard.core.store.part import Part
+from memguard.mapping.call.plain import Output
+
+Piece = tuple[Part, Output]
+_WELL_SIZED_BATCH = 2**20  # bytes; smaller record batches cost the kernel memory, and are joined
+_WORTH_ITS_OWN_FILE = 4 * 2**20  # copying a larger file would cost more than one more file does
+
+
+def tidy(pieces: list[Piece], folder: Path) -> Iterator[Part]:
+    """Join neighbours of one type into one file, without the rows that only held a place."""
+
+    def kind(piece: Piece) -> object:
+        part, output = piece
+        stands_alone = part.file is not None and part.file.stat().st_size >= _WORTH_ITS_OWN_FILE
+        all_failed = len(part.skipped) == part.stop - part.start > 1  # a rerun tries these alone
+        schema = part.features and part.features.arrow_schema
+        return (
+            part.features,
+            schema,
+            part.returned_none,
+            part.rows > 0,
+            all_failed,
+            stands_alone and id(output),
+        )
+
+    for _, group in itertools.groupby(pieces, kind):
+        members = list(group)
+        first, last = members[0][0], members[-1][0]
+        part = replace(
+            first,
+            stop=last.stop,
+            rows=sum(part.rows for part, _ in members),
+            skipped={row: reason for part, _ in members for row, reason in part.skipped.items()},
+        )
+        file = _one_file([output for _, output in members], folder) if part.rows else None
+        for _, output in members:
+            output.dataset = None  # Windows cannot delete or move a mapped file
+            if output.file is not None and output.file != file:
+                output.file.unlink()
+        yield replace(part, file=file, size=file.stat().st_size if file else 0)
+
+
+def _one_file(outputs: list[Output], folder: Path) -> Path | None:
+    first = outputs[0]
+    if len(outputs) == 1 and first.file is not None and not first.stand_ins:
+        batches = 1 if first.dataset is None else len(first.dataset.data.to_batches())
+        if batches == 1 or first.file.stat().st_size >= batches * _WELL_SIZED_BATCH:
+            return first.file
+    tables = (
+        table for o in outputs if o.file is not None for table in files.read_batches(o.file, o.stand_ins)
+    )
+    return files.write(
+        tables, files.INDEX_SCHEMA if first.dataset is None else first.dataset.data.schema, folder
+    )

@@ -1,0 +1,66 @@
+"""When stored work may stand for rows. The key has already shown that it is of the same call."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+from datasets import is_caching_enabled
+
+from memguard.core.store.part import Part
+from memguard.mapping.call.compare import Dependence
+from memguard.mapping.call.map_call import MapCall, Split
+from memguard.mapping.plan.schedule import Schedule
+
+
+def is_wanted(call: MapCall) -> bool:
+    asked = call.arguments["load_from_cache_file"]
+    return is_caching_enabled() if asked is None else bool(asked)
+
+
+def outlives_its_run(call: MapCall, split: Split) -> bool:
+    """Files and services may have changed since, so a finished run is reused only where `map` would be."""
+    return is_caching_enabled() and not call.in_memory(split) and not split.cache_file
+
+
+def why_not(part: Part, call: MapCall, split: Split, schedule: Schedule) -> str | None:
+    if part.skipped:
+        return "it left rows out, and those are tried again"
+    if part.borrowed:
+        return "it lacks the columns that it left in the input's files"
+    if not call.batched or is_as_written(part, split):
+        return None
+    if part.stop > split.shard_of(part.start).stop:
+        return "its batches cross from one shard to the next"
+    smaller_now = schedule.dependence is Dependence.PADDING and not schedule.keeps_batches(schedule.window)
+    if schedule.regroups_freely or (smaller_now and part.window <= split.window):
+        return None
+    return "its batches were not the call's"
+
+
+def is_as_written(part: Part, split: Split) -> bool:
+    first, last = split.window_at(part.start), split.window_at(part.stop - 1)
+    same_shard = part.stop <= split.shard_of(part.start).stop
+    return (first.start, last.stop) == (part.start, part.stop) and part.window == split.window and same_shard
+
+
+def has_good_rows(part: Part, call: MapCall, split: Split) -> bool:
+    """Whether the rows that it did not leave out can be told apart, and so be kept."""
+    if not part.skipped or call.batched or part.borrowed:
+        return False
+    if call.kind == "filter":  # it holds places in the stored table, and two rows may share one
+        return len(np.unique(split.places(part.start, part.stop))) == part.stop - part.start
+    return part.returned_none or (part.has_a_row_for_each and part.rows > 0)
+
+
+def has_its_files(part: Part) -> bool:
+    """Skipping its rows would lose what they wrote, if that has since been deleted or started afresh."""
+    return all(size_of(path) >= size for path, size in part.wrote.items())
+
+
+def size_of(path: str) -> int:
+    """0 for a folder, and -1 where there is nothing."""
+    try:
+        return 0 if os.path.isdir(path) else os.path.getsize(path)
+    except OSError:
+        return -1

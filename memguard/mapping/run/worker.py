@@ -1,0 +1,274 @@
+"""The requests that a worker answers. They are the same in a child and in the kernel."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from memguard.core.arrow import files, internals
+from memguard.core.log import log
+from memguard.core.machine import cuda
+from memguard.core.process import audit_hook, descriptors, native, transcript
+from memguard.core.process.causes import cause_of, from_exception, located, summary_of
+from memguard.core.process.cursor import DONE, START
+from memguard.core.process.failure import Cause, Failure
+from memguard.core.process.reasons import Reason, Why
+from memguard.core.process.transcript import Said
+from memguard.core.store.part import Part
+from memguard.mapping.call.fast import Unusual
+from memguard.mapping.call.function import Allowance
+from memguard.mapping.call.host import Host, as_sent_by_datasets, capture_function
+from memguard.mapping.call.map_call import MapCall, Split
+from memguard.mapping.call.plain import Caller, Output
+from memguard.mapping.call.set_up import SetUp
+from memguard.mapping.call.undo import Undo
+from memguard.mapping.call.write_points import WritePoints
+from memguard.mapping.function.captured import Look
+from memguard.mapping.function.changes import ChangeWatch
+from memguard.mapping.function.policy import Policy
+from memguard.mapping.function.traits import Traits
+from memguard.mapping.run.fast_path import FastPath
+from memguard.mapping.run.pieces import Piece, tidy
+from memguard.mapping.run.reuse import size_of
+from memguard.mapping.run.tasks import Outcome, Task
+
+_ROW_FAULTS = (Cause.EXCEPTION, Cause.ROW_TIMEOUT)
+_MOST_GIVEN_UP = 2  # each time repeats a task's rows
+
+
+class Worker(Host):
+    def __init__(
+        self, call: MapCall, traits: Traits, policy: Policy, skip_errors: bool, folders: Collection[Path]
+    ) -> None:
+        super().__init__(call, folders=folders, strict=not policy.named_workers)
+        self._policy, self._skip_errors, self._on_gpu = policy, skip_errors, traits.on_gpu
+        self._tokenizers_may_use_threads = "TOKENIZERS_PARALLELISM" not in os.environ
+        self._look = Look(read_gpu=traits.on_gpu, skip=traits.heavy)
+        # With num_proc or an engine, plain datasets too would set a model up in each process.
+        self._may_set_up = traits.has_processes and not policy.in_kernel
+        self._is_a_copy = False
+        self.on_tick: Callable[[], None] | None = None  # in the kernel, to be called between rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._policy.in_plain_processes:  # as datasets would send it, and no more
+            return {**vars(self), "_is_a_copy": True}
+        return super().__getstate__()
+
+    def begin(self, cursor: memoryview) -> None:
+        policy = self._policy
+        if policy.in_plain_processes and not self._is_a_copy:
+            self.call = as_sent_by_datasets(self.call)
+        super().begin(cursor)
+        if policy.is_pure and not policy.in_kernel:  # and not in probes, which stand for plain datasets
+            native.keep_heap()
+        self._watch: ChangeWatch | None = None
+        self._set_up: SetUp | None = None
+        if policy.is_pure or policy.resumes or policy.named_workers:
+            self._watch = ChangeWatch(functools.partial(capture_function, self.call, self._look))
+            self._set_up = SetUp(self.call, self._look, self._watch.latest) if self._may_set_up else None
+        self._undo = Undo(self.call) if policy.is_pure and policy.in_kernel else None
+        self._given_up = self._repeats = 0
+
+    def run(self, task: Task, folder: Path) -> Outcome:
+        if task.recast is not None:
+            return Outcome([_recast(task.recast, task, folder)])
+        if self._on_gpu:
+            cuda.restart_peaks()
+        started = time.perf_counter()
+        outcome = self._tuned(task, folder) if self._policy.is_pure else self._as_written(task, folder)
+        if cuda.is_spoiled():  # the function may have swallowed that, so none of its rows can be trusted
+            spoiled = outcome.failure or Failure(
+                Cause.GPU_SPOILED, "met a CUDA error, and did not pass it on"
+            )
+            return Outcome([], replace(spoiled, cause=Cause.GPU_SPOILED))
+        strain = max((use.strain for use in cuda.read_use()), default=None) if self._on_gpu else None
+        began = time.perf_counter()
+        state = () if task.checks is not None and self._undo is None else self._state()
+        if state and self._undo is not None:
+            self._undo.restore()
+        ended = time.perf_counter()
+        return replace(
+            outcome, state=state, check_seconds=ended - began, seconds=ended - started, gpu_strain=strain
+        )
+
+    def _state(self) -> tuple[str, ...]:
+        if self._watch is None:
+            return ()
+        changes = self._watch.changes()
+        if changes and self._set_up is not None:
+            self._watch.forgive(self._set_up.among(changes))
+            changes, self._set_up = self._watch.changes(), None
+        return tuple(dict.fromkeys(changes.values()))
+
+    def _tuned(self, task: Task, folder: Path) -> Outcome:
+        allowance, repeats = Allowance(time.monotonic() + task.seconds, task.batch_seconds), self._repeats
+        with self._trial() as said:
+            try:
+                parts, failure = self._fast(task, allowance, folder), None
+            except (Exception, KeyboardInterrupt) as error:
+                parts, failure = [], located(from_exception(error), self.cursor)
+            if not parts and failure is None:
+                said.clear()
+                parts, failure = self._through_map(task, allowance, folder)
+        return Outcome(parts, failure, said=said, repeated=self._repeats > repeats)
+
+    @contextmanager
+    def _trial(self) -> Iterator[list[Said]]:
+        """Rows that may be called again. In the kernel, one that is stopped must leave no change behind."""
+        try:
+            with self.guard(), transcript.recording(lambda: self.cursor[START], self._other_threads) as said:
+                yield said
+        except BaseException:
+            if self._undo is not None:
+                self._undo.restore()
+            raise
+
+    def _as_written(self, task: Task, folder: Path) -> Outcome:
+        resumes = self._policy.resumes
+        until = time.monotonic() + task.seconds if resumes else math.inf
+        points = WritePoints(task.room, until, lambda: bool(self._state()), self.on_tick)
+        allowance = Allowance(batch_seconds=task.batch_seconds, write_points=points, heard=task.heard)
+        effects: dict[Reason, None] = {}
+        hook = audit_hook.watching(self._folders, self._other_threads, stops=False)
+        with hook if resumes else nullcontext(effects) as effects:
+            parts, failure = self._through_map(task, allowance, folder)
+        if self._policy.named_workers and descriptors.in_child:
+            descriptors.flush_own_files()
+        wrote = {each.subject: size_of(each.subject) for each in effects if each.why is Why.FILE}
+        return Outcome(
+            [replace(part, wrote=wrote) for part in parts],
+            failure,
+            effect=next((each for each in effects if each.why not in (Why.FILE, Why.NETWORK)), None),
+            wrote_early=points.ran_short,
+        )
+
+    def _through_map(
+        self, task: Task, allowance: Allowance, folder: Path
+    ) -> tuple[list[Part], Failure | None]:
+        pieces: list[Piece] = []
+        failure = None
+        try:
+            for piece in self._pieces(task, allowance, folder):
+                pieces.append(piece)  # one by one, so that an error keeps those before it
+        # Naming MemoryError tells the guard that its stop has arrived.
+        except (MemoryError, Exception, KeyboardInterrupt) as error:
+            failure = located(from_exception(error), self.cursor)
+        return list(tidy(pieces, folder)), failure
+
+    def _fast(self, task: Task, allowance: Allowance, folder: Path) -> list[Part]:
+        """No part where it gives up, and the rows have to be called again."""
+        if task.skip or task.only is not None or self._given_up >= _MOST_GIVEN_UP:
+            return []
+        fast = FastPath(self.call, self.call.splits[task.split], task, self.cursor, folder, allowance)
+        if not fast.applies:
+            return []
+        try:
+            part = fast.run()
+            self._repeats += fast.repeats_rows
+            return [part]
+        except Exception as error:
+            skippable = self._skip_errors and not self.call.batched
+            if not (isinstance(error, Unusual) or skippable):
+                raise
+            log.debug("gave up the fast path for rows %d to %d: %r", task.start, task.stop - 1, error)
+        self._given_up, self._repeats = self._given_up + 1, self._repeats + 1
+        self.cursor[DONE] = 0
+        return []
+
+    def _pieces(self, task: Task, allowance: Allowance, folder: Path) -> Iterator[Piece]:
+        split = self.call.splits[task.split]
+        caller = Caller(self.call, split, self.cursor, self._skip_errors, allowance)
+        for span in self._spans(task, split):
+            part, output = self._piece(caller, task, span, folder)
+            if part.stop > part.start:
+                yield part, output
+            if output.error is not None:
+                raise output.error
+            if part.stop < span.stop or caller.is_time_to_stop():
+                return
+
+    def use_threads(self, threads: int) -> None:
+        native.set_threads(threads)
+        if threads > 1 and self._tokenizers_may_use_threads:
+            del os.environ["TOKENIZERS_PARALLELISM"]
+
+    def try_rows(self, task: Task, folder: Path) -> None:
+        """Call the function on one batch, only to see whether it fails."""
+        allowance = Allowance(batch_seconds=task.batch_seconds)
+        caller = Caller(self.call, self.call.splits[task.split], self.cursor, allowance=allowance)
+        rows = sorted(task.only or ())
+        with self._trial():
+            output = caller.run(rows, len(rows), folder, self.call.arguments.get("features"))
+        if output.file is not None:
+            output.dataset = None
+            output.file.unlink()
+
+    def _spans(self, task: Task, split: Split) -> list[range]:
+        """The rows of each Dataset.map call. Its first write fixes the types of all that follow."""
+        step = task.rows
+        if (task.features is None and self.call.kind == "map") or (task.skip and self.call.batched):
+            step = task.window
+        if self._skips_whole_calls(split):
+            step = task.window if self.call.batched else 1
+        return [range(start, min(start + step, task.stop)) for start in range(task.start, task.stop, step)]
+
+    def _skips_whole_calls(self, split: Split) -> bool:
+        """With no retries, a failure outside the function must cost no other row its result."""
+        decodes_first = (
+            self.call.kind == "filter" or self.call.columns("input_columns") or split.dataset.format["type"]
+        )
+        may_fail_early = decodes_first and (
+            split.dataset.format["type"] == "custom" or internals.has_media(split.dataset)
+        )
+        return self._skip_errors and not self._policy.is_pure and bool(self.call.batched or may_fail_early)
+
+    def stored_rows(self, split: Split, rows: Sequence[int]) -> pa.Array:
+        """Where these rows lie in the dataset's files."""
+        return pa.array(split.places(rows[0], rows[-1] + 1)[np.subtract(rows, rows[0])], pa.uint64())
+
+    def _piece(self, caller: Caller, task: Task, span: range, folder: Path) -> Piece:
+        split = self.call.splits[task.split]
+        rows: Sequence[int] = span
+        if task.skip or task.only is not None:
+            rows = [row for row in span if row not in task.skip and (task.only is None or row in task.only)]
+        try:
+            output = caller.run_while_possible(rows, task.window, folder, task.features)
+        except Exception as error:
+            output = Output(error=error)
+        if (
+            output.error is not None
+            and self._skips_whole_calls(split)
+            and cause_of(output.error) in _ROW_FAULTS
+        ):
+            output = Output(len(rows), failed=dict.fromkeys(rows, summary_of(output.error)))
+        stop = span.stop if output.done == len(rows) else rows[output.done]
+        skipped = {
+            row: reason for row, reason in task.skip.items() if span.start <= row < stop
+        } | output.failed
+        part = Part(span.start, stop, task.window, returned_none=output.returned_none, widened=task.unpinned)
+        part = replace(part, skipped=skipped)
+        if output.kept:
+            indices = self.stored_rows(split, output.kept)
+            output.file = files.write([pa.table({"indices": indices})], files.INDEX_SCHEMA, folder)
+            return replace(part, rows=len(indices), file=output.file), output
+        if output.dataset is not None:
+            count = len(output.dataset) - len(output.stand_ins)
+            return replace(part, rows=count, file=output.file, features=output.dataset.features), output
+        return part, output
+
+
+def _recast(part: Part, task: Task, folder: Path) -> Part:
+    assert part.file is not None and task.features is not None
+    tables = files.recast(files.read_batches(part.file), task.features)
+    file = files.write(tables, task.features.arrow_schema, folder)
+    return replace(part, file=file, size=file.stat().st_size, features=task.features)

@@ -1,0 +1,71 @@
+"""Show the segments' runs as one, of unknown length."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from memguard.core.errors import DoesNotFit
+from memguard.core.process.watchdog import Watchdog
+from memguard.core.store.part import Part
+from memguard.core.units import size_text
+from memguard.report.progress import Listener, Progress, SplitProgress
+
+_TICK_SECONDS = 0.1
+
+
+class StreamProgress(Listener):
+    def __init__(self, display: Listener, names: Iterable[str | None]) -> None:
+        super().__init__()
+        self._display = display
+        self._splits = {name: SplitProgress(name, 0, is_open=True) for name in names}
+        self._began = self._split_began = self._ticked_at = time.monotonic()
+        self._current = next(iter(self._splits.values()))
+        self._watchdog: Watchdog | None = None
+        self._written = 0
+
+    def begin(self, name: str | None, watchdog: Watchdog) -> None:
+        self._current, self._watchdog, self._split_began = self._splits[name], watchdog, time.monotonic()
+        self._current.done = self._current.resumed = self._current.total = 0
+
+    def count(self, part: Part, resumed_rows: int) -> None:
+        self._current.done = self._current.total = part.stop
+        self._current.resumed = resumed_rows
+        self._written += part.size
+
+    def end(self) -> None:
+        self._current.is_open = False
+        self._show_without_workers()
+        self._watchdog = None
+
+    def while_reading(self) -> None:
+        if self._watchdog is not None and time.monotonic() - self._ticked_at > _TICK_SECONDS:
+            if self._watchdog.is_over():
+                raise DoesNotFit(
+                    f"Reading the stream has taken the kernel to {size_text(self._watchdog.used)}, of "
+                    f"{size_text(self._watchdog.limit)}. A shuffle's buffer or a file's row groups may be too large."
+                )
+            self._show_without_workers()
+
+    def _show_without_workers(self) -> None:
+        if (watchdog := self._watchdog) is not None:
+            self.progress(Progress([], 0, watchdog.baseline, watchdog.used, watchdog.peak, watchdog.limit))
+
+    def progress(self, progress: Progress) -> None:
+        self._ticked_at = now = time.monotonic()
+        current = self._current
+        current.seconds = now - self._split_began
+        live = replace(current, done=current.done + progress.done, total=current.total + progress.total)
+        splits = [live if split is current else replace(split) for split in self._splits.values()]
+        self._display.progress(
+            replace(
+                progress, splits=splits, seconds=now - self._began, written=self._written + progress.written
+            )
+        )
+
+    def notice(self, text: str) -> None:
+        self._display.notice(text)
+
+    def write(self, text: str) -> None:
+        self._display.write(text)

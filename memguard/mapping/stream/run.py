@@ -1,0 +1,158 @@
+"""A call over a stream or a dict of them: forecast from each one's first rows, and then run it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from datasets import Dataset, DatasetDict, Features
+
+from memguard.core.errors import MemGuardError, disk_full_error
+from memguard.core.options import Options
+from memguard.core.process.causes import cause_of
+from memguard.core.process.failure import Cause
+from memguard.core.store.destination import Destination
+from memguard.core.store.layout import Result
+from memguard.core.store.store import Store, default_folder
+from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.profile.effort import Effort
+from memguard.mapping.run import reuse
+from memguard.mapping.run.saving import standing_alone
+from memguard.mapping.stages import Stages, skipped_change
+from memguard.mapping.stream.identity import Identity
+from memguard.mapping.stream.journal import Journal
+from memguard.mapping.stream.progress import StreamProgress
+from memguard.mapping.stream.reader import Reader, Segment
+from memguard.mapping.stream.request import Request
+from memguard.mapping.stream.segments import SEGMENT_SECONDS, SMALLEST_BYTES, Segments
+from memguard.mapping.stream.split_run import SplitRun
+from memguard.mapping.summary import assess
+from memguard.mapping.summary.display import Display
+from memguard.mapping.summary.view import report_of
+from memguard.report.parts import SkippedRow
+from memguard.report.report import Report, Run
+
+HEAD_ROWS = 1000  # or one batch, if that is more
+
+
+@contextmanager
+def _draft() -> Iterator[Path]:
+    try:
+        with Store(default_folder()).draft() as folder:
+            yield folder
+    except OSError as error:
+        if cause_of(error) is Cause.DISK_FULL and not isinstance(error, MemGuardError):
+            raise disk_full_error() from error
+        raise
+
+
+def _head(request: Request, name: str | None, reader: Reader) -> tuple[MapCall, Segment, str]:
+    """The call on the first rows, those rows, which are then put back, and the first row's digest."""
+    first_row = reader.next_digest()
+    head = reader.take(HEAD_ROWS, request.unit, SMALLEST_BYTES, SEGMENT_SECONDS)
+    is_whole, rows = reader.has_ended, len(head.dataset)
+    reader.put_back(head)
+    call = request.call_on(name, head.first(rows - rows % request.unit * request.drops_last_batch))
+    assert call.stream is not None
+    return replace(call, stream=replace(call.stream, is_whole=is_whole)), head, first_row
+
+
+def profile(request: Request, options: Options, display: Display) -> Report:
+    """Of the first split that has rows."""
+    display.stage("Reading the stream's first rows")
+    with _draft() as folder:
+        for name, stream in request.splits.items():
+            if (head := _head(request, name, Reader(stream, folder, lambda: None))[0]).rows:
+                break
+        stages = Stages(head, options, display, [], None)
+        stages.plan(stages.profile(Effort.THOROUGH))
+        return report_of(stages.found)
+
+
+class StreamRun:
+    def __init__(
+        self, request: Request, options: Options, display: Display, destination: Destination
+    ) -> None:
+        self._request, self._options, self._display, self._destination = (
+            request,
+            options,
+            display,
+            destination,
+        )
+        self._progress = StreamProgress(display, request.splits)
+        self._began = time.monotonic()
+        self._journals: list[Journal] = []
+        self._skipped: list[SkippedRow] = []
+        self._reports: list[tuple[int, assess.Assessment]] = []  # with each split's rows
+        self._baseline: int | None = None
+        self._peak = 0
+
+    @property
+    def rows_read(self) -> int:
+        return sum(journal.rows_read for journal in self._journals)
+
+    def run(self) -> Dataset | DatasetDict:
+        with ExitStack() as opened:
+            results = [self._split(name, opened) for name in self._request.splits]
+            self._destination.publish(results)
+            for journal in self._journals:
+                journal.attempt.finish(None)
+        datasets = {name: dataset for name, (dataset, _) in zip(self._request.splits, results)}
+        return datasets[None] if None in datasets else DatasetDict(datasets)
+
+    def _split(self, name: str | None, opened: ExitStack) -> Result:
+        request, stream = self._request, self._request.splits[name]
+        if not self._reports:
+            self._display.stage("Reading the stream's first rows")
+        with _draft() as folder:
+            identity, reader = Identity(stream), Reader(stream, folder, self._progress.while_reading)
+            head, first_rows, first_row = _head(request, name, reader)
+            stages = Stages(head, self._options, self._display, [], self._destination)
+            segments = Segments(request, name, head, stages, self._progress)
+            first_rows.delete()
+            context, key = segments.context, request.key(name, stages.traits.key, first_row)
+            resume = context.policy.resumes and reuse.is_wanted(head)
+            attempt = self._destination.open(name, key, resume=resume, reuse_finished=True)
+            self._journals.append(journal := Journal(opened.enter_context(closing(attempt)), stream))
+            run = SplitRun(request, name, reader, identity, segments, journal, self._progress)
+            self._progress.begin(name, stages.watchdog)
+            try:
+                run.run()
+            finally:
+                self._conclude(stages, segments, run.skipped)
+            self._progress.end()
+            without_rows = request.given.get("features") or stream.features or Features()
+            result = journal.result(next((p.features for p in journal.parts if p.features), without_rows))
+            if not self._destination.is_output:
+                return result
+            return standing_alone(*result, attempt, partial(stages.engine.helper, watchdog=stages.watchdog))
+
+    def _conclude(self, stages: Stages, segments: Segments, skipped: list[SkippedRow]) -> None:
+        """The report is that of the longest split, with the changes of all."""
+        context, watchdog = segments.context, stages.watchdog
+        self._skipped += skipped
+        self._baseline, self._peak = self._baseline or watchdog.baseline, max(self._peak, watchdog.peak)
+        found = assess.concluded(stages.found, segments.planned, context.changes, context.audited_rows)
+        self._reports.append((self._journals[-1].rows_read, found))
+        changes = dict.fromkeys(change for _, report in self._reports for change in report.changes)
+        longest = max(self._reports, key=lambda report: report[0])[1]
+        self._display.assessment = replace(longest, changes=(*changes, *skipped_change(self._skipped)))
+
+    def as_run(self) -> Run | None:
+        if self._baseline is None or self._display.assessment is None:
+            return None
+        seconds, resumed = (
+            time.monotonic() - self._began,
+            sum(journal.resumed_rows for journal in self._journals),
+        )
+        return Run(
+            report_of(self._display.assessment),
+            self._peak - self._baseline,
+            seconds,
+            resumed,
+            tuple(self._skipped),
+        )

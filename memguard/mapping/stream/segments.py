@@ -1,0 +1,193 @@
+"""Map one segment after another under one plan, and choose how large the next should be."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import time
+import uuid
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from memguard.core.arrow import files
+from memguard.core.process.reasons import Why
+from memguard.core.store.destination import Destination
+from memguard.core.store.part import Part, table_of
+from memguard.core.units import GB, MB
+from memguard.mapping.call.compare import Dependence, compare_tables
+from memguard.mapping.call.map_call import DEFAULT_WINDOW, MapCall
+from memguard.mapping.plan.plan import Planned
+from memguard.mapping.profile.effort import Effort
+from memguard.mapping.profile.measurements import Profile
+from memguard.mapping.run.context import Restart
+from memguard.mapping.run.job import Job
+from memguard.mapping.run.pace import Pace
+from memguard.mapping.stages import Stages
+from memguard.mapping.stream import columns
+from memguard.mapping.stream.reader import Segment
+from memguard.mapping.stream.request import Request
+from memguard.report.parts import SkippedRow
+from memguard.report.progress import Listener
+
+SEGMENT_SECONDS = 10.0  # what a stop costs
+_LONGEST_SECONDS, _STARTS_IN_A_SEGMENT = (
+    30.0,
+    10,
+)  # for workers that are slow to start, since each segment has new ones
+SMALLEST_BYTES, _LARGEST_BYTES = 16 * MB, 1 * GB
+_OF_THE_RESULT = 1 / 16  # so far; for a segment's draft, and for its input where that is on disk
+_OF_THE_HEADROOM, _MOST_IN_RAM = 1 / 5, 256 * MB
+_SLOW_START_SECONDS = 1.0
+_FIRST_UNPROBED_ROWS, _FASTEST_GROWTH = 8, 8
+_RECHECKED_ROWS = 8
+_WORTH_MORE_WORKERS = 0.3  # seconds of work in a segment
+
+
+class HiddenState(Exception):
+    """The rows so far were made without it, since no worker outlives its segment."""
+
+
+class Segments:
+    def __init__(
+        self, request: Request, name: str | None, head: MapCall, stages: Stages, listener: Listener
+    ) -> None:
+        self._request, self._name, self._stages = request, name, stages
+        self._write_rows = min(head.arguments["writer_batch_size"] or DEFAULT_WINDOW, head.rows)
+        stages.engine.refuse(stages.traits)
+        self.context = replace(stages.ready_to_run(stages.profile(Effort.BEFORE_RUN)), display=listener)
+        self._head = self.context.call
+        self._written_bytes = 0
+        self._row_bytes = self.context.schedule.bytes_per_row
+        known = self.context.schedule.seconds_per_row
+        self._rows = self._seconds * self.context.pace.workers / known if known else _FIRST_UNPROBED_ROWS
+        self.skipped: list[SkippedRow] = []
+
+    @property
+    def planned(self) -> Planned:
+        """As the report has it: for the first rows."""
+        return replace(self.context.planned, call=self._head)
+
+    @property
+    def _start_seconds(self) -> float:
+        profile = self.context.planned.profile
+        return profile.start_seconds + profile.warm_up_seconds
+
+    @property
+    def _seconds(self) -> float:
+        return min(max(_STARTS_IN_A_SEGMENT * self._start_seconds, SEGMENT_SECONDS), _LONGEST_SECONDS)
+
+    @property
+    def ram_for_input(self) -> float:
+        """Forks share the kernel's RAM, so their input needs no disk. 0 for other workers, and for slow starters."""
+        context, tuned = self.context, self.context.planned.tuned.extra_ram
+        shares = context.engine.terms.quick_workers or context.policy.in_kernel
+        if not shares or self._start_seconds > _SLOW_START_SECONDS:
+            return 0
+        headroom = context.watchdog.headroom - context.destination.ram
+        size = min(
+            _OF_THE_HEADROOM * headroom, (headroom - (tuned.expected if tuned else 0)) / 2, _MOST_IN_RAM
+        )
+        return size if size > SMALLEST_BYTES else 0
+
+    def limits(self) -> tuple[float, float, float]:
+        """The next segment's rows, its bytes, and the seconds for reading it."""
+        on_disk = max(SMALLEST_BYTES, _OF_THE_RESULT * self._written_bytes)
+        on_disk = (
+            _LARGEST_BYTES if self._start_seconds > _SLOW_START_SECONDS else min(on_disk, _LARGEST_BYTES)
+        )
+        rows = min(self._rows, on_disk / max(self._row_bytes, 1))
+        return (
+            max(rows, self._request.unit * self.context.pace.workers),
+            self.ram_for_input or on_disk,
+            self._seconds,
+        )
+
+    def note(self, part: Part) -> None:
+        self._written_bytes += part.size
+        self._row_bytes = part.size / (part.stop - part.start)
+
+    def run(self, segment: Segment, folder: Path) -> Part:
+        began, rows = time.monotonic(), len(segment.dataset)
+        part, skipped = self._map(segment, folder)
+        self.skipped += skipped
+        fitting = rows * self._seconds / (time.monotonic() - began)
+        self._rows = min(fitting, _FASTEST_GROWTH * max(rows, self._rows))
+        return part
+
+    def agrees(self, segment: Segment, stored: Part, folder: Path) -> bool:
+        """Whether its first rows still come out the same. Files and settings may have changed."""
+        rows = min(
+            max(self._request.unit, 1 if self._head.batched else _RECHECKED_ROWS), len(segment.dataset)
+        )
+        self.context.only_checks = True
+        try:
+            again, _ = self._map(segment.first(rows), folder)
+        except Restart as restart:  # those rows have effects, which must not be repeated
+            return not (restart.afresh or restart.traits.state or restart.traits.was_stopped_by(Why.RAISED))
+        finally:
+            self.context.only_checks = False
+        if again.file is None or again.features is None or stored.features is None or not stored.rows:
+            return not again.rows
+        try:
+            if not again.features.keys() <= stored.features.keys():
+                return False
+            now = list(files.recast([columns.with_all(table_of(again), stored.features)], stored.features))
+            before = table_of(stored)
+            found, _ = compare_tables(
+                [before.slice(0, again.rows)], now, self.context.traits.rounding, [before]
+            )
+            return found is Dependence.NONE or found is self.context.schedule.dependence is Dependence.PADDING
+        except (ValueError, TypeError, NotImplementedError):  # no longer of the stored types
+            return False
+        finally:
+            again.file.unlink()
+
+    def _map(self, segment: Segment, folder: Path) -> tuple[Part, list[SkippedRow]]:
+        context, draft = self.context, folder / uuid.uuid4().hex
+        call = self._request.call_on(self._name, segment, writer_batch_size=self._write_rows)
+        # Wherever its input is, the output goes to files.
+        call = replace(
+            call, splits=(replace(call.splits[0], in_files=True),), row_timeout=self._head.row_timeout
+        )
+        context.planned = replace(context.planned, call=call, schedule=replace(context.schedule, density={}))
+        context.condemned, context.blamed = {}, None
+        context.is_serial = False  # so that the audit looks for state that a new worker would lose
+        pace, workers = context.pace, context.pace.workers
+        if is_brief := (pace.seconds_per_row or math.inf) * call.rows < _WORTH_MORE_WORKERS:
+            pace.workers = 1
+        try:
+            with closing(self._stages.shelf(call, Destination(draft))) as shelf:
+                shelf.open(resume=False)
+                mapped = Job(context, shelf, lambda profile: self._replan(profile, call)).run()
+                declared = (
+                    None if self._request.given.get("features") else self._request.splits[self._name].features
+                )
+                file, rows, features = columns.write_result(mapped, declared or {}, folder)
+                skipped = [replace(each, row=each.row + segment.start) for each in shelf.skipped]
+                wrote = {path: size for part in shelf.ledgers[0].parts for path, size in part.wrote.items()}
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            pace.workers = workers if is_brief else pace.workers
+            context.planned = self.planned  # which lets go of the segment
+        size, reasons = file.stat().st_size if file else 0, {each.row: each.error for each in skipped}
+        part = Part(
+            segment.start,
+            segment.stop,
+            context.pace.window,
+            rows,
+            file,
+            size,
+            features,
+            skipped=reasons,
+            wrote=wrote,
+        )
+        return part, skipped
+
+    def _replan(self, profile: Profile, call: MapCall) -> Planned:
+        if profile.traits.was_stopped_by(Why.UNSTEADY):
+            self.context.planned = self._stages.replan(profile)
+            self.context.pace, self.skipped = Pace.of(self.context.schedule), []
+            raise HiddenState
+        planned = self._stages.replan(profile)
+        return replace(planned, call=call, schedule=replace(planned.schedule, density={}))

@@ -1,0 +1,1 @@
+"""Put a map's forecast, plan and outcome into words and plots."""

@@ -1,0 +1,257 @@
+"""Put a profile, its forecasts, the plan and the findings together as an Assessment."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from memguard.core.errors import DoesNotFit
+from memguard.core.process.failure import Cause
+from memguard.core.source.edits import comment
+from memguard.core.source.fixes import Advice, Rewrite
+from memguard.core.units import count_text, duration_text
+from memguard.mapping.plan.forecast import FIGURES, Forecaster, PlainRun, unmeasured
+from memguard.mapping.plan.line_forecast import costliest_lines
+from memguard.mapping.plan.plan import Planned
+from memguard.mapping.plan.snippet import make_plan
+from memguard.mapping.rules import WRONG_RESULT, Evidence, diagnose
+from memguard.mapping.summary import fixes, wording
+from memguard.mapping.summary.what_if import Explorer, fit
+from memguard.report.parts import Finding, Forecast, Line, Plan, Range
+
+_REUSED = "the result of an earlier run was reused"
+_CORRECTED_DOUBT = 1.3
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """All that the renderers show. `Report` is its public face."""
+
+    verdict: str
+    as_written: Forecast
+    tuned: Forecast
+    plan: Plan
+    findings: tuple[Finding, ...]
+    changes: tuple[str, ...]
+    warnings: tuple[str, ...]  # the changes that alter what the user gets
+    headline: str
+    outlook: str  # the plan, or why there is none, in a sentence
+    notes: tuple[str, ...]
+    free_ram: int
+    has_plan: bool
+    gpu_limit: int | None
+    free_disk: int
+    explorer: Explorer | None = field(compare=False)  # None where nothing was measured
+    lines: tuple[Line, ...] = ()
+    rewrite: Rewrite | None = None
+    advice: dict[str, Advice] = field(default_factory=dict, compare=False)  # by rule, until it is proven
+    why_afresh: str = ""  # why the same call would not go on from a stop
+    cautions: tuple[str, ...] = ()  # the notes that must not be folded away
+    has_wrong_result: bool = False  # by a finding: the call's own result is not what its author meant
+    is_done: bool = False  # it was made after the fact, so one line may say all
+
+    @property
+    def awaits_proof(self) -> bool:
+        return any(advice.fixes for advice in self.advice.values())
+
+    @property
+    def is_brief(self) -> bool:
+        return self.is_done and not self.findings and not self.warnings
+
+
+def assess(planned: Planned) -> Assessment:
+    call, profile, machine, budget = planned.call, planned.profile, planned.machine, planned.budget
+    schedule, written, tuned, costs = planned.schedule, planned.written, planned.tuned, planned.costs
+    overflows = costs is not None and costs.overflows(call.window)
+    forks_cuda = call.plain_forks and (profile.traits.uses_cuda or profile.traits.fork_refused)
+    verdict = "fails" if forks_cuda else _verdict(planned, overflows)
+    if profile.is_fatal:
+        outlook = "No plan: no batch size cures this."
+    elif schedule.obstacle:
+        outlook = wording.obstacle(call, schedule, tuned, planned.room)
+    else:
+        outlook = wording.outlook(call, schedule, tuned)
+    runs = not profile.is_fatal and not schedule.obstacle
+    plan = make_plan(call, profile, schedule, planned.plain)
+    padding = wording.padding_change(call, schedule)
+    explores = costs is not None and not profile.failure and call.stream is None
+    lines = costliest_lines(call, profile, costs, written)
+    advice = diagnose(
+        Evidence(call, profile, machine, budget, costs, written, tuned, planned.local, plan, lines)
+    )
+    reached = list(profile.traits.captured)
+    return Assessment(
+        verdict=verdict,
+        as_written=written,
+        tuned=tuned,
+        plan=plan,
+        findings=tuple(
+            Finding(rule, each.message, fixes.untested(call, each, reached)) for rule, each in advice.items()
+        ),
+        advice=advice,
+        lines=lines,
+        changes=tuple(wording.changes(call, profile, schedule)) if runs else (),
+        warnings=(padding,) if padding else (),
+        headline=wording.headline(call, profile, verdict, written, budget, overflows, machine.disk.free),
+        outlook=outlook,
+        notes=_notes(planned),
+        free_ram=budget.ram,
+        has_plan=not profile.is_fatal,
+        gpu_limit=budget.gpu,
+        free_disk=machine.disk.free,
+        explorer=Explorer(call, profile, machine, budget, schedule) if explores else None,
+        why_afresh=wording.why_afresh(call, schedule),
+        cautions=_cautions(planned),
+        has_wrong_result=any(each.cost == WRONG_RESULT for each in advice.values()),
+        is_done=profile.whole_run is not None or profile.is_reused,
+    )
+
+
+def _as_written(planned: Planned) -> tuple[str, ...]:
+    call, profile, machine, policy = planned.call, planned.profile, planned.machine, planned.schedule.policy
+    if profile.is_reused:
+        return ()
+    gain = ""
+    if policy.in_kernel and machine.cpus > 1 and not profile.traits.on_gpu and call.processes == 1:
+        shared = planned.written if profile.whole_run is not None else None
+        if planned.costs is not None:
+            run = PlainRun(call.window, machine.cpus, any(map(call.in_memory, call.splits)))
+            shared = Forecaster(call, profile, machine).plain(run)
+        gain = wording.gain_of_num_proc(machine.cpus, planned.written, shared)
+    return wording.as_written(call, planned.schedule, gain)
+
+
+def _notes(planned: Planned) -> tuple[str, ...]:
+    call, profile = planned.call, planned.profile
+    return (
+        *_as_written(planned),
+        *wording.notes(call, profile, planned.schedule),
+        *wording.devices(call, profile, planned.costs),
+    )
+
+
+def _cautions(planned: Planned) -> tuple[str, ...]:
+    """A small job takes one line, with the reason folded inside."""
+    return () if planned.profile.whole_run is not None else _as_written(planned)
+
+
+def concluded(found: Assessment, planned: Planned, changes: Sequence[str], audited_rows: int) -> Assessment:
+    """With what the run itself learned and did."""
+    call, profile, schedule = planned.call, planned.profile, planned.schedule
+    checked = [
+        f"{count_text(audited_rows, 'row')} of the result came out the same when computed again."
+    ] * bool(audited_rows)
+    return replace(
+        found,
+        changes=(*wording.changes(call, profile, schedule), *changes),
+        why_afresh=wording.why_afresh(call, schedule),
+        cautions=_cautions(planned),
+        notes=(*_notes(planned), *checked),
+    )
+
+
+def corrected(found: Assessment, seconds: float) -> Assessment:
+    """With the run's time as its first chunks foretold it."""
+    if (before := found.tuned.seconds) is None:
+        return found
+    note = (
+        f"The first chunks corrected the forecast of this run from {duration_text(before.expected)} to "
+        f"{duration_text(seconds)}."
+    )
+    span = Range(seconds / _CORRECTED_DOUBT, seconds, seconds * _CORRECTED_DOUBT)
+    return replace(found, tuned=replace(found.tuned, seconds=span), notes=(*found.notes, note))
+
+
+def in_words_only(found: Assessment) -> Assessment:
+    """Where the user could paste no fix."""
+    findings = tuple(replace(each, fix=comment(found.advice[each.rule].words)) for each in found.findings)
+    return replace(found, findings=findings, advice={})
+
+
+def stored_form(found: Assessment) -> dict[str, Any]:
+    return asdict(replace(found, explorer=None, notes=(), cautions=(), advice={}, rewrite=None))
+
+
+def reused(stored: dict[str, Any], same_splits: bool) -> Assessment:
+    """The report of the run whose result is returned. Its forecasts hold only for the same splits."""
+
+    def forecast(fields: dict[str, Any]) -> Forecast:
+        ranges = {name: span and Range(**span) for name, span in fields.items() if name in FIGURES}
+        return Forecast(**{**fields, **ranges}) if same_splits else unmeasured(_REUSED)
+
+    parts = {
+        "as_written": forecast(stored["as_written"]),
+        "tuned": forecast(stored["tuned"]),
+        "plan": Plan(**stored["plan"]),
+        "findings": tuple(Finding(**finding) for finding in stored["findings"]),
+        "lines": tuple(Line(**line) for line in stored["lines"]),
+        "changes": tuple(stored["changes"]),
+        "warnings": (),
+        "is_done": True,
+        "notes": (
+            "Reused: an earlier run finished this call, so the function was not called. This is that run's report.",
+        ),
+    }
+    headline = {} if same_splits else {"verdict": "unknown", "headline": f"No forecast: {_REUSED}."}
+    return Assessment(**{**stored, **parts, **headline})
+
+
+def advice_on_failure(planned: Planned, found: Assessment, skip_errors: bool) -> str:
+    if not planned.profile.is_fatal:
+        return ""
+    if found.findings or not skip_errors:
+        return found.findings[0].message if found.findings else ""
+    advice = "Every row that was tried failed, so the fault is hardly in the rows."
+    return (
+        f"{advice} If the stream only begins with bad ones, use its skip()."
+        if planned.call.stream
+        else advice
+    )
+
+
+def refuse_if_hopeless(planned: Planned, found: Assessment, skip_errors: bool) -> None:
+    """An exception is left for the run to meet, since plain `map` would first do the rows before it."""
+    failed = planned.profile.failure
+    if failed is not None and not failed.tolerated and not planned.profile.traits.doubts:
+        is_hopeless = skip_errors and planned.schedule.policy.is_pure
+        if not failed.failure.cause.is_raised or is_hopeless:
+            where = planned.call.splits[failed.split].describe(failed.start, failed.stop)
+            raise failed.failure.exception(where, advice_on_failure(planned, found, skip_errors))
+    if planned.schedule.obstacle:
+        raise DoesNotFit(found.outlook)
+
+
+def _verdict(planned: Planned, overflows: bool) -> str:
+    if planned.profile.failure is not None:
+        failure = planned.profile.failure.failure
+        ran_short = failure.cause is Cause.GPU_MEMORY or (
+            failure.cause is Cause.MEMORY and failure.worker_lost
+        )
+        return "too_big" if ran_short else "fails"
+    return fit(planned.written, planned.budget, overflows, planned.machine.disk.free)
+
+
+def of_one_call(finding: Finding, need: Range, free_ram: int, rewrite: Rewrite | None) -> Assessment:
+    """For a large call that is no map, and so has no plan."""
+    why = "only this call's memory was forecast"
+    written = Forecast(need, unmeasured=dict.fromkeys(FIGURES[1:], why))
+    verdict = "too_big" if need.expected > free_ram else "fits"
+    return Assessment(
+        verdict,
+        written,
+        unmeasured(why),
+        Plan(None, 1, None, 1, "", {}),
+        (finding,),
+        (),
+        (),
+        finding.message,
+        "",
+        (),
+        free_ram,
+        has_plan=False,
+        gpu_limit=None,
+        free_disk=0,
+        explorer=None,
+        rewrite=rewrite,
+    )

@@ -1,0 +1,76 @@
+"""The text of a fix: Python, with comments that say how far it was checked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from memguard.core.source.call_text import CannotEdit
+from memguard.core.source.edits import comment
+from memguard.core.source.fixes import Advice, Difference, Fix
+from memguard.core.units import MB, duration_text, size_text
+from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.plan.drafts import excerpt_with
+from memguard.report.parts import Forecast
+
+_WORTH_TELLING = 1.3  # times; two short profiles differ by less
+# With the least difference that is more than noise.
+_GAINS = (
+    ("extra_ram", "RAM", size_text, 20 * MB),
+    ("seconds", "time", duration_text, 2),
+    ("disk", "disk", size_text, MB),
+)
+
+
+def proven(fix: Fix, proof: str, code: str) -> str:
+    return f"{comment(fix.why)}\n{comment(proof)}\n{code}"
+
+
+def failed(advice: Advice, why: str) -> str:
+    return f"{comment(advice.words)}\n{comment(f'The usual edit was tried on your rows and failed: {why}.')}"
+
+
+def untested(call: MapCall, advice: Advice, reached: Sequence[str], why: str = "") -> str:
+    for fix in advice.fixes:
+        with suppress(CannotEdit):
+            reason = fix.unprovable or why
+            label = f"Untested, since {reason}." if reason else "Untested."
+            return f"{comment(f'{label} {fix.why}')}\n{excerpt_with(call, [fix], reached)}"
+    return comment(advice.words)
+
+
+def explanation(fix: str) -> str:
+    """Its first comment, where the rewrite shows the code and the proof."""
+    return " ".join(line[2:] for line in fix.partition("\n# Run on ")[0].split("\n"))
+
+
+def proof(rows: int, had_reference: bool, differs: bool, before: Forecast, after: Forecast) -> str:
+    outcome = "the output differs only as stated" if differs else "the output is the same"
+    text = f"Run on {rows:,} of your rows: {outcome if had_reference else 'it works, where the call as written fails'}."
+    gains = []
+    for figure, name, words, noise in _GAINS:
+        old, new = getattr(before, figure), getattr(after, figure)
+        less, more = sorted([old.expected, new.expected]) if old and new else (0, 0)
+        if more > max(_WORTH_TELLING * less, less + noise):
+            gains.append(f"{name} from {words(old.expected)} to {words(new.expected)}")
+    if gains:
+        return f"{text} Forecast from its own probes: {'; '.join(gains)}."
+    if after.extra_ram and after.extra_ram.expected > MB:
+        return f"{text} It needs about {size_text(after.extra_ram.expected)} of RAM."
+    return text
+
+
+def changes_output(fix: Fix) -> bool:
+    return (
+        replace(fix.difference, mends=False, same_data=False) != Difference()
+        or fix.apart
+        or bool(fix.instead)
+    )
+
+
+def stated_differences(fixes: Sequence[Fix]) -> str:
+    """They stay in the pasted cell, for whoever reads it later."""
+    return "".join(
+        f"{comment(why)}\n" for why in dict.fromkeys(fix.why for fix in fixes if changes_output(fix))
+    )

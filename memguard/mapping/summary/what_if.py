@@ -1,0 +1,103 @@
+"""Answer "what if" from a finished profile, with no further probe."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from memguard.core.machine import Machine
+from memguard.mapping.call.compare import Dependence
+from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.plan.forecast import Forecaster, PlainRun
+from memguard.mapping.plan.planner import SIZES, shards_shape_the_rows
+from memguard.mapping.plan.schedule import Budget, Schedule
+from memguard.mapping.plan.snippet import make_plan
+from memguard.mapping.profile.measurements import Profile
+from memguard.mapping.summary import wording
+from memguard.report.parts import Forecast
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """The answer for one setting of the sliders."""
+
+    forecast: Forecast
+    verdict: str
+    sentence: str
+    free_ram: int
+    code: str
+
+
+def fit(forecast: Forecast, budget: Budget, overflows: bool, free_disk: int) -> str:
+    if forecast.extra_ram is None:
+        return "unknown"
+    needs = [(forecast.extra_ram, budget.ram)]
+    needs += [(forecast.gpu, budget.gpu)] if forecast.gpu is not None and budget.gpu is not None else []
+    if any(need.expected > free for need, free in needs) or (
+        forecast.disk and forecast.disk.expected > free_disk
+    ):
+        return "too_big"
+    if overflows:
+        return "fails"
+    return "tight" if any(need.high > free for need, free in needs) else "fits"
+
+
+class Explorer:
+    """Forecasts are for plain datasets with the result on disk, since that is what the snippet runs."""
+
+    def __init__(
+        self, call: MapCall, profile: Profile, machine: Machine, budget: Budget, schedule: Schedule
+    ) -> None:
+        self.call, self.profile, self.machine = call.detached(), profile, machine
+        self.budget, self.schedule = budget, schedule
+        self._forecaster = Forecaster(self.call, profile, machine)
+        self.windows = sorted({*(size for size in SIZES if size < call.window), schedule.window, call.window})
+        self.pads = self._forecaster.costs.pads or profile.dependence is Dependence.PADDING
+
+    @property
+    def present_limit(self) -> int:
+        return self.budget.ram + self.machine.kernel_ram
+
+    def telling_windows(self) -> list[int]:
+        """The plan's, the call's own, and a few far apart."""
+        return sorted({self.schedule.window, self.call.window, *{1, 32, 256} & set(self.windows)})
+
+    def label(self, window: int) -> str:
+        return f"{window:,}" + " (all rows)" * (window == max(split.rows for split in self.call.splits))
+
+    def forecast(self, window: int, processes: int = 1) -> Forecast:
+        return self._forecaster.plain(self._run(window, processes))
+
+    def _run(self, window: int, processes: int) -> PlainRun:
+        if processes == self.call.processes:
+            return PlainRun(window, self.call.arguments["num_proc"] or None, in_memory=False)
+        return PlainRun(window, processes if processes > 1 else None, in_memory=False)
+
+    def _difference(self, window: int, processes: int) -> str:
+        """How these settings' rows would differ from those of the call as written."""
+        call, schedule = self.call, self.schedule
+        is_resharded = processes != call.processes and shards_shape_the_rows(call, schedule)
+        if is_resharded and (schedule.traits.mutable or not schedule.policy.is_pure):
+            return " Each process has its own copy of any state, so this num_proc may change the result."
+        if is_resharded and schedule.regroups_freely:
+            return " This num_proc changes the ranks or the batches that are dropped, and so the result."
+        if is_resharded or (window < call.window and not schedule.regroups_freely):
+            changed = "padding" if self.profile.dependence is Dependence.PADDING else "output"
+            return f" These batches change each row's {changed}."
+        return ""
+
+    def scenario(self, window: int, processes: int, limit: int) -> Scenario:
+        forecast = self.forecast(window, processes)
+        budget = replace(self.budget, ram=max(self.machine.free_ram(limit, imagined=True), 0))
+        overflows = self._forecaster.costs.overflows(window)
+        verdict = fit(forecast, budget, overflows, self.machine.disk.free)
+        sentence = wording.headline(
+            self.call, self.profile, verdict, forecast, budget, overflows, self.machine.disk.free, subject=""
+        )
+        sentence += self._difference(window, processes)
+        # More than one thread in a forked process can hang.
+        threads = 1 if processes > 1 else self.schedule.workers * self.schedule.threads
+        schedule = replace(
+            self.schedule, window=window, workers=processes, threads=threads, result_in_ram=False
+        )
+        code = make_plan(self.call, self.profile, schedule, self._run(window, processes)).code
+        return Scenario(forecast, verdict, sentence, budget.ram, code)

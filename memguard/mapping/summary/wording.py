@@ -1,0 +1,251 @@
+"""The report's sentences: the figure, then the cause, then the next step."""
+
+from __future__ import annotations
+
+import re
+
+from memguard.core.units import count_text, duration_text, size_text
+from memguard.mapping.call.compare import Dependence
+from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.plan.costs import Costs
+from memguard.mapping.plan.schedule import Budget, Obstacle, Schedule
+from memguard.mapping.profile.measurements import Profile, why_the_size_is_kept
+from memguard.mapping.run.reuse import is_wanted
+from memguard.report.parts import Forecast, Range
+
+# A share of the time alone, and the seconds of a job that could not win back their start.
+_WORTH_PROCESSES, _SHORT_SECONDS = 0.8, 2.0
+_OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Too big"}
+
+
+def _about(size: Range) -> str:
+    return f"about {size_text(size.expected)}"
+
+
+def headline(
+    call: MapCall,
+    profile: Profile,
+    verdict: str,
+    written: Forecast,
+    budget: Budget,
+    overflows: bool,
+    free_disk: int,
+    subject: str = " as written",
+) -> str:
+    opening = _OPENINGS.get(verdict, "Fails") + subject
+    if (failed := profile.failure) is not None:
+        where = call.splits[failed.split].describe(failed.start, failed.stop)
+        return f"{opening}: on {where}, the function {failed.failure.detail.rstrip('.')}."
+    if profile.whole_run is not None:
+        return f"{opening}: it took {size_text(profile.whole_run.peak)} more RAM; {size_text(budget.ram)} is free."
+    if (ram := written.extra_ram) is None:
+        return f"No forecast: {profile.unmeasured}."
+    text = f"{opening}: needs {_about(ram)} more RAM "
+    text += f"({size_text(ram.low)} to {size_text(ram.high)}); {size_text(budget.ram)} is free."
+    if call.times_longer > 1:
+        text += f" That is from the stream's first {count_text(call.rows, 'row')}; later ones may need more."
+    if written.disk is not None and written.disk.expected > free_disk:
+        text += f" The result needs {_about(written.disk)} of disk; {size_text(free_disk)} is free."
+    if written.gpu is not None:
+        estimate = "" if profile.devices else ", an estimate from counting tensors on the CPU"
+        allowed = "" if budget.gpu is None else f" of {size_text(budget.gpu)}"
+        gpu = f"GPU: {_about(written.gpu)}{allowed}{estimate}."
+        is_the_cause = budget.gpu is not None and written.gpu.high > budget.gpu and ram.high <= budget.ram
+        text = f"{opening}. {gpu} It also {text.partition(': ')[2]}" if is_the_cause else f"{text} {gpu}"
+    return text + (" One write would pass Arrow's limit of 2 GB." if overflows else "")
+
+
+def obstacle(call: MapCall, schedule: Schedule, tuned: Forecast, room: int) -> str:
+    free = size_text(room)
+    if schedule.obstacle is Obstacle.BATCH:
+        why = why_the_size_is_kept(schedule.dependence)
+        return (
+            f"Batches of {call.window:,} rows do not fit; batch_size={schedule.window} does. {why} "
+            'Pass that size, or batch_size="auto".'
+        )
+    needs = _about(tuned.extra_ram) if tuned.extra_ram else "more"
+    if schedule.disk_is_ram:
+        return (
+            f"The run needs {needs}, since its files go to a tmpfs, which is RAM; {free} is free. "
+            "Name a real disk with output= (--output) or MEMGUARD_CACHE_DIR."
+        )
+    return (
+        f"One row alone needs {needs} of RAM; {free} is free. Raise the limit, or shorten the longest rows."
+    )
+
+
+def outlook(call: MapCall, schedule: Schedule, tuned: Forecast) -> str:
+    size = (
+        call.arguments[call.window_argument] if schedule.keeps_batches(schedule.window) else schedule.window
+    )
+    size_words = "" if schedule.learns_window else f"{call.window_argument}={size}, "
+    where = f"num_proc={schedule.workers}"
+    if not schedule.policy.in_plain_processes:
+        where += f", {count_text(schedule.threads, 'thread')} each"
+    if (claim := schedule.claim) is not None:
+        asked = f"{count_text(claim.cpus, 'CPU')}{', 1 GPU' * claim.gpus} and {size_text(claim.memory)}"
+        text = f"Plan: {size_words}on Ray, {count_text(schedule.workers, 'worker')} with {asked} each"
+        if tuned.seconds is None or tuned.disk is None:
+            return f"{text}."
+        text += f": {duration_text(tuned.seconds.expected)} once they start"
+        return f"{text}, {size_text(tuned.disk.expected)} of disk here."
+    text = f"Plan: {size_words}{'in the kernel' if schedule.policy.in_kernel else where}"
+    if tuned.extra_ram is None:
+        return f"{text}, learning from the run's own chunks." if schedule.policy.is_pure else f"{text}."
+    if tuned.seconds is None or tuned.disk is None:
+        return f"{text}: {_about(tuned.extra_ram)}."
+    text += f": {_about(tuned.extra_ram)}, {duration_text(tuned.seconds.expected)}, {size_text(tuned.disk.expected)} of disk"
+    return text + (f", {size_text(tuned.gpu.expected)} on the GPU." if tuned.gpu else ".")
+
+
+def padding_change(call: MapCall, schedule: Schedule) -> str | None:
+    if schedule.pads_less(call.batched):
+        return f"rows are padded to the longest of {schedule.window:,}, not of {call.window:,}."
+    return None
+
+
+def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
+    """Each says what was checked, and on how many rows. None claims more."""
+    found: list[str] = []
+    policy = schedule.policy
+    if profile.is_reused:
+        return found
+    compared = (
+        f"{count_text(profile.checked_rows, 'row')} came out the same in other batches, apart from rounding"
+    )
+    if padded := padding_change(call, schedule):
+        found.append(padded)
+    elif call.stream is not None and not call.batched:
+        pass  # a stream has no write buffer to depart from
+    elif not schedule.keeps_batches(schedule.window) and not schedule.learns_window:
+        effect = f"column types are still taken from the first {count_text(call.window, 'row')}"
+        if call.batched:
+            effect = (
+                compared
+                if schedule.dependence is Dependence.NONE
+                else "a row's output may depend on its batch"
+            )
+        elif call.kind == "filter":
+            effect = "the function still gets one row at a time"
+        found.append(f"{call.window_argument} is {schedule.window:,}, not {call.window:,}; {effect}.")
+    elif call.batched and call.auto_batch and schedule.learns_window:
+        found.append("batch_size is chosen during the run; a row's output may depend on its batch.")
+    if schedule.sort_by:
+        found.append(
+            f"rows are batched by the length of {schedule.sort_by!r}, to pad less, and put back in order; {compared}."
+        )
+    if (
+        call.kind == "map"
+        and not schedule.result_in_ram
+        and any(call.in_memory(s) for s in call.splits if s.rows)
+    ):
+        found.append("the result is on disk, not in RAM.")
+    if sharding := _sharding(call, schedule):
+        found.append(sharding)
+    elif policy.is_pure and schedule.workers != call.processes and not policy.in_kernel:
+        text = f"it runs in {count_text(schedule.workers, 'worker')}, not {call.processes}"
+        probed = f"; {count_text(profile.rows_called, 'probed row')} had no effect and changed no variable"
+        found.append(f"{text}{probed if profile.rows_called else ''}.")
+    elif policy.in_plain_processes and schedule.workers < max(len(split.shards) for split in call.splits):
+        found.append(
+            f"only {schedule.workers} of the {call.processes} processes run at once, for lack of memory."
+        )
+    if policy.named_workers and (risk := next(iter(schedule.traits.doubts), None)):
+        found.append(
+            f"the function {risk}. It runs in workers, as you named them, so what it changes there stays there."
+        )
+    if schedule.traits.set_up and policy.is_pure and (policy.in_kernel or not schedule.traits.has_processes):
+        names = ", ".join(re.split("[.:/]", label)[-1] for label in schedule.traits.set_up)
+        found.append(
+            f"the function's first call sets up {names}, and a trial call in the kernel has done that."
+        )
+    return found
+
+
+def devices(call: MapCall, profile: Profile, costs: Costs | None) -> list[str]:
+    if costs is None or costs.gpu(call.window) is None:
+        return []
+    found = [
+        f"GPU {device.index} ({device.name}): as written, {size_text(costs.gpu(call.window, device) or 0)} of "
+        f"{size_text(device.room)}, with {size_text(device.held)} of that held between batches."
+        for device in sorted(profile.devices, key=lambda device: device.index)
+    ]
+    shape = costs.padded_shape(call.window)
+    return found + [f"The GPU's peak is set by a model input of shape {shape}."] * bool(shape)
+
+
+def _sharding(call: MapCall, schedule: Schedule) -> str | None:
+    shards = min(call.processes, max((split.rows for split in call.splits), default=0))
+    if call.stream is not None:
+        return None
+    if shards > 1 and schedule.policy.in_kernel and not schedule.policy.is_pure:
+        copies = f"num_proc={call.processes} would give each a copy"
+        return f"it runs in the kernel, so any state passes from shard to shard; {copies}."
+    if shards > 1 and call.batched and any(len(s.shards) == 1 and s.rows > 1 for s in call.splits):
+        return "batches are a serial map's: a shard would have no whole batch, and plain datasets leaves it unmapped."
+    return None
+
+
+def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
+    traits, policy, found = schedule.traits, schedule.policy, []
+    if profile.is_reused:
+        return [f"Reused: {profile.unmeasured}."]
+    if schedule.better_window:
+        found.append(
+            f"Your batch_size fits and is kept; batch_size={schedule.better_window} would be lighter."
+        )
+    if policy.is_pure and policy.in_kernel:
+        found.append("The function uses CUDA, so it is tuned in the kernel, under the guard.")
+    if policy.is_pure and traits.opaque:
+        found.append(
+            f"What {traits.opaque[0]} holds cannot be compared between runs, so this one is not resumed."
+        )
+    if call.stream is not None:
+        found.append("The stream itself, with any steps that it already has, is read in the kernel.")
+    if call.times_longer > 1 and schedule.seconds_per_row:
+        seconds, size = 1000 * schedule.seconds_per_row / schedule.workers, 1000 * schedule.bytes_per_row
+        found.append(
+            f"Each 1,000 rows like the first take about {duration_text(seconds)}, apart from reading them, "
+            f"and {size_text(size)} of disk."
+        )
+    if profile.sizes is not None and profile.sizes.coverage < 1:
+        found.append(f"Only {profile.sizes.coverage:.1%} of the rows were sized, so the ranges are wider.")
+    if profile.cut_short:
+        found.append("The probes were cut short for time, so the range of RAM is wider.")
+    if profile.rows_called:
+        found.append(
+            f"Profiling took {duration_text(profile.seconds)} and called the function on "
+            f"{count_text(profile.rows_called, 'row')}."
+        )
+    return found
+
+
+def as_written(call: MapCall, schedule: Schedule, gain: str) -> tuple[str, ...]:
+    """Why the function is not tuned, in one line, if it is not."""
+    if schedule.policy.is_pure or not call.rows:
+        return ()
+    return (f"Runs as written, once a row: the function {schedule.policy.why_as_written}. {gain}".rstrip(),)
+
+
+def gain_of_num_proc(processes: int, alone: Forecast, shared: Forecast | None) -> str:
+    caveat = "if its rows can run apart: each process would have its own copy of any state."
+    if shared is None or shared.seconds is None or alone.seconds is None:
+        return f"num_proc={processes} could make it up to {processes} times as fast, {caveat}"
+    if (
+        shared.seconds.expected > _WORTH_PROCESSES * alone.seconds.expected
+        or alone.seconds.expected < _SHORT_SECONDS
+    ):
+        return "num_proc would gain little."
+    times = f"{duration_text(shared.seconds.expected)} in place of {duration_text(alone.seconds.expected)}"
+    return f"num_proc={processes} would take about {times}, {caveat}"
+
+
+def why_afresh(call: MapCall, schedule: Schedule) -> str:
+    policy = schedule.policy
+    if not policy.resumes:
+        return (
+            "its finished rows cannot be checked"
+            if policy.is_pure
+            else f"the function {policy.why_as_written}"
+        )
+    return "" if is_wanted(call) else "the cache is switched off"

@@ -1,1 +1,0 @@
-"""Frozen data that passes between the stages."""

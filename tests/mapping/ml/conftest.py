@@ -1,0 +1,15 @@
+import logging
+
+import pytest
+
+from memguard.mapping import rules
+
+
+@pytest.fixture(autouse=True)
+def no_rule_raises(caplog):
+    """A rule that raises is only logged, which would pass for a rule that found nothing."""
+    caplog.set_level(logging.DEBUG, "memguard")
+    yield
+    for record in caplog.get_records("call"):
+        if record.pathname == rules.__file__ and record.exc_info:
+            raise record.exc_info[1]

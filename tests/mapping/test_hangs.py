@@ -1,0 +1,177 @@
+"""Rows that take too long, forks that hang, and a kernel that is too busy to watch."""
+
+import asyncio
+import multiprocessing
+import os
+import re
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import memguard
+from memguard.core import clock
+from memguard.core.machine import memory
+from memguard.core.process import pool, stalls
+from memguard.core.process.watchdog import Watchdog
+from memguard.mapping.run import progress
+from tests.helpers import MB, column, limit, notes, numbers
+
+pytestmark = pytest.mark.usefixtures("blind_probes", "pure_faults")
+
+
+def spin():
+    re.match(r"(a+)+$", "a" * 60 + "b")
+
+
+def swallow():
+    try:
+        spin()
+    except BaseException:
+        return
+
+
+def deaf():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+    spin()
+
+
+@pytest.mark.parametrize(
+    ("hang", "arguments"),
+    [
+        (spin, {}),
+        (swallow, {}),
+        (deaf, {}),
+        (spin, {"batched": True, "batch_size": 4}),
+        (spin, {"probe": False}),
+        (spin, {"probe": False, "engine": "kernel"}),
+    ],
+)
+def test_row_timeout_leaves_out_the_late_row(hang, arguments):
+    def function(rows):
+        if np.isin(21, rows["n"]):
+            hang()
+        return {"v": rows["n"]}
+
+    ours = memguard.map(numbers(30), function, row_timeout=0.5, on_error="skip", **arguments)
+    assert column(ours, "v") == [n for n in range(30) if n != 21]
+    assert "row_timeout" in memguard.last_run().skipped[0].error
+
+
+@pytest.mark.parametrize("late", [0, 21], ids=["in a probe", "in the run"])
+def test_row_timeout_raises_and_names_the_row(late):
+    async def function(row):
+        await asyncio.sleep(1000 * (row["n"] == late))
+        return {"v": 1}
+
+    with pytest.raises(TimeoutError, match=f"On row {late}, the function took longer than the 0.5 s"):
+        memguard.map(numbers(30), function, row_timeout=0.5)
+
+
+def test_waiting_for_a_semaphore_is_no_part_of_an_async_rows_time():
+    gate = asyncio.Semaphore(1)
+
+    async def function(row):
+        async with gate:
+            await asyncio.sleep(0.005)
+        return {"v": 1}
+
+    assert len(memguard.map(numbers(400), function, row_timeout=1, probe=False)) == 400
+
+
+@pytest.mark.parametrize("seconds", [0, -1, "soon", True, float("nan"), float("inf")])
+def test_a_bad_row_timeout_is_named(seconds):
+    with pytest.raises(memguard.MemGuardError, match="row_timeout is"):
+        memguard.map(numbers(3), dict, row_timeout=seconds)
+
+
+def test_a_row_that_runs_far_longer_than_the_others_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_LATEST_NAMED", 0.2)
+    monkeypatch.setattr(pool, "_STALL_CHECK_SECONDS", 0.1)
+    memguard.map(numbers(30), lambda row: spin() if row["n"] == 21 else None, row_timeout=2, on_error="skip")
+    assert "spent over 0.2 s on row 21" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("first", [0, 21], ids=["in a probe", "in the run"])
+def test_a_lock_that_another_thread_holds_at_the_fork_is_not_the_functions_fault(first, monkeypatch):
+    monkeypatch.setattr(stalls, "DEADLOCK_SECONDS", 0.3)
+    monkeypatch.setattr(pool, "_STALL_CHECK_SECONDS", 0.1)
+    lock, fork = threading.Lock(), os.fork
+
+    def fork_while_held():
+        lock.acquire()
+        if pid := fork():
+            lock.release()
+        return pid
+
+    def function(row):
+        if row["n"] >= first:
+            with lock:
+                pass
+        return {"v": row["n"]}
+
+    monkeypatch.setattr(os, "fork", fork_while_held)
+    assert column(memguard.map(numbers(30), function), "v") == list(range(30))
+    assert any("hangs in a worker" in note for note in notes())
+
+
+def test_a_library_that_hangs_only_in_a_fork_runs_as_written(monkeypatch):
+    monkeypatch.setattr(stalls, "DEADLOCK_SECONDS", 0.3)
+    kernel = os.getpid()
+
+    def function(row):
+        if row["n"] == 21 and os.getpid() != kernel:
+            threading.Event().wait()
+        return {"v": row["n"]}
+
+    assert column(memguard.map(numbers(30), function), "v") == list(range(30))
+    assert any("hangs in a worker" in note for note in notes())
+
+
+def fill(record):
+    blocks = []
+    for count in range(200):
+        blocks.append(np.ones(5 * MB, np.uint8))
+        os.pwrite(record, b"x", count)
+
+
+@pytest.mark.parametrize("grandchild", [False, True])
+def test_the_limit_holds_while_the_kernel_is_busy(grandchild, tmp_path, monkeypatch):
+    record, real = tmp_path / "blocks", pool.Pool._poll
+
+    def poll_late(self, timeout, **more):
+        time.sleep(1.5 * record.exists())
+        real(self, timeout, **more)
+
+    def function(row):
+        if row["n"] == 21:
+            fd = os.open(record, os.O_WRONLY | os.O_CREAT)
+            if grandchild:
+                (process := multiprocessing.get_context("fork").Process(target=fill, args=(fd,))).start()
+                process.join()
+            else:
+                fill(fd)
+
+    monkeypatch.setattr(pool.Pool, "_poll", poll_late)
+    with pytest.raises(MemoryError, match="row 21"):
+        memguard.map(numbers(30), function, memory_limit=limit(300), probe=False, engine="workers")
+    assert 20 < record.stat().st_size < 300 / 5 * 1.15
+
+
+def test_the_watchdog_reads_exactly_only_now_and_then(monkeypatch):
+    now, readings = [0.0], []
+    monkeypatch.setattr(clock, "now", lambda: now[0])
+    monkeypatch.setattr(memory, "tree_pids", lambda: [os.getpid()])
+    monkeypatch.setattr(memory, "resident", lambda pid: 100 * MB)
+    monkeypatch.setattr(
+        memory, "exact", lambda pid: readings.append(now[0]) or memory.Reading(100 * MB, 100 * MB)
+    )
+    watchdog = Watchdog(200 * MB)
+    for step in range(1, 13):
+        now[0] = step / 10 + 0.01
+        assert not watchdog.is_over()
+    assert readings == pytest.approx([0, 0.51, 1.01], abs=0.11)
+    monkeypatch.setattr(memory, "resident", lambda pid: 190 * MB)
+    assert watchdog.is_over()

@@ -1,0 +1,75 @@
+"""The code that we offer gives the rows of the call as written, wherever it is pasted."""
+
+import pickle
+
+import pytest
+from datasets import Dataset
+
+import memguard
+from memguard.notebook.sliders import what_if
+from tests.helpers import assert_same, column, limit, numbers
+
+pytestmark = pytest.mark.usefixtures("no_small_jobs")
+
+
+def widen(batch):
+    return {"v": [str(n) * 1000 for n in batch["n"]]}
+
+
+def place(batch):
+    return {"v": list(range(len(batch["n"])))}
+
+
+def pasted(code, **variables):
+    names = {"widen": widen, "place": place, **variables}
+    before = set(names)
+    exec(code, names)
+    return next(names[name] for name in [*names.keys() - before, "data"] if isinstance(names[name], Dataset))
+
+
+def test_the_arguments_name_no_file_that_two_calls_could_share():
+    train, valid = numbers(300), numbers(50)
+    arguments = memguard.profile(train, widen, batched=True).plan.map_arguments()
+    results = [split.map(widen, batched=True, **arguments) for split in (train, valid)]
+    assert [len(pickle.loads(pickle.dumps(result))) for result in results] == [300, 50]
+
+
+def test_code_that_moves_a_result_to_disk_may_be_run_in_a_loop(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = numbers(100_000)
+    code = memguard.profile(data, widen, batched=True, memory_limit=limit(300)).plan.code
+    results = [pasted(code, data=numbers(rows)) for rows in (30, 5)]
+    assert all(result.cache_files for result in results)
+    assert [len(pickle.loads(pickle.dumps(result))) for result in results] == [30, 5]
+
+
+def test_a_num_proc_that_shapes_the_rows_is_kept():
+    data = numbers(50)
+    plan = memguard.profile(data, place, batched=True, batch_size=20, num_proc=2).plan
+    plain = data.map(place, batched=True, batch_size=20, num_proc=2)
+    assert column(plain, "v")[25] == 0
+    assert_same(data.map(place, batched=True, **plan.map_arguments()), plain)
+    assert_same(pasted(plan.code, data=data), plain)
+
+
+def test_the_sliders_start_at_the_call_as_written_and_warn_only_away_from_it():
+    report = memguard.profile(numbers(50), place, batched=True, batch_size=20, num_proc=2)
+    _, window, workers, _, answer = what_if(report._view.assessment.explorer).children
+    assert (window.value, workers.value, "change" in answer.value) == (20, 2, False)
+    workers.value = 1
+    assert "These batches change each row" in answer.value
+    workers.value = 2
+    assert "change" not in answer.value
+
+
+def test_no_processes_are_offered_to_a_function_that_could_change_a_dict_on_a_rare_row(
+    small_chunks, blind_probes
+):
+    labels = {0: 0}
+
+    def number(row):
+        return {"v": labels.setdefault(row["n"] // 900, len(labels))}
+
+    offered = [memguard.profile(numbers(1000), f).plan for f in (number, lambda row: {"v": row["n"]})]
+    assert [plan.map_arguments()["num_proc"] for plan in offered] == [None, 2]
+    assert "a rare row makes to labels" in offered[0].code

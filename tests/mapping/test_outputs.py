@@ -1,0 +1,256 @@
+"""An output that is not a plain folder: fsspec's own in-memory filesystem, made to fail, and a mount."""
+
+import errno
+import logging
+import os
+import shutil
+import time
+
+import fsspec
+import pytest
+from datasets import Dataset, DatasetDict, load_from_disk
+from fsspec.implementations.memory import MemoryFileSystem
+
+import memguard
+from memguard.core.store import remote, transfers
+from tests.helpers import assert_same, column, exists, limit, numbers, saved
+
+SECRET = "s3cr3t-value"
+
+
+class Flaky(MemoryFileSystem):
+    protocol = "flaky"
+    before_write = staticmethod(lambda path: None)
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return "/" + str(path).rpartition("://")[2].rpartition("@")[2].strip("/")
+
+    def _open(self, path, mode="rb", **options):
+        if "w" in mode:
+            Flaky.before_write(path)
+        return super()._open(path, mode, **options)
+
+    def pipe_file(self, path, value, **options):
+        with self.open(path, "wb") as file:
+            file.write(value)
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    fsspec.register_implementation("flaky", Flaky, clobber=True)
+    monkeypatch.setattr(Flaky, "store", {})
+    monkeypatch.setattr(Flaky, "pseudo_dirs", [""])
+    monkeypatch.setattr(transfers, "RETRY_SECONDS", 0.2)
+    monkeypatch.setattr(transfers, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(remote, "_LOOK_SECONDS", 0.02)
+    yield Flaky()
+    Flaky.before_write = staticmethod(lambda path: None)
+
+
+def uploaded():
+    """A second load_from_disk of one URL would return the first one's download."""
+    shutil.rmtree(Dataset._build_local_temp_path("/b/out"), ignore_errors=True)
+    return load_from_disk("flaky://b/out")
+
+
+def double(row):
+    return {"m": 2 * row["n"]}
+
+
+def failing_on(ending, error=None):
+    def fail(path):
+        if path.endswith(ending):
+            raise error or ConnectionError("the line is down")
+
+    Flaky.before_write = staticmethod(fail)
+
+
+def stopping(folder):
+    os.mkdir(flag := str(folder / "broken"))
+
+    def function(row):
+        if row["n"] == 80 and exists(flag):
+            raise KeyError("not yet")
+        return double(row)
+
+    return function, lambda: os.rmdir(flag)
+
+
+def test_a_result_opens_from_its_url_and_a_later_one_replaces_only_that(bucket, tmp_path):
+    data = DatasetDict(train=numbers(50), test=numbers(0))
+    bucket.pipe_file("/b/out-of-others/state.json", b"theirs")
+    assert_same(memguard.map(data, double, output="flaky://b/out"), uploaded())
+    bucket.pipe_file("/b/out/train/chunks/notes.txt", b"mine")
+    memguard.filter(data, lambda row: row["n"] % 2, output="flaky://b/out")
+    assert column(uploaded()["train"], "n") == list(range(1, 50, 2))
+    assert len({name.split("/")[6] for name in bucket.find("/b/out/train/chunks/v1")}) == 1
+    assert bucket.cat("/b/out/train/chunks/notes.txt") == b"mine"
+    assert bucket.cat("/b/out-of-others/state.json") == b"theirs"
+
+
+@pytest.mark.parametrize(("name", "cause"), [("/b/out/data.csv", "did not write"), ("/b/out", "in the way")])
+def test_a_place_with_other_objects_is_refused(bucket, name, cause):
+    bucket.pipe_file(name, b"theirs")
+    with pytest.raises(memguard.MemGuardError, match=cause):
+        memguard.map(numbers(5), double, output="flaky://b/out")
+    assert bucket.find("/b") == [name]
+
+
+@pytest.mark.parametrize("theirs", ["a file", "a result"])
+def test_a_new_split_does_not_take_a_folder_that_is_in_use(bucket, theirs):
+    memguard.map(DatasetDict(train=numbers(5)), double, output="flaky://b/out")
+    if theirs == "a file":
+        bucket.pipe_file("/b/out/test/dataset_info.json", b"mine")
+    else:
+        memguard.map(numbers(9), double, output="flaky://b/out/test")
+    before = bucket.cat(bucket.find("/b"))
+    with pytest.raises(memguard.MemGuardError, match="did not write"):
+        memguard.map(DatasetDict(train=numbers(5), test=numbers(5)), double, output="flaky://b/out")
+    assert bucket.cat(bucket.find("/b")) == before
+
+
+def test_a_run_resumes_with_its_disk_wiped(bucket, store, tmp_path, small_chunks):
+    function, mend = stopping(tmp_path)
+    data, arguments = (
+        saved(numbers(100), tmp_path / "data"),
+        {"output": "flaky://b/out", "writer_batch_size": 10},
+    )
+    with pytest.raises(KeyError):
+        memguard.map(data, function, probe=False, **arguments)
+    with pytest.raises(FileNotFoundError):
+        uploaded()
+    mend()
+    first = min(name for name in bucket.find("/b") if name.endswith(".arrow"))
+    bucket.pipe_file(first, bucket.cat(first)[:-9])
+    for resumed in (range(70, 80), [100]):
+        shutil.rmtree(store)
+        assert_same(memguard.map(data, function, probe=False, **arguments), data.map(double))
+        assert memguard.last_run().resumed_rows in resumed
+        assert_same(uploaded(), data.map(double))
+
+
+@pytest.mark.parametrize("ending", [".arrow", "test/state.json", "dataset_dict.json"])
+def test_a_failed_upload_is_reported_and_nothing_opens_until_it_is_mended(bucket, ending):
+    data = DatasetDict(train=numbers(30), test=numbers(10))
+    memguard.map(data, lambda row: {"old": 1}, output="flaky://b/out")
+    failing_on(ending)
+    with pytest.raises(OSError, match=r"the line is down\. The finished rows are kept"):
+        memguard.map(data, double, output="flaky://b/out")
+    if ending == ".arrow":
+        assert uploaded().column_names == {"train": ["n", "old"], "test": ["n", "old"]}
+    else:
+        with pytest.raises(FileNotFoundError):
+            uploaded()
+    failing_on("nothing")
+    memguard.map(data, double, output="flaky://b/out")
+    assert memguard.last_run().resumed_rows == 40
+    assert_same(uploaded(), data.map(double))
+
+
+def test_an_earlier_result_opens_until_a_filters_rows_have_arrived(bucket):
+    memguard.map(numbers(9), double, output="flaky://b/out")
+    failing_on("rows.arrow")
+    with pytest.raises(OSError, match="the line is down"):
+        memguard.filter(numbers(20), lambda row: row["n"] % 2, output="flaky://b/out")
+    assert len(uploaded()) == 9
+    with pytest.raises(memguard.MemGuardError, match="memguard's result for a Dataset"):
+        memguard.map(DatasetDict(train=numbers(3)), double, output="flaky://b/out")
+
+
+def test_an_upload_that_hangs_is_tried_again(bucket, monkeypatch):
+    monkeypatch.setattr(transfers, "STALL_SECONDS", 0.3)
+    hung = []
+
+    def hang_once(path):
+        if path.endswith(".arrow") and not hung:
+            hung.append(path)
+            time.sleep(20)
+            hung.append("woke")
+            raise TimeoutError
+
+    Flaky.before_write = staticmethod(hang_once)
+    assert_same(memguard.map(numbers(9), double, output="flaky://b/out"), uploaded())
+    assert len(hung) == 1
+
+
+def test_a_run_waits_for_uploads_that_fall_behind(bucket, monkeypatch, small_chunks, store):
+    monkeypatch.setattr(remote, "MOST_SECONDS_BEHIND", 0)
+    unsent = []
+
+    def count(path):
+        sent = sum(name.endswith(".arrow") for name in list(bucket.store))
+        time.sleep(0.05)
+        unsent.append(len(list(store.glob("v1/*/run-*/part-*.arrow"))) - sent)
+
+    Flaky.before_write = staticmethod(count)
+    memguard.map(numbers(60), double, output="flaky://b/out", writer_batch_size=5, probe=False)
+    assert max(unsent) == 1
+
+
+@pytest.mark.parametrize(("room", "at_once"), [(300, 1), (2000, 3)])
+def test_uploads_go_one_at_a_time_where_ram_is_short(bucket, small_chunks, room, at_once):
+    under_way, counts = [], []
+
+    def slow(path):
+        under_way.append(path)
+        counts.append(len(under_way))
+        time.sleep(0.05)
+        under_way.remove(path)
+
+    Flaky.before_write = staticmethod(slow)
+    memguard.map(
+        numbers(100),
+        double,
+        output="flaky://b/out",
+        writer_batch_size=10,
+        probe=False,
+        memory_limit=limit(room),
+    )
+    assert (max(counts), len(uploaded())) == (at_once, 100)
+
+
+def test_credentials_are_in_no_message_log_or_file(bucket, store, caplog, capsys, no_small_jobs):
+    caplog.set_level(logging.DEBUG, "memguard")
+    failing_on(".arrow", PermissionError(f"the keys {SECRET} and pass-word are wrong"))
+    with pytest.raises(memguard.MemGuardError) as raised:
+        memguard.map(
+            numbers(9), double, output="flaky://me:pass-word@b/out", storage_options={"k": "s3cr3t-value"}
+        )
+    failing_on("nothing")
+    memguard.map(
+        numbers(9), double, output="flaky://me:pass-word@b/out", storage_options={"k": "s3cr3t-value"}
+    )
+    assert (raised.value.__cause__, raised.value.__context__) == (None, None)
+    stored = [file.read_bytes() for file in store.rglob("*") if file.is_file()] + list(
+        map(bucket.cat, bucket.find("/b"))
+    )
+    shown = [str(raised.value), caplog.text, *capsys.readouterr(), memguard.last_report().to_dict(), stored]
+    assert "keys *** and ***" in shown[0]
+    assert SECRET not in repr(shown)
+    assert "pass-word" not in repr(shown)
+
+
+@pytest.mark.parametrize("lacks", ["os.replace", "fcntl.flock"])
+def test_a_mount_that_cannot_rename_or_lock_works_like_a_bucket(tmp_path, store, monkeypatch, lacks):
+    module, name = lacks.split(".")
+    mount, real = tmp_path / "mount", getattr(__import__(module), name)
+
+    def refusing(file, *arguments, **options):
+        if str(mount) in (os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else str(file)):
+            raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+        return real(file, *arguments, **options)
+
+    monkeypatch.setattr(lacks, refusing)
+    # Python 3.10's pathlib binds os.replace at its import.
+    monkeypatch.setattr("pathlib.Path.replace", lambda old, new: os.replace(old, new) or new)
+    function, mend = stopping(tmp_path)
+    with pytest.raises(KeyError):
+        memguard.map(numbers(100), function, output=mount / "out", probe=False)
+    mend()
+    shutil.rmtree(store)
+    assert_same(
+        memguard.map(numbers(100), function, output=mount / "out", probe=False), numbers(100).map(double)
+    )
+    assert memguard.last_run().resumed_rows == 80
+    assert_same(load_from_disk(str(mount / "out")), numbers(100).map(double))

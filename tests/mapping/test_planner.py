@@ -1,0 +1,240 @@
+"""Plans for machines that are not here, from plain numbers."""
+
+import heapq
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import memguard
+from memguard import MemGuardError
+from memguard.core.machine import Machine
+from memguard.core.machine.disk import Disk
+from memguard.forecast.batch_size_search import Point
+from memguard.mapping.call.capture import capture_call
+from memguard.mapping.call.compare import Dependence
+from memguard.mapping.function.policy import Terms
+from memguard.mapping.function.traits import Traits
+from memguard.mapping.plan.forecast import Forecaster, PlainRun
+from memguard.mapping.plan.placement import plan_cluster
+from memguard.mapping.plan.planner import Planner
+from memguard.mapping.plan.schedule import Budget, Node
+from memguard.mapping.plan.weights import Weights
+from memguard.mapping.profile.measurements import Profile, Series, Sizes, Span
+from memguard.mapping.profile.observations import Observations, Seen
+from memguard.mapping.ray import wire
+from memguard.mapping.run.pace import Pace
+from memguard.mapping.run.tasks import Outcome, Task
+from tests.helpers import MB, numbers
+
+GB, ROWS = 1000 * MB, 200_000
+MACHINE = Machine(256 * GB, 256 * GB, GB, 250 * GB, 64, 64, Disk("/", 1000 * GB, False), ())
+CALL = capture_call("map", numbers(ROWS), (dict,), {"batched": True, "batch_size": "auto"})
+AS_WRITTEN = capture_call("map", numbers(ROWS), (dict,), {"batched": True})
+
+
+def profile(seconds_a_row=0.01, fixed=0, **more):
+    def point(rows):
+        return Point(
+            rows,
+            fixed + rows * MB,
+            rows * seconds_a_row,
+            rows * 100,
+            kept=fixed,
+            mean=100,
+            longest=100,
+            keeps_rows=True,
+        )
+
+    flat = {1: 100, 1000: 100}
+    sizes = Sizes("n", False, 100, 100, 100, 0, 0, 1, flat, flat)
+    series = Series(1000, 100, 100, tuple(map(point, (1, 8, 64))))
+    return Profile(Traits(), Dependence.NONE, sizes=sizes, worst=(series,), plain=(point(8),) * 3, **more)
+
+
+def plan(found, ram=250 * GB, call=CALL):
+    planner = Planner(call, found, MACHINE, Budget(ram, None))
+    schedule = planner.schedule()
+    assert planner.forecaster.tuned(schedule).extra_ram.expected <= ram
+    assert schedule.workers * schedule.threads <= 64
+    return schedule
+
+
+@pytest.mark.parametrize(
+    ("first", "probed_rows", "expected"),
+    [(0.007, 8, 0.007), (0.015, 8, 0.015), (0.001, 8, 0.01), (0.1, 8, 0.01), (0.001, 1, 0.001)],
+    ids=["quicker", "slower", "slow rows later", "slow rows first", "too few probed to say"],
+)
+def test_the_first_rows_give_the_time_unless_they_are_unlike_the_rest(first, probed_rows, expected):
+    found = profile(first_rows=(Span(0, 0, 1000, 1000 * first),))
+    sample = replace(found.plain[0], rows=probed_rows, seconds=0.01 * probed_rows, function_share=1)
+    schedule = plan(replace(found, plain=(sample,) * 3), call=AS_WRITTEN)
+    assert schedule.seconds_per_row == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("left", "is_as_it_was"), [(2, True), (20, False)])
+def test_the_first_rows_worker_finishes_the_last_few_just_as_it_is(left, is_as_it_was):
+    call = replace(CALL, arguments={**CALL.arguments, "batched": False})
+    schedule = plan(profile(rows_done=call.rows - left), call=call)
+    assert ((schedule.workers, schedule.threads) == (1, 1)) == is_as_it_was
+
+
+def test_every_cpu_gets_a_worker_and_batches_shrink_to_make_room():
+    ample, short = plan(profile()), plan(profile(), ram=8 * GB)
+    assert (ample.workers, ample.threads, short.workers) == (64, 1, 64)
+    assert short.window < ample.window
+
+
+@pytest.mark.parametrize(("speedup", "threads"), [(6.0, 8), (1.0, 1)])
+def test_where_memory_allows_few_workers_threads_take_the_rest_if_they_were_measured_to_help(
+    speedup, threads
+):
+    schedule = plan(profile(fixed=2 * GB, thread_speedup=speedup), ram=22 * GB)
+    assert (schedule.workers, schedule.threads) == (8, threads)
+
+
+@pytest.mark.parametrize(("lone_seconds", "column"), [(0.004, "n"), (0.01, None)])
+def test_rows_are_sorted_where_a_lone_row_shows_that_the_timed_samples_were_padded(lone_seconds, column):
+    found = replace(profile(), traits=Traits(weights=MB))
+    lone = replace(found.plain[0], rows=1, seconds=lone_seconds, longest=40)
+    assert plan(replace(found, lone=lone)).sort_by == column
+
+
+@pytest.mark.parametrize(("padding", "column"), [(0.5, "n"), (0.0, None)])
+def test_regrouped_rows_are_sorted_for_a_model_that_is_seen_to_get_padding_whatever_the_timings(
+    padding, column
+):
+    seen = Seen("text", "Tokenizer", "", "", 0, 0, padding=padding)
+    found = replace(profile(), traits=Traits(weights=MB), observed=Observations((seen,)))
+    assert plan(found).sort_by == plan(found, call=AS_WRITTEN).sort_by == column
+
+
+def test_batches_that_fit_are_kept_at_the_cost_of_workers_unless_a_model_pays_for_their_padding():
+    schedule = plan(
+        replace(profile(), lone=replace(profile().plain[0], rows=1, seconds=0.004, longest=40)),
+        8 * GB,
+        AS_WRITTEN,
+    )
+    assert (schedule.window, schedule.sort_by, schedule.workers) == (1000, None, 5)
+
+
+def test_time_follows_a_heavy_tail_and_its_slowest_shard():
+    """One row in twenty is 100 times as long and as slow. They come last, and no small sample has one."""
+    short, long = (
+        Point(1, MB, 0.004, 8, mean=100, longest=100),
+        Point(1, MB, 0.4, 8, mean=10_000, longest=10_000),
+    )
+    density, by_size = (100 / 595,) * 19 + (10_000 / 595,), {1: 595, 1000: 10_000}
+    sizes = Sizes("n", False, 595, 100, 10_000, 999, 0, 1, by_size, by_size, density={0: density})
+    found = Profile(
+        Traits(),
+        Dependence.NONE,
+        sizes=sizes,
+        plain=(short,) * 3,
+        lone=short,
+        worst=(Series(1000, 595, 10_000, (long,)),),
+    )
+    forecaster = Forecaster(capture_call("map", numbers(1000), (dict,), {}), found, MACHINE)
+    seconds = [forecaster.plain(PlainRun(1000, processes, False)).seconds.expected for processes in (None, 2)]
+    assert seconds == pytest.approx([23.8, 21.8], rel=0.01)
+
+
+def test_probes_that_were_cut_short_widen_the_range():
+    whole, short = (
+        Forecaster(CALL, profile(cut_short=cut), MACHINE).plain(PlainRun(1000, None, False)).extra_ram
+        for cut in (False, True)
+    )
+    assert short.low < whole.low < whole.expected == short.expected < whole.high < short.high
+
+
+def test_a_range_holds_the_growth_that_flat_probes_may_have_hidden():
+    hidden_a_row = 3 * MB // 10  # over the ten rows probed, less than one step of the allocator
+    flat = Series(1000, 100, 100, tuple(Point(rows, 7 * MB, rows / 10, 0) for rows in (1, 4, 10)))
+    found = replace(profile(cut_short=True), worst=(flat,))
+    assert (
+        Forecaster(CALL, found, MACHINE).plain(PlainRun(1000, None, False)).extra_ram.high
+        > 1000 * hidden_a_row
+    )
+
+
+def test_a_short_job_does_not_start_64_workers():
+    assert plan(profile(seconds_a_row=1e-5)).workers < 8
+
+
+@pytest.mark.parametrize("shape", ["even", "long rows last", "long rows first", "a long stretch"])
+def test_64_workers_finish_together_on_skewed_rows(shape):
+    """The run's own chunk sizes, on a simulated clock."""
+    cost = np.sort(np.random.default_rng(0).lognormal(0, 1, ROWS))
+    cost = {"even": np.ones(ROWS), "long rows last": cost, "long rows first": cost[::-1]}.get(shape)
+    cost = np.where(np.arange(ROWS) // 10_000 == 13, 20.0, 1) if cost is None else cost
+    cost = 0.01 * cost / cost.mean()
+    schedule = replace(plan(profile()), window=16)
+    pace, weights = Pace.of(schedule), Weights(ROWS, tuple(cost.reshape(200, -1).mean(1) / 0.01), 0.8)
+    start, now, running = 0, 0.0, []
+    while start < ROWS or running:
+        while start < ROWS and len(running) < pace.workers:
+            rows = weights.rows_for(start, pace.task_rows(16, weights.between(start, ROWS), False))
+            stop = min(start + max(rows // 16, 1) * 16, ROWS)
+            heapq.heappush(running, (now + cost[start:stop].sum(), start, stop))
+            start = stop
+        now, first, last = heapq.heappop(running)
+        pace.learn(
+            Task(0, first, last, 16),
+            Outcome([]),
+            cost[first:last].sum(),
+            weights.between(first, last),
+            1000,
+        )
+    assert now < 1.05 * cost.sum() / 64 + cost.reshape(-1, 16).sum(1).max()  # a batch cannot be shared
+
+
+def test_ray_workers_are_counted_node_by_node_and_by_device():
+    nodes = (Node(16, 64 * GB, 4), Node(16, 6 * GB, 0))
+    found = profile(fixed=GB)
+    schedule, _ = plan_cluster(CALL, found, MACHINE, Budget(GB, None, terms=Terms(gpu_workers=True)), nodes)
+    assert 1 < schedule.claim.room / (GB + schedule.window * MB) < 2
+    assert schedule.workers == 16 + 6 * GB // schedule.claim.memory
+    schedule, _ = plan_cluster(
+        CALL,
+        replace(found, traits=Traits(uses_cuda=True)),
+        MACHINE,
+        Budget(GB, None, terms=Terms(gpu_workers=True)),
+        nodes,
+    )
+    assert (schedule.workers, schedule.claim.gpus, schedule.claim.cpus, schedule.threads) == (4, 1, 4, 4)
+
+
+def test_batches_on_ray_are_planned_for_the_clusters_own_gpus():
+    found = profile()
+    points = [replace(point, gpu_allocated=50 * MB * point.rows) for point in found.worst[0].points]
+    found = replace(
+        found, traits=Traits(uses_cuda=True), tensors=replace(found.worst[0], points=tuple(points))
+    )
+    budget = Budget(GB, 80 * GB, terms=Terms(gpu_workers=True))
+    small, large = (
+        plan_cluster(CALL, found, MACHINE, budget, [Node(16, 64 * GB, 1, room)])[0]
+        for room in (2 * GB, 9 * GB)
+    )
+    assert (small.window, large.window) == (24, 128)
+
+
+def test_without_ray_or_a_cluster_it_says_what_to_do(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(MemGuardError, match="pip install ray"):
+        memguard.map(numbers(3), dict, engine="ray")
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=lambda: False))
+    for address in ("", "local"):
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        with pytest.raises(MemGuardError, match="never starts one"):
+            memguard.map(numbers(3), dict, engine="ray")
+
+
+def test_a_node_with_other_code_is_refused_and_one_with_other_libraries_is_reported():
+    here = {"datasets": "5", "torch": "2", "helpers": "abc"}
+    assert wire.compare_versions(here, {"datasets": "5"}, "node") == []
+    assert "torch 3" in wire.compare_versions(here, {**here, "torch": "3"}, "node")[0]
+    for name, words in (("datasets", "Install the same"), ("helpers", "other code in the module 'helpers'")):
+        with pytest.raises(MemGuardError, match=words):
+            wire.compare_versions(here, {**here, name: "other"}, "node")

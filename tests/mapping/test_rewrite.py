@@ -1,0 +1,155 @@
+"""The cell to paste, its proof and the costliest lines, in a real IPython shell."""
+
+import re
+
+import numpy as np
+import pytest
+from datasets import Dataset
+
+import memguard
+from memguard.core import clock
+from memguard.core.source.fixes import Advice, Fix
+from memguard.mapping import stages
+from memguard.mapping.profile import effort
+from memguard.mapping.rules import floats_cast_back
+from tests.fake_clock import FakeClock
+from tests.helpers import column, limit, numbers
+from tests.notebook.test_magics import shell  # noqa: F401
+
+WIDEN = """def widen(batch):
+    ids = np.array(batch['n'])
+    wide = ids[:, None] + np.zeros(60_000)
+    return {'v': wide.max(1)}"""
+HALVE = "lambda row: {'n': float(row['n'])}"
+
+
+@pytest.fixture
+def run(shell, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(effort, "LONGEST_BUDGET", 1.0)
+    monkeypatch.setattr(stages, "_SHORTEST_PROOF", 90.0)  # a busy machine must not leave a fix untested
+    shell.user_ns.update(np=np, many=numbers(3000), memguard=memguard)
+
+    def run(cell):
+        shell.run_cell(cell, store_history=True).raise_error()
+        return memguard.last_report()
+
+    run.names = shell.user_ns
+    return run
+
+
+def test_the_rewrite_is_the_users_cell_with_only_the_fix_changed(run):
+    run(WIDEN)
+    cell = """# mine
+out = (
+    many.shuffle(seed=1).select(range(1500))
+    .map(widen, batched=True, batch_size=None)  # all
+)
+n = len(out)"""
+    report = run(f"%%memguard profile --memory-limit {limit(300)}\n{cell}")
+    assert re.sub(r"batch_size=\d+", "batch_size=None", report.rewrite) == cell
+    assert [(finding.rule, finding.proven) for finding in report.findings] == [("whole-dataset-batch", True)]
+    assert re.search(r"RAM from 7\d\d MB to", report.findings[0].fix)
+    assert "many.shuffle(seed=1).select(range(1500))" in report.plan.code
+    costliest = report.lines[0]
+    assert (costliest.line, costliest.code) == (3, "wide = ids[:, None] + np.zeros(60_000)")
+    assert costliest.ram == pytest.approx(1500 * 60_000 * 8, rel=0.2)
+    assert {"decoding the input", "writing the result"} < {line.code for line in report.lines}
+    assert report.to_dict()["rewrite"] == report.rewrite
+    run(report.rewrite)
+    assert column(run.names["out"], "v") == column(numbers(3000).shuffle(seed=1), "n")[:1500]
+
+
+def test_a_run_keeps_its_result_as_written_and_joins_the_fixes_of_its_calls(run):
+    report = run(f"%%memguard\na = data.map({HALVE})\nb = data.select([1]).map({HALVE})")
+    assert (run.names["a"][1]["n"].__class__, report.findings[0].proven) == (int, True)
+    run(report.rewrite)
+    assert [repr(run.names[name][-1]["n"]) for name in "ab"] == ["19.0", "1.0"]
+
+
+def test_a_fix_that_changes_the_rows_is_not_shown_as_code(run, monkeypatch):
+    batching = Advice("Slow.", "Batch it.", 1, (Fix("Batches.", arguments={"batched": True}),))
+    monkeypatch.setattr(floats_cast_back, "check", lambda evidence: batching)
+    run.names["lists"] = Dataset.from_dict({"x": [[1, 2, 3]] * 50})
+    report = run("%%memguard profile\nout = lists.map(lambda row: {'x': row['x'][:2]})")
+    (finding,) = report.findings
+    assert (report.rewrite, finding.proven) == (None, False)
+    assert "failed: it gave 2 rows in place of 50" in finding.fix
+    assert all(line.startswith("#") for line in finding.fix.splitlines())
+
+
+def test_a_function_that_may_be_called_only_once_gets_no_proof(run, monkeypatch, tmp_path):
+    advice = Advice("Slow.", "Write less.", 1, (Fix("Less.", arguments={"writer_batch_size": 2}),))
+    monkeypatch.setattr(floats_cast_back, "check", lambda evidence: advice)
+    run.names["log"] = tmp_path / "log"
+    run("def f(row):\n    with open(log, 'a') as file: file.write('x')\n    return row")
+    report = run("%%memguard\nout = data.map(f)")
+    assert (report.rewrite, report.findings[0].proven, (tmp_path / "log").read_text()) == (
+        None,
+        False,
+        "x" * 20,
+    )
+    assert report.findings[0].fix.startswith("# Untested, since the function")
+
+
+def test_a_call_with_no_source_has_a_fix_and_no_rewrite():
+    report = eval(f"memguard.profile(numbers(5), {HALVE})")
+    assert (report.rewrite, report.findings[0].rule) == (None, "floats-cast-back")
+
+
+def test_a_line_that_other_calls_share_is_not_rewritten_for_one_of_them(run):
+    run(WIDEN + "\ndef apply(rows, function):\n    return rows.map(function, batched=True, batch_size=None)")
+    for cell in ("out = apply(many, widen)", f"out = [part.map({HALVE}) for part in (data, many)]"):
+        report = run(f"%%memguard profile --memory-limit {limit(300)}\n{cell}")
+        assert (report.rewrite, report.findings[0].proven) == (None, True)
+        assert "may be wrong for them" in report.findings[0].fix.replace("\n#", "")
+
+
+def test_a_cap_on_a_batchs_rows_keeps_a_smaller_batch_out_of_the_rewrite(run):
+    run(WIDEN + "\ndef best(batch):\n    return {'n': np.sort(widen(batch)['v'])[-100:]}")
+    report = run(f"%%memguard profile --memory-limit {limit(300)}\nout = many.map(best, batched=True)")
+    assert (report.verdict, report.rewrite) == ("too_big", None)
+    assert "batch-dependent" in [finding.rule for finding in report.findings]
+
+
+LISTS = """class Maker:
+    def __init__(self):
+        open(made, 'a').write('x')
+        self.fill = 0.0
+    def __call__(self, row):
+        return {'v': np.full(20_000, self.fill).tolist()}"""
+
+
+def test_an_object_from_another_cell_is_not_made_again(run, tmp_path):
+    run.names["made"] = tmp_path / "made"
+    for cell in (LISTS, "maker = Maker()\nconfig = {'function': Maker()}", "maker.fill = 2.0"):
+        run(cell)
+    profile = "%%memguard profile\nout = many.select(range(1000)).map"
+    held = run(f"{profile}(config['function'])")
+    assert (held.rewrite, all(finding.proven for finding in held.findings)) == (None, True)
+    run(run(f"{profile}(maker)").rewrite)
+    assert isinstance(run.names["maker"](None)["v"], np.ndarray)
+    assert (run.names["out"][0]["v"][0], (tmp_path / "made").read_text()) == (2.0, "xx")
+
+
+def test_arrays_keep_doubles_whole_and_are_not_proven_past_a_branch(run):
+    run.names["times"] = Dataset.from_dict({"x": [1.7e9 + np.arange(20_000.0) + 7]}).select([0] * 300)
+    profile = f"%%memguard profile --memory-limit {limit(500)}\n"
+    profile += "out = times.map(lambda b: {'x': [%s for x in b['x']]}, batched=True)"
+    run(run(profile.replace("%s", "x[:2]")).rewrite)
+    assert run.names["out"][0]["x"] == [1_700_000_007, 1_700_000_008]
+    report = run(profile.replace("%s", "x[:2] if len(x) else x + [0]"))
+    assert not next(finding for finding in report.findings if finding.rule == "python-list-blowup").proven
+
+
+def test_the_what_ifs_time_and_disk_follow_the_batch_size(monkeypatch):
+    def pad(batch):
+        clock.spend(0.01 + 0.001 * len(batch["n"]))
+        longest = max(map(len, batch["x"]))
+        return {"x": [row + [0] * (longest - len(row)) for row in batch["x"]]}
+
+    FakeClock(monkeypatch)
+    rows = numbers(5000, x=[[1] * (1 + n * 37 % 200) for n in range(5000)])
+    explorer = memguard.profile(rows, pad, batched=True)._view.assessment.explorer
+    written, alone = explorer.forecast(1000), explorer.forecast(1)
+    assert alone.seconds.expected == pytest.approx(5000 * 0.011, rel=0.2)
+    assert alone.disk.expected / written.disk.expected == pytest.approx(0.5, rel=0.15)

@@ -1,0 +1,397 @@
+"""A job's first rows are done for real, so a small one needs no probe and says one line."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+from datasets import Dataset, DatasetDict
+from threadpoolctl import ThreadpoolController
+
+import memguard
+from memguard.core.machine import memory
+from memguard.core.process import departures
+from memguard.core.process.child import Child
+from memguard.core.process.pool import Pool
+from memguard.core.process.serve import Setup
+from memguard.core.process.watchdog import Watchdog
+from memguard.core.process.workers import request
+from memguard.mapping.plan.planner import Planner
+from memguard.mapping.profile.profiler import Profiler
+from memguard.mapping.run import first_rows, opening
+from memguard.mapping.run.local_engine import ObservedWorker
+from memguard.mapping.stages import Stages
+from tests.helpers import MB, assert_same, column, exists, limit, notes, numbers, once, saved
+
+
+@pytest.fixture
+def unhurried(monkeypatch):
+    """However busy the machine, the first rows get all the time that they need."""
+    for name in ("ALONE_SECONDS", "_WITHOUT_PROBES_SECONDS"):
+        monkeypatch.setattr(opening, name, 100)
+    monkeypatch.setattr(first_rows, "_TASK_SECONDS", 100)
+
+
+@pytest.fixture
+def taken_beside(monkeypatch):
+    """The probes start once the first rows have. Lists the replies that those give meanwhile."""
+    monkeypatch.setattr(opening, "ALONE_SECONDS", 100)
+    monkeypatch.setattr(first_rows, "_TASK_SECONDS", 0)
+    monkeypatch.setattr(opening.Opening, "_is_plainly_long", lambda self: self._rows.pool is not None)
+    real, taken = first_rows.FirstRows._replies, []
+
+    def counted(self, pool):
+        replies = real(self, pool)
+        taken.extend(replies * pool.is_beside_other_work)
+        return replies
+
+    monkeypatch.setattr(first_rows.FirstRows, "_replies", counted)
+    return taken
+
+
+@pytest.fixture
+def no_probes(monkeypatch, unhurried):
+    monkeypatch.setattr(Profiler, "profile", None)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_small_job_calls_each_row_once_in_a_child_and_says_one_line(no_probes, capsys, batched):
+    def function(rows):
+        print(np.size(rows["n"]))
+        np.ones(25 * MB, np.uint8)  # so few rows alone may need no new page
+        return {"v": rows["n"]}
+
+    data = DatasetDict(train=numbers(30), test=numbers(5))
+    ours = memguard.map(data, function, batched=batched, batch_size=8)
+    shown, run = capsys.readouterr(), memguard.last_run()
+    assert sum(map(int, shown.out.split())) == 35
+    assert [line[:27] for line in shown.err.splitlines()] == ["memguard: Done: 35 rows in "]
+    assert (run.report.verdict, run.report.as_written.extra_ram.expected > 0) == ("fits", True)
+    assert_same(ours, data.map(function, batched=batched, batch_size=8))
+
+
+def test_a_job_that_is_on_course_to_end_soon_gets_no_probes(no_probes, monkeypatch):
+    real = opening.Opening._step
+
+    def step(self):
+        real(self)
+        if self._rows.progress()[0]:
+            monkeypatch.setattr(opening, "ALONE_SECONDS", 0)
+
+    monkeypatch.setattr(opening.Opening, "_step", step)
+    assert len(memguard.map(numbers(3000), lambda row: {"v": 1})) == 3000
+
+
+@pytest.mark.parametrize("result", [None, {"v": None}])
+def test_rows_that_leave_the_fast_path_print_once(no_probes, capsys, result):
+    memguard.map(numbers(4), lambda row: print("row", row["n"]) or result)
+    assert capsys.readouterr().out == "row 0\nrow 1\nrow 2\nrow 3\n"
+
+
+def test_what_a_function_printed_before_it_failed_is_shown(unhurried, capsys):
+    with pytest.raises(ZeroDivisionError):
+        memguard.map(numbers(6), lambda row: print("row", row["n"]) or {"v": 1 / (2 - row["n"])})
+    assert capsys.readouterr().out.startswith("row 0\nrow 1\nrow 2\n")
+
+
+def test_an_interrupt_in_the_first_rows_beside_the_probes_stops_the_call(monkeypatch):
+    real = first_rows.FirstRows._replies
+
+    def interrupted(self, pool):
+        if pool.is_beside_other_work:
+            raise KeyboardInterrupt
+        return real(self, pool)
+
+    monkeypatch.setattr(first_rows.FirstRows, "_replies", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        memguard.map(numbers(300), lambda row: time.sleep(0.02) or {"v": 1})
+
+
+def test_a_finished_map_that_returns_nothing_runs_again(tmp_path):
+    data, marks = saved(numbers(5), tmp_path / "data"), tmp_path / "marks"
+
+    def export(row):
+        with marks.open("a") as file:
+            file.write("x")
+
+    for count in (5, 10):
+        memguard.map(data, export)
+        assert marks.read_text() == "x" * count
+
+
+def test_a_small_job_with_state_runs_as_written():
+    seen = []
+    ours = memguard.map(numbers(30), lambda row: seen.append(row["n"]) or {"v": len(seen)})
+    assert (column(ours, "v"), seen) == (list(range(1, 31)), list(range(30)))
+
+
+def test_a_small_job_that_skips_a_row_fails_as_written(no_probes):
+    assert len(memguard.map(numbers(9), lambda row: {"v": 1 / row["n"]}, on_error="skip")) == 8
+    assert memguard.last_run().report.verdict == "fails"
+
+
+def test_first_rows_that_take_much_memory_give_way_to_a_profile(unhurried):
+    def function(batch):
+        np.ones((len(batch["n"]), 250_000)).sum()
+        return {"v": batch["n"]}
+
+    assert len(memguard.map(numbers(400), function, batched=True, memory_limit=limit(300))) == 400
+    assert (memguard.last_run().report.verdict, memguard.last_run().extra_ram < 300 * MB) == ("too_big", True)
+
+
+def test_the_first_rows_go_on_beside_the_probes_and_their_worker_stays(taken_beside, monkeypatch):
+    monkeypatch.setattr("memguard.mapping.plan.planner.Planner._worthwhile_workers", lambda *_: 1)
+    monkeypatch.setattr("memguard.mapping.run.audit.Auditor.next_check", lambda *_, **__: None)
+    ours = memguard.map(numbers(5000), lambda row: {"v": row["n"], "process": os.getpid()})
+    assert (column(ours, "v"), len(set(ours["process"]))) == (list(range(5000)), 1)
+    assert memguard.last_run().report.changes == ()
+    assert any(note.startswith("Profiling took") for note in notes())
+    assert taken_beside
+
+
+def test_the_first_rows_get_more_work_as_soon_as_they_reply(taken_beside, monkeypatch):
+    monkeypatch.setattr(opening, "_LOOK_SECONDS", 1000)  # so that only a reply can wake them
+    assert len(memguard.map(numbers(200), lambda row: time.sleep(0.01) or {"v": 1})) == 200
+    assert len(taken_beside) >= 2
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_run_takes_over_a_long_call_of_the_first_rows(taken_beside, monkeypatch, tmp_path, batched):
+    """The first real call of the second split lasts until then."""
+    real, planned, taken = opening.Opening.hand_over, str(tmp_path / "planned"), []
+
+    def hand_over(self, context):
+        pool = real(self, context)
+        taken.append(context.task_in_hand)
+        once(planned)
+        return pool
+
+    def plan(self, *arguments):
+        return replace(schedule(self, *arguments), threads=1)
+
+    def function(rows):
+        if np.is_first_worker() and np.min(rows["n"]) == 100:
+            while not exists(planned):
+                time.sleep(0.02)
+        return {"v": rows["n"]}
+
+    begin, schedule = ObservedWorker.begin, Planner.schedule
+    monkeypatch.setattr(np, "is_first_worker", bool, raising=False)
+    monkeypatch.setattr(
+        ObservedWorker, "begin", lambda *a: setattr(np, "is_first_worker", object) or begin(*a)
+    )
+    monkeypatch.setattr(opening.Opening, "_is_plainly_long", lambda self: self._shelf.ledgers[0].done == 5)
+    monkeypatch.setattr(opening.Opening, "hand_over", hand_over)
+    monkeypatch.setattr(Planner, "schedule", plan)
+    data = DatasetDict(a=numbers(5), b=numbers(150).select(range(100, 150)))
+    ours = memguard.map(data, function, batched=batched, batch_size=8)
+    assert [(task.split, task.start) for task in taken] == [(1, 0)]
+    assert_same(ours, data.map(function, batched=batched, batch_size=8))
+
+
+def test_all_that_the_kept_first_rows_printed_is_shown(taken_beside, monkeypatch, capsys):
+    schedule = Planner.schedule
+    monkeypatch.setattr(Planner, "schedule", lambda self: replace(schedule(self), workers=1, threads=2))
+    monkeypatch.setattr(first_rows, "_TASK_SECONDS", 100)
+    monkeypatch.setattr("memguard.core.process.pool._TICK_SECONDS", 0)
+    memguard.map(numbers(150), lambda row: print("row", row["n"]) or time.sleep(0.02) or {"v": 1})
+    printed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("row ")]
+    assert printed == [f"row {n}" for n in range(150)]
+
+
+def test_an_interrupt_while_a_pool_closes_leaves_no_process(monkeypatch):
+    pool, wait = Pool(Multiplier(), Setup(1, sealed=False), Watchdog(None), print), Child.wait
+    pool.call(request(Multiplier.multiply))
+    monkeypatch.setattr(Child, "wait", lambda child: signal.raise_signal(signal.SIGINT) or wait(child))
+    with pytest.raises(KeyboardInterrupt):
+        pool.close()
+    assert pool.size == 0
+
+
+def test_slow_rows_that_nothing_foretold_are_shared_between_the_workers(blind_probes, monkeypatch, capsys):
+    def function(row):
+        if row["n"] >= 1940:
+            time.sleep(0.04)
+            print(os.getpid())
+        return {"v": 1}
+
+    monkeypatch.setattr(Planner, "_most_workers", lambda *_: 2)
+    assert len(memguard.map(numbers(2000), function)) == 2000
+    shares = Counter(capsys.readouterr().out.splitlines())
+    assert sorted(count > 5 for pid, count in shares.items() if pid.isdigit()) == [True, True]
+
+
+@pytest.mark.parametrize("kind", ["map", "filter"])
+def test_a_finished_run_still_answers_once_datasets_has_cached_the_same_rows(tmp_path, kind):
+    def function(row):
+        return {"v": 1} if kind == "map" else row["n"] % 2
+
+    data = saved(numbers(9), tmp_path / "data")
+    first = getattr(memguard, kind)(data, function)
+    time.sleep(0.02)
+    getattr(data, kind)(function)
+    assert getattr(memguard, kind)(data, function).cache_files == first.cache_files
+
+
+@pytest.mark.parametrize("kind", ["map", "filter"])
+@pytest.mark.parametrize("plain_is_later", [False, True])
+def test_the_later_of_a_finished_run_and_datasets_cache_answers(tmp_path, plain_is_later, kind):
+    edited, data = str(tmp_path / "edited"), saved(numbers(9), tmp_path / "data")
+
+    def function(row):
+        return {"v": exists(edited)} if kind == "map" else row["n"] % 2 == exists(edited)
+
+    first, second = (getattr(memguard, kind), getattr(Dataset, kind))[:: 1 if plain_is_later else -1]
+    first(data, function)
+    once(edited)
+    time.sleep(0.02)  # file times move in ticks
+    later = second(data, function, load_from_cache_file=False)
+    time.sleep(0.02)
+    data.map(lambda row: {"other": 1})
+    assert_same(getattr(memguard, kind)(data, function), later)
+    assert memguard.last_run().resumed_rows == 9
+
+
+@pytest.mark.parametrize("kind", ["map", "filter"])
+@pytest.mark.parametrize("arguments", [{}, {"batched": True, "batch_size": 7}, {"num_proc": 2}], ids=str)
+def test_datasets_own_cache_is_used_unless_its_rows_are_stale(tmp_path, kind, arguments):
+    edited = str(tmp_path / "edited")
+
+    def function(rows):
+        value = ((np.array(rows["n"]) + exists(edited)) % 2).tolist()
+        return {"v": value} if kind == "map" else value
+
+    data = saved(numbers(40), tmp_path / "data")
+    plain = getattr(data, kind)(function, **arguments)
+    ours = getattr(memguard, kind)(data, function, **arguments)
+    assert_same(ours, plain)
+    assert (ours.cache_files, memguard.last_run().resumed_rows) == (plain.cache_files, 40)
+    data = saved(numbers(40), tmp_path / "again")
+    getattr(data, kind)(function, **arguments)
+    once(edited)
+    fresh = getattr(memguard, kind)(data, function, **arguments)
+    assert_same(fresh, getattr(data, kind)(function, load_from_cache_file=False, **arguments))
+
+
+def test_a_cached_function_that_reaches_outside_is_not_called_to_check_it(tmp_path):
+    log = str(tmp_path / "log")
+
+    def function(row):
+        with open(log, "a") as file:
+            return {"v": file.write("x")}
+
+    data = saved(numbers(5), tmp_path / "data")
+    assert_same(data.map(function), memguard.map(data, function))
+    assert (tmp_path / "log").read_text() == "xxxxx"
+    assert "no row was computed again" in notes()[0]
+
+
+def test_a_function_that_waits_gets_more_workers_than_cores(monkeypatch):
+    monkeypatch.setenv("RUNPOD_CPU_COUNT", "1")
+    monkeypatch.setattr("memguard.mapping.profile.effort.LONGEST_BUDGET", 0.5)
+    waits = memguard.profile(numbers(5000), lambda row: time.sleep(0.05))
+    computes = memguard.profile(numbers(5000), lambda row: {"v": sum(range(500_000))})
+    assert (waits.plan.num_proc > 4, computes.plan.num_proc) == (True, 1)
+
+
+def test_a_childs_openblas_threads_start_only_once_they_are_needed():
+    blas = ThreadpoolController().select(internal_api="openblas").lib_controllers
+    if not (blas and all(hasattr(pool.dynlib, "blas_thread_shutdown_") for pool in blas)):
+        pytest.skip("this NumPy's BLAS cannot be asked to end its threads")
+    with closing(Pool(Multiplier(), Setup(2, sealed=False), Watchdog(None), print)) as pool:
+        assert pool.call(request(Multiplier.multiply)).value == (600**3, True)
+
+
+class Multiplier:
+    def begin(self, cursor):
+        pass
+
+    def multiply(self):
+        before = psutil.Process().num_threads()
+        total = (np.ones((600, 600)) @ np.ones((600, 600))).sum()
+        return total, psutil.Process().num_threads() > before
+
+
+def test_a_small_job_neither_reads_every_page_of_the_kernel_nor_waits_for_its_fork(no_probes, monkeypatch):
+    monkeypatch.setattr(memory, "exact", None)
+    monkeypatch.setattr("memguard.core.process.watchdog._EXACT_SECONDS", 100)
+    monkeypatch.setattr("memguard.core.process.watchdog._NEAR_THE_LIMIT", 0)
+    monkeypatch.setattr(memory, "shares_pages", lambda pid: False)  # earlier tests may have left forks
+    real, departing = Stages.finish, []
+    monkeypatch.setattr(Stages, "finish", lambda *given: (departing.extend(departures.pids()), real(*given)))
+    assert column(memguard.map(numbers(5), lambda row: {"v": 1}), "v") == [1] * 5
+    assert len(departing) == 1 and not psutil.pid_exists(departing[0])
+
+
+def test_a_guarded_script_waits_for_its_own_child_after_a_small_map(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import os, datasets\ndatasets.Dataset.from_dict({'n': [1]}).map(lambda row: row)\n"
+        "pid = os.posix_spawnp('sleep', ['sleep', '0.2'], os.environ)\nassert os.wait() == (pid, 0)"
+    )
+    subprocess.run([sys.executable, "-m", "memguard", script], check=True)
+
+
+def test_calls_on_several_threads_each_keep_their_own_run(monkeypatch):
+    real, others = Stages.finish, [lambda: memguard.map(numbers(3), lambda row: 1 / 0)]
+
+    def finish(*given):
+        with ThreadPoolExecutor(1) as pool:
+            assert isinstance(pool.submit(others.pop()).exception(), ZeroDivisionError)
+        real(*given)
+
+    monkeypatch.setattr(Stages, "finish", finish)
+    assert len(memguard.map(numbers(5), lambda row: {"v": 1})) == 5
+    assert memguard.last_run() is memguard.runs()[-1] and memguard.last_run().report.as_written.disk
+
+
+@pytest.mark.parametrize("kind", ["map", "filter"])
+def test_datasets_own_cache_is_used_under_a_transform_that_pickle_refuses(tmp_path, kind):
+    data = saved(numbers(50), tmp_path / "data").with_transform(
+        lambda batch: {"n": [n + 1 for n in batch["n"]]}
+    )
+    function = (lambda row: {"n": 2 * row["n"]}) if kind == "map" else (lambda row: row["n"] % 2)
+    plain = getattr(data, kind)(function)
+    assert getattr(memguard, kind)(data, function)[:] == plain[:]
+    assert memguard.last_run().resumed_rows == 50
+
+
+def test_pages_shared_with_a_fork_count_once_in_the_first_reading():
+    held = np.ones(200 * MB, np.uint8)
+    alone = Watchdog(None).baseline
+    with closing(Pool(Multiplier(), Setup(1, sealed=False), Watchdog(None), print)) as pool:
+        pool.call(request(Multiplier.multiply))
+        assert Watchdog(None).baseline == pytest.approx(alone, abs=held.nbytes / 2)
+
+
+def test_a_fork_that_is_being_taken_apart_hides_none_of_the_kernels_memory(monkeypatch):
+    monkeypatch.setattr("memguard.core.process.watchdog._NEAR_THE_LIMIT", 0)
+    held = np.ones(200 * MB, np.uint8)
+    pool = Pool(Multiplier(), Setup(1, sealed=False), watchdog := Watchdog(None), print)
+    pool.call(request(Multiplier.multiply))
+    pool.close(in_haste=True)
+    assert departures.pids()
+    watchdog.refresh()
+    assert not departures.pids()
+    assert watchdog.used == pytest.approx(watchdog.baseline, abs=held.nbytes / 4)
+
+
+def test_an_interrupt_as_the_first_rows_worker_changes_hands_leaves_no_process(monkeypatch):
+    real, handed = Stages.begin, []
+
+    def begin(*given):
+        handed.append(real(*given)[1].size)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Stages, "begin", begin)
+    before = psutil.Process().children()
+    with pytest.raises(KeyboardInterrupt):
+        memguard.map(numbers(5000), lambda row: time.sleep(0.01) or {"v": 1})
+    assert handed == [1] and psutil.Process().children() == before
