@@ -59,13 +59,13 @@ def as_a_long_job(rows):
     from memguard.mapping.run.opening import Opening
     from memguard.mapping.run.pace import Pace
 
-    def task_rows(self, window, remaining, divisible):
-        return rows // _TASKS // window * window or (rows // _TASKS if divisible else window)
+    def task_rows(self, batch_size, remaining, divisible):
+        return rows // _TASKS // batch_size * batch_size or (rows // _TASKS if divisible else batch_size)
 
     return [
         (Opening, "run_alone", Opening.give_up),
         (Pace, "task_rows", task_rows),
-        (planner.Planner, "_worthwhile_workers", lambda self, window: _MOST_WORKERS),
+        (planner.Planner, "_worthwhile_workers", lambda self, batch_size: _MOST_WORKERS),
         (effort, "_SHORTEST_BUDGET", _PROFILING_SECONDS),
         (pool, "_PROBE_POLL_SECONDS", _POLL_SECONDS),
         (pool, "_GUARDED_POLL_SECONDS", _POLL_SECONDS),

@@ -107,10 +107,10 @@ def guarded(workload, dataset, metered=False):
 
     def work():
         real, audits, first = Stages.conclude, [], []
-        Stages.conclude = lambda stages, context, shelf: (
+        Stages.conclude = lambda stages, context, stored_work: (
             audits.append(context.audit_seconds / context.pace.workers),
             first.append(stages.found.tuned.seconds.expected),
-            real(stages, context, shelf),
+            real(stages, context, stored_work),
         )
         result = memguard.map(dataset, workload.function, **workload.arguments, load_from_cache_file=False)
         return result, first[0], memguard.last_run().report.tuned.seconds.expected, sum(audits)

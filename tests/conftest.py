@@ -46,12 +46,12 @@ def no_small_jobs(monkeypatch):
 
 @pytest.fixture
 def small_chunks(monkeypatch, no_small_jobs):
-    """Several workers and one window a chunk, as a long job would have."""
+    """Several workers and one batch a chunk, as a long job would have."""
     from memguard.mapping.plan import planner
     from memguard.mapping.run.pace import Pace
 
-    monkeypatch.setattr(Pace, "task_rows", lambda self, window, remaining, divisible: window)
-    monkeypatch.setattr(planner.Planner, "_worthwhile_workers", lambda self, window: 64)
+    monkeypatch.setattr(Pace, "task_rows", lambda self, batch_size, remaining, divisible: batch_size)
+    monkeypatch.setattr(planner.Planner, "_worthwhile_workers", lambda self, batch_size: 64)
 
 
 @pytest.fixture
@@ -65,10 +65,10 @@ def blind_probes(monkeypatch, no_small_jobs):
 
     def first_rows(call, *arguments):
         splits = tuple(
-            replace(s, shards=(range(min(s.rows, 8)),), window=min(s.window, 8)) for s in call.splits
+            replace(s, shards=(range(min(s.rows, 8)),), batch_size=min(s.batch_size, 8)) for s in call.splits
         )
         found = real(replace(call, splits=splits), *arguments)
-        by_size = {**found.sizes.mean_longest, call.window: found.sizes.longest}
+        by_size = {**found.sizes.mean_longest, call.batch_size: found.sizes.longest}
         return replace(found, sizes=replace(found.sizes, mean_longest=by_size))
 
     monkeypatch.setattr(scan, "scan", first_rows)

@@ -31,13 +31,13 @@ def old_store(store):
     return shutil.copytree(RELEASED / "store", store)
 
 
-def stored_parts(folder, key):
+def stored_chunks(folder, key):
     with closing(Store(folder).open(key, resume=True, reuse_finished=True)) as attempt:
-        return sorted(attempt.stored, key=lambda part: part.start)
+        return sorted(attempt.stored, key=lambda chunk: chunk.start)
 
 
-def joined(parts):
-    return concatenate_datasets([Dataset.from_file(str(part.file)) for part in parts])
+def joined(chunks):
+    return concatenate_datasets([Dataset.from_file(str(chunk.file)) for chunk in chunks])
 
 
 def contents(folder):
@@ -49,7 +49,7 @@ def triple(row):
 
 
 @pytest.mark.parametrize(
-    ("run", "stop", "window", "skipped", "name", "kind", "value"),
+    ("run", "stop", "batch_size", "skipped", "name", "kind", "value"),
     [
         ("finished", 12, 4, {}, "v", "int64", lambda n: n * 2),
         ("unfinished", 4, 4, {}, "square", "int64", lambda n: n * n),
@@ -57,26 +57,28 @@ def triple(row):
     ],
     ids=["finished", "unfinished", "skipped"],
 )
-def test_every_record_of_a_map_reads_with_its_rows(old_store, run, stop, window, skipped, name, kind, value):
+def test_every_record_of_a_map_reads_with_its_rows(
+    old_store, run, stop, batch_size, skipped, name, kind, value
+):
     records = list(old_store.glob(f"v1/{KEYS[run]}/run-*/part-*.json"))
-    parts = stored_parts(old_store, KEYS[run])
-    assert len(parts) == len(records)
-    assert [n for part in parts for n in range(part.start, part.stop)] == list(range(stop))
-    assert {row: error for part in parts for row, error in part.skipped.items()} == skipped
+    chunks = stored_chunks(old_store, KEYS[run])
+    assert len(chunks) == len(records)
+    assert [n for chunk in chunks for n in range(chunk.start, chunk.stop)] == list(range(stop))
+    assert {row: error for chunk in chunks for row, error in chunk.skipped.items()} == skipped
     features = Features({**INPUT, name: Value(kind)})
-    for part in parts:
-        kept = [n for n in range(part.start, part.stop) if n not in skipped]
-        assert (part.rows, part.window, part.features) == (len(kept), window, features)
-        assert (part.returned_none, part.widened, part.borrowed) == (False, False, ())
-        assert joined([part]).to_list() == [{"n": n, "label": n % 2, name: value(n)} for n in kept]
+    for chunk in chunks:
+        kept = [n for n in range(chunk.start, chunk.stop) if n not in skipped]
+        assert (chunk.rows, chunk.batch_size, chunk.features) == (len(kept), batch_size, features)
+        assert (chunk.returned_none, chunk.widened, chunk.borrowed) == (False, False, ())
+        assert joined([chunk]).to_list() == [{"n": n, "label": n % 2, name: value(n)} for n in kept]
 
 
 def test_a_filters_record_reads_with_its_indices(old_store):
-    (part,) = stored_parts(old_store, KEYS["filter"])
-    assert (part.start, part.stop, part.rows, part.features) == (0, 12, 4, None)
+    (chunk,) = stored_chunks(old_store, KEYS["filter"])
+    assert (chunk.start, chunk.stop, chunk.rows, chunk.features) == (0, 12, 4, None)
     source = old_store.parent / "source"
     Dataset.from_dict({"n": list(range(10, 22))}).save_to_disk(str(source))
-    kept = Dataset.from_file(str(next(source.glob("*.arrow"))), indices_filename=str(part.file))
+    kept = Dataset.from_file(str(next(source.glob("*.arrow"))), indices_filename=str(chunk.file))
     assert column(kept, "n") == [12, 15, 18, 21]
 
 
@@ -92,7 +94,7 @@ def test_new_work_leaves_the_old_runs_and_clean_removes_those_not_in_use(old_sto
 
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
     memguard.load_ipython_extension(shell)
-    live = joined(stored_parts(old_store, KEYS["finished"]))
+    live = joined(stored_chunks(old_store, KEYS["finished"]))
     shell.run_line_magic("memguard", "clean --all")
     assert {path.parents[1].name for path in before if path.exists()} == {KEYS["finished"]}
     assert column(live, "v") == list(range(0, 24, 2))
@@ -159,9 +161,9 @@ def test_a_report_has_every_released_key_with_its_type():
 def test_a_store_with_borrowed_columns_opens_with_its_report(store):
     shutil.copytree(SECOND / "store", store)
     (key,) = (folder.name for folder in store.glob("v1/*"))
-    (part,) = stored_parts(store, key)
-    assert (part.borrowed, list(part.features)) == (("text",), ["text", "length"])
-    assert joined([part]).to_dict() == {"length": SECOND_ROWS["length"]}
+    (chunk,) = stored_chunks(store, key)
+    assert (chunk.borrowed, list(chunk.features)) == (("text",), ["text", "length"])
+    assert joined([chunk]).to_dict() == {"length": SECOND_ROWS["length"]}
 
     report = report_of(assess.reused(Store(store).summary(key)["report"], True)).to_dict()
     released = json.loads((SECOND / "report.json").read_text())

@@ -113,21 +113,21 @@ def run(
 
 
 def _run_stages(stages: Stages, record: _Record) -> Dataset | DatasetDict:
-    with closing(stages.shelf()) as shelf:
-        if stages.is_finished(shelf):
-            result = shelf.result(lambda _: False)
-            record.run = stages.as_run(shelf)
+    with closing(stages.stored_work()) as stored_work:
+        if stages.is_finished(stored_work):
+            result = stored_work.result(lambda _: False)
+            record.run = stages.as_run(stored_work)
             return result
-        context, workers = stages.begin(shelf)
+        context, workers = stages.begin(stored_work)
         try:
-            result = Job(context, shelf, stages.replan, workers).run()
+            result = Job(context, stored_work, stages.replan, workers).run()
             stages.withdraw_failure(context)
         finally:
-            stages.conclude(context, shelf)
-            record.run = stages.as_run(shelf)
+            stages.conclude(context, stored_work)
+            record.run = stages.as_run(stored_work)
         stages.prove()
         record.run = replace(record.run, report=report_of(stages.found))
-        stages.finish(context, shelf)
+        stages.finish(context, stored_work)
         return result
 
 

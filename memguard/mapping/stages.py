@@ -22,8 +22,8 @@ from memguard.core.process.reasons import Why
 from memguard.core.process.watchdog import Watchdog
 from memguard.core.process.workers import request
 from memguard.core.source.fixes import Fix
+from memguard.core.store.chunk import table_of
 from memguard.core.store.destination import Destination
-from memguard.core.store.part import table_of
 from memguard.core.units import count_text
 from memguard.mapping.call.inspection import inspect, keep_key
 from memguard.mapping.call.map_call import MapCall
@@ -90,7 +90,7 @@ class Stages:
         assert self._display.assessment is not None
         return self._display.assessment
 
-    def shelf(self, call: MapCall | None = None, destination: Destination | None = None) -> StoredWork:
+    def stored_work(self, call: MapCall | None = None, destination: Destination | None = None) -> StoredWork:
         """By default, that of its own call."""
         helper, terms = partial(self.engine.helper, watchdog=self.watchdog), self.engine.terms
         may_check = why_not_probed(self.traits, terms) is None and not (
@@ -100,23 +100,27 @@ class Stages:
             call or self._call, self.traits, destination or self._destination, helper, may_check=may_check
         )
 
-    def is_finished(self, shelf: StoredWork) -> bool:
-        """Whether an earlier run has the whole result. If not, the shelf is left open for a new one."""
+    def is_finished(self, stored_work: StoredWork) -> bool:
+        """Whether an earlier run has the whole result. If not, the stored work is left open for a new one."""
         resumes = policy_for(self.traits, self.engine.terms).resumes
-        stored = shelf.open_finished_output() if resumes else None
+        stored = stored_work.open_finished_output() if resumes else None
         if stored is None:
-            shelf.open(resume=resumes)
-            stored = shelf.cached_report()
+            stored_work.open(resume=resumes)
+            stored = stored_work.cached_report()
         if stored is not None:
             self._display.report(assess.reused(*stored))
-        elif any(self._call.splits[number].rows for number in shelf.ready):
-            self._reused = f"datasets' own cache was used{'' if shelf.is_answered else ' for some splits'}"
-            self._reused += ", and no row was computed again to check it" if shelf.cache.unchecked else ""
+        elif any(self._call.splits[number].rows for number in stored_work.ready):
+            self._reused = (
+                f"datasets' own cache was used{'' if stored_work.is_answered else ' for some splits'}"
+            )
+            self._reused += (
+                ", and no row was computed again to check it" if stored_work.cache.unchecked else ""
+            )
         return stored is not None
 
-    def begin(self, shelf: StoredWork) -> tuple[Context, Pool | None]:
+    def begin(self, stored_work: StoredWork) -> tuple[Context, Pool | None]:
         """The plan for a run, and the worker of its first rows if that goes on."""
-        if self._reused and shelf.is_answered:
+        if self._reused and stored_work.is_answered:
             return self.context(
                 self.plan(Profile(self.traits, unmeasured=self._reused, is_reused=True))
             ), None
@@ -125,20 +129,26 @@ class Stages:
         self.engine.refuse(self.traits)
         policy = policy_for(self.traits, self.engine.terms)
         is_sealed = policy.is_pure and not policy.in_kernel and self.engine.terms.quick_workers
-        if shelf.has_parts or shelf.is_answered or not is_sealed:
-            effort = Effort.BEFORE_RESUME if shelf.has_parts else Effort.BEFORE_RUN
+        if stored_work.has_chunks or stored_work.is_answered or not is_sealed:
+            effort = Effort.BEFORE_RESUME if stored_work.has_chunks else Effort.BEFORE_RUN
             return self.ready_to_run(self.profile(effort)), None
         first = self.context(self._plan_first_rows(Profile(self.traits)))
-        first.observations = shelf.folders[0] / "seen"
-        with closing(Opening(first, shelf)) as opening:
+        first.observations = stored_work.folders[0] / "seen"
+        with closing(Opening(first, stored_work)) as opening:
             try:
                 profile = opening.as_profile(self._profile_beside(opening))
             except KeyboardInterrupt:
                 opening.close()  # its rows are kept, so this is their only chance to be heard
-                first.hear([said for ledger in shelf.ledgers for said in ledger.take_said(past_gaps=True)])
+                first.hear(
+                    [
+                        said
+                        for done_rows in stored_work.done_by_split
+                        for said in done_rows.take_said(past_gaps=True)
+                    ]
+                )
                 raise
             if opening.is_finished:
-                profile = replace(profile, observed=_seen_in_small_job(first, shelf))
+                profile = replace(profile, observed=_seen_in_small_job(first, stored_work))
             context = self.ready_to_run(profile)
             return context, opening.hand_over(context)
 
@@ -245,25 +255,25 @@ class Stages:
         self._display.assessment = prover.proven(self.watchdog, judge, seconds, apart_too=not is_brief)
         self.watchdog.peak = peak  # which is the run's
 
-    def conclude(self, context: Context, shelf: StoredWork) -> None:
-        context.changes += skipped_change(shelf.skipped)
+    def conclude(self, context: Context, stored_work: StoredWork) -> None:
+        context.changes += skipped_change(stored_work.skipped)
         if context.policy.resumes and self.traits.doubt(Why.SERVICE):
             keep_key(self._call, self._options, self.traits.key)
-        schedule = replace(context.schedule, result_in_ram=not shelf.is_on_disk)
+        schedule = replace(context.schedule, result_in_ram=not stored_work.is_on_disk)
         planned = replace(context.planned, schedule=schedule)
         self._display.assessment = assess.concluded(
             self.found, planned, context.changes, context.audited_rows
         )
-        if context.outlook is not None and context.outlook.ends_at is not None:
-            self._display.assessment = assess.corrected(self.found, context.outlook.ends_at - self._began)
+        if context.eta is not None and context.eta.ends_at is not None:
+            self._display.assessment = assess.corrected(self.found, context.eta.ends_at - self._began)
 
-    def finish(self, context: Context, shelf: StoredWork) -> None:
+    def finish(self, context: Context, stored_work: StoredWork) -> None:
         is_exact = not (self.found.warnings or context.alters_rows)
-        shelf.finish(assess.stored_form(self.found) if is_exact else None)
+        stored_work.finish(assess.stored_form(self.found) if is_exact else None)
 
-    def as_run(self, shelf: StoredWork) -> Run:
+    def as_run(self, stored_work: StoredWork) -> Run:
         extra_ram, seconds = self.watchdog.peak - self.watchdog.baseline, time.monotonic() - self._began
-        return Run(report_of(self.found), extra_ram, seconds, shelf.resumed_rows, shelf.skipped)
+        return Run(report_of(self.found), extra_ram, seconds, stored_work.resumed_rows, stored_work.skipped)
 
 
 def skipped_change(skipped: Sized) -> list[str]:
@@ -271,23 +281,27 @@ def skipped_change(skipped: Sized) -> list[str]:
     return [text] if len(skipped) else []
 
 
-def _seen_in_small_job(context: Context, shelf: StoredWork) -> Observations:
+def _seen_in_small_job(context: Context, stored_work: StoredWork) -> Observations:
     """For the rules that find a wrong result. Those about waste have nothing to say of such a job."""
     assert context.observations is not None
     written = (
-        (ledger.split, part)
-        for ledger in shelf.ledgers
-        for part in ledger.parts
-        if part.file and part.features and part.rows
+        (done_rows.split, chunk)
+        for done_rows in stored_work.done_by_split
+        for chunk in done_rows.chunks
+        if chunk.file and chunk.features and chunk.rows
     )
     columns: tuple[Column, ...] = ()
     if (first := next(written, None)) and "attention_mask" in (first[1].features or ()):
         columns = tuple(padded_columns(table_of(first[1]).slice(0, _PADDED_ROWS), first[0].dataset))
     stored = None
     if first is not None:
-        split, part = first
-        rows = list(range(part.start, part.stop))[:_PADDED_ROWS]
-        stored = describe_stored(table_of(part).slice(0, _PADDED_ROWS), part.features, split.dataset, rows)
-    if not any(part.rows or part.returned_none for ledger in shelf.ledgers for part in ledger.parts):
+        split, chunk = first
+        rows = list(range(chunk.start, chunk.stop))[:_PADDED_ROWS]
+        stored = describe_stored(table_of(chunk).slice(0, _PADDED_ROWS), chunk.features, split.dataset, rows)
+    if not any(
+        chunk.rows or chunk.returned_none
+        for done_rows in stored_work.done_by_split
+        for chunk in done_rows.chunks
+    ):
         stored = Stored(Features(), 0)
     return with_records(Observations(columns=columns, stored=stored), context.observations)

@@ -23,10 +23,10 @@ def what_if(explorer: Explorer) -> Any:
     }
     limits[size_text(present)] = present
     style = {"style": {"description_width": "9em"}, "layout": {"width": "32em", "max_width": "98%"}}
-    window = widgets.SelectionSlider(
-        options=[(explorer.label(size), size) for size in explorer.windows],
-        value=explorer.call.window,
-        description=explorer.call.window_argument,
+    batch_size = widgets.SelectionSlider(
+        options=[(explorer.label(size), size) for size in explorer.batch_sizes],
+        value=explorer.call.batch_size,
+        description=explorer.call.batch_size_argument,
         **style,
     )
     workers = widgets.IntSlider(
@@ -46,7 +46,7 @@ def what_if(explorer: Explorer) -> Any:
     answer = widgets.HTML()
 
     def redraw(_: object = None) -> None:
-        found = explorer.scenario(window.value, workers.value, limit.value)
+        found = explorer.scenario(batch_size.value, workers.value, limit.value)
         free = {"extra_ram": found.free_ram, "gpu": explorer.budget.gpu, "disk": explorer.machine.disk.free}
         figures = figures_html({"Forecast": found.forecast}, free)
         answer.value = markup.frame(
@@ -55,13 +55,13 @@ def what_if(explorer: Explorer) -> Any:
             + markup.code(found.code, "These settings, for plain datasets")
         )
 
-    for control in (window, workers, limit):
+    for control in (batch_size, workers, limit):
         control.observe(redraw, "value")
     redraw()
     heading = widgets.HTML(
         markup.frame(markup.line("Try other settings, until the next cell runs", markup.STRONG))
     )
-    return widgets.VBox([heading, window, workers, limit, answer], layout={"padding": "0 0 0 14px"})
+    return widgets.VBox([heading, batch_size, workers, limit, answer], layout={"padding": "0 0 0 14px"})
 
 
 def show_until_the_next_cell(widget: Any) -> None:

@@ -107,7 +107,7 @@ def test_flat_probes_far_short_of_a_batch_count_as_cut_short(batched, is_cut_sho
     bench = SimpleNamespace(
         found=SimpleNamespace(worst=[series]),
         call=SimpleNamespace(batched=batched),
-        ladder_ram=lambda: 400 * MB,
+        search_ram=lambda: 400 * MB,
     )
     assert growth.is_cut_short(bench) == is_cut_short
 

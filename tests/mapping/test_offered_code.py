@@ -54,8 +54,8 @@ def test_a_num_proc_that_shapes_the_rows_is_kept():
 
 def test_the_sliders_start_at_the_call_as_written_and_warn_only_away_from_it():
     report = memguard.profile(numbers(50), place, batched=True, batch_size=20, num_proc=2)
-    _, window, workers, _, answer = what_if(report._view.assessment.explorer).children
-    assert (window.value, workers.value, "change" in answer.value) == (20, 2, False)
+    _, batch_size, workers, _, answer = what_if(report._view.assessment.explorer).children
+    assert (batch_size.value, workers.value, "change" in answer.value) == (20, 2, False)
     workers.value = 1
     assert "These batches change each row" in answer.value
     workers.value = 2

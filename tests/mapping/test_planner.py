@@ -84,7 +84,7 @@ def test_the_first_rows_worker_finishes_the_last_few_just_as_it_is(left, is_as_i
 def test_every_cpu_gets_a_worker_and_batches_shrink_to_make_room():
     ample, short = plan(profile()), plan(profile(), ram=8 * GB)
     assert (ample.workers, ample.threads, short.workers) == (64, 1, 64)
-    assert short.window < ample.window
+    assert short.batch_size < ample.batch_size
 
 
 @pytest.mark.parametrize(("speedup", "threads"), [(6.0, 8), (1.0, 1)])
@@ -117,7 +117,7 @@ def test_batches_that_fit_are_kept_at_the_cost_of_workers_unless_a_model_pays_fo
         8 * GB,
         AS_WRITTEN,
     )
-    assert (schedule.window, schedule.sort_by, schedule.workers) == (1000, None, 5)
+    assert (schedule.batch_size, schedule.sort_by, schedule.workers) == (1000, None, 5)
 
 
 def test_time_follows_a_heavy_tail_and_its_slowest_shard():
@@ -170,7 +170,7 @@ def test_64_workers_finish_together_on_skewed_rows(shape):
     cost = {"even": np.ones(ROWS), "long rows last": cost, "long rows first": cost[::-1]}.get(shape)
     cost = np.where(np.arange(ROWS) // 10_000 == 13, 20.0, 1) if cost is None else cost
     cost = 0.01 * cost / cost.mean()
-    schedule = replace(plan(profile()), window=16)
+    schedule = replace(plan(profile()), batch_size=16)
     pace, weights = Pace.of(schedule), Weights(ROWS, tuple(cost.reshape(200, -1).mean(1) / 0.01), 0.8)
     start, now, running = 0, 0.0, []
     while start < ROWS or running:
@@ -194,7 +194,7 @@ def test_ray_workers_are_counted_node_by_node_and_by_device():
     nodes = (Node(16, 64 * GB, 4), Node(16, 6 * GB, 0))
     found = profile(fixed=GB)
     schedule, _ = plan_cluster(CALL, found, MACHINE, Budget(GB, None, terms=Terms(gpu_workers=True)), nodes)
-    assert 1 < schedule.claim.room / (GB + schedule.window * MB) < 2
+    assert 1 < schedule.claim.room / (GB + schedule.batch_size * MB) < 2
     assert schedule.workers == 16 + 6 * GB // schedule.claim.memory
     schedule, _ = plan_cluster(
         CALL,
@@ -217,7 +217,7 @@ def test_batches_on_ray_are_planned_for_the_clusters_own_gpus():
         plan_cluster(CALL, found, MACHINE, budget, [Node(16, 64 * GB, 1, room)])[0]
         for room in (2 * GB, 9 * GB)
     )
-    assert (small.window, large.window) == (24, 128)
+    assert (small.batch_size, large.batch_size) == (24, 128)
 
 
 def test_without_ray_or_a_cluster_it_says_what_to_do(monkeypatch):

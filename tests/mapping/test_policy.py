@@ -23,7 +23,7 @@ TABLE = [
     ({"state": ("seen",)}, AUTO, "in_kernel"),
     ({"state": ("seen",), "has_output": True}, AUTO, "in_kernel"),
     ({"state": ("seen",), "has_processes": True}, AUTO, "in_plain_processes"),
-    ({"stopped_by": Reason(Why.UNSTEADY)}, AUTO, "in_kernel"),
+    ({"stopped_by": Reason(Why.NONDETERMINISTIC)}, AUTO, "in_kernel"),
     ({"stopped_by": Reason(Why.PROGRAM)}, AUTO, "in_kernel"),
     (STRANGER, AUTO, "in_kernel"),
     ({**STRANGER, "has_output": True}, AUTO, "in_kernel resumes"),

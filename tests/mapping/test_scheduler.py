@@ -84,14 +84,14 @@ def run(store):
         watchdog = SimpleNamespace(squeezed=False, headroom=1000 * MB)
         planned = Planned(call, None, None, None, schedule, schedule, 0, None, None, None, None)
         context = Context(planned, LocalEngine(), skip, watchdog, Listener())
-        context.pace.task_rows = lambda window, remaining, divisible: window
-        run.ledger = DoneRows(call.splits[0], Store(store).open("key", resume=False, reuse_finished=False))
+        context.pace.task_rows = lambda batch_size, remaining, divisible: batch_size
+        run.done_rows = DoneRows(call.splits[0], Store(store).open("key", resume=False, reuse_finished=False))
         run.context, run.workers = context, Scripted(context, script, store)
         try:
-            Scheduler(context, 0, run.ledger, run.workers).run()
+            Scheduler(context, 0, run.done_rows, run.workers).run()
         finally:
-            run.ledger.attempt.close()
-        return column(assemble(call, run.ledger), "v")
+            run.done_rows.attempt.close()
+        return column(assemble(call, run.done_rows), "v")
 
     return run
 
@@ -101,7 +101,7 @@ def fails(cause, times=10**6, above=0, **fields):
     left = [times]
 
     def script(task, rows):
-        if BAD in rows and left[0] and min(task.window, len(rows)) > above:
+        if BAD in rows and left[0] and min(task.batch_size, len(rows)) > above:
             left[0] -= 1
             return Failure(cause, "failed", start=BAD, stop=BAD + 1, inside=True, worker_lost=True, **fields)
 
@@ -130,7 +130,7 @@ def test_a_row_that_always_fails_is_found_and_named_or_left_out(run, cause, depe
 
 def test_a_shortage_halves_only_batches_that_may_change(run):
     assert run(fails(Cause.MEMORY, above=2)) == list(range(ROWS))
-    assert min(part.window for part in run.ledger.parts) == 2
+    assert min(chunk.batch_size for chunk in run.done_rows.chunks) == 2
     with pytest.raises(MemoryError, match="batch_size=4 fits"):
         run(fails(Cause.MEMORY, above=4), dependence=Dependence.OTHER)
 
@@ -144,7 +144,7 @@ def test_batches_that_fit_only_one_at_a_time_get_fewer_workers(run):
         )
 
     assert run(short_in_company, dependence=Dependence.OTHER) == list(range(ROWS))
-    assert (run.context.pace.workers, {part.window for part in run.ledger.parts}) == (1, {8})
+    assert (run.context.pace.workers, {chunk.batch_size for chunk in run.done_rows.chunks}) == (1, {8})
 
 
 def test_a_slow_batch_of_quick_rows_is_given_their_whole_time(run):
@@ -152,7 +152,7 @@ def test_a_slow_batch_of_quick_rows_is_given_their_whole_time(run):
     assert run(lambda task, rows: None if task.patient else slow(task, rows)) == list(range(ROWS))
 
 
-def test_a_stall_goes_on_as_written_from_its_window(run):
+def test_a_stall_goes_on_as_written_from_its_batch(run):
     with pytest.raises(Restart) as restart:
         run(fails(Cause.STALL))
     assert (restart.value.traits.stopped_by, restart.value.row) == (Reason(Why.HANGS), 32)
@@ -162,7 +162,7 @@ def test_a_function_that_is_called_once_a_row_is_never_retried(run):
     with pytest.raises(RuntimeError, match="not tried again"):
         run(fails(Cause.CRASH, 1), stopped_by=Reason(Why.NETWORK))
     assert [task.start for task in run.workers.tasks] == [0, 8, 16, 24, 32]
-    assert run.ledger.done == 32
+    assert run.done_rows.done == 32
 
 
 def test_the_rows_before_a_late_effect_are_finished_first(run):
@@ -170,14 +170,14 @@ def test_the_rows_before_a_late_effect_are_finished_first(run):
     with pytest.raises(Restart) as restart:
         run(lambda task, rows: effect if BAD in rows else None)
     assert restart.value.row == 32
-    assert all(start >= 32 for start, _ in run.ledger.gaps())
+    assert all(start >= 32 for start, _ in run.done_rows.gaps())
 
 
 def test_a_stop_keeps_the_tasks_that_were_in_hand(run):
     with pytest.raises(MemGuardError):
         run(lambda task, rows: Failure(Cause.REFUSED, "was refused") if BAD in rows else None)
     sent = {task.start for task in run.workers.tasks if not task.checks} - {32}
-    assert {part.start for part in run.ledger.parts} == sent
+    assert {chunk.start for chunk in run.done_rows.chunks} == sent
     assert run.workers.pending
 
 
@@ -193,7 +193,7 @@ def test_the_first_chunks_correct_the_forecast_of_time_by_the_size_of_the_rows_t
     schedule = SimpleNamespace(density={0: (0.5, 1.5)}, size_share=1.0)
     call = SimpleNamespace(splits=[SimpleNamespace(shards=[range(1000)])])
     profile = SimpleNamespace(start_seconds=0.5, warm_up_seconds=1.5)
-    watch = eta.Outlook(SimpleNamespace(schedule=schedule, call=call, profile=profile), lambda _: [])
+    watch = eta.Eta(SimpleNamespace(schedule=schedule, call=call, profile=profile), lambda _: [])
     for start, seconds in zip(range(0, 400, 100), (3.0, 1.0, 1.0, 1.0)):
         assert watch.ends_at is None
         watch.note(Task(0, start, start + 100, 10), "worker", seconds, 1)

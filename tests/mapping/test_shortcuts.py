@@ -151,12 +151,12 @@ def test_rows_are_batched_by_length_and_put_back_in_order(monkeypatch, no_small_
 
 
 @given(st.lists(st.integers(0, 5000), min_size=1, max_size=200), st.integers(1, 64))
-def test_grouped_batches_cover_each_row_once_within_the_budget(sizes, window):
+def test_grouped_batches_cover_each_row_once_within_the_budget(sizes, batch_size):
     sizes = np.array(sizes, np.float32)
-    batches = grouping.by_length(sizes, window)
+    batches = grouping.by_length(sizes, batch_size)
     assert sorted(np.concatenate(batches)) == list(range(len(sizes)))
-    budget = 1.001 * window * np.maximum(sizes, 1).mean()
-    assert all(len(b) <= window and (len(b) == 1 or len(b) * sizes[b].max() <= budget) for b in batches)
+    budget = 1.001 * batch_size * np.maximum(sizes, 1).mean()
+    assert all(len(b) <= batch_size and (len(b) == 1 or len(b) * sizes[b].max() <= budget) for b in batches)
 
 
 @pytest.mark.parametrize("shape", [(), (2,)])

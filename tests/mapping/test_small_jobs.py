@@ -188,7 +188,9 @@ def test_the_run_takes_over_a_long_call_of_the_first_rows(taken_beside, monkeypa
     monkeypatch.setattr(
         ObservedWorker, "begin", lambda *a: setattr(np, "is_first_worker", object) or begin(*a)
     )
-    monkeypatch.setattr(opening.Opening, "_is_plainly_long", lambda self: self._shelf.ledgers[0].done == 5)
+    monkeypatch.setattr(
+        opening.Opening, "_is_plainly_long", lambda self: self._stored_work.done_by_split[0].done == 5
+    )
     monkeypatch.setattr(opening.Opening, "hand_over", hand_over)
     monkeypatch.setattr(Planner, "schedule", plan)
     data = DatasetDict(a=numbers(5), b=numbers(150).select(range(100, 150)))

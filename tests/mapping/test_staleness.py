@@ -174,9 +174,9 @@ def test_running_a_cell_again_deletes_no_earlier_result(data):
 def test_a_task_hands_back_its_rows_when_time_is_up(data, monkeypatch, kind, batched, formatted):
     monkeypatch.setattr("memguard.mapping.run.pace._LONGEST_TASK_SECONDS", 0)
     monkeypatch.setattr(Pace, "task_rows", lambda *_: 1000)
-    parts, add = [], DoneRows.add
+    chunks, add = [], DoneRows.add
     monkeypatch.setattr(
-        DoneRows, "add", lambda self, part, **more: parts.append(part) or add(self, part, **more)
+        DoneRows, "add", lambda self, chunk, **more: chunks.append(chunk) or add(self, chunk, **more)
     )
     data = data.select(range(12)).with_format("numpy" if formatted else None)
     function = (
@@ -188,7 +188,7 @@ def test_a_task_hands_back_its_rows_when_time_is_up(data, monkeypatch, kind, bat
     assert_same(
         getattr(memguard, kind)(data, function, **arguments), getattr(data, kind)(function, **arguments)
     )
-    assert len(parts) == (4 if batched else 12)
+    assert len(chunks) == (4 if batched else 12)
 
 
 @pytest.mark.parametrize("engine", ["auto", "kernel"])

@@ -107,7 +107,7 @@ def empty(schema: pa.Schema) -> pa.Table:
     return pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
 
 
-def windows(dataset: Dataset, start: int, stop: int, size: int) -> Iterator[pa.Table]:
+def batches(dataset: Dataset, start: int, stop: int, size: int) -> Iterator[pa.Table]:
     """The stored values of some rows, `size` at a time."""
     table, places = dataset.data, internals.stored_places(dataset, start, stop)
     if places is None:

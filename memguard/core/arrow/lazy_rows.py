@@ -16,7 +16,7 @@ from datasets import ClassLabel, Features, Value
 
 from memguard.core.log import log
 
-_LIGHT_COLUMN = 500_000  # bytes in a window; as Python's objects they are up to ten times that
+_LIGHT_COLUMN = 500_000  # bytes in a batch; as Python's objects they are up to ten times that
 
 
 @functools.cache
@@ -33,8 +33,8 @@ def usable() -> bool:
     """Tries each name once, on one row."""
     try:
         features = Features({"n": Value("int64")})
-        window = Window(pa.table({"n": [7]}), features)
-        for inputs, value in ((window.row(0), 7), (window.batch(), [7])):
+        stored_batch = StoredBatch(pa.table({"n": [7]}), features)
+        for inputs, value in ((stored_batch.row(0), 7), (stored_batch.batch(), [7])):
             if unread_columns(inputs) != {"n"} or inputs["n"] != value or unread_columns(inputs):
                 raise ValueError("a lazy row does not track what was read")
         as_first_written({"n": [7]}, features, {})
@@ -112,7 +112,7 @@ def column_decoder(features: Features) -> Callable[[pa.Table], list[Any]]:
     return _formatting("PythonFormatter")(features).format_column
 
 
-class Window:
+class StoredBatch:
     """The rows of one write. A column of immutable values is decoded once for all of them."""
 
     def __init__(self, table: pa.Table, features: Features) -> None:
@@ -165,24 +165,24 @@ def _row_class() -> type:
     lazy_row: Any = _formatting("LazyRow")
 
     class Row(lazy_row):
-        _window: Window
+        _stored_batch: StoredBatch
         _index: int
         data: dict[str, Any]
         keys_to_format: set[str]
 
         @property
         def pa_table(self) -> pa.Table:
-            return self._window.table.slice(self._index, 1)
+            return self._stored_batch.table.slice(self._index, 1)
 
         @property
         def formatter(self) -> Any:
-            return self._window.formatter
+            return self._stored_batch.formatter
 
         def format(self, key: str) -> Any:
-            return self._window.value(key, self._index)
+            return self._stored_batch.value(key, self._index)
 
         def __reduce__(self) -> tuple[Any, ...]:
-            """A deep copy must not take the whole window along."""
+            """A deep copy must not take the whole batch along."""
             state = {"data": self.data, "keys_to_format": self.keys_to_format}
             return lazy_row, (self.pa_table, self.formatter), state
 
@@ -191,11 +191,11 @@ def _row_class() -> type:
 
         _read: tuple[str, ...] = ()
 
-        def __init__(self, window: Window, index: int) -> None:
-            self._window, self._index = window, index
+        def __init__(self, stored_batch: StoredBatch, index: int) -> None:
+            self._stored_batch, self._index = stored_batch, index
 
         def __getitem__(self, key: str) -> Any:
-            if (values := self._window.decoded.get(key)) is None:
+            if (values := self._stored_batch.decoded.get(key)) is None:
                 return self._opened()[key]
             if key not in self._read:
                 self._read += (key,)
@@ -222,7 +222,7 @@ def _row_class() -> type:
         def _opened(self) -> Any:
             row: Any = self
             read, row.__class__ = self._read, Row
-            row.data, row.keys_to_format = self._window.blank.copy(), set(self._window.blank)
+            row.data, row.keys_to_format = self._stored_batch.blank.copy(), set(self._stored_batch.blank)
             for key in read:
                 row[key]
             return row

@@ -16,7 +16,7 @@ _REPR = reprlib.Repr()
 _REPR.maxstring = 70  # enough for most paths
 
 
-def glimpse(dataset: Dataset, row: int) -> str:
+def preview_row(dataset: Dataset, row: int) -> str:
     table = dataset.with_format("arrow")[row]
     if table.column_names == [PICKLED]:
         return _REPR.repr(pickle.loads(table[PICKLED][0].as_py()))

@@ -28,7 +28,7 @@ class Why(enum.Enum):
     INHERITED = "uses a file or connection that the kernel has open"
     STATE = "changes {}"
     DRAWS = "draws random numbers"
-    UNSTEADY = "gave another output when a row was computed again"
+    NONDETERMINISTIC = "gave another output when a row was computed again"
     CUDA = "uses CUDA"
     STARTS_CUDA = "starts CUDA itself"
     FORK_REFUSED = "starts CUDA, which a fork of this kernel cannot"

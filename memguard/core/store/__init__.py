@@ -1,1 +1,1 @@
-"""Parts on disk, the keys under which they may be reused, and output folders."""
+"""Chunks on disk, the keys under which they may be reused, and output folders."""

@@ -18,11 +18,19 @@ import datasets
 from datasets import Features
 
 from memguard.core.store import leases
-from memguard.core.store.part import Part
+from memguard.core.store.chunk import Chunk
 
 VERSION = 1
-# The format of a record, apart from `features`, `skipped` and `borrowed`. Listed, so that a rename cannot change it.
-_PLAIN_FIELDS = ("start", "stop", "window", "rows", "size", "returned_none", "widened")
+# A record's name for each field of a Chunk that is stored as it is. Listed, so that a rename cannot change the format.
+_PLAIN_FIELDS = {
+    "start": "start",
+    "stop": "stop",
+    "window": "batch_size",
+    "rows": "rows",
+    "size": "size",
+    "returned_none": "returned_none",
+    "widened": "widened",
+}
 
 
 def default_folder() -> Path:
@@ -115,8 +123,8 @@ class Attempt:
         self.damaged = 0
         self.stored = [] if is_new else self._read()
 
-    def _read(self) -> list[Part]:
-        parts = []
+    def _read(self) -> list[Chunk]:
+        chunks = []
         for record in self.folder.glob("part-*.json"):
             try:
                 fields = json.loads(record.read_bytes())
@@ -125,10 +133,11 @@ class Attempt:
                 if fields["version"] != VERSION or (file and file.stat().st_size != fields["size"]):
                     raise ValueError(record)
                 features = None if fields["features"] is None else Features.from_dict(fields["features"])
-                plain, skipped = {name: fields[name] for name in _PLAIN_FIELDS}, dict(fields["skipped"])
+                plain = {name: fields[key] for key, name in _PLAIN_FIELDS.items()}
+                skipped = dict(fields["skipped"])
                 borrowed = tuple(fields.get("borrowed_columns") or list(features or ())[: fields["borrowed"]])
-                parts.append(
-                    Part(
+                chunks.append(
+                    Chunk(
                         **plain,
                         file=file,
                         features=features,
@@ -142,31 +151,33 @@ class Attempt:
             except (OSError, ValueError, KeyError, TypeError):
                 self.damaged += 1
                 record.unlink(missing_ok=True)
-        return parts
+        return chunks
 
-    def keep(self, part: Part, *, reusable: bool) -> Part:
-        """Move a part out of the scratch folder. Its record, written last, is what makes it count."""
-        name = f"part-{part.start:012d}-{uuid.uuid4().hex[:12]}"
-        part = replace(part, name=name, file=part.file and part.file.replace(self.folder / f"{name}.arrow"))
+    def keep(self, chunk: Chunk, *, reusable: bool) -> Chunk:
+        """Move a chunk out of the scratch folder. Its record, written last, is what makes it count."""
+        name = f"part-{chunk.start:012d}-{uuid.uuid4().hex[:12]}"
+        chunk = replace(
+            chunk, name=name, file=chunk.file and chunk.file.replace(self.folder / f"{name}.arrow")
+        )
         if reusable:
-            fields = {key: getattr(part, key) for key in _PLAIN_FIELDS}
-            fields["features"] = None if part.features is None else part.features.to_dict()
-            fields["skipped"] = sorted(part.skipped.items())
+            fields = {key: getattr(chunk, name) for key, name in _PLAIN_FIELDS.items()}
+            fields["features"] = None if chunk.features is None else chunk.features.to_dict()
+            fields["skipped"] = sorted(chunk.skipped.items())
             fields["borrowed"] = 0
-            if part.wrote:
-                fields["wrote"] = part.wrote
-            if part.source:
-                fields["source"] = part.source
+            if chunk.wrote:
+                fields["wrote"] = chunk.wrote
+            if chunk.source:
+                fields["source"] = chunk.source
             draft = self.scratch / f"{name}.json"
             draft.write_text(json.dumps({"version": VERSION, **fields}))
             draft.replace(self.folder / draft.name)
         else:
             self.retire()
-        return part
+        return chunk
 
-    def forget(self, part: Part) -> None:
+    def forget(self, chunk: Chunk) -> None:
         """The file stays until the folder goes, since another kernel may have taken it up."""
-        (self.folder / f"{part.name}.json").unlink(missing_ok=True)
+        (self.folder / f"{chunk.name}.json").unlink(missing_ok=True)
 
     @property
     def is_private(self) -> bool:
@@ -182,8 +193,8 @@ class Attempt:
         draft.write_text("" if summary is None else json.dumps({"version": VERSION, **summary}))
         draft.replace(self.folder / "finished")
 
-    def discard_parts(self) -> None:
-        """For parts that the result no longer needs. It may be a file of this folder, which then stays."""
+    def discard_chunks(self) -> None:
+        """For chunks that the result no longer needs. It may be a file of this folder, which then stays."""
         if not self.is_private:
             self.retire()
         elif any(self.folder.glob("rows*.arrow")):

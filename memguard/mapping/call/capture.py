@@ -14,7 +14,13 @@ from datasets import Dataset, DatasetDict
 from memguard.core.errors import MemGuardError
 from memguard.core.source.quote import function_code, name_of
 from memguard.core.source.site import site_of_map
-from memguard.mapping.call.map_call import DEFAULT_WINDOW, OBJECT_ARGUMENTS, OUR_OPTIONS, MapCall, split_of
+from memguard.mapping.call.map_call import (
+    DEFAULT_BATCH_SIZE,
+    OBJECT_ARGUMENTS,
+    OUR_OPTIONS,
+    MapCall,
+    split_of,
+)
 
 
 def capture_call(
@@ -41,7 +47,7 @@ def capture_call(
     function = arguments.pop("function")
     auto_batch = isinstance(arguments["batch_size"], str) and arguments["batch_size"] == "auto"
     if auto_batch:
-        arguments["batch_size"] = DEFAULT_WINDOW
+        arguments["batch_size"] = DEFAULT_BATCH_SIZE
     _check(kind, function, arguments, auto_batch)
     named_files = arguments.get("cache_file_names")
     splits = tuple(

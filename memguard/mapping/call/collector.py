@@ -6,13 +6,13 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_MOST_DIRTY_WINDOWS = 5  # the first few hold the kernel's garbage, and that of each library's first use
+_MOST_DIRTY_BATCHES = 5  # the first few hold the kernel's garbage, and that of each library's first use
 
 
 class Collector:
     def __init__(self) -> None:
-        self._clean = False  # the last window
-        self._dirty_windows = 0
+        self._clean = False  # the last batch
+        self._dirty_batches = 0
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -24,10 +24,10 @@ class Collector:
         finally:
             if paused:
                 gc.enable()
-        if self._dirty_windows < _MOST_DIRTY_WINDOWS:
+        if self._dirty_batches < _MOST_DIRTY_BATCHES:
             gc.collect(1)
             self._clean = _collected() == before
-            self._dirty_windows += not self._clean
+            self._dirty_batches += not self._clean
 
 
 def _collected() -> int:

@@ -16,7 +16,7 @@ from datasets import Features, Value
 
 from memguard.core.arrow import files, lazy_rows
 from memguard.core.arrow.convert import to_arrow
-from memguard.core.arrow.lazy_rows import Window
+from memguard.core.arrow.lazy_rows import StoredBatch
 from memguard.core.libraries import is_instance
 from memguard.core.process.cursor import DONE, HALT, INSIDE, START, STOP
 from memguard.mapping.call.collector import Collector
@@ -36,14 +36,14 @@ class FastCaller:
     def __init__(
         self, call: MapCall, split: Split, cursor: memoryview, features: Features | None, allowance: Allowance
     ) -> None:
-        """Without `features`, each window's are inferred as those of a first write."""
+        """Without `features`, each batch's are inferred as those of a first write."""
         self._call, self._cursor = call, cursor
         self._function = Function(call, split, cursor, allowance)
         self._removed = frozenset(call.columns("remove_columns") or ())
         self._collector = Collector()
         self._source = split.dataset.features
         self._input_columns = call.columns("input_columns")
-        self._is_typed, self.features = features is not None, features  # of the latest window
+        self._is_typed, self.features = features is not None, features  # of the latest batch
         self._order: list[str] = []
         self._until = allowance.until
         self._usual_keys: frozenset[str] | None = None  # of a result that needs no merging with its row
@@ -68,16 +68,20 @@ class FastCaller:
             return self._table(stored, rows)
 
     def _table(self, stored: pa.Table, rows: Sequence[int]) -> pa.Table:
-        window = Window(stored, self._source)
-        values = self._batch(window, rows) if self._call.batched else self._each_row(window, rows)
-        columns = {name: self._changed(window, name, values.get(name, _UNTOUCHED)) for name in self._order}
-        arrays = self._typed(window, columns) if self._is_typed else self._inferred(window, columns)
+        stored_batch = StoredBatch(stored, self._source)
+        values = self._batch(stored_batch, rows) if self._call.batched else self._each_row(stored_batch, rows)
+        columns = {
+            name: self._changed(stored_batch, name, values.get(name, _UNTOUCHED)) for name in self._order
+        }
+        arrays = (
+            self._typed(stored_batch, columns) if self._is_typed else self._inferred(stored_batch, columns)
+        )
         if len({len(array) for array in arrays}) != 1:
             raise Unusual
         return pa.Table.from_arrays(arrays, schema=self._schema)
 
-    def _batch(self, window: Window, rows: Sequence[int]) -> dict[str, Any]:
-        cursor, batch = self._cursor, window.batch()
+    def _batch(self, stored_batch: StoredBatch, rows: Sequence[int]) -> dict[str, Any]:
+        cursor, batch = self._cursor, stored_batch.batch()
         cursor[START], cursor[STOP], cursor[INSIDE] = rows[0], rows[-1] + 1, 1
         values = self._changes(batch, self._call_on(batch, rows))
         cursor[INSIDE] = 0
@@ -87,15 +91,15 @@ class FastCaller:
                 raise Unusual
         return values
 
-    def _each_row(self, window: Window, rows: Sequence[int]) -> dict[str, Any]:
+    def _each_row(self, stored_batch: StoredBatch, rows: Sequence[int]) -> dict[str, Any]:
         """This loop is most of what a quick function costs, so its usual case makes no call of ours."""
-        cursor, results, unopened = self._cursor, [], window.row_class
+        cursor, results, unopened = self._cursor, [], stored_batch.row_class
         until, now = self._until, time.monotonic
         direct = self._function.direct if self._input_columns is None else None
         cursor[INSIDE] = 1
         for index, row in enumerate(rows):
             cursor[START], cursor[STOP] = row, row + 1
-            inputs = unopened(window, index)
+            inputs = unopened(stored_batch, index)
             result = direct(inputs) if direct is not None else self._call_on(inputs, row)
             if type(result) is dict and type(inputs) is unopened and result.keys() == self._usual_keys:
                 results.append(result.copy())
@@ -103,19 +107,19 @@ class FastCaller:
                 results.append(self._changes(inputs, result))
             cursor[DONE] += 1
             if cursor[HALT] or now() > until:
-                window.cut(index + 1)
+                stored_batch.cut(index + 1)
                 break
         cursor[INSIDE] = 0
         touched = set().union(*results)
-        return {name: self._column(window, name, results) for name in self._order if name in touched}
+        return {name: self._column(stored_batch, name, results) for name in self._order if name in touched}
 
-    def _column(self, window: Window, name: str, results: list[dict[str, Any]]) -> list[Any]:
+    def _column(self, stored_batch: StoredBatch, name: str, results: list[dict[str, Any]]) -> list[Any]:
         try:
             return [result[name] for result in results]
         except KeyError:
             if name not in self._old_columns:
                 raise Unusual from None
-        stored = window.table[name]
+        stored = stored_batch.table[name]
         return [result[name] if name in result else stored[at].as_py() for at, result in enumerate(results)]
 
     def _call_on(self, inputs: Any, indices: Any) -> Any:
@@ -157,7 +161,7 @@ class FastCaller:
             (self.features or {})[name] == self._source[name] for name in passed_on
         )
 
-    def _changed(self, window: Window, name: str, values: Any) -> Any:
+    def _changed(self, stored_batch: StoredBatch, name: str, values: Any) -> Any:
         """`values`, unless they are the very ones that were read."""
         if values is _UNTOUCHED:
             if name not in self._old_columns:
@@ -165,17 +169,17 @@ class FastCaller:
             return values
         if not len(values):
             raise Unusual
-        read = window.decoded.get(name)
+        read = stored_batch.decoded.get(name)
         same_type = not self._is_typed or (self.features or {})[name] == self._source.get(name)
         return (
             _UNTOUCHED if same_type and read is not None and all(map(operator.is_, values, read)) else values
         )
 
-    def _typed(self, window: Window, columns: dict[str, Any]) -> list[Any]:
+    def _typed(self, stored_batch: StoredBatch, columns: dict[str, Any]) -> list[Any]:
         arrays = []
         for (name, values), feature in zip(columns.items(), (self.features or {}).values()):
             if values is _UNTOUCHED:
-                stored = window.table[name]
+                stored = stored_batch.table[name]
                 arrays.append(
                     stored if feature == self._source[name] else lazy_rows.cast_column(stored, feature)
                 )
@@ -188,7 +192,7 @@ class FastCaller:
                     raise Unusual from error
         return arrays
 
-    def _inferred(self, window: Window, columns: dict[str, Any]) -> list[Any]:
+    def _inferred(self, stored_batch: StoredBatch, columns: dict[str, Any]) -> list[Any]:
         changed = {name: values for name, values in columns.items() if values is not _UNTOUCHED}
         written, found = {}, {}
         if len({len(values) for values in changed.values()}) > 1:
@@ -203,7 +207,7 @@ class FastCaller:
         if self.features is None or not _is_same(self.features, self._schema, kinds, written):
             self.features = Features(kinds)
             self._schema = self.features.arrow_schema
-        return [written[name] if name in changed else window.table[name] for name in columns]
+        return [written[name] if name in changed else stored_batch.table[name] for name in columns]
 
 
 def _is_same(features: Features, schema: pa.Schema, kinds: dict[str, Any], written: dict[str, Any]) -> bool:

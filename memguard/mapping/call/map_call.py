@@ -21,7 +21,7 @@ from memguard.core.machine.processes import plain_start_method, starts_processes
 from memguard.core.source.site import Site
 from memguard.mapping.call.stream_spec import StreamTerms
 
-DEFAULT_WINDOW = 1000
+DEFAULT_BATCH_SIZE = 1000
 OUR_OPTIONS = (
     "memory_limit",
     "gpu_memory_limit",
@@ -42,7 +42,7 @@ class Split:
     name: str | None  # None for a lone Dataset
     dataset: Dataset
     shards: tuple[range, ...]  # the rows that reach the function, as each of datasets' processes gets them
-    window: int  # rows that plain datasets holds at once: a batch, or a per-row map's write buffer
+    batch_size: int  # rows that plain datasets holds at once: a batch, or a per-row map's write buffer
     cache_file: str | None
     fingerprint: str
     in_files: bool
@@ -69,19 +69,19 @@ class Split:
     def _shard_number(self, row: int) -> int:
         return bisect.bisect_right(self.shards, row, key=lambda shard: shard.start) - 1
 
-    def window_at(self, row: int) -> range:
+    def batch_at(self, row: int) -> range:
         """The batch, or the write, that plain datasets would put this row in."""
         shard = self.shard_of(row)
-        start = row - (row - shard.start) % self.window
-        return range(start, min(start + self.window, shard.stop))
+        start = row - (row - shard.start) % self.batch_size
+        return range(start, min(start + self.batch_size, shard.stop))
 
     def places(self, start: int, stop: int) -> NDArray[np.int64]:
         """Where these rows lie in the dataset's stored table."""
         places = internals.stored_places(self.dataset, start, stop)
         return np.arange(start, stop) if places is None else places
 
-    def windows(self, start: int, stop: int, size: int) -> Iterator[pa.Table]:
-        return files.windows(self.dataset, start - self.first, stop - self.first, size)
+    def batches(self, start: int, stop: int, size: int) -> Iterator[pa.Table]:
+        return files.batches(self.dataset, start - self.first, stop - self.first, size)
 
     def describe(self, start: int, stop: int) -> str:
         first, last = self.offset + start, self.offset + stop - 1
@@ -137,11 +137,11 @@ class MapCall:
         return 1 if self.stream is None or self.stream.is_whole else _LONG_STREAM
 
     @property
-    def window(self) -> int:
-        return max((min(split.window, split.rows) for split in self.splits), default=0)
+    def batch_size(self) -> int:
+        return max((min(split.batch_size, split.rows) for split in self.splits), default=0)
 
     @property
-    def window_argument(self) -> str:
+    def batch_size_argument(self) -> str:
         """The argument that sets how many rows are held at once."""
         return "batch_size" if self.batched or self.kind == "filter" else "writer_batch_size"
 
@@ -254,20 +254,20 @@ def split_of(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[s
         raise ValueError("keep_in_memory and cache_file_name exclude each other. Use one of them.")
     shards = _shards(len(dataset), arguments["num_proc"] or 1)
     if arguments["batched"] or kind == "filter":
-        window = max(int(arguments["batch_size"] or 0), 0) or max(len(shards[0]), 1)
+        batch_size = max(int(arguments["batch_size"] or 0), 0) or max(len(shards[0]), 1)
         if arguments.get("drop_last_batch") and (arguments["batch_size"] or 0) > 0:
             # datasets passes a shard with no whole batch through unmapped. Serial batches lose less.
-            shards = shards if len(shards[-1]) >= window else (range(len(dataset)),)
-            shards = tuple(shard[: len(shard) - len(shard) % window] for shard in shards)
+            shards = shards if len(shards[-1]) >= batch_size else (range(len(dataset)),)
+            shards = tuple(shard[: len(shard) - len(shard) % batch_size] for shard in shards)
     else:
-        window = max(int(arguments["writer_batch_size"] or DEFAULT_WINDOW), 1)
+        batch_size = max(int(arguments["writer_batch_size"] or DEFAULT_BATCH_SIZE), 1)
     in_files = bool(dataset.cache_files)
     in_ram = 0 if in_files else dataset.data.nbytes
     return Split(
         name,
         dataset,
         shards,
-        window,
+        batch_size,
         file and str(file),
         internals.fingerprint_of(dataset),
         in_files,

@@ -78,7 +78,7 @@ class Caller:
         self._rows: Sequence[int] = ()
         self._features: Features | None = None
         self._output = Output()
-        self._finished, self._window = 0, 1
+        self._finished, self._batch_size = 0, 1
         self._stand_in: tuple[Any, Any] | None = None  # a good row's inputs and result
         self._draft: Path | None = None  # the folder in which datasets writes
         self._ending: BaseException | None = None  # what we raised through datasets, having saved its file
@@ -93,13 +93,13 @@ class Caller:
     def run(
         self,
         rows: Sequence[int],
-        window: int,
+        batch_size: int,
         folder: Path,
         features: Features | None,
         view: Dataset | None = None,
     ) -> Output:
         """All the rows, or an exception. `view` holds them, where the caller has already gathered them."""
-        output = self.run_while_possible(rows, window, folder, features, view)
+        output = self.run_while_possible(rows, batch_size, folder, features, view)
         if output.error is not None:
             raise output.error
         return output
@@ -107,14 +107,14 @@ class Caller:
     def run_while_possible(
         self,
         rows: Sequence[int],
-        window: int,
+        batch_size: int,
         folder: Path,
         features: Features | None,
         view: Dataset | None = None,
     ) -> Output:
         """The rows before the first error, or until time is up."""
         self._output = output = Output()
-        self._features, self._window, first = features, window, self._split.first
+        self._features, self._batch_size, first = features, batch_size, self._split.first
         while remaining := rows[output.done :]:
             self._rows, self._finished, self._ending = remaining, 0, None
             self._stand_in = (None, False) if self._call.kind == "filter" else None
@@ -123,7 +123,7 @@ class Caller:
                 view = internals.select(self._split.dataset, _shifted(remaining, first))
             try:
                 with on_lasting_loop() if self._function.is_async else nullcontext():
-                    self._apply(view, window, folder)
+                    self._apply(view, batch_size, folder)
                 break
             except _NoneSucceeded:
                 output.done, output.stand_ins, view = output.done + len(output.stand_ins), [], None
@@ -136,7 +136,7 @@ class Caller:
         self._stand_in = self._ending = None
         return output
 
-    def _apply(self, view: Dataset, window: int, folder: Path) -> None:
+    def _apply(self, view: Dataset, batch_size: int, folder: Path) -> None:
         call, output, name = self._call, self._output, uuid.uuid4().hex
         self._draft = draft = folder / name
         arguments = {
@@ -144,8 +144,8 @@ class Caller:
             "with_indices": True,
             "input_columns": call.columns("input_columns"),
             "batched": call.batched,
-            "batch_size": window,
-            "writer_batch_size": _WHOLE_BATCHES if call.batched and call.kind == "map" else window,
+            "batch_size": batch_size,
+            "writer_batch_size": _WHOLE_BATCHES if call.batched and call.kind == "map" else batch_size,
             "load_from_cache_file": False,
             "new_fingerprint": name,
         }
@@ -215,7 +215,7 @@ class Caller:
                 raise _NoneSucceeded from None
             return self._hold_place(arguments[0])
         if self._write_points is not None:
-            self._write_points.hold(result, is_first=self._finished % self._window == 0)
+            self._write_points.hold(result, is_first=self._finished % self._batch_size == 0)
         return self._leave(arguments[0], result, rows)
 
     def _call_function(self, inputs: Any, rows: Any) -> Any:

@@ -52,7 +52,7 @@ class CacheReader(Host):
         first = range(min(_CHECKED_ROWS, len(split.shards[0])))
         if self.call.batched:  # a few rows may differ for their batch alone
             is_same = self._is_same(split, first, cached)
-            spans = [] if is_same else [split.window_at(0)]
+            spans = [] if is_same else [split.batch_at(0)]
         else:
             starts = np.unique(np.linspace(0, split.rows - len(first), 3).astype(int)).tolist()
             spans = [range(start, start + len(first)) for start in starts]
@@ -87,6 +87,6 @@ class CacheReader(Host):
         if output.dataset is None or not len(output.dataset):
             return False
         stop = min(rows.start + len(output.dataset), len(cached))
-        stored = list(files.windows(cached, rows.start, stop, len(output.dataset)))
+        stored = list(files.batches(cached, rows.start, stop, len(output.dataset)))
         found, _ = compare_tables(stored, [output.dataset.data.table], self._rounding, stored)
         return found in (Dependence.NONE, Dependence.PADDING)

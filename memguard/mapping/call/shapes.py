@@ -51,7 +51,7 @@ class Shapes:
             raise mixed_columns_error(odd - self._removed, *self._places(row))
         # A write takes its columns from its first row. It drops any other, and fails on one that is missing.
         is_settled = features is not None or self._first_row == self._split.shard_of(row).start
-        fatal = odd if row == self._split.window_at(row).start else odd - columns
+        fatal = odd if row == self._split.batch_at(row).start else odd - columns
         if fatal and is_settled:
             raise mixed_columns_error(fatal, *(self._split.describe(at, at + 1) for at in (0, row)))
         self.partial |= odd - columns
@@ -61,7 +61,7 @@ class Shapes:
     def _check_removed(self, columns: frozenset[str], row: int) -> None:
         """Whichever way the very first row went, these two rows cannot both agree with it."""
         self._lacking.update(dict.fromkeys(self._removed - columns, row))
-        if (returned := self._removed & columns) and row == self._split.window_at(row).start:
+        if (returned := self._removed & columns) and row == self._split.batch_at(row).start:
             self._opening.update(dict.fromkeys(returned, row))
         for name in self._opening.keys() & self._lacking.keys():
             rows = sorted((self._opening[name], self._lacking[name]))

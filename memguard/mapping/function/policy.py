@@ -76,7 +76,7 @@ def _strangers(traits: Traits) -> list[Reason]:
 
 
 def _resumes(traits: Traits, terms: Terms, is_pure: bool) -> bool:
-    if traits.state or traits.opaque or traits.was_stopped_by(Why.UNSTEADY):
+    if traits.state or traits.opaque or traits.was_stopped_by(Why.NONDETERMINISTIC):
         return False
     if is_pure or terms.named_workers or terms.only_kernel or traits.has_output:
         return True
@@ -87,7 +87,7 @@ def why_not_probed(traits: Traits, terms: Terms, *, is_asked_for: bool = False) 
     """Why no trial call may be made. Without a seal, only `profile` may make one that could do harm."""
     if not traits.may_probe:
         return Reason(Why.NOT_PROBED)
-    if traits.stopped_by and traits.stopped_by.why not in (Why.RAISED, Why.UNSTEADY):
+    if traits.stopped_by and traits.stopped_by.why not in (Why.RAISED, Why.NONDETERMINISTIC):
         return traits.stopped_by
     if found := traits.doubt(Why.ASKS, Why.SHARED):
         return found

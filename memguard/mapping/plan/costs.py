@@ -41,7 +41,7 @@ _FAR_LONGER = 3  # than the samples' mean; between closer sizes, a slope would b
 
 
 class Costs:
-    """Carries a profile's points out to one process's RAM, time, output and GPU memory at any window."""
+    """Carries a profile's points out to one process's RAM, time, output and GPU memory at any batch size."""
 
     def __init__(self, call: MapCall, profile: Profile) -> None:
         assert profile.worst and profile.sizes is not None
@@ -68,24 +68,26 @@ class Costs:
     def _peaks(self, series: Series) -> curves.Points:
         return [(p.rows, max(p.peak - self.leak * (p.earlier_rows + p.rows), 0)) for p in series.points]
 
-    def ram(self, window: int) -> float:
+    def ram(self, batch_size: int) -> float:
         """The peak of the costliest batch, in a process that has done others before it."""
-        return max(self._flush(window), *(self._series_ram(series, window) for series in self._profile.worst))
+        return max(
+            self._flush(batch_size), *(self._series_ram(series, batch_size) for series in self._profile.worst)
+        )
 
-    def _flush(self, window: int) -> float:
+    def _flush(self, batch_size: int) -> float:
         """In a short probe, one row's working memory hides the copies that a per-row map's write makes."""
         last = max((series.points[-1] for series in self._profile.worst), key=lambda point: point.rows)
-        if self._call.window_argument == "batch_size" or last.rows >= window or not last.output:
+        if self._call.batch_size_argument == "batch_size" or last.rows >= batch_size or not last.output:
             return 0.0
         copies = min((last.peak - last.kept) / last.output, _FLUSH_COPIES)
-        return self._floor + copies * (self.output_per_row(window) - self.untouched_bytes()) * window
+        return self._floor + copies * (self.output_per_row(batch_size) - self.untouched_bytes()) * batch_size
 
-    def _series_ram(self, series: Series, window: int) -> float:
-        as_written = window >= self._call.window
-        rows = series.rows if as_written else window
+    def _series_ram(self, series: Series, batch_size: int) -> float:
+        as_written = batch_size >= self._call.batch_size
+        rows = series.rows if as_written else batch_size
         peaks = self._peaks(series)
         if series.rows == 1:  # one row's spike, on top of a write buffer that is half full
-            return peaks[0][1] + self.output_per_row(window) * (window - 1) / 2
+            return peaks[0][1] + self.output_per_row(batch_size) * (batch_size - 1) / 2
         found = curves.extend(peaks, rows)
         if not as_written and series.mean and not self.pads:
             # A small batch can be made of long rows alone, where a large one cannot.
@@ -110,14 +112,14 @@ class Costs:
         firsts = [self._peaks(series)[0] for series in self._profile.worst]
         return max((peak - ordinary for rows, peak in firsts if rows == 1), default=0)
 
-    def reach(self, window: int) -> float:
+    def reach(self, batch_size: int) -> float:
         """How many times larger than the largest probe this batch is."""
-        series = max(self._profile.worst, key=lambda series: self._series_ram(series, window))
-        return max(min(window, series.rows) / series.points[-1].rows, 1.0)
+        series = max(self._profile.worst, key=lambda series: self._series_ram(series, batch_size))
+        return max(min(batch_size, series.rows) / series.points[-1].rows, 1.0)
 
-    def fragmentation(self, window: int) -> float:
+    def fragmentation(self, batch_size: int) -> float:
         """What malloc may keep of freed blocks under 32 MB. The probes turn that off, in order to scale."""
-        return min(_FRAGMENTED_SHARE * max(self.ram(window) - self._floor, 0), _MOST_FRAGMENTED)
+        return min(_FRAGMENTED_SHARE * max(self.ram(batch_size) - self._floor, 0), _MOST_FRAGMENTED)
 
     @cached_property
     def pads(self) -> bool:
@@ -153,10 +155,10 @@ class Costs:
             ordinary = min(ordinary, among_long) * self._sizes.mean / plain[-1].longest
         return max(1 - ordinary / among_long, 0) if among_long > 0 else 0.0
 
-    def breakdown(self, window: int) -> dict[str, float]:
+    def breakdown(self, batch_size: int) -> dict[str, float]:
         """`ram`, by where it goes. The division is an estimate; the sum is what was measured."""
-        total, rows = self.ram(window), min(window, self._call.window)
-        series = max(self._profile.worst, key=lambda series: self._series_ram(series, window))
+        total, rows = self.ram(batch_size), min(batch_size, self._call.batch_size)
+        series = max(self._profile.worst, key=lambda series: self._series_ram(series, batch_size))
         last = series.points[-1]
         if self._call.batched or self._call.kind == "filter":
             writing = 1 - min(last.in_function / last.peak, 1) if last.peak > 0 and self._call.batched else 0
@@ -175,7 +177,7 @@ class Costs:
             WRITER_BUFFER: buffer,
         }
 
-    def _per_row(self, window: int, figure: str) -> float:
+    def _per_row(self, batch_size: int, figure: str) -> float:
         profile, sizes = self._profile, self._sizes
         plain = profile.plain or profile.worst[0].points[-1:]
 
@@ -195,26 +197,26 @@ class Costs:
         for series in (profile.typical, profile.worst[0]) if self._call.batched else ():
             if series is None or len(series.points) < 2 or not series.longest:
                 continue
-            if series.rows == self._call.rows == window:
+            if series.rows == self._call.rows == batch_size:
                 return across(series)  # the job is this one batch
             others = (series.mean * series.rows - series.longest) / (series.rows - 1)
             if series.longest > _CLEARLY_LONGER * max(by_longest) and others < _USUAL_MIX * sizes.mean:
                 by_longest[series.longest] = max(across(series), ordinary)
-        longest = curves.by_batch_size(sizes.mean_longest, min(window, self._call.window))
+        longest = curves.by_batch_size(sizes.mean_longest, min(batch_size, self._call.batch_size))
         if longest < min(by_longest) and self.pads:
             return ordinary * max(longest / min(by_longest), _LEAST_UNPADDED)
         if max(by_longest.values()) < _CLEARLY_COSTLIER * ordinary:
             return ordinary
         return float(np.interp(longest, list(by_longest), list(by_longest.values())))
 
-    def output_per_row(self, window: int) -> float:
-        alone, written = self._profile.one_by_one, self._call.window
-        if alone is None or window >= written or self._profile.dependence is not Dependence.PADDING:
-            return self._per_row(window, "output")
+    def output_per_row(self, batch_size: int) -> float:
+        alone, written = self._profile.one_by_one, self._call.batch_size
+        if alone is None or batch_size >= written or self._profile.dependence is not Dependence.PADDING:
+            return self._per_row(batch_size, "output")
         # A row is padded to the longest of its batch, and alone to nothing.
         longest = [
             self._sizes.mean,
-            *(curves.by_batch_size(self._sizes.mean_longest, n) for n in (window, written)),
+            *(curves.by_batch_size(self._sizes.mean_longest, n) for n in (batch_size, written)),
         ]
         return float(np.interp(longest[1], longest[::2], [alone.output, self._per_row(written, "output")]))
 
@@ -270,34 +272,38 @@ class Costs:
             seconds = min(seconds, lone.seconds)
         return _SORTED_PADDING * seconds
 
-    def seconds_per_row(self, window: int) -> float:
+    def seconds_per_row(self, batch_size: int) -> float:
         """On one thread."""
-        return self._per_row(window, "seconds")
+        return self._per_row(batch_size, "seconds")
 
-    def seconds_per_plain_row(self, window: int) -> float:
+    def seconds_per_plain_row(self, batch_size: int) -> float:
         """With plain datasets' own cost for each batch, where those are smaller than the probes'."""
-        seconds, alone, plain = self.seconds_per_row(window), self._profile.one_by_one, self._profile.plain
+        seconds, alone, plain = (
+            self.seconds_per_row(batch_size),
+            self._profile.one_by_one,
+            self._profile.plain,
+        )
         if (many := self._profile.many_batches) is not None:
             seconds = min(seconds, many.seconds or seconds)
-        if alone is None or not plain or window >= (probed := plain[-1].rows):
+        if alone is None or not plain or batch_size >= (probed := plain[-1].rows):
             return seconds
         a_batch = max(alone.seconds - self.seconds_per_row(1), 0) / (1 - 1 / probed)
-        return seconds + a_batch * (1 / window - 1 / probed)
+        return seconds + a_batch * (1 / batch_size - 1 / probed)
 
-    def overflows(self, window: int, margin: float = 1.0) -> bool:
+    def overflows(self, batch_size: int, margin: float = 1.0) -> bool:
         """Whether one write would hold more than Arrow's 32-bit offsets can point to."""
-        return self.largest_offset(window) * margin >= _MOST_OFFSET
+        return self.largest_offset(batch_size) * margin >= _MOST_OFFSET
 
-    def largest_offset(self, window: int) -> float:
+    def largest_offset(self, batch_size: int) -> float:
         """Bytes of text or items of a list, whichever column has more."""
         return max(
-            curves.extend([(p.rows, p.largest_offset) for p in series.points], min(window, series.rows))
+            curves.extend([(p.rows, p.largest_offset) for p in series.points], min(batch_size, series.rows))
             for series in self._profile.worst
         )
 
-    def gpu(self, window: int, device: Device | None = None) -> float | None:
+    def gpu(self, batch_size: int, device: Device | None = None) -> float | None:
         """All that one process would hold there, weights included. By default, on the device that sets the batch."""
-        profile, rows = self._profile, min(window, self._call.window) if self._call.batched else 1
+        profile, rows = self._profile, min(batch_size, self._call.batch_size) if self._call.batched else 1
         if profile.devices:
             index = (device or profile.devices[0]).index
             return max(_reserved(series, index, rows) for series in profile.worst)
@@ -306,14 +312,14 @@ class Costs:
             return profile.traits.weights + ALLOCATOR_SLACK * counted + CUDA_CONTEXT
         return None
 
-    def padded_shape(self, window: int) -> tuple[int, ...]:
+    def padded_shape(self, batch_size: int) -> tuple[int, ...]:
         """Of the model's input, in the costliest batch. Empty if its first axis is not the rows."""
         series = self._profile.tensors or self._profile.worst[0]
         last = series.points[-1]
         if not self._call.batched:
             return last.model_input
         is_by_row = last.model_input[:1] == (last.rows,)
-        return (min(window, series.rows), *last.model_input[1:]) if is_by_row else ()
+        return (min(batch_size, series.rows), *last.model_input[1:]) if is_by_row else ()
 
 
 def _reserved(series: Series, device: int, rows: int) -> float:

@@ -51,7 +51,7 @@ _START_SECONDS = 0.3  # for starting and finishing, which rule a short job
 class PlainRun:
     """The settings of a call of plain datasets."""
 
-    window: int
+    batch_size: int
     processes: int | None
     in_memory: bool
     excess: str | None = None  # the entry of its breakdown that still takes it past the limit
@@ -90,15 +90,15 @@ class Forecaster:
         call, profile, costs = self._call, self._profile, self.costs
         largest = max(split.rows for split in call.splits)
         processes = min(run.processes or 1, largest)
-        window = min(run.window, math.ceil(largest / processes))
-        output = costs.output_per_row(window) * call.rows
-        uses = costs.breakdown(window)
+        batch_size = min(run.batch_size, math.ceil(largest / processes))
+        output = costs.output_per_row(batch_size) * call.rows
+        uses = costs.breakdown(batch_size)
         if processes > 1:  # the costliest batch is in one shard only, but its rivals are near it
-            usual = self._usual_share(window)
+            usual = self._usual_share(batch_size)
             uses = {name: size * (1 + (processes - 1) * usual) for name, size in uses.items()}
         uses[LEAK] = costs.leak * (largest if run.processes else call.rows)
         if run.in_memory:
-            uses[KEPT_OUTPUT] = self._kept_output(output, window, processes, run.processes is not None)
+            uses[KEPT_OUTPUT] = self._kept_output(output, batch_size, processes, run.processes is not None)
         elif self._machine.disk.is_ram:
             uses[KEPT_OUTPUT] = output
         captured = sum(profile.traits.captured.values())
@@ -111,8 +111,8 @@ class Forecaster:
         if hashing > sum(uses.values()):
             uses = {FINGERPRINTING: hashing}
         speedup = self._sharded_speedup(processes) if processes > 1 else profile.thread_speedup or 1.0
-        seconds = self._seconds(window, speedup) + captured / _HASHED_A_SECOND * len(call.splits)
-        forecast = self._forecast(window, uses, seconds, 0 if run.in_memory else output)
+        seconds = self._seconds(batch_size, speedup) + captured / _HASHED_A_SECOND * len(call.splits)
+        forecast = self._forecast(batch_size, uses, seconds, 0 if run.in_memory else output)
         if forecast.gpu is not None and (copies := self._copies_on_a_gpu(processes)) > 1:
             together = (copies * size + (copies - 1) * CUDA_CONTEXT for size in astuple(forecast.gpu))
             forecast = replace(forecast, gpu=Range(*together))
@@ -151,31 +151,36 @@ class Forecaster:
             slowest, whole = slowest + max(shards), whole + sum(shards)
         return min(self._speedup(processes), whole / slowest)
 
-    def _usual_share(self, window: int) -> float:
+    def _usual_share(self, batch_size: int) -> float:
         sizes = self._profile.sizes
-        if sizes is None or not self.costs.pads or window >= self._call.rows:
+        if sizes is None or not self.costs.pads or batch_size >= self._call.rows:
             return 1.0
-        usual = sizes.mean_longest[self._call.window] / sizes.longest
+        usual = sizes.mean_longest[self._call.batch_size] / sizes.longest
         return min(max(usual, _LEAST_RIVAL) * _RIVAL_OVER_USUAL, 1.0)
 
-    def _kept_output(self, output: float, window: int, processes: int, returned: bool) -> float:
+    def _kept_output(self, output: float, batch_size: int, processes: int, returned: bool) -> float:
         """Arrow's buffer doubles as it fills, and holds the old bytes while it copies them."""
         splits = [split.rows / self._call.rows * output for split in self._call.splits]
-        one_write = window >= max(split.rows for split in self._call.splits) / processes
+        one_write = batch_size >= max(split.rows for split in self._call.splits) / processes
         growing = 1.0 if one_write else _GROWING_BUFFER
         peak = max(sum(splits[:index]) + growing * size for index, size in enumerate(splits))
         return peak + 2 * max(splits) * returned
 
-    def worker_ram(self, window: int) -> float:
+    def worker_ram(self, batch_size: int) -> float:
         if self._in_kernel:
-            return self.costs.ram(window)
-        writing = min(self.costs.output_per_row(window) * self._call.rows * _WRITING_SHARE, _WRITING)
-        return self.costs.ram(window) + max(self._profile.worker_overhead, _SMALLEST_WORKER) + writing
+            return self.costs.ram(batch_size)
+        writing = min(self.costs.output_per_row(batch_size) * self._call.rows * _WRITING_SHARE, _WRITING)
+        return self.costs.ram(batch_size) + max(self._profile.worker_overhead, _SMALLEST_WORKER) + writing
 
     def tuned(self, schedule: Schedule) -> Forecast:
-        costs, window, workers, threads = self.costs, schedule.window, schedule.workers, schedule.threads
-        uses = {name: size * workers for name, size in costs.breakdown(window).items()}
-        uses[WORKER_COPIES] = workers * (self.worker_ram(window) - costs.ram(window))
+        costs, batch_size, workers, threads = (
+            self.costs,
+            schedule.batch_size,
+            schedule.workers,
+            schedule.threads,
+        )
+        uses = {name: size * workers for name, size in costs.breakdown(batch_size).items()}
+        uses[WORKER_COPIES] = workers * (self.worker_ram(batch_size) - costs.ram(batch_size))
         uses[LEAK] = schedule.leak
         output = schedule.bytes_per_row * self._call.rows
         if self._machine.disk.is_ram:
@@ -197,28 +202,28 @@ class Forecaster:
             + work
             + self.worker_seconds * (workers - bool(profile.rows_done))
         )
-        return self._forecast(window, uses, seconds, output, _PEAKS_APART / workers**0.5)
+        return self._forecast(batch_size, uses, seconds, output, _PEAKS_APART / workers**0.5)
 
-    def _seconds(self, window: int, speedup: float) -> float:
+    def _seconds(self, batch_size: int, speedup: float) -> float:
         return (
             self._profile.warm_up_seconds
-            + self.costs.seconds_per_plain_row(window) * self._call.rows / speedup
+            + self.costs.seconds_per_plain_row(batch_size) * self._call.rows / speedup
         )
 
     def _forecast(
-        self, window: int, uses: dict[str, float], seconds: float, disk: float, floor: float = 1
+        self, batch_size: int, uses: dict[str, float], seconds: float, disk: float, floor: float = 1
     ) -> Forecast:
         profile, sizes = self._profile, self._profile.sizes
         breakdown = {name: round(size) for name, size in uses.items() if size >= 1}
         ram = sum(breakdown.values())
-        reach = self.costs.reach(window)
+        reach = self.costs.reach(batch_size)
         doubt = _DOUBT + _DOUBT_A_DOUBLING * math.log2(reach)
         unseen = _UNSEEN_DOUBT * (1 - sizes.coverage) if sizes else 0
-        slack = _NOISE + self.costs.fragmentation(window)
+        slack = _NOISE + self.costs.fragmentation(batch_size)
         if profile.cut_short:  # the allocator's noise was carried out with the slope, and may have hidden it
             doubt *= _CUT_SHORT_DOUBT
             slack += ALLOCATOR_STEP * (reach - 1)
-        gpu = self.costs.gpu(window)
+        gpu = self.costs.gpu(batch_size)
         gpu_high = _GPU_HIGH if profile.devices else _ESTIMATED_GPU_HIGH
         return Forecast(
             extra_ram=Range(round(ram / (1 + doubt) * floor), ram, round(ram * (1 + doubt + unseen) + slack)),

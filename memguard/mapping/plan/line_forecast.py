@@ -22,18 +22,18 @@ def costliest_lines(
     """The costliest first, by the larger of their two shares."""
     if costs is None or written.seconds is None or not profile.lines:
         return profile.lines
-    grows = call.window_argument == "batch_size"
-    growth = max(costs.ram(call.window) / max(costs.ram(profile.traced), _NOISE), 1) if grows else 1
-    growth = min(growth, max(call.window / profile.traced, 1) ** 2)
+    grows = call.batch_size_argument == "batch_size"
+    growth = max(costs.ram(call.batch_size) / max(costs.ram(profile.traced), _NOISE), 1) if grows else 1
+    growth = min(growth, max(call.batch_size / profile.traced, 1) ** 2)
     traced = sum(line.seconds for line in profile.lines) or 1
     lines, alone = [], {(line.file, line.line, line.code): line.ram for line in profile.lines_alone}
     for line in profile.lines:
         follows_rows = line.ram > _CLEARLY_MORE * alone.get((line.file, line.line, line.code), 0)
         ram = line.ram * (growth if follows_rows else 1) if line.ram > _NOISE else 0
         if line.code == WRITING and not line.file and not grows:
-            ram = costs.breakdown(call.window)[WRITER_BUFFER]
+            ram = costs.breakdown(call.batch_size)[WRITER_BUFFER]
         seconds = written.seconds.expected * line.seconds / traced
-        lines.append(replace(line, ram=round(min(ram, costs.ram(call.window))), seconds=seconds))
+        lines.append(replace(line, ram=round(min(ram, costs.ram(call.batch_size))), seconds=seconds))
     most_ram = max(max(line.ram for line in lines), 1)
 
     def share(line: Line) -> float:

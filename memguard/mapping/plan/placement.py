@@ -54,7 +54,7 @@ def plan_cluster(
     claim = Claim(1, int(on_gpu), loaded, room, most_room)
     seconds = (schedule.seconds_per_row or 0) * call.rows
     worthwhile = 1 + int(seconds / (_WORTH_A_WORKER_SECONDS + profile.warm_up_seconds))
-    batches = max(math.ceil(split.rows / schedule.window) for split in call.splits)
+    batches = max(math.ceil(split.rows / schedule.batch_size) for split in call.splits)
     # The CPUs that memory or devices leave idle become threads.
     if (profile.thread_speedup or 1) > _WORTH_THREADS or on_gpu:
         shares = [node.cpus // count for node in nodes if (count := _places(node, claim))]

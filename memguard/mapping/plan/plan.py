@@ -34,21 +34,25 @@ class Planned:
 def plan_first_rows(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
     """Before anything is measured."""
     planned = plan(call, profile, machine, budget)
-    as_named = replace(planned.schedule, window=max(call.window, 1), learns_window=not call.batched)
+    as_named = replace(
+        planned.schedule, batch_size=max(call.batch_size, 1), learns_batch_size=not call.batched
+    )
     return replace(planned, schedule=replace(as_named, workers=1, threads=1))
 
 
 def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
-    if profile.traits.was_stopped_by(Why.UNSTEADY) and call.batched:
+    if profile.traits.was_stopped_by(Why.NONDETERMINISTIC) and call.batched:
         profile = replace(profile, dependence=Dependence.OTHER)
     costs = None
     if profile.worst and not profile.is_fatal:
         planner = Planner(call, profile, machine, budget)
         forecaster, schedule = planner.forecaster, planner.schedule()
         in_memory = any(call.in_memory(split) for split in call.splits)
-        written = forecaster.plain(PlainRun(call.window, call.arguments["num_proc"] or None, in_memory))
+        written = forecaster.plain(PlainRun(call.batch_size, call.arguments["num_proc"] or None, in_memory))
         if call.stream is not None:  # which has no write buffer, and no processes
-            written = forecaster.plain(PlainRun(call.window if call.batched else 1, None, in_memory=False))
+            written = forecaster.plain(
+                PlainRun(call.batch_size if call.batched else 1, None, in_memory=False)
+            )
         tuned, plain, costs = (
             forecaster.tuned(schedule),
             planner.for_plain_datasets(schedule),
@@ -56,7 +60,7 @@ def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> P
         )
     elif profile.whole_run is not None:
         blind = plan_blind(call, profile, machine, budget)
-        schedule = replace(blind, window=max(call.window, 1), learns_window=False)
+        schedule = replace(blind, batch_size=max(call.batch_size, 1), learns_batch_size=False)
         if blind.policy.is_pure:
             schedule = replace(schedule, workers=1, threads=1)
         written = tuned = measured(profile.whole_run)
@@ -74,7 +78,7 @@ def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> P
 
 def _as_named(call: MapCall) -> PlainRun:
     """With nothing forecast, there is no ground to advise another size or `num_proc`."""
-    return PlainRun(call.window, call.arguments["num_proc"] or None, in_memory=False)
+    return PlainRun(call.batch_size, call.arguments["num_proc"] or None, in_memory=False)
 
 
 def _of_unknown_length(forecast: Forecast) -> Forecast:

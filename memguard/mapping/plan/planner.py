@@ -8,7 +8,7 @@ from dataclasses import replace
 from memguard.core.machine import Machine
 from memguard.core.units import MB
 from memguard.mapping.call.compare import Dependence
-from memguard.mapping.call.map_call import DEFAULT_WINDOW, MapCall
+from memguard.mapping.call.map_call import DEFAULT_BATCH_SIZE, MapCall
 from memguard.mapping.function.policy import policy_for
 from memguard.mapping.plan.forecast import Forecaster, PlainRun
 from memguard.mapping.plan.schedule import Budget, Obstacle, Schedule
@@ -33,7 +33,7 @@ _MOST_WAITING_WORKERS = 32  # each takes time to start, and more would hardly be
 _USABLE = 0.9  # the watchdog acts before the limit
 _LEAK_ROOM = 0.8  # of that, for workers that leak until they are replaced
 _MARGIN = 1.2  # on a size that we choose, for the forecast's own error
-_FIRST_UNPROBED_WINDOW = 8  # rows: safe for nearly any function
+_FIRST_UNPROBED_BATCH_SIZE = 8  # rows: safe for nearly any function
 
 
 def shards_shape_the_rows(call: MapCall, schedule: Schedule) -> bool:
@@ -49,12 +49,14 @@ def shards_shape_the_rows(call: MapCall, schedule: Schedule) -> bool:
 def plan_blind(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Schedule:
     """With nothing measured, batches stay as written. A pure function's writes start small, and grow."""
     policy = policy_for(profile.traits, budget.terms)
-    learns_window = call.auto_batch if call.batched else policy.is_pure
+    learns_batch_size = call.auto_batch if call.batched else policy.is_pure
     most = machine.cpus if policy.is_pure else max(call.rows, 1)
     workers = 1 if policy.in_kernel else min(call.processes, most)
     return Schedule(
-        window=max(min(call.window, _FIRST_UNPROBED_WINDOW) if learns_window else call.window, 1),
-        written_window=call.window,
+        batch_size=max(
+            min(call.batch_size, _FIRST_UNPROBED_BATCH_SIZE) if learns_batch_size else call.batch_size, 1
+        ),
+        written_batch_size=call.batch_size,
         workers=workers,
         threads=max(machine.cpus // max(workers, call.processes), 1),
         traits=profile.traits,
@@ -62,7 +64,7 @@ def plan_blind(call: MapCall, profile: Profile, machine: Machine, budget: Budget
         dependence=profile.dependence,
         regroups_freely=not call.batched or call.auto_batch,
         disk_is_ram=machine.disk.is_ram,
-        learns_window=learns_window,
+        learns_batch_size=learns_batch_size,
     )
 
 
@@ -76,40 +78,40 @@ class Planner:
         self._costs = self.forecaster.costs
         self._rows = call.rows * call.times_longer
 
-    def _room(self, window: int) -> float:
-        files = self._costs.output_per_row(window) * self._call.rows * self._machine.disk.is_ram
+    def _room(self, batch_size: int) -> float:
+        files = self._costs.output_per_row(batch_size) * self._call.rows * self._machine.disk.is_ram
         return _USABLE * self._budget.ram - files
 
-    def fits(self, window: int, workers: int = 1, margin: float = 1.0) -> bool:
-        gpu, gpu_limit = self._costs.gpu(window), self._budget.gpu
+    def fits(self, batch_size: int, workers: int = 1, margin: float = 1.0) -> bool:
+        gpu, gpu_limit = self._costs.gpu(batch_size), self._budget.gpu
         fits_gpu = gpu is None or gpu_limit is None or gpu * margin**0.5 <= gpu_limit
-        return fits_gpu and self._fits_ram(window, workers, margin)
+        return fits_gpu and self._fits_ram(batch_size, workers, margin)
 
-    def _fits_ram(self, window: int, workers: int, margin: float) -> bool:
-        need = workers * self.forecaster.worker_ram(window) * margin
-        return need <= self._room(window) and not self._costs.overflows(window, margin)
+    def _fits_ram(self, batch_size: int, workers: int, margin: float) -> bool:
+        need = workers * self.forecaster.worker_ram(batch_size) * margin
+        return need <= self._room(batch_size) and not self._costs.overflows(batch_size, margin)
 
-    def _most_window(self, window: int, workers: int, free: bool) -> int:
+    def _max_batch_size(self, batch_size: int, workers: int, free: bool) -> int:
         """Only batches that we may regroup, and have, follow the GPU's measured peaks."""
         call = self._call
         if not (self._profile.devices and call.batched and free and self._policy.is_pure):
             return 0
-        sizes = (size for size in self._candidates(call.window) if self._fits_ram(size, workers, _MARGIN))
-        return max(next(sizes, 1), window)
+        sizes = (size for size in self._candidates(call.batch_size) if self._fits_ram(size, workers, _MARGIN))
+        return max(next(sizes, 1), batch_size)
 
     def _candidates(self, most: int) -> list[int]:
         return [most, *(size for size in reversed(SIZES) if size < most)]
 
     def _largest_fitting(self) -> int:
         return next(
-            (size for size in self._candidates(self._call.window) if self.fits(size, margin=_MARGIN)), 1
+            (size for size in self._candidates(self._call.batch_size) if self.fits(size, margin=_MARGIN)), 1
         )
 
     def _efficient(self) -> int:
         """The largest size that is still light, and leaves room for a worker on every CPU if any does."""
         call, costs = self._call, self._costs
         enough = _ENOUGH_FOR_A_BATCH if call.batched else _ENOUGH_FOR_A_WRITE
-        sizes = self._candidates(min(call.window, DEFAULT_WINDOW))
+        sizes = self._candidates(min(call.batch_size, DEFAULT_BATCH_SIZE))
         if not self._profile.devices and self._profile.tensors is None:
             sizes = [size for size in sizes if costs.ram(size) - costs.ram(1) <= enough]
         for workers in range(min(self._most_workers(1), self._machine.cpus), 0, -1):
@@ -117,18 +119,18 @@ class Planner:
                 return fitting[0]
         return 1
 
-    def _worthwhile_workers(self, window: int) -> int:
-        seconds = self._costs.seconds_per_row(window) * self._rows
+    def _worthwhile_workers(self, batch_size: int) -> int:
+        seconds = self._costs.seconds_per_row(batch_size) * self._rows
         return 1 + int(seconds / (_WORTH_A_SECOND_WORKER_SECONDS + self._profile.warm_up_seconds))
 
-    def _busy_workers(self, window: int) -> int:
+    def _busy_workers(self, batch_size: int) -> int:
         """As many as keep the CPUs busy. Only some of those that wait need one at a time."""
-        cpus, work = self._machine.cpus, self._costs.seconds_per_row(window) * self._rows
+        cpus, work = self._machine.cpus, self._costs.seconds_per_row(batch_size) * self._rows
         # Past this count, one more takes longer to start than it saves.
         paying = math.sqrt(work / self.forecaster.worker_seconds)
         return max(cpus, int(min(cpus / max(1 - self._costs.waiting, 1e-9), paying, _MOST_WAITING_WORKERS)))
 
-    def _most_workers(self, window: int) -> int:
+    def _most_workers(self, batch_size: int) -> int:
         call, policy = self._call, self._policy
         if policy.in_kernel:
             return 1
@@ -137,10 +139,10 @@ class Planner:
         if self._is_nearly_done:
             return 1
         pieces = max(
-            math.ceil(split.rows * call.times_longer / (window if call.batched else 1))
+            math.ceil(split.rows * call.times_longer / (batch_size if call.batched else 1))
             for split in call.splits
         )
-        return max(min(self._busy_workers(window), pieces, self._worthwhile_workers(window)), 1)
+        return max(min(self._busy_workers(batch_size), pieces, self._worthwhile_workers(batch_size)), 1)
 
     @property
     def _is_nearly_done(self) -> bool:
@@ -148,27 +150,30 @@ class Planner:
         done = self._profile.rows_done
         return not self._call.batched and done > 0 and self._rows - done <= _FEW_ROWS_LEFT
 
-    def _workers(self, window: int) -> int:
-        counts = range(self._most_workers(window), 1, -1)
-        return next((count for count in counts if self.fits(window, count, _MARGIN)), 1)
+    def _workers(self, batch_size: int) -> int:
+        counts = range(self._most_workers(batch_size), 1, -1)
+        return next((count for count in counts if self.fits(batch_size, count, _MARGIN)), 1)
 
     def schedule(self) -> Schedule:
         call, profile, costs, policy = self._call, self._profile, self._costs, self._policy
         free = not call.batched or call.auto_batch or profile.dependence is Dependence.NONE
-        window, better, obstacle = self._choose_window(free)
-        sort_by = None if obstacle else self._sort_column(window)
+        batch_size, better, obstacle = self._choose_batch_size(free)
+        sort_by = None if obstacle else self._sort_column(batch_size)
         if sort_by is not None:
-            window, better = min(window, self._efficient()), None
-        workers, leak, rows_per_worker = self._workers(window), costs.leak * call.rows, None
+            batch_size, better = min(batch_size, self._efficient()), None
+        workers, leak, rows_per_worker = self._workers(batch_size), costs.leak * call.rows, None
         if leak and policy.is_pure and not policy.in_kernel:
             leak = min(
-                leak, max(_LEAK_ROOM * self._room(window) - workers * self.forecaster.worker_ram(window), 0)
+                leak,
+                max(
+                    _LEAK_ROOM * self._room(batch_size) - workers * self.forecaster.worker_ram(batch_size), 0
+                ),
             )
             rows_per_worker = max(leak / workers / costs.leak / 2, 1)
         threads_pay = (profile.thread_speedup or math.inf) > _THREADS_PAY and costs.waiting < _ONLY_WAITS
         return Schedule(
-            window=window,
-            written_window=call.window,
+            batch_size=batch_size,
+            written_batch_size=call.batch_size,
             workers=workers,
             threads=max(self._machine.cpus // workers, 1) if threads_pay and not self._is_nearly_done else 1,
             traits=profile.traits,
@@ -176,32 +181,32 @@ class Planner:
             dependence=profile.dependence,
             regroups_freely=free,
             disk_is_ram=self._machine.disk.is_ram,
-            seconds_per_row=max(self._seconds_per_row(window, sort_by is not None), 1e-8),
-            bytes_per_row=costs.output_per_row(window),
+            seconds_per_row=max(self._seconds_per_row(batch_size, sort_by is not None), 1e-8),
+            bytes_per_row=costs.output_per_row(batch_size),
             leak=leak,
             rows_per_worker=rows_per_worker,
-            light_window=self._efficient(),
-            better_window=better,
+            light_batch_size=self._efficient(),
+            better_batch_size=better,
             sort_by=sort_by,
-            most_window=self._most_window(window, workers, free),
+            max_batch_size=self._max_batch_size(batch_size, workers, free),
             size_share=self.forecaster.size_share,
             density=profile.sizes.density if profile.sizes else {},
             keeps_rows=costs.keeps_rows,
-            result_in_ram=self._budget.keeps_in_ram(costs.output_per_row(window) * call.rows),
+            result_in_ram=self._budget.keeps_in_ram(costs.output_per_row(batch_size) * call.rows),
             obstacle=obstacle,
         )
 
-    def _seconds_per_row(self, window: int, is_sorted: bool) -> float:
+    def _seconds_per_row(self, batch_size: int, is_sorted: bool) -> float:
         """In one of our workers. The run's own first rows are the better clock, but the probes the fairer sample."""
         call, profile, costs = self._call, self._profile, self._costs
-        probed = costs.seconds_per_sorted_row() if is_sorted else costs.seconds_per_row(window)
+        probed = costs.seconds_per_sorted_row() if is_sorted else costs.seconds_per_row(batch_size)
         function_share = profile.plain[-1].function_share if profile.plain else 1
         is_fast = self._policy.is_pure and all(map(call.is_simple, call.splits))
         ours = probed * (1 - _SKIPPED_OVERHEAD * (1 - function_share) * is_fast)
         least = probed * function_share
         if is_fast and profile.fast_row_seconds is not None:
             ours = least = profile.fast_row_seconds
-        if profile.first_rows and not is_sorted and not (call.batched and window < call.window):
+        if profile.first_rows and not is_sorted and not (call.batched and batch_size < call.batch_size):
             weights = [self.forecaster.weights(number) for number in range(len(call.splits))]
             done = sum(weights[span.split].between(span.start, span.stop) for span in profile.first_rows)
             first = sum(span.seconds for span in profile.first_rows) / done
@@ -210,29 +215,29 @@ class Planner:
                 return first
         return ours
 
-    def _sort_column(self, window: int) -> str | None:
+    def _sort_column(self, batch_size: int) -> str | None:
         call, profile, costs = self._call, self._profile, self._costs
         # Batches that fit are kept, unless their size was left to us and a model pays for their padding.
         is_ours = "batch_size" not in call.named and profile.traits.weights
-        kept = window >= call.window and not call.auto_batch and not is_ours
+        kept = batch_size >= call.batch_size and not call.auto_batch and not is_ours
         if kept or not call.batched or not self._policy.is_pure or profile.dependence is not Dependence.NONE:
             return None
-        seconds = costs.seconds_per_row(window)
+        seconds = costs.seconds_per_row(batch_size)
         times_faster = seconds / max(costs.seconds_per_sorted_row(), 1e-12)
         # Where rows are regrouped anyway, any sign of padding will do: short timings are noisy.
         masked = profile.traits.weights and any(
             seen.padding > _MUCH_PADDING for seen in profile.observed.of_kind("text")
         )
-        likely = masked or (window < call.window and (times_faster > 1 or costs.pads))
+        likely = masked or (batch_size < call.batch_size and (times_faster > 1 or costs.pads))
         gains = seconds * self._rows > _WORTH_SORTING_SECONDS and (times_faster > _MUCH_FASTER or likely)
         # On a GPU, a budget of padded tokens lets short rows go in far larger batches than the longest.
         ragged = profile.sizes is not None and profile.sizes.longest > _MUCH_FASTER * profile.sizes.mean
-        gains = gains or (bool(profile.devices) and window < call.window and ragged)
+        gains = gains or (bool(profile.devices) and batch_size < call.batch_size and ragged)
         return profile.sizes.column if gains and costs.keeps_rows and profile.sizes else None
 
-    def _choose_window(self, free: bool) -> tuple[int, int | None, Obstacle | None]:
+    def _choose_batch_size(self, free: bool) -> tuple[int, int | None, Obstacle | None]:
         """Promise 3. Returns the size to run, a better one if that is kept, and what prevents a run."""
-        call, written, efficient = self._call, self._call.window, self._efficient()
+        call, written, efficient = self._call, self._call.batch_size, self._efficient()
         # A probe's figure has the pages that its fork copied, so as written the guard has the last word on a row.
         is_too_large = self._policy.is_pure and self.forecaster.worker_ram(1) > self._budget.ram
         if self._room(1) <= 0 or is_too_large:
@@ -266,17 +271,17 @@ class Planner:
         """The same plan, as far as plain datasets can follow it without changing or losing anything."""
         profile = self._profile
         if shards_shape_the_rows(self._call, schedule) and self._call.processes > 1:
-            return PlainRun(schedule.window, self._call.processes, in_memory=False)
+            return PlainRun(schedule.batch_size, self._call.processes, in_memory=False)
         # A fork after threaded work can hang, with no cure from outside.
         shareable = not (
             shards_shape_the_rows(self._call, schedule) or profile.threaded or profile.traits.on_gpu
         )
         for processes in range(schedule.workers if shareable else 1, 1, -1):
-            run = PlainRun(schedule.window, processes, in_memory=False)
+            run = PlainRun(schedule.batch_size, processes, in_memory=False)
             ram = self.forecaster.plain(run).extra_ram
             if ram is not None and ram.high <= self._budget.ram:
                 return run
-        run = PlainRun(schedule.window, None, in_memory=False)
+        run = PlainRun(schedule.batch_size, None, in_memory=False)
         alone = self.forecaster.plain(run)
         if alone.extra_ram is not None and alone.extra_ram.expected > self._budget.ram:
             return replace(run, excess=max(alone.breakdown, key=alone.breakdown.__getitem__))

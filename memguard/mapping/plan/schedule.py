@@ -60,8 +60,8 @@ class Obstacle(enum.Enum):
 class Schedule:
     """A run's starting choices. `Plan` is their public view, and `Pace` what becomes of them."""
 
-    window: int
-    written_window: int
+    batch_size: int
+    written_batch_size: int
     workers: int
     threads: int
     traits: Traits
@@ -69,24 +69,24 @@ class Schedule:
     dependence: Dependence
     regroups_freely: bool
     disk_is_ram: bool
-    learns_window: bool = False
+    learns_batch_size: bool = False
     seconds_per_row: float | None = None
     bytes_per_row: float = 0
     leak: float = 0  # what all workers together are allowed to build up
     rows_per_worker: float | None = None
-    light_window: int = 1  # the size that it would choose, were it free to
-    better_window: int | None = None  # where the caller's own size was kept
+    light_batch_size: int = 1  # the size that it would choose, were it free to
+    better_batch_size: int | None = None  # where the caller's own size was kept
     sort_by: str | None = None  # the column by whose size the rows are batched
     density: dict[int, tuple[float, ...]] = field(default_factory=dict)
     size_share: float = USUAL_SIZE_SHARE  # of an average row's time, which follows its size
-    most_window: int = 0  # to which a run on a GPU may grow its batches; 0 where it may not
+    max_batch_size: int = 0  # to which a run on a GPU may grow its batches; 0 where it may not
     claim: Claim | None = None  # for workers on Ray
     keeps_rows: bool = False  # in every probe, as many came out as went in
     result_in_ram: bool = True  # wherever plain datasets would keep it there
     obstacle: Obstacle | None = None
 
-    def keeps_batches(self, window: int) -> bool:
-        return window >= self.written_window
+    def keeps_batches(self, batch_size: int) -> bool:
+        return batch_size >= self.written_batch_size
 
     def pads_less(self, batched: bool) -> bool:
-        return batched and self.dependence is Dependence.PADDING and not self.keeps_batches(self.window)
+        return batched and self.dependence is Dependence.PADDING and not self.keeps_batches(self.batch_size)

@@ -27,8 +27,8 @@ _THREADS_HURT = 0.8  # a speed-up; one nearer to 1 may be timing noise
 def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainRun) -> Plan:
     """Its arguments name no file and no fingerprint, since one dict may be given to several calls."""
     sizes = {name: call.arguments[name] for name in ("batch_size", "writer_batch_size")}
-    if plain.window < call.window or call.auto_batch:
-        sizes[call.window_argument] = plain.window
+    if plain.batch_size < call.batch_size or call.auto_batch:
+        sizes[call.batch_size_argument] = plain.batch_size
     if call.stream is not None:
         return _for_a_stream(call, schedule, sizes["batch_size"])
     arguments: dict[str, Any] = {**sizes, "num_proc": plain.processes}

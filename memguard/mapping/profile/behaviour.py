@@ -41,12 +41,12 @@ def batch_dependence(
     if prober.call.is_ranked or (traits.state and traits.uses_cuda):
         return Dependence.UNKNOWN, ()
     count = len(sample.rows)
-    windows = [count, *smaller]
+    batches = [count, *smaller]
     results = []
-    for window in windows:
+    for batch_size in batches:
         if traits.state:
             prober.pool.reset()  # each grouping starts from the notebook's own state
-        found = prober.ask(request(Probe.outputs, sample, window, bool(traits.state)))
+        found = prober.ask(request(Probe.outputs, sample, batch_size, bool(traits.state)))
         prober.rows_called += count
         if isinstance(found, Failure):
             raised = found.cause in (Cause.EXCEPTION, Cause.REFUSED)

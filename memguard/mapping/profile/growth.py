@@ -27,7 +27,7 @@ _PLAIN_LEAK = 20 * MB  # so much would have shown in the short samples already
 _SHARE_IF_BATCHED, _SHARE_IF_PER_ROW = 0.75, 0.9
 _LEAST_SHARE = 0.45  # of the budget, even if timing overran: memory is what ends a kernel
 _FIRST_BATCH_SHARE = 0.6  # the batches come likeliest first, so each takes most of what remains
-_MOST_CLIMBS = 4  # of one batch; under on_error="skip", its longest rows may be among the bad ones
+_MOST_SEARCHES = 4  # of one batch; under on_error="skip", its longest rows may be among the bad ones
 _COUNTED_ROWS = 4  # counting tensors is slow, but free of noise, so a few rows give the slope
 _FAIR_PART = 0.01  # of the peak; less is not worth running each probe's rows twice
 
@@ -37,24 +37,30 @@ _LONGEST_OF_THE_REST = 4  # times the mean; a longer row could be a second spike
 _CLEARLY_LONGER = 1.2  # one row than another
 _LIGHT_WRITE = 20 * MB  # of rows and results; as Python's objects they may be ten times that
 _FAR_REACH = 16  # times the largest probe
-_SHORT_LADDER = 1 / 5  # of the RAM that a ladder aims at
+_SHORT_SEARCH = 1 / 5  # of the RAM that a ladder aims at
 _NEAR_A_MISFIT = 1 / 2  # of the headroom
 
 
 def watch_state_grow(bench: Bench, everywhere: Batch, row_seconds: float) -> None:
     """A set that gains 100 bytes a row shows in no small sample, yet takes a GB in ten million."""
-    plain, window = bench.found.plain, bench.call.window
+    plain, batch_size = bench.found.plain, bench.call.batch_size
     if not bench.found.traits.state or not plain:
         return
     in_time = _LONG_RUN_SHARE * bench.budget / row_seconds
-    rows = int(min(in_time, _MOST_LONG_RUN_ROWS, bench.call.rows // _LONG_RUNS_IN_A_JOB)) // window * window
+    rows = (
+        int(min(in_time, _MOST_LONG_RUN_ROWS, bench.call.rows // _LONG_RUNS_IN_A_JOB))
+        // batch_size
+        * batch_size
+    )
     if rows < 2 * plain[0].rows or plain[-1].kept > _PLAIN_LEAK:
         return
     pool = bench.usable(everywhere)
     points = []
     for variant in range(EQUAL_RUNS):
         chosen = pool.ordinary(rows, variant).rows
-        samples = [Sample(pool.split, chosen[start : start + window]) for start in range(0, rows, window)]
+        samples = [
+            Sample(pool.split, chosen[start : start + batch_size]) for start in range(0, rows, batch_size)
+        ]
         points.append(bench.prober.measure(*samples))
     bench.note(long_runs=tuple(point for point in points if point is not None))
 
@@ -96,7 +102,7 @@ def _from_one_row(bench: Bench, scanned: Scan) -> list[Series]:
     batch = bench.usable(max(scanned.worst, key=lambda batch: batch.longest))
     if batch.longest > _CLEARLY_LONGER * point.longest:
         point = bench.prober.measure(batch.replica(1))
-    if point is None or (point.output + point.longest) * bench.call.window > _LIGHT_WRITE:
+    if point is None or (point.output + point.longest) * bench.call.batch_size > _LIGHT_WRITE:
         return []
     return [Series(1, batch.longest, batch.longest, (point,))]
 
@@ -114,7 +120,7 @@ def _is_doubtful_misfit(bench: Bench, series: Series) -> bool:
 
 def _has_hardly_grown(bench: Bench, series: Series) -> bool:
     first, last = series.points[0], series.points[-1]
-    return last.rows < series.rows and last.peak - first.peak < _SHORT_LADDER * bench.ladder_ram()
+    return last.rows < series.rows and last.peak - first.peak < _SHORT_SEARCH * bench.search_ram()
 
 
 def _rank_devices(bench: Bench) -> None:
@@ -130,14 +136,14 @@ def _rank_devices(bench: Bench) -> None:
 
 
 def _count_tensors(bench: Bench, batch: Batch) -> None:
-    bounds = Bounds(min(batch.rows, _COUNTED_ROWS), 0, bench.ladder_ram())
+    bounds = Bounds(min(batch.rows, _COUNTED_ROWS), 0, bench.search_ram())
     points = climb(lambda rows: bench.prober.measure(batch.replica(rows), count_tensors=True), bounds)
     bench.note(tensors=series_of(batch, points) if points else None)
 
 
 def _lone_spike(bench: Bench, batch: Batch) -> Series | None:
     """In a per-row map, a row far larger than the rest need not be run again with them."""
-    if bench.call.window_argument == "batch_size" or batch.longest < _OUTLIER * batch.mean:
+    if bench.call.batch_size_argument == "batch_size" or batch.longest < _OUTLIER * batch.mean:
         return None
     point = bench.prober.measure(bench.usable(batch).replica(1))
     series = point and Series(1, batch.longest, batch.longest, (point,))
@@ -146,7 +152,7 @@ def _lone_spike(bench: Bench, batch: Batch) -> Series | None:
 
 def _grow(bench: Bench, batch: Batch, typical: Batch, seconds: float) -> Series:
     call, prober = bench.call, bench.prober
-    for _ in range(_MOST_CLIMBS):
+    for _ in range(_MOST_SEARCHES):
         known = len(prober.bad_rows)
         batch = bench.usable(batch)
         usual = replace(bench.usable(typical), split=batch.split)
@@ -161,7 +167,7 @@ def _grow(bench: Bench, batch: Batch, typical: Batch, seconds: float) -> Series:
             return prober.measure(*lead, batch.replica(rows))
 
         points = climb(
-            measure, Bounds(batch.rows, seconds, bench.ladder_ram(), bench.gpu_room(), call.batched)
+            measure, Bounds(batch.rows, seconds, bench.search_ram(), bench.gpu_room(), call.batched)
         )
         if len(prober.bad_rows) == known or len(points) > 2:
             break
@@ -188,6 +194,6 @@ def is_cut_short(bench: Bench) -> bool:
     for series in bench.found.worst:
         is_far = series.rows > _FAR_REACH * series.points[-1].rows
         most = could_reach(series.points, series.rows, noisy=bench.call.batched)
-        if is_far and _has_hardly_grown(bench, series) and most > bench.ladder_ram():
+        if is_far and _has_hardly_grown(bench, series) and most > bench.search_ram():
             return True
     return False

@@ -150,8 +150,8 @@ class Prober:
     def _passes_in_company(self, number: int, row: int) -> bool:
         """Whether a row that fails alone passes among its neighbours, or in its real batch."""
         split = self.call.splits[number]
-        start = row - row % split.window
-        stop = min(start + split.window, split.rows)
+        start = row - row % split.batch_size
+        stop = min(start + split.batch_size, split.rows)
         nearby = [
             other
             for other in range(max(row - _NEIGHBOURS, start), min(row + _NEIGHBOURS, stop))

@@ -81,7 +81,7 @@ class Probe(WatchedHost):
                 caller = Caller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
                 with self.guard():
                     output = caller.run(
-                        shard, split.window, self._folder, self.call.arguments.get("features")
+                        shard, split.batch_size, self._folder, self.call.arguments.get("features")
                     )
                 written += 0 if output.dataset is None else output.dataset.data.nbytes
         return Point(self.call.rows, max(memory.own_peak() - base, 0), clock.now() - began, written)
@@ -175,18 +175,18 @@ class Probe(WatchedHost):
             point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, tuple(gpus)
         )
 
-    def _ready(self, sample: Sample, window: int, caller: Caller | None = None) -> Callable[[], Output]:
+    def _ready(self, sample: Sample, batch_size: int, caller: Caller | None = None) -> Callable[[], Output]:
         """The call of these rows, which are gathered beforehand, so that this is no part of its cost."""
         split = self.call.splits[sample.split]
         caller = caller or Caller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
         features, view = self.call.arguments.get("features"), self._gather(split.dataset, sample.rows)
-        return lambda: caller.run(sample.rows, window, self._folder, features, view)
+        return lambda: caller.run(sample.rows, batch_size, self._folder, features, view)
 
-    def in_windows(self, sample: Sample, window: int) -> Point:
+    def in_batches(self, sample: Sample, batch_size: int) -> Point:
         """The time and output of each row."""
         split = self.call.splits[sample.split]
         caller = TimedCaller(0, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
-        run, rows = self._ready(sample, window, caller), len(sample.rows)
+        run, rows = self._ready(sample, batch_size, caller), len(sample.rows)
         with self.guard():
             began = clock.now()
             mapped = run().dataset
@@ -255,14 +255,14 @@ class Probe(WatchedHost):
     def datasets_hashes(self) -> dict[str, str | None]:
         return symptoms.datasets_hashes(self._capture())
 
-    def outputs(self, sample: Sample, window: int, with_state: bool) -> Outputs:
+    def outputs(self, sample: Sample, batch_size: int, with_state: bool) -> Outputs:
         """Each batch is written on its own, so that none is cast to another's types."""
         caller = Caller(self.call, self.call.splits[sample.split], self.cursor, allowance=_ALLOWANCE)
         folder = self._folder / "compared"
         results = []
         with self.guard():
-            for start in range(0, len(sample.rows), window):
-                rows = sample.rows[start : start + window]
+            for start in range(0, len(sample.rows), batch_size):
+                rows = sample.rows[start : start + batch_size]
                 results.append(caller.run(rows, len(rows), folder, self.call.arguments.get("features")))
         self._rows_called += len(sample.rows)
         return Outputs(

@@ -68,16 +68,16 @@ def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows
     ]
     main = max(measured, key=lambda m: m.split.rows)
     holder = max(measured, key=lambda m: m.sizes.max())
-    found = [_worst_windows(m) for m in measured]
+    found = [_worst_batches(m) for m in measured]
     padded, heaviest = (max((entry[kind] for entry in found), key=lambda pair: pair[0])[1] for kind in (0, 1))
-    longest = _window_at(holder, int(holder.sizes.argmax()) // holder.split.window)
+    longest = _batch_at(holder, int(holder.sizes.argmax()) // holder.split.batch_size)
     worst = [padded]
     # The longest row may sit in a short last batch, and long rows may crowd together elsewhere.
     worst += [longest] if longest.longest > _HEAVIER * padded.longest else []
     worst += [heaviest] if heaviest.mean * heaviest.rows > _HEAVIER * padded.mean * padded.rows else []
     everywhere = _batch(main, 0, len(main.sizes), main.split.rows)
     steps = (_SIZE_STEP**power for power in range(_MOST_SIZE_STEPS))
-    windows = sorted({size for size in steps if size < call.window} | {call.window})
+    batches = sorted({size for size in steps if size < call.batch_size} | {call.batch_size})
     stride = max(len(main.sizes) // MOST_MEMBERS, 1)
     percentiles = np.percentile(main.sizes[::stride], range(101))
     mean = sum(float(m.sizes.mean(dtype=np.float64)) * m.split.rows for m in measured) / call.rows
@@ -90,13 +90,13 @@ def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows
         longest_row=longest.anchor,
         longest_split=holder.number,
         coverage=sum(len(m.sizes) for m in measured) / call.rows,
-        mean_longest={size: _mean_longest(main.sizes, size) for size in windows},
-        heaviest_mean={size: max(_heaviest_mean(m.sizes, size) for m in measured) for size in windows},
+        mean_longest={size: _mean_longest(main.sizes, size) for size in batches},
+        heaviest_mean={size: max(_heaviest_mean(m.sizes, size) for m in measured) for size in batches},
         percentiles=tuple(percentiles.tolist()),
         density={m.number: _density(m.sizes, mean) for m in measured if mean},
     )
     return Scan(
-        sizes, worst, heaviest, _typical(main, everywhere, sizes.mean_longest[call.window]), everywhere
+        sizes, worst, heaviest, _typical(main, everywhere, sizes.mean_longest[call.batch_size]), everywhere
     )
 
 
@@ -113,7 +113,7 @@ def hollow_samples(call: MapCall, columns: Sequence[str] | None) -> list[Sample]
             count = min(
                 rows, _MOST_GATHERED, _MOST_GATHERED_BYTES * len(table) // max(dataset.data.nbytes, 1) + 1
             )
-            gathered = [hollow_rows(part.select(names)) for part in split.windows(0, count, max(count, 1))]
+            gathered = [hollow_rows(part.select(names)) for part in split.batches(0, count, max(count, 1))]
             found = [
                 *(int(at) for place in found for at in np.flatnonzero(places == place)[:1]),
                 *itertools.chain(*gathered),
@@ -195,23 +195,23 @@ def _read_headers(
     return read, {name: np.array([found[i][k] for i in read], np.float32) for k, name in enumerate(columns)}
 
 
-def _worst_windows(measured: _Measured) -> list[tuple[float, Batch]]:
-    """The window with the most rows x longest, and the one with the most in total."""
-    sizes, window = measured.sizes, measured.split.window
-    if window == 1:
-        return [(float(sizes.max()), _window_at(measured, int(sizes.argmax())))] * 2
-    starts = np.arange(0, len(sizes), window)
+def _worst_batches(measured: _Measured) -> list[tuple[float, Batch]]:
+    """The batch with the most rows x longest, and the one with the most in total."""
+    sizes, batch_size = measured.sizes, measured.split.batch_size
+    if batch_size == 1:
+        return [(float(sizes.max()), _batch_at(measured, int(sizes.argmax())))] * 2
+    starts = np.arange(0, len(sizes), batch_size)
     counts = np.diff(starts, append=len(sizes))
     scores = (np.maximum.reduceat(sizes, starts) * counts, np.add.reduceat(sizes, starts))
-    return [(float(score.max()), _window_at(measured, int(score.argmax()))) for score in scores]
+    return [(float(score.max()), _batch_at(measured, int(score.argmax()))) for score in scores]
 
 
-def _window_at(measured: _Measured, number: int) -> Batch:
-    split, start = measured.split, number * measured.split.window
-    stop = min(start + split.window, len(measured.sizes))
+def _batch_at(measured: _Measured, number: int) -> Batch:
+    split, start = measured.split, number * measured.split.batch_size
+    stop = min(start + split.batch_size, len(measured.sizes))
     anchor = int(measured.row(start + int(measured.sizes[start:stop].argmax())))
-    real_start = anchor - anchor % split.window
-    return _batch(measured, start, stop, min(split.window, split.rows - real_start), real_start)
+    real_start = anchor - anchor % split.batch_size
+    return _batch(measured, start, stop, min(split.batch_size, split.rows - real_start), real_start)
 
 
 def _batch(measured: _Measured, start: int, stop: int, rows: int, real_start: int | None = None) -> Batch:
@@ -222,7 +222,7 @@ def _batch(measured: _Measured, start: int, stop: int, rows: int, real_start: in
 def _typical(measured: _Measured, everywhere: Batch, usual_longest: float) -> Batch:
     count = int(np.abs(everywhere.sizes - usual_longest).argmin()) + 1
     count = int(np.searchsorted(everywhere.sizes, everywhere.sizes[count - 1], side="right"))
-    rows = min(measured.split.window, measured.split.rows)
+    rows = min(measured.split.batch_size, measured.split.rows)
     real_start = 0 if rows == measured.split.rows else None
     return Batch(
         measured.number,
@@ -239,20 +239,20 @@ def _density(sizes: Floats, mean: float) -> tuple[float, ...]:
     return tuple(float(stretch.mean(dtype=np.float64)) / mean for stretch in stretches)
 
 
-def _full_windows(sizes: Floats, window: int) -> Floats:
-    window = min(window, len(sizes))
-    return sizes[: len(sizes) // window * window].reshape(-1, window)
+def _full_batches(sizes: Floats, batch_size: int) -> Floats:
+    batch_size = min(batch_size, len(sizes))
+    return sizes[: len(sizes) // batch_size * batch_size].reshape(-1, batch_size)
 
 
-def _mean_longest(sizes: Floats, window: int) -> float:
-    windows = _full_windows(sizes, window)
-    return float(windows[:: max(len(windows) // MOST_MEMBERS, 1)].max(axis=1).mean(dtype=np.float64))
+def _mean_longest(sizes: Floats, batch_size: int) -> float:
+    batches = _full_batches(sizes, batch_size)
+    return float(batches[:: max(len(batches) // MOST_MEMBERS, 1)].max(axis=1).mean(dtype=np.float64))
 
 
-def _heaviest_mean(sizes: Floats, window: int) -> float:
-    windows = _full_windows(sizes, window)
+def _heaviest_mean(sizes: Floats, batch_size: int) -> float:
+    batches = _full_batches(sizes, batch_size)
     return float(
         sizes.max()
-        if window == 1
-        else (windows @ np.ones(windows.shape[1], np.float32)).max() / windows.shape[1]
+        if batch_size == 1
+        else (batches @ np.ones(batches.shape[1], np.float32)).max() / batches.shape[1]
     )

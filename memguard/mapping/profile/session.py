@@ -18,7 +18,7 @@ from memguard.mapping.profile.effort import Effort, short_profile_seconds
 from memguard.mapping.profile.measurements import Profile, Series
 from memguard.mapping.profile.probe_client import Prober
 
-_MOST_LADDER_RAM = 400 * MB  # far above the allocator's noise, yet quick to fill
+_MOST_SEARCH_RAM = 400 * MB  # far above the allocator's noise, yet quick to fill
 _SLOW_ROW = 0.1  # seconds
 _FEW_ROWS_EACH = 120  # for a worker; a dozen more would add a tenth
 _LEAST_BUSY = 1 / 16  # of a CPU, for a worker that waits
@@ -67,8 +67,8 @@ class Bench:
     def usable(self, batch: Batch) -> Batch:
         return batch.without(self.prober.bad_rows)
 
-    def ladder_ram(self) -> float:
-        return min(_MOST_LADDER_RAM, _SHARE_OF_ROOM * self.watchdog.headroom)
+    def search_ram(self) -> float:
+        return min(_MOST_SEARCH_RAM, _SHARE_OF_ROOM * self.watchdog.headroom)
 
     def gpu_room(self) -> float | None:
         """What a probe may hold on the device, weights included."""

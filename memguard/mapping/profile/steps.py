@@ -112,7 +112,7 @@ class Steps:
             return False
         self._note_state()
         number, split = next((number, split) for number, split in enumerate(self._call.splits) if split.rows)
-        rows = range(min(split.window, len(split.shards[0]), _MOST_OBSERVED))
+        rows = range(min(split.batch_size, len(split.shards[0]), _MOST_OBSERVED))
         observed = prober.ask(request(Probe.observe, Sample(number, rows)))
         bench.note(
             whole_run=whole, observed=observed if isinstance(observed, Observations) else Observations()

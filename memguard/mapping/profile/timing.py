@@ -49,7 +49,7 @@ _TYPICAL_SHARE = 1 / 12  # of the budget: a few samples' worth
 def time_ordinary_rows(bench: Bench, everywhere: Batch) -> float:
     """Seconds a row, from equal samples of other rows each time. What stays behind after each is a leak."""
     call, prober = bench.call, bench.prober
-    most = max(min(call.window, call.rows // EQUAL_RUNS, _MOST_ROWS), 1)
+    most = max(min(call.batch_size, call.rows // EQUAL_RUNS, _MOST_ROWS), 1)
     rows, variant, row_seconds = 1, 0, bench.found.warm_up_seconds
     points: list[Point] = []
     while len(points) < EQUAL_RUNS and variant < _MOST_SAMPLES:
@@ -86,7 +86,7 @@ def time_typical_batch(bench: Bench, typical: Batch, row_seconds: float) -> None
     call, plain = bench.call, bench.found.plain
     if not call.batched or not plain or typical.longest < _CLEARLY_LONGER * plain[-1].longest:
         return
-    if call.window == call.rows:
+    if call.batch_size == call.rows:
         return  # the job's one batch is grown next anyway
     if (
         not bench.effort.makes_every_check
@@ -95,7 +95,7 @@ def time_typical_batch(bench: Bench, typical: Batch, row_seconds: float) -> None
         return  # a run is waiting, and the costliest batch gives a rougher figure
     typical = replace(bench.usable(typical), start=None)
     most = min(typical.rows, max(plain[-1].rows, _FEWEST_TYPICAL_ROWS))
-    bounds = Bounds(most, _TYPICAL_SHARE * bench.budget, bench.ladder_ram())
+    bounds = Bounds(most, _TYPICAL_SHARE * bench.budget, bench.search_ram())
     points = climb(lambda rows: timed(bench, typical, _WITH_LONGEST, rows, row_seconds), bounds)
     bench.note(typical=series_of(typical, points))
 
@@ -106,7 +106,7 @@ def time_rows_alike(bench: Bench, everywhere: Batch, row_seconds: float) -> None
     if not (call.batched and bench.found.traits.weights and plain):
         return
     in_time = max(_SHARE * bench.budget / row_seconds, _FEWEST_ALIKE_ROWS)
-    rows = int(min(in_time, call.window, plain[-1].rows * _times_larger_fits(bench, plain[-1])))
+    rows = int(min(in_time, call.batch_size, plain[-1].rows * _times_larger_fits(bench, plain[-1])))
     if rows > 1:
         bench.note(alike=bench.prober.measure(bench.usable(everywhere).alike(rows)))
 
@@ -119,26 +119,28 @@ def time_many_batches(bench: Bench, everywhere: Batch) -> None:
     row_seconds = min(point.seconds / point.rows for point in plain)
     most = min(call.rows // EQUAL_RUNS, _MOST_ROWS)
     if call.batched:
-        rows = min(_MANY_BATCHES * call.window, most) // call.window * call.window
-        is_needed = rows >= EQUAL_RUNS * call.window and row_seconds * call.window < _SHORTEST_TIMING / 2
+        rows = min(_MANY_BATCHES * call.batch_size, most) // call.batch_size * call.batch_size
+        is_needed = (
+            rows >= EQUAL_RUNS * call.batch_size and row_seconds * call.batch_size < _SHORTEST_TIMING / 2
+        )
     else:
         rows = int(min(_LONG_SAMPLE / row_seconds, most))
         is_needed = rows >= EQUAL_RUNS * plain[-1].rows and row_seconds < _DWARFED_ROW
     if is_needed:
-        bench.note(many_batches=_in_windows(bench, everywhere, rows, call.window))
+        bench.note(many_batches=_in_batches(bench, everywhere, rows, call.batch_size))
 
 
 def time_one_by_one(bench: Bench, everywhere: Batch, row_seconds: float) -> None:
     """For the what-if, whose smallest batches pay datasets' cost of a batch on every row."""
     in_time = _ONE_BY_ONE_SHARE * bench.budget / max(row_seconds, CHEAPEST_CALL)
-    rows = int(min(in_time, _MOST_ONE_BY_ONE, bench.call.window))
+    rows = int(min(in_time, _MOST_ONE_BY_ONE, bench.call.batch_size))
     if bench.effort is Effort.THOROUGH and bench.found.worst and rows > 1:
-        bench.note(one_by_one=_in_windows(bench, everywhere, rows, 1))
+        bench.note(one_by_one=_in_batches(bench, everywhere, rows, 1))
 
 
-def _in_windows(bench: Bench, everywhere: Batch, rows: int, window: int) -> Point | None:
+def _in_batches(bench: Bench, everywhere: Batch, rows: int, batch_size: int) -> Point | None:
     sample = bench.usable(everywhere).ordinary(rows)
-    found = bench.prober.ask(request(Probe.in_windows, sample, window))
+    found = bench.prober.ask(request(Probe.in_batches, sample, batch_size))
     bench.prober.rows_called += len(sample.rows)
     return None if isinstance(found, Failure) else found
 
@@ -183,7 +185,7 @@ def _overlaps(bench: Bench, point: Point) -> bool:
 
 def _needs_lead(bench: Bench, row_seconds: float) -> bool:
     """A batch that follows another reuses its memory, which makes quick rows much quicker."""
-    return bench.call.batched and bench.call.rows > 2 * bench.call.window and row_seconds < _QUICK_ROW
+    return bench.call.batched and bench.call.rows > 2 * bench.call.batch_size and row_seconds < _QUICK_ROW
 
 
 def _rows_in_time(bench: Bench, rows: int, row_seconds: float) -> float:
@@ -194,7 +196,7 @@ def _rows_in_time(bench: Bench, rows: int, row_seconds: float) -> float:
 
 
 def _times_larger_fits(bench: Bench, point: Point) -> float:
-    times = _RAM_SHARE * bench.ladder_ram() / max(point.peak - point.kept, 1)
+    times = _RAM_SHARE * bench.search_ram() / max(point.peak - point.kept, 1)
     if (gpu_room := bench.gpu_room()) is not None:
         held = bench.found.devices[0].held
         times = min(times, _GPU_SHARE * (gpu_room - held) / max(point.gpu_allocated - held, 1))

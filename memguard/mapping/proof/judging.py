@@ -49,13 +49,15 @@ def judge_briefly(
     if (
         before.costs
         and not is_edited
-        and changed == {old.window_argument}
-        and call.window == before.schedule.window
+        and changed == {old.batch_size_argument}
+        and call.batch_size == before.schedule.batch_size
     ):
-        run = PlainRun(call.window, call.arguments["num_proc"] or None, any(map(call.in_memory, call.splits)))
+        run = PlainRun(
+            call.batch_size, call.arguments["num_proc"] or None, any(map(call.in_memory, call.splits))
+        )
         forecast = Forecaster(old, before.profile, before.machine).plain(run)
         if (
-            fit(forecast, before.budget, before.costs.overflows(call.window), before.machine.disk.free)
+            fit(forecast, before.budget, before.costs.overflows(call.batch_size), before.machine.disk.free)
             == "fits"
         ):
             return Verdict("fits", forecast, dependence=before.profile.dependence)

@@ -96,8 +96,8 @@ class RayWorker:
             if isinstance(self._pool, Pool):
                 self._pool.flush()
             printed, self._printed = self._printed.getvalue(), io.StringIO()
-            parts = reply.value.parts if isinstance(reply.value, Outcome) else []
-            contents = [np.fromfile(part.file, np.uint8) for part in parts if part.file is not None]
+            chunks = reply.value.chunks if isinstance(reply.value, Outcome) else []
+            contents = [np.fromfile(chunk.file, np.uint8) for chunk in chunks if chunk.file is not None]
             unopened = [path for path in wire.paths_in_errors(reply.value) if not os.access(path, os.R_OK)]
             return Answer(reply.value, reply.seconds, reply.peak, reply.kept, printed, contents, unopened)
         finally:

@@ -48,7 +48,7 @@ class Answer:
     peak: int
     kept: int
     printed: str
-    files: list[Any] = field(default_factory=list)  # the bytes of each part that has a file
+    files: list[Any] = field(default_factory=list)  # the bytes of each chunk that has a file
     unopened: list[str] = field(default_factory=list)  # what errors name that is no file on that node
 
 
@@ -73,7 +73,7 @@ def pack_call(call: MapCall) -> Any:
 def pack_rows(call: MapCall, number: int, start: int, stop: int) -> Rows:
     split, sink = call.splits[number], pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, split.dataset.data.schema) as writer:
-        writer.write_table(next(split.windows(start, stop, stop - start)))
+        writer.write_table(next(split.batches(start, stop, stop - start)))
     stored_at = internals.stored_places(split.dataset, start, stop) if call.kind == "filter" else None
     return Rows(number, start, np.frombuffer(sink.getvalue(), np.uint8), stored_at)
 
@@ -86,14 +86,16 @@ def write_file(content: Any, folder: Path) -> Path:
 
 def with_files(outcome: Outcome, contents: Sequence[Any], folder: Path) -> Outcome:
     remaining = iter(contents)
-    parts = [replace(part, file=part.file and write_file(next(remaining), folder)) for part in outcome.parts]
-    return replace(outcome, parts=parts)
+    chunks = [
+        replace(chunk, file=chunk.file and write_file(next(remaining), folder)) for chunk in outcome.chunks
+    ]
+    return replace(outcome, chunks=chunks)
 
 
 def paths_in_errors(value: Any) -> list[str]:
     reasons: list[str] = [value.detail] if isinstance(value, Failure) else []
     if isinstance(value, Outcome):
-        reasons = [reason for part in value.parts for reason in part.skipped.values()]
+        reasons = [reason for chunk in value.chunks for reason in chunk.skipped.values()]
         reasons += [value.failure.detail] if value.failure else []
     quoted = dict.fromkeys("".join(found) for reason in reasons for found in _PATH.findall(reason))
     return [text for text in quoted if re.search(r"[/\\.]\w", text)]  # a bare word is a key or a name

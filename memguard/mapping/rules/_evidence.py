@@ -80,9 +80,9 @@ class Evidence:
     def smaller(self, size: int | None = None) -> tuple[Fix, ...]:
         """A smaller batch or write, with the difference that it makes."""
         call, dependence = self.call, self.profile.dependence
-        size = size or self.schedule.light_window
-        arguments, why = {call.window_argument: size}, f"Hold {count_text(size, 'row')} at once."
-        if size >= call.window:
+        size = size or self.schedule.light_batch_size
+        arguments, why = {call.batch_size_argument: size}, f"Hold {count_text(size, 'row')} at once."
+        if size >= call.batch_size:
             return ()
         if not call.batched or dependence is Dependence.NONE or self.padded_by_hand:
             return (Fix(why, arguments=arguments),)
@@ -112,5 +112,5 @@ class Evidence:
     def is_one_batch(self) -> bool:
         """Whether the call names a batch_size that holds every row."""
         call = self.call
-        whole = call.window >= max(len(split.shards[0]) for split in call.splits)
+        whole = call.batch_size >= max(len(split.shards[0]) for split in call.splits)
         return call.batched and whole and "batch_size" in call.named and not call.auto_batch

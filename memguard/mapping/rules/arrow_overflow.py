@@ -14,12 +14,12 @@ from memguard.mapping.rules._evidence import FAILURE, Evidence
 
 def check(evidence: Evidence) -> Advice | None:
     call, costs = evidence.call, evidence.costs
-    if costs is None or not costs.overflows(call.window):
+    if costs is None or not costs.overflows(call.batch_size):
         return None
     return Advice(
-        f"One write of {call.window:,} rows would hold {costs.largest_offset(call.window):,.0f} bytes or list "
+        f"One write of {call.batch_size:,} rows would hold {costs.largest_offset(call.batch_size):,.0f} bytes or list "
         "items in a column; Arrow allows 2,147,483,647.",
-        f"Use a smaller {call.window_argument}.",
+        f"Use a smaller {call.batch_size_argument}.",
         FAILURE,
         evidence.smaller(),
     )

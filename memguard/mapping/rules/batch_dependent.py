@@ -41,8 +41,11 @@ def check(evidence: Evidence) -> Advice | None:
             by_hand, "Each clip comes out as it would alone, unpadded.", padding="False", return_tensors=None
         )
     elif blocked:
-        why, words = f", and batches of {evidence.call.window:,} do not fit", "Choose a batch_size that fits."
-        fixes = evidence.smaller(evidence.schedule.window)
+        why, words = (
+            f", and batches of {evidence.call.batch_size:,} do not fit",
+            "Choose a batch_size that fits.",
+        )
+        fixes = evidence.smaller(evidence.schedule.batch_size)
     else:
         why = ", so the result changes with batch_size and num_proc"
         words = (

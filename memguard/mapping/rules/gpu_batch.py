@@ -21,15 +21,15 @@ def check(evidence: Evidence) -> Advice | None:
     if (alone := costs.gpu(1) or 0) > limit:
         fix = "Use a smaller model, half precision or shorter inputs."
         return Advice(f"{message} One row alone needs {size_text(alone)}.", fix, FAILURE)
-    if call.processes > 1 and (one := costs.gpu(call.window) or 0) <= limit:
+    if call.processes > 1 and (one := costs.gpu(call.batch_size) or 0) <= limit:
         return Advice(
             f"{message} Each of {call.processes} processes holds its own model, and one needs {size_text(one)}.",
             "Use one process for each GPU.",
             need.expected / limit,
         )
-    size = evidence.schedule.light_window
+    size = evidence.schedule.light_batch_size
     return Advice(
-        f"{message} Batches of {size:,} instead of {call.window:,} need {size_text(costs.gpu(size) or 0)}.",
+        f"{message} Batches of {size:,} instead of {call.batch_size:,} need {size_text(costs.gpu(size) or 0)}.",
         "Use a smaller batch_size.",
         need.expected / limit,
         evidence.smaller(size),

@@ -20,11 +20,11 @@ def check(evidence: Evidence) -> Advice | None:
         evidence.call,
         evidence.costs,
         evidence.written.extra_ram,
-        evidence.schedule.light_window,
+        evidence.schedule.light_batch_size,
     )
-    if costs is None or need is None or call.window_argument != "batch_size" or evidence.is_one_batch:
+    if costs is None or need is None or call.batch_size_argument != "batch_size" or evidence.is_one_batch:
         return None
-    batch, light = costs.ram(call.window), costs.ram(size)
+    batch, light = costs.ram(call.batch_size), costs.ram(size)
     is_the_cause = _FAR_LIGHTER * batch * call.processes > need.expected or batch > evidence.budget.ram
     if need.high <= evidence.budget.ram or batch < _FAR_LIGHTER * light or not is_the_cause:
         return None
@@ -37,7 +37,8 @@ def check(evidence: Evidence) -> Advice | None:
         else f", most of it for {line.code}"
     )
     return Advice(
-        f"{size_text(batch)} goes to a batch of {call.window:,} rows{place}. Batches of {size:,} need {size_text(light)}.",
+        f"{size_text(batch)} goes to a batch of {call.batch_size:,} rows{place}. "
+        f"Batches of {size:,} need {size_text(light)}.",
         "Use a smaller batch_size.",
         evidence.ram_share(batch - light),
         evidence.smaller(),

@@ -43,7 +43,7 @@ def _stored(evidence: Evidence) -> Advice | None:
         return None
     return Advice(
         f"{size_text(wasted)} of the result is padding: {column.name} is padded to "
-        f"({call.window if call.batched else 1}, {column.width}), and {column.padding:.0%} of that is filler.",
+        f"({call.batch_size if call.batched else 1}, {column.width}), and {column.padding:.0%} of that is filler.",
         f"Return {column.name!r} unpadded. {_IN_TRAINING}",
         evidence.ram_share(max(in_ram, _DISK_AGAINST_RAM * wasted)),
         _unpadded(evidence),
@@ -76,14 +76,14 @@ def _computed(evidence: Evidence) -> Advice | None:
     if seen is None or sizes is None or not evidence.profile.traits.weights or call.is_dict:
         return None
     # Rows that are already sorted share their batches with rows of their own length.
-    ragged = sizes.mean < (1 - _WASTEFUL) * sizes.mean_longest[call.window]
+    ragged = sizes.mean < (1 - _WASTEFUL) * sizes.mean_longest[call.batch_size]
     lost = evidence.seconds * seen.padding
     if not ragged or seen.padding < _MOSTLY_PADDING or not evidence.is_slow(_SURELY_SAVED * lost):
         return None
     fix = Fix(
         "Rows of like length share a batch. They come out from the shortest to the longest.",
         Difference(same_data=True),
-        {"batch_size": min(call.window, _SORTED_BATCH)},
+        {"batch_size": min(call.batch_size, _SORTED_BATCH)},
         data=Wrap("by_length(", f", {sizes.column!r})"),
         helpers=(NUMPY, _BY_LENGTH),
         apart=True,

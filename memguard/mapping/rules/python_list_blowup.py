@@ -19,7 +19,7 @@ from memguard.mapping.rules._fixes import as_arrays
 def check(evidence: Evidence) -> Advice | None:
     call, sizes, returned = evidence.call, evidence.profile.sizes, evidence.profile.observed.boxed_output
     if sizes is not None and sizes.boxed:
-        rows = call.window if call.window_argument == "batch_size" else 1
+        rows = call.batch_size if call.batch_size_argument == "batch_size" else 1
         size = sizes.heaviest_mean[rows] * rows
         if evidence.matters(size):
             return Advice(
@@ -29,7 +29,7 @@ def check(evidence: Evidence) -> Advice | None:
                 evidence.ram_share(size),
                 as_arrays(evidence),
             )
-    if returned is not None and evidence.matters(size := returned[1] * call.window * BOXED_NUMBER):
+    if returned is not None and evidence.matters(size := returned[1] * call.batch_size * BOXED_NUMBER):
         return Advice(
             f"{size_text(size)} goes to {returned[0]!r}, which is returned as Python lists: "
             f"{returned[1]:,.0f} numbers a row, at {BOXED_NUMBER} bytes each.",

@@ -14,15 +14,15 @@ from memguard.mapping.rules._evidence import Evidence
 
 
 def check(evidence: Evidence) -> Advice | None:
-    call, costs, size = evidence.call, evidence.costs, evidence.schedule.light_window
+    call, costs, size = evidence.call, evidence.costs, evidence.schedule.light_batch_size
     if costs is None or not evidence.is_one_batch:
         return None
-    excess = costs.ram(call.window) - costs.ram(size)
+    excess = costs.ram(call.batch_size) - costs.ram(size)
     if not evidence.matters(excess):
         return None
     return Advice(
-        f"{size_text(costs.ram(call.window))} goes to one batch: batch_size={call.arguments['batch_size']} puts "
-        f"all {call.window:,} rows in it. Batches of {size:,} need {size_text(costs.ram(size))}.",
+        f"{size_text(costs.ram(call.batch_size))} goes to one batch: batch_size={call.arguments['batch_size']} puts "
+        f"all {call.batch_size:,} rows in it. Batches of {size:,} need {size_text(costs.ram(size))}.",
         "Use a smaller batch_size.",
         evidence.ram_share(excess),
         evidence.smaller(),

@@ -19,13 +19,13 @@ _MOST_INFLATED = 100  # Python's objects against Arrow's bytes; more is the nois
 
 def check(evidence: Evidence) -> Advice | None:
     call, costs, size = evidence.call, evidence.costs, evidence.written.breakdown.get(WRITER_BUFFER, 0)
-    if costs is None or call.window_argument != "writer_batch_size" or not evidence.matters(size):
+    if costs is None or call.batch_size_argument != "writer_batch_size" or not evidence.matters(size):
         return None
-    if size > _MOST_INFLATED * call.window * costs.output_per_row(call.window):
+    if size > _MOST_INFLATED * call.batch_size * costs.output_per_row(call.batch_size):
         return None
     return Advice(
-        f"{size_text(size)} goes to results that wait to be written: {call.window:,} rows of "
-        f"{size_text(costs.output_per_row(call.window))} each, and the copies made to write them.",
+        f"{size_text(size)} goes to results that wait to be written: {call.batch_size:,} rows of "
+        f"{size_text(costs.output_per_row(call.batch_size))} each, and the copies made to write them.",
         "Use a smaller writer_batch_size.",
         evidence.ram_share(size),
         evidence.smaller(),

@@ -1,4 +1,4 @@
-"""Join a split's parts into the Dataset that plain `datasets` would have returned."""
+"""Join a split's chunks into the Dataset that plain `datasets` would have returned."""
 
 from __future__ import annotations
 
@@ -16,55 +16,55 @@ from datasets.table import InMemoryTable, MemoryMappedTable, Table, concat_table
 
 from memguard.core.arrow import files, internals
 from memguard.core.arrow.internals import rebuilt, select
-from memguard.core.store.part import Part
+from memguard.core.store.chunk import Chunk
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.run.done_rows import DoneRows
 
 MOST_FILES = 2000  # in one split of an output; each also takes 1 ms to open
 
 
-def part_files(parts: Sequence[Part]) -> list[Path]:
-    return [part.file for part in parts if part.file is not None]
+def chunk_files(chunks: Sequence[Chunk]) -> list[Path]:
+    return [chunk.file for chunk in chunks if chunk.file is not None]
 
 
-def fingerprint_of(call: MapCall, ledger: DoneRows) -> str:
+def fingerprint_of(call: MapCall, done_rows: DoneRows) -> str:
     """From the files, not the key: a recomputed result may differ, and what was made from the old must not be reused."""
-    identity = repr([ledger.attempt.folder.name, *(file.name for file in part_files(ledger.parts))])
+    identity = repr([done_rows.attempt.folder.name, *(file.name for file in chunk_files(done_rows.chunks))])
     return call.arguments.get("new_fingerprint") or xxhash.xxh3_64_hexdigest(identity.encode())
 
 
-def returned_none(ledger: DoneRows) -> bool:
-    return any(part.returned_none for part in ledger.parts)
+def returned_none(done_rows: DoneRows) -> bool:
+    return any(chunk.returned_none for chunk in done_rows.chunks)
 
 
-def _features(split: Split, parts: Sequence[Part]) -> Features:
-    typed = [part for part in parts if part.rows] or parts
-    return next((part.features for part in typed if part.features is not None), split.features)
+def _features(split: Split, chunks: Sequence[Chunk]) -> Features:
+    typed = [chunk for chunk in chunks if chunk.rows] or chunks
+    return next((chunk.features for chunk in typed if chunk.features is not None), split.features)
 
 
-def schema_of(call: MapCall, split: Split, parts: Sequence[Part]) -> pa.Schema:
-    """For a file of these parts' rows, which must tell its own features."""
+def schema_of(call: MapCall, split: Split, chunks: Sequence[Chunk]) -> pa.Schema:
+    """For a file of these chunks' rows, which must tell its own features."""
     if call.kind == "filter":
         return Features.from_arrow_schema(files.INDEX_SCHEMA).arrow_schema
-    schema, written = _features(split, parts).arrow_schema, part_files(parts)
+    schema, written = _features(split, chunks).arrow_schema, chunk_files(chunks)
     return files.schema_in(written[0]).with_metadata(schema.metadata) if written else schema
 
 
-def assemble(call: MapCall, ledger: DoneRows, *, in_ram: bool = False) -> Dataset:
-    """From the parts' own files."""
-    split, written = ledger.split, part_files(ledger.parts)
-    if returned_none(ledger):
-        kept = np.delete(np.arange(len(split.dataset)), list(ledger.skipped())).tolist()
-        return select(split.dataset, kept, keeps_index_rule=False) if ledger.skipped() else split.dataset
+def assemble(call: MapCall, done_rows: DoneRows, *, in_ram: bool = False) -> Dataset:
+    """From the chunks' own files."""
+    split, written = done_rows.split, chunk_files(done_rows.chunks)
+    if returned_none(done_rows):
+        kept = np.delete(np.arange(len(split.dataset)), list(done_rows.skipped())).tolist()
+        return select(split.dataset, kept, keeps_index_rule=False) if done_rows.skipped() else split.dataset
     if not written:
-        table = InMemoryTable(files.empty(schema_of(call, split, ledger.parts)))
+        table = InMemoryTable(files.empty(schema_of(call, split, done_rows.chunks)))
     elif in_ram:
         table = InMemoryTable(
             pa.concat_tables([InMemoryTable.from_file(str(file)).table for file in written])
         )
     else:
         table = _mapped(written)
-    return _result(call, split, table, _features(split, ledger.parts), fingerprint_of(call, ledger))
+    return _result(call, split, table, _features(split, done_rows.chunks), fingerprint_of(call, done_rows))
 
 
 def opened(call: MapCall, split: Split, joined: list[Path], fingerprint: str) -> Dataset:
@@ -82,26 +82,28 @@ def _result(call: MapCall, split: Split, table: Table, features: Features, finge
     return rebuilt(split.dataset, table, features, fingerprint)
 
 
-def compact(ledger: DoneRows) -> None:
+def compact(done_rows: DoneRows) -> None:
     """A long run leaves many small files, and a process may map only 65,530."""
-    size = math.ceil(len(ledger.parts) / MOST_FILES)
+    size = math.ceil(len(done_rows.chunks) / MOST_FILES)
     if size < 2:
         return
-    for _, alike in itertools.groupby(list(ledger.parts), lambda p: (p.features, p.window, p.returned_none)):
-        parts = list(alike)
-        for group in (parts[at : at + size] for at in range(0, len(parts), size)):
-            written = part_files(group)
+    for _, alike in itertools.groupby(
+        list(done_rows.chunks), lambda p: (p.features, p.batch_size, p.returned_none)
+    ):
+        chunks = list(alike)
+        for group in (chunks[at : at + size] for at in range(0, len(chunks), size)):
+            written = chunk_files(group)
             if len(written) > 1 and all(a.stop == b.start for a, b in itertools.pairwise(group)):
                 tables = (table for file in written for table in files.read_batches(file))
-                file = files.write(tables, files.schema_in(written[0]), ledger.attempt.scratch)
+                file = files.write(tables, files.schema_in(written[0]), done_rows.attempt.scratch)
                 whole = replace(
                     group[0],
                     stop=group[-1].stop,
-                    rows=sum(part.rows for part in group),
+                    rows=sum(chunk.rows for chunk in group),
                     file=file,
                     size=file.stat().st_size,
-                    skipped={row: reason for part in group for row, reason in part.skipped.items()},
-                    wrote={path: size for part in group for path, size in part.wrote.items()},
+                    skipped={row: reason for chunk in group for row, reason in chunk.skipped.items()},
+                    wrote={path: size for chunk in group for path, size in chunk.wrote.items()},
                     name="",
                 )
-                ledger.merge(group, whole)
+                done_rows.merge(group, whole)

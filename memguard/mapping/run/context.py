@@ -25,7 +25,7 @@ from memguard.mapping.function.traits import Traits
 from memguard.mapping.plan.plan import Planned
 from memguard.mapping.plan.schedule import Budget, Schedule
 from memguard.mapping.profile.measurements import Profile, Span
-from memguard.mapping.run.eta import Outlook
+from memguard.mapping.run.eta import Eta
 from memguard.mapping.run.pace import Pace
 from memguard.mapping.run.tasks import Task
 from memguard.report.progress import Listener
@@ -39,7 +39,7 @@ class Restart(Exception):
     def __init__(self, traits: Traits, notice: str, row: int = 0, *, afresh: bool = False) -> None:
         super().__init__(notice)
         self.traits, self.row = traits, row
-        self.afresh = afresh  # no part so far can be trusted
+        self.afresh = afresh  # no chunk so far can be trusted
 
 
 class Engine(Protocol):
@@ -86,7 +86,7 @@ class Context:
     task_in_hand: Task | None = None  # of those rows, which their worker is still doing as the run begins
     observations: Path | None = None  # the file for what the rules need to see of them
     is_serial: bool = True  # so far one process has seen each row once, in order, as plain map's would
-    outlook: Outlook | None = None  # None for the first rows
+    eta: Eta | None = None  # None for the first rows
     audited_rows: int = 0
     audit_seconds: float = 0.0
     _noticed: set[str] = field(default_factory=set)

@@ -11,13 +11,18 @@ from memguard.mapping.run.context import Context
 from memguard.mapping.run.done_rows import DoneRows
 from memguard.mapping.run.tasks import Task
 
-_MOST_UNTYPED_WINDOWS = 16  # off the fast path, each costs a Dataset.map call of its own
+_MOST_UNTYPED_BATCHES = 16  # off the fast path, each costs a Dataset.map call of its own
 
 
 class Cutter:
-    def __init__(self, context: Context, number: int, ledger: DoneRows) -> None:
-        self._context, self._number, self._ledger, self._split = context, number, ledger, ledger.split
-        self.gaps = deque(ledger.gaps())
+    def __init__(self, context: Context, number: int, done_rows: DoneRows) -> None:
+        self._context, self._number, self._done_rows, self._split = (
+            context,
+            number,
+            done_rows,
+            done_rows.split,
+        )
+        self.gaps = deque(done_rows.gaps())
         self.weights = Weights(
             self._split.shards[-1].stop, context.schedule.density.get(number, ()), context.schedule.size_share
         )
@@ -41,24 +46,28 @@ class Cutter:
 
     def cut(self, *, typed: bool, busy_lanes: Collection[int | None] = ()) -> Task:
         """`typed`: whether the columns' types are known yet."""
-        context, split, ledger = self._context, self._split, self._ledger
+        context, split, done_rows = self._context, self._split, self._done_rows
         remaining = sum(self.weights.between(start, stop) for start, stop in self.gaps)
         gap = self._next_gap(busy_lanes)
         assert gap is not None
         self.gaps.remove(gap)
         start, end = gap
-        window = split.window if context.schedule.keeps_batches(context.pace.window) else context.pace.window
-        task = Task(self._number, start, end, window)
-        if stored := ledger.salvage_at(start):
+        batch_size = (
+            split.batch_size
+            if context.schedule.keeps_batches(context.pace.batch_size)
+            else context.pace.batch_size
+        )
+        task = Task(self._number, start, end, batch_size)
+        if stored := done_rows.retried_at(start):
             task = replace(task, stop=min(stored.stop, end), only=frozenset(stored.skipped), mends=stored)
         else:
             # datasets infers each shard's types afresh, and a row that is called once cannot try two.
-            begins_shard = 0 < split.shard_of(start).start == split.window_at(start).start
+            begins_shard = 0 < split.shard_of(start).start == split.batch_at(start).start
             unpinned = begins_shard and not context.policy.is_pure and self._infers_types()
             stops = [
                 end,
-                start + self._rows(start, window, remaining),
-                *self._stops(start, window, typed, unpinned),
+                start + self._rows(start, batch_size, remaining),
+                *self._stops(start, batch_size, typed, unpinned),
             ]
             sort_by = context.pace.sort_by if context.policy.is_pure else None
             task = replace(task, stop=min(stops), unpinned=unpinned, sort_by=sort_by)
@@ -68,33 +77,33 @@ class Cutter:
             self.gaps.appendleft((task.stop, end))
         return task
 
-    def _rows(self, start: int, window: int, remaining: float) -> int:
+    def _rows(self, start: int, batch_size: int, remaining: float) -> int:
         pace, batched = self._context.pace, self._context.call.batched
         sendable = self._context.engine.most_task_bytes / max(self._sent_row_bytes, pace.bytes_per_row, 1)
         # As written, a task ends where plain map would write, unless Ray cannot be sent so many rows.
-        is_divisible = not batched and (self._context.policy.is_pure or sendable < window)
+        is_divisible = not batched and (self._context.policy.is_pure or sendable < batch_size)
         rows = self.weights.rows_for(
-            start, int(min(pace.task_rows(window, remaining, is_divisible), sendable))
+            start, int(min(pace.task_rows(batch_size, remaining, is_divisible), sendable))
         )
-        return rows // window * window or (max(rows, 1) if is_divisible else window)
+        return rows // batch_size * batch_size or (max(rows, 1) if is_divisible else batch_size)
 
-    def _stops(self, start: int, window: int, typed: bool, unpinned: bool) -> Iterator[int]:
+    def _stops(self, start: int, batch_size: int, typed: bool, unpinned: bool) -> Iterator[int]:
         """Rows that a task from `start` must not pass."""
-        batched, as_written, parts = (
+        batched, as_written, chunks = (
             self._context.call.batched,
-            self._split.window_at(start),
-            self._ledger.parts,
+            self._split.batch_at(start),
+            self._done_rows.chunks,
         )
-        yield from (part.start for part in self._ledger.salvage if part.start > start)
-        # The second comes after a part that ended elsewhere than plain map's batch or write.
-        keeps_windows = batched or not self._context.policy.is_pure
-        if unpinned or (keeps_windows and window == self._split.window and start != as_written.start):
+        yield from (chunk.start for chunk in self._done_rows.retried if chunk.start > start)
+        # The second comes after a chunk that ended elsewhere than plain map's batch or write.
+        keeps_batches = batched or not self._context.policy.is_pure
+        if unpinned or (keeps_batches and batch_size == self._split.batch_size and start != as_written.start):
             yield as_written.stop
-        if not typed and self._infers_types() and not (parts and parts[0].returned_none):
-            settled_by_one = batched and window == self._split.window and not parts
+        if not typed and self._infers_types() and not (chunks and chunks[0].returned_none):
+            settled_by_one = batched and batch_size == self._split.batch_size and not chunks
             is_fast = self._context.policy.is_pure and self._context.call.is_simple(self._split)
             if settled_by_one or batched or not is_fast:
-                yield start + (1 if settled_by_one else _MOST_UNTYPED_WINDOWS) * window
+                yield start + (1 if settled_by_one else _MOST_UNTYPED_BATCHES) * batch_size
             if not batched:
                 yield as_written.stop
 

@@ -1,4 +1,4 @@
-"""Which rows of one split are done, and by which parts."""
+"""Which rows of one split are done, and by which chunks."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from memguard.core.process.transcript import Said
-from memguard.core.store.part import Part
+from memguard.core.store.chunk import Chunk
 from memguard.core.store.store import Attempt
 from memguard.mapping.call.map_call import Split
 from memguard.mapping.call.shapes import mixed_none_error
@@ -20,37 +20,37 @@ class DoneRows:
     def __init__(self, split: Split, attempt: Attempt) -> None:
         self.split = split
         self.attempt = attempt
-        self.parts: list[Part] = []  # in order, never overlapping
-        self.salvage: list[Part] = []  # stored parts that left rows out. Only those rows are called again
+        self.chunks: list[Chunk] = []  # in order, never overlapping
+        self.retried: list[Chunk] = []  # stored chunks that left rows out. Only those rows are called again
         self.done = 0
-        self._resumed: dict[str, int] = {}  # by a part's name: its rows that come from an earlier run
-        self._said: list[Said] = []  # by the rows of parts that may yet be thrown away
+        self._resumed: dict[str, int] = {}  # by a chunk's name: its rows that come from an earlier run
+        self._said: list[Said] = []  # by the rows of chunks that may yet be thrown away
         self.heard = 0  # what the rows before this one said has been passed on
-        self._first_by_none: dict[bool, Part] = {}
+        self._first_by_none: dict[bool, Chunk] = {}
 
-    def adopt(self, acceptable: Callable[[Part], bool]) -> None:
-        """Take up an earlier run's parts."""
-        for part in sorted(self.attempt.stored, key=lambda part: (part.start, -part.stop)):
-            follows = not self.parts or part.start >= self.parts[-1].stop
-            if follows and part.stop <= self.split.shards[-1].stop and acceptable(part):
-                self._insert(part)
-                self._resumed[part.name] = part.stop - part.start
+    def adopt(self, acceptable: Callable[[Chunk], bool]) -> None:
+        """Take up an earlier run's chunks."""
+        for chunk in sorted(self.attempt.stored, key=lambda chunk: (chunk.start, -chunk.stop)):
+            follows = not self.chunks or chunk.start >= self.chunks[-1].stop
+            if follows and chunk.stop <= self.split.shards[-1].stop and acceptable(chunk):
+                self._insert(chunk)
+                self._resumed[chunk.name] = chunk.stop - chunk.start
 
-    def take_up(self, part: Part, name: str) -> None:
+    def take_up(self, chunk: Chunk, name: str) -> None:
         """For a whole shard that is in the cache of datasets."""
-        self.remove_if(lambda other: part.start <= other.start < part.stop)
-        self._insert(replace(part, name=name))
-        self._resumed[name] = part.stop - part.start
+        self.remove_if(lambda other: chunk.start <= other.start < chunk.stop)
+        self._insert(replace(chunk, name=name))
+        self._resumed[name] = chunk.stop - chunk.start
 
-    def parts_in(self, shard: range) -> list[Part]:
-        return [part for part in self.parts if part.start in shard]
+    def chunks_in(self, shard: range) -> list[Chunk]:
+        return [chunk for chunk in self.chunks if chunk.start in shard]
 
-    def note_said(self, said: list[Said], parts: list[Part]) -> None:
-        """Rows outside `parts` will be called again, and say it again."""
+    def note_said(self, said: list[Said], chunks: list[Chunk]) -> None:
+        """Rows outside `chunks` will be called again, and say it again."""
         self._said += [
             each
             for each in said
-            if each.row >= self.heard and any(p.start <= each.row < p.stop for p in parts)
+            if each.row >= self.heard and any(p.start <= each.row < p.stop for p in chunks)
         ]
 
     def take_said(self, *, past_gaps: bool = False) -> list[Said]:
@@ -68,87 +68,87 @@ class DoneRows:
         return sum(self._resumed.values())
 
     def reusable_rows(self) -> int:
-        """Before the run: the rows of the parts that it took up, and the good rows of the salvage."""
-        reusable = np.zeros(self.split.shards[-1].stop if self.salvage else 0, bool)
-        for part in sorted(self.salvage, key=lambda part: -len(part.skipped)):
-            reusable[part.start : part.stop], reusable[list(part.skipped)] = True, False
+        """Before the run: the rows of the chunks that it took up, and the good rows of the salvage."""
+        reusable = np.zeros(self.split.shards[-1].stop if self.retried else 0, bool)
+        for chunk in sorted(self.retried, key=lambda chunk: -len(chunk.skipped)):
+            reusable[chunk.start : chunk.stop], reusable[list(chunk.skipped)] = True, False
         return self.resumed_rows + sum(int(reusable[start:stop].sum()) for start, stop in self.gaps())
 
-    def resumed_parts(self) -> list[Part]:
-        return [part for part in self.parts if part.name in self._resumed]
+    def resumed_chunks(self) -> list[Chunk]:
+        return [chunk for chunk in self.chunks if chunk.name in self._resumed]
 
     def skipped(self) -> dict[int, str]:
-        return {row: reason for part in self.parts for row, reason in sorted(part.skipped.items())}
+        return {row: reason for chunk in self.chunks for row, reason in sorted(chunk.skipped.items())}
 
     def gaps(self) -> list[tuple[int, int]]:
         """No gap crosses from one shard to the next."""
-        stops = [0, *(part.stop for part in self.parts)]
-        starts = [*(part.start for part in self.parts), self.split.shards[-1].stop]
+        stops = [0, *(chunk.stop for chunk in self.chunks)]
+        starts = [*(chunk.start for chunk in self.chunks), self.split.shards[-1].stop]
         between = [(stop, start) for stop, start in zip(stops, starts) if stop < start]
         cut = [(max(a, shard.start), min(b, shard.stop)) for a, b in between for shard in self.split.shards]
         return [(start, stop) for start, stop in cut if start < stop]
 
-    def salvage_at(self, row: int) -> Part | None:
-        holding = (part for part in self.salvage if part.start <= row < part.stop)
-        return min(holding, key=lambda part: len(part.skipped), default=None)
+    def retried_at(self, row: int) -> Chunk | None:
+        holding = (chunk for chunk in self.retried if chunk.start <= row < chunk.stop)
+        return min(holding, key=lambda chunk: len(chunk.skipped), default=None)
 
-    def add(self, part: Part, *, reusable: bool = True, resumed_rows: int = 0) -> Part:
-        self._check_none(part)
-        if not part.name:
-            part = self.attempt.keep(part, reusable=reusable)
-        self._insert(part)
+    def add(self, chunk: Chunk, *, reusable: bool = True, resumed_rows: int = 0) -> Chunk:
+        self._check_none(chunk)
+        if not chunk.name:
+            chunk = self.attempt.keep(chunk, reusable=reusable)
+        self._insert(chunk)
         if resumed_rows:
-            self._resumed[part.name] = resumed_rows
-        return part
+            self._resumed[chunk.name] = resumed_rows
+        return chunk
 
-    def merge(self, parts: list[Part], whole: Part) -> None:
-        """Put one part in the place of several."""
-        resumed = sum(self._resumed.get(part.name, 0) for part in parts)
+    def merge(self, chunks: list[Chunk], whole: Chunk) -> None:
+        """Put one chunk in the place of several."""
+        resumed = sum(self._resumed.get(chunk.name, 0) for chunk in chunks)
         self.add(whole, resumed_rows=resumed)
         said = self._said
-        self.remove_if(lambda part: any(part is old for old in parts))
+        self.remove_if(lambda chunk: any(chunk is old for old in chunks))
         self._said = said
 
-    def remove_if(self, condition: Callable[[Part], bool]) -> None:
-        removed = [part for part in self.parts if condition(part)]
-        names, is_private = {part.name for part in removed}, bool(removed) and self.attempt.is_private
-        self.parts = [part for part in self.parts if part.name not in names]
+    def remove_if(self, condition: Callable[[Chunk], bool]) -> None:
+        removed = [chunk for chunk in self.chunks if condition(chunk)]
+        names, is_private = {chunk.name for chunk in removed}, bool(removed) and self.attempt.is_private
+        self.chunks = [chunk for chunk in self.chunks if chunk.name not in names]
         self._first_by_none = {
-            key: part for key, part in self._first_by_none.items() if part.name not in names
+            key: chunk for key, chunk in self._first_by_none.items() if chunk.name not in names
         }
-        for part in removed:
-            self.done -= part.stop - part.start
-            self._resumed.pop(part.name, None)
-            self.attempt.forget(part)
-            self._said = [each for each in self._said if not part.start <= each.row < part.stop]
-            if is_private and part.file is not None and part.file.parent == self.attempt.folder:
+        for chunk in removed:
+            self.done -= chunk.stop - chunk.start
+            self._resumed.pop(chunk.name, None)
+            self.attempt.forget(chunk)
+            self._said = [each for each in self._said if not chunk.start <= each.row < chunk.stop]
+            if is_private and chunk.file is not None and chunk.file.parent == self.attempt.folder:
                 with suppress(PermissionError):  # Windows, while it is still mapped
-                    part.file.unlink()
+                    chunk.file.unlink()
 
     def remove_made_from(self, row: int) -> None:
-        """Of this run's own parts, which were all made by sealed workers."""
-        self.remove_if(lambda part: part.stop > row and part.name not in self._resumed)
+        """Of this run's own chunks, which were all made by sealed workers."""
+        self.remove_if(lambda chunk: chunk.stop > row and chunk.name not in self._resumed)
 
     def remove_resumed_from(self, row: int) -> None:
         """They were made without the state that the function has by `row`."""
-        self.remove_if(lambda part: part.start >= row and part.name in self._resumed)
-        self.salvage = []
+        self.remove_if(lambda chunk: chunk.start >= row and chunk.name in self._resumed)
+        self.retried = []
 
     def remove_all(self) -> None:
         self.remove_if(lambda _: True)
-        self.salvage = []
-        for part in self.attempt.stored:
-            self.attempt.forget(part)
+        self.retried = []
+        for chunk in self.attempt.stored:
+            self.attempt.forget(chunk)
 
-    def _insert(self, part: Part) -> None:
-        self._check_none(part)
-        if part.returned_none or part.features is not None:
-            self._first_by_none.setdefault(part.returned_none, part)
-        bisect.insort(self.parts, part, key=lambda part: part.start)
-        self.done += part.stop - part.start
+    def _insert(self, chunk: Chunk) -> None:
+        self._check_none(chunk)
+        if chunk.returned_none or chunk.features is not None:
+            self._first_by_none.setdefault(chunk.returned_none, chunk)
+        bisect.insort(self.chunks, chunk, key=lambda chunk: chunk.start)
+        self.done += chunk.stop - chunk.start
 
-    def _check_none(self, part: Part) -> None:
-        other = self._first_by_none.get(not part.returned_none)
-        if other is not None and (part.returned_none or part.features is not None):
-            pair = (part, other) if part.returned_none else (other, part)
+    def _check_none(self, chunk: Chunk) -> None:
+        other = self._first_by_none.get(not chunk.returned_none)
+        if other is not None and (chunk.returned_none or chunk.features is not None):
+            pair = (chunk, other) if chunk.returned_none else (other, chunk)
             raise mixed_none_error(*(self.split.describe(p.start, p.stop) for p in pair))

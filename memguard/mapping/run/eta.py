@@ -13,7 +13,7 @@ _SHARE, _FEWEST_SECONDS = 0.15, 1.0  # of the rows' weight, and of work: less is
 _LATEST = 0.6  # of the rows' weight; after that it would be no forecast
 
 
-class Outlook:
+class Eta:
     """Carries the time of the tasks so far out to all the rows, less what it took to start their workers."""
 
     def __init__(self, planned: Planned, done: Callable[[int], list[tuple[int, int]]]) -> None:

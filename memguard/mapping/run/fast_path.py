@@ -1,4 +1,4 @@
-"""Faster ways through a task. Each gives the part that `Dataset.map` would, or raises `Unusual`."""
+"""Faster ways through a task. Each gives the chunk that `Dataset.map` would, or raises `Unusual`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from datasets.table import InMemoryTable
 from memguard.core.arrow import files, lazy_rows
 from memguard.core.arrow.internals import rebuilt
 from memguard.core.arrow.sizes import row_sizes
-from memguard.core.store.part import Part
+from memguard.core.store.chunk import Chunk
 from memguard.mapping.call.fast import FastCaller, Unusual
 from memguard.mapping.call.function import Allowance
 from memguard.mapping.call.map_call import MapCall, Split
@@ -48,7 +48,7 @@ class FastPath:
     def applies(self) -> bool:
         return self._task.sort_by is not None or self._fast is not None
 
-    def run(self) -> Part:
+    def run(self) -> Chunk:
         if self._task.sort_by is not None:
             return self._write(iter([self._sorted(self._task.sort_by)]))
         assert self._fast is not None
@@ -56,10 +56,10 @@ class FastPath:
 
     def _in_order(self, caller: FastCaller) -> Iterator[pa.Table]:
         start = self._task.start
-        for stored in self._split.windows(self._task.start, self._task.stop, self._task.window):
+        for stored in self._split.batches(self._task.start, self._task.stop, self._task.batch_size):
             result = caller.table(stored, range(start, start + len(stored)))
             self._features = self._features or caller.features
-            if caller.features is not self._features:  # these rows begin another part, in the next task
+            if caller.features is not self._features:  # these rows begin another chunk, in the next task
                 self.repeats_rows = True
                 return
             self._stop = start = start + len(stored if self._call.batched else result)
@@ -70,9 +70,9 @@ class FastPath:
 
     def _sorted(self, column: str) -> pa.Table:
         task = self._task
-        stored = next(self._split.windows(task.start, task.stop, task.rows)).combine_chunks()
+        stored = next(self._split.batches(task.start, task.stop, task.rows)).combine_chunks()
         sizes = row_sizes(stored[column], self._split.dataset.features[column])
-        batches, results = grouping.by_length(sizes, task.window, task.heaviness), []
+        batches, results = grouping.by_length(sizes, task.batch_size, task.heaviness), []
         for batch in batches:
             call = self._through_map if self._fast is None else self._fast.table
             results.append(call(stored.take(batch), (batch + task.start).tolist()))
@@ -95,7 +95,7 @@ class FastPath:
             raise Unusual
         return table
 
-    def _write(self, results: Iterator[pa.Table]) -> Part:
+    def _write(self, results: Iterator[pa.Table]) -> Chunk:
         task, held = self._task, [next(results)]
         features, rows = self._features, 0
         assert features is not None
@@ -111,11 +111,11 @@ class FastPath:
         if not rows:
             file.unlink()
             raise Unusual
-        part = Part(task.start, self._stop, task.window, rows, file, file.stat().st_size, features)
-        return replace(part, widened=task.unpinned)
+        chunk = Chunk(task.start, self._stop, task.batch_size, rows, file, file.stat().st_size, features)
+        return replace(chunk, widened=task.unpinned)
 
 
 def _taken(held: list[Item]) -> Iterator[Item]:
-    """Lets go of each item, so that the first window is not kept for the whole task."""
+    """Lets go of each item, so that the first batch is not kept for the whole task."""
     while held:
         yield held.pop()

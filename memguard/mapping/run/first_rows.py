@@ -22,10 +22,10 @@ _MOST_GROWTH, _GROWTH_SHARE = 300 * MB, 1 / 4  # past either, of the headroom, t
 
 
 class FirstRows:
-    def __init__(self, context: Context, shelf: StoredWork) -> None:
-        self.context, self._shelf = context, shelf
+    def __init__(self, context: Context, stored_work: StoredWork) -> None:
+        self.context, self._stored_work = context, stored_work
         self._write, context.display = context.display.write, Listener()
-        context.recovers, context.folders = False, shelf.folders
+        context.recovers, context.folders = False, stored_work.folders
         self.pool: Pool | None = None
         self.is_finished = False
         self.traits = context.traits  # with what stopped them, if the function is not pure
@@ -41,8 +41,12 @@ class FirstRows:
 
     def progress(self) -> tuple[int, int]:
         """The rows done and the rows in all, of the splits that need the function."""
-        own = [ledger for number, ledger in enumerate(self._shelf.ledgers) if number not in self._shelf.ready]
-        return sum(ledger.done for ledger in own), sum(ledger.split.rows for ledger in own)
+        own = [
+            done_rows
+            for number, done_rows in enumerate(self._stored_work.done_by_split)
+            if number not in self._stored_work.ready
+        ]
+        return sum(done_rows.done for done_rows in own), sum(done_rows.split.rows for done_rows in own)
 
     def give_up(self) -> bool:
         """Returns whether that freed a worker."""
@@ -50,8 +54,8 @@ class FirstRows:
         if not self.is_finished and (had_worker or self._steps is not None):
             self.close()
             self.context.timed = []
-            for ledger in self._shelf.ledgers:
-                ledger.remove_all()
+            for done_rows in self._stored_work.done_by_split:
+                done_rows.remove_all()
         return had_worker
 
     def close(self) -> None:
@@ -101,9 +105,9 @@ class FirstRows:
         pool = context.engine.workers(context, self._on_native_output)
         assert isinstance(pool, Pool)
         self.pool = pool
-        for number, ledger in enumerate(self._shelf.ledgers):
-            if number not in self._shelf.ready:
-                yield from Scheduler(context, number, ledger, pool).steps(partial(self._replies, pool))
+        for number, done_rows in enumerate(self._stored_work.done_by_split):
+            if number not in self._stored_work.ready:
+                yield from Scheduler(context, number, done_rows, pool).steps(partial(self._replies, pool))
 
     def _on_native_output(self, text: str) -> None:
         if text:

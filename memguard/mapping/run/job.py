@@ -1,4 +1,4 @@
-"""One run, from taking up stored parts to the last row of the last split."""
+"""One run, from taking up stored chunks to the last row of the last split."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from memguard.mapping.plan.plan import Planned
 from memguard.mapping.profile.measurements import Profile
 from memguard.mapping.run import reuse
 from memguard.mapping.run.context import Context, Restart
-from memguard.mapping.run.eta import Outlook
+from memguard.mapping.run.eta import Eta
 from memguard.mapping.run.pace import Pace
 from memguard.mapping.run.progress import Reporter
 from memguard.mapping.run.resume import Resume
@@ -34,27 +34,27 @@ class Job:
     def __init__(
         self,
         context: Context,
-        shelf: StoredWork,
+        stored_work: StoredWork,
         replan: Callable[[Profile], Planned],
         workers: Pool | None = None,
     ) -> None:
         """`workers` are those of the first rows, if they go on."""
-        self._context, self._shelf, self._replan = context, shelf, replan
+        self._context, self._stored_work, self._replan = context, stored_work, replan
         self._workers: Workers | None = workers
-        self._reporter = Reporter(context, shelf.ledgers, shelf.ready)
+        self._reporter = Reporter(context, stored_work.done_by_split, stored_work.ready)
         self._current = context.task_in_hand.split if context.task_in_hand else 0
         self._has_called_as_written = False
-        context.folders = shelf.folders
+        context.folders = stored_work.folders
         if workers is not None:
             workers.on_tick = self._tick
 
     def run(self) -> Dataset | DatasetDict:
-        context, shelf = self._context, self._shelf
+        context, stored_work = self._context, self._stored_work
         try:
             self._resume()
             self._check_disk()
-            context.outlook = Outlook(context.planned, self._done)
-            while self._current < len(shelf.ledgers):
+            context.eta = Eta(context.planned, self._done)
+            while self._current < len(stored_work.done_by_split):
                 try:
                     self._map_split(self._current)
                 except Restart as restart:
@@ -63,7 +63,7 @@ class Job:
                     self._next_split()
             self._close_workers()
             self._cache_splits()
-            result = shelf.result(context.planned.budget.keeps_in_ram)
+            result = stored_work.result(context.planned.budget.keeps_in_ram)
         except OSError as error:
             if cause_of(error) is Cause.DISK_FULL:
                 raise disk_full_error() from error
@@ -74,14 +74,14 @@ class Job:
         return result
 
     def _done(self, number: int) -> list[tuple[int, int]]:
-        ledger = self._shelf.ledgers[number]
-        if number in self._shelf.ready:
-            return [(0, ledger.split.shards[-1].stop)]
-        return [(part.start, part.stop) for part in ledger.parts]
+        done_rows = self._stored_work.done_by_split[number]
+        if number in self._stored_work.ready:
+            return [(0, done_rows.split.shards[-1].stop)]
+        return [(chunk.start, chunk.stop) for chunk in done_rows.chunks]
 
     def _resume(self) -> None:
-        resume = Resume(self._context, self._shelf)
-        if resume.take_up_parts():
+        resume = Resume(self._context, self._stored_work)
+        if resume.take_up_chunks():
             try:
                 resume.check(self._started)
             except Restart as restart:  # a stored row has effects, so it must not be computed again
@@ -92,66 +92,66 @@ class Job:
             resume.tell()
 
     def _check_disk(self) -> None:
-        shelf = self._shelf
-        disk = read_disk(shelf.ledgers[0].attempt.folder) if shelf.ledgers else None
-        needed = self._context.schedule.bytes_per_row * (self._context.call.rows - shelf.resumed_rows)
+        stored_work = self._stored_work
+        disk = read_disk(stored_work.done_by_split[0].attempt.folder) if stored_work.done_by_split else None
+        needed = self._context.schedule.bytes_per_row * (self._context.call.rows - stored_work.resumed_rows)
         if disk is not None and needed > disk.free:
             raise MemGuardError(
                 f"The result needs about {size_text(needed)} of disk; {size_text(disk.free)} is free under "
-                f"{shelf.destination.folder}. Free some with %memguard clean, or name a larger disk with "
+                f"{stored_work.destination.folder}. Free some with %memguard clean, or name a larger disk with "
                 "output= (--output) or MEMGUARD_CACHE_DIR."
             )
 
     def _map_split(self, number: int) -> None:
-        context, ledger = self._context, self._shelf.ledgers[number]
+        context, done_rows = self._context, self._stored_work.done_by_split[number]
         self._reporter.current = number
-        for earlier in self._shelf.ledgers[:number]:  # the first rows may have finished those
+        for earlier in self._stored_work.done_by_split[:number]:  # the first rows may have finished those
             context.hear(earlier.take_said())
-        if number in self._shelf.ready:
+        if number in self._stored_work.ready:
             return
         if not context.policy.resumes:
-            ledger.attempt.retire()
+            done_rows.attempt.retire()
         if context.has_lanes:
-            self._shelf.take_cached_shards(number)
+            self._stored_work.take_cached_shards(number)
         try:
             with context.guard() if context.policy.in_kernel else nullcontext():
-                Scheduler(context, number, ledger, self._started()).run()
+                Scheduler(context, number, done_rows, self._started()).run()
         except BaseException:
             if context.has_lanes:
                 with suppress(Exception):  # the first error is the one to report
-                    self._shelf.cache_finished_shards(number, self._making(number))
+                    self._stored_work.cache_finished_shards(number, self._making(number))
             raise
 
     def _next_split(self) -> None:
         """As written, each split is a call of its own: cached when it ends, and with new processes."""
-        context, shelf = self._context, self._shelf
-        was_called = self._current not in shelf.ready
+        context, stored_work = self._context, self._stored_work
+        was_called = self._current not in stored_work.ready
         self._current += 1
         if context.policy.is_pure:
             return
         if context.policy.in_plain_processes:
             self._close_workers()
         self._cache_splits()
-        for number in range(self._current, len(shelf.ledgers))[:1]:
+        for number in range(self._current, len(stored_work.done_by_split))[:1]:
             self._has_called_as_written |= was_called
             if self._has_called_as_written:
-                shelf.look_in_cache(number)
-            if not context.policy.resumes or number in shelf.ready:
-                shelf.ledgers[number].remove_resumed_from(0)
+                stored_work.look_in_cache(number)
+            if not context.policy.resumes or number in stored_work.ready:
+                stored_work.done_by_split[number].remove_resumed_from(0)
 
     def _cache_splits(self) -> None:
         for number in range(self._current):
-            self._shelf.cache_split(number, self._making(number))
+            self._stored_work.cache_split(number, self._making(number))
 
     def _making(self, number: int) -> Making:
-        context, ledger = self._context, self._shelf.ledgers[number]
-        call, schedule, policy, split = context.call, context.schedule, context.policy, ledger.split
+        context, done_rows = self._context, self._stored_work.done_by_split[number]
+        call, schedule, policy, split = context.call, context.schedule, context.policy, done_rows.split
         if call.batched:
             has_its_batches = (
-                all(reuse.is_as_written(part, split) for part in ledger.parts) and not call.auto_batch
+                all(reuse.is_as_written(chunk, split) for chunk in done_rows.chunks) and not call.auto_batch
             )
         else:
-            has_its_batches = policy.is_pure or schedule.keeps_batches(schedule.window)
+            has_its_batches = policy.is_pure or schedule.keeps_batches(schedule.batch_size)
         has_its_shards = len(split.shards) == min(call.processes, len(split.dataset))
         # What it keeps, seen or not, follows its processes.
         has_its_processes = (
@@ -159,7 +159,7 @@ class Job:
         )
         return Making(
             is_as_written=has_its_batches and has_its_shards and has_its_processes and not context.departs,
-            is_whole=not (ledger.skipped() or context.alters_rows or schedule.pads_less(call.batched)),
+            is_whole=not (done_rows.skipped() or context.alters_rows or schedule.pads_less(call.batched)),
             is_pure=policy.is_pure,
             resumes=policy.resumes,
         )
@@ -170,15 +170,15 @@ class Job:
         if self._context.only_checks:
             raise restart
         self._plan_again(restart)
-        ledger = self._shelf.ledgers[self._current]
+        done_rows = self._stored_work.done_by_split[self._current]
         if restart.afresh:
             self._current, self._context.audited_rows = 0, 0
-            for each in self._shelf.ledgers:
+            for each in self._stored_work.done_by_split:
                 each.remove_all()
             return
-        ledger.remove_made_from(restart.row)
+        done_rows.remove_made_from(restart.row)
         if not self._context.policy.resumes:
-            ledger.remove_resumed_from(restart.row)
+            done_rows.remove_resumed_from(restart.row)
 
     def _plan_again(self, restart: Restart) -> None:
         context = self._context

@@ -1,4 +1,4 @@
-"""The identity under which a split's parts may be reused. It covers all that could change them."""
+"""The identity under which a split's chunks may be reused. It covers all that could change them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import xxhash
 from datasets import Features
 
 from memguard.core.arrow import identity
-from memguard.mapping.call.map_call import DEFAULT_WINDOW, MapCall, Split
+from memguard.mapping.call.map_call import DEFAULT_BATCH_SIZE, MapCall, Split
 
 # Known to leave each row's values alone, or covered below. Any other argument counts, a future one too.
 _NOT_IN_THE_KEY = frozenset(
@@ -29,9 +29,9 @@ def split_key(call: MapCall, split: Split, function_key: str, *, portable: bool)
         split.name if call.arguments.get("with_split") else None,
         features and features.to_dict(),
         sorted((name, value) for name, value in arguments.items() if value is not None),
-        call.batched and ("auto" if call.auto_batch else split.window),
+        call.batched and ("auto" if call.auto_batch else split.batch_size),
         (call.batched or call.arguments["with_rank"]) and split.shards,
         # The first write sets the types, and a larger one is how people mend those.
-        not (call.batched or features) and max(min(split.window, split.rows), DEFAULT_WINDOW),
+        not (call.batched or features) and max(min(split.batch_size, split.rows), DEFAULT_BATCH_SIZE),
     )
     return xxhash.xxh3_128_hexdigest(repr(covered).encode())

@@ -38,9 +38,9 @@ class Finished(Exception):
 
 
 class Opening:
-    def __init__(self, context: Context, shelf: StoredWork) -> None:
-        self.context, self._shelf = context, shelf
-        self._rows = FirstRows(context, shelf)
+    def __init__(self, context: Context, stored_work: StoredWork) -> None:
+        self.context, self._stored_work = context, stored_work
+        self._rows = FirstRows(context, stored_work)
         self._began = self._stepped_at = time.monotonic()
         self._first_seen: tuple[float, int] | None = None  # when, and how many rows were done
         self._is_singly = False
@@ -81,13 +81,13 @@ class Opening:
         """A model is still on the first of its batches, whose size was left to us. A lone one may end in time."""
         call, (done, rows) = self.context.call, self._rows.progress()
         is_ours = call.batched and self.context.traits.weights and "batch_size" not in call.named
-        return bool(is_ours) and not done and rows > call.window
+        return bool(is_ours) and not done and rows > call.batch_size
 
     def _go_singly(self) -> None:
         """One row a batch needs no padding and no more memory than a probe. The plan has yet to allow it."""
         self.give_up()
         context = self.context
-        schedule = replace(context.schedule, window=1, dependence=Dependence.NONE, regroups_freely=True)
+        schedule = replace(context.schedule, batch_size=1, dependence=Dependence.NONE, regroups_freely=True)
         context.planned, context.is_serial = replace(context.planned, schedule=schedule), True
         self._is_singly = True
         self._rows.start()
@@ -121,7 +121,9 @@ class Opening:
         self._rows.stop()
         timed = self.context.timed[1:]  # the first has the function's imports
         if self.is_finished:
-            written = sum(part.size for ledger in self._shelf.ledgers for part in ledger.parts)
+            written = sum(
+                chunk.size for done_rows in self._stored_work.done_by_split for chunk in done_rows.chunks
+            )
             run = Point(
                 self.context.call.rows,
                 self._rows.peak,
@@ -132,12 +134,14 @@ class Opening:
         is_telling = not self._is_singly and sum(span.seconds for span in timed) > _WORTH_TIMING
         usable = tuple(timed) if is_telling else ()
         return replace(
-            profile, first_rows=usable, rows_done=sum(ledger.done for ledger in self._shelf.ledgers)
+            profile,
+            first_rows=usable,
+            rows_done=sum(done_rows.done for done_rows in self._stored_work.done_by_split),
         )
 
     def _first_skipped(self) -> RowFailure | None:
-        for number, ledger in enumerate(self._shelf.ledgers):
-            for row, summary in ledger.skipped().items():
+        for number, done_rows in enumerate(self._stored_work.done_by_split):
+            for row, summary in done_rows.skipped().items():
                 return RowFailure(number, row, row + 1, Failure.of_skipped(summary), tolerated=True)
         return None
 
@@ -166,7 +170,7 @@ class Opening:
         if pool is None or context.policy != self.context.policy or context.traits.set_up:
             return False
         regroups = context.call.batched and (
-            bool(schedule.sort_by) or not schedule.keeps_batches(schedule.window)
+            bool(schedule.sort_by) or not schedule.keeps_batches(schedule.batch_size)
         )
         if self._is_singly:
             return regroups and schedule.dependence is Dependence.NONE

@@ -1,4 +1,4 @@
-"""Join what several calls of `Dataset.map` wrote for one task into as few parts as their types allow."""
+"""Join what several calls of `Dataset.map` wrote for one task into as few chunks as their types allow."""
 
 from __future__ import annotations
 
@@ -8,27 +8,27 @@ from dataclasses import replace
 from pathlib import Path
 
 from memguard.core.arrow import files
-from memguard.core.store.part import Part
+from memguard.core.store.chunk import Chunk
 from memguard.mapping.call.plain import Output
 
-Piece = tuple[Part, Output]
+Piece = tuple[Chunk, Output]
 _WELL_SIZED_BATCH = 2**20  # bytes; smaller record batches cost the kernel memory, and are joined
 _WORTH_ITS_OWN_FILE = 4 * 2**20  # copying a larger file would cost more than one more file does
 
 
-def tidy(pieces: list[Piece], folder: Path) -> Iterator[Part]:
+def tidy(pieces: list[Piece], folder: Path) -> Iterator[Chunk]:
     """Join neighbours of one type into one file, without the rows that only held a place."""
 
     def kind(piece: Piece) -> object:
-        part, output = piece
-        stands_alone = part.file is not None and part.file.stat().st_size >= _WORTH_ITS_OWN_FILE
-        all_failed = len(part.skipped) == part.stop - part.start > 1  # a rerun tries these alone
-        schema = part.features and part.features.arrow_schema
+        chunk, output = piece
+        stands_alone = chunk.file is not None and chunk.file.stat().st_size >= _WORTH_ITS_OWN_FILE
+        all_failed = len(chunk.skipped) == chunk.stop - chunk.start > 1  # a rerun tries these alone
+        schema = chunk.features and chunk.features.arrow_schema
         return (
-            part.features,
+            chunk.features,
             schema,
-            part.returned_none,
-            part.rows > 0,
+            chunk.returned_none,
+            chunk.rows > 0,
             all_failed,
             stands_alone and id(output),
         )
@@ -36,18 +36,18 @@ def tidy(pieces: list[Piece], folder: Path) -> Iterator[Part]:
     for _, group in itertools.groupby(pieces, kind):
         members = list(group)
         first, last = members[0][0], members[-1][0]
-        part = replace(
+        chunk = replace(
             first,
             stop=last.stop,
-            rows=sum(part.rows for part, _ in members),
-            skipped={row: reason for part, _ in members for row, reason in part.skipped.items()},
+            rows=sum(chunk.rows for chunk, _ in members),
+            skipped={row: reason for chunk, _ in members for row, reason in chunk.skipped.items()},
         )
-        file = _one_file([output for _, output in members], folder) if part.rows else None
+        file = _one_file([output for _, output in members], folder) if chunk.rows else None
         for _, output in members:
             output.dataset = None  # Windows cannot delete or move a mapped file
             if output.file is not None and output.file != file:
                 output.file.unlink()
-        yield replace(part, file=file, size=file.stat().st_size if file else 0)
+        yield replace(chunk, file=file, size=file.stat().st_size if file else 0)
 
 
 def _one_file(outputs: list[Output], folder: Path) -> Path | None:

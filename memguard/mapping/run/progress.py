@@ -19,8 +19,8 @@ _MOST_NAMED = 10
 
 
 class Reporter:
-    def __init__(self, context: Context, ledgers: Sequence[DoneRows], ready: Collection[int]) -> None:
-        self._context, self._ledgers, self._ready = context, ledgers, ready
+    def __init__(self, context: Context, done_by_split: Sequence[DoneRows], ready: Collection[int]) -> None:
+        self._context, self._done_by_split, self._ready = context, done_by_split, ready
         self._began = self._ticked_at = time.monotonic()
         self._seconds = [0.0] * len(context.call.splits)
         self._named: set[str] = set()
@@ -48,8 +48,10 @@ class Reporter:
             self._seconds[self.current] += now - self._ticked_at
         self._ticked_at = now
         splits = [
-            SplitProgress(ledger.split.name, ledger.split.rows, ledger.done, ledger.resumed_rows, seconds)
-            for ledger, seconds in zip(self._ledgers, self._seconds)
+            SplitProgress(
+                done_rows.split.name, done_rows.split.rows, done_rows.done, done_rows.resumed_rows, seconds
+            )
+            for done_rows, seconds in zip(self._done_by_split, self._seconds)
         ]
         for number in self._ready:
             splits[number].done = splits[number].resumed = splits[number].total
@@ -67,7 +69,7 @@ class Reporter:
                 used=watchdog.used,
                 peak=watchdog.peak,
                 limit=watchdog.limit,
-                written=sum(part.size for ledger in self._ledgers for part in ledger.parts),
+                written=sum(chunk.size for done_rows in self._done_by_split for chunk in done_rows.chunks),
                 gpu_used=max(use.reserved for use in on_gpu) if on_gpu else None,
                 workers=workers.size if workers is not None else 0,
                 remote=not context.engine.shares_memory,

@@ -57,15 +57,19 @@ class Recovery:
         if not self._context.policy.is_pure:
             raise self.error_as_written(task, failure)
         context = self._context
-        if failure.cause is Cause.GPU_MEMORY and context.pace.gpu.most and min(task.window, task.rows) > 1:
-            window = context.pace.gpu.after_shortage(min(task.window, task.rows))
-            context.pace.window = min(context.pace.window, window)
+        if (
+            failure.cause is Cause.GPU_MEMORY
+            and context.pace.gpu.most
+            and min(task.batch_size, task.rows) > 1
+        ):
+            batch_size = context.pace.gpu.after_shortage(min(task.batch_size, task.rows))
+            context.pace.batch_size = min(context.pace.batch_size, batch_size)
             context.notice("The GPU ran short of memory, so the batches were halved. They will grow again.")
             self._note_smaller_batches()
-            start = task.start if task.sort_by else task.window_start(failure.start)
-            middle = min(start + task.window, task.stop)  # the others are cut afresh, as the batches grow
+            start = task.start if task.sort_by else task.batch_start(failure.start)
+            middle = min(start + task.batch_size, task.stop)  # the others are cut afresh, as the batches grow
             before, after = replace(task, stop=start, strikes=0), replace(task, start=middle, strikes=0)
-            pieces = (before, replace(task, window=window, start=start, stop=middle), after)
+            pieces = (before, replace(task, batch_size=batch_size, start=start, stop=middle), after)
             return [piece for piece in pieces if piece.rows]
         if task.sort_by is not None:  # the rows to blame are found in their own order
             return [replace(task, sort_by=None)]
@@ -81,13 +85,13 @@ class Recovery:
             self._context.notice(f"Replaced a worker that {how}.")
 
         row = min(max(failure.start, task.start), task.stop - 1)
-        start = row if on_one_row else task.window_start(row)
-        stop = row + 1 if on_one_row else min(start + task.window, task.stop)
+        start = row if on_one_row else task.batch_start(row)
+        stop = row + 1 if on_one_row else min(start + task.batch_size, task.stop)
         suspect = replace(task, start=start, stop=stop)
         others = [
             replace(task, start=a, stop=b, strikes=0) for a, b in ((task.start, start), (stop, task.stop))
         ]
-        # Between two calls of the function, the cursor may be one window behind the trouble.
+        # Between two calls of the function, the cursor may be one batch behind the trouble.
         certain = suspect.rows == task.rows or (failure.inside and not failure.cause.is_shortage)
         retries = self._retry(suspect, failure) if certain else [suspect]
         return sorted((t for t in (*others, *retries) if t.rows), key=lambda t: t.start)
@@ -110,7 +114,7 @@ class Recovery:
         """From the start of plain map's batch or write, since the function may go on to change what that holds."""
         notice = f"The function {reason}, so from here it runs as written."
         is_tuned_again = policy_for(traits, self._context.engine.terms).is_pure  # in the kernel, on its GPU
-        return Restart(traits, "" if is_tuned_again else notice, self._split.window_at(task.start).start)
+        return Restart(traits, "" if is_tuned_again else notice, self._split.batch_at(task.start).start)
 
     def _give_up(self, task: Task, failure: Failure, row: int) -> NoReturn:
         self._context.blamed = (self._number, row)
@@ -126,21 +130,25 @@ class Recovery:
     def _ease(self, task: Task, failure: Failure) -> None:
         """Make later tasks lighter, once trouble has shown itself to be more than one odd row."""
         context, pace = self._context, self._context.pace
-        if (done := failure.start - task.start) > task.window:
+        if (done := failure.start - task.start) > task.batch_size:
             pace.most_rows = done / 2
         urgent = failure.cause is Cause.GPU_MEMORY or context.watchdog.squeezed
         self._pressure += 2 if urgent else 1
-        if self._pressure < _ENOUGH_PRESSURE or task.window > pace.window:
+        if self._pressure < _ENOUGH_PRESSURE or task.batch_size > pace.batch_size:
             return
         self._pressure = 1
         why = "Another program took memory" if context.watchdog.squeezed else "Memory ran short"
         free = context.schedule.regroups_freely
-        if pace.workers > 1 and context.engine.shares_memory and not (free and pace.window > _WORTH_HALVING):
+        if (
+            pace.workers > 1
+            and context.engine.shares_memory
+            and not (free and pace.batch_size > _WORTH_HALVING)
+        ):
             pace.workers -= max(pace.workers // _DROPPED_WORKERS, 1)
             context.notice(f"{why}: going on with {count_text(pace.workers, 'worker')}.")
-        elif free and pace.window > 1:
-            pace.window, pace.learns_window = pace.window // 2, False
-            context.notice(f"{why}: going on with {context.call.window_argument}={pace.window}.")
+        elif free and pace.batch_size > 1:
+            pace.batch_size, pace.learns_batch_size = pace.batch_size // 2, False
+            context.notice(f"{why}: going on with {context.call.batch_size_argument}={pace.batch_size}.")
             self._note_smaller_batches()
 
     def _retry(self, task: Task, failure: Failure) -> list[Task]:
@@ -154,7 +162,7 @@ class Recovery:
             if task.rows > 1 and may_part and self._context.schedule.regroups_freely:
                 if self._context.call.batched:
                     self._context.change("a batch that failed was split, so its rows were in smaller ones.")
-                return [replace(task, window=(task.rows + 1) // 2)]
+                return [replace(task, batch_size=(task.rows + 1) // 2)]
         elif task.strikes + 1 < _TRIES.get(failure.cause, 1) * (2 if failure.killed else 1):
             return [replace(task, strikes=task.strikes + 1)]
         if failure.cause is Cause.STALL and not self._context.policy.named_workers:
@@ -169,14 +177,14 @@ class Recovery:
         if not task.alone and not refused and not (free and task.rows > 1):
             return [replace(task, alone=True)]
         if task.rows > 1 and (free or context.schedule.dependence is Dependence.PADDING):
-            window = (task.rows + 1) // 2
+            batch_size = (task.rows + 1) // 2
             context.notice("A batch needed more memory than forecast, and was retried in smaller ones.")
             self._note_smaller_batches()
             if not free and not task.shrunk:
                 self._pressure += 1
                 if self._pressure > _LASTING_PRESSURE:
-                    context.pace.window = min(context.pace.window, window)
-            return [replace(task, window=window, shrunk=True)]
+                    context.pace.batch_size = min(context.pace.batch_size, batch_size)
+            return [replace(task, batch_size=batch_size, shrunk=True)]
         if context.watchdog.squeezed and not refused:
             left = size_text(max(context.watchdog.headroom, 0))
             raise DoesNotFit(f"Other programs have left only {left} of RAM for this run. {RESUMES}")
@@ -249,9 +257,9 @@ class Recovery:
         ):
             return self._error(failure, start, stop)
         advice = [f"It was not tried again, because it {context.policy.why_as_written}."]
-        held = min(task.window, stop - start)
+        held = min(task.batch_size, stop - start)
         if failure.cause.is_shortage and held > 1:
-            advice.append(f"Try {context.call.window_argument}={max(held // _SMALLER, 1)}.")
+            advice.append(f"Try {context.call.batch_size_argument}={max(held // _SMALLER, 1)}.")
         if context.policy.resumes:
             advice.append(RESUMES)
         return failure.exception(self._split.describe(start, stop), " ".join(advice))

@@ -1,4 +1,4 @@
-"""Join the good rows of a stored part with those that it left out, once they have been tried again."""
+"""Join the good rows of a stored chunk with those that it left out, once they have been tried again."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from memguard.core.arrow import files
-from memguard.core.store.part import Part, kept_places, table_of
+from memguard.core.store.chunk import Chunk, kept_places, table_of
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.run import schema
 
 
-def spliced(call: MapCall, split: Split, stored: Part, retried: Part, folder: Path) -> Part:
+def spliced(call: MapCall, split: Split, stored: Chunk, retried: Chunk, folder: Path) -> Chunk:
     """For the rows of `retried`, which lie within those of `stored`."""
     rows = np.arange(retried.start, retried.stop)
     was_left_out = np.isin(rows, list(stored.skipped))
@@ -30,7 +30,7 @@ def spliced(call: MapCall, split: Split, stored: Part, retried: Part, folder: Pa
         count, features = len(chosen), None
         file = files.write([pa.table([chosen], files.INDEX_SCHEMA.names)], files.INDEX_SCHEMA, folder)
     else:
-        features = schema.promote(call, split, [part for part in (stored, retried) if part.rows])
+        features = schema.promote(call, split, [chunk for chunk in (stored, retried) if chunk.rows])
         first = retried.start - stored.start - sum(row < retried.start for row in stored.skipped)
         sources = is_mended[is_mended | ~was_left_out]
         count = len(sources)

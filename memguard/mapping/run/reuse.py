@@ -7,7 +7,7 @@ import os
 import numpy as np
 from datasets import is_caching_enabled
 
-from memguard.core.store.part import Part
+from memguard.core.store.chunk import Chunk
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.plan.schedule import Schedule
@@ -23,39 +23,45 @@ def outlives_its_run(call: MapCall, split: Split) -> bool:
     return is_caching_enabled() and not call.in_memory(split) and not split.cache_file
 
 
-def why_not(part: Part, call: MapCall, split: Split, schedule: Schedule) -> str | None:
-    if part.skipped:
+def why_not(chunk: Chunk, call: MapCall, split: Split, schedule: Schedule) -> str | None:
+    if chunk.skipped:
         return "it left rows out, and those are tried again"
-    if part.borrowed:
+    if chunk.borrowed:
         return "it lacks the columns that it left in the input's files"
-    if not call.batched or is_as_written(part, split):
+    if not call.batched or is_as_written(chunk, split):
         return None
-    if part.stop > split.shard_of(part.start).stop:
+    if chunk.stop > split.shard_of(chunk.start).stop:
         return "its batches cross from one shard to the next"
-    smaller_now = schedule.dependence is Dependence.PADDING and not schedule.keeps_batches(schedule.window)
-    if schedule.regroups_freely or (smaller_now and part.window <= split.window):
+    smaller_now = schedule.dependence is Dependence.PADDING and not schedule.keeps_batches(
+        schedule.batch_size
+    )
+    if schedule.regroups_freely or (smaller_now and chunk.batch_size <= split.batch_size):
         return None
     return "its batches were not the call's"
 
 
-def is_as_written(part: Part, split: Split) -> bool:
-    first, last = split.window_at(part.start), split.window_at(part.stop - 1)
-    same_shard = part.stop <= split.shard_of(part.start).stop
-    return (first.start, last.stop) == (part.start, part.stop) and part.window == split.window and same_shard
+def is_as_written(chunk: Chunk, split: Split) -> bool:
+    first, last = split.batch_at(chunk.start), split.batch_at(chunk.stop - 1)
+    same_shard = chunk.stop <= split.shard_of(chunk.start).stop
+    return (
+        (first.start, last.stop) == (chunk.start, chunk.stop)
+        and chunk.batch_size == split.batch_size
+        and same_shard
+    )
 
 
-def has_good_rows(part: Part, call: MapCall, split: Split) -> bool:
+def has_good_rows(chunk: Chunk, call: MapCall, split: Split) -> bool:
     """Whether the rows that it did not leave out can be told apart, and so be kept."""
-    if not part.skipped or call.batched or part.borrowed:
+    if not chunk.skipped or call.batched or chunk.borrowed:
         return False
     if call.kind == "filter":  # it holds places in the stored table, and two rows may share one
-        return len(np.unique(split.places(part.start, part.stop))) == part.stop - part.start
-    return part.returned_none or (part.has_a_row_for_each and part.rows > 0)
+        return len(np.unique(split.places(chunk.start, chunk.stop))) == chunk.stop - chunk.start
+    return chunk.returned_none or (chunk.has_a_row_for_each and chunk.rows > 0)
 
 
-def has_its_files(part: Part) -> bool:
+def has_its_files(chunk: Chunk) -> bool:
     """Skipping its rows would lose what they wrote, if that has since been deleted or started afresh."""
-    return all(size_of(path) >= size for path, size in part.wrote.items())
+    return all(size_of(path) >= size for path, size in chunk.wrote.items())
 
 
 def size_of(path: str) -> int:

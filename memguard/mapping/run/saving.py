@@ -16,30 +16,30 @@ from memguard.core.machine.disk import read_disk
 from memguard.core.process.failure import Cause, Failure
 from memguard.core.process.serve import Setup
 from memguard.core.process.workers import request
+from memguard.core.store.chunk import Chunk
 from memguard.core.store.layout import Result
-from memguard.core.store.part import Part
 from memguard.core.store.store import Attempt
-from memguard.mapping.run.assemble import part_files
+from memguard.mapping.run.assemble import chunk_files
 from memguard.mapping.run.done_rows import DoneRows
 from memguard.mapping.run.result_cache import Helper
 
 ROWS_FILE = "rows.arrow"
 
 
-def has_room(ledger: DoneRows, folder: Path) -> bool:
-    """On the disk of the parts themselves, each can go as it is copied."""
+def has_room(done_rows: DoneRows, folder: Path) -> bool:
+    """On the disk of the chunks themselves, each can go as it is copied."""
     if not os.access(folder, os.W_OK):
         return False
-    is_same_disk = folder.stat().st_dev == ledger.attempt.folder.stat().st_dev
-    return is_same_disk or read_disk(folder).free > sum(part.size for part in ledger.parts)
+    is_same_disk = folder.stat().st_dev == done_rows.attempt.folder.stat().st_dev
+    return is_same_disk or read_disk(folder).free > sum(chunk.size for chunk in done_rows.chunks)
 
 
-def join(ledger: DoneRows, parts: Sequence[Part], schema: pa.Schema, target: Path) -> None:
-    """The parts stay until the whole is there, unless the disk cannot hold both."""
-    is_tight = read_disk(target.parent).free < 1.1 * sum(part.size for part in parts)
-    own = [file for file in part_files(parts) if file.parent == ledger.attempt.folder]
+def join(done_rows: DoneRows, chunks: Sequence[Chunk], schema: pa.Schema, target: Path) -> None:
+    """The chunks stay until the whole is there, unless the disk cannot hold both."""
+    is_tight = read_disk(target.parent).free < 1.1 * sum(chunk.size for chunk in chunks)
+    own = [file for file in chunk_files(chunks) if file.parent == done_rows.attempt.folder]
     files.join(
-        part_files(parts), schema, target, consumed=own if is_tight and ledger.attempt.is_private else ()
+        chunk_files(chunks), schema, target, consumed=own if is_tight and done_rows.attempt.is_private else ()
     )
 
 

@@ -1,6 +1,6 @@
 """Hand one split's rows to the workers until every row is on disk, in one schema.
 
-gaps --cut--> Task --submit--> worker --> Outcome --> parts to the ledger, and some rows to the audit
+gaps --cut--> Task --submit--> worker --> Outcome --> chunks to the done rows, and some rows to the audit
   ^             ^                             |
   |             +------ Recovery <--- failure +
   +------------------ rows left when time was up
@@ -23,7 +23,7 @@ from memguard.core.log import log
 from memguard.core.process.failure import Cause, Failure
 from memguard.core.process.transcript import Said
 from memguard.core.process.workers import Reply, Workers, request
-from memguard.core.store.part import Part
+from memguard.core.store.chunk import Chunk
 from memguard.mapping.function.policy import state_reason
 from memguard.mapping.profile.measurements import Span
 from memguard.mapping.run import retry_skipped
@@ -54,13 +54,13 @@ _LEAK_SHARE, _FULL_SHARE, _NEXT_GAIN = 0.02, 0.8, 1.5
 class Scheduler:
     """Knows nothing of processes: `workers` may be children, the kernel, Ray, or a test's script."""
 
-    def __init__(self, context: Context, number: int, ledger: DoneRows, workers: Workers) -> None:
-        self._context, self._number, self._ledger, self._workers = context, number, ledger, workers
-        self._split = ledger.split
+    def __init__(self, context: Context, number: int, done_rows: DoneRows, workers: Workers) -> None:
+        self._context, self._number, self._done_rows, self._workers = context, number, done_rows, workers
+        self._split = done_rows.split
         self._recovery = Recovery(context, number)
-        self._auditor = Auditor(context, number, ledger)
-        self._types = ColumnTypes(context, number, ledger)
-        self._cutter = Cutter(context, number, ledger)
+        self._auditor = Auditor(context, number, done_rows)
+        self._types = ColumnTypes(context, number, done_rows)
+        self._cutter = Cutter(context, number, done_rows)
         self._queue: deque[Task] = deque()
         self._replies: deque[Reply[Outcome]] = deque()
         self._alone = False
@@ -83,7 +83,7 @@ class Scheduler:
         """Yields after each look for `replies`. Closing it keeps the rows in hand."""
         try:
             self._hear()
-            while not self._is_at_an_ending() and (self._submit() or self._convert_odd_parts()):
+            while not self._is_at_an_ending() and (self._submit() or self._convert_odd_chunks()):
                 self._replies.extend(replies() if self._workers.busy else ())
                 while self._replies:
                     self._take(self._replies.popleft())
@@ -97,19 +97,19 @@ class Scheduler:
             with suppress(Exception):  # the first error is the one to report
                 self._keep_rows_in_hand()
                 if self._context.recovers:
-                    self._context.hear(self._ledger.take_said(past_gaps=True) + self._last_words)
+                    self._context.hear(self._done_rows.take_said(past_gaps=True) + self._last_words)
             raise
 
     def _hear(self) -> None:
         """The first rows may yet be given up, so what they say waits for the run."""
         if self._context.recovers:
-            self._context.hear(self._ledger.take_said())
+            self._context.hear(self._done_rows.take_said())
 
     def _is_at_an_ending(self) -> bool:
         """Later rows in a sealed worker are not waited for, since they will be thrown away."""
         if not self._endings or not self._context.policy.is_pure:
             return False
-        return all(start >= min(self._endings) for start, _ in self._ledger.gaps())
+        return all(start >= min(self._endings) for start, _ in self._done_rows.gaps())
 
     def _end_at(self, row: int, ending: BaseException) -> None:
         if not self._context.recovers:
@@ -119,7 +119,7 @@ class Scheduler:
         self._cutter.leave_out(row, stop)
         self._queue = deque(task for task in self._queue if not row <= task.start < stop)
 
-    def _convert_odd_parts(self) -> bool:
+    def _convert_odd_chunks(self) -> bool:
         self._queue.extend(() if self._endings else self._types.conversions())
         return bool(self._queue)
 
@@ -147,7 +147,7 @@ class Scheduler:
 
     def _submit(self) -> bool:
         """Fill the idle workers. Returns whether any work is under way."""
-        workers, context, scratch = self._workers, self._context, self._ledger.attempt.scratch
+        workers, context, scratch = self._workers, self._context, self._done_rows.attempt.scratch
         if not context.has_lanes:  # a lane's process holds its shard's state
             workers.retire_idle(keep=context.pace.workers)
         if context.destination.is_behind:
@@ -188,17 +188,17 @@ class Scheduler:
         """With what is known now, which may be more than when it was cut."""
         context, schedule = self._context, self._context.schedule
         condemned = context.condemned[self._number]
-        if schedule.regroups_freely and not schedule.keeps_batches(context.pace.window):
-            task = replace(task, window=min(task.window, context.pace.window))
+        if schedule.regroups_freely and not schedule.keeps_batches(context.pace.batch_size):
+            task = replace(task, batch_size=min(task.batch_size, context.pace.batch_size))
         weight = self._cutter.weights.between(task.start, task.stop)
         return replace(
             task,
             features=None if task.unpinned else self._types.for_task(task),
             skip={row: reason for row, reason in condemned.items() if task.start <= row < task.stop},
             seconds=math.inf if task.sort_by else context.pace.task_seconds(weight),
-            batch_seconds=math.inf if task.patient else self._batch_seconds(task.window),
+            batch_seconds=math.inf if task.patient else self._batch_seconds(task.batch_size),
             room=context.engine.worker_room(context),
-            heard=self._ledger.heard,
+            heard=self._done_rows.heard,
         )
 
     def _batch_seconds(self, rows: int) -> float:
@@ -211,14 +211,14 @@ class Scheduler:
     def _patience(self, task: Task) -> float | None:
         if not self._context.policy.is_pure or self._context.call.row_timeout:
             return None  # it may be waiting for a service, or the user has said how long to wait
-        patience = max(PATIENCE_SECONDS, _SLOWER_THAN_USUAL * self._context.pace.slowest_window)
+        patience = max(PATIENCE_SECONDS, _SLOWER_THAN_USUAL * self._context.pace.slowest_batch)
         patience *= _MORE_PATIENCE**task.strikes
         return max(patience, self._workers.patience or 0) if self._workers.busy else patience
 
     def _try_rows(self, rows: Sequence[int]) -> Failure | None:
         task = Task(self._number, rows[0], rows[-1] + 1, len(rows), only=frozenset(rows), alone=True)
         task = replace(task, batch_seconds=self._batch_seconds(len(rows)))
-        return self._workers.call(request(Worker.try_rows, task, self._ledger.attempt.scratch)).value
+        return self._workers.call(request(Worker.try_rows, task, self._done_rows.attempt.scratch)).value
 
     def _take(self, reply: Reply[Outcome]) -> None:
         context, task, outcome = self._context, reply.ticket, reply.value
@@ -272,7 +272,11 @@ class Scheduler:
     def _requeue(self, failed: Task, tasks: list[Task]) -> None:
         for task in reversed(tasks):
             untouched = replace(task, start=failed.start, stop=failed.stop) == replace(failed, strikes=0)
-            if untouched and task.is_ordinary and task.rows > task.window >= self._context.pace.window:
+            if (
+                untouched
+                and task.is_ordinary
+                and task.rows > task.batch_size >= self._context.pace.batch_size
+            ):
                 # To be cut afresh, by what is now known.
                 self._cutter.gaps.appendleft((task.start, task.stop))
             else:
@@ -289,25 +293,25 @@ class Scheduler:
             context.change(
                 "results were written sooner than in plain map, since holding them would not have fitted."
             )
-        parts = self._store(task, outcome)
-        self._types.learn(parts)
-        if parts and task.recast is None:
-            self._stop_if_nearly_all_fail(parts)
+        chunks = self._store(task, outcome)
+        self._types.learn(chunks)
+        if chunks and task.recast is None:
+            self._stop_if_nearly_all_fail(chunks)
             self._recovery.succeeded()
             self._note_time(task, outcome)
-            if context.outlook is not None:
-                context.outlook.note(task, reply.worker, reply.seconds, context.pace.workers)
+            if context.eta is not None:
+                context.eta.note(task, reply.worker, reply.seconds, context.pace.workers)
             context.departs |= task.sort_by is not None
             if task.mends is None:
-                self._auditor.note(task, parts, reply)
+                self._auditor.note(task, chunks, reply)
             if not (task.shrunk or task.unpinned or task.mends):
                 weight = self._cutter.weights.between(task.start, task.stop)
-                window = context.pace.window
+                batch_size = context.pace.batch_size
                 context.pace.learn(
-                    task, outcome, outcome.seconds or reply.seconds, weight, max(self._split.window, 1)
+                    task, outcome, outcome.seconds or reply.seconds, weight, max(self._split.batch_size, 1)
                 )
-                if context.pace.gpu.most and context.pace.window > window:
-                    log.debug("the batches grow to %d rows", context.pace.window)
+                if context.pace.gpu.most and context.pace.batch_size > batch_size:
+                    log.debug("the batches grow to %d rows", context.pace.batch_size)
                     context.change("the batches then grew, as far as the GPU's measured peaks allowed.")
         if context.policy.is_pure:
             self._recycle_if_leaking(reply)
@@ -315,7 +319,7 @@ class Scheduler:
 
     def _note_more(self, task: Task, outcome: Outcome) -> None:
         """A function that runs as written has shown that its rows cannot be skipped."""
-        context, ledger = self._context, self._ledger
+        context, done_rows = self._context, self._done_rows
         traits = context.traits.with_state(outcome.state)
         traits = traits.with_reason(outcome.effect) if outcome.effect else traits
         if traits == context.traits:
@@ -327,28 +331,30 @@ class Scheduler:
             )
         context.learn(traits)
         if not context.policy.resumes:
-            ledger.attempt.retire()
+            done_rows.attempt.retire()
         if outcome.state and not context.has_lanes:
-            ledger.remove_resumed_from(task.start)
+            done_rows.remove_resumed_from(task.start)
             self._queue.clear()
-            self._cutter.gaps = deque((max(a, task.stop), b) for a, b in ledger.gaps() if b > task.stop)
+            self._cutter.gaps = deque((max(a, task.stop), b) for a, b in done_rows.gaps() if b > task.stop)
 
-    def _store(self, task: Task, outcome: Outcome) -> list[Part]:
-        context, ledger = self._context, self._ledger
+    def _store(self, task: Task, outcome: Outcome) -> list[Chunk]:
+        context, done_rows = self._context, self._done_rows
         if task.recast is not None:
-            ledger.merge([task.recast], replace(outcome.parts[0], name=""))
+            done_rows.merge([task.recast], replace(outcome.chunks[0], name=""))
             return []
-        parts = []
-        for part in outcome.parts:
+        chunks = []
+        for chunk in outcome.chunks:
             reused = 0
             if stored := task.mends:
-                reused = sum(row not in stored.skipped for row in range(part.start, part.stop))
-                part = retry_skipped.spliced(context.call, self._split, stored, part, ledger.attempt.scratch)
-            parts.append(ledger.add(part, reusable=context.policy.resumes, resumed_rows=reused))
-        ledger.note_said(outcome.said, parts)
+                reused = sum(row not in stored.skipped for row in range(chunk.start, chunk.stop))
+                chunk = retry_skipped.spliced(
+                    context.call, self._split, stored, chunk, done_rows.attempt.scratch
+                )
+            chunks.append(done_rows.add(chunk, reusable=context.policy.resumes, resumed_rows=reused))
+        done_rows.note_said(outcome.said, chunks)
         if context.schedule.disk_is_ram:
-            context.watchdog.files_in_ram += sum(part.size for part in parts)
-        return parts
+            context.watchdog.files_in_ram += sum(chunk.size for chunk in chunks)
+        return chunks
 
     def _recycle_if_leaking(self, reply: Reply[Outcome]) -> None:
         context, worker = self._context, reply.worker
@@ -363,17 +369,17 @@ class Scheduler:
             self._workers.retire(worker)
             del self._kept[worker]
 
-    def _stop_if_nearly_all_fail(self, parts: list[Part]) -> None:
-        if self._context.call.stream is not None or not any(part.skipped for part in parts):
+    def _stop_if_nearly_all_fail(self, chunks: list[Chunk]) -> None:
+        if self._context.call.stream is not None or not any(chunk.skipped for chunk in chunks):
             return
-        done, total = self._ledger.done, self._split.rows
-        skipped = sum(len(part.skipped) for part in self._ledger.parts)
+        done, total = self._done_rows.done, self._split.rows
+        skipped = sum(len(chunk.skipped) for chunk in self._done_rows.chunks)
         fair_share = min(_TRIED_SHARE * total, total if self._context.policy.is_pure else _MOST_TRIED_ONCE)
         # A function that may not be called again loses a whole batch to one bad row.
         lost_whole = self._context.call.batched and not self._context.policy.is_pure
-        fewest = max(_FEWEST_TRIED, _FEWEST_BATCHES * parts[0].window * lost_whole)
+        fewest = max(_FEWEST_TRIED, _FEWEST_BATCHES * chunks[0].batch_size * lost_whole)
         if done >= min(total, max(fewest, fair_share)) and is_nearly_all(skipped, done):
-            row, reason = next(iter(self._ledger.skipped().items()))
+            row, reason = next(iter(self._done_rows.skipped().items()))
             raise nearly_all_failed(skipped, done, self._split.describe(row, row + 1), reason)
 
 

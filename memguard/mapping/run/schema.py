@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from datasets import Features, Value
 
 from memguard.core.errors import MemGuardError
-from memguard.core.store.part import Part, table_of
+from memguard.core.store.chunk import Chunk, table_of
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.call.shapes import mixed_columns_error
 
@@ -25,38 +25,38 @@ class _Conflict(Exception):
     pass
 
 
-def head_features(call: MapCall, split: Split, parts: Sequence[Part]) -> Features | None:
-    """The types of a serial map's first write, once `parts`, in order, cover its rows."""
+def head_features(call: MapCall, split: Split, chunks: Sequence[Chunk]) -> Features | None:
+    """The types of a serial map's first write, once `chunks`, in order, cover its rows."""
     covered, end, head = 0, split.shards[-1].stop, []
-    for part in parts:
+    for chunk in chunks:
         past_dropped_rows = (
-            split.shard_of(covered).stop == covered and split.shard_of(part.start).start == part.start
+            split.shard_of(covered).stop == covered and split.shard_of(chunk.start).start == chunk.start
         )
-        if covered >= end or not (part.start == covered or past_dropped_rows):
+        if covered >= end or not (chunk.start == covered or past_dropped_rows):
             break
-        covered = part.stop
-        if part.rows and part.features is not None:
-            end = min(end, split.window_at(part.start).stop)
-            head.append(part)
+        covered = chunk.stop
+        if chunk.rows and chunk.features is not None:
+            end = min(end, split.batch_at(chunk.start).stop)
+            head.append(chunk)
     return promote(call, split, head) if head and covered >= end else None
 
 
-def promote(call: MapCall, split: Split, parts: Sequence[Part], *, across_shards: bool = False) -> Features:
-    """The types that one write of all these parts would infer."""
-    first = parts[0]
+def promote(call: MapCall, split: Split, chunks: Sequence[Chunk], *, across_shards: bool = False) -> Features:
+    """The types that one write of all these chunks would infer."""
+    first = chunks[0]
     assert first.features is not None
     removed = set(call.columns("remove_columns") or ())
-    for part in parts:
+    for chunk in chunks:
         # A column that was to be removed follows the first row, as it does in one write.
-        if names := (set(part.features or ()) ^ set(first.features)) - (removed - set(first.features)):
-            raise mixed_columns_error(names, *(split.describe(p.start, p.stop) for p in (first, part)))
+        if names := (set(chunk.features or ()) ^ set(first.features)) - (removed - set(first.features)):
+            raise mixed_columns_error(names, *(split.describe(p.start, p.stop) for p in (first, chunk)))
     use_json = (
         call.arguments.get("on_mixed_types") == "use_json" and not across_shards
     )  # whose structs datasets merges
     promoted = {}
     for name in first.features:
-        kinds = [part.features[name] for part in parts if part.features is not None]
-        kinds = _without_gaps(name, parts, kinds)
+        kinds = [chunk.features[name] for chunk in chunks if chunk.features is not None]
+        kinds = _without_gaps(name, chunks, kinds)
         # A write tries a column's old type first, and gives it up if any value does not fit.
         fresh = [kind for kind in kinds if kind != split.features.get(name)] or kinds
         try:
@@ -66,28 +66,29 @@ def promote(call: MapCall, split: Split, parts: Sequence[Part], *, across_shards
                 raise _Conflict
             promoted[name] = functools.reduce(lambda a, b: _join(a, b, use_json), fresh)
         except _Conflict:
-            other = next(part for part, kind in zip(parts, kinds) if kind != kinds[0])
+            other = next(chunk for chunk, kind in zip(chunks, kinds) if kind != kinds[0])
             raise conflict_error(split, name, first, other) from None
     return Features(promoted)
 
 
-def _without_gaps(name: str, parts: Sequence[Part], kinds: list[Any]) -> list[Any]:
+def _without_gaps(name: str, chunks: Sequence[Chunk], kinds: list[Any]) -> list[Any]:
     """NaN is how pandas marks missing text. Beside text, a write takes it for null."""
     if Value("string") not in kinds:
         return kinds
-    return [Value("null") if is_all_nan(part, name) else kind for part, kind in zip(parts, kinds)]
+    return [Value("null") if is_all_nan(chunk, name) else kind for chunk, kind in zip(chunks, kinds)]
 
 
-def is_all_nan(part: Part, name: str) -> bool:
-    if part.file is None or (part.features or {}).get(name) != Value("float64"):
+def is_all_nan(chunk: Chunk, name: str) -> bool:
+    if chunk.file is None or (chunk.features or {}).get(name) != Value("float64"):
         return False
-    column = table_of(part)[name]
+    column = table_of(chunk)[name]
     return pa.types.is_floating(column.type) and bool(pc.all(pc.is_null(column, nan_is_null=True)).as_py())
 
 
-def conflict_error(split: Split, name: str, first: Part, other: Part) -> MemGuardError:
+def conflict_error(split: Split, name: str, first: Chunk, other: Chunk) -> MemGuardError:
     one, two = (
-        f"{(part.features or {})[name]} in {split.describe(part.start, part.stop)}" for part in (first, other)
+        f"{(chunk.features or {})[name]} in {split.describe(chunk.start, chunk.stop)}"
+        for chunk in (first, other)
     )
     return MemGuardError(f"Column {name!r} is {one} but {two}. Return one type, or name it with features=.")
 

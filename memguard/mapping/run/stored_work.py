@@ -1,4 +1,4 @@
-"""One call's place in the store: what earlier runs left there, and the result that its parts make."""
+"""One call's place in the store: what earlier runs left there, and the result that its chunks make."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from typing import Any
 from datasets import Dataset, DatasetDict, Features
 
 from memguard.core.arrow import files
-from memguard.core.arrow.row_preview import glimpse
+from memguard.core.arrow.row_preview import preview_row
 from memguard.core.log import log
+from memguard.core.store.chunk import Chunk
 from memguard.core.store.destination import Destination
-from memguard.core.store.part import Part
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.function.traits import Traits
 from memguard.mapping.run import assemble, reuse, saving, schema
@@ -54,10 +54,10 @@ class StoredWork:
         # The size of the first write decides the types, which only a run can infer again.
         self._signature = {"keys": self._keys, "write": call.arguments["writer_batch_size"]}
         self.cache = ResultCache(call, traits, self._keys, helper, may_check=may_check)
-        self.ledgers: list[DoneRows] = []
+        self.done_by_split: list[DoneRows] = []
         self.ready: dict[int, Dataset] = {}  # splits that need no call of the function
-        self._joined: dict[int, Dataset] = {}  # splits whose parts have been copied into their final files
-        self._spent: list[DoneRows] = []  # those whose parts are of no more use
+        self._joined: dict[int, Dataset] = {}  # splits whose chunks have been copied into their final files
+        self._spent: list[DoneRows] = []  # those whose chunks are of no more use
         self.is_on_disk = False  # whether the result is, even where plain datasets would keep it in RAM
         self._opened = ExitStack()
         self._damaged = 0  # records that a first look found, and removed
@@ -65,7 +65,7 @@ class StoredWork:
     @property
     def resumed_rows(self) -> int:
         cached = sum(self._call.splits[number].rows for number in self.ready)
-        return cached + sum(ledger.resumed_rows for ledger in self.ledgers)
+        return cached + sum(done_rows.resumed_rows for done_rows in self.done_by_split)
 
     @property
     def skipped(self) -> tuple[SkippedRow, ...]:
@@ -75,29 +75,29 @@ class StoredWork:
                 reason,
                 split.name,
                 split.source_row(row),
-                glimpse(split.dataset, row) if at < _MOST_SHOWN else "",
+                preview_row(split.dataset, row) if at < _MOST_SHOWN else "",
             )
-            for split, skipped in ((ledger.split, ledger.skipped()) for ledger in self.ledgers)
+            for split, skipped in ((done_rows.split, done_rows.skipped()) for done_rows in self.done_by_split)
             for at, (row, reason) in enumerate(skipped.items())
         )
 
     @property
     def folders(self) -> tuple[Path, ...]:
         """Where workers write."""
-        return tuple(ledger.attempt.scratch for ledger in self.ledgers)
+        return tuple(done_rows.attempt.scratch for done_rows in self.done_by_split)
 
     @property
-    def has_parts(self) -> bool:
+    def has_chunks(self) -> bool:
         """Whether an earlier run of this call left any."""
-        return any(ledger.attempt.stored for ledger in self.ledgers) or self.damaged > 0
+        return any(done_rows.attempt.stored for done_rows in self.done_by_split) or self.damaged > 0
 
     @property
     def damaged(self) -> int:
-        return self._damaged + sum(ledger.attempt.damaged for ledger in self.ledgers)
+        return self._damaged + sum(done_rows.attempt.damaged for done_rows in self.done_by_split)
 
     @property
     def is_answered(self) -> bool:
-        return len(self.ready) == len(self.ledgers)
+        return len(self.ready) == len(self.done_by_split)
 
     def open(self, *, resume: bool, with_cache: bool = True) -> None:
         call, wanted = self._call, reuse.is_wanted(self._call)
@@ -113,7 +113,7 @@ class StoredWork:
                 split.name, key, resume=resume and wanted and number not in self.ready, reuse_finished=is_kept
             )
             self._opened.callback(attempt.close)
-            self.ledgers.append(DoneRows(split, attempt))
+            self.done_by_split.append(DoneRows(split, attempt))
 
     def look_in_cache(self, number: int) -> None:
         if self.cache.holds(number):
@@ -146,9 +146,12 @@ class StoredWork:
                 summaries[number] = found
         self.open(resume=True, with_cache=False)
         for number, summary in summaries.items():
-            self.ledgers[number].adopt(partial(_is_among, frozenset(summary["parts"])))
-        if any(self.ledgers[number].gaps() or self.ledgers[number].attempt.damaged for number in summaries):
-            self._damaged = sum(ledger.attempt.damaged for ledger in self.ledgers)
+            self.done_by_split[number].adopt(partial(_is_among, frozenset(summary["parts"])))
+        if any(
+            self.done_by_split[number].gaps() or self.done_by_split[number].attempt.damaged
+            for number in summaries
+        ):
+            self._damaged = sum(done_rows.attempt.damaged for done_rows in self.done_by_split)
             self.close()
             return None
         log.debug("an earlier run finished this call, so the function is not called")
@@ -156,91 +159,103 @@ class StoredWork:
         return first["report"], first["keys"] == self._keys
 
     def take_cached_shards(self, number: int) -> None:
-        ledger = self.ledgers[number]
+        done_rows = self.done_by_split[number]
         for rank, file in self.cache.finished_shards(number).items():
-            shard, rows = ledger.split.shards[rank], sum(map(len, files.read_batches(file)))
+            shard, rows = done_rows.split.shards[rank], sum(map(len, files.read_batches(file)))
             features = Features.from_arrow_schema(files.schema_in(file)) if self._call.kind == "map" else None
-            part = Part(
-                shard.start, shard.stop, ledger.split.window, rows, file, file.stat().st_size, features
+            chunk = Chunk(
+                shard.start, shard.stop, done_rows.split.batch_size, rows, file, file.stat().st_size, features
             )
-            ledger.take_up(part, f"shard-{rank}")
+            done_rows.take_up(chunk, f"shard-{rank}")
 
     def cache_finished_shards(self, number: int, making: Making) -> None:
         """For a run that has failed in some of its processes."""
-        ledger = self.ledgers[number]
+        done_rows = self.done_by_split[number]
         if not (
             self.cache.holds(number) and making.is_as_written and making.is_whole
-        ) or assemble.returned_none(ledger):
+        ) or assemble.returned_none(done_rows):
             return
         name = self.cache.name_for(number, is_as_written=True, is_whole=True, is_pure=False)
         written = []
-        for shard, target in zip(ledger.split.shards, self.cache.shard_files(number, name.file)):
-            parts = ledger.parts_in(shard)
-            kinds = [part.features for part in parts if part.features is not None]
-            is_finished = sum(part.stop - part.start for part in parts) == len(shard)
+        for shard, target in zip(done_rows.split.shards, self.cache.shard_files(number, name.file)):
+            chunks = done_rows.chunks_in(shard)
+            kinds = [chunk.features for chunk in chunks if chunk.features is not None]
+            is_finished = sum(chunk.stop - chunk.start for chunk in chunks) == len(shard)
             if is_finished and all(schema.same(kinds[0], kind) for kind in kinds):
                 target.parent.mkdir(parents=True, exist_ok=True)
-                saving.join(ledger, parts, assemble.schema_of(self._call, ledger.split, parts), target)
+                saving.join(
+                    done_rows, chunks, assemble.schema_of(self._call, done_rows.split, chunks), target
+                )
                 written.append(target)
         if written and name.record == self.cache.plain_record(number):
             self.cache.note(number, name, written, "", is_pure=False)
 
     def cache_split(self, number: int, making: Making) -> None:
         """Where plain `map` would cache a finished split. An output that can be resumed is a cache of its own."""
-        ledger = self.ledgers[number]
+        done_rows = self.done_by_split[number]
         is_done = number in self.ready or number in self._joined
-        if is_done or not self.cache.holds(number) or assemble.returned_none(ledger):
+        if is_done or not self.cache.holds(number) or assemble.returned_none(done_rows):
             return
-        if self._is_output and making.resumes and not ledger.split.cache_file:
+        if self._is_output and making.resumes and not done_rows.split.cache_file:
             return
-        fresh = partial(assemble.assemble, self._call, ledger)
+        fresh = partial(assemble.assemble, self._call, done_rows)
         if (
             making.is_whole
             and (same := self.cache.confirm(number, fresh, is_pure=making.is_pure)) is not None
         ):
             self._joined[number] = same
-            self._spent += [] if self._is_output else [ledger]
+            self._spent += [] if self._is_output else [done_rows]
             return
         name = self.cache.name_for(
             number, is_as_written=making.is_as_written, is_whole=making.is_whole, is_pure=making.is_pure
         )
         file = name.file
-        if ledger.split.cache_file:
+        if done_rows.split.cache_file:
             file.parent.mkdir(parents=True, exist_ok=True)
-        elif not saving.has_room(ledger, file.parent):
+        elif not saving.has_room(done_rows, file.parent):
             name = self.cache.name_for(
                 number, is_as_written=False, is_whole=making.is_whole, is_pure=making.is_pure
             )
-            file = ledger.attempt.folder / saving.ROWS_FILE
-        fingerprint = name.fingerprint or assemble.fingerprint_of(self._call, ledger)
+            file = done_rows.attempt.folder / saving.ROWS_FILE
+        fingerprint = name.fingerprint or assemble.fingerprint_of(self._call, done_rows)
         written = self._join(number, file, fingerprint, is_whole=making.is_whole)
         self.cache.note(number, name, written, fingerprint, is_pure=making.is_pure)
 
     def _join(self, number: int, file: Path, fingerprint: str, *, is_whole: bool) -> list[Path]:
         """One file for each shard, as in plain `map`."""
-        call, ledger = self._call, self.ledgers[number]
+        call, done_rows = self._call, self.done_by_split[number]
         written, kinds = (
             self.cache.shard_files(number, file),
-            assemble.schema_of(call, ledger.split, ledger.parts),
+            assemble.schema_of(call, done_rows.split, done_rows.chunks),
         )
-        for shard, target in zip(ledger.split.shards, written):
-            saving.join(ledger, ledger.parts_in(shard), kinds, target)
-        self._joined[number] = assemble.opened(call, ledger.split, written, fingerprint)
+        for shard, target in zip(done_rows.split.shards, written):
+            saving.join(done_rows, done_rows.chunks_in(shard), kinds, target)
+        self._joined[number] = assemble.opened(call, done_rows.split, written, fingerprint)
         if is_whole and not self._is_output:
-            self._spent.append(ledger)
+            self._spent.append(done_rows)
         return written
 
     def result(self, keeps_in_ram: Callable[[float], bool]) -> Dataset | DatasetDict:
         call = self._call
-        wanted = [ledger for ledger in self.ledgers if call.in_memory(ledger.split) and not self._is_output]
-        in_ram = wanted if keeps_in_ram(sum(part.size for ledger in wanted for part in ledger.parts)) else []
+        wanted = [
+            done_rows
+            for done_rows in self.done_by_split
+            if call.in_memory(done_rows.split) and not self._is_output
+        ]
+        in_ram = (
+            wanted
+            if keeps_in_ram(sum(chunk.size for done_rows in wanted for chunk in done_rows.chunks))
+            else []
+        )
         self.is_on_disk = not in_ram
-        results = [self._result(number, ledger in in_ram) for number, ledger in enumerate(self.ledgers)]
+        results = [
+            self._result(number, done_rows in in_ram) for number, done_rows in enumerate(self.done_by_split)
+        ]
         if self._is_output:
             self.destination.publish(
                 [
-                    saving.standing_alone(result, self._own_files(ledger), ledger.attempt, self._helper)
-                    for ledger, result in zip(self.ledgers, results)
+                    saving.standing_alone(result, self._own_files(done_rows), done_rows.attempt, self._helper)
+                    for done_rows, result in zip(self.done_by_split, results)
                 ]
             )
         return (
@@ -249,27 +264,29 @@ class StoredWork:
             else results[0]
         )
 
-    def _own_files(self, ledger: DoneRows) -> list[Path]:
+    def _own_files(self, done_rows: DoneRows) -> list[Path]:
         """None where any is elsewhere, or has gone to make room for the cached copy."""
-        found = assemble.part_files(ledger.parts)
-        return found if all(file.parent == ledger.attempt.folder and file.exists() for file in found) else []
+        found = assemble.chunk_files(done_rows.chunks)
+        return (
+            found if all(file.parent == done_rows.attempt.folder and file.exists() for file in found) else []
+        )
 
     def _result(self, number: int, in_ram: bool) -> Dataset:
-        call, ledger = self._call, self.ledgers[number]
+        call, done_rows = self._call, self.done_by_split[number]
         if number in self.ready:
             return self.ready[number]
         if number in self._joined:
             return self._joined[number]
         if self._is_output or call.stream is not None:
-            assemble.compact(ledger)
-            return assemble.assemble(call, ledger)
-        if in_ram or assemble.returned_none(ledger):
-            self._spent.append(ledger)
-            return assemble.assemble(call, ledger, in_ram=in_ram)
+            assemble.compact(done_rows)
+            return assemble.assemble(call, done_rows)
+        if in_ram or assemble.returned_none(done_rows):
+            self._spent.append(done_rows)
+            return assemble.assemble(call, done_rows, in_ram=in_ram)
         self._join(
             number,
-            ledger.attempt.folder / saving.ROWS_FILE,
-            assemble.fingerprint_of(call, ledger),
+            done_rows.attempt.folder / saving.ROWS_FILE,
+            assemble.fingerprint_of(call, done_rows),
             is_whole=True,
         )
         return self._joined[number]
@@ -278,25 +295,27 @@ class StoredWork:
         """With a `report`, the same call will return at once."""
         if report is not None:
             self.cache.add_summary({**self._signature, "report": report})
-        for number, ledger in enumerate(self.ledgers):
+        for number, done_rows in enumerate(self.done_by_split):
             # A function that returns nothing is there for what it does, so datasets never caches its call.
-            if assemble.returned_none(ledger):
-                ledger.attempt.retire()
-            if self._is_output and report is not None and ledger.parts and not ledger.skipped():
-                parts = [part.name for part in ledger.parts]
-                ledger.attempt.finish({**self._signature, "parts": parts, "report": report})
-            elif self._is_output or not (ledger in self._spent or number in self.ready):
-                ledger.attempt.finish(None)
+            if assemble.returned_none(done_rows):
+                done_rows.attempt.retire()
+            if self._is_output and report is not None and done_rows.chunks and not done_rows.skipped():
+                chunks = [chunk.name for chunk in done_rows.chunks]
+                done_rows.attempt.finish({**self._signature, "parts": chunks, "report": report})
+            elif self._is_output or not (done_rows in self._spent or number in self.ready):
+                done_rows.attempt.finish(None)
 
     def close(self) -> None:
-        for ledger in self.ledgers:
-            if ledger in self._spent or not (ledger.parts or ledger.attempt.stored or self._is_output):
-                ledger.attempt.discard_parts()
+        for done_rows in self.done_by_split:
+            if done_rows in self._spent or not (
+                done_rows.chunks or done_rows.attempt.stored or self._is_output
+            ):
+                done_rows.attempt.discard_chunks()
         self._opened.close()
-        self.ledgers.clear()
+        self.done_by_split.clear()
         self.ready.clear()
         self._joined.clear()
 
 
-def _is_among(names: frozenset[str], part: Part) -> bool:
-    return part.name in names
+def _is_among(names: frozenset[str], chunk: Chunk) -> bool:
+    return chunk.name in names

@@ -10,7 +10,7 @@ from datasets import Features
 from memguard.core.process.failure import Failure
 from memguard.core.process.reasons import Reason
 from memguard.core.process.transcript import Said
-from memguard.core.store.part import Part
+from memguard.core.store.chunk import Chunk
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,15 @@ class Task:
     split: int
     start: int
     stop: int
-    window: int
-    features: Features | None = None  # the types to write; None infers them for each window
+    batch_size: int
+    features: Features | None = None  # the types to write; None infers them for each batch
     skip: dict[int, str] = field(default_factory=dict)
-    recast: Part | None = None  # convert this part instead of calling the function
+    recast: Chunk | None = None  # convert this chunk instead of calling the function
     sort_by: str | None = None  # batch the rows by the size of this column
     heaviness: float = 1  # its mean row over the split's, so that all tasks have one budget of padded tokens
     only: frozenset[int] | None = None  # call just these rows
-    mends: Part | None = None  # the stored part that left those out, and has the others
-    checks: Part | None = None  # an audit of this part, whose result is compared and thrown away
+    mends: Chunk | None = None  # the stored chunk that left those out, and has the others
+    checks: Chunk | None = None  # an audit of this chunk, whose result is compared and thrown away
     seconds: float = math.inf  # after which it hands back the rows so far
     batch_seconds: float = math.inf  # what a batch may take beyond `row_timeout`
     room: float = math.inf  # as written: the RAM for the results that wait for a write
@@ -45,10 +45,10 @@ class Task:
     def rows(self) -> int:
         return self.stop - self.start
 
-    def window_start(self, row: int) -> int:
-        """Of its window that holds this row, or lies nearest to it."""
+    def batch_start(self, row: int) -> int:
+        """Of its batch that holds this row, or lies nearest to it."""
         row = min(max(row, self.start), self.stop - 1)
-        return row - (row - self.start) % self.window
+        return row - (row - self.start) % self.batch_size
 
     @property
     def is_ordinary(self) -> bool:
@@ -58,9 +58,9 @@ class Task:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of a task. Its parts cover its first rows, and need not cover all."""
+    """What became of a task. Its chunks cover its first rows, and need not cover all."""
 
-    parts: list[Part]
+    chunks: list[Chunk]
     failure: Failure | None = None  # of the row that came next
     state: tuple[str, ...] = ()  # the variables that this worker has seen the function change
     effect: Reason | None = None  # as written: what it did that could be lost if its rows were skipped
@@ -73,4 +73,4 @@ class Outcome:
 
     @property
     def rows(self) -> int:
-        return sum(part.stop - part.start for part in self.parts)
+        return sum(chunk.stop - chunk.start for chunk in self.chunks)

@@ -24,7 +24,7 @@ from memguard.core.process.cursor import DONE, START
 from memguard.core.process.failure import Cause, Failure
 from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.transcript import Said
-from memguard.core.store.part import Part
+from memguard.core.store.chunk import Chunk
 from memguard.mapping.call.fast import Unusual
 from memguard.mapping.call.function import Allowance
 from memguard.mapping.call.host import Host, as_sent_by_datasets, capture_function
@@ -114,13 +114,13 @@ class Worker(Host):
         allowance, repeats = Allowance(time.monotonic() + task.seconds, task.batch_seconds), self._repeats
         with self._trial() as said:
             try:
-                parts, failure = self._fast(task, allowance, folder), None
+                chunks, failure = self._fast(task, allowance, folder), None
             except (Exception, KeyboardInterrupt) as error:
-                parts, failure = [], located(from_exception(error), self.cursor)
-            if not parts and failure is None:
+                chunks, failure = [], located(from_exception(error), self.cursor)
+            if not chunks and failure is None:
                 said.clear()
-                parts, failure = self._through_map(task, allowance, folder)
-        return Outcome(parts, failure, said=said, repeated=self._repeats > repeats)
+                chunks, failure = self._through_map(task, allowance, folder)
+        return Outcome(chunks, failure, said=said, repeated=self._repeats > repeats)
 
     @contextmanager
     def _trial(self) -> Iterator[list[Said]]:
@@ -141,12 +141,12 @@ class Worker(Host):
         effects: dict[Reason, None] = {}
         hook = audit_hook.watching(self._folders, self._other_threads, stops=False)
         with hook if resumes else nullcontext(effects) as effects:
-            parts, failure = self._through_map(task, allowance, folder)
+            chunks, failure = self._through_map(task, allowance, folder)
         if self._policy.named_workers and descriptors.in_child:
             descriptors.flush_own_files()
         wrote = {each.subject: size_of(each.subject) for each in effects if each.why is Why.FILE}
         return Outcome(
-            [replace(part, wrote=wrote) for part in parts],
+            [replace(chunk, wrote=wrote) for chunk in chunks],
             failure,
             effect=next((each for each in effects if each.why not in (Why.FILE, Why.NETWORK)), None),
             wrote_early=points.ran_short,
@@ -154,7 +154,7 @@ class Worker(Host):
 
     def _through_map(
         self, task: Task, allowance: Allowance, folder: Path
-    ) -> tuple[list[Part], Failure | None]:
+    ) -> tuple[list[Chunk], Failure | None]:
         pieces: list[Piece] = []
         failure = None
         try:
@@ -165,17 +165,17 @@ class Worker(Host):
             failure = located(from_exception(error), self.cursor)
         return list(tidy(pieces, folder)), failure
 
-    def _fast(self, task: Task, allowance: Allowance, folder: Path) -> list[Part]:
-        """No part where it gives up, and the rows have to be called again."""
+    def _fast(self, task: Task, allowance: Allowance, folder: Path) -> list[Chunk]:
+        """No chunk where it gives up, and the rows have to be called again."""
         if task.skip or task.only is not None or self._given_up >= _MOST_GIVEN_UP:
             return []
         fast = FastPath(self.call, self.call.splits[task.split], task, self.cursor, folder, allowance)
         if not fast.applies:
             return []
         try:
-            part = fast.run()
+            chunk = fast.run()
             self._repeats += fast.repeats_rows
-            return [part]
+            return [chunk]
         except Exception as error:
             skippable = self._skip_errors and not self.call.batched
             if not (isinstance(error, Unusual) or skippable):
@@ -189,12 +189,12 @@ class Worker(Host):
         split = self.call.splits[task.split]
         caller = Caller(self.call, split, self.cursor, self._skip_errors, allowance)
         for span in self._spans(task, split):
-            part, output = self._piece(caller, task, span, folder)
-            if part.stop > part.start:
-                yield part, output
+            chunk, output = self._piece(caller, task, span, folder)
+            if chunk.stop > chunk.start:
+                yield chunk, output
             if output.error is not None:
                 raise output.error
-            if part.stop < span.stop or caller.is_time_to_stop():
+            if chunk.stop < span.stop or caller.is_time_to_stop():
                 return
 
     def use_threads(self, threads: int) -> None:
@@ -217,9 +217,9 @@ class Worker(Host):
         """The rows of each Dataset.map call. Its first write fixes the types of all that follow."""
         step = task.rows
         if (task.features is None and self.call.kind == "map") or (task.skip and self.call.batched):
-            step = task.window
+            step = task.batch_size
         if self._skips_whole_calls(split):
-            step = task.window if self.call.batched else 1
+            step = task.batch_size if self.call.batched else 1
         return [range(start, min(start + step, task.stop)) for start in range(task.start, task.stop, step)]
 
     def _skips_whole_calls(self, split: Split) -> bool:
@@ -242,7 +242,7 @@ class Worker(Host):
         if task.skip or task.only is not None:
             rows = [row for row in span if row not in task.skip and (task.only is None or row in task.only)]
         try:
-            output = caller.run_while_possible(rows, task.window, folder, task.features)
+            output = caller.run_while_possible(rows, task.batch_size, folder, task.features)
         except Exception as error:
             output = Output(error=error)
         if (
@@ -255,20 +255,22 @@ class Worker(Host):
         skipped = {
             row: reason for row, reason in task.skip.items() if span.start <= row < stop
         } | output.failed
-        part = Part(span.start, stop, task.window, returned_none=output.returned_none, widened=task.unpinned)
-        part = replace(part, skipped=skipped)
+        chunk = Chunk(
+            span.start, stop, task.batch_size, returned_none=output.returned_none, widened=task.unpinned
+        )
+        chunk = replace(chunk, skipped=skipped)
         if output.kept:
             indices = self.stored_rows(split, output.kept)
             output.file = files.write([pa.table({"indices": indices})], files.INDEX_SCHEMA, folder)
-            return replace(part, rows=len(indices), file=output.file), output
+            return replace(chunk, rows=len(indices), file=output.file), output
         if output.dataset is not None:
             count = len(output.dataset) - len(output.stand_ins)
-            return replace(part, rows=count, file=output.file, features=output.dataset.features), output
-        return part, output
+            return replace(chunk, rows=count, file=output.file, features=output.dataset.features), output
+        return chunk, output
 
 
-def _recast(part: Part, task: Task, folder: Path) -> Part:
-    assert part.file is not None and task.features is not None
-    tables = files.recast(files.read_batches(part.file), task.features)
+def _recast(chunk: Chunk, task: Task, folder: Path) -> Chunk:
+    assert chunk.file is not None and task.features is not None
+    tables = files.recast(files.read_batches(chunk.file), task.features)
     file = files.write(tables, task.features.arrow_schema, folder)
-    return replace(part, file=file, size=file.stat().st_size, features=task.features)
+    return replace(chunk, file=file, size=file.stat().st_size, features=task.features)

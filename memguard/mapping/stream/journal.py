@@ -9,8 +9,8 @@ from datasets import Features, IterableDataset
 from datasets.table import MemoryMappedTable, concat_tables
 
 from memguard.core.arrow import files, streams
+from memguard.core.store.chunk import Chunk
 from memguard.core.store.layout import Result
-from memguard.core.store.part import Part
 from memguard.core.store.store import Attempt
 from memguard.mapping.run import schema
 from memguard.mapping.run.reuse import has_its_files
@@ -21,24 +21,24 @@ from memguard.mapping.stream.opened import are_unchanged
 class Journal:
     def __init__(self, attempt: Attempt, stream: IterableDataset) -> None:
         self.attempt, self._stream = attempt, stream
-        self.parts: list[Part] = []
+        self.chunks: list[Chunk] = []
         self.features: Features | None = None
         self.resumed_rows = 0
         self.was_finished = (attempt.folder / "finished").exists()
-        self._stored: dict[int, Part] = {}
-        for part in attempt.stored:
+        self._stored: dict[int, Chunk] = {}
+        for chunk in attempt.stored:
             # A stop must not repeat good rows, but a finished run tries its failed ones again.
-            if not (part.skipped and self.was_finished) and part.start not in self._stored:
-                self._stored[part.start] = part
+            if not (chunk.skipped and self.was_finished) and chunk.start not in self._stored:
+                self._stored[chunk.start] = chunk
             else:
-                attempt.forget(part)
+                attempt.forget(chunk)
 
     @property
     def rows_read(self) -> int:
-        return self.parts[-1].stop if self.parts else 0
+        return self.chunks[-1].stop if self.chunks else 0
 
     @property
-    def next_stored(self) -> Part | None:
+    def next_stored(self) -> Chunk | None:
         return self._stored.get(self.rows_read)
 
     @property
@@ -46,56 +46,56 @@ class Journal:
         later = (start - self.rows_read for start in self._stored if start > self.rows_read)
         return min(later, default=float("inf"))
 
-    def stored_run(self, identity: str | None) -> list[Part]:
+    def stored_run(self, identity: str | None) -> list[Chunk]:
         """The stored segments that follow without a gap, as far as they are of this very stream."""
-        run: list[Part] = []
-        if not all(are_unchanged(part.source["files"]) for part in self.parts):  # they may still be open
+        run: list[Chunk] = []
+        if not all(are_unchanged(chunk.source["files"]) for chunk in self.chunks):  # they may still be open
             return run
-        while identity and (part := self._stored.get(run[-1].stop if run else self.rows_read)):
-            if part.source["stream"] != identity or not are_unchanged(part.source["files"]):
+        while identity and (chunk := self._stored.get(run[-1].stop if run else self.rows_read)):
+            if chunk.source["stream"] != identity or not are_unchanged(chunk.source["files"]):
                 break
-            if not has_its_files(part):
+            if not has_its_files(chunk):
                 break
-            run.append(part)
+            run.append(chunk)
         return run
 
-    def reuse(self, part: Part) -> None:
-        self._append(self._stored.pop(part.start))
-        self.resumed_rows += part.stop - part.start
+    def reuse(self, chunk: Chunk) -> None:
+        self._append(self._stored.pop(chunk.start))
+        self.resumed_rows += chunk.stop - chunk.start
 
-    def add(self, part: Part, *, reusable: bool) -> None:
-        self._append(self.attempt.keep(part, reusable=reusable))
+    def add(self, chunk: Chunk, *, reusable: bool) -> None:
+        self._append(self.attempt.keep(chunk, reusable=reusable))
 
-    def _append(self, part: Part) -> None:
-        if part.rows and part.features is not None:
-            where = f"rows {part.start:,} to {part.stop - 1:,}"
-            self.features = columns.joined(self.features or part.features, part.features, where)
-        self.parts.append(part)
+    def _append(self, chunk: Chunk) -> None:
+        if chunk.rows and chunk.features is not None:
+            where = f"rows {chunk.start:,} to {chunk.stop - 1:,}"
+            self.features = columns.joined(self.features or chunk.features, chunk.features, where)
+        self.chunks.append(chunk)
 
-    def forget(self, part: Part) -> None:
-        self.attempt.forget(self._stored.pop(part.start))
+    def forget(self, chunk: Chunk) -> None:
+        self.attempt.forget(self._stored.pop(chunk.start))
 
     def forget_the_rest(self) -> None:
-        for part in list(self._stored.values()):
-            self.forget(part)
+        for chunk in list(self._stored.values()):
+            self.forget(chunk)
 
     def start_again(self) -> None:
         self.attempt.retire()
         self.forget_the_rest()
-        for part in self.parts:
-            self._drop(part)
-        self.parts, self.features, self.resumed_rows = [], None, 0
+        for chunk in self.chunks:
+            self._drop(chunk)
+        self.chunks, self.features, self.resumed_rows = [], None, 0
 
-    def _drop(self, part: Part) -> None:
-        self.attempt.forget(part)
-        if part.file is not None and self.attempt.is_private:
-            part.file.unlink()
+    def _drop(self, chunk: Chunk) -> None:
+        self.attempt.forget(chunk)
+        if chunk.file is not None and self.attempt.is_private:
+            chunk.file.unlink()
 
     def result(self, without_rows: Features) -> Result:
         self.forget_the_rest()
         features = self.features or without_rows
-        self.parts = [self._in_types(part, features) for part in self.parts]
-        found = [part.file for part in self.parts if part.file is not None]
+        self.chunks = [self._in_types(chunk, features) for chunk in self.chunks]
+        found = [chunk.file for chunk in self.chunks if chunk.file is not None]
         if not found:  # load_from_disk needs a file
             empty = files.write([], features.arrow_schema, self.attempt.scratch)
             found = [empty.replace(self.attempt.folder / "rows.arrow")]
@@ -103,15 +103,15 @@ class Journal:
         fingerprint = xxhash.xxh3_64_hexdigest(repr([file.parts[-2:] for file in found]).encode())
         return streams.like(self._stream, table, features, fingerprint), found
 
-    def _in_types(self, part: Part, features: Features) -> Part:
+    def _in_types(self, chunk: Chunk, features: Features) -> Chunk:
         """For a segment that was written before a later one widened a column."""
-        if part.file is None or part.features is None or schema.same(part.features, features):
-            return part
+        if chunk.file is None or chunk.features is None or schema.same(chunk.features, features):
+            return chunk
         rows = files.recast(
-            (columns.with_all(table, features) for table in files.read_batches(part.file)), features
+            (columns.with_all(table, features) for table in files.read_batches(chunk.file)), features
         )
         file = files.write(rows, features.arrow_schema, self.attempt.scratch)
-        converted = replace(part, file=file, size=file.stat().st_size, features=features)
+        converted = replace(chunk, file=file, size=file.stat().st_size, features=features)
         converted = self.attempt.keep(converted, reusable=not (self.attempt.folder / "final").exists())
-        self._drop(part)
+        self._drop(chunk)
         return converted

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from memguard.core.errors import DoesNotFit
 from memguard.core.process.watchdog import Watchdog
-from memguard.core.store.part import Part
+from memguard.core.store.chunk import Chunk
 from memguard.core.units import size_text
 from memguard.report.progress import Listener, Progress, SplitProgress
 
@@ -29,10 +29,10 @@ class StreamProgress(Listener):
         self._current, self._watchdog, self._split_began = self._splits[name], watchdog, time.monotonic()
         self._current.done = self._current.resumed = self._current.total = 0
 
-    def count(self, part: Part, resumed_rows: int) -> None:
-        self._current.done = self._current.total = part.stop
+    def count(self, chunk: Chunk, resumed_rows: int) -> None:
+        self._current.done = self._current.total = chunk.stop
         self._current.resumed = resumed_rows
-        self._written += part.size
+        self._written += chunk.size
 
     def end(self) -> None:
         self._current.is_open = False

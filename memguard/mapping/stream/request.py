@@ -13,7 +13,7 @@ from datasets import Dataset, Features, IterableDataset, IterableDatasetDict
 from memguard.core.arrow import streams
 from memguard.core.errors import MemGuardError
 from memguard.mapping.call.capture import capture_call, check_names
-from memguard.mapping.call.map_call import DEFAULT_WINDOW, MapCall
+from memguard.mapping.call.map_call import DEFAULT_BATCH_SIZE, MapCall
 from memguard.mapping.call.stream_spec import RESULT, StreamTerms
 from memguard.mapping.stream.reader import Segment
 
@@ -33,8 +33,8 @@ class Request:
     @property
     def unit(self) -> int:
         """Segments are cut at multiples of this, so that each batch is the stream's own."""
-        size = self.given.get("batch_size", DEFAULT_WINDOW)
-        return 1 if not self.given.get("batched") else DEFAULT_WINDOW if size == "auto" else int(size)
+        size = self.given.get("batch_size", DEFAULT_BATCH_SIZE)
+        return 1 if not self.given.get("batched") else DEFAULT_BATCH_SIZE if size == "auto" else int(size)
 
     @property
     def drops_last_batch(self) -> bool:
@@ -97,7 +97,7 @@ def capture_request(kind: str, data: Any, args: tuple[Any, ...], kwargs: Mapping
     check_names(kind, kwargs, [*signature.parameters, *_ALSO_TAKEN])
     own = {name: value for name, value in kwargs.items() if name in signature.parameters}
     given = {**kwargs, **dict(list(signature.bind(None, *args, **own).arguments.items())[1:])}
-    size = given.get("batch_size", DEFAULT_WINDOW)
+    size = given.get("batch_size", DEFAULT_BATCH_SIZE)
     if given.get("batched") and (size is None or (isinstance(size, int) and size <= 0)):
         raise MemGuardError(f"batch_size={size} would hold the whole stream at once. Name a size.")
     if size == "auto" and given.get("drop_last_batch"):

@@ -126,7 +126,7 @@ class StreamRun:
                 self._conclude(stages, segments, run.skipped)
             self._progress.end()
             without_rows = request.given.get("features") or stream.features or Features()
-            result = journal.result(next((p.features for p in journal.parts if p.features), without_rows))
+            result = journal.result(next((p.features for p in journal.chunks if p.features), without_rows))
             if not self._destination.is_output:
                 return result
             return standing_alone(*result, attempt, partial(stages.engine.helper, watchdog=stages.watchdog))

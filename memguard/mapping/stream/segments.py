@@ -12,11 +12,11 @@ from pathlib import Path
 
 from memguard.core.arrow import files
 from memguard.core.process.reasons import Why
+from memguard.core.store.chunk import Chunk, table_of
 from memguard.core.store.destination import Destination
-from memguard.core.store.part import Part, table_of
 from memguard.core.units import GB, MB
 from memguard.mapping.call.compare import Dependence, compare_tables
-from memguard.mapping.call.map_call import DEFAULT_WINDOW, MapCall
+from memguard.mapping.call.map_call import DEFAULT_BATCH_SIZE, MapCall
 from memguard.mapping.plan.plan import Planned
 from memguard.mapping.profile.effort import Effort
 from memguard.mapping.profile.measurements import Profile
@@ -53,7 +53,7 @@ class Segments:
         self, request: Request, name: str | None, head: MapCall, stages: Stages, listener: Listener
     ) -> None:
         self._request, self._name, self._stages = request, name, stages
-        self._write_rows = min(head.arguments["writer_batch_size"] or DEFAULT_WINDOW, head.rows)
+        self._write_rows = min(head.arguments["writer_batch_size"] or DEFAULT_BATCH_SIZE, head.rows)
         stages.engine.refuse(stages.traits)
         self.context = replace(stages.ready_to_run(stages.profile(Effort.BEFORE_RUN)), display=listener)
         self._head = self.context.call
@@ -103,19 +103,19 @@ class Segments:
             self._seconds,
         )
 
-    def note(self, part: Part) -> None:
-        self._written_bytes += part.size
-        self._row_bytes = part.size / (part.stop - part.start)
+    def note(self, chunk: Chunk) -> None:
+        self._written_bytes += chunk.size
+        self._row_bytes = chunk.size / (chunk.stop - chunk.start)
 
-    def run(self, segment: Segment, folder: Path) -> Part:
+    def run(self, segment: Segment, folder: Path) -> Chunk:
         began, rows = time.monotonic(), len(segment.dataset)
-        part, skipped = self._map(segment, folder)
+        chunk, skipped = self._map(segment, folder)
         self.skipped += skipped
         fitting = rows * self._seconds / (time.monotonic() - began)
         self._rows = min(fitting, _FASTEST_GROWTH * max(rows, self._rows))
-        return part
+        return chunk
 
-    def agrees(self, segment: Segment, stored: Part, folder: Path) -> bool:
+    def agrees(self, segment: Segment, stored: Chunk, folder: Path) -> bool:
         """Whether its first rows still come out the same. Files and settings may have changed."""
         rows = min(
             max(self._request.unit, 1 if self._head.batched else _RECHECKED_ROWS), len(segment.dataset)
@@ -143,7 +143,7 @@ class Segments:
         finally:
             again.file.unlink()
 
-    def _map(self, segment: Segment, folder: Path) -> tuple[Part, list[SkippedRow]]:
+    def _map(self, segment: Segment, folder: Path) -> tuple[Chunk, list[SkippedRow]]:
         context, draft = self.context, folder / uuid.uuid4().hex
         call = self._request.call_on(self._name, segment, writer_batch_size=self._write_rows)
         # Wherever its input is, the output goes to files.
@@ -157,24 +157,28 @@ class Segments:
         if is_brief := (pace.seconds_per_row or math.inf) * call.rows < _WORTH_MORE_WORKERS:
             pace.workers = 1
         try:
-            with closing(self._stages.shelf(call, Destination(draft))) as shelf:
-                shelf.open(resume=False)
-                mapped = Job(context, shelf, lambda profile: self._replan(profile, call)).run()
+            with closing(self._stages.stored_work(call, Destination(draft))) as stored_work:
+                stored_work.open(resume=False)
+                mapped = Job(context, stored_work, lambda profile: self._replan(profile, call)).run()
                 declared = (
                     None if self._request.given.get("features") else self._request.splits[self._name].features
                 )
                 file, rows, features = columns.write_result(mapped, declared or {}, folder)
-                skipped = [replace(each, row=each.row + segment.start) for each in shelf.skipped]
-                wrote = {path: size for part in shelf.ledgers[0].parts for path, size in part.wrote.items()}
+                skipped = [replace(each, row=each.row + segment.start) for each in stored_work.skipped]
+                wrote = {
+                    path: size
+                    for chunk in stored_work.done_by_split[0].chunks
+                    for path, size in chunk.wrote.items()
+                }
         finally:
             shutil.rmtree(draft, ignore_errors=True)
             pace.workers = workers if is_brief else pace.workers
             context.planned = self.planned  # which lets go of the segment
         size, reasons = file.stat().st_size if file else 0, {each.row: each.error for each in skipped}
-        part = Part(
+        chunk = Chunk(
             segment.start,
             segment.stop,
-            context.pace.window,
+            context.pace.batch_size,
             rows,
             file,
             size,
@@ -182,10 +186,10 @@ class Segments:
             skipped=reasons,
             wrote=wrote,
         )
-        return part, skipped
+        return chunk, skipped
 
     def _replan(self, profile: Profile, call: MapCall) -> Planned:
-        if profile.traits.was_stopped_by(Why.UNSTEADY):
+        if profile.traits.was_stopped_by(Why.NONDETERMINISTIC):
             self.context.planned = self._stages.replan(profile)
             self.context.pace, self.skipped = Pace.of(self.context.schedule), []
             raise HiddenState

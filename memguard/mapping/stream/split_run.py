@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from memguard.core.errors import MemGuardError
-from memguard.core.store.part import Part
+from memguard.core.store.chunk import Chunk
 from memguard.mapping.run.resume import FILES_CHANGED
 from memguard.mapping.run.reuse import has_its_files
 from memguard.mapping.run.scheduler import is_nearly_all, nearly_all_failed
@@ -44,7 +44,7 @@ class SplitRun:
     @property
     def skipped(self) -> list[SkippedRow]:
         seen = {each.row: each for each in self._segments.skipped}
-        failed = (each for part in self._journal.parts for each in sorted(part.skipped.items()))
+        failed = (each for chunk in self._journal.chunks for each in sorted(chunk.skipped.items()))
         return [seen.get(row) or SkippedRow(row, reason, self._name) for row, reason in failed]
 
     def run(self) -> None:
@@ -83,8 +83,8 @@ class SplitRun:
 
     def _stop_if_nearly_all_fail(self) -> None:
         """Of all the rows so far, since one bad shard can fill a segment."""
-        parts = self._journal.parts
-        if is_nearly_all(skipped := sum(len(part.skipped) for part in parts), self._journal.rows_read):
+        chunks = self._journal.chunks
+        if is_nearly_all(skipped := sum(len(chunk.skipped) for chunk in chunks), self._journal.rows_read):
             first = self.skipped[0]
             raise nearly_all_failed(skipped, self._journal.rows_read, f"row {first.row:,}", first.error)
 
@@ -99,7 +99,7 @@ class SplitRun:
             )
         self._reader.skip_to(row)
 
-    def _read(self, stored: Part | None) -> Segment:
+    def _read(self, stored: Chunk | None) -> Segment:
         unit = self._request.unit
         if stored is not None:  # its last batch is whole now, if the stream has grown
             return self._reader.take(stored.stop - stored.start + unit - 1, unit)
@@ -107,7 +107,7 @@ class SplitRun:
         rows = min(rows, self._journal.rows_to_next_stored)
         return self._reader.take(rows, unit, size, seconds, in_ram=self._segments.ram_for_input > 0)
 
-    def _stands_for(self, stored: Part, segment: Segment, *, rechecked: bool) -> bool:
+    def _stands_for(self, stored: Chunk, segment: Segment, *, rechecked: bool) -> bool:
         if (segment.stop, segment.digest) != (stored.stop, stored.source["digest"]):
             return False
         if not has_its_files(stored):
@@ -121,18 +121,18 @@ class SplitRun:
             return False
         return True
 
-    def _reuse(self, part: Part) -> None:
-        self._journal.reuse(part)
-        self._segments.note(part)
-        self._progress.count(part, self._journal.resumed_rows)
-        if part.source["less_padding"] and not self._is_padded_less:
-            self._context.change(f"reused rows were padded in batches of {part.window:,}.", warn=True)
+    def _reuse(self, chunk: Chunk) -> None:
+        self._journal.reuse(chunk)
+        self._segments.note(chunk)
+        self._progress.count(chunk, self._journal.resumed_rows)
+        if chunk.source["less_padding"] and not self._is_padded_less:
+            self._context.change(f"reused rows were padded in batches of {chunk.batch_size:,}.", warn=True)
 
     @property
     def _is_padded_less(self) -> bool:
         context = self._context
         is_smaller = not (
-            context.schedule.regroups_freely or context.schedule.keeps_batches(context.pace.window)
+            context.schedule.regroups_freely or context.schedule.keeps_batches(context.pace.batch_size)
         )
         return context.call.batched and (is_smaller or context.alters_rows)
 
@@ -147,8 +147,8 @@ class SplitRun:
             is_same = self._stands_for(last, segment, rechecked=True)
             segment.delete()
             if is_same:
-                for part in run:
-                    self._reuse(part)
+                for chunk in run:
+                    self._reuse(chunk)
                 return self._context.notice(
                     f"Resumed from the stream's own state: {journal.resumed_rows:,} rows are reused from an earlier "
                     f"run. Only the first and the last of them were read again. {checked}".rstrip()
@@ -163,7 +163,7 @@ class SplitRun:
         whole = rows - rows % self._request.unit * self._request.drops_last_batch
         if not whole:
             return
-        part = self._segments.run(segment.first(whole), self._folder)
+        chunk = self._segments.run(segment.first(whole), self._folder)
         source = {
             "digest": segment.digest,
             "checkpoint": segment.checkpoint,
@@ -171,11 +171,11 @@ class SplitRun:
             "files": self._reader.opened.take(),
             "less_padding": self._is_padded_less,
         }
-        part = replace(part, stop=segment.stop, source=source)
-        self._segments.note(part)
-        self._journal.add(part, reusable=context.policy.resumes)
+        chunk = replace(chunk, stop=segment.stop, source=source)
+        self._segments.note(chunk)
+        self._journal.add(chunk, reusable=context.policy.resumes)
         if not context.policy.resumes:
             self._journal.forget_the_rest()
-        if part.skipped and self._journal.rows_read >= _FEWEST_JUDGED:
+        if chunk.skipped and self._journal.rows_read >= _FEWEST_JUDGED:
             self._stop_if_nearly_all_fail()
-        self._progress.count(part, self._journal.resumed_rows)
+        self._progress.count(chunk, self._journal.resumed_rows)

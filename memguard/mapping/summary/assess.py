@@ -36,7 +36,7 @@ class Assessment:
     changes: tuple[str, ...]
     warnings: tuple[str, ...]  # the changes that alter what the user gets
     headline: str
-    outlook: str  # the plan, or why there is none, in a sentence
+    plan_text: str  # the plan, or why there is none, in a sentence
     notes: tuple[str, ...]
     free_ram: int
     has_plan: bool
@@ -63,15 +63,15 @@ class Assessment:
 def assess(planned: Planned) -> Assessment:
     call, profile, machine, budget = planned.call, planned.profile, planned.machine, planned.budget
     schedule, written, tuned, costs = planned.schedule, planned.written, planned.tuned, planned.costs
-    overflows = costs is not None and costs.overflows(call.window)
+    overflows = costs is not None and costs.overflows(call.batch_size)
     forks_cuda = call.plain_forks and (profile.traits.uses_cuda or profile.traits.fork_refused)
     verdict = "fails" if forks_cuda else _verdict(planned, overflows)
     if profile.is_fatal:
-        outlook = "No plan: no batch size cures this."
+        plan_text = "No plan: no batch size cures this."
     elif schedule.obstacle:
-        outlook = wording.obstacle(call, schedule, tuned, planned.room)
+        plan_text = wording.obstacle(call, schedule, tuned, planned.room)
     else:
-        outlook = wording.outlook(call, schedule, tuned)
+        plan_text = wording.plan_text(call, schedule, tuned)
     runs = not profile.is_fatal and not schedule.obstacle
     plan = make_plan(call, profile, schedule, planned.plain)
     padding = wording.padding_change(call, schedule)
@@ -94,7 +94,7 @@ def assess(planned: Planned) -> Assessment:
         changes=tuple(wording.changes(call, profile, schedule)) if runs else (),
         warnings=(padding,) if padding else (),
         headline=wording.headline(call, profile, verdict, written, budget, overflows, machine.disk.free),
-        outlook=outlook,
+        plan_text=plan_text,
         notes=_notes(planned),
         free_ram=budget.ram,
         has_plan=not profile.is_fatal,
@@ -116,7 +116,7 @@ def _as_written(planned: Planned) -> tuple[str, ...]:
     if policy.in_kernel and machine.cpus > 1 and not profile.traits.on_gpu and call.processes == 1:
         shared = planned.written if profile.whole_run is not None else None
         if planned.costs is not None:
-            run = PlainRun(call.window, machine.cpus, any(map(call.in_memory, call.splits)))
+            run = PlainRun(call.batch_size, machine.cpus, any(map(call.in_memory, call.splits)))
             shared = Forecaster(call, profile, machine).plain(run)
         gain = wording.gain_of_num_proc(machine.cpus, planned.written, shared)
     return wording.as_written(call, planned.schedule, gain)
@@ -170,7 +170,9 @@ def in_words_only(found: Assessment) -> Assessment:
 
 
 def stored_form(found: Assessment) -> dict[str, Any]:
-    return asdict(replace(found, explorer=None, notes=(), cautions=(), advice={}, rewrite=None))
+    fields = asdict(replace(found, explorer=None, notes=(), cautions=(), advice={}, rewrite=None))
+    fields["outlook"] = fields.pop("plan_text")
+    return fields
 
 
 def reused(stored: dict[str, Any], same_splits: bool) -> Assessment:
@@ -194,7 +196,8 @@ def reused(stored: dict[str, Any], same_splits: bool) -> Assessment:
         ),
     }
     headline = {} if same_splits else {"verdict": "unknown", "headline": f"No forecast: {_REUSED}."}
-    return Assessment(**{**stored, **parts, **headline})
+    fields = {**stored, **parts, **headline}
+    return Assessment(plan_text=fields.pop("outlook"), **fields)
 
 
 def advice_on_failure(planned: Planned, found: Assessment, skip_errors: bool) -> str:
@@ -219,7 +222,7 @@ def refuse_if_hopeless(planned: Planned, found: Assessment, skip_errors: bool) -
             where = planned.call.splits[failed.split].describe(failed.start, failed.stop)
             raise failed.failure.exception(where, advice_on_failure(planned, found, skip_errors))
     if planned.schedule.obstacle:
-        raise DoesNotFit(found.outlook)
+        raise DoesNotFit(found.plan_text)
 
 
 def _verdict(planned: Planned, overflows: bool) -> str:

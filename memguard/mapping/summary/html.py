@@ -59,7 +59,7 @@ def report_html(
         _advice_html(report),
         markup.folded("The costliest lines", _lines_html(report.lines), opened=needs_a_cause(report)),
         markup.section(
-            markup.line(report.outlook, STRONG) + _changes_html(report) + markup.lines(report.notes, QUIET)
+            markup.line(report.plan_text, STRONG) + _changes_html(report) + markup.lines(report.notes, QUIET)
         ),
         markup.folded("What if, in plain datasets", _scenarios_html(report), opened=True),
         markup.folded("Where the memory goes", _memory_html(report, with_plots)),
@@ -91,7 +91,7 @@ def run_html(report: Assessment, run: RunView) -> str:
     details = "".join(
         [
             _figures(report, run.actual),
-            markup.line(report.outlook) + markup.lines(dict.fromkeys(notes), QUIET),
+            markup.line(report.plan_text) + markup.lines(dict.fromkeys(notes), QUIET),
             markup.folded("The costliest lines", _lines_html(report.lines)),
             markup.folded("Where the memory goes", _memory_html(report, False) + run.history),
             markup.folded("The plan as code", _plan_html(report)),
@@ -142,13 +142,13 @@ def _scenarios_html(report: Assessment) -> str:
     if (explorer := report.explorer) is None:
         return ""
     rows = []
-    for window in explorer.telling_windows():
-        found = explorer.scenario(window, 1, explorer.present_limit)
+    for batch_size in explorer.telling_batch_sizes():
+        found = explorer.scenario(batch_size, 1, explorer.present_limit)
         ram, seconds, disk = found.forecast.extra_ram, found.forecast.seconds, found.forecast.disk
         assert ram and seconds and disk
         figures = size_text(ram.expected), duration_text(seconds.expected), size_text(disk.expected)
-        rows.append([explorer.label(window), *figures, found.verdict.replace("_", " ")])
-    return markup.table([explorer.call.window_argument, "Extra RAM", "Time", "Disk", "Verdict"], rows)
+        rows.append([explorer.label(batch_size), *figures, found.verdict.replace("_", " ")])
+    return markup.table([explorer.call.batch_size_argument, "Extra RAM", "Time", "Disk", "Verdict"], rows)
 
 
 def _rewrite_html(rewrite: Rewrite) -> str:

@@ -36,7 +36,7 @@ _STYLE = {
 
 def plots_html(report: Assessment, explorer: Explorer) -> str:
     with matplotlib.style.context(["default", _STYLE]):
-        shown = [_image(_memory_plot(report, explorer))] if len(explorer.windows) > 1 else []
+        shown = [_image(_memory_plot(report, explorer))] if len(explorer.batch_sizes) > 1 else []
         sizes = explorer.profile.sizes
         if sizes is not None and sizes.longest > _UNEVEN * sizes.percentiles[0]:
             shown.append(_image(_lengths_plot(sizes, explorer)))
@@ -60,24 +60,26 @@ def _image(axes: Any) -> str:
 
 
 def _memory_plot(report: Assessment, explorer: Explorer) -> Any:
-    argument, windows = explorer.call.window_argument, explorer.windows
+    argument, batch_sizes = explorer.call.batch_size_argument, explorer.batch_sizes
     axes = _axes(f"Peak extra RAM against {argument}", argument)
-    spans = [span for window in windows if (span := explorer.forecast(window).extra_ram) is not None]
+    spans = [
+        span for batch_size in batch_sizes if (span := explorer.forecast(batch_size).extra_ram) is not None
+    ]
     low, expected, high = np.maximum([(span.low, span.expected, span.high) for span in spans], MB).T
-    axes.fill_between(windows, low, high, color=BLUE, alpha=0.2, linewidth=0, label="range")
-    axes.plot(windows, expected, color=BLUE, label="one process")
+    axes.fill_between(batch_sizes, low, high, color=BLUE, alpha=0.2, linewidth=0, label="range")
+    axes.plot(batch_sizes, expected, color=BLUE, label="one process")
     points = explorer.profile.worst[0].points
     axes.plot(
         [p.rows for p in points], [max(p.peak, MB) for p in points], "o", color=BLUE, ms=4, label="measured"
     )
     axes.axhline(max(report.free_ram, MB), color=RED, linestyle="--", linewidth=1.2, label="limit")
-    for label, window, forecast, marker, colour, size in (
-        ("as written", explorer.call.window, report.as_written, "s", AMBER, 6),
-        ("plan", explorer.schedule.window, report.tuned, "*", GREEN, 11),
+    for label, batch_size, forecast, marker, colour, size in (
+        ("as written", explorer.call.batch_size, report.as_written, "s", AMBER, 6),
+        ("plan", explorer.schedule.batch_size, report.tuned, "*", GREEN, 11),
     ):
         if forecast.extra_ram is not None:
             axes.plot(
-                window, max(forecast.extra_ram.expected, MB), marker, color=colour, ms=size, label=label
+                batch_size, max(forecast.extra_ram.expected, MB), marker, color=colour, ms=size, label=label
             )
     axes.set(xscale="log", yscale="log")
     axes.xaxis.set_major_formatter(FuncFormatter(lambda rows, _: f"{rows:,.0f}"))
@@ -93,7 +95,8 @@ def _lengths_plot(sizes: Sizes, explorer: Explorer) -> Any:
     axes.fill_between(share, lengths, color=BLUE, alpha=0.6, linewidth=0, label="decoded size")
     if explorer.pads:
         written, tuned = (
-            by_batch_size(sizes.mean_longest, w) for w in (explorer.call.window, explorer.schedule.window)
+            by_batch_size(sizes.mean_longest, w)
+            for w in (explorer.call.batch_size, explorer.schedule.batch_size)
         )
         hatching = {"facecolor": "none", "edgecolor": AMBER, "hatch": "////", "linewidth": 0}
         axes.fill_between(

@@ -31,7 +31,7 @@ def report_text(found: Assessment) -> str:
         lines += [f"  {finding.rule}: {finding.message}" for finding in found.findings]
     else:
         lines += filter(None, [fixes_text(found)])
-    lines.append(found.outlook)
+    lines.append(found.plan_text)
     lines += [f"Changed: {change}" for change in found.changes]
     return "\n".join([*lines, *found.notes])
 

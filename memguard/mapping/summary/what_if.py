@@ -50,29 +50,33 @@ class Explorer:
         self.call, self.profile, self.machine = call.detached(), profile, machine
         self.budget, self.schedule = budget, schedule
         self._forecaster = Forecaster(self.call, profile, machine)
-        self.windows = sorted({*(size for size in SIZES if size < call.window), schedule.window, call.window})
+        self.batch_sizes = sorted(
+            {*(size for size in SIZES if size < call.batch_size), schedule.batch_size, call.batch_size}
+        )
         self.pads = self._forecaster.costs.pads or profile.dependence is Dependence.PADDING
 
     @property
     def present_limit(self) -> int:
         return self.budget.ram + self.machine.kernel_ram
 
-    def telling_windows(self) -> list[int]:
+    def telling_batch_sizes(self) -> list[int]:
         """The plan's, the call's own, and a few far apart."""
-        return sorted({self.schedule.window, self.call.window, *{1, 32, 256} & set(self.windows)})
+        return sorted({self.schedule.batch_size, self.call.batch_size, *{1, 32, 256} & set(self.batch_sizes)})
 
-    def label(self, window: int) -> str:
-        return f"{window:,}" + " (all rows)" * (window == max(split.rows for split in self.call.splits))
+    def label(self, batch_size: int) -> str:
+        return f"{batch_size:,}" + " (all rows)" * (
+            batch_size == max(split.rows for split in self.call.splits)
+        )
 
-    def forecast(self, window: int, processes: int = 1) -> Forecast:
-        return self._forecaster.plain(self._run(window, processes))
+    def forecast(self, batch_size: int, processes: int = 1) -> Forecast:
+        return self._forecaster.plain(self._run(batch_size, processes))
 
-    def _run(self, window: int, processes: int) -> PlainRun:
+    def _run(self, batch_size: int, processes: int) -> PlainRun:
         if processes == self.call.processes:
-            return PlainRun(window, self.call.arguments["num_proc"] or None, in_memory=False)
-        return PlainRun(window, processes if processes > 1 else None, in_memory=False)
+            return PlainRun(batch_size, self.call.arguments["num_proc"] or None, in_memory=False)
+        return PlainRun(batch_size, processes if processes > 1 else None, in_memory=False)
 
-    def _difference(self, window: int, processes: int) -> str:
+    def _difference(self, batch_size: int, processes: int) -> str:
         """How these settings' rows would differ from those of the call as written."""
         call, schedule = self.call, self.schedule
         is_resharded = processes != call.processes and shards_shape_the_rows(call, schedule)
@@ -80,24 +84,24 @@ class Explorer:
             return " Each process has its own copy of any state, so this num_proc may change the result."
         if is_resharded and schedule.regroups_freely:
             return " This num_proc changes the ranks or the batches that are dropped, and so the result."
-        if is_resharded or (window < call.window and not schedule.regroups_freely):
+        if is_resharded or (batch_size < call.batch_size and not schedule.regroups_freely):
             changed = "padding" if self.profile.dependence is Dependence.PADDING else "output"
             return f" These batches change each row's {changed}."
         return ""
 
-    def scenario(self, window: int, processes: int, limit: int) -> Scenario:
-        forecast = self.forecast(window, processes)
+    def scenario(self, batch_size: int, processes: int, limit: int) -> Scenario:
+        forecast = self.forecast(batch_size, processes)
         budget = replace(self.budget, ram=max(self.machine.free_ram(limit, imagined=True), 0))
-        overflows = self._forecaster.costs.overflows(window)
+        overflows = self._forecaster.costs.overflows(batch_size)
         verdict = fit(forecast, budget, overflows, self.machine.disk.free)
         sentence = wording.headline(
             self.call, self.profile, verdict, forecast, budget, overflows, self.machine.disk.free, subject=""
         )
-        sentence += self._difference(window, processes)
+        sentence += self._difference(batch_size, processes)
         # More than one thread in a forked process can hang.
         threads = 1 if processes > 1 else self.schedule.workers * self.schedule.threads
         schedule = replace(
-            self.schedule, window=window, workers=processes, threads=threads, result_in_ram=False
+            self.schedule, batch_size=batch_size, workers=processes, threads=threads, result_in_ram=False
         )
-        code = make_plan(self.call, self.profile, schedule, self._run(window, processes)).code
+        code = make_plan(self.call, self.profile, schedule, self._run(batch_size, processes)).code
         return Scenario(forecast, verdict, sentence, budget.ram, code)

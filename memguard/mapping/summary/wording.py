@@ -60,7 +60,7 @@ def obstacle(call: MapCall, schedule: Schedule, tuned: Forecast, room: int) -> s
     if schedule.obstacle is Obstacle.BATCH:
         why = why_the_size_is_kept(schedule.dependence)
         return (
-            f"Batches of {call.window:,} rows do not fit; batch_size={schedule.window} does. {why} "
+            f"Batches of {call.batch_size:,} rows do not fit; batch_size={schedule.batch_size} does. {why} "
             'Pass that size, or batch_size="auto".'
         )
     needs = _about(tuned.extra_ram) if tuned.extra_ram else "more"
@@ -74,11 +74,13 @@ def obstacle(call: MapCall, schedule: Schedule, tuned: Forecast, room: int) -> s
     )
 
 
-def outlook(call: MapCall, schedule: Schedule, tuned: Forecast) -> str:
+def plan_text(call: MapCall, schedule: Schedule, tuned: Forecast) -> str:
     size = (
-        call.arguments[call.window_argument] if schedule.keeps_batches(schedule.window) else schedule.window
+        call.arguments[call.batch_size_argument]
+        if schedule.keeps_batches(schedule.batch_size)
+        else schedule.batch_size
     )
-    size_words = "" if schedule.learns_window else f"{call.window_argument}={size}, "
+    size_words = "" if schedule.learns_batch_size else f"{call.batch_size_argument}={size}, "
     where = f"num_proc={schedule.workers}"
     if not schedule.policy.in_plain_processes:
         where += f", {count_text(schedule.threads, 'thread')} each"
@@ -100,7 +102,7 @@ def outlook(call: MapCall, schedule: Schedule, tuned: Forecast) -> str:
 
 def padding_change(call: MapCall, schedule: Schedule) -> str | None:
     if schedule.pads_less(call.batched):
-        return f"rows are padded to the longest of {schedule.window:,}, not of {call.window:,}."
+        return f"rows are padded to the longest of {schedule.batch_size:,}, not of {call.batch_size:,}."
     return None
 
 
@@ -117,8 +119,8 @@ def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
         found.append(padded)
     elif call.stream is not None and not call.batched:
         pass  # a stream has no write buffer to depart from
-    elif not schedule.keeps_batches(schedule.window) and not schedule.learns_window:
-        effect = f"column types are still taken from the first {count_text(call.window, 'row')}"
+    elif not schedule.keeps_batches(schedule.batch_size) and not schedule.learns_batch_size:
+        effect = f"column types are still taken from the first {count_text(call.batch_size, 'row')}"
         if call.batched:
             effect = (
                 compared
@@ -127,8 +129,10 @@ def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
             )
         elif call.kind == "filter":
             effect = "the function still gets one row at a time"
-        found.append(f"{call.window_argument} is {schedule.window:,}, not {call.window:,}; {effect}.")
-    elif call.batched and call.auto_batch and schedule.learns_window:
+        found.append(
+            f"{call.batch_size_argument} is {schedule.batch_size:,}, not {call.batch_size:,}; {effect}."
+        )
+    elif call.batched and call.auto_batch and schedule.learns_batch_size:
         found.append("batch_size is chosen during the run; a row's output may depend on its batch.")
     if schedule.sort_by:
         found.append(
@@ -163,14 +167,14 @@ def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
 
 
 def devices(call: MapCall, profile: Profile, costs: Costs | None) -> list[str]:
-    if costs is None or costs.gpu(call.window) is None:
+    if costs is None or costs.gpu(call.batch_size) is None:
         return []
     found = [
-        f"GPU {device.index} ({device.name}): as written, {size_text(costs.gpu(call.window, device) or 0)} of "
+        f"GPU {device.index} ({device.name}): as written, {size_text(costs.gpu(call.batch_size, device) or 0)} of "
         f"{size_text(device.room)}, with {size_text(device.held)} of that held between batches."
         for device in sorted(profile.devices, key=lambda device: device.index)
     ]
-    shape = costs.padded_shape(call.window)
+    shape = costs.padded_shape(call.batch_size)
     return found + [f"The GPU's peak is set by a model input of shape {shape}."] * bool(shape)
 
 
@@ -190,9 +194,9 @@ def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
     traits, policy, found = schedule.traits, schedule.policy, []
     if profile.is_reused:
         return [f"Reused: {profile.unmeasured}."]
-    if schedule.better_window:
+    if schedule.better_batch_size:
         found.append(
-            f"Your batch_size fits and is kept; batch_size={schedule.better_window} would be lighter."
+            f"Your batch_size fits and is kept; batch_size={schedule.better_batch_size} would be lighter."
         )
     if policy.is_pure and policy.in_kernel:
         found.append("The function uses CUDA, so it is tuned in the kernel, under the guard.")

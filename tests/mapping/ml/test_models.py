@@ -115,12 +115,12 @@ def test_a_models_first_rows_go_singly_beside_the_probes_and_stay_only_if_the_pl
 
     def profile_afterwards(self, effort, meanwhile):
         wait_until(lambda: meanwhile() or not meanwhile.__self__._rows.is_running)
-        done.append(meanwhile.__self__._shelf.ledgers[1].done)
+        done.append(meanwhile.__self__._stored_work.done_by_split[1].done)
         return profile(self, effort)
 
     def hand_over(self, context):
         pool = real(self, context)
-        done.append(self._shelf.ledgers[1].done)
+        done.append(self._stored_work.done_by_split[1].done)
         return pool
 
     profile, real = Stages.profile, opening.Opening.hand_over
@@ -129,7 +129,7 @@ def test_a_models_first_rows_go_singly_beside_the_probes_and_stay_only_if_the_pl
         monkeypatch.setattr(Auditor, "_differs", lambda self, reply: False)
     monkeypatch.setattr(Stages, "profile", profile_afterwards)
     monkeypatch.setattr(opening.Opening, "hand_over", hand_over)
-    monkeypatch.setattr(Planner, "_sort_column", lambda self, window: None if batch_matters else "text")
+    monkeypatch.setattr(Planner, "_sort_column", lambda self, batch_size: None if batch_matters else "text")
     splits = saved(DatasetDict(cached=texts(3000), new=texts(1001)), tmp_path / "data")
     DatasetDict(cached=splits["cached"]).map(score, batched=True)
     assert_same(memguard.map(splits, score, batched=True), splits.map(score, batched=True))

@@ -15,12 +15,12 @@ from memguard.core.arrow.files import read_batches
 
 
 @dataclass(frozen=True)
-class Part:
+class Chunk:
     """The output of input rows `start` to `stop`."""
 
     start: int
     stop: int
-    window: int  # the batch size that made it
+    batch_size: int
     rows: int = 0
     file: Path | None = None  # None where there are no rows
     size: int = 0
@@ -28,7 +28,7 @@ class Part:
     returned_none: bool = False
     widened: bool = False  # its values did not fit the types of the rows before it
     skipped: dict[int, str] = field(default_factory=dict)
-    borrowed: tuple[str, ...] = ()  # only in release 0.2.0's parts: columns that are not in the file
+    borrowed: tuple[str, ...] = ()  # only in release 0.2.0's chunks: columns that are not in the file
     wrote: dict[str, int] = field(default_factory=dict)  # the files that the function wrote, and their sizes
     source: dict[str, Any] = field(
         default_factory=dict
@@ -41,14 +41,16 @@ class Part:
         return self.rows == self.stop - self.start - len(self.skipped)
 
 
-def table_of(part: Part) -> pa.Table:
+def table_of(chunk: Chunk) -> pa.Table:
     """Mapped, and not read into RAM."""
-    assert part.file is not None
-    return pa.concat_tables(read_batches(part.file))
+    assert chunk.file is not None
+    return pa.concat_tables(read_batches(chunk.file))
 
 
-def kept_places(part: Part) -> NDArray[np.int64]:
-    """What a filter's part holds: where the rows that passed lie in the input's stored table."""
+def kept_places(chunk: Chunk) -> NDArray[np.int64]:
+    """What a filter's chunk holds: where the rows that passed lie in the input's stored table."""
     return (
-        np.zeros(0, np.int64) if part.file is None else table_of(part)["indices"].to_numpy().astype(np.int64)
+        np.zeros(0, np.int64)
+        if chunk.file is None
+        else table_of(chunk)["indices"].to_numpy().astype(np.int64)
     )
