@@ -10,10 +10,9 @@ import types
 from pathlib import Path
 
 from memguard.core.errors import MemGuardError
-from memguard.core.guard.armed import armed_source
+from memguard.core.guard.armed import armed_source, trim
 from memguard.core.guard.crash_log import accounts
 from memguard.core.guard.guard import missing_part
-from memguard.core.guard.shown_error import trim
 from memguard.guarding import Guarding
 from memguard.mapping.summary.console import Console
 from memguard.notebook.arguments import PARSER, line_of, with_units_joined

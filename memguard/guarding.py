@@ -10,9 +10,8 @@ from typing import Any
 from memguard.cells.large_calls import LargeCalls
 from memguard.cells.maps import intercepting
 from memguard.core.errors import MemGuardError
-from memguard.core.import_hook import after_imports
 from memguard.core.options import Options
-from memguard.core.patching import inside_guarded_call
+from memguard.core.patching import after_imports, inside_guarded_call
 from memguard.core.source.fixes import Fix, Rewrite
 from memguard.mapping import pipeline
 from memguard.mapping.call.capture import capture_call

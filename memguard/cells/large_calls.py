@@ -18,7 +18,7 @@ from memguard.core.machine import read_machine
 from memguard.core.options import Options
 from memguard.core.patching import inside_guarded_call, patched
 from memguard.core.process.child import start_method
-from memguard.core.process.watchdog import Watchdog
+from memguard.core.process.meter import Meter
 from memguard.core.source import origins, preprocessors, quote
 from memguard.core.source.call_text import edited_call
 from memguard.core.source.edits import comment
@@ -89,7 +89,7 @@ class LargeCalls:
         scaled = max(bound / known_bound, 1) * known_need if setting in self._costs else bound
         if min(bound, scaled) < _CLEARLY_FITS * free:
             return  # a loop over slices of a list is sized once, not on every turn
-        need = sizing.forecast(kind, call, Watchdog(self._options.memory_limit))
+        need = sizing.forecast(kind, call, Meter(self._options.memory_limit))
         if need is None:
             return  # it fails on a few items too, and will say why itself
         self._costs[setting] = (bound, need.expected)
@@ -104,10 +104,10 @@ class LargeCalls:
         rule, rewrite = "large-call", None
         if site is not None and (loop := origins.idle_loop(site.spot)):
             summary += f" The loop on line {loop.lineno} hands it the whole list on each turn."
-            watchdog = Watchdog(self._options.memory_limit)
+            meter = Meter(self._options.memory_limit)
             rule, rewrite = (
                 "whole-list-each-turn",
-                remedies.one_slice_a_turn(site, loop, kind, call, watchdog, free),
+                remedies.one_slice_a_turn(site, loop, kind, call, meter, free),
             )
         if need.expected <= free and rule == "large-call":
             self._on_fit(summary)
@@ -160,7 +160,7 @@ class LargeCalls:
         )
         site = remedies.site_of(lambda value: value is sys.modules["torch"].load)
         with paused():
-            rewrite = remedies.mapped_load(site, (file,), kwargs, Watchdog(self._options.memory_limit))
+            rewrite = remedies.mapped_load(site, (file,), kwargs, Meter(self._options.memory_limit))
         fix = f"# Untested:\ntorch.load({path!r}{kept}, mmap=True)"
         if site is not None and rewrite is None and start_method() == "fork":
             fix = comment(

@@ -13,9 +13,9 @@ from typing import Any
 from memguard.cells import sizing
 from memguard.core.machine import memory
 from memguard.core.process.child import start_method
+from memguard.core.process.meter import Meter
 from memguard.core.process.pool import Pool
 from memguard.core.process.serve import Setup
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.process.workers import request
 from memguard.core.source import origins, preprocessors
 from memguard.core.source.call_text import CannotEdit
@@ -42,7 +42,7 @@ def _rewrite(site: Site, fix: Fix, proof: str, rule: str, notes: str = "") -> Re
 
 
 def one_slice_a_turn(
-    site: Site, loop: ast.For, kind: str, call: sizing.DirectCall, watchdog: Watchdog, free: int
+    site: Site, loop: ast.For, kind: str, call: sizing.DirectCall, meter: Meter, free: int
 ) -> Rewrite | None:
     """For a loop that counts through the list, and then never uses its count."""
     if (stride := origins.stride_of(loop)) is None or len(list(call.parallel_inputs())) > 1:
@@ -53,7 +53,7 @@ def one_slice_a_turn(
         return None
     first = call.items[:size]
     args, kwargs = preprocessors.with_input(call.args, call.kwargs, first)
-    need = sizing.forecast(kind, replace(call, args=args, kwargs=kwargs, items=first), watchdog)
+    need = sizing.forecast(kind, replace(call, args=args, kwargs=kwargs, items=first), meter)
     if need is None or need.expected > free:
         return None
     why = "Each turn takes its own slice, so what it makes holds only that slice."
@@ -79,11 +79,11 @@ class _MappedLoad:
 
 
 def mapped_load(
-    site: Site | None, args: tuple[Any, ...], kwargs: dict[str, Any], watchdog: Watchdog
+    site: Site | None, args: tuple[Any, ...], kwargs: dict[str, Any], meter: Meter
 ) -> Rewrite | None:
     if site is None or start_method() != "fork":
         return None
-    with closing(Pool(_MappedLoad(args, kwargs), Setup(1, sealed=True), watchdog, lambda _: None)) as pool:
+    with closing(Pool(_MappedLoad(args, kwargs), Setup(1, sealed=True), meter, lambda _: None)) as pool:
         grown = pool.call(request(_MappedLoad.growth), timeout=_TIMEOUT).value
     if not isinstance(grown, int):
         return None

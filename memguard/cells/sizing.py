@@ -13,9 +13,9 @@ import numpy as np
 from memguard.core.machine import memory
 from memguard.core.process import native
 from memguard.core.process.failure import Failure
+from memguard.core.process.meter import Meter
 from memguard.core.process.pool import Pool
 from memguard.core.process.serve import Setup
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.process.workers import request
 from memguard.core.units import MB
 from memguard.forecast import curves
@@ -104,15 +104,15 @@ def upper_bound(kind: str, owner: Any, items: Any, kwargs: dict[str, Any]) -> fl
     )
 
 
-def forecast(kind: str, call: DirectCall, watchdog: Watchdog) -> Range | None:
+def forecast(kind: str, call: DirectCall, meter: Meter) -> Range | None:
     batch = batch_of(_sizes(kind, call.items), split=0, start=None, rows=len(call.items))
-    with closing(Pool(call, Setup(1, sealed=True), watchdog, lambda _: None)) as pool:
+    with closing(Pool(call, Setup(1, sealed=True), meter, lambda _: None)) as pool:
 
         def measure(rows: int) -> Point | None:
             reply = pool.call(request(DirectCall.peak, batch.replica(rows).rows), timeout=_TIMEOUT)
             return None if isinstance(reply.value, Failure) else Point(rows, reply.value, reply.seconds, 0)
 
-        points = climb(measure, Bounds(batch.rows, _SECONDS, min(_MOST_RAM, watchdog.headroom / 2)))
+        points = climb(measure, Bounds(batch.rows, _SECONDS, min(_MOST_RAM, meter.headroom / 2)))
     if not points:
         return None
     need = curves.extend([(point.rows, point.peak) for point in points], batch.rows)

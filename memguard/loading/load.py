@@ -15,8 +15,7 @@ from datasets.table import MemoryMappedTable
 
 from memguard.core.arrow import internals, streams
 from memguard.core.errors import MemGuardError
-from memguard.core.process.causes import cause_of
-from memguard.core.process.failure import Cause
+from memguard.core.process.failure import Cause, cause_of
 from memguard.core.store.store import Store, default_folder
 from memguard.loading.reading import Reading
 from memguard.loading.sources import read_source

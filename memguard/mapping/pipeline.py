@@ -21,7 +21,7 @@ from datasets import Dataset, DatasetDict
 from memguard.core.guard.guard import paused
 from memguard.core.options import Options
 from memguard.core.patching import guarded_call
-from memguard.core.process import departures, strays
+from memguard.core.process import cleanup
 from memguard.core.source.fixes import Fix
 from memguard.core.store.remote import destination_for
 from memguard.mapping.call.map_call import MapCall
@@ -53,10 +53,16 @@ def runs() -> list[Run]:
 @contextmanager
 def _guarded(title: str, display: Display) -> Iterator[None]:
     try:
-        with display.showing(title), paused(), guarded_call(), long_lists.remembering(), strays.swept():
+        with (
+            display.showing(title),
+            paused(),
+            guarded_call(),
+            long_lists.remembering(),
+            cleanup.closing_stray_pools(),
+        ):
             yield
     finally:
-        departures.settle()
+        cleanup.reap()
         keep(None if display.assessment is None else report_of(display.assessment))
 
 

@@ -17,9 +17,9 @@ from memguard.core.guard.armed import armed
 from memguard.core.machine import read_machine
 from memguard.core.options import Options
 from memguard.core.process import native
+from memguard.core.process.meter import Meter
 from memguard.core.process.pool import Pool
 from memguard.core.process.reasons import Why
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.process.workers import request
 from memguard.core.source.fixes import Fix
 from memguard.core.store.chunk import table_of
@@ -78,12 +78,12 @@ class Stages:
         self.engine = engine_named(options.engine)
         self._reused = ""
         native.trim_heap()
-        self.watchdog = Watchdog(options.memory_limit)
-        self._destination.fit_into(self.watchdog.headroom)
-        self._machine = read_machine(self._destination.folder, self.watchdog.baseline)
+        self.meter = Meter(options.memory_limit)
+        self._destination.fit_into(self.meter.headroom)
+        self._machine = read_machine(self._destination.folder, self.meter.baseline)
         check_room(self._machine, options.memory_limit)
         display.stage("Reading the function")
-        self.traits = inspect(call, options, self.engine.terms, self.watchdog)
+        self.traits = inspect(call, options, self.engine.terms, self.meter)
 
     @property
     def found(self) -> assess.Assessment:
@@ -92,7 +92,7 @@ class Stages:
 
     def stored_work(self, call: MapCall | None = None, destination: Destination | None = None) -> StoredWork:
         """By default, that of its own call."""
-        helper, terms = partial(self.engine.helper, watchdog=self.watchdog), self.engine.terms
+        helper, terms = partial(self.engine.helper, meter=self.meter), self.engine.terms
         may_check = why_not_probed(self.traits, terms) is None and not (
             self.traits.doubts or self.traits.uses_cuda
         )
@@ -162,7 +162,7 @@ class Stages:
             with tempfile.TemporaryDirectory(prefix="memguard-") as folder, self.guard():
                 worker = Worker(self._call, traits, policy, False, (Path(folder),))
                 first_row = Task(number, 0, 1, 1, only=frozenset([0]))
-                in_the_kernel(worker, self.watchdog).call(request(Worker.try_rows, first_row, Path(folder)))
+                in_the_kernel(worker, self.meter).call(request(Worker.try_rows, first_row, Path(folder)))
             keep_key(self._call, self._options, traits.key)
         return context
 
@@ -186,7 +186,7 @@ class Stages:
             planned,
             self.engine,
             self._options.skip_errors,
-            self.watchdog,
+            self.meter,
             self._display,
             self._destination,
             self.guard,
@@ -198,7 +198,7 @@ class Stages:
             self._options,
             self.engine.terms,
             self._machine,
-            self.watchdog,
+            self.meter,
             self._display,
             effort,
             meanwhile,
@@ -251,9 +251,9 @@ class Stages:
         judge = partial(
             judge_briefly if is_brief else judge_fully, replace(self._options, engine="auto"), planned
         )
-        peak, prover = self.watchdog.peak, Prover(planned, self.found, self._earlier)
-        self._display.assessment = prover.proven(self.watchdog, judge, seconds, apart_too=not is_brief)
-        self.watchdog.peak = peak  # which is the run's
+        peak, prover = self.meter.peak, Prover(planned, self.found, self._earlier)
+        self._display.assessment = prover.proven(self.meter, judge, seconds, apart_too=not is_brief)
+        self.meter.peak = peak  # which is the run's
 
     def conclude(self, context: Context, stored_work: StoredWork) -> None:
         context.changes += skipped_change(stored_work.skipped)
@@ -272,7 +272,7 @@ class Stages:
         stored_work.finish(assess.stored_form(self.found) if is_exact else None)
 
     def as_run(self, stored_work: StoredWork) -> Run:
-        extra_ram, seconds = self.watchdog.peak - self.watchdog.baseline, time.monotonic() - self._began
+        extra_ram, seconds = self.meter.peak - self.meter.baseline, time.monotonic() - self._began
         return Run(report_of(self.found), extra_ram, seconds, stored_work.resumed_rows, stored_work.skipped)
 
 

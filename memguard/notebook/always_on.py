@@ -11,10 +11,10 @@ from types import TracebackType
 from typing import Any
 
 from memguard.core.errors import MemGuardError
+from memguard.core.guard.armed import trim
 from memguard.core.guard.block import Block
 from memguard.core.guard.guard import MemoryGuard, guarding_memory, missing_part
 from memguard.core.guard.reach import Reach
-from memguard.core.guard.shown_error import trim
 from memguard.core.machine import read_machine
 from memguard.core.patching import replaced
 from memguard.core.process.native import trim_heap

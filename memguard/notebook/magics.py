@@ -9,8 +9,7 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_loca
 from IPython.display import display
 
 from memguard.core.errors import MemGuardError
-from memguard.core.guard.armed import armed_source
-from memguard.core.guard.shown_error import trim, without_our_frames
+from memguard.core.guard.armed import armed_source, trim, without_our_frames
 from memguard.core.patching import guarded_calls_made
 from memguard.guarding import Guarding
 from memguard.mapping import pipeline

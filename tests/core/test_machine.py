@@ -8,7 +8,7 @@ import pytest
 from memguard.core import clock
 from memguard.core.errors import MemGuardError
 from memguard.core.machine import cgroups, cpus, cuda, disk, gpus, memory
-from memguard.core.process.watchdog import Watchdog
+from memguard.core.process.meter import Meter
 from memguard.core.units import duration_text, parse_size, size_text
 from tests.helpers import MB
 
@@ -192,12 +192,12 @@ def test_figures_are_written_plainly():
     ]
 
 
-def test_the_watchdog_relaxes_only_in_a_long_job_far_from_its_limit():
-    watchdog = Watchdog(None)
+def test_the_meter_relaxes_only_in_a_long_job_far_from_its_limit():
+    meter = Meter(None)
 
     def pause(room, age):
-        watchdog.limit, watchdog._began = watchdog.used + room, clock.now() - age
-        return watchdog.poll_seconds
+        meter.limit, meter._began = meter.used + room, clock.now() - age
+        return meter.poll_seconds
 
     assert pause(10**10, age=60) == 0.1
     assert pause(10**10, age=0) == pause(10**9, age=60) == 0.02

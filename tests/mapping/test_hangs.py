@@ -15,7 +15,7 @@ import memguard
 from memguard.core import clock
 from memguard.core.machine import memory
 from memguard.core.process import pool, stalls
-from memguard.core.process.watchdog import Watchdog
+from memguard.core.process.meter import Meter
 from memguard.mapping.run import progress
 from tests.helpers import MB, column, limit, notes, numbers
 
@@ -160,7 +160,7 @@ def test_the_limit_holds_while_the_kernel_is_busy(grandchild, tmp_path, monkeypa
     assert 20 < record.stat().st_size < 300 / 5 * 1.15
 
 
-def test_the_watchdog_reads_exactly_only_now_and_then(monkeypatch):
+def test_the_meter_reads_exactly_only_now_and_then(monkeypatch):
     now, readings = [0.0], []
     monkeypatch.setattr(clock, "now", lambda: now[0])
     monkeypatch.setattr(memory, "tree_pids", lambda: [os.getpid()])
@@ -168,10 +168,10 @@ def test_the_watchdog_reads_exactly_only_now_and_then(monkeypatch):
     monkeypatch.setattr(
         memory, "exact", lambda pid: readings.append(now[0]) or memory.Reading(100 * MB, 100 * MB)
     )
-    watchdog = Watchdog(200 * MB)
+    meter = Meter(200 * MB)
     for step in range(1, 13):
         now[0] = step / 10 + 0.01
-        assert not watchdog.is_over()
+        assert not meter.is_over()
     assert readings == pytest.approx([0, 0.51, 1.01], abs=0.11)
     monkeypatch.setattr(memory, "resident", lambda pid: 190 * MB)
-    assert watchdog.is_over()
+    assert meter.is_over()

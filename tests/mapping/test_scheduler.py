@@ -81,9 +81,9 @@ def run(store):
         schedule = Schedule(
             8, 8, 2 if policy.is_pure else 1, 1, traits, policy, dependence, free, False, keeps_rows=True
         )
-        watchdog = SimpleNamespace(squeezed=False, headroom=1000 * MB)
+        meter = SimpleNamespace(squeezed=False, headroom=1000 * MB)
         planned = Planned(call, None, None, None, schedule, schedule, 0, None, None, None, None)
-        context = Context(planned, LocalEngine(), skip, watchdog, Listener())
+        context = Context(planned, LocalEngine(), skip, meter, Listener())
         context.pace.task_rows = lambda batch_size, remaining, divisible: batch_size
         run.done_rows = DoneRows(call.splits[0], Store(store).open("key", resume=False, reuse_finished=False))
         run.context, run.workers = context, Scripted(context, script, store)

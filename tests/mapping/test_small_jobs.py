@@ -18,11 +18,11 @@ from threadpoolctl import ThreadpoolController
 
 import memguard
 from memguard.core.machine import memory
-from memguard.core.process import departures
+from memguard.core.process import cleanup
 from memguard.core.process.child import Child
+from memguard.core.process.meter import Meter
 from memguard.core.process.pool import Pool
 from memguard.core.process.serve import Setup
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.process.workers import request
 from memguard.mapping.plan.planner import Planner
 from memguard.mapping.profile.profiler import Profiler
@@ -210,7 +210,7 @@ def test_all_that_the_kept_first_rows_printed_is_shown(taken_beside, monkeypatch
 
 
 def test_an_interrupt_while_a_pool_closes_leaves_no_process(monkeypatch):
-    pool, wait = Pool(Multiplier(), Setup(1, sealed=False), Watchdog(None), print), Child.wait
+    pool, wait = Pool(Multiplier(), Setup(1, sealed=False), Meter(None), print), Child.wait
     pool.call(request(Multiplier.multiply))
     monkeypatch.setattr(Child, "wait", lambda child: signal.raise_signal(signal.SIGINT) or wait(child))
     with pytest.raises(KeyboardInterrupt):
@@ -308,7 +308,7 @@ def test_a_childs_openblas_threads_start_only_once_they_are_needed():
     blas = ThreadpoolController().select(internal_api="openblas").lib_controllers
     if not (blas and all(hasattr(pool.dynlib, "blas_thread_shutdown_") for pool in blas)):
         pytest.skip("this NumPy's BLAS cannot be asked to end its threads")
-    with closing(Pool(Multiplier(), Setup(2, sealed=False), Watchdog(None), print)) as pool:
+    with closing(Pool(Multiplier(), Setup(2, sealed=False), Meter(None), print)) as pool:
         assert pool.call(request(Multiplier.multiply)).value == (600**3, True)
 
 
@@ -324,11 +324,13 @@ class Multiplier:
 
 def test_a_small_job_neither_reads_every_page_of_the_kernel_nor_waits_for_its_fork(no_probes, monkeypatch):
     monkeypatch.setattr(memory, "exact", None)
-    monkeypatch.setattr("memguard.core.process.watchdog._EXACT_SECONDS", 100)
-    monkeypatch.setattr("memguard.core.process.watchdog._NEAR_THE_LIMIT", 0)
+    monkeypatch.setattr("memguard.core.process.meter._EXACT_SECONDS", 100)
+    monkeypatch.setattr("memguard.core.process.meter._NEAR_THE_LIMIT", 0)
     monkeypatch.setattr(memory, "shares_pages", lambda pid: False)  # earlier tests may have left forks
     real, departing = Stages.finish, []
-    monkeypatch.setattr(Stages, "finish", lambda *given: (departing.extend(departures.pids()), real(*given)))
+    monkeypatch.setattr(
+        Stages, "finish", lambda *given: (departing.extend(cleanup.dying_pids()), real(*given))
+    )
     assert column(memguard.map(numbers(5), lambda row: {"v": 1}), "v") == [1] * 5
     assert len(departing) == 1 and not psutil.pid_exists(departing[0])
 
@@ -367,22 +369,22 @@ def test_datasets_own_cache_is_used_under_a_transform_that_pickle_refuses(tmp_pa
 
 def test_pages_shared_with_a_fork_count_once_in_the_first_reading():
     held = np.ones(200 * MB, np.uint8)
-    alone = Watchdog(None).baseline
-    with closing(Pool(Multiplier(), Setup(1, sealed=False), Watchdog(None), print)) as pool:
+    alone = Meter(None).baseline
+    with closing(Pool(Multiplier(), Setup(1, sealed=False), Meter(None), print)) as pool:
         pool.call(request(Multiplier.multiply))
-        assert Watchdog(None).baseline == pytest.approx(alone, abs=held.nbytes / 2)
+        assert Meter(None).baseline == pytest.approx(alone, abs=held.nbytes / 2)
 
 
 def test_a_fork_that_is_being_taken_apart_hides_none_of_the_kernels_memory(monkeypatch):
-    monkeypatch.setattr("memguard.core.process.watchdog._NEAR_THE_LIMIT", 0)
+    monkeypatch.setattr("memguard.core.process.meter._NEAR_THE_LIMIT", 0)
     held = np.ones(200 * MB, np.uint8)
-    pool = Pool(Multiplier(), Setup(1, sealed=False), watchdog := Watchdog(None), print)
+    pool = Pool(Multiplier(), Setup(1, sealed=False), meter := Meter(None), print)
     pool.call(request(Multiplier.multiply))
     pool.close(in_haste=True)
-    assert departures.pids()
-    watchdog.refresh()
-    assert not departures.pids()
-    assert watchdog.used == pytest.approx(watchdog.baseline, abs=held.nbytes / 4)
+    assert cleanup.dying_pids()
+    meter.refresh()
+    assert not cleanup.dying_pids()
+    assert meter.used == pytest.approx(meter.baseline, abs=held.nbytes / 4)
 
 
 def test_an_interrupt_as_the_first_rows_worker_changes_hands_leaves_no_process(monkeypatch):

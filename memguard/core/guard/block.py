@@ -19,7 +19,7 @@ from typing import Any
 
 from memguard.core.errors import MemGuardError
 from memguard.core.guard import frames, refusals, threads, unfinished
-from memguard.core.guard.frames import Place
+from memguard.core.guard.frames import Place, Tracer
 from memguard.core.guard.handlers import (
     Part,
     has_meant_handler,
@@ -29,10 +29,9 @@ from memguard.core.guard.handlers import (
 from memguard.core.guard.levels import Levels
 from memguard.core.guard.reach import Reach
 from memguard.core.guard.shortage import RetryStop, Shortage, Stop, child_text, largest_text
-from memguard.core.guard.tracer import Tracer
 from memguard.core.guard.unfinished import Unfinished
 from memguard.core.process import watcher_main as slots
-from memguard.core.process.causes import is_raised_by_the_user
+from memguard.core.process.failure import is_raised_by_the_user
 from memguard.core.tracebacks import traceback_of
 
 _SHOWN = "_shown_by_memguard"
@@ -48,7 +47,6 @@ _WRAPPERS = (
     "contextlib",
     "memguard.core.guard.",
     "memguard.cells.",
-    "memguard.core.import_hook",
     "memguard.guarding",
     "memguard.core.patching",
 )

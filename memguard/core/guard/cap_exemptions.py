@@ -12,9 +12,8 @@ from types import CodeType, ModuleType
 from typing import Any, Protocol
 
 from memguard.core.guard.reach import ABORTING, GPU_LIBRARIES
-from memguard.core.import_hook import after_imports
 from memguard.core.libraries import is_library_file
-from memguard.core.patching import replaced
+from memguard.core.patching import after_imports, replaced
 
 # A module, an owner in it, and a function.
 _EXEMPT = (

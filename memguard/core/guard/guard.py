@@ -32,7 +32,7 @@ _WORTH_TRIMMING, _TRIMMING_SECONDS = 1 / 4, 0.25  # of the limit in use; the mos
 # Threads count as stopped after this long without growth, and are waited for no longer than the second.
 _QUIET_SECONDS, _THREAD_SECONDS = 0.05, 5.0
 # A signal that comes while these run is left for the next one.
-_BUSY = ("memguard.core.guard.guard", "memguard.core.guard.tracer", "memguard.core.guard.refusals")
+_BUSY = ("memguard.core.guard.guard", "memguard.core.guard.frames", "memguard.core.guard.refusals")
 
 _Error = TypeVar("_Error", bound=BaseException)
 _guards: list[MemoryGuard] = []  # one at most
@@ -56,7 +56,7 @@ def current() -> MemoryGuard | None:
 
 
 def paused() -> AbstractContextManager[None]:
-    """While a run's own watchdog holds the limit."""
+    """While a run's own meter holds the limit."""
     return _guards[0].paused() if _guards and _guards[0].is_ours else nullcontext()
 
 

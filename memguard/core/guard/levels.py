@@ -12,8 +12,8 @@ from memguard.core.guard.reach import Cap
 from memguard.core.guard.unfinished import Unfinished
 from memguard.core.machine.memory import Allowance
 from memguard.core.process import watcher_main as slots
+from memguard.core.process.meter import margin_for
 from memguard.core.process.native import trim_heap
-from memguard.core.process.watchdog import margin_for
 from memguard.core.process.watcher import Watcher
 from memguard.core.units import GB, MB, size_text
 

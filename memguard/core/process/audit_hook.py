@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from memguard.core.process.reasons import Reason, Why
+from memguard.core.process.reasons import NotPure, Reason, Why
 
 _NETWORK = {"socket.connect", "socket.sendto", "socket.sendmsg"}
 _PROGRAMS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", "os.startfile"}
@@ -34,14 +34,6 @@ _FETCHING = {
     "transformers": ("from_pretrained", "pipeline", "auto_conversion"),
     "sentence_transformers": ("__init__",),
 }
-
-
-class NotPure(BaseException):
-    """Ends a trial call. It is no Exception, so that the function's own `except Exception` lets it pass."""
-
-    def __init__(self, reason: Reason) -> None:
-        super().__init__(reason)
-        self.reason = reason
 
 
 @dataclass

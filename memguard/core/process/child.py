@@ -19,10 +19,10 @@ from typing import Any
 
 import multiprocess
 import psutil
+from datasets import __version__ as datasets_version
 
 from memguard.core.errors import MemGuardError
 from memguard.core.machine import memory
-from memguard.core.machine.processes import plain_start_method
 from memguard.core.process import cursor, native, seal, serve
 from memguard.core.process.seal_listener import Listener
 from memguard.core.process.workers import Request
@@ -221,3 +221,13 @@ class Child:
         self._output.close()
         if self.listener is not None:
             self.listener.close()
+
+
+def plain_start_method() -> str:
+    return str(multiprocess.get_start_method(allow_none=True) or multiprocess.get_all_start_methods()[0])
+
+
+def starts_processes(num_proc: int | None) -> bool:
+    """From datasets 4.1, even num_proc=1 does."""
+    fewest = 1 if tuple(map(int, datasets_version.split(".")[:2])) >= (4, 1) else 2
+    return (num_proc or 0) >= fewest

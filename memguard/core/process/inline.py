@@ -15,11 +15,10 @@ import datasets
 from memguard.core.machine import cuda, memory
 from memguard.core.patching import guarded_call
 from memguard.core.process import cursor
-from memguard.core.process.audit_hook import NotPure
-from memguard.core.process.causes import from_exception, located
 from memguard.core.process.child import Child
-from memguard.core.process.failure import Cause, Failure
-from memguard.core.process.watchdog import Watchdog
+from memguard.core.process.failure import Cause, Failure, from_exception, located
+from memguard.core.process.meter import Meter
+from memguard.core.process.reasons import NotPure
 from memguard.core.process.workers import Reply, Request, Result
 
 
@@ -29,7 +28,7 @@ class Inline:
     def __init__(
         self,
         server: Any,
-        watchdog: Watchdog,
+        meter: Meter,
         on_tick: Callable[[str], None],
         *,
         around: Callable[[Callable[[], Any]], Any] = lambda work: work(),
@@ -37,7 +36,7 @@ class Inline:
     ) -> None:
         """`around` does the work of each request, on another thread if need be."""
         self._server = server
-        self._watchdog = watchdog
+        self._meter = meter
         self._on_tick = on_tick
         self._around, self._frees_gpu = around, frees_gpu
         self._thread = threading.get_ident()
@@ -57,7 +56,7 @@ class Inline:
     def tick(self) -> None:
         """For the server to call between rows. Only the caller's own thread may draw."""
         if threading.get_ident() == self._thread:
-            self._watchdog.is_over()
+            self._meter.is_over()
             self._on_tick("")
 
     def longest_call(self) -> None:
@@ -76,7 +75,7 @@ class Inline:
         if isinstance(failure, Failure) and failure.cause is Cause.GPU_MEMORY:
             cuda.release()
         peak = max(memory.own_peak() - self._began_with, 0)
-        self._watchdog.peak = max(self._watchdog.peak, self._watchdog.baseline + peak)
+        self._meter.peak = max(self._meter.peak, self._meter.baseline + peak)
         kept = memory.resident(os.getpid()) - self._began_with
         self._replies.append(Reply(ticket, value, time.monotonic() - began, peak, kept))
 
@@ -89,7 +88,7 @@ class Inline:
         return self.wait()[0]
 
     def wait(self, timeout: float | None = None) -> list[Reply[Any]]:
-        self._watchdog.is_over()
+        self._meter.is_over()
         replies, self._replies = self._replies, []
         self._on_tick("")
         return replies

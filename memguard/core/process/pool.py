@@ -1,4 +1,4 @@
-"""Children that each run one request at a time, under the watchdog."""
+"""Children that each run one request at a time, under the meter."""
 
 from __future__ import annotations
 
@@ -16,17 +16,15 @@ from typing import Any
 import cloudpickle
 
 from memguard.core.log import log
-from memguard.core.machine.processes import plain_start_method
-from memguard.core.process import causes, departures, imports, interrupts, native, seal, strays
-from memguard.core.process.causes import located
-from memguard.core.process.child import Child, start_method
+from memguard.core.process import cleanup, failure, imports, native, seal
+from memguard.core.process.child import Child, plain_start_method, start_method
 from memguard.core.process.cursor import DONE, HALT, INSIDE, START, STOP
-from memguard.core.process.failure import Cause, Failure
+from memguard.core.process.failure import Cause, Failure, located
+from memguard.core.process.meter import Meter
 from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.sentry import IS_POSSIBLE, Sentry
 from memguard.core.process.serve import Setup
 from memguard.core.process.stalls import StallWatch
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.process.workers import LongCall, Reply, Request, Result
 from memguard.core.units import size_text
 
@@ -43,9 +41,9 @@ _NEXT_CALL_SECONDS, _BURST_SECONDS = (
 class Pool:
     """Starts a child whenever a request finds none idle. `on_tick` gets what they have printed."""
 
-    def __init__(self, server: Any, setup: Setup, watchdog: Watchdog, on_tick: Callable[[str], None]) -> None:
+    def __init__(self, server: Any, setup: Setup, meter: Meter, on_tick: Callable[[str], None]) -> None:
         self._server = server
-        self._watchdog = watchdog
+        self._meter = meter
         self.on_tick = on_tick
         self.meanwhile: Callable[[], None] = lambda: None  # after each poll of a wait
         self._folder = Path(tempfile.mkdtemp(prefix="memguard-"))
@@ -61,7 +59,7 @@ class Pool:
         # For requests that need one child.
         self.lane_of: Callable[[Request[Any]], int | None] = lambda _: None
         self._waiting: list[tuple[object, Request[Any]]] = []  # those, while it is busy
-        strays.opened(self.close)
+        cleanup.pool_opened(self.close)
 
     def _working(self) -> list[Child]:
         return [child for child in self._children if child.ticket is not None]
@@ -151,11 +149,11 @@ class Pool:
 
     def _poll(self, timeout: float | None, *, at_once: bool = False) -> None:
         sentry = None if self._sentry is None or self._sentry.has_ended else self._sentry
-        pause = max(self._watchdog.poll_seconds, _GUARDED_POLL_SECONDS if sentry else 0)
+        pause = max(self._meter.poll_seconds, _GUARDED_POLL_SECONDS if sentry else 0)
         waited: list[Any] = [child.connection for child in self._working()] + ([sentry] if sentry else [])
         ready = self._wait_for(waited, 0 if at_once else _PROBE_POLL_SECONDS if timeout else pause)
         # A probe's polls, and replies from many workers, come far more often than the whole tree has to be read.
-        is_due = self._watchdog.is_near if timeout else not ready
+        is_due = self._meter.is_near if timeout else not ready
         is_due = is_due or sentry in ready or time.monotonic() - self._read_at > pause
         for child in self._working():
             if is_due or timeout or child.connection in ready:
@@ -166,9 +164,9 @@ class Pool:
                 self._stop(child, Cause.TIMEOUT, f"took more than {timeout:.0f} s")
         if sentry is not None and sentry in ready and sentry.has_frozen():
             log.debug("the sentry froze the workers")
-            self._watchdog.refresh()
+            self._meter.refresh()
         if is_due:
-            if self._watchdog.is_over() and (self.is_beside_other_work or not self._watchdog.spare_work()):
+            if self._meter.is_over() and (self.is_beside_other_work or not self._meter.spare_work()):
                 self._relieve()
             self._read_at = time.monotonic()
         self._tell_sentry()
@@ -213,7 +211,7 @@ class Pool:
 
     def _tell_sentry(self) -> None:
         if self._sentry is not None:
-            self._sentry.tell(self._watchdog, [child.pid for child in self._children])
+            self._sentry.tell(self._meter, [child.pid for child in self._children])
 
     def retire(self, child: Child | None) -> None:
         if child is not None and child in self._children:
@@ -224,23 +222,23 @@ class Pool:
         for child in children:
             child.kill()
         if not waits:
-            departures.leave(children)
+            cleanup.reap_later(children)
         for child in children:
             if waits:
                 child.wait()
             self._printed += child.read_output()
             child.close()
             del self._children[child]
-            self._watchdog.forks.pop(child.pid, None)
-            self._watchdog.is_outdated = True
+            self._meter.forks.pop(child.pid, None)
+            self._meter.is_outdated = True
         if children and self._children:
-            self._watchdog.refresh()
+            self._meter.refresh()
         self._tell_sentry()
 
     def own_memory(self) -> int:
         """What its children hold beyond the kernel's pages."""
-        self._watchdog.refresh()
-        found = (self._watchdog.readings.get(pid) for child in self._children for pid in child.family())
+        self._meter.refresh()
+        found = (self._meter.readings.get(pid) for child in self._children for pid in child.family())
         return sum(reading.own or reading.share for reading in found if reading is not None)
 
     def growth(self) -> int:
@@ -259,14 +257,14 @@ class Pool:
 
     def close(self, *, in_haste: bool = False) -> None:
         """`in_haste` is for children that hold nothing but RAM, which need not be free at once."""
-        with interrupts.postponed():  # no one would close it again
-            if in_haste and self.forks and not self.busy and not self._watchdog.is_near:
+        with cleanup.interrupts_postponed():  # no one would close it again
+            if in_haste and self.forks and not self.busy and not self._meter.is_near:
                 self._end(list(self._children), waits=False)
             self.reset()
             if self._sentry is not None:
                 self._sentry.close()
             shutil.rmtree(self._folder, ignore_errors=True)
-            strays.closed(self.close)
+            cleanup.pool_closed(self.close)
         self.on_tick(self._printed)
 
     def _ship_server(self) -> Failure | None:
@@ -287,7 +285,7 @@ class Pool:
         setup = replace(self.setup, has_listener=self.setup.sealed and seal.is_possible() and not seal.is_on)
         if setup.has_listener:
             seal.prepared_filter()
-        with interrupts.postponed():
+        with cleanup.interrupts_postponed():
             if IS_POSSIBLE and not seal.is_on and (self._sentry is None or self._sentry.has_ended):
                 if self._sentry is not None:
                     self._sentry.close()
@@ -302,13 +300,13 @@ class Pool:
             else:
                 child.spawn()
             if self.forks:
-                self._watchdog.add_fork(child.pid, child.inherited)
+                self._meter.add_fork(child.pid, child.inherited)
             else:
-                self._watchdog.refresh()
+                self._meter.refresh()
         self._tell_sentry()
-        near = self._watchdog.is_near  # so no row starts before the sentry is on watch
+        near = self._meter.is_near  # so no row starts before the sentry is on watch
         if near and self._sentry is not None and not self._sentry.has_spoken and self._sentry.has_frozen():
-            self._watchdog.refresh()
+            self._meter.refresh()
         return child
 
     def _receive(self, child: Child) -> None:
@@ -328,10 +326,10 @@ class Pool:
 
     def _bury(self, child: Child) -> None:
         self.retire(child)
-        peak = self._watchdog.baseline + child.peak
+        peak = self._meter.baseline + child.peak
         code = child.exit_code or 0
         log.debug("worker %d ended with code %d", child.pid, code)
-        self._answer(child, causes.from_exit(code, child.last_words, peak, self._watchdog.limit))
+        self._answer(child, failure.from_exit(code, child.last_words, peak, self._meter.limit))
 
     def _stop(self, child: Child, cause: Cause, detail: str) -> None:
         log.debug("stopped worker %d, which %s", child.pid, detail)
@@ -339,11 +337,11 @@ class Pool:
         self._answer(child, Failure(cause, detail, worker_lost=True))
 
     def _relieve(self) -> None:
-        used, limit = size_text(self._watchdog.used), size_text(self._watchdog.limit)
+        used, limit = size_text(self._meter.used), size_text(self._meter.limit)
         if working := self._working():
             detail = f"was stopped with SIGKILL at a peak of {used}, on its way past the limit of {limit}"
             self._stop(
-                max(working, key=lambda child: self._watchdog.held_by(child.family())), Cause.MEMORY, detail
+                max(working, key=lambda child: self._meter.held_by(child.family())), Cause.MEMORY, detail
             )
 
     def _tick(self) -> None:

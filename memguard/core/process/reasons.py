@@ -52,3 +52,11 @@ class Reason:
 
     def __str__(self) -> str:
         return self.why.value.format(self.subject)
+
+
+class NotPure(BaseException):
+    """Ends a trial call. It is no Exception, so that the function's own `except Exception` lets it pass."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason

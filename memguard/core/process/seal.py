@@ -8,17 +8,24 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
+import io
 import ipaddress
 import mmap
 import os
 import platform
 import re
 import socket
+import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from memguard.core.log import log
+from memguard.core.machine import cuda
+from memguard.core.patching import replaced
+from memguard.core.process.reasons import NotPure, Reason, Why
 
 # These change nothing outside the process, its children and the descriptors that it has opened itself.
 _HARMLESS = """
@@ -115,3 +122,57 @@ def protect_shared_memory() -> None:
         shared = [line.split()[0].split("-") for line in maps if " rw-s " in line]
     for start, stop in ((int(start, 16), int(stop, 16)) for start, stop in shared):
         protect(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.PROT_READ)
+
+
+in_child = False
+
+
+def detach_all(keep: int) -> list[int]:
+    """Give each a stand-in that fails every use, and return their numbers. Forks share even a file's offset."""
+    return _detach(keep, lambda _: True)
+
+
+def detach_sockets(keep: int) -> list[int]:
+    """Two processes cannot share a connection, and a held port would block a kernel's restart."""
+    return _detach(keep, lambda descriptor: stat.S_ISSOCK(os.fstat(descriptor).st_mode))
+
+
+def _detach(keep: int, is_chosen: Callable[[int], bool]) -> list[int]:
+    # The listing's own number is free again by the time that it is looked up.
+    listed = (int(name) for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}"))
+    chosen = [descriptor for descriptor in listed if descriptor not in (1, 2, keep) and is_chosen(descriptor)]
+    stand_in = os.open(os.devnull, os.O_PATH)
+    for descriptor in chosen:
+        os.dup2(stand_in, descriptor, inheritable=descriptor == 0)
+    os.close(stand_in)
+    return chosen
+
+
+def flush_own_files() -> None:
+    """A worker ends by SIGKILL. What a fork inherited is frozen, and so is not listed here."""
+    for item in gc.get_objects():
+        if issubclass(type(item), io.TextIOWrapper | io.BufferedIOBase):
+            with suppress(OSError, ValueError):
+                item.flush()
+
+
+@contextmanager
+def refusing_cuda() -> Iterator[None]:
+    module: Any = sys.modules.get("torch.cuda")
+    if not in_child or module is None:
+        yield
+        if in_child and cuda.started():  # it imported torch itself
+            raise NotPure(Reason(Why.STARTS_CUDA))
+        return
+    seen: list[Reason] = []
+
+    def lazy_init() -> None:  # torch's C++ looks it up by name
+        seen.append(Reason(Why.FORK_REFUSED if module._is_in_bad_fork() else Why.STARTS_CUDA))
+        raise NotPure(seen[0])
+
+    try:
+        with replaced(module, "_lazy_init", lazy_init):
+            yield
+    finally:
+        if seen:
+            raise NotPure(seen[0])

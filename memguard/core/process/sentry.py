@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from memguard.core.log import log
-from memguard.core.process.watchdog import Watchdog
+from memguard.core.process.meter import Meter
 
 IS_POSSIBLE = sys.platform == "linux"
 
@@ -43,17 +43,17 @@ class Sentry:
             log.debug("the sentry has ended, so only the kernel watches the limit")
         return b"!" in said
 
-    def tell(self, watchdog: Watchdog, workers: list[int]) -> None:
+    def tell(self, meter: Meter, workers: list[int]) -> None:
         """Only news is sent. It thaws the workers if they are under the threshold."""
-        if (news := (watchdog.read_at, watchdog.threshold, workers)) == self._told:
+        if (news := (meter.read_at, meter.threshold, workers)) == self._told:
             return
         self._told = news
         reading = {
-            "room": watchdog.threshold - watchdog.used_when_read,
+            "room": meter.threshold - meter.used_when_read,
             "workers": workers,
-            "resident": [(pid, found.resident) for pid, found in watchdog.readings.items()],
-            "faults": list(watchdog.faults.items()),
-            "copyable": sum(watchdog.forks.values()),
+            "resident": [(pid, found.resident) for pid, found in meter.readings.items()],
+            "faults": list(meter.faults.items()),
+            "copyable": sum(meter.forks.values()),
         }
         with suppress(OSError):
             self._readings.write(json.dumps(reading).encode() + b"\n")

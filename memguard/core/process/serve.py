@@ -22,11 +22,10 @@ import tqdm
 
 from memguard.core.machine import memory
 from memguard.core.patching import guarded_call
-from memguard.core.process import descriptors, imports, native, seal, transcript
-from memguard.core.process.audit_hook import NotPure
-from memguard.core.process.causes import from_exception
+from memguard.core.process import imports, native, seal, transcript
 from memguard.core.process.cursor import open_cursor
-from memguard.core.process.reasons import Reason, Why
+from memguard.core.process.failure import from_exception
+from memguard.core.process.reasons import NotPure, Reason, Why
 
 # Libraries reserve several times what they use, so only a request far past the host's RAM is refused.
 _TIMES_THE_HOST, _SMALLEST_ABSURD_REQUEST = 4, 64 * 2**30
@@ -56,7 +55,7 @@ def serve(connection: Any, server: Any, setup: Setup, folder: Path, is_new_inter
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # forced on, it hangs after a fork
     native.set_threads(setup.threads)
     native.end_openblas_threads()
-    descriptors.in_child = True
+    seal.in_child = True
     if sys.platform == "linux" and not seal.is_on:  # a sealed child's own children inherit all this
         try:
             _close_off(connection.fileno(), setup, folder)
@@ -68,9 +67,9 @@ def serve(connection: Any, server: Any, setup: Setup, folder: Path, is_new_inter
 
 def _close_off(connection: int, setup: Setup, folder: Path) -> None:
     if not setup.sealed:
-        descriptors.detach_sockets(connection)
+        seal.detach_sockets(connection)
         return
-    inherited = descriptors.detach_all(connection)
+    inherited = seal.detach_all(connection)
     seal.protect_shared_memory()
     transcript.cut_off_log_handlers()
     if setup.has_listener:
@@ -155,7 +154,7 @@ def _write(name: str, text: str) -> int:
 
 
 def _limit_absurd_requests() -> None:
-    """Only a backstop: RLIMIT_DATA counts untouched pages and misses Arrow's, so the watchdog rules."""
+    """Only a backstop: RLIMIT_DATA counts untouched pages and misses Arrow's, so the meter rules."""
     if sys.platform == "linux":
         import resource
 

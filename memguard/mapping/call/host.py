@@ -16,9 +16,8 @@ from multiprocess.reduction import ForkingPickler
 from memguard.core.arrow import internals
 from memguard.core.errors import NotTheSame
 from memguard.core.objects import models
-from memguard.core.process import audit_hook, cuda_start, descriptors, imports, seal, transcript
-from memguard.core.process.audit_hook import NotPure
-from memguard.core.process.reasons import Reason, Why
+from memguard.core.process import audit_hook, imports, seal, transcript
+from memguard.core.process.reasons import NotPure, Reason, Why
 from memguard.core.units import MB
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.function.captured import Captured, Look
@@ -68,7 +67,7 @@ class Host:
         if self._from_kernel is not None:
             self._from_kernel.arrive(self.call)
         # A new interpreter seeds these afresh, and Python reseeds `random` in every fork.
-        for variable in generators() if descriptors.in_child else ():
+        for variable in generators() if seal.in_child else ():
             if variable.label in self._generators:
                 variable.set(self._generators[variable.label])
 
@@ -80,7 +79,7 @@ class Host:
             if seal.is_on
             else audit_hook.watching(self._folders, self._other_threads, stops=True)
         )
-        with cuda_start.watching(), models.without_idle_draws(), hook:
+        with seal.refusing_cuda(), models.without_idle_draws(), hook:
             yield
         if seal.is_on and (left := imports.left_by_the_function()):
             raise NotPure(Reason(Why.FILE, f"a temporary file, {left[0]}"))

@@ -13,10 +13,10 @@ from memguard.core.log import log
 from memguard.core.options import Options
 from memguard.core.process.child import start_method
 from memguard.core.process.failure import Failure
+from memguard.core.process.meter import Meter
 from memguard.core.process.pool import Pool
 from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.serve import Setup
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.process.workers import request
 from memguard.mapping.call.host import capture_function
 from memguard.mapping.call.map_call import MapCall
@@ -37,16 +37,16 @@ _TELLING_FIRST = (Why.ASKS, Why.SERVICE, Why.HANDLE, Why.SHARED, Why.UNLISTED, W
 _first_keys: dict[str, str] = {}  # by the key that the function has had since
 
 
-def inspect(call: MapCall, options: Options, terms: Terms, watchdog: Watchdog) -> Traits:
+def inspect(call: MapCall, options: Options, terms: Terms, meter: Meter) -> Traits:
     """In the kernel, which copies no page by reading. Only what may take much memory is read in a fork."""
     if not call.rows:
         return Traits()
     look = Look(thorough=True, read_gpu=True, portable=options.output is not None)
-    reader = _Reader(call, watchdog.headroom)
+    reader = _Reader(call, meter.headroom)
     found = capture_function(call, replace(look, cautious=True))
-    traits = _traits(found, watchdog.headroom)
+    traits = _traits(found, meter.headroom)
     if found.deferred and not found.on_gpu and start_method() == "fork" and not terms.only_kernel:
-        with closing(Pool(reader, Setup(1, sealed=True), watchdog, lambda _: None)) as pool:
+        with closing(Pool(reader, Setup(1, sealed=True), meter, lambda _: None)) as pool:
             read = pool.call(
                 request(_Reader.read, replace(look, read_gpu=False)), timeout=_READING_SECONDS
             ).value

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from memguard.core.arrow import files, internals
 from memguard.core.libraries import is_library_file
-from memguard.core.machine.processes import plain_start_method, starts_processes
+from memguard.core.process.child import plain_start_method, starts_processes
 from memguard.core.source.site import Site
 from memguard.mapping.call.stream_spec import StreamTerms
 

@@ -18,11 +18,10 @@ from datasets import Dataset, Features
 from memguard.core.arrow import files, internals, lazy_rows
 from memguard.core.errors import MemGuardError
 from memguard.core.process import transcript
-from memguard.core.process.causes import cause_of, summary_of
 from memguard.core.process.cursor import DONE, INSIDE, START, STOP
-from memguard.core.process.failure import Cause
+from memguard.core.process.failure import Cause, cause_of, summary_of
 from memguard.core.process.inline import Inline
-from memguard.core.process.watchdog import Watchdog
+from memguard.core.process.meter import Meter
 from memguard.mapping.call.awaiting import beside_a_running_loop, on_lasting_loop
 from memguard.mapping.call.function import Allowance, Function
 from memguard.mapping.call.map_call import MapCall, Split
@@ -330,12 +329,12 @@ def _shifted(rows: Sequence[int], first: int) -> Sequence[int]:
 
 def in_the_kernel(
     server: Any,
-    watchdog: Watchdog,
+    meter: Meter,
     on_tick: Callable[[str], None] = lambda _: None,
     *,
     frees_gpu: bool = False,
 ) -> Inline:
     """For a server that calls the function of its `call`."""
     if Caller.is_async(server.call):
-        return Inline(server, watchdog, on_tick, around=beside_a_running_loop, frees_gpu=frees_gpu)
-    return Inline(server, watchdog, on_tick, frees_gpu=frees_gpu)
+        return Inline(server, meter, on_tick, around=beside_a_running_loop, frees_gpu=frees_gpu)
+    return Inline(server, meter, on_tick, frees_gpu=frees_gpu)

@@ -30,7 +30,7 @@ class Claim:
     cpus: int
     gpus: int
     loaded: int  # bytes, before any row
-    room: int  # for the work itself, which a watchdog on the node enforces
+    room: int  # for the work itself, which a meter on the node enforces
     most_room: int  # if it had the largest node to itself
 
     @property

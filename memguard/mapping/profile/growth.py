@@ -115,7 +115,7 @@ def doubts_a_misfit(bench: Bench) -> bool:
 
 def _is_doubtful_misfit(bench: Bench, series: Series) -> bool:
     need = curves.extend([(point.rows, point.peak) for point in series.points], series.rows)
-    return _has_hardly_grown(bench, series) and need > _NEAR_A_MISFIT * bench.watchdog.headroom
+    return _has_hardly_grown(bench, series) and need > _NEAR_A_MISFIT * bench.meter.headroom
 
 
 def _has_hardly_grown(bench: Bench, series: Series) -> bool:

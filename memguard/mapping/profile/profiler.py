@@ -16,10 +16,10 @@ from memguard.core.process import native, transcript
 from memguard.core.process.child import start_method
 from memguard.core.process.failure import Cause
 from memguard.core.process.inline import Inline
+from memguard.core.process.meter import Meter
 from memguard.core.process.pool import Pool
 from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.serve import Setup
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.units import MB
 from memguard.mapping.call.inspection import keep_key
 from memguard.mapping.call.map_call import MapCall
@@ -49,7 +49,7 @@ class Profiler:
     options: Options
     terms: Terms
     machine: Machine
-    watchdog: Watchdog
+    meter: Meter
     display: Listener
     effort: Effort
     meanwhile: Callable[[], None]  # called every few milliseconds
@@ -81,7 +81,7 @@ class Profiler:
         if traits.uses_cuda:
             return self._in_the_kernel(probe, traits, folder)
         setup = Setup(1, sealed=True, folders=(folder,), may_import=not traits.doubts, fresh=is_fresh)
-        with closing(Pool(probe, setup, self.watchdog, lambda _: None)) as pool:
+        with closing(Pool(probe, setup, self.meter, lambda _: None)) as pool:
             pool.meanwhile = self.meanwhile
             return self._unless_ours(self._probe(pool, traits, folder))
 
@@ -89,7 +89,7 @@ class Profiler:
         undo = Undo(self.call)
         kept: tuple[str, ...] = ()
         try:
-            inline = in_the_kernel(probe, self.watchdog, frees_gpu=True)
+            inline = in_the_kernel(probe, self.meter, frees_gpu=True)
             with closing(inline), self.guard(), transcript.muted():
                 found = self._probe(inline, traits, folder)
             # All or nothing: one first call may set a flag and change a model, and must do both again, or neither.
@@ -111,7 +111,7 @@ class Profiler:
 
     def _has_room_for_interpreter(self, traits: Traits) -> bool:
         sent = sum(traits.captured.values()) + sum(split.bytes_in_ram for split in self.call.splits)
-        return min(_INTERPRETER, self.machine.kernel_ram) + _SENT_COPIES * sent < self.watchdog.headroom
+        return min(_INTERPRETER, self.machine.kernel_ram) + _SENT_COPIES * sent < self.meter.headroom
 
     def _probe(self, pool: Pool | Inline, traits: Traits, folder: Path) -> Profile:
         prober = Prober(self.call, pool, self.options.skip_errors, self.terms)
@@ -120,7 +120,7 @@ class Profiler:
         elif traits.doubts and self.effort is not Effort.THOROUGH:
             prober.longest_call = _DOUBTED_SECONDS
         found = Profile(traits, kernel_threads=native.current_threads())
-        steps = Steps(Bench(prober, found, self.options, self.machine, self.watchdog, self.effort))
+        steps = Steps(Bench(prober, found, self.options, self.machine, self.meter, self.effort))
         try:
             steps.run(self.display.stage)
             found = steps.found
@@ -134,5 +134,5 @@ class Profiler:
                 prober.failure = None
             else:
                 found = replace(found, worst=(), unmeasured=f"in a probe, the function {failure.detail}")
-                found = replace(found, lines=fatal_line(prober, folder, self.watchdog.headroom), traced=1)
+                found = replace(found, lines=fatal_line(prober, folder, self.meter.headroom), traced=1)
         return replace(found, failure=prober.failure, rows_called=prober.rows_called)

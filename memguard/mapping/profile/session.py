@@ -9,7 +9,7 @@ from typing import Any
 from memguard.core import clock
 from memguard.core.machine import Machine
 from memguard.core.options import Options
-from memguard.core.process.watchdog import Watchdog
+from memguard.core.process.meter import Meter
 from memguard.core.units import MB
 from memguard.forecast.batch_size_search import Point
 from memguard.forecast.sampling import Batch
@@ -34,11 +34,11 @@ class Bench:
         found: Profile,
         options: Options,
         machine: Machine,
-        watchdog: Watchdog,
+        meter: Meter,
         effort: Effort,
     ) -> None:
         self.prober, self.call, self.found = prober, prober.call, found
-        self.options, self.machine, self.watchdog = options, machine, watchdog
+        self.options, self.machine, self.meter = options, machine, meter
         self.effort = effort
         self.budget = effort_levels.LONGEST_BUDGET
         self._began = clock.now()
@@ -68,7 +68,7 @@ class Bench:
         return batch.without(self.prober.bad_rows)
 
     def search_ram(self) -> float:
-        return min(_MOST_SEARCH_RAM, _SHARE_OF_ROOM * self.watchdog.headroom)
+        return min(_MOST_SEARCH_RAM, _SHARE_OF_ROOM * self.meter.headroom)
 
     def gpu_room(self) -> float | None:
         """What a probe may hold on the device, weights included."""

@@ -225,7 +225,7 @@ class Steps:
         heavy = max((series.points[-1].peak for series in found.worst), default=0)
         few_workers = (
             not policy_for(found.traits, self._prober.terms).is_pure
-            or 2 * heavy * cpus > bench.watchdog.headroom
+            or 2 * heavy * cpus > bench.meter.headroom
         )
         worthwhile = bench.effort.makes_every_check or (
             bench.effort is Effort.BEFORE_RUN and job > _WORTH_EVERY_CHECK

@@ -29,7 +29,7 @@ _MOST_GROWTH = 10  # from one sample to the next, in case cost outgrows the rows
 _WORTH_GROWING = 2  # times the rows; less would hardly sharpen the timing
 _WORTH_STARTING_OVER = 4  # the same, where runs would be thrown away; one may have been slow by chance
 _RETREAT = 4  # after a failure the sample is this many times smaller, so as not to fail again
-# What a sample may take of the ladder's room. Its need is a guess from a smaller one, and a GPU has no watchdog.
+# What a sample may take of the ladder's room. Its need is a guess from a smaller one, and a GPU has no meter.
 _RAM_SHARE, _GPU_SHARE = 1 / 2, 1 / 4
 
 _QUICK_ROW = 0.005  # seconds; in a slower row, the cost of fresh memory does not show

@@ -30,7 +30,7 @@ def trace_lines(bench: Bench, scanned: Scan, row_seconds: float) -> None:
     heavy = (last.peak - series.points[0].peak) * series.rows / last.rows + last.peak > _WORTH_LINES
     if not (bench.effort.makes_every_check or heavy or row_seconds * bench.call.rows >= _WORTH_LINES_SECONDS):
         return
-    if bench.spares_rows and last.peak < bench.watchdog.headroom / 2:
+    if bench.spares_rows and last.peak < bench.meter.headroom / 2:
         return
     count = int(max(min(_SHARE * bench.budget / max(row_seconds, 1e-6), last.rows, _MOST_ROWS), 1))
     sample = replace(bench.usable(scanned.worst[0] if heavy else scanned.typical), start=None).replica(count)

@@ -14,9 +14,9 @@ import numpy as np
 
 from memguard.core.process import native
 from memguard.core.process.failure import Cause, Failure
+from memguard.core.process.meter import Meter
 from memguard.core.process.pool import Pool
 from memguard.core.process.serve import Setup
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.process.workers import Request, request
 from memguard.core.source.fixes import Advice, Fix
 from memguard.mapping.call.capture import capture_call
@@ -45,7 +45,7 @@ class Verdict:
     headline: str = ""
 
 
-Judge = Callable[[MapCall, Watchdog, bool], Verdict]  # the last: whether any code was edited
+Judge = Callable[[MapCall, Meter, bool], Verdict]  # the last: whether any code was edited
 
 
 class Untested(Exception):
@@ -62,9 +62,9 @@ class _Forecaster(Host):
     def verdict(self) -> Verdict:
         with self.guard():
             call = _fixed_call(self.call, self.trial)
-        watchdog = Watchdog(None)
-        watchdog.allow(watchdog.baseline, self._room)
-        found = self._judge(call, watchdog, True)
+        meter = Meter(None)
+        meter.allow(meter.baseline, self._room)
+        found = self._judge(call, meter, True)
         # Any other fix speaks of the edited text, which only this process has.
         advice = {
             rule: replace(each, fixes=tuple(fix for fix in each.fixes if not fix.edits))
@@ -83,7 +83,7 @@ class Bench:
         self,
         call: MapCall,
         profile: Profile,
-        watchdog: Watchdog,
+        meter: Meter,
         judge: Judge,
         folder: Path,
         *,
@@ -92,7 +92,7 @@ class Bench:
         most_rows: float = math.inf,
     ) -> None:
         self._most_rows = most_rows
-        self._call, self._profile, self._watchdog, self._judge = call, profile, watchdog, judge
+        self._call, self._profile, self._meter, self._judge = call, profile, meter, judge
         self._folder, self._fresh, self._deadline = folder, fresh, time.monotonic() + seconds
         self.rows_checked = 0
         self.had_reference = True
@@ -130,7 +130,7 @@ class Bench:
         setup = Setup(
             threads, sealed=True, folders=(self._folder,), parallel_tokenizers=threads > 1, fresh=self._fresh
         )
-        with closing(Pool(server, setup, self._watchdog, lambda _: None)) as pool:
+        with closing(Pool(server, setup, self._meter, lambda _: None)) as pool:
             if not (pool.forks or all(fix.only_sets_arguments for fix in server.trial.fixes)):
                 raise Untested("edited code can be run only in a fork")
             value = pool.call(asked, timeout=seconds).value
@@ -161,8 +161,8 @@ class Bench:
         if all(fix.only_sets_arguments for fix in fixes):
             if time.monotonic() > self._deadline:
                 raise Untested("there was no time")
-            return self._judge(_fixed_call(self._call, trial), self._watchdog, False)
-        server = _Forecaster(self._call, trial, self._judge, self._watchdog.headroom)
+            return self._judge(_fixed_call(self._call, trial), self._meter, False)
+        server = _Forecaster(self._call, trial, self._judge, self._meter.headroom)
         found = self._ask(server, request(_Forecaster.verdict), native.current_threads())
         if isinstance(found, Failure):
             return Verdict("fails", Forecast(), headline=f"The function {found.detail}.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from memguard.core.options import Options
-from memguard.core.process.watchdog import Watchdog
+from memguard.core.process.meter import Meter
 from memguard.mapping.call.inspection import inspect
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.engine_choice import engine_named
@@ -23,14 +23,14 @@ def judge_fully(
     options: Options,
     before: Planned,
     call: MapCall,
-    watchdog: Watchdog,
+    meter: Meter,
     _is_edited: bool,
     effort: Effort = Effort.PROOF,
 ) -> Verdict:
     """A fixed call goes the way of any other, as far as its report."""
     engine, machine, budget = engine_named(options.engine), before.machine, before.budget
-    traits = inspect(call, options, engine.terms, watchdog)
-    profiler = Profiler(call, options, engine.terms, machine, watchdog, Display(), effort, lambda: None)
+    traits = inspect(call, options, engine.terms, meter)
+    profiler = Profiler(call, options, engine.terms, machine, meter, Display(), effort, lambda: None)
     profile = profiler.profile(traits)
     if (
         profile.kernel_threads == before.profile.kernel_threads
@@ -40,9 +40,7 @@ def judge_fully(
     return Verdict(found.verdict, found.as_written, found.advice, profile.dependence, found.headline)
 
 
-def judge_briefly(
-    options: Options, before: Planned, call: MapCall, watchdog: Watchdog, is_edited: bool
-) -> Verdict:
+def judge_briefly(options: Options, before: Planned, call: MapCall, meter: Meter, is_edited: bool) -> Verdict:
     """Where the fix only names the size that the run has just used, the run's own probes will do."""
     old = before.call
     changed = {name for name, value in call.arguments.items() if value is not old.arguments[name]}
@@ -63,4 +61,4 @@ def judge_briefly(
             return Verdict("fits", forecast, dependence=before.profile.dependence)
     # A finding from the probe of threads and hashes would seem cured if that were left out.
     effort = Effort.PROOF_AFTER_RUN if before.profile.thread_speedup is None else Effort.PROOF
-    return judge_fully(options, before, call, watchdog, is_edited, effort)
+    return judge_fully(options, before, call, meter, is_edited, effort)

@@ -11,8 +11,8 @@ from itertools import chain
 from pathlib import Path
 
 from memguard.core.log import log
+from memguard.core.process.meter import Meter
 from memguard.core.process.reasons import Reason, Why
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.source.call_text import CannotEdit
 from memguard.core.source.cell_text import Draft, diff_of
 from memguard.core.source.fixes import Advice, Fix, Rewrite
@@ -36,7 +36,7 @@ class Prover:
         self._findings = {finding.rule: finding for finding in found.findings}
         self._rewrite: Rewrite | None = None
 
-    def proven(self, watchdog: Watchdog, judge: Judge, seconds: float, *, apart_too: bool) -> Assessment:
+    def proven(self, meter: Meter, judge: Judge, seconds: float, *, apart_too: bool) -> Assessment:
         traits, terms, advice = self._planned.profile.traits, self._planned.budget.terms, self._found.advice
         try:
             if why := Reason(Why.CUDA) if traits.uses_cuda else why_not_probed(traits, terms):
@@ -46,7 +46,7 @@ class Prover:
                 bench = Bench(
                     self._call,
                     profile,
-                    watchdog,
+                    meter,
                     judge,
                     Path(folder),
                     fresh=terms.only_kernel,

@@ -1,4 +1,4 @@
-"""A Ray actor: the local worker and its watchdog, on another machine and with only the rows in hand."""
+"""A Ray actor: the local worker and its meter, on another machine and with only the rows in hand."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from memguard.core.arrow.internals import rebuilt
 from memguard.core.machine import memory
 from memguard.core.process import native
 from memguard.core.process.inline import Inline
+from memguard.core.process.meter import Meter
 from memguard.core.process.pool import Pool
 from memguard.core.process.serve import Setup
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.process.workers import Request, request
 from memguard.mapping.call.map_call import Split
 from memguard.mapping.call.plain import in_the_kernel
@@ -62,15 +62,15 @@ class RayWorker:
     ) -> tuple[str, dict[str, str]]:
         call, from_kernel = pickle.loads(packed)
         from_kernel.arrive(call)
-        self._printed, self._watchdog = io.StringIO(), Watchdog(None)
+        self._printed, self._meter = io.StringIO(), Meter(None)
         self._folder = Path(tempfile.mkdtemp(prefix="memguard-"))
         worker = _PartialWorker(call, traits, policy, skip_errors, (self._folder,))
         self._pool: Pool | Inline
         if on_gpu:  # CUDA cannot cross a fork, and Ray replaces an actor that dies
             native.set_threads(setup.threads)
-            self._pool = in_the_kernel(worker, self._watchdog, self._print)
+            self._pool = in_the_kernel(worker, self._meter, self._print)
         else:
-            self._pool = Pool(worker, replace(setup, folders=(self._folder,)), self._watchdog, self._print)
+            self._pool = Pool(worker, replace(setup, folders=(self._folder,)), self._meter, self._print)
         return socket.gethostname(), wire.versions()
 
     def _print(self, text: str) -> None:
@@ -89,7 +89,7 @@ class RayWorker:
                 )
             else:
                 asked = request(_PartialWorker.on_rows, rows, Request(method, (task, folder)))
-            self._watchdog.allow(memory.resident(os.getpid()), room)
+            self._meter.allow(memory.resident(os.getpid()), room)
             self._pool.patience = patience
             with redirect_stdout(self._printed):
                 reply = self._pool.call(asked)

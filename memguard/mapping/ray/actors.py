@@ -15,8 +15,7 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from memguard.core.errors import MemGuardError
-from memguard.core.process.causes import cause_of
-from memguard.core.process.failure import Cause, Failure
+from memguard.core.process.failure import Cause, Failure, cause_of
 from memguard.core.process.serve import Setup
 from memguard.core.process.workers import Reply, Request, Result
 from memguard.core.units import count_text, size_text
@@ -234,5 +233,5 @@ class Actors:
             )
         if now - self._ticked_at >= _TICK_SECONDS:
             self._ticked_at = now
-            self._context.watchdog.is_over()
+            self._context.meter.is_over()
             self._on_tick("")

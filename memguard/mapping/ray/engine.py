@@ -9,8 +9,8 @@ from typing import Any
 from memguard.core.errors import MemGuardError
 from memguard.core.machine import Machine
 from memguard.core.process import seal
+from memguard.core.process.meter import Meter
 from memguard.core.process.serve import Setup
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.process.workers import Workers
 from memguard.core.units import MB
 from memguard.mapping.call.map_call import MapCall
@@ -56,8 +56,8 @@ class RayEngine:
 
         return Actors(context, on_tick)
 
-    def helper(self, server: Any, setup: Setup, watchdog: Watchdog) -> Workers:
-        return LocalEngine().helper(server, setup, watchdog)
+    def helper(self, server: Any, setup: Setup, meter: Meter) -> Workers:
+        return LocalEngine().helper(server, setup, meter)
 
     def worker_room(self, context: Context) -> float:
         assert context.schedule.claim is not None

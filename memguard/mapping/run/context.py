@@ -12,10 +12,10 @@ from typing import Any, Protocol
 from memguard.core.log import log
 from memguard.core.machine import Machine
 from memguard.core.process import transcript
+from memguard.core.process.meter import Meter
 from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.serve import Setup
 from memguard.core.process.transcript import Said
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.process.workers import Workers
 from memguard.core.store.destination import Destination
 from memguard.core.units import count_text
@@ -56,7 +56,7 @@ class Engine(Protocol):
 
     def workers(self, context: Context, on_tick: Callable[[str], None]) -> Workers: ...
 
-    def helper(self, server: Any, setup: Setup, watchdog: Watchdog) -> Workers:
+    def helper(self, server: Any, setup: Setup, meter: Meter) -> Workers:
         """For work on this machine that is no part of the run itself."""
 
     def worker_room(self, context: Context) -> float:
@@ -68,7 +68,7 @@ class Context:
     planned: Planned
     engine: Engine
     skip_errors: bool
-    watchdog: Watchdog
+    meter: Meter
     display: Listener
     destination: Destination = field(default_factory=Destination)
     guard: Callable[[], AbstractContextManager[None]] = nullcontext  # holds the kernel itself to the limit

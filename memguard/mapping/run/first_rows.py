@@ -60,7 +60,7 @@ class FirstRows:
 
     def close(self) -> None:
         pool, self.pool = self.pool, None
-        self.context.watchdog.spare_work = lambda: False
+        self.context.meter.spare_work = lambda: False
         if pool is not None:
             pool.close(in_haste=self.is_finished and not self.context.traits.on_gpu)
         self.stop()
@@ -90,7 +90,7 @@ class FirstRows:
             self._steps = None  # or its next step would look like the end of the rows
             raise
         else:
-            if self.peak > min(_MOST_GROWTH, _GROWTH_SHARE * self.context.watchdog.headroom):
+            if self.peak > min(_MOST_GROWTH, _GROWTH_SHARE * self.context.meter.headroom):
                 log.debug("gave up the first rows, which take too much memory for a small job")
                 self.give_up()
 

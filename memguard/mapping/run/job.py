@@ -11,8 +11,7 @@ from datasets import Dataset, DatasetDict
 from memguard.core.errors import MemGuardError, disk_full_error
 from memguard.core.log import log
 from memguard.core.machine.disk import read_disk
-from memguard.core.process.causes import cause_of
-from memguard.core.process.failure import Cause
+from memguard.core.process.failure import Cause, cause_of
 from memguard.core.process.pool import Pool
 from memguard.core.process.workers import Workers
 from memguard.core.units import size_text

@@ -15,9 +15,9 @@ from memguard.core.machine import Machine
 from memguard.core.process import seal
 from memguard.core.process.child import start_method
 from memguard.core.process.inline import Inline
+from memguard.core.process.meter import Meter
 from memguard.core.process.pool import Pool
 from memguard.core.process.serve import Setup
-from memguard.core.process.watchdog import Watchdog
 from memguard.core.process.workers import Request, Workers
 from memguard.forecast.sampling import Sample
 from memguard.mapping.call.map_call import MapCall
@@ -90,7 +90,7 @@ class LocalEngine:
         )
         if policy.in_kernel:
             inline = in_the_kernel(
-                worker, context.watchdog, on_tick, frees_gpu=context.traits.on_gpu and policy.is_pure
+                worker, context.meter, on_tick, frees_gpu=context.traits.on_gpu and policy.is_pure
             )
             worker.on_tick = inline.tick
             return inline
@@ -103,14 +103,14 @@ class LocalEngine:
             parallel_tokenizers=threads > 1,
             like_datasets=policy.in_plain_processes,
         )
-        pool = Pool(worker, setup, context.watchdog, on_tick)
+        pool = Pool(worker, setup, context.meter, on_tick)
         pool.lane_of = partial(_lane_of, context)
         return pool
 
-    def helper(self, server: Any, setup: Setup, watchdog: Watchdog) -> Workers:
+    def helper(self, server: Any, setup: Setup, meter: Meter) -> Workers:
         if self.terms.only_kernel and not setup.sealed:
-            return Inline(server, watchdog, lambda _: None)
-        return Pool(server, replace(setup, fresh=self.terms.only_kernel), watchdog, lambda _: None)
+            return Inline(server, meter, lambda _: None)
+        return Pool(server, replace(setup, fresh=self.terms.only_kernel), meter, lambda _: None)
 
     def worker_room(self, context: Context) -> float:
-        return context.watchdog.headroom / context.pace.workers
+        return context.meter.headroom / context.pace.workers

@@ -1,6 +1,6 @@
 """How long a run's first rows go on before anything is known of them, and what the run keeps of them.
 
-A small job ends here, in one child under the watchdog, and needs no probe. For a larger one they go on
+A small job ends here, in one child under the meter, and needs no probe. For a larger one they go on
 beside the probes, on a core that would idle, and their worker then stays for the run.
 """
 
@@ -55,7 +55,7 @@ class Opening:
 
     def run_alone(self) -> None:
         context = self.context
-        beside = context.watchdog.headroom > _ROOM_FOR_BOTH and context.planned.machine.cpus > 1
+        beside = context.meter.headroom > _ROOM_FOR_BOTH and context.planned.machine.cpus > 1
         while self._rows.is_running:
             seconds = time.monotonic() - self._began
             is_worth_probes = beside and seconds * self._times_longer() > _WITHOUT_PROBES_SECONDS
@@ -67,7 +67,7 @@ class Opening:
         if self._rows.is_running and beside and self._will_likely_regroup():
             self._go_singly()
         if self._rows.is_running and self._rows.pool is not None and beside:
-            self._rows.pool.is_beside_other_work, context.watchdog.spare_work = True, self.give_up
+            self._rows.pool.is_beside_other_work, context.meter.spare_work = True, self.give_up
         else:
             self.give_up()
 
@@ -147,7 +147,7 @@ class Opening:
 
     def hand_over(self, context: Context) -> Pool | None:
         """Its worker, if the plan can use it. Otherwise its rows go too: they would begin a history of their own."""
-        self.context.watchdog.spare_work = lambda: False
+        self.context.meter.spare_work = lambda: False
         if not self.is_finished and not self._suits(context):
             self.give_up()
             return None

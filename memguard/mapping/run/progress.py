@@ -60,15 +60,15 @@ class Reporter:
             current.done = min(current.done + workers.rows_in_flight(), current.total)
             if call := workers.longest_call():
                 self._name_if_slow(call)
-        watchdog, on_gpu = context.watchdog, cuda.read_use()
+        meter, on_gpu = context.meter, cuda.read_use()
         context.display.progress(
             Progress(
                 splits,
                 now - self._began,
-                baseline=watchdog.baseline,
-                used=watchdog.used,
-                peak=watchdog.peak,
-                limit=watchdog.limit,
+                baseline=meter.baseline,
+                used=meter.used,
+                peak=meter.peak,
+                limit=meter.limit,
                 written=sum(chunk.size for done_rows in self._done_by_split for chunk in done_rows.chunks),
                 gpu_used=max(use.reserved for use in on_gpu) if on_gpu else None,
                 workers=workers.size if workers is not None else 0,

@@ -132,12 +132,12 @@ class Recovery:
         context, pace = self._context, self._context.pace
         if (done := failure.start - task.start) > task.batch_size:
             pace.most_rows = done / 2
-        urgent = failure.cause is Cause.GPU_MEMORY or context.watchdog.squeezed
+        urgent = failure.cause is Cause.GPU_MEMORY or context.meter.squeezed
         self._pressure += 2 if urgent else 1
         if self._pressure < _ENOUGH_PRESSURE or task.batch_size > pace.batch_size:
             return
         self._pressure = 1
-        why = "Another program took memory" if context.watchdog.squeezed else "Memory ran short"
+        why = "Another program took memory" if context.meter.squeezed else "Memory ran short"
         free = context.schedule.regroups_freely
         if (
             pace.workers > 1
@@ -185,8 +185,8 @@ class Recovery:
                 if self._pressure > _LASTING_PRESSURE:
                     context.pace.batch_size = min(context.pace.batch_size, batch_size)
             return [replace(task, batch_size=batch_size, shrunk=True)]
-        if context.watchdog.squeezed and not refused:
-            left = size_text(max(context.watchdog.headroom, 0))
+        if context.meter.squeezed and not refused:
+            left = size_text(max(context.meter.headroom, 0))
             raise DoesNotFit(f"Other programs have left only {left} of RAM for this run. {RESUMES}")
         return self._blame(task, failure)
 

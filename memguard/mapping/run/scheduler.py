@@ -353,7 +353,7 @@ class Scheduler:
             chunks.append(done_rows.add(chunk, reusable=context.policy.resumes, resumed_rows=reused))
         done_rows.note_said(outcome.said, chunks)
         if context.schedule.disk_is_ram:
-            context.watchdog.files_in_ram += sum(chunk.size for chunk in chunks)
+            context.meter.files_in_ram += sum(chunk.size for chunk in chunks)
         return chunks
 
     def _recycle_if_leaking(self, reply: Reply[Outcome]) -> None:

@@ -18,10 +18,9 @@ import pyarrow as pa
 from memguard.core.arrow import files, internals
 from memguard.core.log import log
 from memguard.core.machine import cuda
-from memguard.core.process import audit_hook, descriptors, native, transcript
-from memguard.core.process.causes import cause_of, from_exception, located, summary_of
+from memguard.core.process import audit_hook, native, seal, transcript
 from memguard.core.process.cursor import DONE, START
-from memguard.core.process.failure import Cause, Failure
+from memguard.core.process.failure import Cause, Failure, cause_of, from_exception, located, summary_of
 from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.transcript import Said
 from memguard.core.store.chunk import Chunk
@@ -142,8 +141,8 @@ class Worker(Host):
         hook = audit_hook.watching(self._folders, self._other_threads, stops=False)
         with hook if resumes else nullcontext(effects) as effects:
             chunks, failure = self._through_map(task, allowance, folder)
-        if self._policy.named_workers and descriptors.in_child:
-            descriptors.flush_own_files()
+        if self._policy.named_workers and seal.in_child:
+            seal.flush_own_files()
         wrote = {each.subject: size_of(each.subject) for each in effects if each.why is Why.FILE}
         return Outcome(
             [replace(chunk, wrote=wrote) for chunk in chunks],

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from memguard.core.errors import DoesNotFit
-from memguard.core.process.watchdog import Watchdog
+from memguard.core.process.meter import Meter
 from memguard.core.store.chunk import Chunk
 from memguard.core.units import size_text
 from memguard.report.progress import Listener, Progress, SplitProgress
@@ -22,11 +22,11 @@ class StreamProgress(Listener):
         self._splits = {name: SplitProgress(name, 0, is_open=True) for name in names}
         self._began = self._split_began = self._ticked_at = time.monotonic()
         self._current = next(iter(self._splits.values()))
-        self._watchdog: Watchdog | None = None
+        self._meter: Meter | None = None
         self._written = 0
 
-    def begin(self, name: str | None, watchdog: Watchdog) -> None:
-        self._current, self._watchdog, self._split_began = self._splits[name], watchdog, time.monotonic()
+    def begin(self, name: str | None, meter: Meter) -> None:
+        self._current, self._meter, self._split_began = self._splits[name], meter, time.monotonic()
         self._current.done = self._current.resumed = self._current.total = 0
 
     def count(self, chunk: Chunk, resumed_rows: int) -> None:
@@ -37,20 +37,20 @@ class StreamProgress(Listener):
     def end(self) -> None:
         self._current.is_open = False
         self._show_without_workers()
-        self._watchdog = None
+        self._meter = None
 
     def while_reading(self) -> None:
-        if self._watchdog is not None and time.monotonic() - self._ticked_at > _TICK_SECONDS:
-            if self._watchdog.is_over():
+        if self._meter is not None and time.monotonic() - self._ticked_at > _TICK_SECONDS:
+            if self._meter.is_over():
                 raise DoesNotFit(
-                    f"Reading the stream has taken the kernel to {size_text(self._watchdog.used)}, of "
-                    f"{size_text(self._watchdog.limit)}. A shuffle's buffer or a file's row groups may be too large."
+                    f"Reading the stream has taken the kernel to {size_text(self._meter.used)}, of "
+                    f"{size_text(self._meter.limit)}. A shuffle's buffer or a file's row groups may be too large."
                 )
             self._show_without_workers()
 
     def _show_without_workers(self) -> None:
-        if (watchdog := self._watchdog) is not None:
-            self.progress(Progress([], 0, watchdog.baseline, watchdog.used, watchdog.peak, watchdog.limit))
+        if (meter := self._meter) is not None:
+            self.progress(Progress([], 0, meter.baseline, meter.used, meter.peak, meter.limit))
 
     def progress(self, progress: Progress) -> None:
         self._ticked_at = now = time.monotonic()

@@ -13,8 +13,7 @@ from datasets import Dataset, DatasetDict, Features
 
 from memguard.core.errors import MemGuardError, disk_full_error
 from memguard.core.options import Options
-from memguard.core.process.causes import cause_of
-from memguard.core.process.failure import Cause
+from memguard.core.process.failure import Cause, cause_of
 from memguard.core.store.destination import Destination
 from memguard.core.store.layout import Result
 from memguard.core.store.store import Store, default_folder
@@ -119,7 +118,7 @@ class StreamRun:
             attempt = self._destination.open(name, key, resume=resume, reuse_finished=True)
             self._journals.append(journal := Journal(opened.enter_context(closing(attempt)), stream))
             run = SplitRun(request, name, reader, identity, segments, journal, self._progress)
-            self._progress.begin(name, stages.watchdog)
+            self._progress.begin(name, stages.meter)
             try:
                 run.run()
             finally:
@@ -129,13 +128,13 @@ class StreamRun:
             result = journal.result(next((p.features for p in journal.chunks if p.features), without_rows))
             if not self._destination.is_output:
                 return result
-            return standing_alone(*result, attempt, partial(stages.engine.helper, watchdog=stages.watchdog))
+            return standing_alone(*result, attempt, partial(stages.engine.helper, meter=stages.meter))
 
     def _conclude(self, stages: Stages, segments: Segments, skipped: list[SkippedRow]) -> None:
         """The report is that of the longest split, with the changes of all."""
-        context, watchdog = segments.context, stages.watchdog
+        context, meter = segments.context, stages.meter
         self._skipped += skipped
-        self._baseline, self._peak = self._baseline or watchdog.baseline, max(self._peak, watchdog.peak)
+        self._baseline, self._peak = self._baseline or meter.baseline, max(self._peak, meter.peak)
         found = assess.concluded(stages.found, segments.planned, context.changes, context.audited_rows)
         self._reports.append((self._journals[-1].rows_read, found))
         changes = dict.fromkeys(change for _, report in self._reports for change in report.changes)

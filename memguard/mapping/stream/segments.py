@@ -84,7 +84,7 @@ class Segments:
         shares = context.engine.terms.quick_workers or context.policy.in_kernel
         if not shares or self._start_seconds > _SLOW_START_SECONDS:
             return 0
-        headroom = context.watchdog.headroom - context.destination.ram
+        headroom = context.meter.headroom - context.destination.ram
         size = min(
             _OF_THE_HEADROOM * headroom, (headroom - (tuned.expected if tuned else 0)) / 2, _MOST_IN_RAM
         )

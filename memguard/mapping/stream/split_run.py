@@ -56,7 +56,7 @@ class SplitRun:
             )
             self._journal.start_again()
             self._read_from(0)
-            self._progress.begin(self._name, self._context.watchdog)
+            self._progress.begin(self._name, self._context.meter)
             self._run()
         self._stop_if_nearly_all_fail()
         if self._journal.resumed_rows:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from memguard.core import clock
 from memguard.core.machine import cgroups, memory
-from memguard.core.process import departures
+from memguard.core.process import cleanup
 from memguard.core.units import GB, MB
 
 _ALLOWANCE_SECONDS = 0.1  # between looks at what other programs have left
@@ -35,7 +35,7 @@ def margin_for(room: int) -> int:
     )
 
 
-class Watchdog:
+class Meter:
     """Exact readings are slow, so between them it adds each process's resident growth."""
 
     def __init__(self, limit: int | None) -> None:
@@ -53,7 +53,7 @@ class Watchdog:
 
     def _read_at_first(self) -> None:
         """An exact reading would be much of a small job's cost."""
-        pids = [pid for pid in memory.tree_pids() if pid not in departures.pids()]
+        pids = [pid for pid in memory.tree_pids() if pid not in cleanup.dying_pids()]
         self._read(pids, self._rough)
         self.baseline = self.used
         if self.is_near or any(map(memory.shares_pages, pids)):
@@ -90,7 +90,7 @@ class Watchdog:
         return max(min(max(room / _TWICE_THE_FASTEST_FILL, _SHORTEST_POLL), _USUAL_POLL), relaxed)
 
     def refresh(self) -> None:
-        departures.settle()
+        cleanup.reap()
         self._read(memory.tree_pids(), lambda pid: memory.exact(pid) or self._rough(pid))
 
     def _read(self, pids: list[int], reading: Callable[[int], memory.Reading]) -> None:
