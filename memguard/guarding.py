@@ -12,15 +12,11 @@ from memguard.cells.maps import intercepting
 from memguard.core.errors import MemGuardError
 from memguard.core.options import Options
 from memguard.core.patching import after_imports, inside_guarded_call
-from memguard.core.source.fixes import Fix, Rewrite
+from memguard.core.source.fixes import Fix
 from memguard.mapping import pipeline
 from memguard.mapping.call.capture import capture_call
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.summary.assess import of_one_call
 from memguard.mapping.summary.display import Display
-from memguard.mapping.summary.view import report_of
-from memguard.report.parts import Finding, Range
-from memguard.report.report import keep
 
 _PREPROCESSING = ("tokenization_", "feature_extraction_", "image_processing_")
 
@@ -30,10 +26,6 @@ def _is_patched(module: str) -> bool:
         _PREPROCESSING
     )
     return is_preprocessor or module == "torch"
-
-
-def _keep_report(finding: Finding, need: Range, free_ram: int, rewrite: Rewrite | None) -> None:
-    keep(report_of(of_one_call(finding, need, free_ram, rewrite)))
 
 
 class Guarding:
@@ -48,7 +40,7 @@ class Guarding:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        large_calls = LargeCalls(self.options, self.on_large_call, _keep_report)
+        large_calls = LargeCalls(self.options, self.on_large_call)
 
         def patch_libraries(_module: str = "") -> None:
             if not inside_guarded_call():

@@ -25,7 +25,9 @@ from memguard.core.source.edits import comment
 from memguard.core.source.fixes import NOWHERE, CallEdit, Rewrite, Wrap
 from memguard.core.store.store import default_folder
 from memguard.core.units import MB, count_text, size_text
-from memguard.report.parts import Finding, Range
+from memguard.report.card import Card
+from memguard.report.parts import FIGURES, Finding, Forecast, Range, unmeasured
+from memguard.report.report import keep
 
 _ALWAYS_SAFE = 100 * MB  # a call that cannot need more is not worth a probe
 _CLEARLY_FITS = 1 / 2  # of the free RAM; under it, even a rough figure will do
@@ -34,14 +36,12 @@ _DEVICE = re.compile(rb"(?:cuda|xpu|hpu|npu|xla|mps):\d|\x00mps")
 _MOST_INDEX = 8 * MB
 _COLUMNS = {"text": ("text", "text"), "audio": ("audio", "clip"), "image": ("image", "image")}
 
-OnFinding = Callable[[Finding, Range, int, Rewrite | None], None]  # with the call's need, and the free RAM
-
 
 class LargeCalls:
     """Refuses a call that would not fit. `on_fit` hears of each that was sized and does."""
 
-    def __init__(self, options: Options, on_fit: Callable[[str], None], on_finding: OnFinding) -> None:
-        self._options, self._on_fit, self._on_finding = options, on_fit, on_finding
+    def __init__(self, options: Options, on_fit: Callable[[str], None]) -> None:
+        self._options, self._on_fit = options, on_fit
         self._costs: dict[tuple[int, str], tuple[float, float]] = {}  # a rough bound, and the forecast for it
         self._warned = False
 
@@ -132,7 +132,17 @@ class LargeCalls:
         """Returns the fix to show: the rewrite, where one was proven."""
         if rewrite is not None:
             fix = f"{comment(f'To paste in place of your cell. {rewrite.proof}')}\n{rewrite.cell}"
-        self._on_finding(Finding(rule, message, fix, proven=rewrite is not None), need, free, rewrite)
+        why = "only this call's memory was forecast"
+        card = Card(
+            verdict="too_big" if need.expected > free else "fits",
+            headline=message,
+            as_written=Forecast(need, unmeasured=dict.fromkeys(FIGURES[1:], why)),
+            tuned=unmeasured(why),
+            findings=(Finding(rule, message, fix, proven=rewrite is not None),),
+            rewrite=rewrite,
+            free_ram=free,
+        )
+        keep(card.report())
         return fix
 
     def _on_open(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

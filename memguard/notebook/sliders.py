@@ -9,9 +9,9 @@ from IPython import get_ipython
 from IPython.display import display
 
 from memguard.core.units import GB, size_text
-from memguard.mapping.summary.html import figures_html
 from memguard.mapping.summary.what_if import Explorer
 from memguard.report import markup
+from memguard.report.card import figures_html
 
 _USUAL_LIMITS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024)  # GB, as machines are sold
 

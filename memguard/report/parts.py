@@ -25,6 +25,13 @@ class Forecast:
     unmeasured: dict[str, str] = field(default_factory=dict)
 
 
+FIGURES = ("extra_ram", "gpu", "seconds", "disk")
+
+
+def unmeasured(why: str) -> Forecast:
+    return Forecast(unmeasured=dict.fromkeys(FIGURES, why))
+
+
 @dataclass(frozen=True)
 class Plan:
     batch_size: int | None

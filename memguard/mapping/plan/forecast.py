@@ -21,7 +21,6 @@ from memguard.mapping.profile.effort import short_profile_seconds
 from memguard.mapping.profile.measurements import Profile
 from memguard.report.parts import Forecast, Range
 
-FIGURES = ("extra_ram", "gpu", "seconds", "disk")
 _SMALLEST_WORKER = 20 * MB  # a worker copies more of the kernel's pages than a short probe has
 _WRITING = 20 * MB  # a worker joins small results into larger record batches
 _WRITING_SHARE = 1 / 4  # of the whole output, which bounds that in a small job
@@ -55,10 +54,6 @@ class PlainRun:
     processes: int | None
     in_memory: bool
     excess: str | None = None  # the entry of its breakdown that still takes it past the limit
-
-
-def unmeasured(why: str) -> Forecast:
-    return Forecast(unmeasured=dict.fromkeys(FIGURES, why))
 
 
 def measured(run: Point) -> Forecast:

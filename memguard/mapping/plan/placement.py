@@ -10,11 +10,10 @@ from memguard.core.machine import Machine
 from memguard.core.units import GB, MB
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.plan.costs import CUDA_CONTEXT
-from memguard.mapping.plan.forecast import unmeasured
 from memguard.mapping.plan.planner import Planner, plan_blind
 from memguard.mapping.plan.schedule import Budget, Claim, Node, Schedule
 from memguard.mapping.profile.measurements import Profile
-from memguard.report.parts import Forecast
+from memguard.report.parts import Forecast, unmeasured
 
 _INTERPRETER = 400 * MB  # a Ray worker with datasets, and often torch, imported
 # A worker's room. Asking for more fits fewer on a node; asking for less has more of them stopped.

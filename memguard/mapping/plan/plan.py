@@ -9,11 +9,11 @@ from memguard.core.process.reasons import Why
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.plan.costs import Costs
-from memguard.mapping.plan.forecast import PlainRun, measured, unmeasured
+from memguard.mapping.plan.forecast import PlainRun, measured
 from memguard.mapping.plan.planner import Planner, plan_blind
 from memguard.mapping.plan.schedule import Budget, Schedule
 from memguard.mapping.profile.measurements import Profile
-from memguard.report.parts import Forecast
+from memguard.report.parts import Forecast, unmeasured
 
 
 @dataclass(frozen=True)

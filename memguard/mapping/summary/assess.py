@@ -11,14 +11,14 @@ from memguard.core.process.failure import Cause
 from memguard.core.source.edits import comment
 from memguard.core.source.fixes import Advice, Rewrite
 from memguard.core.units import count_text, duration_text
-from memguard.mapping.plan.forecast import FIGURES, Forecaster, PlainRun, unmeasured
+from memguard.mapping.plan.forecast import Forecaster, PlainRun
 from memguard.mapping.plan.line_forecast import costliest_lines
 from memguard.mapping.plan.plan import Planned
 from memguard.mapping.plan.snippet import make_plan
 from memguard.mapping.rules import WRONG_RESULT, Evidence, diagnose
 from memguard.mapping.summary import fixes, wording
 from memguard.mapping.summary.what_if import Explorer, fit
-from memguard.report.parts import Finding, Forecast, Line, Plan, Range
+from memguard.report.parts import FIGURES, Finding, Forecast, Line, Plan, Range, unmeasured
 
 _REUSED = "the result of an earlier run was reused"
 _CORRECTED_DOUBT = 1.3
@@ -233,28 +233,3 @@ def _verdict(planned: Planned, overflows: bool) -> str:
         )
         return "too_big" if ran_short else "fails"
     return fit(planned.written, planned.budget, overflows, planned.machine.disk.free)
-
-
-def of_one_call(finding: Finding, need: Range, free_ram: int, rewrite: Rewrite | None) -> Assessment:
-    """For a large call that is no map, and so has no plan."""
-    why = "only this call's memory was forecast"
-    written = Forecast(need, unmeasured=dict.fromkeys(FIGURES[1:], why))
-    verdict = "too_big" if need.expected > free_ram else "fits"
-    return Assessment(
-        verdict,
-        written,
-        unmeasured(why),
-        Plan(None, 1, None, 1, "", {}),
-        (finding,),
-        (),
-        (),
-        finding.message,
-        "",
-        (),
-        free_ram,
-        has_plan=False,
-        gpu_limit=None,
-        free_disk=0,
-        explorer=None,
-        rewrite=rewrite,
-    )

@@ -11,7 +11,8 @@ from tqdm.std import tqdm
 from memguard.core.units import count_text, duration_text, size_text
 from memguard.mapping.summary.assess import Assessment
 from memguard.mapping.summary.display import Display
-from memguard.mapping.summary.text import fixes_text, report_text, skipped_lines
+from memguard.mapping.summary.text import report_text, skipped_lines
+from memguard.report.card import advice_text
 from memguard.report.progress import Progress
 from memguard.report.report import Run
 
@@ -64,7 +65,7 @@ class Console(Display):
             self._bar.close()
         if report is not None and self._shown is not None and not report.is_brief:
             if self._shown.awaits_proof:
-                self.notice(fixes_text(report, with_messages=False))
+                self.notice(advice_text(report.findings, report.rewrite, with_messages=False))
             for change in report.changes:
                 if change not in self._shown.changes:
                     self.notice(f"Changed: {change}")

@@ -40,11 +40,6 @@ def untested(call: MapCall, advice: Advice, reached: Sequence[str], why: str = "
     return comment(advice.words)
 
 
-def explanation(fix: str) -> str:
-    """Its first comment, where the rewrite shows the code and the proof."""
-    return " ".join(line[2:] for line in fix.partition("\n# Run on ")[0].split("\n"))
-
-
 def proof(rows: int, had_reference: bool, differs: bool, before: Forecast, after: Forecast) -> str:
     outcome = "the output differs only as stated" if differs else "the output is the same"
     text = f"Run on {rows:,} of your rows: {outcome if had_reference else 'it works, where the call as written fails'}."

@@ -5,42 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from memguard.core.source.fixes import Rewrite
 from memguard.core.units import count_text, duration_text, size_text
 from memguard.mapping.summary.assess import Assessment
-from memguard.mapping.summary.fixes import explanation
-from memguard.mapping.summary.text import fix_in_words, needs_a_cause, skipped_lines
+from memguard.mapping.summary.text import needs_a_cause, skipped_lines
 from memguard.report import markup
-from memguard.report.markup import AMBER, BLUE, GREEN, GREY, QUIET, RED, STRONG, Bar
-from memguard.report.parts import DECODING, Finding, Forecast, Line, SkippedRow
+from memguard.report.card import AS_WRITTEN, advice_html, figures_html
+from memguard.report.markup import AMBER, BLUE, GREY, QUIET, STRONG, Bar
+from memguard.report.parts import DECODING, Line, SkippedRow
 from memguard.report.progress import Progress
 
-_LONGEST_OPEN_FIX = 4  # lines; a longer one is folded, so that the findings fit on a screen
 _SMALLEST_BAR = 0.005  # of the total; less would draw as nothing
-_AS_WRITTEN = "As written"
-_TITLES = {"extra_ram": "Extra RAM", "gpu": "GPU memory", "seconds": "Time", "disk": "Disk"}
-
-
-def figures_html(
-    forecasts: Mapping[str, Forecast],
-    limits: Mapping[str, float | None],
-    actual: Mapping[str, float] | None = None,
-) -> str:
-    groups = []
-    for figure, title in _TITLES.items():
-        text, limit, items = duration_text if figure == "seconds" else size_text, limits.get(figure), []
-        for label, forecast in forecasts.items():
-            if (span := getattr(forecast, figure)) is not None:
-                over = limit is not None and span.expected > limit
-                colour = RED if over else GREY if label == _AS_WRITTEN else BLUE
-                items.append(Bar(label, span.expected, text(span.expected) + " ✕" * over, colour, span.high))
-        if actual and figure in actual:
-            items.append(Bar("Actual", actual[figure], text(actual[figure]), GREEN))
-        if items:
-            groups.append(
-                markup.bars(title, items, limit, "" if limit is None else f"{size_text(limit)} free")
-            )
-    return "".join(groups)
 
 
 def actual_figures(last: Progress, gpu_peak: int | None) -> dict[str, float]:
@@ -119,14 +93,12 @@ def run_html(report: Assessment, run: RunView) -> str:
 
 def _figures(report: Assessment, actual: Mapping[str, float] | None) -> str:
     limits = {"extra_ram": report.free_ram, "gpu": report.gpu_limit, "disk": report.free_disk}
-    return figures_html({_AS_WRITTEN: report.as_written, "Tuned": report.tuned}, limits, actual)
+    return figures_html({AS_WRITTEN: report.as_written, "Tuned": report.tuned}, limits, actual)
 
 
 def _advice_html(report: Assessment) -> str:
-    findings = (
-        markup.section(markup.tagged(f.rule, f.message) + _fix_html(report, f)) for f in report.findings
-    )
-    return (_rewrite_html(report.rewrite) if report.rewrite else "") + "".join(findings)
+    pending = [rule for rule, advice in report.advice.items() if advice.fixes]
+    return advice_html(report.findings, report.rewrite, title="The fix, for plain datasets", pending=pending)
 
 
 def _changes_html(report: Assessment) -> str:
@@ -149,28 +121,6 @@ def _scenarios_html(report: Assessment) -> str:
         figures = size_text(ram.expected), duration_text(seconds.expected), size_text(disk.expected)
         rows.append([explorer.label(batch_size), *figures, found.verdict.replace("_", " ")])
     return markup.table([explorer.call.batch_size_argument, "Extra RAM", "Time", "Disk", "Verdict"], rows)
-
-
-def _rewrite_html(rewrite: Rewrite) -> str:
-    inner = (
-        markup.line("The fix, for plain datasets", STRONG)
-        + markup.diff(rewrite.diff)
-        + markup.line(rewrite.proof, QUIET)
-    )
-    return markup.section(
-        inner + markup.folded("The whole cell", markup.code(rewrite.cell, "To paste in place of yours"))
-    )
-
-
-def _fix_html(report: Assessment, finding: Finding) -> str:
-    if report.awaits_proof and report.advice[finding.rule].fixes:
-        return markup.line("Its fix is shown once it has been tried on your rows.", QUIET)
-    if words := fix_in_words(report, finding):
-        return markup.line(f"Fixed above. {words}", QUIET)
-    if all(line.startswith("#") for line in finding.fix.split("\n")):
-        return markup.line(explanation(finding.fix))
-    code = markup.code(finding.fix, "The fix" if finding.proven else "An untested fix")
-    return code if finding.fix.count("\n") < _LONGEST_OPEN_FIX else markup.folded("Fix", code)
 
 
 def _lines_html(lines: Sequence[Line]) -> str:
@@ -199,7 +149,7 @@ def _lines_html(lines: Sequence[Line]) -> str:
 
 def _memory_html(report: Assessment, with_plots: bool) -> str:
     groups = []
-    for title, forecast, colour in ((_AS_WRITTEN, report.as_written, GREY), ("Tuned", report.tuned, BLUE)):
+    for title, forecast, colour in ((AS_WRITTEN, report.as_written, GREY), ("Tuned", report.tuned, BLUE)):
         total = sum(forecast.breakdown.values())
         uses = sorted(forecast.breakdown.items(), key=lambda item: -item[1])
         items = [

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Sequence
 
 from memguard.core.units import MB, duration_text, size_text
 from memguard.mapping.summary.assess import Assessment
-from memguard.mapping.summary.fixes import explanation
-from memguard.report.parts import Finding, Line, SkippedRow
+from memguard.report.card import advice_text
+from memguard.report.parts import Line, SkippedRow
 
 _LARGEST_PARTS = 3  # of the RAM, as many as fit on a line
 _MOST_LINES, _SMALL_RAM = 4, 10 * MB
@@ -30,7 +29,7 @@ def report_text(found: Assessment) -> str:
     if found.awaits_proof:
         lines += [f"  {finding.rule}: {finding.message}" for finding in found.findings]
     else:
-        lines += filter(None, [fixes_text(found)])
+        lines += filter(None, [advice_text(found.findings, found.rewrite)])
     lines.append(found.plan_text)
     lines += [f"Changed: {change}" for change in found.changes]
     return "\n".join([*lines, *found.notes])
@@ -44,28 +43,6 @@ def needs_a_cause(found: Assessment) -> bool:
 def _line_text(line: Line) -> str:
     costs = [size_text(line.ram)] * bool(line.ram) + [duration_text(line.seconds)] * bool(line.seconds)
     return f"{' and '.join(costs) or 'Next to nothing'}: {f'line {line.line}, ' * bool(line.file)}{line.code}"
-
-
-def fix_in_words(found: Assessment, finding: Finding) -> str | None:
-    """None where its code has to be shown, since the rewrite lacks it."""
-    return explanation(finding.fix) if found.rewrite and finding.rule in found.rewrite.rules else None
-
-
-def fixes_text(found: Assessment, *, with_messages: bool = True) -> str:
-    lines = []
-    if (rewrite := found.rewrite) is not None:
-        lines += [
-            f"  To paste in place of your cell. {rewrite.proof}",
-            textwrap.indent(rewrite.cell, "      "),
-        ]
-    for finding in found.findings:
-        fix = fix_in_words(found, finding) or finding.fix.replace("\n", "\n      ")
-        lines.append(
-            f"  {finding.rule}: {finding.message}\n    Fix: {fix}"
-            if with_messages
-            else f"  Fix for {finding.rule}: {fix}"
-        )
-    return "\n".join(lines)
 
 
 def skipped_lines(skipped: Sequence[SkippedRow]) -> list[str]:
