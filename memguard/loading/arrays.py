@@ -87,21 +87,19 @@ def read_pt(path: Path, reading: Reading) -> Iterator[pa.Table]:
     if isinstance(saved, tuple | list) and _holds_columns(saved, path, reading):
         saved = {f"column_{index}": column for index, column in enumerate(saved)}
     if isinstance(saved, Mapping):
-        return (
-            read_arrays(saved, reading)
-            if all(map(is_array, saved.values()))
-            else objects.read_columns(saved, reading)
-        )
-    return (
-        objects.read_rows(saved, reading) if isinstance(saved, tuple | list) else read_array(saved, reading)
-    )
+        if all(map(is_array, saved.values())):
+            return read_arrays(saved, reading)
+        return objects.read_columns(saved, reading)
+    if isinstance(saved, tuple | list):
+        return objects.read_rows(saved, reading)
+    return read_array(saved, reading)
 
 
 def _holds_columns(items: Any, path: Path, reading: Reading) -> bool:
     if not 0 < len(items) <= _MOST_COLUMNS or not all(map(is_array, items)) or len(set(map(len, items))) > 1:
         return False
-    if reading.names is not None:
-        return len(reading.names) == len(items)
+    if reading.options.names is not None:
+        return len(reading.options.names) == len(items)
     if isinstance(items, list) and len({(item.dtype, item.ndim) for item in items}) == 1:
         raise MemGuardError(
             f"The {len(items)} tensors in {str(path)!r} may be columns or rows. "
@@ -126,11 +124,10 @@ def read_array(array: Any, reading: Reading) -> Iterator[pa.Table]:
 
 
 def read_arrays(columns: Mapping[Any, Any], reading: Reading) -> Iterator[pa.Table]:
-    """The first axis counts the rows."""
+    """Read an array for each column. The first axis counts the rows."""
     arrays = dict(zip(reading.named([str(name) for name in columns]), columns.values()))
-    if len(set(map(len, arrays.values()))) != 1 or any(
-        getattr(a.dtype, "hasobject", False) for a in arrays.values()
-    ):
+    has_objects = any(getattr(array.dtype, "hasobject", False) for array in arrays.values())
+    if has_objects or len(set(map(len, arrays.values()))) != 1:
         yield from objects.read_columns(columns, reading)
         return
     rows = len(next(iter(arrays.values())))

@@ -9,20 +9,28 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from enum import Enum, auto
 from typing import Any
 
 import pyarrow as pa
 
 from memguard.core.errors import MemGuardError
 from memguard.loading import objects
-from memguard.loading.lines import LONGEST_LINE, TextFile
 from memguard.loading.reading import QUOTED_NAMES, QUOTED_VALUE, Reading
+from memguard.loading.text_file import LONGEST_LINE, TextFile
 
-_LONGEST_WORD = (
-    16  # characters: a number, an escape or -Infinity this near a block's end may go on in the next
-)
+# Characters: a number, an escape or -Infinity this near a block's end may go on in the next.
+_LONGEST_WORD = 16
 _SPACE = re.compile(r"[ \t\r\n]*")
-_RECORDS, _LIST, _OBJECT, _PLAIN = range(4)  # what a member holds; records are a list of objects
+
+
+class _Holds(Enum):
+    """A member of an object holds one of these."""
+
+    RECORDS = auto()  # a list of objects
+    LIST = auto()
+    OBJECT = auto()
+    PLAIN = auto()
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -35,8 +43,8 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
 
 
 def read_json(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
-    reading.unused.discard("field")
-    may_be_document = _is_named_json(file) or reading.field is not None
+    reading.unused_options.discard("field")
+    may_be_document = _is_named_json(file) or reading.options.field is not None
     return objects.read_rows((_document if may_be_document else _lines)(file, reading), reading)
 
 
@@ -45,7 +53,7 @@ def _is_named_json(file: TextFile) -> bool:
 
 
 def _lines(file: TextFile, reading: Reading) -> Iterator[Any]:
-    for number, line in file.lines(reading.skip_lines or 0):
+    for number, line in file.lines(reading.options.skip_lines or 0):
         try:
             if line.strip():
                 yield _DECODER.decode(line)
@@ -60,7 +68,7 @@ def _lines(file: TextFile, reading: Reading) -> Iterator[Any]:
 def _document(file: TextFile, reading: Reading) -> Iterator[Any]:
     cursor = _Cursor(file, reading)
     opening = cursor.peek()
-    if opening == "[" and reading.field is None:
+    if opening == "[" and reading.options.field is None:
         yield from cursor.items()
         if cursor.peek():
             raise cursor.error(
@@ -69,7 +77,7 @@ def _document(file: TextFile, reading: Reading) -> Iterator[Any]:
         return
     members = _unique_members(cursor) if opening == "{" else None
     if members is None or cursor.peek():
-        if reading.field is not None:
+        if reading.options.field is not None:
             raise MemGuardError(f"field is given, but {str(file.path)!r} is not one JSON object.")
         yield from _lines(file, reading)
         return
@@ -84,7 +92,7 @@ def _document(file: TextFile, reading: Reading) -> Iterator[Any]:
         cursor.skip()
 
 
-def _unique_members(cursor: _Cursor) -> dict[str, int]:
+def _unique_members(cursor: _Cursor) -> dict[str, _Holds]:
     members = {}
     for key in cursor.members():
         if key in members:
@@ -93,43 +101,46 @@ def _unique_members(cursor: _Cursor) -> dict[str, int]:
     return members
 
 
-def _choose_field(file: TextFile, members: dict[str, int], reading: Reading) -> str | None:
-    """The key of the list of rows, or None where the object is itself the row."""
-    field = reading.field
-    lists = [key for key, kind in members.items() if kind in (_RECORDS, _LIST)]
+def _choose_field(file: TextFile, members: dict[str, _Holds], reading: Reading) -> str | None:
+    """Return the key of the list of rows, or None where the object is itself the row."""
+    field = reading.options.field
+    lists = [key for key, kind in members.items() if kind in (_Holds.RECORDS, _Holds.LIST)]
     if field in lists:
         return field
-    if field == "" or (field is None and set(members.values()) <= {_PLAIN}):
+    if field == "" or (field is None and set(members.values()) <= {_Holds.PLAIN}):
         return None
-    if field is None and len(lists) == 1 and members[lists[0]] == _RECORDS:
+    if field is None and len(lists) == 1 and members[lists[0]] == _Holds.RECORDS:
         others = [key for key in members if key not in lists]
-        without = f", without {str(others)[1:-1]:.{QUOTED_NAMES}}" * bool(others)
+        without = f", without {str(others)[1:-1]:.{QUOTED_NAMES}}" if others else ""
         reading.note(  # with no file's name, since a folder may hold thousands that are alike
             f"the rows are those in {lists[0]!r}{without}. "
             f'Use field={lists[0]!r} to confirm that, or field="" if the whole object is one row.'
         )
         return lists[0]
     cause = "is one object, and its rows are in doubt" if field is None else f"has no list named {field!r}"
-    cure = (
+    advice = (
         f"Use field= to name the list of rows, one of {str(lists)[1:-1]:.{QUOTED_NAMES}}"
         if lists
         else 'Save a frame with orient="records"'
     )
     raise MemGuardError(
-        f'{str(file.path)!r} {cause}. {cure}; or use field="" if the whole object is one row.'
+        f'{str(file.path)!r} {cause}. {advice}; or use field="" if the whole object is one row.'
     )
 
 
 class _Cursor:
-    """A place in a document. It steps over the outer brackets and commas, and holds only the value at hand."""
+    """A cursor steps over a document's outer brackets and commas, and holds only the value at hand."""
 
     def __init__(self, file: TextFile, reading: Reading) -> None:
-        self._file, self._blocks = file, file.blocks(reading.skip_lines or 0)
+        self._file, self._blocks = file, file.blocks(reading.options.skip_lines or 0)
         self._text, self._at = "", 0
-        self._start = (reading.skip_lines or 0) + 1, 1  # the line and column at which the held text starts
+        self._start = (
+            (reading.options.skip_lines or 0) + 1,
+            1,
+        )  # the line and column at which the held text starts
 
     def peek(self) -> str:
-        """The next character that is not space; at the end, none."""
+        """Return the next character that is not space, or "" at the end."""
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
@@ -156,7 +167,7 @@ class _Cursor:
         return (self.value() for _ in self._entries("[", "]"))
 
     def members(self) -> Iterator[str]:
-        """Each key. The caller reads or skips its value."""
+        """Yield each key. The caller reads or skips its value."""
         for _ in self._entries("{", "}"):
             if self.peek() != '"':
                 raise self._damaged("Expecting a key in double quotes")
@@ -164,17 +175,17 @@ class _Cursor:
             self._take(":")
             yield key
 
-    def skip(self, outermost: bool = True) -> int:
+    def skip(self, outermost: bool = True) -> _Holds:
         """Pass a value that may be too large to hold, and tell its kind."""
         opening = self.peek()
         if opening == "[":
-            return _RECORDS if set(map(type, self.items())) == {dict} else _LIST
+            return _Holds.RECORDS if set(map(type, self.items())) == {dict} else _Holds.LIST
         if opening == "{" and outermost:
             for _ in self.members():
                 self.skip(outermost=False)
         else:
             self.value()
-        return _OBJECT if opening == "{" else _PLAIN
+        return _Holds.OBJECT if opening == "{" else _Holds.PLAIN
 
     def error(self, text: str) -> MemGuardError:
         line, column = self._place()

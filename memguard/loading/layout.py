@@ -8,10 +8,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from memguard.loading.ids import Ids, Row
-from memguard.loading.lines import TextFile
-from memguard.loading.media import MEDIA_PATH, kind_of
-from memguard.loading.reading import QUOTED_CELL, Reading
+from memguard.loading.media import MEDIA_PATH, Ids, Row, kind_of
+from memguard.loading.reading import QUOTED_CELL, Options, Reading
+from memguard.loading.text_file import TextFile
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 300  # enough for the rows to outvote a title and a few odd lines
@@ -32,7 +31,7 @@ _STOPS = tuple(".!\u3002\uff01\uff1f")
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a delimited file's rows start, and how each divides into named cells."""
+    """A layout says where a delimited file's rows start, and how each divides into named cells."""
 
     delimiter: str
     skip: int  # lines before the first row of data
@@ -50,49 +49,36 @@ def is_prose(name: str) -> bool:
 
 
 def is_manifest(file: TextFile) -> bool:
-    """Whether nearly every line, after any title, starts with a media file's path."""
+    """Tell whether nearly every line, after any title, starts with a media file's path."""
     starts = [bool(_STARTS_WITH_PATH.match(line)) for _, line in _sample(file, 0) if line.strip()]
     title = starts.index(True) if any(starts[: _MOST_MANIFEST_TITLE_LINES + 1]) else 0
     return sum(starts) > _MANIFEST_SHARE * (len(starts) - title)
 
 
 def find_layout(file: TextFile, reading: Reading) -> Layout:
-    sample, delimiter = _sample(file, reading.skip_lines or 0), reading.delimiter
+    options = reading.options
+    sample, delimiter = _sample(file, options.skip_lines or 0), options.delimiter
     if sample and (hint := re.fullmatch(r'"?sep=(.)"?', sample[0][1])):  # Excel's own
         sample, delimiter = sample[1:], delimiter or hint[1]
     ids = Ids(file, reading)
     delimiter = delimiter or _find_delimiter(file, sample, ids)
-    rows, padding = _without_padding(_split(sample, delimiter, reading))
+    rows, padding = _without_padding(_split(sample, delimiter, options.quotes))
     if not rows:
-        return Layout(delimiter, sample[-1][0] if sample else 0, list(reading.names or ()), None, None, False)
+        return Layout(delimiter, sample[-1][0] if sample else 0, list(options.names or ()), None, None, False)
     media, written = _media_column(rows), dict(rows)
     id_column = ids.column(rows, delimiter) if media is None else None
     if id_column is not None:
         media, rows = id_column, ids.as_paths(rows, id_column)
-    if reading.skip_lines is None and (title := _title_rows(rows, media, reading)):
-        if (
-            title == 1
-            and rows[1][0] == rows[0][0] + 1
-            and re.fullmatch("[a-z_]+", delimiter.join(rows[0][1]))
-        ):
-            raise file.error(
-                rows[0][0],
-                f"it may be a title, or the header of one column. Use skip_lines={rows[0][0]}; "
-                'and, if each line below it is one value, format="text".',
-            )
-        file.note(
-            f"lines before line {rows[title][0]} were taken for a title ({delimiter.join(rows[0][1])[:QUOTED_CELL]!r}). "
-            "If they are data, use skip_lines=0."
-        )
-        rows = rows[title:]
+    if options.skip_lines is None:
+        rows = _without_title(file, rows, delimiter, media, options)
     header, skip = None, rows[0][0] - 1
     spaced = (
         all(len(cells) > 1 and cells[1][:1] in ("", " ") for _, cells in rows) and rows[0][1][1][:1] == " "
     )
-    if _has_header(file, rows, media, reading):
+    if _has_header(file, rows, media, options):
         header, rows = written[rows[0][0]], rows[1:]
         skip += 1 + sum(cell.count("\n") for cell in header)
-    if id_column is not None and header is None and reading.names is None:
+    if id_column is not None and header is None and options.names is None:
         names = ids.names(rows, id_column, _width(rows))
     else:
         names = _names(file, header, rows, media, reading, skip)
@@ -110,8 +96,10 @@ def _sample(file: TextFile, skip: int) -> list[tuple[int, str]]:
     return sample
 
 
-def _split(sample: list[tuple[int, str]], delimiter: str, reading: Reading | None = None) -> list[Row]:
-    """The rows that hold anything."""
+def _split(sample: list[tuple[int, str]], delimiter: str, quotes: bool | None = None) -> list[Row]:
+    """Split the sample into rows, and leave out those that hold nothing."""
+    if quotes is False:
+        return [(number, cells) for number, line in sample if _filled(cells := line.split(delimiter))]
     rows: list[Row] = []
     try:
         reader, start = csv.reader((line + "\n" for _, line in sample), delimiter=delimiter, strict=True), 0
@@ -119,12 +107,8 @@ def _split(sample: list[tuple[int, str]], delimiter: str, reading: Reading | Non
             rows.append((sample[start][0], cells))
             start = reader.line_num
     except csv.Error:  # bad quotes, or a sample that ends inside a cell
-        rows += [
-            (number, line.split(delimiter))
-            for number, line in sample[start : start + max(_ENOUGH_ROWS - len(rows), 0)]
-        ]
-    if reading is not None and reading.quotes is False:
-        rows = [(number, line.split(delimiter)) for number, line in sample]
+        rest = sample[start : start + max(_ENOUGH_ROWS - len(rows), 0)]
+        rows += [(number, line.split(delimiter)) for number, line in rest]
     return [(number, cells) for number, cells in rows if _filled(cells)]
 
 
@@ -155,12 +139,7 @@ def _find_delimiter(file: TextFile, sample: list[tuple[int, str]], ids: Ids) -> 
     scores = {}
     for delimiter in _DELIMITERS:
         rows = _split(sample, delimiter)
-        if (
-            rows
-            and len(rows[0][1]) > 1
-            and all(map(_NAME.fullmatch, rows[0][1]))
-            and is_prose(rows[0][1][-1])
-        ):
+        if rows and len(rows[0][1]) > 1 and _names_prose_last(rows[0][1]):
             return delimiter
         if (width := _width(rows)) > 1:
             scores[delimiter] = (sum(len(cells) == width for _, cells in rows) / len(rows), width)
@@ -182,26 +161,62 @@ def _media_column(rows: list[Row]) -> int | None:
     return index if count > (len(rows) - first) / 2 and first <= _MOST_TITLE_LINES else None
 
 
-def _title_rows(rows: list[Row], media: int | None, reading: Reading) -> int:
-    if media is not None:
-        first = next(at for at, (_, cells) in enumerate(rows) if any(map(kind_of, cells)))
-        above = rows[first - 1][1] if first else []
-        is_header = (
-            reading.header is not False and len(above) > media and _looks_like_names(above, rows[first][1])
+def _without_title(
+    file: TextFile, rows: list[Row], delimiter: str, media: int | None, options: Options
+) -> list[Row]:
+    count = _title_rows(rows) if media is None else _title_rows_above_media(rows, media, options)
+    if not count:
+        return rows
+    number, title = rows[0][0], delimiter.join(rows[0][1])
+    if count == 1 and rows[1][0] == number + 1 and re.fullmatch("[a-z_]+", title):
+        raise file.error(
+            number,
+            f"it may be a title, or the header of one column. Use skip_lines={number}; "
+            'and, if each line below it is one value, format="text".',
         )
-        return max(first - (is_header or bool(reading.header)), 0)
+    file.note(
+        f"lines before line {rows[count][0]} were taken for a title ({title[:QUOTED_CELL]!r}). "
+        "If they are data, use skip_lines=0."
+    )
+    return rows[count:]
+
+
+def _title_rows_above_media(rows: list[Row], media: int, options: Options) -> int:
+    """Count the rows above the first path, less a header."""
+    first = next(at for at, (_, cells) in enumerate(rows) if any(map(kind_of, cells)))
+    above = rows[first - 1][1] if first else []
+    has_header = options.header
+    if has_header is None:
+        has_header = len(above) > media and _looks_like_names(above, rows[first][1])
+    return max(first - 1, 0) if has_header else first
+
+
+def _title_rows(rows: list[Row]) -> int:
+    """Count the first rows that are too narrow for the table, or are set apart from it."""
     width = _width(rows[1:])
-    for at, (number, cells) in enumerate(rows[:_MOST_TITLE_LINES]):
-        named = all(map(_NAME.fullmatch, cells)) and is_prose(cells[-1])
-        set_apart = (
-            at + 2 < len(rows) and rows[at + 1][0] > number + 1 and rows[at + 2][0] == rows[at + 1][0] + 1
-        )
-        set_apart = set_apart and _filled(cells) < width and not any(map(_NUMBER.fullmatch, rows[at + 1][1]))
+    for at, (_, cells) in enumerate(rows[:_MOST_TITLE_LINES]):
         lone = _filled(cells) == 1 and bool(cells[0].strip())
         comment = cells[0].startswith("#") and len(cells) != width
-        if width == 1 or named or not (lone or comment or set_apart or len(cells) < width - 1):
+        set_apart = _filled(cells) < width and _has_a_gap_then_a_header(rows[at : at + 3])
+        if (
+            width == 1
+            or _names_prose_last(cells)
+            or not (lone or comment or set_apart or len(cells) < width - 1)
+        ):
             return at
     return 0
+
+
+def _has_a_gap_then_a_header(rows: list[Row]) -> bool:
+    if len(rows) < 3:
+        return False
+    (first, _), (second, cells), (third, _) = rows
+    return second > first + 1 and third == second + 1 and not any(map(_NUMBER.fullmatch, cells))
+
+
+def _names_prose_last(cells: list[str]) -> bool:
+    """Tell a header such as `id,text`, whose rows may hold any number of unquoted delimiters."""
+    return all(map(_NAME.fullmatch, cells)) and is_prose(cells[-1])
 
 
 def _looks_like_names(cells: list[str], row: list[str]) -> bool:
@@ -211,43 +226,31 @@ def _looks_like_names(cells: list[str], row: list[str]) -> bool:
     )
 
 
-def _has_header(file: TextFile, rows: list[Row], media: int | None, reading: Reading) -> bool:
+def _has_header(file: TextFile, rows: list[Row], media: int | None, options: Options) -> bool:
     number, cells = rows[0]
-    if reading.header is not None:
-        return reading.header
+    if options.header is not None:
+        return options.header
     given = [cell.strip() for cell in cells]
     if media is not None:
-        if not any(map(kind_of, cells)):
-            _note_odd_header(file, rows)
-        return not any(map(kind_of, cells))
+        if any(map(kind_of, cells)):
+            return False
+        _note_odd_header(file, rows)
+        return True
     below = [cell.strip() for _, row in rows[1:2] for cell in row]
     if "" in given[1:] and below and all(map(_NAME.fullmatch, below)) and _looks_like_names(below, below):
         raise file.error(
             number,
             f"it, or the line below, may be the header. Use header=True, with skip_lines={rows[1][0] - 1} for the second.",
         )
-    if reading.names is not None and given == list(reading.names):
+    if options.names is not None and given == list(options.names):
         return True
-    like_data = [cell for cell in given if _NUMBER.fullmatch(cell) or _SENTENCE.search(cell)]
-    like_data += [
-        cell
-        for _, row in rows[1:]
-        if row != cells
-        for cell, other in zip(given, row)
-        if cell and cell == other
-    ]
-    like_data += [
-        cell
-        for index, cell in enumerate(given)
-        if cell.endswith(_STOPS)
-        and any(row[index].endswith(_STOPS) for _, row in rows[1:] if len(row) > index)
-    ]
-    if like_data and reading.names is None:
+    like_data = _cells_like_data(rows)
+    if like_data and options.names is None:
         raise file.error(
             number,
             f"{like_data[0][:QUOTED_CELL]!r} may be data or a column's name. Use header=False or header=True.",
         )
-    if not like_data and reading.names is not None:
+    if not like_data and options.names is not None:
         raise file.error(
             number, "it may be a header or data. With names=, also give header=True or header=False."
         )
@@ -256,8 +259,24 @@ def _has_header(file: TextFile, rows: list[Row], media: int | None, reading: Rea
     return not like_data
 
 
+def _cells_like_data(rows: list[Row]) -> list[str]:
+    """List the first row's cells that are numbers or sentences, or that resemble the cells below them."""
+    first, *below = (cells for _, cells in rows)
+    given = [cell.strip() for cell in first]
+    values = [cell for cell in given if _NUMBER.fullmatch(cell) or _SENTENCE.search(cell)]
+    repeated = [
+        cell for row in below if row != first for cell, other in zip(given, row) if cell and cell == other
+    ]
+    with_stops = [
+        cell
+        for at, cell in enumerate(given)
+        if cell.endswith(_STOPS) and any(row[at].endswith(_STOPS) for row in below if len(row) > at)
+    ]
+    return values + repeated + with_stops
+
+
 def _note_odd_header(file: TextFile, rows: list[Row]) -> None:
-    """Several words where a name is usual, with no column of numbers below to show that it is one."""
+    """Warn of several words where a name is usual, with no column of numbers below to show that it is one."""
     (number, cells), below = rows[0], [cell for _, row in rows[1:2] for cell in row]
     odd = [cell for cell in cells if not re.fullmatch(r"[\w.\-]*", cell.strip(), re.ASCII)]
     if odd and not any(map(_NUMBER.fullmatch, below)):
@@ -275,8 +294,8 @@ def _names(
             twice = Counter(names).most_common(1)[0][0]
             raise file.error(line, f"two columns are named {twice!r}. Give names= and header=True.")
         return names
-    if reading.names is not None:
-        return list(reading.names)
+    if reading.options.names is not None:
+        return list(reading.options.names)
     width = _width(rows)
     if media is None:
         return ["text"] if width == 1 else [f"column_{index}" for index in range(width)]

@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,9 @@ from memguard.core.arrow import internals, streams
 from memguard.core.errors import MemGuardError
 from memguard.core.process.failure import Cause, cause_of
 from memguard.core.store.store import Store, default_folder
-from memguard.loading.reading import Reading
+from memguard.loading.reading import Options, Reading
 from memguard.loading.sources import read_source
-from memguard.loading.spool import spool
+from memguard.loading.writer import write_tables
 
 _HASHED_BYTES = 2**22  # at a time, so that a large result is never held
 
@@ -40,7 +39,7 @@ def load(
     field: str | None = None,
     media_folder: str | os.PathLike[str] | None = None,
 ) -> Dataset | DatasetDict:
-    """A Dataset on disk, made a few megabytes at a time.
+    """Make a Dataset on disk, a few megabytes at a time.
 
     source: a file, glob or folder; a list of `Path`s; or a list, Series, DataFrame, array, dict of
         columns or generator function; or a stream, or a dict of streams. Plain strings become the column `text`.
@@ -55,8 +54,7 @@ def load(
     field: the key of the list of rows in a JSON object, or "" if the object is one row.
     media_folder: where the audio or images that a table names are, with or without their endings.
     """
-    new_reading = partial(
-        Reading,
+    options = Options(
         format,
         encoding,
         delimiter,
@@ -65,21 +63,21 @@ def load(
         quotes,
         keep_blank_lines,
         names,
-        types or {},
+        types,
         sampling_rate,
         field,
         media_folder,
     )
     if isinstance(source, IterableDatasetDict):
-        return DatasetDict({name: _load(stream, new_reading()) for name, stream in source.items()})
-    return _load(source, new_reading())
+        return DatasetDict({name: _load(stream, Reading(options)) for name, stream in source.items()})
+    return _load(source, Reading(options))
 
 
 def _load(source: Any, reading: Reading) -> Dataset:
     store = Store(default_folder())
     try:
         with store.draft() as folder:
-            file, features = spool(read_source(source, reading), reading, folder)
+            file, features = write_tables(read_source(source, reading), reading, folder)
             dataset = _keep(store, file, features, _fingerprint(file, features, reading))
     except OSError as error:
         if cause_of(error) is Cause.DISK_FULL:
@@ -95,8 +93,8 @@ def _load(source: Any, reading: Reading) -> Dataset:
 
 
 def _fingerprint(file: Path, features: Features, reading: Reading) -> str:
-    """From the content, so that a map over the same rows resumes, and one over edited rows does not."""
-    digest = reading.outside.copy()
+    """Hash the content, so that a map over the same rows resumes, and one over edited rows does not."""
+    digest = reading.media_digest.copy()
     digest.update(repr(features.to_dict()).encode())
     with file.open("rb") as stream:
         while block := stream.read(_HASHED_BYTES):

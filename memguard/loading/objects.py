@@ -1,4 +1,4 @@
-"""Python and pandas values as Arrow tables, a few megabytes at a time."""
+"""Read Python and pandas values as Arrow tables, a few megabytes at a time."""
 
 from __future__ import annotations
 
@@ -6,23 +6,17 @@ import copy
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from datetime import date, time, timedelta
 from typing import Any
 
-import datasets
 import numpy as np
 import pyarrow as pa
-from datasets import Features, Value
 
-from memguard.core.arrow import lazy_rows
 from memguard.core.arrow.files import BATCH_BYTES
-from memguard.core.arrow.stream_values import Storable, python_alters
 from memguard.core.errors import MemGuardError
 from memguard.core.libraries import is_instance
 from memguard.core.units import BOXED_NUMBER
-from memguard.loading import mixed
-from memguard.loading.nested import nested_array
-from memguard.loading.reading import QUOTED_ROW, QUOTED_VALUE, Place, Reading
+from memguard.loading.columns import to_arrow
+from memguard.loading.reading import QUOTED_ROW, Reading
 
 _MOST_ROWS = 20_000  # bounds a batch whose rows weigh more than they seem to
 _FIRST_ROWS = 16  # of a frame: few, since their size is not yet known
@@ -38,7 +32,7 @@ def read_rows(rows: Iterable[Any], reading: Reading) -> Iterator[pa.Table]:
         if type(row) not in _PLAIN:
             row = _own_copy(row)
         batch.append(row)
-        size += _weight(row)
+        size += _estimated_bytes(row)
         if size > BATCH_BYTES or len(batch) >= _MOST_ROWS:
             yield _table(_columns(batch, done, reading), done, reading)
             batch, size, done = [], 0, done + len(batch)
@@ -61,7 +55,9 @@ def read_columns(columns: Mapping[Any, Any], reading: Reading) -> Iterator[pa.Ta
         _with_gaps(values) if is_instance(values, "pandas", "Series") else values
         for values in columns.values()
     ]
-    yield from _or_else(read_rows((dict(zip(names, row)) for row in zip(*lists)), reading), empty)
+    tables = read_rows((dict(zip(names, row)) for row in zip(*lists)), reading)
+    yield next(tables, empty)
+    yield from tables
 
 
 def read_frame(frame: Any, reading: Reading) -> Iterator[pa.Table]:
@@ -77,17 +73,19 @@ def read_frame(frame: Any, reading: Reading) -> Iterator[pa.Table]:
         table = _table({name: _values(rows.iloc[:, at]) for at, name in enumerate(names)}, start, reading)
         yield table
         start += step
-        step = max(min(step * BATCH_BYTES // max(table.nbytes, 1), _MOST_GROWTH * step, _MOST_ROWS), 1)
+        fitting = step * BATCH_BYTES // max(table.nbytes, 1)
+        step = max(min(fitting, _MOST_GROWTH * step, _MOST_ROWS), 1)
 
 
 def read_series(series: Any, reading: Reading) -> Iterator[pa.Table]:
     first = next(iter(series.iloc[:_MOST_ROWS].dropna()), "")
-    name = "text" if isinstance(first, str) else "value" if series.name is None else series.name
+    own_name = "value" if series.name is None else series.name
+    name = "text" if isinstance(first, str) else own_name
     return read_frame(series.reset_index(drop=True).to_frame(name), reading)
 
 
 def _values(series: Any) -> Any:
-    """Python values wherever Arrow has no plain type, so that they are checked as a list's are."""
+    """Give Python values wherever Arrow has no plain type, so that they are checked as a list's are."""
     if series.dtype != object:
         with suppress(pa.ArrowException, TypeError):
             array = pa.array(series, from_pandas=True)
@@ -100,13 +98,8 @@ def _with_gaps(series: Any) -> Iterator[Any]:
     return (None if missing else value for value, missing in zip(series, series.isna()))
 
 
-def _or_else(tables: Iterator[pa.Table], empty: pa.Table) -> Iterator[pa.Table]:
-    yield next(tables, empty)
-    yield from tables
-
-
 def _own_copy(value: Any) -> Any:
-    """A generator may fill the same object again for its next row."""
+    """Copy a row, since a generator may fill the same object again for its next row."""
     if isinstance(value, Mapping):
         return {key: item if type(item) in _PLAIN else _own_copy(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -119,15 +112,15 @@ def _own_copy(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, bytearray) else value
 
 
-def _weight(value: Any) -> int:
+def _estimated_bytes(value: Any) -> int:
     if isinstance(value, str | bytes):
         return len(value) + BOXED_NUMBER
     if isinstance(value, dict | tuple):
-        return sum(map(_weight, value.values() if isinstance(value, dict) else value))
+        return sum(map(_estimated_bytes, value.values() if isinstance(value, dict) else value))
     if isinstance(value, list):
         if value and type(value[0]) not in _PLAIN:  # frames and messages vary too much to judge by the first
-            return sum(map(_weight, value))
-        return len(value) * _weight(value[0]) if value else BOXED_NUMBER
+            return sum(map(_estimated_bytes, value))
+        return len(value) * _estimated_bytes(value[0]) if value else BOXED_NUMBER
     if is_instance(value, "PIL.Image", "Image"):
         return _PIXEL_BYTES * value.width * value.height
     return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
@@ -138,13 +131,15 @@ def _columns(rows: list[Any], start: int, reading: Reading) -> dict[str, list[An
     if not isinstance(first, dict | tuple):
         return {reading.named(["text" if isinstance(first, str) else "value"])[0]: rows}
     for number, row in enumerate(rows, start):
-        if type(row) is not type(first) or (isinstance(row, tuple) and len(row) != len(reading.names or ())):
+        if type(row) is not type(first) or (
+            isinstance(row, tuple) and len(row) != len(reading.options.names or ())
+        ):
             wanted = "a dict" if isinstance(first, dict) else "a tuple with an item for each of names="
             raise MemGuardError(f"Row {number:,} is {row!r:.{QUOTED_ROW}}. Each row must be {wanted}.")
     if isinstance(first, tuple):
-        return {name: list(values) for name, values in zip(reading.names or (), zip(*rows))}
+        return {name: list(values) for name, values in zip(reading.options.names or (), zip(*rows))}
     keys = dict.fromkeys(key for row in rows for key in row)
-    if not keys or (reading.names is not None and list(keys) != list(reading.names)):
+    if not keys or (reading.options.names is not None and list(keys) != list(reading.options.names)):
         raise MemGuardError(
             "Rows that are dicts name their own columns: they need a key, and take no names=."
         )
@@ -154,101 +149,7 @@ def _columns(rows: list[Any], start: int, reading: Reading) -> dict[str, list[An
 def _table(columns: Mapping[str, Any], start: int, reading: Reading) -> pa.Table:
     return pa.table(
         {
-            name: _array(name, values, start, reading) if isinstance(values, list) else values
+            name: to_arrow(name, values, start, reading) if isinstance(values, list) else values
             for name, values in columns.items()
         }
-    )
-
-
-def _kind(kind: type) -> str:
-    for name, kinds in (
-        ("True or False", (bool, np.bool_)),
-        ("a number", (int, float, np.number)),
-        ("text", str),
-    ):
-        if issubclass(kind, kinds):
-            return name
-    return (
-        "a list"
-        if issubclass(kind, list | tuple | np.ndarray)
-        else "an image"
-        if "Image" in kind.__name__
-        else f"a {kind.__name__}"
-    )
-
-
-def _array(name: str, values: list[Any], start: int, reading: Reading) -> Any:
-    wanted = reading.types.get(name)
-    kinds = set(map(type, values)) - {type(None)}
-    seen = reading.seen.setdefault(name, {})
-    if wanted is None:
-        mixed.survey(values, (), seen)
-    is_json = wanted is None and mixed.needs_json(name, reading)
-    if len(set(map(_kind, kinds))) > 1 and wanted is None and not is_json:
-        rows = {
-            _kind(type(value)): number
-            for number, value in reversed(list(enumerate(values, start)))
-            if value is not None
-        }
-        found = " but ".join(
-            f"{kind} in row {rows[kind]:,} ({values[rows[kind] - start]!r:.{QUOTED_VALUE}})"
-            for kind in sorted(rows, key=rows.__getitem__)[:2]
-        )
-        raise MemGuardError(
-            f'Column {name!r} is {found}. Use one type, with None for a gap; or types={{"{name}": "string"}}.'
-        )
-    if wanted is None and not is_json and _arrow_may_alter(seen):
-        exact = (storable := Storable(for_a_map=True)).of_each(values, None, name)
-        values = exact if storable.saw_nanoseconds else values
-    try:
-        if wanted == Value("string"):
-            texts = [None if value is None or value != value else str(value) for value in values]
-            return pa.array(texts, pa.string())
-        if wanted is not None and python_alters(wanted) and not kinds & {str, float}:
-            return pa.array(values, wanted.pa_type, from_pandas=True)
-        if is_json:
-            return mixed.as_json(name, values, reading)
-        # Arrow would silently store True as 1.0.
-        if any(place and bool in found and found & {int, float} for place, found in seen.items()):
-            raise TypeError("it mixes True or False with numbers")
-        if wanted is not None and not isinstance(wanted, Value) and not kinds <= {str}:
-            return pa.array(
-                lazy_rows.typed_sequence(Features({name: wanted}).encode_column(values, name), wanted)
-            )
-        if kinds <= {str}:
-            return pa.array(values)
-        if any(place and np.ndarray in found for place, found in seen.items()):
-            return nested_array(values)
-        sequence = lazy_rows.typed_sequence(values)
-        array = pa.array(sequence)
-        if lazy_rows.needs_decoding(feature := sequence.get_inferred_type()):
-            reading.features[name] = feature
-        return array
-    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-        raise MemGuardError(
-            f"Column {name!r} cannot be stored, in rows {start:,} to {start + len(values) - 1:,}: {error}. "
-            + _cure(name, error)
-        ) from error
-
-
-def _arrow_may_alter(seen: Mapping[Place, set[type]]) -> bool:
-    """Only such a column is worth a walk through every value."""
-    kinds = set().union(*seen.values())
-    has_arrays_beside_lists = int in kinds and any(
-        np.ndarray in here and list in here for here in seen.values()
-    )
-    return (
-        has_arrays_beside_lists
-        or any({str, bytes} <= here for here in seen.values())
-        or any(issubclass(kind, date | time | timedelta | np.float16) for kind in kinds)
-    )
-
-
-def _cure(name: str, error: Exception) -> str:
-    if isinstance(error, UnicodeEncodeError):
-        return "A text holds half of a character, as a cut emoji does. Mend or drop that row."
-    if isinstance(error, OverflowError) and "int" in str(error):
-        return f'A whole number does not fit int64; types={{"{name}": "string"}} keeps its digits, and "uint64" may hold it.'
-    return "Use one type, or name it with types=." + " datasets.Json() there holds any mixture." * hasattr(
-        datasets, "Json"
     )

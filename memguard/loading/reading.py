@@ -1,4 +1,4 @@
-"""What the caller said about a source, and what the readers found in it."""
+"""The options of one call of `load`, and what its readers learn on the way."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ QUOTED_VALUE, QUOTED_CELL, QUOTED_ROW, QUOTED_NAMES, QUOTED_PATH = 40, 60, 80, 1
 Place = tuple[Any, ...]  # within a column's values: the keys that lead there, with None for a list's items
 
 
-@dataclasses.dataclass
-class Reading:
-    """One call of `load`: its checked options, then what its readers learn for the writer and the user."""
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The checked arguments of `load`, which documents them."""
 
     format: str | None = None
     encoding: str | None = None
@@ -33,23 +33,10 @@ class Reading:
     quotes: bool | None = None
     keep_blank_lines: bool = False
     names: Sequence[str] | None = None
-    types: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    types: Mapping[str, Any] | None = None
     sampling_rate: int | None = None
     field: str | None = None
     media_folder: str | os.PathLike[str] | None = None
-
-    features: dict[str, Any] = dataclasses.field(
-        default_factory=dict
-    )  # those that an Arrow type does not tell
-    untyped: set[str] = dataclasses.field(default_factory=set)  # columns of a file that has only text
-    seen: dict[str, dict[Place, set[type]]] = dataclasses.field(default_factory=dict)  # by column
-    as_json: set[str] = dataclasses.field(default_factory=set)  # columns that mix text and lists
-    unused: set[str] = dataclasses.field(default_factory=set)  # options that no reader has needed yet
-    decimal_comma: bool = False
-    notes: list[str] = dataclasses.field(default_factory=list)  # each guess, for the caller to see
-    outside: Any = dataclasses.field(
-        default_factory=xxhash.xxh3_128
-    )  # covers the media files that the rows name
 
     def __post_init__(self) -> None:
         names, delimiter = self.names, self.delimiter
@@ -76,8 +63,25 @@ class Reading:
         for name, (valid, wanted) in rules.items():
             if getattr(self, name) is not None and not valid:
                 raise MemGuardError(f"{name} is {getattr(self, name)!r}. Use {wanted}.")
-        self.types = {name: _feature(name, kind) for name, kind in self.types.items()}
-        self.unused = {name for name in ("field", "media_folder") if getattr(self, name) is not None}
+
+
+class Reading:
+    """The state that the readers of one source share with its writer."""
+
+    def __init__(self, options: Options | None = None) -> None:
+        self.options = options = options or Options()
+        # The features that the caller asked for, and those that a reader found but an Arrow type does not tell.
+        self.types = {name: _feature(name, kind) for name, kind in (options.types or {}).items()}
+        self.features: dict[str, Any] = {}
+        self.python_types: dict[str, dict[Place, set[type]]] = {}  # seen so far in each column
+        self.json_columns: set[str] = set()  # they mix text and lists
+        self.maybe_numbers: set[str] = set()  # columns of a delimited file, which the writer may parse
+        self.decimal_comma = False
+        self.unused_options = {
+            name for name in ("field", "media_folder") if getattr(options, name) is not None
+        }
+        self.media_digest = xxhash.xxh3_128()  # of the files that the rows name
+        self.notes: list[str] = []  # each becomes a warning once the load has succeeded
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -90,11 +94,11 @@ class Reading:
             )
 
     def named(self, defaults: Sequence[str]) -> list[str]:
-        if self.names is not None and len(self.names) != len(defaults):
-            raise MemGuardError(
-                f"names has {len(self.names)} entries, but the data has {len(defaults)} columns."
-            )
-        return list(self.names or defaults)
+        """Return the caller's names for these columns, or else the defaults."""
+        names = self.options.names
+        if names is not None and len(names) != len(defaults):
+            raise MemGuardError(f"names has {len(names)} entries, but the data has {len(defaults)} columns.")
+        return list(names or defaults)
 
 
 def _is_encoding(name: Any) -> bool:
@@ -105,11 +109,8 @@ def _is_encoding(name: Any) -> bool:
 
 
 def _feature(name: str, kind: Any) -> Any:
-    kind = (
-        {str: "string", int: "int64", float: "float64", bool: "bool"}.get(kind)
-        if isinstance(kind, type)
-        else kind
-    )
+    if isinstance(kind, type):
+        kind = {str: "string", int: "int64", float: "float64", bool: "bool"}.get(kind)
     try:
         if isinstance(kind, str):
             return Value(kind)

@@ -23,7 +23,7 @@ def collator(
     pad_values: Mapping[str, float] | None = None,
     pad_to_multiple_of: int | None = None,
 ) -> Collator:
-    """A `collate_fn`, or a `Trainer`'s `data_collator`, that turns rows into padded torch tensors.
+    """Make a `collate_fn`, or a `Trainer`'s `data_collator`, that turns rows into padded torch tensors.
 
     preprocessor: the tokenizer, feature extractor or processor whose pad values and sides to use.
     pad_values: a value for any column. Otherwise labels get -100, and the rest 0.
@@ -50,12 +50,14 @@ def collator(
         # Some speech models were trained with no mask, and do worse with one.
         "input_values": not has_audio or bool(extractor.return_attention_mask),
     }
-    on_the_left = ["input_ids"] * (has_tokens and tokenizer.padding_side == "left")
-    on_the_left += ["input_values"] * (has_audio and extractor.padding_side == "left")
+    on_the_left = {
+        "input_ids": has_tokens and tokenizer.padding_side == "left",
+        "input_values": has_audio and extractor.padding_side == "left",
+    }
     return Collator(
         {**values, **(pad_values or {})},
         tuple(name for name in masked if masked[name]),
-        tuple(on_the_left),
+        tuple(name for name in on_the_left if on_the_left[name]),
         pad_to_multiple_of or 1,
     )
 
@@ -72,7 +74,7 @@ def require_torch() -> Any:
 
 @dataclass(frozen=True)
 class Collator:
-    """Turns a list of rows into padded tensors. It holds no tokenizer, so it pickles cheaply."""
+    """A collator turns a list of rows into padded tensors. It holds no tokenizer, so it pickles cheaply."""
 
     _pad_values: Mapping[str, float | None]
     _masked: tuple[str, ...]  # inputs that get an attention mask, if the rows have none
@@ -88,16 +90,12 @@ class Collator:
         main = next((name for name in self._masked if name in arrays and arrays[name][0].ndim == 1), None)
         if main is not None and "attention_mask" not in batch:
             arrays["attention_mask"] = [np.ones(len(array), np.int8) for array in arrays[main]]
-        # A mask, or a label for each token, has to stay in step with its input.
         inputs = [
             (name, _shapes(arrays[name])) for name in arrays if name.endswith(("input_ids", "input_values"))
         ]
         for name, values in arrays.items():
-            may_follow = bool(inputs) and (
-                values[0].dtype.kind != "f" or "input" in name or not values[0].size
-            )
-            leader = next((other for other, shapes in inputs if may_follow and shapes == _shapes(values)), "")
-            padded = self._padded(name, values, bool(leader), leader.endswith(self._on_the_left))
+            followed = _followed_input(name, values, inputs)
+            padded = self._padded(name, values, bool(followed), followed.endswith(self._on_the_left))
             batch[name] = torch.from_numpy(padded)
         if "label" in batch and "labels" not in batch:  # the name that transformers' models take
             batch["labels"] = batch.pop("label")
@@ -105,7 +103,8 @@ class Collator:
 
     def _padded(self, name: str, arrays: list[Any], in_step: bool, on_the_left: bool) -> Any:
         kinds = {array.dtype.kind for array in arrays if array.size} or {"i"}
-        kind = np.float32 if "f" in kinds else np.bool_ if kinds == {"b"} else np.int64
+        whole = np.bool_ if kinds == {"b"} else np.int64
+        kind = np.float32 if "f" in kinds else whole  # as in the torch format of datasets
         shapes = {array.shape for array in arrays}
         if len(shapes) == 1 and not (in_step and arrays[0].ndim):
             return np.stack(arrays, dtype=kind, casting="unsafe")
@@ -131,9 +130,9 @@ class Collator:
         return -(-length // self._multiple) * self._multiple
 
     def _pad_value(self, name: str) -> float:
-        known = name if name in self._pad_values else "input_ids" if name.endswith("input_ids") else None
+        key = "input_ids" if name not in self._pad_values and name.endswith("input_ids") else name
         default = IGNORED_LABEL if name.endswith(("label", "labels", "label_ids")) else 0
-        if (value := self._pad_values.get(known or name, default)) is None:
+        if (value := self._pad_values.get(key, default)) is None:
             raise MemGuardError(
                 f"The tokenizer has no pad token for {name!r}. Set tokenizer.pad_token = tokenizer.eos_token "
                 "before making the collator, or give pad_values."
@@ -141,12 +140,19 @@ class Collator:
         return value
 
 
+def _followed_input(name: str, arrays: list[Any], inputs: list[tuple[str, list[tuple[int, ...]]]]) -> str:
+    """Name the input with which a mask, or a label for each token, has to stay in step, if there is one."""
+    if arrays[0].dtype.kind == "f" and arrays[0].size and "input" not in name:
+        return ""  # such floats are targets, whose shape matches by chance
+    return next((other for other, shapes in inputs if shapes == _shapes(arrays)), "")
+
+
 def _shapes(arrays: list[Any]) -> list[tuple[int, ...]]:
     return [array.shape for array in arrays]
 
 
 def _as_arrays(name: str, values: list[Any]) -> list[Any] | None:
-    """None for a column that is not numbers, which passes through as a list."""
+    """Return None for a column that is not numbers, which passes through as a list."""
     given = [value for value in values if value is not None]
     arrays = [_as_array(value) for value in given]
     if not arrays or any(array is None for array in arrays):

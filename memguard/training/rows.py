@@ -1,4 +1,4 @@
-"""A Dataset's rows as NumPy views of its Arrow buffers, with no Python object for each number."""
+"""Read a Dataset's rows as NumPy views of its Arrow buffers, with no Python object for each number."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Reader = Callable[[int], Any]
 
 
 class Rows:
-    """The map-style dataset that a DataLoader indexes. Each record batch is opened on first use."""
+    """This is the map-style dataset that a DataLoader indexes. Each record batch is opened on first use."""
 
     def __init__(self, dataset: Dataset, columns: Sequence[str] | None) -> None:
         self._dataset, self._chosen = dataset, columns
@@ -41,22 +41,20 @@ class Rows:
             return [{name: row[name] for name in self._chosen or row} for row in rows]
         if self._order is None:
             self._order = internals.stored_places(dataset)
-        stored, starts = (
-            np.asarray(indices) if self._order is None else self._order[list(indices)],
-            internals.batch_starts(dataset.data),
-        )
-        homes = np.searchsorted(starts, stored, side="right") - 1
+        stored = np.asarray(indices) if self._order is None else self._order[list(indices)]
+        starts = internals.batch_starts(dataset.data)
+        batches = np.searchsorted(starts, stored, side="right") - 1
         return [
-            {name: read(row) for name, read in (self._readers.get(home) or self._open(home)).items()}
-            for home, row in zip(homes.tolist(), (stored - starts[homes]).tolist())
+            {name: read(row) for name, read in (self._readers.get(number) or self._open(number)).items()}
+            for number, row in zip(batches.tolist(), (stored - starts[batches]).tolist())
         ]
 
-    def _open(self, home: int) -> dict[str, Reader]:
-        batch = internals.record_batches(self._dataset.data)[home]
-        self._readers[home] = {
+    def _open(self, number: int) -> dict[str, Reader]:
+        batch = internals.record_batches(self._dataset.data)[number]
+        self._readers[number] = {
             name: _numbers(batch[name]) or self._values(batch, name) for name in self._columns
         }
-        return self._readers[home]
+        return self._readers[number]
 
     def _values(self, batch: pa.RecordBatch, name: str) -> Reader:
         table, decode = pa.table({name: batch[name]}), column_decoder(self._dataset.features)
@@ -64,7 +62,7 @@ class Rows:
 
 
 def _numbers(array: pa.Array) -> Reader | None:
-    """For numbers, or lists of them to any depth, with no nulls."""
+    """Make a reader for numbers, or lists of them to any depth. Other types, and nulls, get None."""
     array = array.storage if isinstance(array, pa.ExtensionArray) else array
     levels = []
     while not array.null_count and isinstance(

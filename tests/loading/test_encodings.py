@@ -4,8 +4,8 @@ import tracemalloc
 
 import pytest
 
-from memguard.loading.lines import TextFile
 from memguard.loading.reading import Reading
+from memguard.loading.text_file import TextFile
 from tests.helpers import MB
 from tests.loading.conftest import stored
 

@@ -10,7 +10,7 @@ import pytest
 
 import memguard
 from memguard import MemGuardError
-from memguard.loading import json_files, lines, objects
+from memguard.loading import json_files, objects, text_file
 from tests.helpers import MB
 from tests.loading.conftest import stored
 
@@ -50,7 +50,7 @@ def test_a_document_whose_rows_are_in_an_object(load):
 
 def test_a_block_may_end_anywhere(load, monkeypatch):
     for size in (1, 2, 7, 19):
-        monkeypatch.setattr(lines, "_BLOCK", size)
+        monkeypatch.setattr(text_file, "_BLOCK", size)
         assert load("a.json", json.dumps(ROWS)).to_list() == ROWS
         numbers = stored(load("a.json", "title\n[12345678901234567890.5e-3, NaN ,1e2]", skip_lines=1))
         assert str(numbers["value"]) == str([12345678901234567890.5e-3, math.nan, 100.0])

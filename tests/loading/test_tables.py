@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import memguard
 from memguard import MemGuardError
-from memguard.loading import lines, objects
+from memguard.loading import objects, text_file
 from tests.helpers import MB
 from tests.loading.conftest import delimited, stored
 
@@ -163,7 +163,7 @@ def test_a_bad_file_gets_its_cause_and_leaves_nothing(load, store, name, content
 
 
 def test_a_line_past_the_limit_is_refused_without_being_held(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "LONGEST_LINE", 100_000)
+    monkeypatch.setattr(text_file, "LONGEST_LINE", 100_000)
     (tmp_path / "one.jsonl.gz").write_bytes(gzip.compress(b"{}\n" + b"x" * 100 * MB, 1))
     tracemalloc.start()
     with pytest.raises(MemGuardError, match="line 2: it is longer than the limit of 100,000"):

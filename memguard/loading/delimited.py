@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -15,27 +16,29 @@ import pyarrow as pa
 from memguard.core.errors import MemGuardError
 from memguard.loading import media
 from memguard.loading.layout import Layout, find_layout, is_prose
-from memguard.loading.lines import LONGEST_LINE, TextFile
-from memguard.loading.quoting import has_literal_quotes
 from memguard.loading.reading import QUOTED_NAMES, Reading
+from memguard.loading.text_file import LONGEST_LINE, TextFile
 
 _BATCH_CHARACTERS, _BATCH_CELLS = 4_000_000, 100_000  # either is a few megabytes of Python strings
+_QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')  # a cell as a CSV writer would quote it
 _LITERAL = "If its quotation marks are part of the text, use quotes=False."
 
 
 def read_text(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
     def rows() -> Iterator[list[str]]:
-        blank, any_text = 0, False
-        for number, line in file.lines(reading.skip_lines or 0):
-            if not reading.keep_blank_lines and not line.strip():
-                blank = blank or number * any_text
+        has_text = has_noted = False
+        first_blank = None  # blank lines at the start or the end are not worth a note
+        for number, line in file.lines(reading.options.skip_lines or 0):
+            if not reading.options.keep_blank_lines and not line.strip():
+                if has_text and first_blank is None:
+                    first_blank = number
                 continue
-            if blank > 0:
+            if first_blank is not None and not has_noted:
                 file.note(
-                    f"blank lines, such as line {blank:,}, are not rows. To keep them, use keep_blank_lines=True."
+                    f"blank lines, such as line {first_blank:,}, are not rows. To keep them, use keep_blank_lines=True."
                 )
-                blank = -1
-            any_text = True
+                has_noted = True
+            has_text = True
             yield [line]
 
     return _tables(rows(), reading.named(["text"]))
@@ -46,10 +49,10 @@ def read_delimited(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
         layout = find_layout(file, reading)
         if not layout.names:
             return
-        quoted = reading.quotes if reading.quotes is not None else _uses_quotes(file, layout)
-        tables = _tables(_rows(file, layout, quoted, reading.quotes is None), layout.names)
+        quoted = reading.options.quotes if reading.options.quotes is not None else _uses_quotes(file, layout)
+        tables = _tables(_rows(file, layout, quoted, reading.options.quotes is None), layout.names)
         transcript = layout.names[-1] if layout.open_ended and layout.header is None else None
-        reading.untyped |= {name for name in layout.names if not is_prose(name) and name != transcript}
+        reading.maybe_numbers |= {name for name in layout.names if not is_prose(name) and name != transcript}
         reading.decimal_comma |= layout.delimiter == ";"
         paths = [] if layout.media is None else layout.names[layout.media : layout.media + 1]
         if paths and paths[0] not in reading.types:  # a column typed as media is resolved later
@@ -68,7 +71,7 @@ def _long_cells() -> Iterator[None]:
 
 
 def _records(file: TextFile, layout: Layout, quoted: bool) -> Iterator[tuple[int, list[str], list[str]]]:
-    """Each record's first line number, its cells, and the lines that it came from."""
+    """Yield each record's first line number, its cells, and the lines that it came from."""
     lines, delimiter = file.lines(layout.skip), layout.delimiter
     for number, line in lines:
         source = [line]
@@ -94,7 +97,7 @@ def _records(file: TextFile, layout: Layout, quoted: bool) -> Iterator[tuple[int
 
 def _uses_quotes(file: TextFile, layout: Layout) -> bool:
     """Manifests and TSV files are often written with no quoting. A broken quote, and no whole one, shows it."""
-    if has_literal_quotes(file, layout):
+    if _has_literal_quotes(file, layout):
         return False
     if layout.delimiter != "\t" and not layout.open_ended:
         return True
@@ -112,18 +115,62 @@ def _uses_quotes(file: TextFile, layout: Layout) -> bool:
     return True
 
 
+def _has_literal_quotes(file: TextFile, layout: Layout) -> bool:
+    """Tell whether transcripts' quotation marks are their own: one may open with a mark, close with one, or both.
+
+    This is judged only for a table of media with tabs or bars, in which every line is a whole row. The marks are
+    kept unless the whole file is quoted as a CSV writer would do it.
+    """
+    if layout.media is None or layout.delimiter not in "\t|":
+        return False
+    width = len(layout.names)
+    stray = doubled = wrapped = 0  # the first line with each use of the mark
+    # As (column, whether the cell has a comma), since Excel quotes a comma whatever the delimiter.
+    with_quotes, without = set[tuple[int, bool]](), set[tuple[int, bool]]()
+    for number, line in file.lines(layout.skip):
+        cells = [cell.strip() for cell in line.split(layout.delimiter)]
+        if not any(cells):
+            continue
+        if not width <= len(cells) <= width + layout.padding or '"' in "".join(
+            cells[layout.media : layout.media + 1]
+        ):
+            return False
+        for at, cell in enumerate(cells):
+            if cell in ("", '""'):
+                continue
+            if '"' not in cell:
+                without.add((at, "," in cell))
+            elif not _QUOTED.fullmatch(cell):
+                stray = stray or number
+            elif '"' in cell[1:-1]:
+                doubled = doubled or number
+            else:
+                wrapped = wrapped or number
+                with_quotes.add((at, "," in cell))
+    if stray:
+        literal, doubtful = True, doubled
+    elif doubled or not wrapped:
+        return False
+    else:
+        is_corpus = layout.by_id or "client_id" in layout.names  # LJSpeech and Common Voice quote nothing
+        uneven = any((at, True) in without or (at, comma) in without for at, comma in with_quotes)
+        literal, doubtful = is_corpus or uneven, wrapped
+    if doubtful:
+        file.note(
+            f"quotation marks, as on line {doubtful:,}, were {'kept' if literal else 'removed'}. "
+            "Use quotes=False if they are part of the text, or quotes=True if they enclose cells."
+        )
+    return literal
+
+
 def _rows(file: TextFile, layout: Layout, quoted: bool, guessing: bool) -> Iterator[list[str]]:
     width, delimiter = len(layout.names), layout.delimiter
     header = layout.header if width > 1 else None
     for number, cells, source in _records(file, layout, quoted):
-        if not cells[0].strip() and not "".join(cells).strip() and (width > 1 or '"' not in source[0]):
+        is_blank = not cells[0].strip() and not "".join(cells).strip()
+        if is_blank and (width > 1 or '"' not in source[0]):  # a lone "" is an empty text
             continue
-        if (
-            len(source) > 1
-            and guessing
-            and width > 1
-            and all(line.count(delimiter) >= width - 1 for line in source if line.strip())
-        ):
+        if len(source) > 1 and guessing and _look_like_rows(source, layout):
             raise file.error(
                 number,
                 f"a quoted cell runs over {len(source)} lines that each look like a row. {_LITERAL} If not, quotes=True.",
@@ -145,15 +192,22 @@ def _rows(file: TextFile, layout: Layout, quoted: bool, guessing: bool) -> Itera
             yield cells[:width]
 
 
+def _look_like_rows(lines: list[str], layout: Layout) -> bool:
+    marks = len(layout.names) - 1
+    return marks > 0 and all(line.count(layout.delimiter) >= marks for line in lines if line.strip())
+
+
 def _rejoined(file: TextFile, layout: Layout, cells: list[str], line: str, quoted: bool) -> list[str]:
     """Give the last column the rest of its line, if no quoted cell leaves that in doubt."""
     delimiter, width = layout.delimiter, len(layout.names)
     line = line.removesuffix(delimiter * layout.padding)
     *first, rest = line.split(delimiter, sum(cell.count(delimiter) + 1 for cell in cells[: width - 1]))
-    if len(first) < width - 1 or (quoted and rest.startswith(" " * layout.spaced + '"')):
+    if len(first) < width - 1 or (quoted and rest.startswith(' "' if layout.spaced else '"')):
         return cells
-    in_a_sentence = layout.media is not None and delimiter in ",;" and not layout.spaced
-    if rest.count(delimiter) > rest.count(delimiter + " ") * in_a_sentence:
+    doubtful = rest.count(delimiter)
+    if layout.media is not None and delimiter in ",;" and not layout.spaced:
+        doubtful -= rest.count(delimiter + " ")  # those are the transcript's own punctuation
+    if doubtful:
         file.note(f"each {delimiter!r} past the last column was read as part of {layout.names[-1]!r}.")
     return [*cells[: width - 1], rest]
 

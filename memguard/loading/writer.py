@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Features, Value
 
 from memguard.core.arrow import files, lazy_rows
 from memguard.core.errors import MemGuardError
-from memguard.loading import mixed, numbers
-from memguard.loading.reading import Reading
+from memguard.loading.columns import stored_as_json
+from memguard.loading.reading import QUOTED_VALUE, Reading
+
+# No leading zero or plus sign, which mark codes; and few enough digits to be kept exactly.
+_WHOLE = r"^(0|-?[1-9][0-9]{0,17})$"
+_DECIMAL = r"^-?(0|[1-9][0-9]{0,14})(%s[0-9]{1,20}([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})?$"
+_GROUPED = r"^-?([1-9][0-9]{0,2}[.,][0-9]{3}|0|[1-9][0-9]*)$"
+_ENOUGH_VALUES = 100  # with no number among them, the column is text and the rest is not read
 
 
-def spool(tables: Iterable[pa.Table], reading: Reading, folder: Path) -> tuple[Path, Features]:
+def write_tables(tables: Iterable[pa.Table], reading: Reading, folder: Path) -> tuple[Path, Features]:
+    """Write a file for each run of tables with one schema, then convert them all if there is need."""
     written: list[Path] = []
     types: dict[str, Any] = {}
     rows = 0
@@ -27,7 +35,7 @@ def spool(tables: Iterable[pa.Table], reading: Reading, folder: Path) -> tuple[P
             rows += len(table)
             yield table
 
-    for schema, group in itertools.groupby(map(_plain, tables), lambda table: table.schema):
+    for schema, group in itertools.groupby(map(_without_dictionaries, tables), lambda table: table.schema):
         for field in schema:
             types[field.name] = _widened(
                 field.name, types.get(field.name, pa.null()), field.type, rows, reading
@@ -46,14 +54,14 @@ def spool(tables: Iterable[pa.Table], reading: Reading, folder: Path) -> tuple[P
     return files.write(converted, features.arrow_schema, folder), features
 
 
-def _plain(table: pa.Table) -> pa.Table:
-    """datasets has no dictionary type."""
+def _without_dictionaries(table: pa.Table) -> pa.Table:
+    """Decode Arrow's dictionary columns, for which datasets has no type."""
     columns = [c.cast(c.type.value_type) if pa.types.is_dictionary(c.type) else c for c in table.columns]
     return pa.table(columns, names=table.column_names)
 
 
 def _widened(name: str, known: Any, kind: Any, row: int, reading: Reading) -> Any:
-    if name in reading.types or name in reading.as_json or known == kind:
+    if name in reading.types or name in reading.json_columns or known == kind:
         return kind
     try:
         wider = pa.unify_schemas(
@@ -68,12 +76,12 @@ def _widened(name: str, known: Any, kind: Any, row: int, reading: Reading) -> An
     )
 
 
-def _features(types: dict[str, Any], stored: Any, reading: Reading) -> Features:
+def _features(types: dict[str, Any], stored: Callable[[], Iterator[pa.Table]], reading: Reading) -> Features:
     if unknown := reading.types.keys() - types.keys():
         raise MemGuardError(f"types names {unknown.pop()!r}, but the columns are {list(types)}.")
-    if "field" in reading.unused:
+    if "field" in reading.unused_options:
         raise MemGuardError("field is given, but the source is not a JSON file.")
-    if "media_folder" in reading.unused:
+    if "media_folder" in reading.unused_options:
         raise MemGuardError(
             f"media_folder is given, but none of the columns {list(types)} was seen to name its files. In a CSV "
             "or JSON file, mark one with types=, as datasets.Audio() or datasets.Image()."
@@ -81,21 +89,19 @@ def _features(types: dict[str, Any], stored: Any, reading: Reading) -> Features:
     features = {}
     for name, kind in types.items():
         feature = reading.types.get(name) or reading.features.get(name)
-        if feature is None and name in reading.untyped:
-            kind = (
-                numbers.number_type(name, (t[name] for t in stored() if name in t.column_names), reading)
-                or kind
-            )
+        if feature is None and name in reading.maybe_numbers:
+            columns = (table[name] for table in stored() if name in table.column_names)
+            kind = _number_type(name, columns, reading) or kind
         try:
             features[name] = lazy_rows.feature_of(kind) if feature is None else feature
         except ValueError as error:
             raise MemGuardError(f"Column {name!r} is {kind}, which datasets cannot hold.") from error
     audio = [feature for feature in features.values() if hasattr(feature, "sampling_rate")]
-    if reading.sampling_rate is not None:
+    if reading.options.sampling_rate is not None:
         if not audio:
             raise MemGuardError(f"sampling_rate is given, but none of the columns {list(types)} is audio.")
         for feature in audio:
-            feature.sampling_rate = reading.sampling_rate
+            feature.sampling_rate = reading.options.sampling_rate
     return Features(features)
 
 
@@ -113,14 +119,59 @@ def _converted(table: pa.Table, features: Features, reading: Reading) -> pa.Tabl
 
 
 def _cast(column: Any, feature: Any, kind: Any, name: str, reading: Reading) -> Any:
-    if name in reading.as_json:
-        return mixed.stored_as_json(name, column, reading)
+    if name in reading.json_columns:
+        return stored_as_json(name, column, reading)
     if isinstance(feature, Value):
-        return (
-            numbers.parsed(column, kind, reading)
-            if pa.types.is_string(column.type) and "string" not in str(kind)
-            else column.cast(kind)
-        )
+        if pa.types.is_string(column.type) and "string" not in str(kind):
+            return _parsed(column, kind, reading)
+        return column.cast(kind)
     if name in reading.types or name in reading.features:
         return lazy_rows.cast_column(column, feature)
     return pa.array(column.to_pylist(), kind)  # a cast cannot add a struct's later fields in every version
+
+
+def _given(column: Any) -> Any:
+    trimmed = pc.utf8_trim_whitespace(column)
+    return pc.if_else(pc.equal(trimmed, ""), pa.scalar(None, pa.string()), trimmed)
+
+
+def _number_type(name: str, columns: Iterable[Any], reading: Reading) -> Any:
+    """Choose a type for a column of a delimited file. One value that would not survive keeps it text: None."""
+    patterns = {"whole": _WHOLE, "point": _DECIMAL % r"\.", "comma": _DECIMAL % ",", "grouped": _GROUPED}
+    counts, total, odd = dict.fromkeys(patterns, 0), 0, None
+    for column in columns:
+        values = _given(column).drop_null()
+        total += len(values)
+        matches = {kind: pc.match_substring_regex(values, pattern) for kind, pattern in patterns.items()}
+        for kind, mask in matches.items():
+            counts[kind] += pc.sum(mask, min_count=0).as_py()
+        others = values.filter(pc.invert(matches["point"]))
+        odd = others[0].as_py() if odd is None and len(others) else odd
+        if total > _ENOUGH_VALUES and not any(counts.values()):
+            return None
+    if not total:
+        return None
+    if counts["whole"] == total:
+        return pa.int64()
+    if reading.decimal_comma and counts["grouped"] == total:
+        raise MemGuardError(
+            f"In column {name!r}, the mark before the last three digits may be a decimal point or group thousands. "
+            f'Use types={{"{name}": "float64"}} for decimals, or "string" to keep the text.'
+        )
+    if counts["point"] == total:
+        return pa.float64()
+    if reading.decimal_comma and counts["comma"] == total:
+        reading.note(
+            f'in column {name!r}, {odd!r} was read as a decimal. To keep the text, use types={{"{name}": "string"}}.'
+        )
+        return pa.float64()
+    if 2 * max(counts.values()) >= total:
+        reading.note(f"column {name!r} is mostly numbers, but stays text because of {odd!r:.{QUOTED_VALUE}}.")
+    return None
+
+
+def _parsed(column: Any, kind: Any, reading: Reading) -> Any:
+    values = _given(column)
+    if reading.decimal_comma and pa.types.is_floating(kind):
+        values = pc.replace_substring(values, ",", ".")
+    return values.cast(kind)

@@ -1,4 +1,4 @@
-"""The lines of a text file, however it was saved."""
+"""Read the lines of a text file, however it was saved."""
 
 from __future__ import annotations
 
@@ -39,16 +39,16 @@ _NOT_TEXT = {
 
 
 class TextFile:
-    """A file that may be gzipped, read as numbered lines as often as needed."""
+    """A text file may be gzipped, and can be read as numbered lines as often as needed."""
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path, self._reading = path, reading
-        self.encoding = reading.encoding or self._guess_encoding()
+        self.encoding = reading.options.encoding or self._guess_encoding()
         with self._bytes() as file:
             head = file.read(_NEWLINE_BYTES).decode(self.encoding, "ignore")
         # Where lines end in \n, a stray \r is part of its line.
         self._newline = "\r" if "\r" in head and "\n" not in head.rstrip("\n") else "\n"
-        if reading.encoding is None and self.encoding not in _CERTAIN:
+        if reading.options.encoding is None and self.encoding not in _CERTAIN:
             self._note_guess()
 
     def error(self, line: int, text: str) -> MemGuardError:
@@ -58,7 +58,7 @@ class TextFile:
         self._reading.note(f"{self.path.name!r}: {text}")
 
     def lines(self, skip: int = 0) -> Iterator[tuple[int, str]]:
-        """Each with its number, and without its ending."""
+        """Yield each line with its number, and without its ending."""
         number = 0
         with self._text(lambda: number + 1) as text:
             while line := text.readline(LONGEST_LINE + 2):
@@ -75,14 +75,15 @@ class TextFile:
                     yield number, line.lstrip("\ufeff")
 
     def blocks(self, skip: int = 0) -> Iterator[str]:
-        """The text after `skip` lines, in pieces, however long its lines are. Each line ends in \\n."""
+        """Yield the text after `skip` lines, in pieces, however long its lines are. Each line ends in \\n."""
         number = 1
         with self._text(lambda: number) as text:
             while number <= skip and (line := text.readline(_BLOCK)):
                 number += line.endswith(self._newline)
             block = text.read(_BLOCK).lstrip("\ufeff")
             while block:
-                block += text.read(block.endswith("\r"))
+                if block.endswith("\r"):
+                    block += text.read(1)
                 block = block.replace("\r\n", "\n").replace(self._newline, "\n")
                 if "\0" in block:
                     raise self.error(number + block.count("\n", 0, block.index("\0")), _NUL)
