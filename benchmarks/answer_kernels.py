@@ -55,7 +55,7 @@ def as_a_long_job(rows):
     """The patches under which a small job has several workers, many tasks, and probes that miss most rows."""
     from memguard.core.process import pool
     from memguard.mapping.plan import planner
-    from memguard.mapping.profile import effort
+    from memguard.mapping.profile import session
     from memguard.mapping.run.opening import Opening
     from memguard.mapping.run.pace import Pace
 
@@ -66,7 +66,7 @@ def as_a_long_job(rows):
         (Opening, "run_alone", Opening.give_up),
         (Pace, "task_rows", task_rows),
         (planner.Planner, "_worthwhile_workers", lambda self, batch_size: _MOST_WORKERS),
-        (effort, "_SHORTEST_BUDGET", _PROFILING_SECONDS),
+        (session, "_SHORTEST_BUDGET", _PROFILING_SECONDS),
         (pool, "_PROBE_POLL_SECONDS", _POLL_SECONDS),
         (pool, "_GUARDED_POLL_SECONDS", _POLL_SECONDS),
     ]

@@ -32,7 +32,7 @@ from memguard.core.guard.reach import Cap, Reach
 from memguard.core.machine import read_machine
 from memguard.core.machine.memory import tree_use
 from memguard.mapping.plan.costs import ALLOCATOR_SLACK, CUDA_CONTEXT
-from memguard.mapping.profile import effort
+from memguard.mapping.profile import session
 
 CARD = 15 * 10**9
 ON_GPU, ON_CPU = Size("cuda", 768, 6, 1), Size("cpu", 128, 2, 1 / 16)
@@ -49,7 +49,7 @@ def forecast(name, size):
         torch.cuda.reset_peak_memory_stats()
         rows.map(function, **arguments, new_fingerprint="truth")
         return {"truth": torch.cuda.max_memory_reserved(), "expected": found.expected, "high": found.high}
-    effort.LONGEST_BUDGET = 1.0  # for the other figures, which are not wanted here
+    session.LONGEST_BUDGET = 1.0  # for the other figures, which are not wanted here
     found = memguard.profile(rows, function, **arguments, gpu_memory_limit=CARD).as_written.gpu
     with torch.profiler.profile(profile_memory=True) as profiler:
         rows.map(function, **arguments, new_fingerprint="truth")

@@ -16,7 +16,7 @@ import memguard
 from memguard.core.guard import crash_log
 from memguard.core.store.store import Store
 from memguard.mapping.summary import assess
-from memguard.mapping.summary.view import report_of
+from memguard.mapping.summary.card import report_of
 from tests.helpers import column, limit, numbers
 
 RELEASED = Path(__file__).with_name("released") / "v0_1_0"

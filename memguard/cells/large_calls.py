@@ -20,14 +20,12 @@ from memguard.core.patching import inside_guarded_call, patched
 from memguard.core.process.child import start_method
 from memguard.core.process.meter import Meter
 from memguard.core.source import origins, preprocessors, quote
-from memguard.core.source.call_text import edited_call
-from memguard.core.source.edits import comment
+from memguard.core.source.edits import comment, edited_call
 from memguard.core.source.fixes import NOWHERE, CallEdit, Rewrite, Wrap
 from memguard.core.store.store import default_folder
 from memguard.core.units import MB, count_text, size_text
 from memguard.report.card import Card
-from memguard.report.parts import FIGURES, Finding, Forecast, Range, unmeasured
-from memguard.report.report import keep
+from memguard.report.report import FIGURES, Finding, Forecast, Range, keep, unmeasured
 
 _ALWAYS_SAFE = 100 * MB  # a call that cannot need more is not worth a probe
 _CLEARLY_FITS = 1 / 2  # of the free RAM; under it, even a rough figure will do

@@ -18,9 +18,8 @@ from memguard.core.process.pool import Pool
 from memguard.core.process.serve import Setup
 from memguard.core.process.workers import request
 from memguard.core.source import origins, preprocessors
-from memguard.core.source.call_text import CannotEdit
 from memguard.core.source.cell_text import Draft, diff_of
-from memguard.core.source.edits import comment
+from memguard.core.source.edits import CannotEdit, comment
 from memguard.core.source.fixes import CallEdit, Fix, Rewrite, Wrap
 from memguard.core.source.site import Site, site_in
 from memguard.core.source.text import resolve, user_frames

@@ -19,9 +19,9 @@ from memguard.core.process.serve import Setup
 from memguard.core.process.workers import request
 from memguard.core.units import MB
 from memguard.forecast import curves
-from memguard.forecast.batch_size_search import Bounds, Point, climb
+from memguard.forecast.batch_size_search import Bounds, Point, search_batch_sizes
 from memguard.forecast.sampling import batch_of
-from memguard.report.parts import Range
+from memguard.report.report import Range
 
 _FEWEST_ITEMS = 16  # a shorter list has little to gain from being mapped in batches
 # Generous costs for each character, sample and pixel. They decide only whether to measure.
@@ -110,9 +110,9 @@ def forecast(kind: str, call: DirectCall, meter: Meter) -> Range | None:
 
         def measure(rows: int) -> Point | None:
             reply = pool.call(request(DirectCall.peak, batch.replica(rows).rows), timeout=_TIMEOUT)
-            return None if isinstance(reply.value, Failure) else Point(rows, reply.value, reply.seconds, 0)
+            return None if isinstance(reply.value, Failure) else Point(rows, reply.value)
 
-        points = climb(measure, Bounds(batch.rows, _SECONDS, min(_MOST_RAM, meter.headroom / 2)))
+        points = search_batch_sizes(measure, Bounds(batch.rows, _SECONDS, min(_MOST_RAM, meter.headroom / 2)))
     if not points:
         return None
     need = curves.extend([(point.rows, point.peak) for point in points], batch.rows)

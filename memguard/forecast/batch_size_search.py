@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from memguard.core import clock
 from memguard.core.units import MB
@@ -30,31 +31,14 @@ _BEARABLE = 2.0  # one more, to have three points or to follow a failure
 
 @dataclass(frozen=True)
 class Point:
-    """One probe: a single batch or write buffer of `rows` rows."""
+    """What one batch of `rows` rows took. A feature adds its own figures in a subclass."""
 
     rows: int
     peak: float  # growth in RAM since before the first call
-    seconds: float
-    output: float  # bytes written
-    kept: float = 0  # growth that was still there afterwards
-    in_function: float = 0  # the peak before anything was written
-    earlier_rows: int = 0  # rows that the same process had already been through
-    mean: float = 0  # the sizes of its rows
-    longest: float = 0
-    largest_offset: float = 0  # in any Arrow array that it wrote
-    gpu_allocated: float = 0  # on the device that sets the batch; or the tensors counted on the CPU
-    devices: dict[int, tuple[int, int]] = field(
-        default_factory=dict
-    )  # the peaks allocated and reserved on each
-    model_input: tuple[int, ...] = ()  # the shape of the first tensor that reached a model
-    function_share: float = 1  # of `seconds`; the rest is datasets' own
-    keeps_rows: bool = True  # as many came out as went in
-    untouched: dict[str, float] = field(
-        default_factory=dict
-    )  # the bytes of each column that came out as it went in
-    waiting: float = (
-        0  # the share of the function's own time in which it neither used a CPU nor queued for one
-    )
+    gpu_allocated: float = field(default=0, kw_only=True)
+
+
+Measured = TypeVar("Measured", bound=Point)
 
 
 @dataclass(frozen=True)
@@ -68,10 +52,10 @@ class Bounds:
     may_bend: bool = False  # the function sees a whole batch
 
 
-def climb(measure: Callable[[int], Point | None], bounds: Bounds) -> tuple[Point, ...]:
+def search_batch_sizes(measure: Callable[[int], Measured | None], bounds: Bounds) -> tuple[Measured, ...]:
     """Points from one row up. After a size that fails, one smaller is tried; with no point yet, larger ones."""
     deadline = clock.now() + bounds.seconds
-    points: list[Point] = []
+    points: list[Measured] = []
     rows: int | None = 1
     misses, whole = 0, bounds.rows
     while rows is not None:
@@ -101,11 +85,11 @@ def could_reach(points: Sequence[Point], rows: int, noisy: bool = True) -> float
     return (points[-1].peak - points[0].peak + noisy * curves.ALLOCATOR_STEP) * rows / points[-1].rows
 
 
-def _peaks(points: list[Point]) -> curves.Points:
+def _peaks(points: Sequence[Point]) -> curves.Points:
     return [(point.rows, point.peak) for point in points]
 
 
-def _next_size(points: list[Point], bounds: Bounds, took: float, time_left: float) -> int | None:
+def _next_size(points: Sequence[Point], bounds: Bounds, took: float, time_left: float) -> int | None:
     last = points[-1]
     if last.rows >= bounds.rows:
         return None
@@ -132,7 +116,7 @@ def _next_size(points: list[Point], bounds: Bounds, took: float, time_left: floa
     return int(most) if most >= _SHORTEST_STRIDE * last.rows else None
 
 
-def _stride_worth_overtime(points: list[Point], bounds: Bounds, took: float) -> float:
+def _stride_worth_overtime(points: Sequence[Point], bounds: Bounds, took: float) -> float:
     """How far to go on even past the deadline, because the points so far cannot be carried out."""
     last = points[-1]
     if last.peak - points[0].peak < _CLEAR_GROWTH:

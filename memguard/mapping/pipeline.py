@@ -26,14 +26,14 @@ from memguard.core.source.fixes import Fix
 from memguard.core.store.remote import destination_for
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.function import long_lists
-from memguard.mapping.profile.effort import Effort
+from memguard.mapping.profile.session import Effort
 from memguard.mapping.run.job import Job
 from memguard.mapping.stages import Stages
 from memguard.mapping.stream import run as streaming
 from memguard.mapping.stream.request import Request
+from memguard.mapping.summary.card import report_of
 from memguard.mapping.summary.console import outcome_text
 from memguard.mapping.summary.display import Display
-from memguard.mapping.summary.view import report_of
 from memguard.report.report import Report, Run, keep
 
 _last_run: Run | None = None
@@ -90,7 +90,7 @@ def report_on(call: MapCall | Request, options: Options, display: Display) -> Re
         if isinstance(call, Request):
             return streaming.profile(call, options, display)
         stages = Stages(call, options, display, [], None)
-        stages.plan(stages.profile(Effort.THOROUGH))
+        stages.plan(stages.profile(Effort.PROFILE))
         stages.prove()
         return report_of(stages.found)
 

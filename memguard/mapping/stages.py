@@ -30,25 +30,22 @@ from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.call.plain import in_the_kernel
 from memguard.mapping.engine_choice import engine_named
 from memguard.mapping.function.policy import policy_for, why_not_probed
-from memguard.mapping.plan.budget import budget_for, check_room
 from memguard.mapping.plan.plan import Planned, plan_first_rows
-from memguard.mapping.profile.effort import Effort
-from memguard.mapping.profile.measurements import Profile
-from memguard.mapping.profile.observations import Column, Observations, Stored
+from memguard.mapping.plan.schedule import budget_for, check_room
+from memguard.mapping.profile.measurements import Column, Observations, Profile, Stored
 from memguard.mapping.profile.observer import with_records
 from memguard.mapping.profile.profiler import Profiler
-from memguard.mapping.profile.returns import describe_stored
-from memguard.mapping.profile.symptoms import padded_columns
-from memguard.mapping.proof.judging import judge_briefly, judge_fully
-from memguard.mapping.proof.prove import Prover
+from memguard.mapping.profile.session import RESUME_BUDGET, Effort
+from memguard.mapping.profile.symptoms import describe_stored, padded_columns
+from memguard.mapping.proof.prove import Prover, judge_briefly, judge_fully
 from memguard.mapping.run.context import Context
 from memguard.mapping.run.opening import Finished, Opening
 from memguard.mapping.run.stored_work import StoredWork
 from memguard.mapping.run.tasks import Task
 from memguard.mapping.run.worker import Worker
 from memguard.mapping.summary import assess
+from memguard.mapping.summary.card import report_of
 from memguard.mapping.summary.display import Display
-from memguard.mapping.summary.view import report_of
 from memguard.report.report import Run
 
 _PADDED_ROWS = 64  # enough to show padding
@@ -130,8 +127,8 @@ class Stages:
         policy = policy_for(self.traits, self.engine.terms)
         is_sealed = policy.is_pure and not policy.in_kernel and self.engine.terms.quick_workers
         if stored_work.has_chunks or stored_work.is_answered or not is_sealed:
-            effort = Effort.BEFORE_RESUME if stored_work.has_chunks else Effort.BEFORE_RUN
-            return self.ready_to_run(self.profile(effort)), None
+            time_limit = RESUME_BUDGET if stored_work.has_chunks else None
+            return self.ready_to_run(self.profile(Effort.BEFORE_RUN, time_limit=time_limit)), None
         first = self.context(self._plan_first_rows(Profile(self.traits)))
         first.observations = stored_work.folders[0] / "seen"
         with closing(Opening(first, stored_work)) as opening:
@@ -192,7 +189,9 @@ class Stages:
             self.guard,
         )
 
-    def profile(self, effort: Effort, meanwhile: Callable[[], None] = lambda: None) -> Profile:
+    def profile(
+        self, effort: Effort, meanwhile: Callable[[], None] = lambda: None, time_limit: float | None = None
+    ) -> Profile:
         profiler = Profiler(
             self._call,
             self._options,
@@ -203,6 +202,7 @@ class Stages:
             effort,
             meanwhile,
             self.guard,
+            time_limit,
         )
         return profiler.profile(self.traits)
 

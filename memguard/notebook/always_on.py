@@ -21,7 +21,7 @@ from memguard.core.process.native import trim_heap
 from memguard.core.store.store import default_folder
 from memguard.core.units import size_text
 from memguard.guarding import Guarding
-from memguard.mapping.plan.budget import check_room
+from memguard.mapping.plan.schedule import check_room
 from memguard.notebook.arguments import Line
 from memguard.notebook.display import default_display
 from memguard.notebook.history import facts_of, running_cells

@@ -10,9 +10,15 @@ from IPython.display import display
 
 from memguard.core.units import count_text, size_text
 from memguard.mapping.summary.assess import Assessment
+from memguard.mapping.summary.card import (
+    RunView,
+    actual_figures,
+    report_html,
+    report_text,
+    run_html,
+    skipped_lines,
+)
 from memguard.mapping.summary.display import Display
-from memguard.mapping.summary.html import RunView, actual_figures, report_html, run_html
-from memguard.mapping.summary.text import report_text, skipped_lines
 from memguard.notebook.timeline import Timeline
 from memguard.report import markup
 from memguard.report.progress import Progress

@@ -11,8 +11,7 @@ from memguard.core.source.fixes import Rewrite
 from memguard.core.units import duration_text, size_text
 from memguard.report import markup
 from memguard.report.markup import BLUE, GREEN, GREY, QUIET, RED, STRONG, Bar
-from memguard.report.parts import Finding, Forecast, Plan, unmeasured
-from memguard.report.report import Report
+from memguard.report.report import Finding, Forecast, Plan, Report, unmeasured
 
 AS_WRITTEN = "As written"
 _LONGEST_OPEN_FIX = 4  # lines; a longer one is folded, so that the findings fit on a screen

@@ -5,9 +5,89 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
-from memguard.report.parts import Finding, Forecast, Line, Plan, SkippedRow
-
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Range:
+    """A forecast figure."""
+
+    low: float
+    expected: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Bytes and seconds. A figure that was not measured is None, and `unmeasured` says why."""
+
+    extra_ram: Range | None = None
+    gpu: Range | None = None
+    seconds: Range | None = None
+    disk: Range | None = None
+    breakdown: dict[str, int] = field(default_factory=dict)  # sums to extra_ram.expected
+    unmeasured: dict[str, str] = field(default_factory=dict)
+
+
+FIGURES = ("extra_ram", "gpu", "seconds", "disk")
+
+
+def unmeasured(why: str) -> Forecast:
+    """Returns a forecast with no figure, for this reason."""
+    return Forecast(unmeasured=dict.fromkeys(FIGURES, why))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The recommended settings, with code that gives them to plain datasets."""
+
+    batch_size: int | None
+    num_proc: int
+    writer_batch_size: int | None
+    threads: int
+    code: str
+    _arguments: dict[str, Any] = field(repr=False)
+
+    def map_arguments(self) -> dict[str, Any]:
+        """The recommendation, as keyword arguments for plain `Dataset.map`."""
+        return dict(self._arguments)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of a failure, a wrong result or waste, with what to do about it."""
+
+    rule: str
+    message: str
+    fix: str
+    proven: bool = False  # its fix was run on the probe rows, and did what it says
+
+
+DECODING, WRITING = "decoding the input", "writing the result"
+LIBRARY_FUNCTION = "the function, outside your own code"
+
+
+@dataclass(frozen=True)
+class Line:
+    """One line of the user's code. Decoding and writing are lines too, with no file."""
+
+    file: str
+    line: int
+    code: str
+    ram: int  # the most that it adds in one batch or write, as written
+    seconds: float  # over the whole job
+
+
+@dataclass(frozen=True)
+class SkippedRow:
+    """A row that `on_error="skip"` left out."""
+
+    row: int
+    error: str
+    split: str | None = None
+    # Its number in the table behind a filtered or shuffled input.
+    source_row: int | None = field(default=None, compare=False)
+    values: str = field(default="", compare=False)  # a short view, for the first rows that were skipped
 
 
 class View(Protocol):

@@ -2,8 +2,7 @@
 
 import pytest
 
-from memguard.core.source.call_text import CannotEdit, edited_call
-from memguard.core.source.edits import comment, dedented
+from memguard.core.source.edits import CannotEdit, comment, dedented, edited_call
 from memguard.core.source.fixes import NOWHERE, CallEdit, Wrap
 
 

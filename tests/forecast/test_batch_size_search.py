@@ -10,7 +10,7 @@ import pytest
 import memguard
 from memguard.core import clock
 from memguard.forecast import curves
-from memguard.forecast.batch_size_search import Bounds, Point, climb
+from memguard.forecast.batch_size_search import Bounds, Point, search_batch_sizes
 from memguard.forecast.sampling import blocks
 from memguard.mapping.profile import growth
 from memguard.mapping.profile.measurements import Series
@@ -37,9 +37,9 @@ def forecast(cost, room, seconds):
     def measure(rows):
         clock.spend(0.01)
         peak = 3 * MB + cost(rows)
-        return Point(rows, peak, 0.01, rows) if peak < room * MB else None
+        return Point(rows, peak) if peak < room * MB else None
 
-    points = climb(measure, Bounds(ROWS, seconds, min(400, room / 2) * MB, may_bend=True))
+    points = search_batch_sizes(measure, Bounds(ROWS, seconds, min(400, room / 2) * MB, may_bend=True))
     return curves.extend([(point.rows, point.peak) for point in points], ROWS)
 
 
@@ -63,9 +63,9 @@ def sizes_tried(row_seconds, seconds, row_bytes=100_000, fails_from=ROWS + 1):
     def measure(rows):
         tried.append(rows)
         clock.spend(row_seconds * rows)
-        return Point(rows, row_bytes * rows, row_seconds * rows, 0) if rows < fails_from else None
+        return Point(rows, row_bytes * rows) if rows < fails_from else None
 
-    climb(measure, Bounds(ROWS, seconds, 400 * MB))
+    search_batch_sizes(measure, Bounds(ROWS, seconds, 400 * MB))
     return tried
 
 
@@ -88,32 +88,32 @@ def test_quick_probes_go_on_past_the_deadline_until_memory_shows():
 def hidden_by_a_long_row(rows):
     """The first row is slow, and the others fit in the holes that it leaves."""
     clock.spend(0.15 + 0.005 * rows)
-    return Point(rows, max(7 * MB, 0.5 * MB * rows), 0, 0)
+    return Point(rows, max(7 * MB, 0.5 * MB * rows))
 
 
 def test_with_no_time_a_large_batch_is_not_forecast_from_noise(fake):
-    points = climb(hidden_by_a_long_row, Bounds(2000, 0, 400 * MB, may_bend=True))
+    points = search_batch_sizes(hidden_by_a_long_row, Bounds(2000, 0, 400 * MB, may_bend=True))
     assert curves.extend([(p.rows, p.peak) for p in points], 2000) == pytest.approx(1000 * MB, rel=0.15)
     assert fake.spent < 2
 
 
 def test_a_small_batch_is_not_worth_that_time():
-    assert len(climb(hidden_by_a_long_row, Bounds(100, 0, 400 * MB, may_bend=True))) == 3
+    assert len(search_batch_sizes(hidden_by_a_long_row, Bounds(100, 0, 400 * MB, may_bend=True))) == 3
 
 
 @pytest.mark.parametrize(("batched", "is_cut_short"), [(True, True), (False, False)])
 def test_flat_probes_far_short_of_a_batch_count_as_cut_short(batched, is_cut_short):
-    series = Series(2000, 1, 1, tuple(Point(rows, 7 * MB, rows, 0) for rows in (1, 2, 4)))
-    bench = SimpleNamespace(
+    series = Series(2000, 1, 1, tuple(Point(rows, 7 * MB) for rows in (1, 2, 4)))
+    session = SimpleNamespace(
         found=SimpleNamespace(worst=[series]),
         call=SimpleNamespace(batched=batched),
         search_ram=lambda: 400 * MB,
     )
-    assert growth.is_cut_short(bench) == is_cut_short
+    assert growth.is_cut_short(session) == is_cut_short
 
 
 def test_a_false_bend_in_short_probes_does_not_stop_a_call_that_fits(monkeypatch, no_small_jobs):
-    real, climbs = growth.climb, []
+    real, climbs = growth.search_batch_sizes, []
 
     def noisy(measure, bounds):
         """Until it has been given more time."""
@@ -125,7 +125,7 @@ def test_a_false_bend_in_short_probes_does_not_stop_a_call_that_fits(monkeypatch
     def centred(batch):
         return {"v": np.array(batch["n"]) - np.mean(batch["n"])}
 
-    monkeypatch.setattr(growth, "climb", noisy)
+    monkeypatch.setattr(growth, "search_batch_sizes", noisy)
     ours = memguard.map(numbers(1000), centred, batched=True, memory_limit=limit(500))
     assert min(climbs) < 1
     assert_same(ours, numbers(1000).map(centred, batched=True))

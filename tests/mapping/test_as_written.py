@@ -94,7 +94,7 @@ TYPES = {
 @pytest.mark.parametrize("value", TYPES.values(), ids=TYPES)
 @pytest.mark.parametrize("probe", [True, False])
 def test_types_are_those_of_one_write(value, probe, monkeypatch):
-    monkeypatch.setattr(planner.Planner, "_efficient", lambda self: 4)
+    monkeypatch.setattr(planner.Planner, "efficient_batch_size", lambda self: 4)
 
     def function(row):
         return {"v": value(row["n"])}
@@ -114,7 +114,7 @@ def test_types_are_those_of_one_write(value, probe, monkeypatch):
 )
 def test_mixed_values_become_what_they_do_in_plain_map(value, arguments, monkeypatch):
     if not arguments:
-        monkeypatch.setattr(planner.Planner, "_efficient", lambda self: 4)
+        monkeypatch.setattr(planner.Planner, "efficient_batch_size", lambda self: 4)
 
     def function(row):
         return {"v": value(row["n"])}
@@ -151,7 +151,7 @@ def only_changes_its_row(row):
 )
 @pytest.mark.parametrize("remove", [None, "m"])
 def test_some_rows_may_return_the_lazy_row_and_others_a_dict(other, remove, monkeypatch):
-    monkeypatch.setattr(planner.Planner, "_efficient", lambda self: 4)
+    monkeypatch.setattr(planner.Planner, "efficient_batch_size", lambda self: 4)
 
     def function(row):
         return other(row) if row["n"] % 3 == 1 or 12 <= row["n"] < 20 else lazy(row)

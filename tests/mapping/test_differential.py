@@ -154,7 +154,7 @@ EXAMPLES = 10 if datasets.__version__.startswith("3.") else 20  # each takes abo
 @pytest.fixture(autouse=True)
 def _many_small_writes(small_chunks, monkeypatch, tmp_path):
     FOLDER[0] = tmp_path
-    monkeypatch.setattr(planner.Planner, "_efficient", lambda self: min(4, self._call.batch_size))
+    monkeypatch.setattr(planner.Planner, "efficient_batch_size", lambda self: min(4, self._call.batch_size))
 
 
 def agree(kind, data, function, arguments, **options):

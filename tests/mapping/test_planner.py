@@ -12,7 +12,6 @@ import memguard
 from memguard import MemGuardError
 from memguard.core.machine import Machine
 from memguard.core.machine.disk import Disk
-from memguard.forecast.batch_size_search import Point
 from memguard.mapping.call.capture import capture_call
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.function.policy import Terms
@@ -20,10 +19,16 @@ from memguard.mapping.function.traits import Traits
 from memguard.mapping.plan.forecast import Forecaster, PlainRun
 from memguard.mapping.plan.placement import plan_cluster
 from memguard.mapping.plan.planner import Planner
-from memguard.mapping.plan.schedule import Budget, Node
-from memguard.mapping.plan.weights import Weights
-from memguard.mapping.profile.measurements import Profile, Series, Sizes, Span
-from memguard.mapping.profile.observations import Observations, Seen
+from memguard.mapping.plan.schedule import Budget, Node, Weights
+from memguard.mapping.profile.measurements import (
+    Measurement,
+    Observations,
+    Profile,
+    Seen,
+    Series,
+    Sizes,
+    Span,
+)
 from memguard.mapping.ray import wire
 from memguard.mapping.run.pace import Pace
 from memguard.mapping.run.tasks import Outcome, Task
@@ -37,7 +42,7 @@ AS_WRITTEN = capture_call("map", numbers(ROWS), (dict,), {"batched": True})
 
 def profile(seconds_a_row=0.01, fixed=0, **more):
     def point(rows):
-        return Point(
+        return Measurement(
             rows,
             fixed + rows * MB,
             rows * seconds_a_row,
@@ -71,7 +76,7 @@ def test_the_first_rows_give_the_time_unless_they_are_unlike_the_rest(first, pro
     found = profile(first_rows=(Span(0, 0, 1000, 1000 * first),))
     sample = replace(found.plain[0], rows=probed_rows, seconds=0.01 * probed_rows, function_share=1)
     schedule = plan(replace(found, plain=(sample,) * 3), call=AS_WRITTEN)
-    assert schedule.seconds_per_row == pytest.approx(expected)
+    assert schedule.estimates.seconds_per_row == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("left", "is_as_it_was"), [(2, True), (20, False)])
@@ -123,8 +128,8 @@ def test_batches_that_fit_are_kept_at_the_cost_of_workers_unless_a_model_pays_fo
 def test_time_follows_a_heavy_tail_and_its_slowest_shard():
     """One row in twenty is 100 times as long and as slow. They come last, and no small sample has one."""
     short, long = (
-        Point(1, MB, 0.004, 8, mean=100, longest=100),
-        Point(1, MB, 0.4, 8, mean=10_000, longest=10_000),
+        Measurement(1, MB, 0.004, 8, mean=100, longest=100),
+        Measurement(1, MB, 0.4, 8, mean=10_000, longest=10_000),
     )
     density, by_size = (100 / 595,) * 19 + (10_000 / 595,), {1: 595, 1000: 10_000}
     sizes = Sizes("n", False, 595, 100, 10_000, 999, 0, 1, by_size, by_size, density={0: density})
@@ -151,7 +156,7 @@ def test_probes_that_were_cut_short_widen_the_range():
 
 def test_a_range_holds_the_growth_that_flat_probes_may_have_hidden():
     hidden_a_row = 3 * MB // 10  # over the ten rows probed, less than one step of the allocator
-    flat = Series(1000, 100, 100, tuple(Point(rows, 7 * MB, rows / 10, 0) for rows in (1, 4, 10)))
+    flat = Series(1000, 100, 100, tuple(Measurement(rows, 7 * MB, rows / 10, 0) for rows in (1, 4, 10)))
     found = replace(profile(cut_short=True), worst=(flat,))
     assert (
         Forecaster(CALL, found, MACHINE).plain(PlainRun(1000, None, False)).extra_ram.high

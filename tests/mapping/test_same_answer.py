@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.usefixtures("small_chunks")]
 
 @pytest.fixture
 def small_writes(monkeypatch):
-    monkeypatch.setattr(planner.Planner, "_efficient", lambda self: min(5, self._call.batch_size))
+    monkeypatch.setattr(planner.Planner, "efficient_batch_size", lambda self: min(5, self._call.batch_size))
 
 
 def pack(batch):

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -17,7 +18,7 @@ from memguard.mapping.call.compare import Dependence
 from memguard.mapping.function.policy import policy_for
 from memguard.mapping.function.traits import Traits
 from memguard.mapping.plan.plan import Planned
-from memguard.mapping.plan.schedule import Schedule
+from memguard.mapping.plan.schedule import Estimates, Regrouping, Schedule
 from memguard.mapping.run import eta
 from memguard.mapping.run.assemble import assemble
 from memguard.mapping.run.context import Context, Restart
@@ -78,11 +79,22 @@ def run(store):
         )
         traits = Traits(**traits)
         policy, free = policy_for(traits), not batched or dependence is Dependence.NONE
+        regrouping = Regrouping.ALLOWED if free else Regrouping.FORBIDDEN
         schedule = Schedule(
-            8, 8, 2 if policy.is_pure else 1, 1, traits, policy, dependence, free, False, keeps_rows=True
+            8,
+            8,
+            2 if policy.is_pure else 1,
+            1,
+            traits,
+            policy,
+            dependence,
+            regrouping,
+            Estimates(keeps_rows=True),
         )
         meter = SimpleNamespace(squeezed=False, headroom=1000 * MB)
-        planned = Planned(call, None, None, None, schedule, schedule, 0, None, None, None, None)
+        planned = Planned(
+            call, None, Mock(disk=Mock(is_ram=False)), None, schedule, schedule, 0, None, None, None, None
+        )
         context = Context(planned, LocalEngine(), skip, meter, Listener())
         context.pace.task_rows = lambda batch_size, remaining, divisible: batch_size
         run.done_rows = DoneRows(call.splits[0], Store(store).open("key", resume=False, reuse_finished=False))

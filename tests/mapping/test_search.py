@@ -4,7 +4,7 @@ from memguard.core.source.fixes import Advice, Fix
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.proof.checks import Verdict
 from memguard.mapping.proof.search import Search
-from memguard.report.parts import Forecast
+from memguard.report.report import Forecast
 
 SMALL, TINY = (Fix("", arguments={"batch_size": size}) for size in (100, 10))
 TO_DISK, WRONG = Fix("", arguments={"keep_in_memory": False}), Fix("wrong")

@@ -298,7 +298,7 @@ def test_a_cached_function_that_reaches_outside_is_not_called_to_check_it(tmp_pa
 
 def test_a_function_that_waits_gets_more_workers_than_cores(monkeypatch):
     monkeypatch.setenv("RUNPOD_CPU_COUNT", "1")
-    monkeypatch.setattr("memguard.mapping.profile.effort.LONGEST_BUDGET", 0.5)
+    monkeypatch.setattr("memguard.mapping.profile.session.LONGEST_BUDGET", 0.5)
     waits = memguard.profile(numbers(5000), lambda row: time.sleep(0.05))
     computes = memguard.profile(numbers(5000), lambda row: {"v": sum(range(500_000))})
     assert (waits.plan.num_proc > 4, computes.plan.num_proc) == (True, 1)

@@ -13,12 +13,11 @@ from memguard.core import clock
 from memguard.core.arrow import headers
 from memguard.core.process.pool import Pool
 from memguard.core.process.serve import Setup
-from memguard.forecast.batch_size_search import Point
 from memguard.mapping.call.plain import Caller
 from memguard.mapping.call.shapes import Shapes
 from memguard.mapping.function.traits import Traits
-from memguard.mapping.profile import scan, threads
-from memguard.mapping.profile.measurements import Profile
+from memguard.mapping.profile import scan, timing
+from memguard.mapping.profile.measurements import Measurement, Profile
 from memguard.mapping.profile.steps import Steps
 from tests.fake_clock import FakeClock
 from tests.helpers import MB, numbers
@@ -109,9 +108,9 @@ def test_a_threaded_probe_that_gives_nothing_counts_as_slow_only_if_it_ran_out_o
     def timed(variant, rows, row_seconds, timeout):
         fake.spend(share_of_timeout * timeout)
 
-    found = Profile(Traits(), plain=(Point(2, 0, 2.0, 0),), kernel_threads=8)
+    found = Profile(Traits(), plain=(Measurement(2, 0, 2.0, 0),), kernel_threads=8)
     prober = SimpleNamespace(pool=Mock(Pool, setup=Setup(1, sealed=True)), latest=None)
-    assert threads.as_in_the_kernel(prober, found, timed, 1.0, 2, with_hashes=False).thread_speedup == speedup
+    assert timing.as_in_the_kernel(prober, found, timed, 1.0, 2, with_hashes=False).thread_speedup == speedup
 
 
 def test_a_batch_that_is_quicker_than_a_probes_own_call_is_not_charged_for_it(fake):

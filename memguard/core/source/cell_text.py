@@ -11,8 +11,7 @@ from functools import partial
 from types import FunctionType, ModuleType
 
 from memguard.core.objects.holders import holds, only_joins
-from memguard.core.source.call_text import CannotEdit
-from memguard.core.source.edits import Edit, comment, dedented, edited
+from memguard.core.source.edits import CannotEdit, Edit, comment, dedented, edited
 from memguard.core.source.fixes import Fix
 from memguard.core.source.site import Site
 from memguard.core.source.text import Source, cells, is_cell, source_of, user_frames

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from memguard.core.source.call_text import first_input
+from memguard.core.source.edits import first_input
 from memguard.core.source.fixes import Spot, Swap
 from memguard.core.source.text import Scope, Source, cells, source_of
 

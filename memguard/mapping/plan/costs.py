@@ -10,11 +10,19 @@ import numpy as np
 
 from memguard.core.units import MB
 from memguard.forecast import curves
-from memguard.forecast.batch_size_search import Point
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.plan.breakdown import DECODED_INPUT, PADDING, WORKING_MEMORY, WRITER_BUFFER
-from memguard.mapping.profile.measurements import Device, Profile, Series
+from memguard.mapping.profile.measurements import Device, Measurement, Profile, Series
+
+# The names in `Forecast.breakdown`. Users see them and the rules look them up, so they are spelled once.
+DECODED_INPUT = "decoded input"
+WORKING_MEMORY = "working memory"
+PADDING = "padding"
+WRITER_BUFFER = "writer buffer"
+LEAK = "leak"
+KEPT_OUTPUT = "output kept in RAM"
+WORKER_COPIES = "per-worker copies"
+FINGERPRINTING = "fingerprinting"
 
 _SMALLEST_LEAK = 0.5 * MB  # in one sample; less may be the allocator's noise
 # A leak's last gain, as a share of its first. State gets more leeway, since sets and dicts grow in leaps.
@@ -181,7 +189,7 @@ class Costs:
         profile, sizes = self._profile, self._sizes
         plain = profile.plain or profile.worst[0].points[-1:]
 
-        def value(point: Point) -> float:
+        def value(point: Measurement) -> float:
             return float(getattr(point, figure))
 
         def across(series: Series) -> float:
@@ -221,7 +229,7 @@ class Costs:
         return float(np.interp(longest[1], longest[::2], [alone.output, self._per_row(written, "output")]))
 
     @cached_property
-    def _points(self) -> list[Point]:
+    def _points(self) -> list[Measurement]:
         return [*self._profile.plain, *(point for series in self._profile.worst for point in series.points)]
 
     @property

@@ -10,16 +10,21 @@ import numpy as np
 
 from memguard.core.machine import Machine
 from memguard.core.units import MB
-from memguard.forecast.batch_size_search import Point
 from memguard.forecast.curves import ALLOCATOR_STEP
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.plan.breakdown import FINGERPRINTING, KEPT_OUTPUT, LEAK, WORKER_COPIES, WORKING_MEMORY
-from memguard.mapping.plan.costs import CUDA_CONTEXT, Costs
-from memguard.mapping.plan.schedule import USUAL_SIZE_SHARE, Schedule
-from memguard.mapping.plan.weights import Weights
-from memguard.mapping.profile.effort import short_profile_seconds
-from memguard.mapping.profile.measurements import Profile
-from memguard.report.parts import Forecast, Range
+from memguard.mapping.plan.costs import (
+    CUDA_CONTEXT,
+    FINGERPRINTING,
+    KEPT_OUTPUT,
+    LEAK,
+    WORKER_COPIES,
+    WORKING_MEMORY,
+    Costs,
+)
+from memguard.mapping.plan.schedule import USUAL_SIZE_SHARE, Schedule, Weights
+from memguard.mapping.profile.measurements import Measurement, Profile
+from memguard.mapping.profile.session import short_profile_seconds
+from memguard.report.report import Forecast, Range
 
 _SMALLEST_WORKER = 20 * MB  # a worker copies more of the kernel's pages than a short probe has
 _WRITING = 20 * MB  # a worker joins small results into larger record batches
@@ -32,6 +37,9 @@ _RIVAL_OVER_USUAL = 1.2  # the worst of a shard is above its mean
 _HASHING_COPIES, _SENDING_COPIES, _RECEIVING_COPIES = 2.0, 2.0, 2.0
 _HASHED_A_SECOND = 300 * MB  # a rough rate for pickling, which probes do not time
 _PARALLEL_EFFICIENCY = 0.92  # of each of two workers, which share caches and the disk
+_SKIPPED_OVERHEAD = 0.8  # the share of Dataset.map's own time that the fast path saves
+_OTHER_ROWS = 2  # times; first rows that differ so much from the probes' do not stand for the job
+_FAIR_SAMPLE = 8  # rows; a smaller probe can be several times slower for its fresh memory alone
 
 # The ranges. A wider one holds the real figure more often, and turns more verdicts from "fits" to "tight".
 _NOISE = 25 * MB  # imports and the allocator's own, whatever the job
@@ -55,8 +63,15 @@ class PlainRun:
     in_memory: bool
     excess: str | None = None  # the entry of its breakdown that still takes it past the limit
 
+    @classmethod
+    def of(cls, call: MapCall) -> PlainRun:
+        """Returns the settings of the call as written."""
+        if call.stream is not None:  # which has no write buffer, and no processes
+            return cls(call.batch_size if call.batched else 1, None, in_memory=False)
+        return cls(call.batch_size, call.arguments["num_proc"] or None, any(map(call.in_memory, call.splits)))
 
-def measured(run: Point) -> Forecast:
+
+def measured(run: Measurement) -> Forecast:
     """For a job that is already done."""
     ram, disk = round(run.peak), round(run.output)
     figures = (
@@ -167,6 +182,31 @@ class Forecaster:
         writing = min(self.costs.output_per_row(batch_size) * self._call.rows * _WRITING_SHARE, _WRITING)
         return self.costs.ram(batch_size) + max(self._profile.worker_overhead, _SMALLEST_WORKER) + writing
 
+    def worker_row_seconds(self, batch_size: int, *, is_pure: bool, is_sorted: bool) -> float:
+        """Returns a row's time in one of our workers.
+
+        The run's own first rows are the better clock, and the probes the fairer sample. So the first rows count
+        unless they are far quicker or slower than the probes' rows from all over.
+        """
+        call, profile, costs = self._call, self._profile, self.costs
+        probed = costs.seconds_per_sorted_row() if is_sorted else costs.seconds_per_row(batch_size)
+        in_function = probed * (profile.plain[-1].function_share if profile.plain else 1)
+        if not (is_pure and all(map(call.is_simple, call.splits))):
+            expected, least = probed, in_function
+        elif profile.fast_row_seconds is None:
+            expected, least = probed - _SKIPPED_OVERHEAD * (probed - in_function), in_function
+        else:
+            expected = least = profile.fast_row_seconds
+        is_regrouped = is_sorted or (call.batched and batch_size < call.batch_size)
+        if is_regrouped or not profile.first_rows:
+            return expected
+        weights = [self.weights(number) for number in range(len(call.splits))]
+        done = sum(weights[span.split].between(span.start, span.stop) for span in profile.first_rows)
+        first = sum(span.seconds for span in profile.first_rows) / done
+        if not profile.plain or profile.plain[-1].rows < _FAIR_SAMPLE:
+            least = 0
+        return first if least / _OTHER_ROWS < first < probed * _OTHER_ROWS else expected
+
     def tuned(self, schedule: Schedule) -> Forecast:
         costs, batch_size, workers, threads = (
             self.costs,
@@ -176,15 +216,15 @@ class Forecaster:
         )
         uses = {name: size * workers for name, size in costs.breakdown(batch_size).items()}
         uses[WORKER_COPIES] = workers * (self.worker_ram(batch_size) - costs.ram(batch_size))
-        uses[LEAK] = schedule.leak
-        output = schedule.bytes_per_row * self._call.rows
+        uses[LEAK] = schedule.estimates.leak
+        output = schedule.estimates.bytes_per_row * self._call.rows
         if self._machine.disk.is_ram:
             uses[KEPT_OUTPUT] = output
         speedup = self._speedup(workers) * (max(self._profile.thread_speedup or 1, 1) if threads > 1 else 1)
         profile = self._profile
         if profile.rows_done and not self.costs.waiting:  # rows and probes have already slowed each other
             speedup /= _parallel(min(workers, 2)) / min(workers, 2)
-        work = (schedule.seconds_per_row or 0) * (self._call.rows - profile.rows_done) / speedup
+        work = (schedule.estimates.seconds_per_row or 0) * (self._call.rows - profile.rows_done) / speedup
         # A thorough profile is no part of a run, which makes a short one of its own.
         before = (
             profile.seconds

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.plan.breakdown import WRITER_BUFFER
-from memguard.mapping.plan.costs import Costs
+from memguard.mapping.plan.costs import WRITER_BUFFER, Costs
 from memguard.mapping.profile.measurements import Profile
-from memguard.report.parts import DECODING, WRITING, Forecast, Line
+from memguard.report.report import DECODING, WRITING, Forecast, Line
 
 _WORTH_NAMING = 0.02  # of the time, or of the costliest line's memory
 _NOISE = 300_000  # bytes; the allocator's own steps

@@ -13,7 +13,7 @@ from memguard.mapping.plan.costs import CUDA_CONTEXT
 from memguard.mapping.plan.planner import Planner, plan_blind
 from memguard.mapping.plan.schedule import Budget, Claim, Node, Schedule
 from memguard.mapping.profile.measurements import Profile
-from memguard.report.parts import Forecast, unmeasured
+from memguard.report.report import Forecast, unmeasured
 
 _INTERPRETER = 400 * MB  # a Ray worker with datasets, and often torch, imported
 # A worker's room. Asking for more fits fewer on a node; asking for less has more of them stopped.
@@ -39,19 +39,17 @@ def plan_cluster(
     if not profile.worst:
         schedule = plan_blind(call, profile, machine, budget)
         claim = Claim(1, int(on_gpu), loaded, min(_UNMEASURED_ROOM, most_room), most_room)
-        return replace(schedule, threads=1, claim=claim), unmeasured(
-            profile.unmeasured or "the function fails"
-        )
+        why = profile.unmeasured or "the function fails"
+        return replace(schedule, threads=1, claim=claim), unmeasured(why)
 
     planner = Planner(call, profile, machine, replace(budget, ram=most_room))
     schedule = planner.schedule()
-    alone = planner.forecaster.tuned(
-        replace(schedule, workers=1, leak=schedule.leak / schedule.workers)
-    ).extra_ram
+    one_share = replace(schedule.estimates, leak=schedule.estimates.leak / schedule.workers)
+    alone = planner.forecaster.tuned(replace(schedule, workers=1, estimates=one_share)).extra_ram
     assert alone is not None
     room = min(max(int(_MARGIN * alone.high), _LEAST_ROOM), most_room)
     claim = Claim(1, int(on_gpu), loaded, room, most_room)
-    seconds = (schedule.seconds_per_row or 0) * call.rows
+    seconds = (schedule.estimates.seconds_per_row or 0) * call.rows
     worthwhile = 1 + int(seconds / (_WORTH_A_WORKER_SECONDS + profile.warm_up_seconds))
     batches = max(math.ceil(split.rows / schedule.batch_size) for split in call.splits)
     # The CPUs that memory or devices leave idle become threads.
@@ -68,5 +66,6 @@ def plan_cluster(
 
 
 def _places(node: Node, claim: Claim) -> int:
+    """Returns how many workers fit on the node."""
     fitting = min(node.cpus // claim.cpus, node.memory // claim.memory)
     return min(fitting, node.gpus) if claim.gpus else fitting

@@ -11,13 +11,15 @@ from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.plan.costs import Costs
 from memguard.mapping.plan.forecast import PlainRun, measured
 from memguard.mapping.plan.planner import Planner, plan_blind
-from memguard.mapping.plan.schedule import Budget, Schedule
+from memguard.mapping.plan.schedule import Budget, Regrouping, Schedule
 from memguard.mapping.profile.measurements import Profile
-from memguard.report.parts import Forecast, unmeasured
+from memguard.report.report import Forecast, unmeasured
 
 
 @dataclass(frozen=True)
 class Planned:
+    """A call with its profile, its schedule and its forecasts: all that the run and the report start from."""
+
     call: MapCall
     profile: Profile
     machine: Machine
@@ -28,57 +30,76 @@ class Planned:
     written: Forecast
     tuned: Forecast
     plain: PlainRun
-    costs: Costs | None  # None where no probe finished
+    costs: Costs | None = None  # None where no probe finished
+    light_batch_size: int = 1  # the size that we would choose, were we free to
+    better_batch_size: int | None = None  # a size worth advising, where the caller's own was kept
 
-
-def plan_first_rows(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
-    """Before anything is measured."""
-    planned = plan(call, profile, machine, budget)
-    as_named = replace(
-        planned.schedule, batch_size=max(call.batch_size, 1), learns_batch_size=not call.batched
-    )
-    return replace(planned, schedule=replace(as_named, workers=1, threads=1))
+    @property
+    def writes_to_ram(self) -> bool:
+        """Whether the result's files take the workers' own RAM, as they do on a tmpfs."""
+        return self.machine.disk.is_ram and self.schedule.claim is None
 
 
 def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
     if profile.traits.was_stopped_by(Why.NONDETERMINISTIC) and call.batched:
         profile = replace(profile, dependence=Dependence.OTHER)
-    costs = None
     if profile.worst and not profile.is_fatal:
-        planner = Planner(call, profile, machine, budget)
-        forecaster, schedule = planner.forecaster, planner.schedule()
-        in_memory = any(call.in_memory(split) for split in call.splits)
-        written = forecaster.plain(PlainRun(call.batch_size, call.arguments["num_proc"] or None, in_memory))
-        if call.stream is not None:  # which has no write buffer, and no processes
-            written = forecaster.plain(
-                PlainRun(call.batch_size if call.batched else 1, None, in_memory=False)
-            )
-        tuned, plain, costs = (
-            forecaster.tuned(schedule),
-            planner.for_plain_datasets(schedule),
-            forecaster.costs,
-        )
-    elif profile.whole_run is not None:
-        blind = plan_blind(call, profile, machine, budget)
-        schedule = replace(blind, batch_size=max(call.batch_size, 1), learns_batch_size=False)
-        if blind.policy.is_pure:
-            schedule = replace(schedule, workers=1, threads=1)
-        written = tuned = measured(profile.whole_run)
-        plain = _as_named(call)
+        planned = _with_forecasts(call, profile, machine, budget)
     else:
-        schedule = plan_blind(call, profile, machine, budget)
-        written = tuned = unmeasured(profile.unmeasured or "the function fails")
-        plain = _as_named(call)
-    if call.times_longer > 1:
-        written, tuned = _of_unknown_length(written), _of_unknown_length(tuned)
-    return Planned(
-        call, profile, machine, budget, schedule, schedule, budget.ram, written, tuned, plain, costs
+        planned = _without_forecasts(call, profile, machine, budget)
+    if call.times_longer == 1:
+        return planned
+    return replace(
+        planned, written=_of_unknown_length(planned.written), tuned=_of_unknown_length(planned.tuned)
     )
 
 
-def _as_named(call: MapCall) -> PlainRun:
-    """With nothing forecast, there is no ground to advise another size or `num_proc`."""
-    return PlainRun(call.batch_size, call.arguments["num_proc"] or None, in_memory=False)
+def plan_first_rows(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
+    """Before anything is measured, one worker takes the call's own batches."""
+    planned = plan(call, profile, machine, budget)
+    schedule = replace(_with_own_batch_size(planned.schedule), workers=1, threads=1)
+    if not call.batched:
+        schedule = replace(schedule, regrouping=Regrouping.LEARNED)
+    return replace(planned, schedule=schedule)
+
+
+def _with_forecasts(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
+    planner = Planner(call, profile, machine, budget)
+    forecaster, schedule = planner.forecaster, planner.schedule()
+    return Planned(
+        call,
+        profile,
+        machine,
+        budget,
+        schedule,
+        local=schedule,
+        room=budget.ram,
+        written=forecaster.plain(PlainRun.of(call)),
+        tuned=forecaster.tuned(schedule),
+        plain=planner.for_plain_datasets(schedule),
+        costs=forecaster.costs,
+        light_batch_size=planner.efficient_batch_size(),
+        better_batch_size=planner.better_batch_size(schedule),
+    )
+
+
+def _without_forecasts(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
+    """Plans a job that is already done, or one of which no probe finished."""
+    schedule = plan_blind(call, profile, machine, budget)
+    if profile.whole_run is None:
+        figures = unmeasured(profile.unmeasured or "the function fails")
+    else:
+        figures, schedule = measured(profile.whole_run), _with_own_batch_size(schedule)
+        if schedule.policy.is_pure:
+            schedule = replace(schedule, workers=1, threads=1)
+    # With nothing forecast, there is no ground to advise another size or `num_proc`.
+    plain = PlainRun(call.batch_size, call.arguments["num_proc"] or None, in_memory=False)
+    return Planned(call, profile, machine, budget, schedule, schedule, budget.ram, figures, figures, plain)
+
+
+def _with_own_batch_size(schedule: Schedule) -> Schedule:
+    regrouping = Regrouping.ALLOWED if schedule.regroups_freely else Regrouping.FORBIDDEN
+    return replace(schedule, batch_size=max(schedule.written_batch_size, 1), regrouping=regrouping)
 
 
 def _of_unknown_length(forecast: Forecast) -> Forecast:

@@ -8,13 +8,13 @@ from memguard.core import clock
 from memguard.core.process.workers import request
 from memguard.core.units import MB
 from memguard.forecast import curves
-from memguard.forecast.batch_size_search import Bounds, Point, climb, could_reach
+from memguard.forecast.batch_size_search import Bounds, could_reach, search_batch_sizes
 from memguard.forecast.sampling import Batch, Sample
 from memguard.mapping.call.compare import Dependence
-from memguard.mapping.profile.measurements import Device, Series
+from memguard.mapping.profile.measurements import Device, Measurement, Series
 from memguard.mapping.profile.probe_server import Probe
 from memguard.mapping.profile.scan import Scan
-from memguard.mapping.profile.session import Bench, series_of
+from memguard.mapping.profile.session import Session, series_of
 from memguard.mapping.profile.timing import EQUAL_RUNS
 
 # One long run of a function with state. Longer ones show slower leaks, and cost more.
@@ -41,145 +41,152 @@ _SHORT_SEARCH = 1 / 5  # of the RAM that a ladder aims at
 _NEAR_A_MISFIT = 1 / 2  # of the headroom
 
 
-def watch_state_grow(bench: Bench, everywhere: Batch, row_seconds: float) -> None:
+def watch_state_grow(session: Session, everywhere: Batch, row_seconds: float) -> None:
     """A set that gains 100 bytes a row shows in no small sample, yet takes a GB in ten million."""
-    plain, batch_size = bench.found.plain, bench.call.batch_size
-    if not bench.found.traits.state or not plain:
+    plain, batch_size = session.found.plain, session.call.batch_size
+    if not session.found.traits.state or not plain:
         return
-    in_time = _LONG_RUN_SHARE * bench.budget / row_seconds
+    in_time = _LONG_RUN_SHARE * session.budget / row_seconds
     rows = (
-        int(min(in_time, _MOST_LONG_RUN_ROWS, bench.call.rows // _LONG_RUNS_IN_A_JOB))
+        int(min(in_time, _MOST_LONG_RUN_ROWS, session.call.rows // _LONG_RUNS_IN_A_JOB))
         // batch_size
         * batch_size
     )
     if rows < 2 * plain[0].rows or plain[-1].kept > _PLAIN_LEAK:
         return
-    pool = bench.usable(everywhere)
+    pool = session.usable(everywhere)
     points = []
     for variant in range(EQUAL_RUNS):
         chosen = pool.ordinary(rows, variant).rows
         samples = [
             Sample(pool.split, chosen[start : start + batch_size]) for start in range(0, rows, batch_size)
         ]
-        points.append(bench.prober.measure(*samples))
-    bench.note(long_runs=tuple(point for point in points if point is not None))
+        points.append(session.prober.measure(*samples))
+    session.note(long_runs=tuple(point for point in points if point is not None))
 
 
-def measure_memory(bench: Bench, scanned: Scan, extra_seconds: float = 0) -> None:
-    bench.prober.ask(request(Probe.pin_heap))
-    share = _SHARE_IF_BATCHED if bench.call.batched else _SHARE_IF_PER_ROW
-    left, budget = bench.time_left() + extra_seconds, bench.budget + extra_seconds
+def measure_memory(session: Session, scanned: Scan, extra_seconds: float = 0) -> None:
+    session.prober.ask(request(Probe.pin_heap))
+    share = _SHARE_IF_BATCHED if session.call.batched else _SHARE_IF_PER_ROW
+    left, budget = session.time_left() + extra_seconds, session.budget + extra_seconds
     deadline = clock.now() + max(share * left, _LEAST_SHARE * budget)
-    found = _from_one_row(bench, scanned)
+    found = _from_one_row(session, scanned)
     batches = [] if found else list(scanned.worst)
     while batches:
         batch = batches.pop(0)
         seconds = (deadline - clock.now()) * (_FIRST_BATCH_SHARE if batches else 1)
-        series = (None if found else _lone_spike(bench, batch)) or _grow(
-            bench, batch, scanned.typical, seconds
+        series = (None if found else _lone_spike(session, batch)) or _grow(
+            session, batch, scanned.typical, seconds
         )
         found += [series] if series.points else []
         # One row's own spike can hide the growth with the rows, so measure that without it.
-        if len(found) == 1 and series.points and batch.rows > 1 and _is_all_spike(series, bench.found.plain):
+        if (
+            len(found) == 1
+            and series.points
+            and batch.rows > 1
+            and _is_all_spike(series, session.found.plain)
+        ):
             rest = scanned.heaviest
             longest = min(_LONGEST_OF_THE_REST * rest.mean, batch.longest / 2)
             batches = [other for other in batches if other.anchor != batch.anchor]
             batches.append(rest.without(rest.members[rest.sizes > longest].tolist()))
-    if (real := bench.prober.real_batch) is not None:
+    if (real := session.prober.real_batch) is not None:
         found.append(Series(real.rows, 0, 0, (real,)))
-    bench.note(worst=tuple(found))
-    bench.note(cut_short=is_cut_short(bench))
-    _rank_devices(bench)
-    if bench.options.gpu_memory_limit and bench.found.traits.weights and not bench.found.devices:
-        _count_tensors(bench, bench.usable(scanned.worst[0]))
+    session.note(worst=tuple(found))
+    session.note(cut_short=is_cut_short(session))
+    _rank_devices(session)
+    if session.options.gpu_memory_limit and session.found.traits.weights and not session.found.devices:
+        _count_tensors(session, session.usable(scanned.worst[0]))
 
 
-def _from_one_row(bench: Bench, scanned: Scan) -> list[Series]:
+def _from_one_row(session: Session, scanned: Scan) -> list[Series]:
     """Where rows are dear and a whole write of their results is light, the longest row sets the peak alone."""
-    point = bench.found.lone
-    if point is None or not bench.spares_rows:
+    point = session.found.lone
+    if point is None or not session.spares_rows:
         return []
-    batch = bench.usable(max(scanned.worst, key=lambda batch: batch.longest))
+    batch = session.usable(max(scanned.worst, key=lambda batch: batch.longest))
     if batch.longest > _CLEARLY_LONGER * point.longest:
-        point = bench.prober.measure(batch.replica(1))
-    if point is None or (point.output + point.longest) * bench.call.batch_size > _LIGHT_WRITE:
+        point = session.prober.measure(batch.replica(1))
+    if point is None or (point.output + point.longest) * session.call.batch_size > _LIGHT_WRITE:
         return []
     return [Series(1, batch.longest, batch.longest, (point,))]
 
 
-def doubts_a_misfit(bench: Bench) -> bool:
+def doubts_a_misfit(session: Session) -> bool:
     """Where rows depend on their batch, a misfit stops the call or changes its result: no guess may decide that."""
-    matters = bench.found.dependence is not Dependence.NONE and not bench.call.auto_batch
-    return matters and any(_is_doubtful_misfit(bench, series) for series in bench.found.worst)
+    matters = session.found.dependence is not Dependence.NONE and not session.call.auto_batch
+    return matters and any(_is_doubtful_misfit(session, series) for series in session.found.worst)
 
 
-def _is_doubtful_misfit(bench: Bench, series: Series) -> bool:
+def _is_doubtful_misfit(session: Session, series: Series) -> bool:
     need = curves.extend([(point.rows, point.peak) for point in series.points], series.rows)
-    return _has_hardly_grown(bench, series) and need > _NEAR_A_MISFIT * bench.meter.headroom
+    return _has_hardly_grown(session, series) and need > _NEAR_A_MISFIT * session.meter.headroom
 
 
-def _has_hardly_grown(bench: Bench, series: Series) -> bool:
+def _has_hardly_grown(session: Session, series: Series) -> bool:
     first, last = series.points[0], series.points[-1]
-    return last.rows < series.rows and last.peak - first.peak < _SHORT_SEARCH * bench.search_ram()
+    return last.rows < series.rows and last.peak - first.peak < _SHORT_SEARCH * session.search_ram()
 
 
-def _rank_devices(bench: Bench) -> None:
+def _rank_devices(session: Session) -> None:
     """The one that would fill first sets the batch."""
-    if not bench.found.worst or len(bench.found.devices) < 2:
+    if not session.found.worst or len(session.found.devices) < 2:
         return
-    last = bench.found.worst[0].points[-1]
+    last = session.found.worst[0].points[-1]
 
     def strain(device: Device) -> float:
         return (last.devices.get(device.index, (0, 0))[0] - device.held) / max(device.room - device.held, 1)
 
-    bench.note(devices=tuple(sorted(bench.found.devices, key=strain, reverse=True)))
+    session.note(devices=tuple(sorted(session.found.devices, key=strain, reverse=True)))
 
 
-def _count_tensors(bench: Bench, batch: Batch) -> None:
-    bounds = Bounds(min(batch.rows, _COUNTED_ROWS), 0, bench.search_ram())
-    points = climb(lambda rows: bench.prober.measure(batch.replica(rows), count_tensors=True), bounds)
-    bench.note(tensors=series_of(batch, points) if points else None)
+def _count_tensors(session: Session, batch: Batch) -> None:
+    bounds = Bounds(min(batch.rows, _COUNTED_ROWS), 0, session.search_ram())
+    points = search_batch_sizes(
+        lambda rows: session.prober.measure(batch.replica(rows), count_tensors=True), bounds
+    )
+    session.note(tensors=series_of(batch, points) if points else None)
 
 
-def _lone_spike(bench: Bench, batch: Batch) -> Series | None:
+def _lone_spike(session: Session, batch: Batch) -> Series | None:
     """In a per-row map, a row far larger than the rest need not be run again with them."""
-    if bench.call.batch_size_argument == "batch_size" or batch.longest < _OUTLIER * batch.mean:
+    if session.call.batch_size_argument == "batch_size" or batch.longest < _OUTLIER * batch.mean:
         return None
-    point = bench.prober.measure(bench.usable(batch).replica(1))
+    point = session.prober.measure(session.usable(batch).replica(1))
     series = point and Series(1, batch.longest, batch.longest, (point,))
-    return series if series and _is_all_spike(series, bench.found.plain) else None
+    return series if series and _is_all_spike(series, session.found.plain) else None
 
 
-def _grow(bench: Bench, batch: Batch, typical: Batch, seconds: float) -> Series:
-    call, prober = bench.call, bench.prober
+def _grow(session: Session, batch: Batch, typical: Batch, seconds: float) -> Series:
+    call, prober = session.call, session.prober
     for _ in range(_MOST_SEARCHES):
         known = len(prober.bad_rows)
-        batch = bench.usable(batch)
-        usual = replace(bench.usable(typical), split=batch.split)
+        batch = session.usable(batch)
+        usual = replace(session.usable(typical), split=batch.split)
         # What one batch leaves behind is still there during the next.
         follows = call.batched and call.splits[batch.split].rows > batch.rows
-        follows = follows and batch.split == typical.split and _leaves_much_behind(bench.found.plain)
+        follows = follows and batch.split == typical.split and _leaves_much_behind(session.found.plain)
 
         def measure(
             rows: int, batch: Batch = batch, usual: Batch = usual, follows: bool = follows
-        ) -> Point | None:
+        ) -> Measurement | None:
             lead = [replace(usual, start=None).replica(rows)] if follows and rows > 1 else []
             return prober.measure(*lead, batch.replica(rows))
 
-        points = climb(
-            measure, Bounds(batch.rows, seconds, bench.search_ram(), bench.gpu_room(), call.batched)
+        points = search_batch_sizes(
+            measure, Bounds(batch.rows, seconds, session.search_ram(), session.gpu_room(), call.batched)
         )
         if len(prober.bad_rows) == known or len(points) > 2:
             break
     return series_of(batch, points)
 
 
-def _leaves_much_behind(plain: tuple[Point, ...]) -> bool:
+def _leaves_much_behind(plain: tuple[Measurement, ...]) -> bool:
     """Whether a batch's own input and output are a fair part of its peak, as they are not for a model."""
     return any(p.output + p.mean * p.rows > _FAIR_PART * (p.peak - p.kept) for p in plain[-1:])
 
 
-def _is_all_spike(series: Series, plain: tuple[Point, ...]) -> bool:
+def _is_all_spike(series: Series, plain: tuple[Measurement, ...]) -> bool:
     first, last = series.points[0], series.points[-1]
     ordinary = plain[-1].peak if plain else 0
     return (
@@ -189,11 +196,11 @@ def _is_all_spike(series: Series, plain: tuple[Point, ...]) -> bool:
     )
 
 
-def is_cut_short(bench: Bench) -> bool:
+def is_cut_short(session: Session) -> bool:
     """Whether a batch that matters is forecast from probes that time, and not memory, kept small."""
-    for series in bench.found.worst:
+    for series in session.found.worst:
         is_far = series.rows > _FAR_REACH * series.points[-1].rows
-        most = could_reach(series.points, series.rows, noisy=bench.call.batched)
-        if is_far and _has_hardly_grown(bench, series) and most > bench.search_ram():
+        most = could_reach(series.points, series.rows, noisy=session.call.batched)
+        if is_far and _has_hardly_grown(session, series) and most > session.search_ram():
             return True
     return False

@@ -22,7 +22,7 @@ from memguard.core import clock
 from memguard.core.libraries import is_library_file
 from memguard.core.machine import memory
 from memguard.core.process.cursor import INSIDE
-from memguard.report.parts import DECODING, LIBRARY_FUNCTION, WRITING, Line
+from memguard.report.report import DECODING, LIBRARY_FUNCTION, WRITING, Line
 
 _READING_SECONDS = 0.001
 _PLACE_BYTES = 4096

@@ -3,13 +3,39 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from memguard.core.process.failure import Failure
+from memguard.core.source.fixes import Spot
 from memguard.forecast.batch_size_search import Point
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.function.traits import Traits
-from memguard.mapping.profile.observations import Observations
-from memguard.report.parts import Line
+from memguard.report.report import Line
+
+
+@dataclass(frozen=True)
+class Measurement(Point):
+    """One probe of a map: a single batch or write buffer.
+
+    Its `gpu_allocated` is that of the device that sets the batch, or an estimate made on the CPU.
+    """
+
+    seconds: float
+    output: float  # bytes written
+    kept: float = 0  # growth that was still there afterwards
+    in_function: float = 0  # the peak before anything was written
+    earlier_rows: int = 0  # rows that the same process had already been through
+    mean: float = 0  # the sizes of its rows
+    longest: float = 0
+    largest_offset: float = 0  # in any Arrow array that it wrote
+    # By GPU: the peaks of allocated and of reserved memory.
+    devices: dict[int, tuple[int, int]] = field(default_factory=dict)
+    model_input: tuple[int, ...] = ()  # the shape of the first tensor that reached a model
+    function_share: float = 1  # of `seconds`; the rest is datasets' own
+    keeps_rows: bool = True  # as many came out as went in
+    # The bytes of each column that came out as it went in.
+    untouched: dict[str, float] = field(default_factory=dict)
+    waiting: float = 0  # the share of the function's time in which it neither used a CPU nor queued for one
 
 
 @dataclass(frozen=True)
@@ -27,9 +53,8 @@ class Sizes:
     mean_longest: dict[int, float]  # by batch size: the mean, over batches, of their longest row
     heaviest_mean: dict[int, float]  # by batch size: the mean row of the heaviest batch
     percentiles: tuple[float, ...] = ()  # 0 to 100
-    density: dict[int, tuple[float, ...]] = field(
-        default_factory=dict
-    )  # by split: each stretch's mean, over `mean`
+    # By split: the mean of each stretch of rows, over `mean`.
+    density: dict[int, tuple[float, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,7 +74,7 @@ class Series:
     rows: int  # in the real batch
     mean: float
     longest: float
-    points: tuple[Point, ...]
+    points: tuple[Measurement, ...]
 
 
 @dataclass(frozen=True)
@@ -64,6 +89,8 @@ class Span:
 
 @dataclass(frozen=True)
 class RowFailure:
+    """The first rows on which the function failed."""
+
     split: int
     start: int
     stop: int
@@ -73,43 +100,141 @@ class RowFailure:
 
 
 @dataclass(frozen=True)
+class Clips:
+    """Audio, as an extractor would read it."""
+
+    shape: tuple[int, ...]  # of the input as a whole; only the count, where clips differ in length
+    lengths: tuple[int, ...]  # of the first clips
+    is_batch: bool
+    is_array: bool  # one array, as against a list that the user built
+    dtype: str
+    peak: float
+    has_nan: bool
+    padded_by_hand: bool
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One call of a tokenizer, an extractor or a model."""
+
+    kind: str  # "text", "audio", "image" or "model"
+    owner: str  # its class
+    place: str  # "line 4 (prepare)"
+    code: str  # the user's call
+    split: int
+    row: int  # the first of those being mapped
+    arguments: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # the preprocessor's own
+    clips: Clips | None = None
+    spot: Spot | None = None  # of `code`, where its source is known
+    characters: float = 0  # in its average text
+    source_rates: dict[int | None, int] = field(default_factory=dict)  # the rows' true rates, by frames
+    # Known only if the call returned:
+    width: int = 0  # of its longest sequence
+    padding: float = 0  # the share that its mask leaves out
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of flat sequences that came out all of one length."""
+
+    name: str
+    width: int
+    item_bytes: int
+    padding: float  # the share that lies in constant tails
+    mask_covers_it: bool
+
+
+@dataclass(frozen=True)
+class Returned:
+    """What one call of the function handed back, before datasets stored it."""
+
+    split: int
+    rows: int  # that it was given
+    lengths: dict[str, int]  # of each column, in a batched map
+    widths: dict[str, int]  # the longest row of each column of flat lists
+    floats: tuple[str, ...]  # the columns that hold them
+    images: dict[str, str]  # column, and its images' mode
+    buried_images: tuple[str, ...]  # columns that hold one inside a dict
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What datasets made of some rows."""
+
+    features: Any
+    rows: int
+    growth: dict[str, tuple[float, float]] = field(default_factory=dict)  # an image's bytes, before and after
+
+
+@dataclass(frozen=True)
+class Observations:
+    """What the probes saw pass through the function. Only the rules need it."""
+
+    calls: tuple[Seen, ...] = ()
+    returned: tuple[Returned, ...] = ()
+    stored: Stored | None = None
+    columns: tuple[Column, ...] = ()
+    rows: int = 0  # in the sample that gave `columns`
+    seconds: float = 0  # spent in the function for them
+    read: tuple[str, ...] | None = None  # columns that it looked at, where it was handed them all decoded
+    boxed_output: tuple[str, float] | None = None  # a column returned as Python floats, and how many a row
+    gather_seconds: float = 0  # a row, for reading through a shuffled index
+    unstable: dict[str, str] = field(default_factory=dict)  # variable, and why datasets cannot hash it alike
+
+    def of_kind(self, kind: str) -> list[Seen]:
+        return [seen for seen in self.calls if seen.kind == kind]
+
+
+@dataclass(frozen=True)
 class Profile:
+    """All that the probes, and any first rows of the run, showed of one call."""
+
     traits: Traits
+    failure: RowFailure | None = None
+    unmeasured: str | None = None  # why there are no measurements
+    is_reused: bool = False  # datasets' own cache has the result
+    whole_run: Measurement | None = None  # for a job so small that it ended before any probe
+
+    # Whether a row's output depends on its batch.
     dependence: Dependence = Dependence.UNKNOWN
     dependent_columns: tuple[str, ...] = ()  # where the dependence showed, if it kept the rows
     checked_rows: int = 0  # those whose outputs were compared between batches
+    telling_rows: tuple[tuple[int, int], ...] = ()  # split and row: the shortest, longest, empty and others
+
+    # Memory.
     sizes: Sizes | None = None
     worst: tuple[Series, ...] = ()  # the batches that could set the peak
-    typical: Series | None = None  # a batch whose longest row is of the usual length
-    plain: tuple[Point, ...] = ()  # equal samples of ordinary rows, one after another
-    lone: Point | None = None  # one ordinary row, which nothing can pad
-    alike: Point | None = None  # for a model: rows of about the mean size, as sorting would batch them
-    one_by_one: Point | None = (
-        None  # ordinary rows in batches or writes of one, with its figures for each row
-    )
-    many_batches: Point | None = None  # very quick ones in one call, also with its figures for each row
-    fast_row_seconds: float | None = None  # of an ordinary row on the run's fast path, for a quick function
-    long_runs: tuple[Point, ...] = ()  # the same, over many batches, for a function with state
+    cut_short: bool = False  # time ran out before the costliest batch had grown much
+    long_runs: tuple[Measurement, ...] = ()  # equal runs of many batches, for a function with state
     tensors: Series | None = None  # live tensor bytes in `gpu_allocated`, counted on the CPU
     devices: tuple[Device, ...] = ()  # those that the probes used, with the one that sets the batch first
     worker_overhead: float = 0  # a child's own cost: copied pages, or a whole interpreter
+
+    # Time.
+    plain: tuple[Measurement, ...] = ()  # equal samples of ordinary rows, one after another
+    typical: Series | None = None  # a batch whose longest row is of the usual length
+    lone: Measurement | None = None  # one ordinary row, which nothing can pad
+    alike: Measurement | None = None  # for a model: rows of about the mean size, as sorting would batch them
+    one_by_one: Measurement | None = None  # the figures of each row, in batches or writes of one
+    many_batches: Measurement | None = None  # the figures of each row, over many quick batches in one call
+    fast_row_seconds: float | None = None  # of an ordinary row on the run's fast path, for a quick function
+    first_rows: tuple[Span, ...] = ()  # done beside the probes, once the function had warmed up
+    rows_done: int = 0  # all that were done by then
     start_seconds: float = 0  # for a child to start, and to read the function
     warm_up_seconds: float = 0
     kernel_threads: int = 1
     thread_speedup: float | None = None  # of the kernel's thread setting, over one thread
     threaded: bool = True  # until a probe shows that it starts no threads
+
+    # For the rules and the report.
+    observed: Observations = field(default_factory=Observations)
     lines: tuple[Line, ...] = ()  # as measured, on `traced` rows
     traced: int = 0
     lines_alone: tuple[Line, ...] = ()  # on one row
-    telling_rows: tuple[tuple[int, int], ...] = ()  # split and row: the shortest, longest, hollow and others
-    observed: Observations = field(default_factory=Observations)
-    first_rows: tuple[Span, ...] = ()  # done beside the probes, once the function had warmed up
-    rows_done: int = 0  # all that were done by then
-    whole_run: Point | None = None  # for a job so small that it ended before any probe
-    cut_short: bool = False  # time ran out before the costliest batch had grown much
-    failure: RowFailure | None = None
-    unmeasured: str | None = None  # why there are no points
-    is_reused: bool = False  # datasets' own cache has the result
+
+    # What the profile itself cost.
     before_run: bool = False
     rows_called: int = 0
     seconds: float = 0

@@ -25,8 +25,8 @@ from memguard.core.source import preprocessors, quote
 from memguard.core.source.origins import RATE_NAMES
 from memguard.forecast.sampling import Sample
 from memguard.mapping.call.function import Function
-from memguard.mapping.profile.observations import Clips, Observations, Returned, Seen
-from memguard.mapping.profile.returns import describe_result
+from memguard.mapping.profile.measurements import Clips, Observations, Returned, Seen
+from memguard.mapping.profile.symptoms import describe_result
 
 _MOST_CALLS = 24  # in one request; each record reads the stack and writes to disk
 _MOST_RESULTS = 12

@@ -12,13 +12,12 @@ from memguard.core.process.failure import Cause, Failure
 from memguard.core.process.inline import Inline
 from memguard.core.process.pool import Pool
 from memguard.core.process.workers import Request, Result, request
-from memguard.forecast.batch_size_search import Point
 from memguard.forecast.sampling import Sample
 from memguard.mapping.call.blame import failing_rows
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.function.policy import Terms
-from memguard.mapping.profile.measurements import RowFailure
-from memguard.mapping.profile.probe_server import Measurement, Probe
+from memguard.mapping.profile.measurements import Measurement, RowFailure
+from memguard.mapping.profile.probe_server import Probe, ProbeReply
 
 CALL_SECONDS = 30.0  # a first call may load a model
 _REAL_BATCH_SECONDS = 10.0
@@ -43,11 +42,11 @@ class Prober:
         self.rows_called = 0
         self.first_call_seconds = CALL_SECONDS
         self.longest_call = math.inf
-        self.latest: Measurement | None = None
+        self.latest: ProbeReply | None = None
         self.failure: RowFailure | None = None
         self.bad_rows: set[int] = set()
         self.needs_its_batch = False  # it raised only when its rows were regrouped
-        self.real_batch: Point | None = None
+        self.real_batch: Measurement | None = None
         self.in_any_order = True  # false once it is known to keep state
 
     def ask(self, asked: Request[Result], timeout: float | None = CALL_SECONDS) -> Result | Failure:
@@ -60,10 +59,10 @@ class Prober:
 
     def measure(
         self, *samples: Sample, count_tensors: bool = False, timeout: float = CALL_SECONDS
-    ) -> Point | None:
+    ) -> Measurement | None:
         """None where the samples failed in a way that leaves other rows worth trying."""
         outcome = self._try(list(samples), timeout, count_tensors)
-        if isinstance(outcome, Point):
+        if isinstance(outcome, Measurement):
             return outcome
         if outcome.cause is not Cause.TIMEOUT:
             self._judge(samples[-1].split, [row for sample in samples for row in sample.rows], outcome)
@@ -71,7 +70,9 @@ class Prober:
             raise Abort(outcome)
         return None
 
-    def _try(self, samples: list[Sample], timeout: float, count_tensors: bool = False) -> Point | Failure:
+    def _try(
+        self, samples: list[Sample], timeout: float, count_tensors: bool = False
+    ) -> Measurement | Failure:
         if self.latest is None:
             timeout = max(timeout, self.first_call_seconds)
         timeout = min(timeout, self.longest_call)
@@ -83,7 +84,7 @@ class Prober:
         self.rows_called += sum(len(sample.rows) for sample in samples)
         if isinstance(reply.value, Failure):
             return reply.value
-        measured: Measurement = reply.value
+        measured: ProbeReply = reply.value
         for row, detail in measured.failed.items():
             self._record(
                 samples[0].split, row, row + 1, Failure.of_skipped(detail), counts=self.latest is None
@@ -158,14 +159,14 @@ class Prober:
             if other != row
         ]
         for group in ([*nearby, row], [row, *nearby], [*nearby[::-1], row]) if nearby else ():
-            if isinstance(self._try([Sample(number, group)], CALL_SECONDS), Point):
+            if isinstance(self._try([Sample(number, group)], CALL_SECONDS), Measurement):
                 return True
         if self.bad_rows:
             return False
         outcome = self._try([Sample(number, range(start, stop))], _REAL_BATCH_SECONDS)
-        if isinstance(outcome, Point):
+        if isinstance(outcome, Measurement):
             self.real_batch = outcome
-        return isinstance(outcome, Point) or outcome.cause is Cause.TIMEOUT
+        return isinstance(outcome, Measurement) or outcome.cause is Cause.TIMEOUT
 
     def _lengths(self, split: int, row: int) -> dict[str, int]:
         stored = self.call.splits[split].dataset.with_format("arrow")[row]

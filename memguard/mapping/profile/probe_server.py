@@ -24,7 +24,6 @@ from memguard.core.arrow.sizes import largest_offset
 from memguard.core.machine import cpus, cuda, memory
 from memguard.core.process import native
 from memguard.core.units import MB
-from memguard.forecast.batch_size_search import Point
 from memguard.forecast.sampling import Sample
 from memguard.mapping.call.compare import Dependence, Outputs, compare
 from memguard.mapping.call.fast import FastCaller, Unusual
@@ -34,13 +33,12 @@ from memguard.mapping.call.plain import Caller, Output
 from memguard.mapping.function.policy import Terms
 from memguard.mapping.function.traits import Traits
 from memguard.mapping.profile import scan, symptoms
-from memguard.mapping.profile.effects import WatchedHost
+from memguard.mapping.profile.instruments import TimedCaller, WatchedHost
 from memguard.mapping.profile.line_costs import LineTracer
-from memguard.mapping.profile.observations import Observations
+from memguard.mapping.profile.measurements import Measurement, Observations
 from memguard.mapping.profile.observer import Observer
-from memguard.mapping.profile.returns import describe_stored
-from memguard.mapping.profile.stopwatch import TimedCaller
-from memguard.report.parts import Line
+from memguard.mapping.profile.symptoms import describe_stored
+from memguard.report.report import Line
 
 SEEN_FILE, LINE_FILE = "seen", "line"
 _GIVEN_BACK = 4 * MB  # less may be the allocator's noise
@@ -49,8 +47,8 @@ _ALLOWANCE = Allowance(batch_seconds=10.0)  # no probe is meant to take so long
 
 
 @dataclass(frozen=True)
-class Measurement:
-    point: Point
+class ProbeReply:
+    point: Measurement
     base: int  # what the process held before its first call
     failed: dict[int, str] = field(default_factory=dict)
     columns: tuple[str, ...] | None = None  # those that the function read, where that can be told
@@ -72,7 +70,7 @@ class Probe(WatchedHost):
         self._rows_called = 0
         self._device: int | None = None
 
-    def whole_job(self) -> Point:
+    def whole_job(self) -> Measurement:
         """Every row as written, for a job that may be so small that this is the quickest forecast."""
         base, began, written = self._settle(), clock.now(), 0
         memory.reset_peak()
@@ -84,7 +82,7 @@ class Probe(WatchedHost):
                         shard, split.batch_size, self._folder, self.call.arguments.get("features")
                     )
                 written += 0 if output.dataset is None else output.dataset.data.nbytes
-        return Point(self.call.rows, max(memory.own_peak() - base, 0), clock.now() - began, written)
+        return Measurement(self.call.rows, max(memory.own_peak() - base, 0), clock.now() - began, written)
 
     def hollow_rows(self, columns: Sequence[str] | None) -> list[Sample]:
         return scan.hollow_samples(self.call, columns)
@@ -100,7 +98,7 @@ class Probe(WatchedHost):
         if not self._in_kernel:
             native.pin_heap()
 
-    def measure(self, samples: list[Sample], count_tensors: bool = False) -> Measurement:
+    def measure(self, samples: list[Sample], count_tensors: bool = False) -> ProbeReply:
         """Map the samples in turn, each as one batch or one write. The figures are the last one's."""
         found = self._measure(samples, count_tensors)
         if found.point.kept < -_GIVEN_BACK and not self._in_kernel:
@@ -108,7 +106,7 @@ class Probe(WatchedHost):
             found = self._measure(samples, count_tensors)
         return found
 
-    def _measure(self, samples: list[Sample], count_tensors: bool) -> Measurement:
+    def _measure(self, samples: list[Sample], count_tensors: bool) -> ProbeReply:
         last = samples[-1]
         split = self.call.splits[last.split]
         self._overhead = self._overhead or self._call_overhead()
@@ -152,7 +150,7 @@ class Probe(WatchedHost):
         )
         del caller, output, view, table
         self._clear_folder()
-        point = Point(
+        point = Measurement(
             rows=len(last.rows),
             peak=peak - base,
             seconds=seconds,
@@ -171,7 +169,7 @@ class Probe(WatchedHost):
             untouched=untouched,
             waiting=min(waited / max(inside, 1e-9), 1),
         )
-        return Measurement(
+        return ProbeReply(
             point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, tuple(gpus)
         )
 
@@ -182,7 +180,7 @@ class Probe(WatchedHost):
         features, view = self.call.arguments.get("features"), self._gather(split.dataset, sample.rows)
         return lambda: caller.run(sample.rows, batch_size, self._folder, features, view)
 
-    def in_batches(self, sample: Sample, batch_size: int) -> Point:
+    def in_batches(self, sample: Sample, batch_size: int) -> Measurement:
         """The time and output of each row."""
         split = self.call.splits[sample.split]
         caller = TimedCaller(0, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
@@ -191,7 +189,7 @@ class Probe(WatchedHost):
             began = clock.now()
             mapped = run().dataset
             seconds = max(clock.now() - began - self._overhead - caller.own_seconds, 0)
-        return Point(1, 0, seconds / rows, 0 if mapped is None else mapped.data.nbytes / rows)
+        return Measurement(1, 0, seconds / rows, 0 if mapped is None else mapped.data.nbytes / rows)
 
     def on_the_fast_path(self, sample: Sample) -> float | None:
         """The seconds of each row, as a worker would do it. None where it would give that path up."""

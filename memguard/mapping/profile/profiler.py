@@ -27,14 +27,12 @@ from memguard.mapping.call.plain import in_the_kernel
 from memguard.mapping.call.undo import Undo
 from memguard.mapping.function.policy import Terms, why_not_probed
 from memguard.mapping.function.traits import Traits
-from memguard.mapping.profile.effort import Effort
 from memguard.mapping.profile.measurements import Profile
 from memguard.mapping.profile.observer import with_records
 from memguard.mapping.profile.probe_client import Abort, Prober
 from memguard.mapping.profile.probe_server import SEEN_FILE, Probe
-from memguard.mapping.profile.session import Bench
-from memguard.mapping.profile.steps import Steps
-from memguard.mapping.profile.tracing import fatal_line
+from memguard.mapping.profile.session import Effort, Session
+from memguard.mapping.profile.steps import Steps, fatal_line
 from memguard.report.progress import Listener
 
 _INTERPRETER = 400 * MB  # with datasets and torch imported; never more than the kernel itself holds
@@ -54,6 +52,7 @@ class Profiler:
     effort: Effort
     meanwhile: Callable[[], None]  # called every few milliseconds
     guard: Callable[[], AbstractContextManager[None]] = nullcontext  # holds the kernel itself to the limit
+    time_limit: float | None = None  # for a call that has been profiled before
 
     def profile(self, traits: Traits) -> Profile:
         if not self.call.rows:
@@ -67,15 +66,20 @@ class Profiler:
         return replace(
             found,
             observed=observed,
-            before_run=self.effort is not Effort.THOROUGH,
+            before_run=self.effort is Effort.BEFORE_RUN,
             seconds=time.monotonic() - began,
         )
+
+    @property
+    def _is_asked_for(self) -> bool:
+        """Whether the user asked to profile this very call."""
+        return self.effort is Effort.PROFILE and self.time_limit is None
 
     def _attempt(self, traits: Traits, folder: Path) -> Profile:
         is_fresh = self.terms.only_kernel or start_method() != "fork"
         if is_fresh and not traits.uses_cuda and not self._has_room_for_interpreter(traits):
             traits = traits.with_reason(Reason(Why.NO_ROOM))
-        if why := why_not_probed(traits, self.terms, is_asked_for=self.effort is Effort.THOROUGH):
+        if why := why_not_probed(traits, self.terms, is_asked_for=self._is_asked_for):
             return Profile(traits, unmeasured=f"the function {why}")
         probe = Probe(self.call, traits, self.terms, folder, self.options.skip_errors)
         if traits.uses_cuda:
@@ -96,7 +100,7 @@ class Profiler:
             kept = found.traits.set_up if found.worst and not (found.traits.state or found.failure) else ()
         finally:
             undo.restore(kept)
-        if kept and self.effort in (Effort.BEFORE_RUN, Effort.BEFORE_RESUME):
+        if kept and self.effort is Effort.BEFORE_RUN:
             keep_key(self.call, self.options, traits.key)
         return found if kept else replace(found, traits=replace(found.traits, set_up=()))
 
@@ -117,10 +121,12 @@ class Profiler:
         prober = Prober(self.call, pool, self.options.skip_errors, self.terms)
         if traits.on_gpu:
             prober.first_call_seconds = _LOADING_SECONDS
-        elif traits.doubts and self.effort is not Effort.THOROUGH:
+        elif traits.doubts and not self._is_asked_for:
             prober.longest_call = _DOUBTED_SECONDS
         found = Profile(traits, kernel_threads=native.current_threads())
-        steps = Steps(Bench(prober, found, self.options, self.machine, self.meter, self.effort))
+        steps = Steps(
+            Session(prober, found, self.options, self.machine, self.meter, self.effort, self.time_limit)
+        )
         try:
             steps.run(self.display.stage)
             found = steps.found

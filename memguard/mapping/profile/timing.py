@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
+from memguard.core import clock
 from memguard.core.arrow import lazy_rows
 from memguard.core.process.failure import Failure
 from memguard.core.process.pool import Pool
 from memguard.core.process.workers import request
-from memguard.forecast.batch_size_search import Bounds, Point, climb
+from memguard.forecast.batch_size_search import Bounds, search_batch_sizes
 from memguard.forecast.sampling import Batch
 from memguard.mapping.call.plain import Caller
 from memguard.mapping.function.policy import policy_for
-from memguard.mapping.profile.effort import Effort
-from memguard.mapping.profile.probe_client import CALL_SECONDS
+from memguard.mapping.profile.measurements import Measurement, Profile
+from memguard.mapping.profile.probe_client import CALL_SECONDS, Prober
 from memguard.mapping.profile.probe_server import Probe
-from memguard.mapping.profile.session import Bench, series_of
+from memguard.mapping.profile.session import Effort, Session, series_of
 
 EQUAL_RUNS = 3  # the fewest that give a median, and two gains to tell a leak from a cache
 CHEAPEST_CALL = 0.003  # seconds; singly, even the quickest row costs a call of Dataset.map
@@ -46,14 +49,14 @@ _FEWEST_ALIKE_ROWS = 6  # so that the cost of the call itself is spread as in a 
 _TYPICAL_SHARE = 1 / 12  # of the budget: a few samples' worth
 
 
-def time_ordinary_rows(bench: Bench, everywhere: Batch) -> float:
+def time_ordinary_rows(session: Session, everywhere: Batch) -> float:
     """Seconds a row, from equal samples of other rows each time. What stays behind after each is a leak."""
-    call, prober = bench.call, bench.prober
+    call, prober = session.call, session.prober
     most = max(min(call.batch_size, call.rows // EQUAL_RUNS, _MOST_ROWS), 1)
-    rows, variant, row_seconds = 1, 0, bench.found.warm_up_seconds
-    points: list[Point] = []
+    rows, variant, row_seconds = 1, 0, session.found.warm_up_seconds
+    points: list[Measurement] = []
     while len(points) < EQUAL_RUNS and variant < _MOST_SAMPLES:
-        point = timed(bench, bench.usable(everywhere), variant, rows, row_seconds)
+        point = timed(session, session.usable(everywhere), variant, rows, row_seconds)
         variant += 1
         if point is None:
             if prober.needs_its_batch:
@@ -64,56 +67,60 @@ def time_ordinary_rows(bench: Bench, everywhere: Batch) -> float:
             continue
         row_seconds = point.seconds / rows
         if rows == 1:
-            bench.note(lone=point)
-        bench.fit_budget(row_seconds)
-        if bench.spares_rows and not Caller.is_async(call):
+            session.note(lone=point)
+        session.fit_budget(row_seconds)
+        if session.spares_rows and not Caller.is_async(call):
             points = [point]
             break
-        in_time = _MOST_GROWTH * rows if _overlaps(bench, point) else _rows_in_time(bench, rows, row_seconds)
-        wanted = int(min(in_time, most, rows * _times_larger_fits(bench, point)))
+        in_time = (
+            _MOST_GROWTH * rows if _overlaps(session, point) else _rows_in_time(session, rows, row_seconds)
+        )
+        wanted = int(min(in_time, most, rows * _times_larger_fits(session, point)))
         if wanted >= (_WORTH_STARTING_OVER if points else _WORTH_GROWING) * rows:
             rows, points = wanted, []
         else:
             points.append(point)
-    bench.note(plain=tuple(points), warm_up_seconds=max(bench.found.warm_up_seconds - row_seconds, 0))
+    session.note(plain=tuple(points), warm_up_seconds=max(session.found.warm_up_seconds - row_seconds, 0))
     if isinstance(prober.pool, Pool) and points and prober.latest:
-        bench.note(worker_overhead=max(prober.pool.own_memory() - points[-1].kept, 0))
+        session.note(worker_overhead=max(prober.pool.own_memory() - points[-1].kept, 0))
     return row_seconds
 
 
-def time_typical_batch(bench: Bench, typical: Batch, row_seconds: float) -> None:
+def time_typical_batch(session: Session, typical: Batch, row_seconds: float) -> None:
     """A batch's time and output can follow its longest row, which a small sample lacks."""
-    call, plain = bench.call, bench.found.plain
+    call, plain = session.call, session.found.plain
     if not call.batched or not plain or typical.longest < _CLEARLY_LONGER * plain[-1].longest:
         return
     if call.batch_size == call.rows:
         return  # the job's one batch is grown next anyway
     if (
-        not bench.effort.makes_every_check
-        and _FEWEST_TYPICAL_ROWS * row_seconds > _TYPICAL_SHARE * bench.budget
+        session.effort is Effort.BEFORE_RUN
+        and _FEWEST_TYPICAL_ROWS * row_seconds > _TYPICAL_SHARE * session.budget
     ):
         return  # a run is waiting, and the costliest batch gives a rougher figure
-    typical = replace(bench.usable(typical), start=None)
+    typical = replace(session.usable(typical), start=None)
     most = min(typical.rows, max(plain[-1].rows, _FEWEST_TYPICAL_ROWS))
-    bounds = Bounds(most, _TYPICAL_SHARE * bench.budget, bench.search_ram())
-    points = climb(lambda rows: timed(bench, typical, _WITH_LONGEST, rows, row_seconds), bounds)
-    bench.note(typical=series_of(typical, points))
+    bounds = Bounds(most, _TYPICAL_SHARE * session.budget, session.search_ram())
+    points = search_batch_sizes(
+        lambda rows: timed(session, typical, _WITH_LONGEST, rows, row_seconds), bounds
+    )
+    session.note(typical=series_of(typical, points))
 
 
-def time_rows_alike(bench: Bench, everywhere: Batch, row_seconds: float) -> None:
+def time_rows_alike(session: Session, everywhere: Batch, row_seconds: float) -> None:
     """A lone row overstates a model's time in sorted batches, and a mixed sample does too."""
-    call, plain = bench.call, bench.found.plain
-    if not (call.batched and bench.found.traits.weights and plain):
+    call, plain = session.call, session.found.plain
+    if not (call.batched and session.found.traits.weights and plain):
         return
-    in_time = max(_SHARE * bench.budget / row_seconds, _FEWEST_ALIKE_ROWS)
-    rows = int(min(in_time, call.batch_size, plain[-1].rows * _times_larger_fits(bench, plain[-1])))
+    in_time = max(_SHARE * session.budget / row_seconds, _FEWEST_ALIKE_ROWS)
+    rows = int(min(in_time, call.batch_size, plain[-1].rows * _times_larger_fits(session, plain[-1])))
     if rows > 1:
-        bench.note(alike=bench.prober.measure(bench.usable(everywhere).alike(rows)))
+        session.note(alike=session.prober.measure(session.usable(everywhere).alike(rows)))
 
 
-def time_many_batches(bench: Bench, everywhere: Batch) -> None:
+def time_many_batches(session: Session, everywhere: Batch) -> None:
     """Where one batch, or one sample of rows, is so quick that its time is mostly that of the probe's own call."""
-    call, plain = bench.call, bench.found.plain
+    call, plain = session.call, session.found.plain
     if not plain:
         return
     row_seconds = min(point.seconds / point.rows for point in plain)
@@ -127,28 +134,28 @@ def time_many_batches(bench: Bench, everywhere: Batch) -> None:
         rows = int(min(_LONG_SAMPLE / row_seconds, most))
         is_needed = rows >= EQUAL_RUNS * plain[-1].rows and row_seconds < _DWARFED_ROW
     if is_needed:
-        bench.note(many_batches=_in_batches(bench, everywhere, rows, call.batch_size))
+        session.note(many_batches=_in_batches(session, everywhere, rows, call.batch_size))
 
 
-def time_one_by_one(bench: Bench, everywhere: Batch, row_seconds: float) -> None:
+def time_one_by_one(session: Session, everywhere: Batch, row_seconds: float) -> None:
     """For the what-if, whose smallest batches pay datasets' cost of a batch on every row."""
-    in_time = _ONE_BY_ONE_SHARE * bench.budget / max(row_seconds, CHEAPEST_CALL)
-    rows = int(min(in_time, _MOST_ONE_BY_ONE, bench.call.batch_size))
-    if bench.effort is Effort.THOROUGH and bench.found.worst and rows > 1:
-        bench.note(one_by_one=_in_batches(bench, everywhere, rows, 1))
+    in_time = _ONE_BY_ONE_SHARE * session.budget / max(row_seconds, CHEAPEST_CALL)
+    rows = int(min(in_time, _MOST_ONE_BY_ONE, session.call.batch_size))
+    if session.effort is Effort.PROFILE and not session.is_repeat and session.found.worst and rows > 1:
+        session.note(one_by_one=_in_batches(session, everywhere, rows, 1))
 
 
-def _in_batches(bench: Bench, everywhere: Batch, rows: int, batch_size: int) -> Point | None:
-    sample = bench.usable(everywhere).ordinary(rows)
-    found = bench.prober.ask(request(Probe.in_batches, sample, batch_size))
-    bench.prober.rows_called += len(sample.rows)
+def _in_batches(session: Session, everywhere: Batch, rows: int, batch_size: int) -> Measurement | None:
+    sample = session.usable(everywhere).ordinary(rows)
+    found = session.prober.ask(request(Probe.in_batches, sample, batch_size))
+    session.prober.rows_called += len(sample.rows)
     return None if isinstance(found, Failure) else found
 
 
-def time_the_fast_path(bench: Bench, everywhere: Batch) -> None:
+def time_the_fast_path(session: Session, everywhere: Batch) -> None:
     """Where most of a row's time is datasets' own, the other samples say little of the run's."""
-    call, found = bench.call, bench.found
-    policy = policy_for(found.traits, bench.prober.terms)
+    call, found = session.call, session.found
+    policy = policy_for(found.traits, session.prober.terms)
     if call.batched or not found.plain or not policy.is_pure or policy.in_kernel:
         return
     last = found.plain[-1]
@@ -157,47 +164,100 @@ def time_the_fast_path(bench: Bench, everywhere: Batch) -> None:
         and all(map(call.is_simple, call.splits))
         and lazy_rows.usable()
     ):
-        sample = bench.usable(everywhere).ordinary(last.rows)
-        seconds = bench.prober.ask(request(Probe.on_the_fast_path, sample))
-        bench.prober.rows_called += len(sample.rows)
-        bench.note(fast_row_seconds=None if isinstance(seconds, Failure) else seconds)
+        sample = session.usable(everywhere).ordinary(last.rows)
+        seconds = session.prober.ask(request(Probe.on_the_fast_path, sample))
+        session.prober.rows_called += len(sample.rows)
+        session.note(fast_row_seconds=None if isinstance(seconds, Failure) else seconds)
 
 
 def timed(
-    bench: Bench, batch: Batch, variant: int, rows: int, row_seconds: float, timeout: float = CALL_SECONDS
-) -> Point | None:
+    session: Session, batch: Batch, variant: int, rows: int, row_seconds: float, timeout: float = CALL_SECONDS
+) -> Measurement | None:
     """Where it matters, an untimed lead of other rows goes first."""
-    led = rows >= _FEWEST_LED_ROWS and _needs_lead(bench, row_seconds)
+    led = rows >= _FEWEST_LED_ROWS and _needs_lead(session, row_seconds)
     lead = [batch.ordinary(rows, variant + _MOST_SAMPLES)] if led else []
     if variant == _WITH_LONGEST:
         lead = [replace(sample, rows=[*sample.rows[1:], batch.anchor]) for sample in lead]
     sample = batch.replica(rows) if variant == _WITH_LONGEST else batch.ordinary(rows, variant)
-    return bench.prober.measure(*lead, sample, timeout=timeout)
+    return session.prober.measure(*lead, sample, timeout=timeout)
 
 
-def _overlaps(bench: Bench, point: Point) -> bool:
+def _overlaps(session: Session, point: Measurement) -> bool:
     """An async function's rows wait together, so more of them take hardly longer."""
-    lone = bench.found.lone
-    if lone is None or bench.call.batched or not Caller.is_async(bench.call):
+    lone = session.found.lone
+    if lone is None or session.call.batched or not Caller.is_async(session.call):
         return False
     return lone.seconds > _SHORTEST_TIMING / 2 and point.seconds < _WORTH_GROWING * lone.seconds
 
 
-def _needs_lead(bench: Bench, row_seconds: float) -> bool:
+def _needs_lead(session: Session, row_seconds: float) -> bool:
     """A batch that follows another reuses its memory, which makes quick rows much quicker."""
-    return bench.call.batched and bench.call.rows > 2 * bench.call.batch_size and row_seconds < _QUICK_ROW
+    return (
+        session.call.batched and session.call.rows > 2 * session.call.batch_size and row_seconds < _QUICK_ROW
+    )
 
 
-def _rows_in_time(bench: Bench, rows: int, row_seconds: float) -> float:
+def _rows_in_time(session: Session, rows: int, row_seconds: float) -> float:
     if rows == 1 and row_seconds < _SHORTEST_TIMING / 2:
         return _AFTER_A_QUICK_ROW
-    share = _SHARE_WITH_LEAD if _needs_lead(bench, row_seconds) else _SHARE
-    return min(max(share * bench.budget, _SHORTEST_TIMING) / row_seconds, _MOST_GROWTH * rows)
+    share = _SHARE_WITH_LEAD if _needs_lead(session, row_seconds) else _SHARE
+    return min(max(share * session.budget, _SHORTEST_TIMING) / row_seconds, _MOST_GROWTH * rows)
 
 
-def _times_larger_fits(bench: Bench, point: Point) -> float:
-    times = _RAM_SHARE * bench.search_ram() / max(point.peak - point.kept, 1)
-    if (gpu_room := bench.gpu_room()) is not None:
-        held = bench.found.devices[0].held
+def _times_larger_fits(session: Session, point: Measurement) -> float:
+    times = _RAM_SHARE * session.search_ram() / max(point.peak - point.kept, 1)
+    if (gpu_room := session.gpu_room()) is not None:
+        held = session.found.devices[0].held
         times = min(times, _GPU_SHARE * (gpu_room - held) / max(point.gpu_allocated - held, 1))
     return times
+
+
+# MERGED: Time the function once more with the kernel's own threads, as plain datasets would run it.
+
+_SLOWEST = 8  # times one thread's time; the verdict is plain by then, so the probe is stopped
+_SHORTEST_TIMEOUT = 2.0  # seconds, for a fresh probe to start its pools
+
+# Of a variant, its rows, their row_seconds and a timeout.
+Timer = Callable[[int, int, float, float], Measurement | None]
+
+
+def as_in_the_kernel(
+    prober: Prober, found: Profile, timed: Timer, row_seconds: float, cpus: int, *, with_hashes: bool
+) -> Profile:
+    """In a fresh child, so that thread pools start as they would, and datasets' hashes are of unused objects."""
+    assert isinstance(prober.pool, Pool)
+    prober.pool.reset()
+    prober.pool.setup = replace(prober.pool.setup, threads=found.kernel_threads, parallel_tokenizers=True)
+    rows = found.plain[0].rows
+    timeout = found.warm_up_seconds + max(_SLOWEST * row_seconds * rows, _SHORTEST_TIMEOUT)
+    hashes = prober.ask(request(Probe.datasets_hashes)) if with_hashes else None
+    threaded, times = False, []
+    for variant, count in enumerate((min(rows, 2), rows, rows)):
+        began = clock.now()
+        point = timed(variant, count, row_seconds, timeout)
+        if point is None or prober.latest is None:
+            timed_out = clock.now() - began >= timeout
+            return (
+                replace(found, threaded=True, thread_speedup=row_seconds * count / timeout)
+                if timed_out
+                else found
+            )
+        threaded |= prober.latest.started_threads
+        times.append(point.seconds)
+        if variant and not threaded:
+            break
+    speedup = min(row_seconds * rows / min(times[1:]), cpus) if threaded else 1.0
+    # Threads with a CPU each are not slower: that is another program's noise.
+    if found.kernel_threads <= cpus:
+        speedup = max(speedup, 1.0)
+    observed = replace(
+        found.observed, unstable=_unstable(hashes, hashes and prober.ask(request(Probe.datasets_hashes)))
+    )
+    return replace(found, threaded=threaded, thread_speedup=speedup, observed=observed)
+
+
+def _unstable(before: Any, after: Any) -> dict[str, str]:
+    if not isinstance(before, dict) or not isinstance(after, dict):
+        return {}
+    changing = {name: "changes when it is used" for name in before if after.get(name) != before[name]}
+    return {**changing, **{name: "cannot be pickled" for name in before if before[name] is None}}

@@ -11,13 +11,12 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from memguard.core.objects.holders import only_joins
-from memguard.core.source.call_text import CannotEdit
 from memguard.core.source.cell_text import Draft, Unit
-from memguard.core.source.edits import Edit, edited
+from memguard.core.source.edits import CannotEdit, Edit, edited
 from memguard.core.source.fixes import Fix, Wrap
 from memguard.core.source.text import Source, remember, source_of, user_frames
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.plan.drafts import arguments_of, at_site
+from memguard.mapping.plan.snippet import arguments_of, at_site
 
 _INLINE = ("<listcomp>", "<genexpr>", "<setcomp>", "<dictcomp>")  # edits add and remove these
 

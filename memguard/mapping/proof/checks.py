@@ -23,11 +23,11 @@ from memguard.mapping.call.capture import capture_call
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.call.host import Host
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.plan.drafts import arguments_of
+from memguard.mapping.plan.snippet import arguments_of
 from memguard.mapping.profile.measurements import Profile
 from memguard.mapping.proof.applying import applied
 from memguard.mapping.proof.rehearsal import Rehearsal, Trial
-from memguard.report.parts import Forecast
+from memguard.report.report import Forecast
 
 _SPREAD_ROWS = 6  # of each split, evenly spaced
 _MOST_TELLING = 14

@@ -11,21 +11,32 @@ from itertools import chain
 from pathlib import Path
 
 from memguard.core.log import log
+from memguard.core.options import Options
 from memguard.core.process.meter import Meter
 from memguard.core.process.reasons import Reason, Why
-from memguard.core.source.call_text import CannotEdit
 from memguard.core.source.cell_text import Draft, diff_of
+from memguard.core.source.edits import CannotEdit
 from memguard.core.source.fixes import Advice, Fix, Rewrite
+from memguard.mapping.call.inspection import inspect
+from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.engine_choice import engine_named
 from memguard.mapping.function.policy import why_not_probed
-from memguard.mapping.plan.drafts import arguments_of, at_site, excerpt_with
+from memguard.mapping.plan.forecast import Forecaster, PlainRun
 from memguard.mapping.plan.plan import Planned
+from memguard.mapping.plan.snippet import arguments_of, at_site, excerpt_with
+from memguard.mapping.profile.profiler import Profiler
+from memguard.mapping.profile.session import Effort
 from memguard.mapping.proof.checks import Bench, Judge, Untested, Verdict
 from memguard.mapping.proof.search import Search
+from memguard.mapping.summary import assess
 from memguard.mapping.summary import fixes as wording
 from memguard.mapping.summary.assess import Assessment
-from memguard.report.parts import Finding, Forecast
+from memguard.mapping.summary.display import Display
+from memguard.mapping.summary.what_if import fit
+from memguard.report.report import Finding, Forecast
 
 _BRIEF_ROWS = 4
+_PROFILE_SECONDS = 1.0  # of probes for a fixed call; half of that where they make only the checks of a run
 
 
 class Prover:
@@ -160,3 +171,54 @@ def _without_the_needless(chosen: Mapping[str, Fix]) -> dict[str, Fix]:
         return next(chain((each for each in fixes if each.instead), smallest), fix)
 
     return {rule: serving(fix) for rule, fix in chosen.items()}
+
+
+# MERGED: Forecast a fixed call, and find what is still wrong with it.
+
+
+def judge_fully(
+    options: Options,
+    before: Planned,
+    call: MapCall,
+    meter: Meter,
+    _is_edited: bool,
+    effort: Effort = Effort.PROFILE,
+) -> Verdict:
+    """A fixed call goes the way of any other, as far as its report."""
+    engine, machine, budget = engine_named(options.engine), before.machine, before.budget
+    traits = inspect(call, options, engine.terms, meter)
+    seconds = _PROFILE_SECONDS if effort is Effort.PROFILE else _PROFILE_SECONDS / 2
+    profiler = Profiler(
+        call, options, engine.terms, machine, meter, Display(), effort, lambda: None, time_limit=seconds
+    )
+    profile = profiler.profile(traits)
+    if (
+        profile.kernel_threads == before.profile.kernel_threads
+    ):  # a second, shorter timing would add only noise
+        profile = replace(profile, thread_speedup=before.profile.thread_speedup)
+    found = assess.assess(engine.plan(call, profile, machine, budget))
+    return Verdict(found.verdict, found.as_written, found.advice, profile.dependence, found.headline)
+
+
+def judge_briefly(options: Options, before: Planned, call: MapCall, meter: Meter, is_edited: bool) -> Verdict:
+    """Where the fix only names the size that the run has just used, the run's own probes will do."""
+    old = before.call
+    changed = {name for name, value in call.arguments.items() if value is not old.arguments[name]}
+    if (
+        before.costs
+        and not is_edited
+        and changed == {old.batch_size_argument}
+        and call.batch_size == before.schedule.batch_size
+    ):
+        run = PlainRun(
+            call.batch_size, call.arguments["num_proc"] or None, any(map(call.in_memory, call.splits))
+        )
+        forecast = Forecaster(old, before.profile, before.machine).plain(run)
+        if (
+            fit(forecast, before.budget, before.costs.overflows(call.batch_size), before.machine.disk.free)
+            == "fits"
+        ):
+            return Verdict("fits", forecast, dependence=before.profile.dependence)
+    # A finding from the probe of threads and hashes would seem cured if that were left out.
+    effort = Effort.BEFORE_RUN if before.profile.thread_speedup is None else Effort.PROFILE
+    return judge_fully(options, before, call, meter, is_edited, effort)

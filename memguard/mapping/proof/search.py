@@ -8,7 +8,7 @@ from typing import Protocol
 
 from memguard.core.source.fixes import Fix
 from memguard.mapping.call.compare import Dependence
-from memguard.mapping.plan.drafts import arguments_of
+from memguard.mapping.plan.snippet import arguments_of
 from memguard.mapping.proof.checks import Verdict
 
 _MOST_ROUNDS = 4  # each costs a short profile

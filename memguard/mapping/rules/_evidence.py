@@ -15,9 +15,8 @@ from memguard.mapping.call.compare import Dependence
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.plan.costs import Costs
 from memguard.mapping.plan.schedule import Budget, Schedule
-from memguard.mapping.profile.measurements import Profile
-from memguard.mapping.profile.observations import Clips, Seen
-from memguard.report.parts import Forecast, Line, Plan
+from memguard.mapping.profile.measurements import Clips, Profile, Seen
+from memguard.report.report import Forecast, Line
 
 WRONG_RESULT = 1000.0  # outranks any waste
 FAILURE = 2000.0  # outranks a wrong result
@@ -39,7 +38,7 @@ class Evidence:
     written: Forecast
     tuned: Forecast
     schedule: Schedule
-    plan: Plan
+    light_batch_size: int  # the size that we would choose, were we free to
     lines: tuple[Line, ...]
 
     def matters(self, size: float) -> bool:
@@ -80,7 +79,7 @@ class Evidence:
     def smaller(self, size: int | None = None) -> tuple[Fix, ...]:
         """A smaller batch or write, with the difference that it makes."""
         call, dependence = self.call, self.profile.dependence
-        size = size or self.schedule.light_batch_size
+        size = size or self.light_batch_size
         arguments, why = {call.batch_size_argument: size}, f"Hold {count_text(size, 'row')} at once."
         if size >= call.batch_size:
             return ()

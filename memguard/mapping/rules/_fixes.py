@@ -8,7 +8,7 @@ from typing import Any
 
 from memguard.core.source.fixes import CallEdit, Correction, Difference, Fix, Wrap
 from memguard.core.source.origins import before_padding
-from memguard.mapping.profile.observations import Seen
+from memguard.mapping.profile.measurements import Seen
 from memguard.mapping.rules._evidence import Evidence
 
 UNSEEN_PATHS = "the function has branches that a few rows may not take"

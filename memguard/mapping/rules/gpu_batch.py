@@ -27,7 +27,7 @@ def check(evidence: Evidence) -> Advice | None:
             "Use one process for each GPU.",
             need.expected / limit,
         )
-    size = evidence.schedule.light_batch_size
+    size = evidence.light_batch_size
     return Advice(
         f"{message} Batches of {size:,} instead of {call.batch_size:,} need {size_text(costs.gpu(size) or 0)}.",
         "Use a smaller batch_size.",

@@ -11,7 +11,7 @@ from __future__ import annotations
 from memguard.core.source.fixes import Advice, Fix
 from memguard.core.units import MB, duration_text, size_text
 from memguard.mapping.rules._evidence import Evidence
-from memguard.report.parts import WRITING
+from memguard.report.report import WRITING
 
 _FAR_LARGER = 2  # times
 _WORTH_SAVING = 100 * MB

@@ -20,7 +20,7 @@ def check(evidence: Evidence) -> Advice | None:
         evidence.call,
         evidence.costs,
         evidence.written.extra_ram,
-        evidence.schedule.light_batch_size,
+        evidence.light_batch_size,
     )
     if costs is None or need is None or call.batch_size_argument != "batch_size" or evidence.is_one_batch:
         return None

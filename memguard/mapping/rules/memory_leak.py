@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from memguard.core.source.fixes import Advice
 from memguard.core.units import size_text
-from memguard.mapping.plan.breakdown import LEAK
+from memguard.mapping.plan.costs import LEAK
 from memguard.mapping.rules._evidence import Evidence
 
 

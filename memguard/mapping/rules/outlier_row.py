@@ -10,7 +10,7 @@ from __future__ import annotations
 from memguard.core.process.failure import Cause
 from memguard.core.source.fixes import Advice, Difference, Fix, Wrap
 from memguard.core.units import size_text
-from memguard.mapping.plan.breakdown import PADDING
+from memguard.mapping.plan.costs import PADDING
 from memguard.mapping.rules._evidence import Evidence
 
 _LONG_ROWS = 97  # the percentile to compare with: the tail's, yet below a few outliers

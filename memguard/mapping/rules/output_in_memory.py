@@ -14,7 +14,7 @@ from typing import Any
 
 from memguard.core.source.fixes import Advice, Fix
 from memguard.core.units import size_text
-from memguard.mapping.plan.breakdown import KEPT_OUTPUT
+from memguard.mapping.plan.costs import KEPT_OUTPUT
 from memguard.mapping.plan.snippet import NEW_FILE, names_for_disk
 from memguard.mapping.rules._evidence import Evidence
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from memguard.core.source.fixes import Advice, CallEdit, Difference, Fix, Wrap
 from memguard.core.units import MB, duration_text, size_text
-from memguard.mapping.plan.breakdown import PADDING
+from memguard.mapping.plan.costs import PADDING
 from memguard.mapping.rules._evidence import Evidence
 from memguard.mapping.rules._fixes import NUMPY, without_hand_padding
 

@@ -16,7 +16,7 @@ from datasets import Audio
 
 from memguard.core.source.fixes import Advice, CallEdit, Correction, Difference, Fix, Wrap
 from memguard.core.source.origins import RATE_NAMES, rate_expressions
-from memguard.mapping.profile.observations import Clips, Seen
+from memguard.mapping.profile.measurements import Clips, Seen
 from memguard.mapping.rules._evidence import FAILURE, WRONG_RESULT, Evidence
 
 _RESAMPLE = """def resample_clip(clip, rate):

@@ -11,7 +11,7 @@ from memguard.core.source.fixes import Advice
 from memguard.core.units import BOXED_NUMBER, duration_text
 from memguard.mapping.rules._evidence import Evidence
 from memguard.mapping.rules._fixes import as_arrays
-from memguard.report.parts import DECODING
+from memguard.report.report import DECODING
 
 _LONG = 1000  # numbers a row; a short list gains little as an array
 _FAIR_SHARE = 0.15  # of the time

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from memguard.core.source.fixes import Advice, CallEdit, Fix, Wrap
 from memguard.core.source.quote import callee
-from memguard.mapping.profile.observations import Seen
+from memguard.mapping.profile.measurements import Seen
 from memguard.mapping.rules._evidence import Evidence
 
 _FAR_LONGER = 60  # characters for each token that is kept; a token has about four

@@ -14,7 +14,7 @@ from memguard.mapping.rules._evidence import Evidence
 
 
 def check(evidence: Evidence) -> Advice | None:
-    call, costs, size = evidence.call, evidence.costs, evidence.schedule.light_batch_size
+    call, costs, size = evidence.call, evidence.costs, evidence.light_batch_size
     if costs is None or not evidence.is_one_batch:
         return None
     excess = costs.ram(call.batch_size) - costs.ram(size)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from memguard.core.source.fixes import Advice
 from memguard.core.units import size_text
-from memguard.mapping.plan.breakdown import WRITER_BUFFER
+from memguard.mapping.plan.costs import WRITER_BUFFER
 from memguard.mapping.rules._evidence import Evidence
 
 _MOST_INFLATED = 100  # Python's objects against Arrow's bytes; more is the noise of a probe on very few rows

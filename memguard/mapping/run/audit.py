@@ -149,7 +149,9 @@ class Auditor:
     def _lines_up(self, chunk: Chunk) -> bool:
         """Whether it is known which of its rows came from which."""
         call = self._context.call
-        counts = chunk.has_a_row_for_each and (not call.batched or self._context.schedule.keeps_rows)
+        counts = chunk.has_a_row_for_each and (
+            not call.batched or self._context.schedule.estimates.keeps_rows
+        )
         return call.kind == "filter" or counts
 
     def _unusual(self, chunk: Chunk) -> list[int]:

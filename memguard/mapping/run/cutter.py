@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from memguard.mapping.plan.weights import Weights
+from memguard.mapping.plan.schedule import Weights
 from memguard.mapping.run.context import Context
 from memguard.mapping.run.done_rows import DoneRows
 from memguard.mapping.run.tasks import Task
@@ -24,9 +24,13 @@ class Cutter:
         )
         self.gaps = deque(done_rows.gaps())
         self.weights = Weights(
-            self._split.shards[-1].stop, context.schedule.density.get(number, ()), context.schedule.size_share
+            self._split.shards[-1].stop,
+            context.schedule.estimates.density.get(number, ()),
+            context.schedule.estimates.size_share,
         )
-        self._sizes = Weights(self._split.shards[-1].stop, context.schedule.density.get(number, ()), 1.0)
+        self._sizes = Weights(
+            self._split.shards[-1].stop, context.schedule.estimates.density.get(number, ()), 1.0
+        )
         data = self._split.dataset.data
         self._sent_row_bytes = 0 if context.engine.shares_memory else data.nbytes / max(len(data), 1)
 

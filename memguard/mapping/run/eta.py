@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from memguard.mapping.plan.plan import Planned
-from memguard.mapping.plan.weights import Weights
+from memguard.mapping.plan.schedule import Weights
 from memguard.mapping.run.tasks import Task
 
 _SHARE, _FEWEST_SECONDS = 0.15, 1.0  # of the rows' weight, and of work: less is too noisy
@@ -20,7 +20,11 @@ class Eta:
         """`done` gives the rows of a split that need no work."""
         schedule = planned.schedule
         self._weights = [
-            Weights(max(split.shards[-1].stop, 1), schedule.density.get(number, ()), schedule.size_share)
+            Weights(
+                max(split.shards[-1].stop, 1),
+                schedule.estimates.density.get(number, ()),
+                schedule.estimates.size_share,
+            )
             for number, split in enumerate(planned.call.splits)
         ]
         self._whole = sum(

@@ -93,7 +93,9 @@ class Job:
     def _check_disk(self) -> None:
         stored_work = self._stored_work
         disk = read_disk(stored_work.done_by_split[0].attempt.folder) if stored_work.done_by_split else None
-        needed = self._context.schedule.bytes_per_row * (self._context.call.rows - stored_work.resumed_rows)
+        needed = self._context.schedule.estimates.bytes_per_row * (
+            self._context.call.rows - stored_work.resumed_rows
+        )
         if disk is not None and needed > disk.free:
             raise MemGuardError(
                 f"The result needs about {size_text(needed)} of disk; {size_text(disk.free)} is free under "

@@ -14,10 +14,10 @@ from memguard.core.process.failure import Failure
 from memguard.core.process.pool import Pool
 from memguard.core.process.workers import request
 from memguard.core.units import GB
-from memguard.forecast.batch_size_search import Point
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.function.traits import Traits
-from memguard.mapping.profile.measurements import Profile, RowFailure
+from memguard.mapping.plan.schedule import Regrouping
+from memguard.mapping.profile.measurements import Measurement, Profile, RowFailure
 from memguard.mapping.run.context import Context
 from memguard.mapping.run.first_rows import FirstRows
 from memguard.mapping.run.stored_work import StoredWork
@@ -87,7 +87,9 @@ class Opening:
         """One row a batch needs no padding and no more memory than a probe. The plan has yet to allow it."""
         self.give_up()
         context = self.context
-        schedule = replace(context.schedule, batch_size=1, dependence=Dependence.NONE, regroups_freely=True)
+        schedule = replace(
+            context.schedule, batch_size=1, dependence=Dependence.NONE, regrouping=Regrouping.ALLOWED
+        )
         context.planned, context.is_serial = replace(context.planned, schedule=schedule), True
         self._is_singly = True
         self._rows.start()
@@ -124,7 +126,7 @@ class Opening:
             written = sum(
                 chunk.size for done_rows in self._stored_work.done_by_split for chunk in done_rows.chunks
             )
-            run = Point(
+            run = Measurement(
                 self.context.call.rows,
                 self._rows.peak,
                 sum(span.seconds for span in self.context.timed),

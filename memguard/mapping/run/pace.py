@@ -48,10 +48,10 @@ class Pace:
         return cls(
             schedule.batch_size,
             schedule.workers,
-            schedule.seconds_per_row,
-            schedule.bytes_per_row,
+            schedule.estimates.seconds_per_row,
+            schedule.estimates.bytes_per_row,
             schedule.learns_batch_size,
-            schedule.rows_per_worker or math.inf,
+            schedule.estimates.rows_per_worker or math.inf,
             schedule.sort_by,
             GpuPace(schedule.max_batch_size),
         )

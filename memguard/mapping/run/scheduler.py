@@ -352,7 +352,7 @@ class Scheduler:
                 )
             chunks.append(done_rows.add(chunk, reusable=context.policy.resumes, resumed_rows=reused))
         done_rows.note_said(outcome.said, chunks)
-        if context.schedule.disk_is_ram:
+        if context.planned.writes_to_ram:
             context.meter.files_in_ram += sum(chunk.size for chunk in chunks)
         return chunks
 
@@ -361,7 +361,7 @@ class Scheduler:
         if worker is None:
             return
         # A first task also loads libraries and models, which is no leak.
-        before = self._kept.get(worker, 0 if context.schedule.rows_per_worker else reply.kept)
+        before = self._kept.get(worker, 0 if context.schedule.estimates.rows_per_worker else reply.kept)
         self._kept[worker] = reply.kept
         gained, room = reply.kept - before, context.engine.worker_room(context)
         if gained > _LEAK_SHARE * room and reply.peak + _NEXT_GAIN * gained > _FULL_SHARE * room:

@@ -22,7 +22,7 @@ from memguard.mapping.run import assemble, reuse, saving, schema
 from memguard.mapping.run.done_rows import DoneRows
 from memguard.mapping.run.key import split_key
 from memguard.mapping.run.result_cache import Helper, ResultCache
-from memguard.report.parts import SkippedRow
+from memguard.report.report import SkippedRow
 
 _MOST_SHOWN = 100  # skipped rows of a split, with their values
 

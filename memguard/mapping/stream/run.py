@@ -18,7 +18,7 @@ from memguard.core.store.destination import Destination
 from memguard.core.store.layout import Result
 from memguard.core.store.store import Store, default_folder
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.profile.effort import Effort
+from memguard.mapping.profile.session import Effort
 from memguard.mapping.run import reuse
 from memguard.mapping.run.saving import standing_alone
 from memguard.mapping.stages import Stages, skipped_change
@@ -30,10 +30,9 @@ from memguard.mapping.stream.request import Request
 from memguard.mapping.stream.segments import SEGMENT_SECONDS, SMALLEST_BYTES, Segments
 from memguard.mapping.stream.split_run import SplitRun
 from memguard.mapping.summary import assess
+from memguard.mapping.summary.card import report_of
 from memguard.mapping.summary.display import Display
-from memguard.mapping.summary.view import report_of
-from memguard.report.parts import SkippedRow
-from memguard.report.report import Report, Run
+from memguard.report.report import Report, Run, SkippedRow
 
 HEAD_ROWS = 1000  # or one batch, if that is more
 
@@ -68,7 +67,7 @@ def profile(request: Request, options: Options, display: Display) -> Report:
             if (head := _head(request, name, Reader(stream, folder, lambda: None))[0]).rows:
                 break
         stages = Stages(head, options, display, [], None)
-        stages.plan(stages.profile(Effort.THOROUGH))
+        stages.plan(stages.profile(Effort.PROFILE))
         return report_of(stages.found)
 
 

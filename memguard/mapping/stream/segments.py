@@ -18,8 +18,8 @@ from memguard.core.units import GB, MB
 from memguard.mapping.call.compare import Dependence, compare_tables
 from memguard.mapping.call.map_call import DEFAULT_BATCH_SIZE, MapCall
 from memguard.mapping.plan.plan import Planned
-from memguard.mapping.profile.effort import Effort
 from memguard.mapping.profile.measurements import Profile
+from memguard.mapping.profile.session import Effort
 from memguard.mapping.run.context import Restart
 from memguard.mapping.run.job import Job
 from memguard.mapping.run.pace import Pace
@@ -27,8 +27,8 @@ from memguard.mapping.stages import Stages
 from memguard.mapping.stream import columns
 from memguard.mapping.stream.reader import Segment
 from memguard.mapping.stream.request import Request
-from memguard.report.parts import SkippedRow
 from memguard.report.progress import Listener
+from memguard.report.report import SkippedRow
 
 SEGMENT_SECONDS = 10.0  # what a stop costs
 _LONGEST_SECONDS, _STARTS_IN_A_SEGMENT = (
@@ -58,8 +58,8 @@ class Segments:
         self.context = replace(stages.ready_to_run(stages.profile(Effort.BEFORE_RUN)), display=listener)
         self._head = self.context.call
         self._written_bytes = 0
-        self._row_bytes = self.context.schedule.bytes_per_row
-        known = self.context.schedule.seconds_per_row
+        self._row_bytes = self.context.schedule.estimates.bytes_per_row
+        known = self.context.schedule.estimates.seconds_per_row
         self._rows = self._seconds * self.context.pace.workers / known if known else _FIRST_UNPROBED_ROWS
         self.skipped: list[SkippedRow] = []
 
@@ -150,7 +150,11 @@ class Segments:
         call = replace(
             call, splits=(replace(call.splits[0], in_files=True),), row_timeout=self._head.row_timeout
         )
-        context.planned = replace(context.planned, call=call, schedule=replace(context.schedule, density={}))
+        context.planned = replace(
+            context.planned,
+            call=call,
+            schedule=replace(context.schedule, estimates=replace(context.schedule.estimates, density={})),
+        )
         context.condemned, context.blamed = {}, None
         context.is_serial = False  # so that the audit looks for state that a new worker would lose
         pace, workers = context.pace, context.pace.workers
@@ -194,4 +198,8 @@ class Segments:
             self.context.pace, self.skipped = Pace.of(self.context.schedule), []
             raise HiddenState
         planned = self._stages.replan(profile)
-        return replace(planned, call=call, schedule=replace(planned.schedule, density={}))
+        return replace(
+            planned,
+            call=call,
+            schedule=replace(planned.schedule, estimates=replace(planned.schedule.estimates, density={})),
+        )

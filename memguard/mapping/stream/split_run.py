@@ -16,7 +16,7 @@ from memguard.mapping.stream.progress import StreamProgress
 from memguard.mapping.stream.reader import START, Checkpoint, Reader, Segment
 from memguard.mapping.stream.request import Request
 from memguard.mapping.stream.segments import HiddenState, Segments
-from memguard.report.parts import SkippedRow
+from memguard.report.report import SkippedRow
 
 _FEWEST_JUDGED = 2000  # rows, before the end
 

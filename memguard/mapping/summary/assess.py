@@ -18,7 +18,7 @@ from memguard.mapping.plan.snippet import make_plan
 from memguard.mapping.rules import WRONG_RESULT, Evidence, diagnose
 from memguard.mapping.summary import fixes, wording
 from memguard.mapping.summary.what_if import Explorer, fit
-from memguard.report.parts import FIGURES, Finding, Forecast, Line, Plan, Range, unmeasured
+from memguard.report.report import FIGURES, Finding, Forecast, Line, Plan, Range, unmeasured
 
 _REUSED = "the result of an earlier run was reused"
 _CORRECTED_DOUBT = 1.3
@@ -69,7 +69,7 @@ def assess(planned: Planned) -> Assessment:
     if profile.is_fatal:
         plan_text = "No plan: no batch size cures this."
     elif schedule.obstacle:
-        plan_text = wording.obstacle(call, schedule, tuned, planned.room)
+        plan_text = wording.obstacle(planned)
     else:
         plan_text = wording.plan_text(call, schedule, tuned)
     runs = not profile.is_fatal and not schedule.obstacle
@@ -78,7 +78,18 @@ def assess(planned: Planned) -> Assessment:
     explores = costs is not None and not profile.failure and call.stream is None
     lines = costliest_lines(call, profile, costs, written)
     advice = diagnose(
-        Evidence(call, profile, machine, budget, costs, written, tuned, planned.local, plan, lines)
+        Evidence(
+            call,
+            profile,
+            machine,
+            budget,
+            costs,
+            written,
+            tuned,
+            planned.local,
+            planned.light_batch_size,
+            lines,
+        )
     )
     reached = list(profile.traits.captured)
     return Assessment(
@@ -126,7 +137,7 @@ def _notes(planned: Planned) -> tuple[str, ...]:
     call, profile = planned.call, planned.profile
     return (
         *_as_written(planned),
-        *wording.notes(call, profile, planned.schedule),
+        *wording.notes(planned),
         *wording.devices(call, profile, planned.costs),
     )
 

@@ -10,8 +10,8 @@ from tqdm.std import tqdm
 
 from memguard.core.units import count_text, duration_text, size_text
 from memguard.mapping.summary.assess import Assessment
+from memguard.mapping.summary.card import report_text, skipped_lines
 from memguard.mapping.summary.display import Display
-from memguard.mapping.summary.text import report_text, skipped_lines
 from memguard.report.card import advice_text
 from memguard.report.progress import Progress
 from memguard.report.report import Run

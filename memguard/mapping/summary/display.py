@@ -9,9 +9,9 @@ from dataclasses import replace
 from memguard.core.errors import MemGuardError
 from memguard.core.process.failure import Note
 from memguard.mapping.summary.assess import Assessment
-from memguard.mapping.summary.view import report_of
-from memguard.report.parts import SkippedRow
+from memguard.mapping.summary.card import report_of
 from memguard.report.progress import Listener
+from memguard.report.report import SkippedRow
 
 
 class Display(Listener):

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from memguard.core.source.call_text import CannotEdit
-from memguard.core.source.edits import comment
+from memguard.core.source.edits import CannotEdit, comment
 from memguard.core.source.fixes import Advice, Difference, Fix
 from memguard.core.units import MB, duration_text, size_text
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.plan.drafts import excerpt_with
-from memguard.report.parts import Forecast
+from memguard.mapping.plan.snippet import excerpt_with
+from memguard.report.report import Forecast
 
 _WORTH_TELLING = 1.3  # times; two short profiles differ by less
 # With the least difference that is more than noise.

@@ -13,7 +13,7 @@ from memguard.mapping.plan.schedule import Budget, Schedule
 from memguard.mapping.plan.snippet import make_plan
 from memguard.mapping.profile.measurements import Profile
 from memguard.mapping.summary import wording
-from memguard.report.parts import Forecast
+from memguard.report.report import Forecast
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from memguard.core.units import count_text, duration_text, size_text
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.plan.costs import Costs
+from memguard.mapping.plan.plan import Planned
 from memguard.mapping.plan.schedule import Budget, Obstacle, Schedule
 from memguard.mapping.profile.measurements import Profile, why_the_size_is_kept
 from memguard.mapping.run.reuse import is_wanted
-from memguard.report.parts import Forecast, Range
+from memguard.report.report import Forecast, Range
 
 # A share of the time alone, and the seconds of a job that could not win back their start.
 _WORTH_PROCESSES, _SHORT_SECONDS = 0.8, 2.0
@@ -55,8 +56,8 @@ def headline(
     return text + (" One write would pass Arrow's limit of 2 GB." if overflows else "")
 
 
-def obstacle(call: MapCall, schedule: Schedule, tuned: Forecast, room: int) -> str:
-    free = size_text(room)
+def obstacle(planned: Planned) -> str:
+    call, schedule, tuned, free = planned.call, planned.schedule, planned.tuned, size_text(planned.room)
     if schedule.obstacle is Obstacle.BATCH:
         why = why_the_size_is_kept(schedule.dependence)
         return (
@@ -64,7 +65,7 @@ def obstacle(call: MapCall, schedule: Schedule, tuned: Forecast, room: int) -> s
             'Pass that size, or batch_size="auto".'
         )
     needs = _about(tuned.extra_ram) if tuned.extra_ram else "more"
-    if schedule.disk_is_ram:
+    if planned.writes_to_ram:
         return (
             f"The run needs {needs}, since its files go to a tmpfs, which is RAM; {free} is free. "
             "Name a real disk with output= (--output) or MEMGUARD_CACHE_DIR."
@@ -190,13 +191,14 @@ def _sharding(call: MapCall, schedule: Schedule) -> str | None:
     return None
 
 
-def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
+def notes(planned: Planned) -> list[str]:
+    call, profile, schedule = planned.call, planned.profile, planned.schedule
     traits, policy, found = schedule.traits, schedule.policy, []
     if profile.is_reused:
         return [f"Reused: {profile.unmeasured}."]
-    if schedule.better_batch_size:
+    if planned.better_batch_size:
         found.append(
-            f"Your batch_size fits and is kept; batch_size={schedule.better_batch_size} would be lighter."
+            f"Your batch_size fits and is kept; batch_size={planned.better_batch_size} would be lighter."
         )
     if policy.is_pure and policy.in_kernel:
         found.append("The function uses CUDA, so it is tuned in the kernel, under the guard.")
@@ -206,8 +208,11 @@ def notes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
         )
     if call.stream is not None:
         found.append("The stream itself, with any steps that it already has, is read in the kernel.")
-    if call.times_longer > 1 and schedule.seconds_per_row:
-        seconds, size = 1000 * schedule.seconds_per_row / schedule.workers, 1000 * schedule.bytes_per_row
+    if call.times_longer > 1 and schedule.estimates.seconds_per_row:
+        seconds, size = (
+            1000 * schedule.estimates.seconds_per_row / schedule.workers,
+            1000 * schedule.estimates.bytes_per_row,
+        )
         found.append(
             f"Each 1,000 rows like the first take about {duration_text(seconds)}, apart from reading them, "
             f"and {size_text(size)} of disk."

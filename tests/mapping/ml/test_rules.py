@@ -13,7 +13,7 @@ from datasets.table import Table
 from memguard.core import clock
 from memguard.core.machine.disk import Disk
 from memguard.mapping import stages
-from memguard.mapping.profile import effort
+from memguard.mapping.profile import session
 from memguard.mapping.rules import _reference, all_rules
 from tests.fake_clock import FakeClock
 from tests.mapping.ml.notebook import Notebook, finding, rules
@@ -216,7 +216,7 @@ CASES = [
 
 @pytest.fixture
 def notebook(tmp_path, monkeypatch):
-    monkeypatch.setattr(effort, "LONGEST_BUDGET", 1.0)
+    monkeypatch.setattr(session, "LONGEST_BUDGET", 1.0)
     return Notebook(
         folder=tmp_path / "data",
         bert=transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased"),
