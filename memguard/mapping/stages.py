@@ -25,10 +25,10 @@ from memguard.core.source.fixes import Fix
 from memguard.core.store.chunk import table_of
 from memguard.core.store.destination import Destination
 from memguard.core.units import count_text
-from memguard.mapping.call.inspection import inspect, keep_key
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.call.plain import in_the_kernel
 from memguard.mapping.engine_choice import engine_named
+from memguard.mapping.function.inspection import inspect, keep_key
 from memguard.mapping.function.policy import policy_for, why_not_probed
 from memguard.mapping.plan.plan import Planned, plan_first_rows
 from memguard.mapping.plan.schedule import budget_for, check_room

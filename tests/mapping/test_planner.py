@@ -14,8 +14,7 @@ from memguard.core.machine import Machine
 from memguard.core.machine.disk import Disk
 from memguard.mapping.call.capture import capture_call
 from memguard.mapping.call.compare import Dependence
-from memguard.mapping.function.policy import Terms
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Terms, Traits
 from memguard.mapping.plan.forecast import Forecaster, PlainRun
 from memguard.mapping.plan.placement import plan_cluster
 from memguard.mapping.plan.planner import Planner

@@ -3,8 +3,7 @@
 import pytest
 
 from memguard.core.process.reasons import Reason, Why
-from memguard.mapping.function.policy import Terms, policy_for, why_not_in_workers, why_not_probed
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Terms, Traits, policy_for, why_not_in_workers, why_not_probed
 
 AUTO, KERNEL, UNSEALED = Terms(), Terms(only_kernel=True), Terms(seals=False)
 WORKERS, RAY = Terms(named_workers=True), Terms(named_workers=True, gpu_workers=True)

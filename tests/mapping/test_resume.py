@@ -23,8 +23,8 @@ import memguard
 from memguard.core.machine import disk
 from memguard.core.store.store import Store
 from memguard.mapping import stages
-from memguard.mapping.function.captured import Look
 from memguard.mapping.function.digest import capture
+from memguard.mapping.function.variables import Look
 from memguard.mapping.plan.schedule import Budget
 from memguard.mapping.run import job
 from memguard.notebook.status import clean_text

@@ -15,11 +15,10 @@ from memguard.core.process.workers import Reply
 from memguard.core.store.store import Store
 from memguard.mapping.call.capture import capture_call
 from memguard.mapping.call.compare import Dependence
-from memguard.mapping.function.policy import policy_for
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Traits, policy_for
 from memguard.mapping.plan.plan import Planned
 from memguard.mapping.plan.schedule import Estimates, Regrouping, Schedule
-from memguard.mapping.run import eta
+from memguard.mapping.run import pace
 from memguard.mapping.run.assemble import assemble
 from memguard.mapping.run.context import Context, Restart
 from memguard.mapping.run.done_rows import DoneRows
@@ -201,11 +200,11 @@ def test_the_log_traces_the_decisions(run, caplog):
 
 
 def test_the_first_chunks_correct_the_forecast_of_time_by_the_size_of_the_rows_to_come(monkeypatch):
-    monkeypatch.setattr(eta.time, "monotonic", lambda: 100.0)
+    monkeypatch.setattr(pace.time, "monotonic", lambda: 100.0)
     schedule = SimpleNamespace(density={0: (0.5, 1.5)}, size_share=1.0)
     call = SimpleNamespace(splits=[SimpleNamespace(shards=[range(1000)])])
     profile = SimpleNamespace(start_seconds=0.5, warm_up_seconds=1.5)
-    watch = eta.Eta(SimpleNamespace(schedule=schedule, call=call, profile=profile), lambda _: [])
+    watch = pace.Eta(SimpleNamespace(schedule=schedule, call=call, profile=profile), lambda _: [])
     for start, seconds in zip(range(0, 400, 100), (3.0, 1.0, 1.0, 1.0)):
         assert watch.ends_at is None
         watch.note(Task(0, start, start + 100, 10), "worker", seconds, 1)

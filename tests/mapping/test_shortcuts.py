@@ -18,7 +18,7 @@ from memguard.core.arrow import lazy_rows
 from memguard.core.arrow.convert import to_arrow
 from memguard.mapping.call.fast import FastCaller
 from memguard.mapping.function import listed
-from memguard.mapping.run import grouping
+from memguard.mapping.run import fast_path
 from tests.fake_clock import FakeClock
 from tests.helpers import assert_same, column, numbers, once, sentences
 
@@ -153,7 +153,7 @@ def test_rows_are_batched_by_length_and_put_back_in_order(monkeypatch, no_small_
 @given(st.lists(st.integers(0, 5000), min_size=1, max_size=200), st.integers(1, 64))
 def test_grouped_batches_cover_each_row_once_within_the_budget(sizes, batch_size):
     sizes = np.array(sizes, np.float32)
-    batches = grouping.by_length(sizes, batch_size)
+    batches = fast_path.by_length(sizes, batch_size)
     assert sorted(np.concatenate(batches)) == list(range(len(sizes)))
     budget = 1.001 * batch_size * np.maximum(sizes, 1).mean()
     assert all(len(b) <= batch_size and (len(b) == 1 or len(b) * sizes[b].max() <= budget) for b in batches)

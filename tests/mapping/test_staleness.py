@@ -16,8 +16,8 @@ import requests
 from datasets import Dataset, DatasetDict, load_from_disk
 
 import memguard
-from memguard.mapping.function.captured import Look
 from memguard.mapping.function.digest import capture
+from memguard.mapping.function.variables import Look
 from memguard.mapping.run.done_rows import DoneRows
 from memguard.mapping.run.pace import Pace
 from tests.helpers import assert_same, column, exists, numbers, saved

@@ -28,7 +28,7 @@ from datasets import (
 )
 
 import memguard
-from memguard.mapping.stream import identity, reader, run, segments
+from memguard.mapping.stream import reader, run, segments, source
 from tests.helpers import column, exists, limit, notes, numbers
 
 ROWS = 60
@@ -485,7 +485,7 @@ def test_a_state_that_leads_to_other_rows_is_not_trusted(files, monkeypatch, cap
     files.stream = lambda: IterableDataset.from_generator(rows, gen_kwargs={"shards": list(range(10))}).take(
         150
     )
-    monkeypatch.setattr(identity.Identity, "now", lambda self: "the same")
+    monkeypatch.setattr(source.Identity, "now", lambda self: "the same")
     assert files.stop_and_resume(between=lambda: monkeypatch.setenv("LATE", "2")) == 100
     assert "the stream is read again" in capsys.readouterr().err
 

@@ -15,7 +15,7 @@ from memguard.core.process.pool import Pool
 from memguard.core.process.serve import Setup
 from memguard.mapping.call.plain import Caller
 from memguard.mapping.call.shapes import Shapes
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Traits
 from memguard.mapping.profile import scan, timing
 from memguard.mapping.profile.measurements import Measurement, Profile
 from memguard.mapping.profile.steps import Steps

@@ -1,8 +1,11 @@
-"""A stream's Python values, in a form that datasets' writer stores without loss."""
+"""Put a stream's Python values in a form that datasets' writer stores without loss."""
 
 from __future__ import annotations
 
+import datetime
+import functools
 import json
+import numbers
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +15,29 @@ import pandas as pd
 import pyarrow as pa
 from datasets import Audio
 
-from memguard.core.arrow.mixtures import Mixtures
 from memguard.core.errors import MemGuardError
 from memguard.core.libraries import is_instance
 
 _MARK = "(decoded by) "  # begins a key that stands for a feature, since the writer infers none from a decoder
 _JSON_ADVICE = ", or give map features= for all columns, with datasets.Json() for this one"
 _SCALARS = frozenset((int, float, bool, str, bytes, type(None)))
+_WHOLE, _HALF, _NUMBER = "a whole number", "a float16", "a number"
+_NUMBERS = {_WHOLE, _HALF, _NUMBER}
+_JSON_KINDS = {"text", "a list", "a dict"}
+_OTHERS = {*_JSON_KINDS, "bytes"}
+_KINDS: tuple[tuple[Any, str], ...] = (
+    (str, "text"),
+    (bytes, "bytes"),
+    (list | tuple, "a list"),
+    (dict, "a dict"),
+    (datetime.date, "a date"),
+    (datetime.time, "a time of day"),
+    (datetime.timedelta, "a duration"),
+    (np.float16, _HALF),
+    (bool | np.bool_, _NUMBER),
+    (int, _WHOLE),
+    (numbers.Number, _NUMBER),
+)
 
 
 def decoder_feature(value: Any) -> Any:
@@ -117,3 +136,49 @@ def python_alters(feature: Any) -> bool:
     """Whether its values, as Python's objects, would overflow or be cut on their way back."""
     kind = getattr(feature, "pa_type", None)
     return kind is not None and (kind == pa.uint64() or getattr(kind, "unit", "") == "ns")
+
+
+class Mixtures:
+    """The kinds seen so far at each place within some rows."""
+
+    def __init__(self, json_advice: str = "") -> None:
+        self._seen: dict[str, list[str]] = {}
+        self._json_advice = json_advice
+
+    def add(self, value: Any, place: str) -> None:
+        if isinstance(value, datetime.datetime):
+            self._add("a time with no zone" if value.tzinfo is None else "a time with a zone", place)
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size:
+            self.add_type(value.dtype.type, place + "[...]" * value.ndim)
+        elif is_instance(value, "torch", "Tensor") and value.numel():
+            self._add(_HALF if str(value.dtype) == "torch.float16" else _NUMBER, place + "[...]" * value.ndim)
+        else:
+            self.add_type(type(value), place)
+
+    def add_type(self, kind: type, place: str) -> None:
+        if name := _name(kind):
+            self._add(name, place)
+
+    def _add(self, name: str, place: str) -> None:
+        if name in (seen := self._seen.setdefault(place, [])):
+            return
+        for earlier in seen:
+            if _clash(both := {earlier, name}):
+                advice = self._json_advice if both <= _JSON_KINDS else ""
+                raise MemGuardError(
+                    f"{place} is sometimes {earlier} and sometimes {name}. Use one type{advice}."
+                )
+        seen.append(name)
+
+
+@functools.cache
+def _name(kind: type) -> str | None:
+    return next((name for kinds, name in _KINDS if issubclass(kind, kinds)), None)
+
+
+def _clash(both: set[str]) -> bool:
+    if both <= _NUMBERS:
+        return both == {_WHOLE, _HALF}  # Arrow takes a float16 for an integer
+    return not (
+        both & _NUMBERS and both & _OTHERS
+    )  # Arrow refuses those itself, but for NaN as a gap in text

@@ -1,13 +1,16 @@
-"""Map rows without `Dataset.map`'s cost for each row and value.
+"""Map rows without `Dataset.map`'s cost for each row and value, which is much of a cheap job.
 
 It covers the common conventions only. At anything else it gives up, and `Caller` does those rows.
+A seeded differential test holds the two ways equal.
 """
 
 from __future__ import annotations
 
+import gc
 import operator
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,11 +22,11 @@ from memguard.core.arrow.convert import to_arrow
 from memguard.core.arrow.lazy_rows import StoredBatch
 from memguard.core.libraries import is_instance
 from memguard.core.process.cursor import DONE, HALT, INSIDE, START, STOP
-from memguard.mapping.call.collector import Collector
-from memguard.mapping.call.function import Allowance, Function
+from memguard.mapping.call.invoke import Allowance, Function
 from memguard.mapping.call.map_call import MapCall, Split
 
 _UNTOUCHED: Any = object()
+_MOST_DIRTY_BATCHES = 5  # the first few hold the kernel's garbage, and that of each library's first use
 
 
 class Unusual(Exception):
@@ -215,3 +218,28 @@ def _is_same(features: Features, schema: pa.Schema, kinds: dict[str, Any], writt
     return features == kinds and all(
         schema.field(name).type == column.type for name, column in written.items()
     )
+
+
+class Collector:
+    def __init__(self) -> None:
+        self._clean = False  # the last batch
+        self._dirty_batches = 0
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        paused, before = self._clean and gc.isenabled(), _collected()
+        if paused:
+            gc.disable()
+        try:
+            yield
+        finally:
+            if paused:
+                gc.enable()
+        if self._dirty_batches < _MOST_DIRTY_BATCHES:
+            gc.collect(1)
+            self._clean = _collected() == before
+            self._dirty_batches += not self._clean
+
+
+def _collected() -> int:
+    return sum(generation["collected"] for generation in gc.get_stats())

@@ -19,7 +19,6 @@ from memguard.core.arrow import files, internals
 from memguard.core.libraries import is_library_file
 from memguard.core.process.child import plain_start_method, starts_processes
 from memguard.core.source.site import Site
-from memguard.mapping.call.stream_spec import StreamTerms
 
 DEFAULT_BATCH_SIZE = 1000
 OUR_OPTIONS = (
@@ -35,6 +34,8 @@ OUR_OPTIONS = (
 OBJECT_ARGUMENTS = ("features", "fn_kwargs")
 _LONGEST_NAME = 40
 _LONG_STREAM = 100
+KEPT = "(kept)"  # a filter's answer
+RESULT = " (result)"  # after the name of an input column, or the writer would force a value into its old type
 
 
 @dataclass(frozen=True)
@@ -273,3 +274,15 @@ def split_of(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[s
         in_files,
         in_ram,
     )
+
+
+@dataclass(frozen=True)
+class StreamTerms:
+    is_filter: bool
+    input_columns: tuple[str, ...] | None
+    removed: tuple[str, ...]
+    features: Features | None  # those that the call names for its result
+    format: str | None
+    declared: Features | None  # the stream's own
+    seen_columns: tuple[str, ...]  # in any row so far; a row that lacks one gets None
+    is_whole: bool = False  # the rows in hand are all that the stream has

@@ -22,8 +22,7 @@ from memguard.core.process.cursor import DONE, INSIDE, START, STOP
 from memguard.core.process.failure import Cause, cause_of, summary_of
 from memguard.core.process.inline import Inline
 from memguard.core.process.meter import Meter
-from memguard.mapping.call.awaiting import beside_a_running_loop, on_lasting_loop
-from memguard.mapping.call.function import Allowance, Function
+from memguard.mapping.call.invoke import Allowance, Function, beside_a_running_loop, on_lasting_loop
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.call.shapes import Shapes
 

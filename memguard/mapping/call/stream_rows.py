@@ -13,7 +13,7 @@ from memguard.core.arrow import lazy_rows, streams
 from memguard.core.arrow.stream_values import Storable, python_alters
 from memguard.core.arrow.streams import PICKLED
 from memguard.core.errors import MemGuardError
-from memguard.mapping.call.stream_spec import KEPT, RESULT, StreamTerms
+from memguard.mapping.call.map_call import KEPT, RESULT, StreamTerms
 
 
 class StreamCall:

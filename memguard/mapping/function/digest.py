@@ -27,12 +27,14 @@ from memguard.core.libraries import is_library, is_library_file, was_attached
 from memguard.core.log import log
 from memguard.core.objects import models, values
 from memguard.core.process.reasons import Why
+from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.function import code, long_lists
-from memguard.mapping.function.captured import Captured, Look
-from memguard.mapping.function.name_check import NameCheck
+from memguard.mapping.function.names import NameCheck
 from memguard.mapping.function.objects import Objects
 from memguard.mapping.function.variables import (
     MISSING,
+    Captured,
+    Look,
     Variable,
     attribute,
     cell,
@@ -59,6 +61,13 @@ def capture(roots: dict[str, object], look: Look = Look()) -> Captured:
     for variable in generators():
         walker.add(variable)
     return walker.finish()
+
+
+def capture_function(call: MapCall, look: Look = Look()) -> Captured:
+    roots: dict[str, object] = {"the function": call.function, "fn_kwargs": call.arguments["fn_kwargs"]}
+    for number, split in enumerate(call.splits):
+        roots["the transform" + "'" * number] = split.dataset.format["format_kwargs"]
+    return capture(roots, look)
 
 
 class _Hasher:

@@ -29,8 +29,8 @@ from memguard.core.arrow import identity, internals
 from memguard.core.libraries import is_instance, is_library
 from memguard.core.objects import models, values
 from memguard.core.process.reasons import Why
-from memguard.mapping.function import clients, code, memos, snapshot
-from memguard.mapping.function.captured import Captured, Look
+from memguard.mapping.function import clients, code, snapshot
+from memguard.mapping.function.variables import Captured, Look
 
 # Large copies of what a Rust tokenizer's backend holds.
 _TOKEN_TABLES = ("_vocab", "_merges", "_added_tokens_decoder", "_added_tokens_encoder", "tokens_trie")
@@ -38,6 +38,7 @@ _HASH_BYTES = 32
 _TREE_COUNTERS = range(7, 11)  # in a search tree's state: statistics of its queries
 _DIFFER_BY_VALUE = (np.ndarray, io.IOBase, Iterator, ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
 _PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
+_LINK = "_lru_list_elem"
 
 
 class Walk(Protocol):
@@ -91,7 +92,7 @@ class Objects:
 
     def _wrapper(self, value: Any) -> object:
         if isinstance(value, functools._lru_cache_wrapper) and not is_library(value.__module__):
-            return ("wraps", value.__wrapped__, memos.entries_of(value), _own_attributes(value))
+            return ("wraps", value.__wrapped__, entries_of(value), _own_attributes(value))
         if isinstance(value, functools._lru_cache_wrapper | staticmethod | classmethod):
             return ("wraps", value.__wrapped__)
         if isinstance(value, property):
@@ -290,3 +291,20 @@ def _items(value: object) -> object:
     if isinstance(value, np.ndarray):
         return np.asarray(value)
     return list(value) if isinstance(value, collections.deque) else None
+
+
+def entries_of(wrapper: Any) -> list[tuple[object, object]]:
+    """Keys and results. An `lru_cache` shows them only to the cycle collector."""
+    info, held = wrapper.cache_info(), gc.get_referents(wrapper)
+    if not info.currsize:
+        return []
+    if info.maxsize is None:
+        entries = list(
+            next(item for item in held if type(item) is dict and item is not vars(wrapper)).items()
+        )
+    else:  # each link gives its key, its result and its type
+        links = [at for at, item in enumerate(held) if type(item) is type and item.__name__ == _LINK]
+        entries = [(held[at - 2], held[at - 1]) for at in links[: info.currsize]]
+    if len(entries) != info.currsize:
+        raise TypeError("this Python lays an lru_cache out otherwise")
+    return entries

@@ -1,4 +1,7 @@
-"""Undo what trial calls in the kernel did to the notebook's objects. Only a model on a GPU is tried there."""
+"""Copy the notebook's objects before a trial call in the kernel, so that they can be put back.
+
+Only a model on a GPU is tried there: CUDA cannot cross a fork, and a second copy of the model may not fit.
+"""
 
 from __future__ import annotations
 

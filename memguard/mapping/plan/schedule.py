@@ -13,8 +13,7 @@ from memguard.core.machine import Machine
 from memguard.core.options import Options
 from memguard.core.units import MB, size_text
 from memguard.mapping.call.compare import Dependence
-from memguard.mapping.function.policy import Policy, Terms
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Policy, Terms, Traits
 from memguard.mapping.profile.measurements import Profile
 
 USUAL_SIZE_SHARE = 0.8  # where no row is long enough to measure it by

@@ -8,7 +8,7 @@ from memguard.core.process.failure import Cause, Failure
 from memguard.core.process.workers import request
 from memguard.forecast.sampling import Sample
 from memguard.mapping.call.compare import Dependence
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Traits
 from memguard.mapping.profile.probe_client import Prober
 from memguard.mapping.profile.probe_server import Probe
 

@@ -11,15 +11,14 @@ from typing import Any
 from memguard.core import clock
 from memguard.core.arrow import lazy_rows
 from memguard.core.machine import cuda, memory
-from memguard.mapping.call.host import Host, capture_function
-from memguard.mapping.call.inspection import rounding_of
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.call.plain import Caller
-from memguard.mapping.call.set_up import SetUp
-from memguard.mapping.function.captured import Captured, Look
-from memguard.mapping.function.changes import ChangeWatch
-from memguard.mapping.function.policy import Terms
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.changes import ChangeWatch, SetUp
+from memguard.mapping.function.digest import capture_function
+from memguard.mapping.function.host import Host
+from memguard.mapping.function.inspection import rounding_of
+from memguard.mapping.function.policy import Terms, Traits
+from memguard.mapping.function.variables import Captured, Look
 
 
 @dataclass(frozen=True)

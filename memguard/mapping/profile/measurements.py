@@ -9,7 +9,7 @@ from memguard.core.process.failure import Failure
 from memguard.core.source.fixes import Spot
 from memguard.forecast.batch_size_search import Point
 from memguard.mapping.call.compare import Dependence
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Traits
 from memguard.report.report import Line
 
 

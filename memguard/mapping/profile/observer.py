@@ -24,7 +24,7 @@ from memguard.core.process.cursor import START
 from memguard.core.source import preprocessors, quote
 from memguard.core.source.origins import RATE_NAMES
 from memguard.forecast.sampling import Sample
-from memguard.mapping.call.function import Function
+from memguard.mapping.call.invoke import Function
 from memguard.mapping.profile.measurements import Clips, Observations, Returned, Seen
 from memguard.mapping.profile.symptoms import describe_result
 

@@ -13,8 +13,8 @@ from memguard.core.process.inline import Inline
 from memguard.core.process.pool import Pool
 from memguard.core.process.workers import Request, Result, request
 from memguard.forecast.sampling import Sample
-from memguard.mapping.call.blame import failing_rows
 from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.function.host import failing_rows
 from memguard.mapping.function.policy import Terms
 from memguard.mapping.profile.measurements import Measurement, RowFailure
 from memguard.mapping.profile.probe_server import Probe, ProbeReply

@@ -27,11 +27,10 @@ from memguard.core.units import MB
 from memguard.forecast.sampling import Sample
 from memguard.mapping.call.compare import Dependence, Outputs, compare
 from memguard.mapping.call.fast import FastCaller, Unusual
-from memguard.mapping.call.function import Allowance
+from memguard.mapping.call.invoke import Allowance
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.call.plain import Caller, Output
-from memguard.mapping.function.policy import Terms
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Terms, Traits
 from memguard.mapping.profile import scan, symptoms
 from memguard.mapping.profile.instruments import TimedCaller, WatchedHost
 from memguard.mapping.profile.line_costs import LineTracer

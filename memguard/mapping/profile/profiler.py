@@ -21,12 +21,11 @@ from memguard.core.process.pool import Pool
 from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.serve import Setup
 from memguard.core.units import MB
-from memguard.mapping.call.inspection import keep_key
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.call.plain import in_the_kernel
-from memguard.mapping.call.undo import Undo
-from memguard.mapping.function.policy import Terms, why_not_probed
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.changes import Undo
+from memguard.mapping.function.inspection import keep_key
+from memguard.mapping.function.policy import Terms, Traits, why_not_probed
 from memguard.mapping.profile.measurements import Profile
 from memguard.mapping.profile.observer import with_records
 from memguard.mapping.profile.probe_client import Abort, Prober

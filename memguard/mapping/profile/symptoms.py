@@ -18,8 +18,7 @@ from memguard.core.arrow import internals, lazy_rows
 from memguard.core.libraries import is_instance
 from memguard.core.units import MB
 from memguard.mapping.call.plain import Caller
-from memguard.mapping.function.captured import Captured
-from memguard.mapping.function.variables import MISSING
+from memguard.mapping.function.variables import MISSING, Captured
 from memguard.mapping.profile.measurements import Column, Returned, Stored
 
 _SHORTEST_TAIL = 3  # equal values at a row's end; fewer happen by chance

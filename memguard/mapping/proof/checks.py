@@ -21,8 +21,8 @@ from memguard.core.process.workers import Request, request
 from memguard.core.source.fixes import Advice, Fix
 from memguard.mapping.call.capture import capture_call
 from memguard.mapping.call.compare import Dependence
-from memguard.mapping.call.host import Host
 from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.function.host import Host
 from memguard.mapping.plan.snippet import arguments_of
 from memguard.mapping.profile.measurements import Profile
 from memguard.mapping.proof.applying import applied

@@ -17,9 +17,9 @@ from memguard.core.process.reasons import Reason, Why
 from memguard.core.source.cell_text import Draft, diff_of
 from memguard.core.source.edits import CannotEdit
 from memguard.core.source.fixes import Advice, Fix, Rewrite
-from memguard.mapping.call.inspection import inspect
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.engine_choice import engine_named
+from memguard.mapping.function.inspection import inspect
 from memguard.mapping.function.policy import why_not_probed
 from memguard.mapping.plan.forecast import Forecaster, PlainRun
 from memguard.mapping.plan.plan import Planned

@@ -19,9 +19,9 @@ from memguard.core.libraries import is_instance
 from memguard.core.source import preprocessors, quote
 from memguard.core.source.fixes import Correction, Difference, Fix
 from memguard.mapping.call.compare import Dependence, compare_tables
-from memguard.mapping.call.host import Host
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.host import Host
+from memguard.mapping.function.policy import Traits
 from memguard.mapping.plan.snippet import arguments_of
 from memguard.mapping.profile.observer import source_rates
 from memguard.mapping.proof.applying import Fixed, applied, as_written, with_helpers

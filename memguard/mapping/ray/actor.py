@@ -28,8 +28,7 @@ from memguard.core.process.serve import Setup
 from memguard.core.process.workers import Request, request
 from memguard.mapping.call.map_call import Split
 from memguard.mapping.call.plain import in_the_kernel
-from memguard.mapping.function.policy import Policy
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Policy, Traits
 from memguard.mapping.ray import wire
 from memguard.mapping.ray.wire import Answer, Rows
 from memguard.mapping.run.tasks import Outcome, Task

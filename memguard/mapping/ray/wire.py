@@ -23,11 +23,11 @@ from memguard.core.arrow.internals import rebuilt
 from memguard.core.errors import MemGuardError
 from memguard.core.libraries import is_library_file
 from memguard.core.process.failure import Failure
-from memguard.mapping.call.host import Travelled
 from memguard.mapping.call.map_call import MapCall, Split
-from memguard.mapping.ray.cluster import LOCALLY
+from memguard.mapping.function.host import Travelled
 from memguard.mapping.run.tasks import Outcome
 
+LOCALLY = 'Leave out engine="ray" to run it on this machine.'
 MUST_MATCH = ("memguard", "datasets")
 _SHOULD_MATCH = ("transformers", "tokenizers", "torch", "numpy", "PIL")
 _PATH = re.compile(r"""'([^']+)'|"([^"]+)"|(\S*[/\\.]\S*\w)""")

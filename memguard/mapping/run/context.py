@@ -20,13 +20,11 @@ from memguard.core.process.workers import Workers
 from memguard.core.store.destination import Destination
 from memguard.core.units import count_text
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.function.policy import Policy, Terms, policy_for
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Policy, Terms, Traits, policy_for
 from memguard.mapping.plan.plan import Planned
 from memguard.mapping.plan.schedule import Budget, Schedule
 from memguard.mapping.profile.measurements import Profile, Span
-from memguard.mapping.run.eta import Eta
-from memguard.mapping.run.pace import Pace
+from memguard.mapping.run.pace import Eta, Pace
 from memguard.mapping.run.tasks import Task
 from memguard.report.progress import Listener
 

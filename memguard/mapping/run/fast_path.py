@@ -11,20 +11,22 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 from datasets.table import InMemoryTable
+from numpy.typing import NDArray
 
 from memguard.core.arrow import files, lazy_rows
 from memguard.core.arrow.internals import rebuilt
-from memguard.core.arrow.sizes import row_sizes
+from memguard.core.arrow.sizes import Floats, row_sizes
 from memguard.core.store.chunk import Chunk
 from memguard.mapping.call.fast import FastCaller, Unusual
-from memguard.mapping.call.function import Allowance
+from memguard.mapping.call.invoke import Allowance
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.call.plain import Caller
-from memguard.mapping.run import grouping
 from memguard.mapping.run.schema import same
 from memguard.mapping.run.tasks import Task
 
 Item = TypeVar("Item")
+_SIMILAR = 0.85  # of a batch's longest row; nearer to 1 pads less, but makes more and smaller batches
+_SMALLEST_SHARE = 1 / 6  # of the budget; a batch below it would be mostly the call's own cost
 
 
 class FastPath:
@@ -72,7 +74,7 @@ class FastPath:
         task = self._task
         stored = next(self._split.batches(task.start, task.stop, task.rows)).combine_chunks()
         sizes = row_sizes(stored[column], self._split.dataset.features[column])
-        batches, results = grouping.by_length(sizes, task.batch_size, task.heaviness), []
+        batches, results = by_length(sizes, task.batch_size, task.heaviness), []
         for batch in batches:
             call = self._through_map if self._fast is None else self._fast.table
             results.append(call(stored.take(batch), (batch + task.start).tolist()))
@@ -119,3 +121,18 @@ def _taken(held: list[Item]) -> Iterator[Item]:
     """Lets go of each item, so that the first batch is not kept for the whole task."""
     while held:
         yield held.pop()
+
+
+def by_length(sizes: Floats, batch_size: int, heaviness: float = 1) -> list[NDArray[np.int64]]:
+    """Longest first. No batch has over `batch_size` rows, or costs more than `batch_size` average ones."""
+    order = np.argsort(-sizes, kind="stable")
+    descending = np.maximum(sizes[order], 1)
+    negated, budget = -descending, batch_size * float(descending.mean()) / heaviness
+    batches, start = [], 0
+    while start < len(order):
+        longest = descending[start]
+        similar = int(np.searchsorted(negated, -_SIMILAR * longest, side="right")) - start
+        count = min(max(similar, _SMALLEST_SHARE * budget / longest), budget / longest, batch_size)
+        batches.append(order[start : start + max(int(count), 1)])
+        start += len(batches[-1])
+    return batches

@@ -19,8 +19,7 @@ from memguard.mapping.plan.plan import Planned
 from memguard.mapping.profile.measurements import Profile
 from memguard.mapping.run import reuse
 from memguard.mapping.run.context import Context, Restart
-from memguard.mapping.run.eta import Eta
-from memguard.mapping.run.pace import Pace
+from memguard.mapping.run.pace import Eta, Pace
 from memguard.mapping.run.progress import Reporter
 from memguard.mapping.run.resume import Resume
 from memguard.mapping.run.scheduler import Scheduler

@@ -22,8 +22,7 @@ from memguard.core.process.workers import Request, Workers
 from memguard.forecast.sampling import Sample
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.call.plain import in_the_kernel
-from memguard.mapping.function.policy import Terms, why_not_in_workers
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Terms, Traits, why_not_in_workers
 from memguard.mapping.plan.plan import Planned, plan
 from memguard.mapping.plan.schedule import Budget
 from memguard.mapping.profile.measurements import Profile

@@ -15,7 +15,7 @@ from memguard.core.process.pool import Pool
 from memguard.core.process.workers import request
 from memguard.core.units import GB
 from memguard.mapping.call.compare import Dependence
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Traits
 from memguard.mapping.plan.schedule import Regrouping
 from memguard.mapping.profile.measurements import Measurement, Profile, RowFailure
 from memguard.mapping.run.context import Context

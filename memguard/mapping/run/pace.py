@@ -1,13 +1,15 @@
-"""A run's choices as it learns: how many workers, and how many rows in a batch and a task."""
+"""What a run learns from its own tasks: how many rows to put in a batch and a task, and when it will end."""
 
 from __future__ import annotations
 
 import math
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from memguard.core.units import MB
-from memguard.mapping.plan.schedule import Schedule
-from memguard.mapping.run.gpu_pace import GpuPace
+from memguard.mapping.plan.plan import Planned
+from memguard.mapping.plan.schedule import Schedule, Weights
 from memguard.mapping.run.tasks import Outcome, Task
 
 TASK_SECONDS = 1.5  # long beside a task's own cost, and little to lose of a short job
@@ -24,6 +26,15 @@ _FASTEST_GROWTH = 8  # of a task or a batch from one to the next, where nothing 
 _LEAST_TRUST, _MOST_TRUST = 0.3, 0.5  # in one task's timing, against all before it
 _BATCHES_IN_A_STEP = 16
 _RECOVERY = 1.1  # how fast a cap on a task's rows is relaxed again
+_AIM = 0.85  # of the spare room; the allocator's slack and the next batch's rows need the rest
+_FASTEST_GPU_GROWTH, _WORTH_GROWING = 2.0, 1.15
+_BELOW_A_FAILURE = 0.75  # of the size that failed
+_FIRST_CALM = 2  # good tasks before that size may be tried again; each shortage doubles it
+_MEMORY = (
+    0.8  # of an earlier task's cost, so that one light task does not set the size. Sorted ones all cost alike
+)
+_SHARE, _FEWEST_SECONDS = 0.15, 1.0  # of the rows' weight, and of work: less is too noisy
+_LATEST = 0.6  # of the rows' weight; after that it would be no forecast
 
 
 @dataclass
@@ -106,3 +117,66 @@ class Pace:
         if self.learns_batch_size:
             fitting = min(_WRITE_BYTES / max(self.bytes_per_row, 1), TASK_SECONDS / row_seconds)
             self.batch_size = max(1, min(int(fitting), _FASTEST_GROWTH * self.batch_size, largest_batch_size))
+
+
+@dataclass
+class GpuPace:
+    most: int  # 0 where the batches are not ours to choose
+    _a_row: float = 0.0  # the share of the spare room that each row of the batch takes
+    _ceiling: float = math.inf
+    _calm_needed: int = _FIRST_CALM
+    _calm: int = 0
+
+    def after_shortage(self, batch_size: int) -> int:
+        self._ceiling, self._calm, self._calm_needed = _BELOW_A_FAILURE * batch_size, 0, 2 * self._calm_needed
+        return max(batch_size // 2, 1)
+
+    def after_task(self, batch_size: int, measured: int, strain: float, *, is_sorted: bool) -> int:
+        """A task with full batches of `measured` rows took `strain` of the spare room."""
+        self._calm += 1
+        if self._calm >= self._calm_needed:
+            self._ceiling = math.inf
+        self._a_row = max(strain / measured, 0 if is_sorted else _MEMORY * self._a_row)
+        wanted = int(
+            min(_AIM / max(self._a_row, 1e-12), _FASTEST_GPU_GROWTH * batch_size, self._ceiling, self.most)
+        )
+        return (
+            wanted
+            if wanted >= min(_WORTH_GROWING * batch_size, self.most) and wanted > batch_size
+            else batch_size
+        )
+
+
+class Eta:
+    """Carries the time of the tasks so far out to all the rows, less what it took to start their workers."""
+
+    def __init__(self, planned: Planned, done: Callable[[int], list[tuple[int, int]]]) -> None:
+        """`done` gives the rows of a split that need no work."""
+        schedule = planned.schedule
+        self._weights = [
+            Weights(
+                max(split.shards[-1].stop, 1),
+                schedule.estimates.density.get(number, ()),
+                schedule.estimates.size_share,
+            )
+            for number, split in enumerate(planned.call.splits)
+        ]
+        self._whole = sum(
+            weights.between(0, split.shards[-1].stop) - sum(weights.between(*span) for span in done(number))
+            for number, (weights, split) in enumerate(zip(self._weights, planned.call.splits))
+        )
+        self._start_seconds = planned.profile.start_seconds + planned.profile.warm_up_seconds
+        self._began = time.monotonic()
+        self._workers: set[object] = set()
+        self._weight = self._seconds = 0.0
+        self.ends_at: float | None = None  # on the monotonic clock. It is set once, early in the run
+
+    def note(self, task: Task, worker: object, seconds: float, workers: int) -> None:
+        self._weight += self._weights[task.split].between(task.start, task.stop)
+        self._seconds += seconds
+        self._workers.add(worker)
+        starting = len(self._workers) * self._start_seconds
+        work = self._seconds - starting
+        is_enough = work >= max(_FEWEST_SECONDS, starting) and len(self._workers) > workers / 2
+        if self.ends_at is None and is_enough and _SHARE * self._whole < self._weight < _LATEST * self._whole:
+            self.ends_at = self._began + self._start_seconds + work * self._whole / self._weight / workers

@@ -11,10 +11,9 @@ from memguard.core.log import log
 from memguard.core.process.failure import Cause, Failure
 from memguard.core.process.reasons import Reason, Why
 from memguard.core.units import count_text, size_text
-from memguard.mapping.call.blame import failing_rows
 from memguard.mapping.call.compare import Dependence
-from memguard.mapping.function.policy import policy_for
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.host import failing_rows
+from memguard.mapping.function.policy import Traits, policy_for
 from memguard.mapping.profile.measurements import why_the_size_is_kept
 from memguard.mapping.run.context import LESS_PADDING, Context, Restart
 from memguard.mapping.run.tasks import Task

@@ -26,10 +26,10 @@ from memguard.core.store import results
 from memguard.core.store.results import Record
 from memguard.core.units import MB
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.call.plain_cache import CacheReader, PlainEntry
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Traits
 from memguard.mapping.run import reuse
 from memguard.mapping.run.assemble import opened
+from memguard.mapping.run.plain_cache import CacheReader, PlainEntry
 
 _HASHED_IN_KERNEL = 50 * MB  # datasets pickles all that the function captures, at twice its size
 _SUFFIX = "_{rank:05d}_of_{num_proc:05d}"

@@ -26,7 +26,7 @@ from memguard.core.process.workers import Reply, Workers, request
 from memguard.core.store.chunk import Chunk
 from memguard.mapping.function.policy import state_reason
 from memguard.mapping.profile.measurements import Span
-from memguard.mapping.run import retry_skipped
+from memguard.mapping.run import skipped_rows
 from memguard.mapping.run.audit import Auditor
 from memguard.mapping.run.column_types import ColumnTypes
 from memguard.mapping.run.context import Context, Restart
@@ -347,7 +347,7 @@ class Scheduler:
             reused = 0
             if stored := task.mends:
                 reused = sum(row not in stored.skipped for row in range(chunk.start, chunk.stop))
-                chunk = retry_skipped.spliced(
+                chunk = skipped_rows.spliced(
                     context.call, self._split, stored, chunk, done_rows.attempt.scratch
                 )
             chunks.append(done_rows.add(chunk, reusable=context.policy.resumes, resumed_rows=reused))

@@ -12,16 +12,16 @@ from typing import Any
 from datasets import Dataset, DatasetDict, Features
 
 from memguard.core.arrow import files
-from memguard.core.arrow.row_preview import preview_row
 from memguard.core.log import log
 from memguard.core.store.chunk import Chunk
 from memguard.core.store.destination import Destination
 from memguard.mapping.call.map_call import MapCall, Split
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.policy import Traits
 from memguard.mapping.run import assemble, reuse, saving, schema
 from memguard.mapping.run.done_rows import DoneRows
-from memguard.mapping.run.key import split_key
 from memguard.mapping.run.result_cache import Helper, ResultCache
+from memguard.mapping.run.reuse import split_key
+from memguard.mapping.run.skipped_rows import preview_row
 from memguard.report.report import SkippedRow
 
 _MOST_SHOWN = 100  # skipped rows of a split, with their values

@@ -1,8 +1,9 @@
-"""The requests that a worker answers. They are the same in a child and in the kernel."""
+"""The requests that a worker answers. They are the same in a child, in the kernel and on Ray."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 import time
@@ -25,24 +26,23 @@ from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.transcript import Said
 from memguard.core.store.chunk import Chunk
 from memguard.mapping.call.fast import Unusual
-from memguard.mapping.call.function import Allowance
-from memguard.mapping.call.host import Host, as_sent_by_datasets, capture_function
+from memguard.mapping.call.invoke import Allowance, WritePoints
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.call.plain import Caller, Output
-from memguard.mapping.call.set_up import SetUp
-from memguard.mapping.call.undo import Undo
-from memguard.mapping.call.write_points import WritePoints
-from memguard.mapping.function.captured import Look
-from memguard.mapping.function.changes import ChangeWatch
-from memguard.mapping.function.policy import Policy
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.changes import ChangeWatch, SetUp, Undo
+from memguard.mapping.function.digest import capture_function
+from memguard.mapping.function.host import Host, as_sent_by_datasets
+from memguard.mapping.function.policy import Policy, Traits
+from memguard.mapping.function.variables import Look
 from memguard.mapping.run.fast_path import FastPath
-from memguard.mapping.run.pieces import Piece, tidy
 from memguard.mapping.run.reuse import size_of
 from memguard.mapping.run.tasks import Outcome, Task
 
 _ROW_FAULTS = (Cause.EXCEPTION, Cause.ROW_TIMEOUT)
 _MOST_GIVEN_UP = 2  # each time repeats a task's rows
+Piece = tuple[Chunk, Output]
+_WELL_SIZED_BATCH = 2**20  # bytes; smaller record batches cost the kernel memory, and are joined
+_WORTH_ITS_OWN_FILE = 4 * 2**20  # copying a larger file would cost more than one more file does
 
 
 class Worker(Host):
@@ -273,3 +273,51 @@ def _recast(chunk: Chunk, task: Task, folder: Path) -> Chunk:
     tables = files.recast(files.read_batches(chunk.file), task.features)
     file = files.write(tables, task.features.arrow_schema, folder)
     return replace(chunk, file=file, size=file.stat().st_size, features=task.features)
+
+
+def tidy(pieces: list[Piece], folder: Path) -> Iterator[Chunk]:
+    """Join neighbours of one type into one file, without the rows that only held a place."""
+
+    def kind(piece: Piece) -> object:
+        chunk, output = piece
+        stands_alone = chunk.file is not None and chunk.file.stat().st_size >= _WORTH_ITS_OWN_FILE
+        all_failed = len(chunk.skipped) == chunk.stop - chunk.start > 1  # a rerun tries these alone
+        schema = chunk.features and chunk.features.arrow_schema
+        return (
+            chunk.features,
+            schema,
+            chunk.returned_none,
+            chunk.rows > 0,
+            all_failed,
+            stands_alone and id(output),
+        )
+
+    for _, group in itertools.groupby(pieces, kind):
+        members = list(group)
+        first, last = members[0][0], members[-1][0]
+        chunk = replace(
+            first,
+            stop=last.stop,
+            rows=sum(chunk.rows for chunk, _ in members),
+            skipped={row: reason for chunk, _ in members for row, reason in chunk.skipped.items()},
+        )
+        file = _one_file([output for _, output in members], folder) if chunk.rows else None
+        for _, output in members:
+            output.dataset = None  # Windows cannot delete or move a mapped file
+            if output.file is not None and output.file != file:
+                output.file.unlink()
+        yield replace(chunk, file=file, size=file.stat().st_size if file else 0)
+
+
+def _one_file(outputs: list[Output], folder: Path) -> Path | None:
+    first = outputs[0]
+    if len(outputs) == 1 and first.file is not None and not first.stand_ins:
+        batches = 1 if first.dataset is None else len(first.dataset.data.to_batches())
+        if batches == 1 or first.file.stat().st_size >= batches * _WELL_SIZED_BATCH:
+            return first.file
+    tables = (
+        table for o in outputs if o.file is not None for table in files.read_batches(o.file, o.stand_ins)
+    )
+    return files.write(
+        tables, files.INDEX_SCHEMA if first.dataset is None else first.dataset.data.schema, folder
+    )

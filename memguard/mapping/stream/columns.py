@@ -13,7 +13,7 @@ from datasets import Audio, Dataset, Features, Value
 
 from memguard.core.arrow import files, lazy_rows, stream_values
 from memguard.core.errors import MemGuardError
-from memguard.mapping.call.stream_spec import KEPT, RESULT
+from memguard.mapping.call.map_call import KEPT, RESULT
 from memguard.mapping.run import schema
 
 _FAMILIES = (

@@ -15,7 +15,7 @@ from memguard.core.store.store import Attempt
 from memguard.mapping.run import schema
 from memguard.mapping.run.reuse import has_its_files
 from memguard.mapping.stream import columns
-from memguard.mapping.stream.opened import are_unchanged
+from memguard.mapping.stream.source import are_unchanged
 
 
 class Journal:

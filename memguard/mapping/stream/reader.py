@@ -22,7 +22,7 @@ from memguard.core.arrow.identity import ContentDigest
 from memguard.core.arrow.streams import PICKLED
 from memguard.core.errors import MemGuardError
 from memguard.core.units import MB
-from memguard.mapping.stream.opened import OpenedFiles
+from memguard.mapping.stream.source import OpenedFiles
 
 # Of one step. Fewer rows would cost time, and more would be read ahead of a slow or heavy stream's need.
 _STEP_ROWS, _STEP_BYTES, _STEP_SECONDS = 128, 1 * MB, 0.2

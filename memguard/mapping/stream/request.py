@@ -13,8 +13,7 @@ from datasets import Dataset, Features, IterableDataset, IterableDatasetDict
 from memguard.core.arrow import streams
 from memguard.core.errors import MemGuardError
 from memguard.mapping.call.capture import capture_call, check_names
-from memguard.mapping.call.map_call import DEFAULT_BATCH_SIZE, MapCall
-from memguard.mapping.call.stream_spec import RESULT, StreamTerms
+from memguard.mapping.call.map_call import DEFAULT_BATCH_SIZE, RESULT, MapCall, StreamTerms
 from memguard.mapping.stream.reader import Segment
 
 # A stream's own method has none of these, and none changes a row.

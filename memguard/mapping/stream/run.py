@@ -22,12 +22,12 @@ from memguard.mapping.profile.session import Effort
 from memguard.mapping.run import reuse
 from memguard.mapping.run.saving import standing_alone
 from memguard.mapping.stages import Stages, skipped_change
-from memguard.mapping.stream.identity import Identity
 from memguard.mapping.stream.journal import Journal
 from memguard.mapping.stream.progress import StreamProgress
 from memguard.mapping.stream.reader import Reader, Segment
 from memguard.mapping.stream.request import Request
 from memguard.mapping.stream.segments import SEGMENT_SECONDS, SMALLEST_BYTES, Segments
+from memguard.mapping.stream.source import Identity
 from memguard.mapping.stream.split_run import SplitRun
 from memguard.mapping.summary import assess
 from memguard.mapping.summary.card import report_of

@@ -10,12 +10,12 @@ from memguard.core.store.chunk import Chunk
 from memguard.mapping.run.resume import FILES_CHANGED
 from memguard.mapping.run.reuse import has_its_files
 from memguard.mapping.run.scheduler import is_nearly_all, nearly_all_failed
-from memguard.mapping.stream.identity import Identity
 from memguard.mapping.stream.journal import Journal
 from memguard.mapping.stream.progress import StreamProgress
 from memguard.mapping.stream.reader import START, Checkpoint, Reader, Segment
 from memguard.mapping.stream.request import Request
 from memguard.mapping.stream.segments import HiddenState, Segments
+from memguard.mapping.stream.source import Identity
 from memguard.report.report import SkippedRow
 
 _FEWEST_JUDGED = 2000  # rows, before the end

@@ -10,8 +10,8 @@ from datasets import Dataset, DatasetDict
 
 import memguard
 from benchmarks import data, stories
-from memguard.mapping.function.captured import Look
 from memguard.mapping.function.digest import capture
+from memguard.mapping.function.variables import Look
 from memguard.mapping.plan.planner import Planner
 from memguard.mapping.run import opening
 from memguard.mapping.run.audit import Auditor

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,21 +17,14 @@ from memguard.core.arrow import internals
 from memguard.core.errors import NotTheSame
 from memguard.core.objects import models
 from memguard.core.process import audit_hook, imports, seal, transcript
+from memguard.core.process.failure import Failure
 from memguard.core.process.reasons import NotPure, Reason, Why
 from memguard.core.units import MB
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.function.captured import Captured, Look
-from memguard.mapping.function.digest import capture
+from memguard.mapping.function.digest import capture_function
 from memguard.mapping.function.variables import Variable, generators
 
 _LARGEST_SETTING = 16 * MB  # each is pickled in the kernel
-
-
-def capture_function(call: MapCall, look: Look = Look()) -> Captured:
-    roots: dict[str, object] = {"the function": call.function, "fn_kwargs": call.arguments["fn_kwargs"]}
-    for number, split in enumerate(call.splits):
-        roots["the transform" + "'" * number] = split.dataset.format["format_kwargs"]
-    return capture(roots, look)
 
 
 def as_sent_by_datasets(call: MapCall) -> MapCall:
@@ -117,3 +110,16 @@ class Travelled:
                 raise NotTheSame(found.variables[label].name)
             tried.add(label)
             found.variables[label].set(pickle.loads(self._values[label]))
+
+
+def failing_rows(
+    rows: Sequence[int], attempt: Callable[[list[int]], Failure | None]
+) -> Iterator[tuple[int, Failure]]:
+    """Halve the rows until single ones fail, the earliest first. `attempt` gives None for an innocent group."""
+    middle = (len(rows) + 1) // 2
+    for half in (list(rows[:middle]), list(rows[middle:])):
+        if half and (failure := attempt(half)) is not None:
+            if len(half) == 1:
+                yield half[0], failure
+            else:
+                yield from failing_rows(half, attempt)

@@ -1,4 +1,7 @@
-"""The files and folders that a stream reads. Its state can stand for its rows only while they are unchanged."""
+"""Tell whether a stream is still the same, so that its own state can stand for the rows that it has given.
+
+That state is not trusted blindly: it drops a shuffle's buffer, and knows nothing of edited files.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,13 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
+from datasets import IterableDataset
+
+from memguard.core.arrow import streams
 from memguard.core.libraries import is_library_file
+from memguard.core.log import log
+from memguard.mapping.function.digest import capture
+from memguard.mapping.function.variables import Captured, Look
 
 _MOST_FILES = 5000  # for one segment; to note more would cost about what reading them again does
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/")
@@ -74,3 +83,26 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     if not writes and not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
         for watch in list(_watches.values()):
             watch.note(args[0])
+
+
+class Identity:
+    """Made before the stream's first row is read."""
+
+    def __init__(self, stream: IterableDataset) -> None:
+        self._stream = stream
+        self._key: str | None = None
+        if not streams.has_shuffle_buffer(stream):
+            found = self._look(thorough=True)
+            log.debug("what cannot be read of the stream: %s", [*found.opaque, *found.deferred])
+            if not (found.opaque or found.deferred):
+                self._key, self._unread = found.key(), self._look().key()
+
+    def now(self) -> str | None:
+        """None once reading has changed what it holds, such as a set of the rows seen: a jump would not."""
+        if self._key is not None and self._look().key() != self._unread:
+            log.debug("reading the stream changes what it holds")
+            self._key = None
+        return self._key
+
+    def _look(self, *, thorough: bool = False) -> Captured:
+        return capture({"the stream": streams.recipe(self._stream)}, Look(thorough=thorough, cautious=True))

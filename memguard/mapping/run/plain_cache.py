@@ -11,10 +11,11 @@ from datasets import Dataset
 
 from memguard.core.arrow import files, internals
 from memguard.mapping.call.compare import Dependence, compare_tables
-from memguard.mapping.call.host import Host, capture_function
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.call.plain import Caller, Output
 from memguard.mapping.function.changes import ChangeWatch
+from memguard.mapping.function.digest import capture_function
+from memguard.mapping.function.host import Host
 
 _CHECKED_ROWS = 3  # at each place
 _STEADY_ROWS = 32

@@ -18,11 +18,10 @@ from memguard.core.process.pool import Pool
 from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.serve import Setup
 from memguard.core.process.workers import request
-from memguard.mapping.call.host import capture_function
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.function.captured import Captured, Look
-from memguard.mapping.function.policy import Terms
-from memguard.mapping.function.traits import Traits
+from memguard.mapping.function.digest import capture_function
+from memguard.mapping.function.policy import Terms, Traits
+from memguard.mapping.function.variables import Captured, Look
 
 _HEAVY_SHARE = 0.5  # of the headroom; a worker needs the rest for its rows
 # How far sums in another order move a model's output, as a share of its largest value, by its narrowest type.

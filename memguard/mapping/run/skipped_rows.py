@@ -1,18 +1,27 @@
-"""Join the good rows of a stored chunk with those that it left out, once they have been tried again."""
+"""The rows that `on_error="skip"` leaves out: list them, stop if nearly all fail, and put them back once they pass."""
 
 from __future__ import annotations
 
+import pickle
+import reprlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from datasets import Dataset
 
 from memguard.core.arrow import files
+from memguard.core.arrow.streams import PICKLED
 from memguard.core.store.chunk import Chunk, kept_places, table_of
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.run import schema
+
+_MOST_COLUMNS, _MOST_ITEMS = 8, 3
+_REPR = reprlib.Repr()
+_REPR.maxstring = 70  # enough for most paths
 
 
 def spliced(call: MapCall, split: Split, stored: Chunk, retried: Chunk, folder: Path) -> Chunk:
@@ -49,3 +58,25 @@ def _runs(is_mended: np.ndarray, tables: list[pa.Table | None]) -> Iterator[pa.T
                 pa.Table.from_batches([batch]) for batch in table.slice(taken[source], len(run)).to_batches()
             )
             taken[source] += len(run)
+
+
+def preview_row(dataset: Dataset, row: int) -> str:
+    table = dataset.with_format("arrow")[row]
+    if table.column_names == [PICKLED]:
+        return _REPR.repr(pickle.loads(table[PICKLED][0].as_py()))
+    shown = [f"{name}={_short(table[name][0])}" for name in table.column_names[:_MOST_COLUMNS]]
+    return ", ".join(shown + ["…"] * (table.num_columns > _MOST_COLUMNS))
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, pa.ExtensionScalar) and value.is_valid:
+        return _short(value.value)
+    if isinstance(value, pa.StructScalar) and value.is_valid:
+        return "{" + ", ".join(f"{name}: {_short(value[name])}" for name in list(value)[:_MOST_ITEMS]) + "}"
+    if isinstance(value, pa.ListScalar) and value.is_valid:
+        items = [_short(item) for item in value.values[:_MOST_ITEMS]]
+        return "[" + ", ".join(items + ["…"] * (len(value) > _MOST_ITEMS)) + "]"
+    try:
+        return _REPR.repr(value.as_py())
+    except (ValueError, OverflowError, pa.ArrowException):  # that may be the very reason why the row failed
+        return f"an unreadable {value.type}"
