@@ -55,7 +55,9 @@ def profile(seconds_a_row=0.01, fixed=0, **more):
     flat = {1: 100, 1000: 100}
     sizes = Sizes("n", False, 100, 100, 100, 0, 0, 1, flat, flat)
     series = Series(1000, 100, 100, tuple(map(point, (1, 8, 64))))
-    return Profile(Traits(), Dependence.NONE, sizes=sizes, worst=(series,), plain=(point(8),) * 3, **more)
+    return Profile(
+        Traits(), dependence=Dependence.NONE, sizes=sizes, worst=(series,), plain=(point(8),) * 3, **more
+    )
 
 
 def plan(found, ram=250 * GB, call=CALL):
@@ -134,7 +136,7 @@ def test_time_follows_a_heavy_tail_and_its_slowest_shard():
     sizes = Sizes("n", False, 595, 100, 10_000, 999, 0, 1, by_size, by_size, density={0: density})
     found = Profile(
         Traits(),
-        Dependence.NONE,
+        dependence=Dependence.NONE,
         sizes=sizes,
         plain=(short,) * 3,
         lone=short,
