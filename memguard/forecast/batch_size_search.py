@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from memguard.core import clock
 from memguard.core.units import MB
@@ -20,12 +22,14 @@ _TIME_MARGIN = 0.85  # time may grow faster than the rows
 _HEAVY_ROW = 1 / 8  # of the RAM bound; a first stride from here would take half of it
 _CLEAR_GROWTH = 24 * MB  # less is too near the allocator's noise to carry out
 _MOST_FIRST_MISSES = 3  # with no point yet; a function may need a few rows at once
+_MOST_SETTLING = 4  # probes, after the search, to tell a square from a line
+_SHORT_OF_A_FAILURE = 1.3  # times fewer rows than a size that failed
+_PAIR_BYTES = 32  # a few numbers for each pair of rows; a costlier square shows in the first small probes
 
 # The seconds that the last probe took. Past the deadline, they decide whether one more is worth it.
 _SLOW_ROW = 0.03  # a first stride from here could use much of a short budget
 _QUICK = 0.1  # go on until memory shows
-_CHEAP = 0.25  # one more, to tell a line from a parabola
-_WORTH_CERTAINTY = 0.8  # go on while the noise, carried out to a whole batch, would matter
+_WORTH_CERTAINTY = 0.8  # go on while the noise or a bend, carried out to a whole batch, would matter
 _BEARABLE = 2.0  # one more, to have three points or to follow a failure
 
 
@@ -43,7 +47,7 @@ Measured = TypeVar("Measured", bound=Point)
 
 @dataclass(frozen=True)
 class Bounds:
-    """Where a climb stops: at the real batch's rows, or near any of the other limits."""
+    """A search stops at the real batch's rows, or near any of the other limits."""
 
     rows: int
     seconds: float
@@ -53,40 +57,86 @@ class Bounds:
 
 
 def search_batch_sizes(measure: Callable[[int], Measured | None], bounds: Bounds) -> tuple[Measured, ...]:
-    """Points from one row up. After a size that fails, one smaller is tried; with no point yet, larger ones."""
-    deadline = clock.now() + bounds.seconds
-    points: list[Measured] = []
-    rows: int | None = 1
-    misses, whole = 0, bounds.rows
-    while rows is not None:
+    """Measures ever larger batches, from one row up. `measure` returns None for a size that fails."""
+    search = _Search(measure, bounds)
+    search.grow()
+    if bounds.may_bend:
+        search.settle_the_shape()
+    return tuple(search.points)
+
+
+class _Search(Generic[Measured]):
+    def __init__(self, measure: Callable[[int], Measured | None], bounds: Bounds) -> None:
+        self._measure, self._bounds = measure, bounds
+        self.points: list[Measured] = []  # by their rows
+        self._failed: list[int] = []
+        self._took = 0.0  # the latest probe
+
+    def _try(self, rows: int) -> bool:
         began = clock.now()
-        point = measure(rows)
-        now = clock.now()
-        if point is not None:
-            points.append(point)
-            rows = _next_size(points, bounds, now - began, deadline - now)
-            continue
-        misses += 1
-        if points:  # too large: try once between the two
-            between = int((points[-1].rows * rows) ** 0.5)
-            bounds = replace(bounds, rows=between, seconds=0)
-            affordable = len(points) < curves.FEWEST_POINTS or now - began < _BEARABLE
-            rows = between if between > points[-1].rows and misses == 1 and affordable else None
+        point = self._measure(rows)
+        self._took = clock.now() - began
+        if point is None:
+            self._failed.append(rows)
         else:
-            rows = min(2 * rows, bounds.rows) if misses <= _MOST_FIRST_MISSES and rows < bounds.rows else None
-    middle = curves.to_confirm_a_bend(_peaks(points), whole) if bounds.may_bend else None
-    if middle and (point := measure(middle)):
-        points.insert(-1, point)
-    return tuple(points)
+            bisect.insort(self.points, point, key=lambda point: point.rows)
+        return point is not None
+
+    def grow(self) -> None:
+        """After a size that fails, one smaller is tried. With no point yet, larger ones are."""
+        bounds, deadline = self._bounds, clock.now() + self._bounds.seconds
+        rows: int | None = 1
+        while rows is not None:
+            if self._try(rows):
+                rows = _next_size(self.points, bounds, self._took, deadline - clock.now())
+            elif self.points:
+                last = self.points[-1].rows
+                between = int((last * rows) ** 0.5)
+                is_affordable = len(self.points) < curves.FEWEST_POINTS or self._took < _BEARABLE
+                if between > last and len(self._failed) == 1 and is_affordable:
+                    self._try(between)
+                return
+            elif len(self._failed) <= _MOST_FIRST_MISSES and rows < bounds.rows:
+                rows = min(2 * rows, bounds.rows)
+            else:
+                return
+
+    def settle_the_shape(self) -> None:
+        """Wherever time or a failure ended the growth, adds the points that tell a square from a line.
+
+        The two differ many times over at a batch that is far beyond the probes, so the deadline does not hold here.
+        """
+        for _ in range(_MOST_SETTLING):
+            if not self.points or self._bounds.rows <= 2 * self.points[-1].rows:
+                return
+            rows = self._larger_size() or curves.to_confirm_a_bend(_peaks(self.points))
+            if rows is None or rows in self._failed or any(point.rows == rows for point in self.points):
+                return
+            self._try(rows)
+
+    def _larger_size(self) -> int | None:
+        """A larger batch says most, since it stands further above the noise."""
+        points, bounds, last = self.points, self._bounds, self.points[-1]
+        too_large = min((rows for rows in self._failed if rows > last.rows), default=math.inf)
+        failed_unforeseen = too_large < math.inf and _growth(points) < _CLEAR_GROWTH
+        if self._took > _WORTH_CERTAINTY or not (failed_unforeseen or curves.starts_to_bend(_peaks(points))):
+            return None
+        most = min(2 * last.rows, too_large / _SHORT_OF_A_FAILURE, _rows_in_room(points, bounds))
+        return int(most) if most >= _SHORTEST_STRIDE * last.rows else None
 
 
 def could_reach(points: Sequence[Point], rows: int, noisy: bool = True) -> float:
-    """The most that so many rows may add; if `noisy`, with the growth that the allocator may have hidden."""
-    return (points[-1].peak - points[0].peak + noisy * curves.ALLOCATOR_STEP) * rows / points[-1].rows
+    """Returns the most that so many rows may add; if `noisy`, with what the allocator may have hidden."""
+    hidden = curves.ALLOCATOR_STEP if noisy else 0
+    return (_growth(points) + hidden) * rows / points[-1].rows
 
 
 def _peaks(points: Sequence[Point]) -> curves.Points:
     return [(point.rows, point.peak) for point in points]
+
+
+def _growth(points: Sequence[Point]) -> float:
+    return points[-1].peak - points[0].peak
 
 
 def _next_size(points: Sequence[Point], bounds: Bounds, took: float, time_left: float) -> int | None:
@@ -96,18 +146,8 @@ def _next_size(points: Sequence[Point], bounds: Bounds, took: float, time_left: 
     if len(points) == 1:
         costly = took > _SLOW_ROW or last.peak > _HEAVY_ROW * bounds.ram
         return min((2 if costly else _FIRST_STRIDE) * last.rows, bounds.rows)
-    before = points[-2]
-    added = last.rows - before.rows
-    most = float(_LONGEST_STRIDE * last.rows)
-    if (per_row := (last.peak - before.peak) / added) > 0:
-        most = min(most, last.rows + (points[0].peak + bounds.ram - last.peak) / per_row)
-    if bounds.gpu is not None and (per_row := (last.gpu_allocated - before.gpu_allocated) / added) > 0:
-        most = min(most, last.rows + (bounds.gpu - last.gpu_allocated) / per_row)
-    # It may be a square, which a long stride would take far past the bound.
-    if curves.steepens(_peaks(points)):
-        most = min(most, last.rows * (bounds.ram / (last.peak - points[0].peak)) ** 0.5)
     in_time = last.rows * max(_TIME_MARGIN * time_left / took, _stride_worth_overtime(points, bounds, took))
-    most = min(most, in_time)
+    most = min(_LONGEST_STRIDE * last.rows, _rows_in_room(points, bounds), in_time)
     if most >= bounds.rows:
         return bounds.rows
     # Leave time for one long last step, which says more about the slope than two short ones.
@@ -116,14 +156,33 @@ def _next_size(points: Sequence[Point], bounds: Bounds, took: float, time_left: 
     return int(most) if most >= _SHORTEST_STRIDE * last.rows else None
 
 
+def _rows_in_room(points: Sequence[Point], bounds: Bounds) -> float:
+    """Returns the rows at which a batch would reach the bound on RAM, or on the GPU."""
+    most = math.inf
+    if len(points) == 1:
+        return most
+    before, last = points[-2:]
+    added = last.rows - before.rows
+    if (per_row := (last.peak - before.peak) / added) > 0:
+        most = last.rows + (bounds.ram - _growth(points)) / per_row
+    if bounds.gpu is not None and (per_row := (last.gpu_allocated - before.gpu_allocated) / added) > 0:
+        most = min(most, last.rows + (bounds.gpu - last.gpu_allocated) / per_row)
+    # It may be a square, which a long stride would take far past the bound.
+    if curves.steepens(_peaks(points)):
+        most = min(most, last.rows * (bounds.ram / _growth(points)) ** 0.5)
+    return most
+
+
 def _stride_worth_overtime(points: Sequence[Point], bounds: Bounds, took: float) -> float:
-    """How far to go on even past the deadline, because the points so far cannot be carried out."""
-    last = points[-1]
-    if last.peak - points[0].peak < _CLEAR_GROWTH:
-        matters = bounds.may_bend and could_reach(points, bounds.rows) > bounds.ram
-        if took < (longest := _WORTH_CERTAINTY if matters else _QUICK):
+    """Returns how far to go on even past the deadline, because the points so far cannot be carried out."""
+    if _growth(points) < _CLEAR_GROWTH:
+        longest = _WORTH_CERTAINTY if _noise_may_hide_much(points, bounds) else _QUICK
+        if took < longest:
             return max(min(max(longest, 2 * _QUICK) / took, _LONGEST_STRIDE), 2)
-    if len(points) < curves.FEWEST_POINTS and took < _BEARABLE:
-        return 2
-    starts_to_bend = curves.steepens(_peaks(points)) and not curves.steepens(_peaks(points[:-1]))
-    return 2 if starts_to_bend and bounds.may_bend and took < _CHEAP and bounds.rows > 2 * last.rows else 0
+    return 2 if len(points) < curves.FEWEST_POINTS and took < _BEARABLE else 0
+
+
+def _noise_may_hide_much(points: Sequence[Point], bounds: Bounds) -> bool:
+    as_a_line = could_reach(points, bounds.rows)
+    as_a_square = min(as_a_line * bounds.rows / points[-1].rows, _PAIR_BYTES * bounds.rows**2)
+    return bounds.may_bend and max(as_a_line, as_a_square) > bounds.ram

@@ -1,6 +1,9 @@
 """Samples, growing probes and the curve through them, on costs that are known exactly."""
 
+import bisect
+import math
 import mmap
+import random
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,7 +12,7 @@ import pytest
 
 import memguard
 from memguard.core import clock
-from memguard.forecast import curves
+from memguard.forecast import batch_size_search, curves
 from memguard.forecast.batch_size_search import Bounds, Point, search_batch_sizes
 from memguard.forecast.sampling import blocks
 from memguard.mapping.profile import growth
@@ -33,9 +36,9 @@ def fake(monkeypatch):
     return FakeClock(monkeypatch)
 
 
-def forecast(cost, room, seconds):
+def forecast(cost, room, seconds, probe_seconds=0.01):
     def measure(rows):
-        clock.spend(0.01)
+        clock.spend(probe_seconds)
         peak = 3 * MB + cost(rows)
         return Point(rows, peak) if peak < room * MB else None
 
@@ -48,6 +51,36 @@ def forecast(cost, room, seconds):
 @pytest.mark.parametrize("name", COSTS)
 def test_the_forecast_holds_whatever_room_and_time_the_probes_have(name, room, seconds):
     assert forecast(COSTS[name], room, seconds) == pytest.approx(COSTS[name](ROWS), rel=0.15)
+
+
+@pytest.mark.parametrize("name", COSTS)
+def test_the_forecast_holds_wherever_time_or_a_failure_ends_the_growth(monkeypatch, name):
+    """The strides and the last size are drawn at random. The last probe adds 24 MB to 250 MB."""
+    cost, draw = COSTS[name], random.Random(0)
+    for _ in range(300):
+        sizes, last_adds = [1], draw.uniform(24, 250) * MB
+        last = bisect.bisect(range(ROWS), cost(1) + last_adds, key=cost)
+        while sizes[-1] < last:
+            sizes.append(min(math.ceil(sizes[-1] * draw.uniform(1.1, 8)), last))
+        following = dict(zip(sizes, [*sizes[1:], draw.choice([None, 8 * last])]))
+        monkeypatch.setattr(
+            batch_size_search, "_next_size", lambda points, *_, to=following: to[points[-1].rows]
+        )
+        fails_from = last * draw.choice([1.01, 2, 7])
+
+        def measure(rows, fails_from=fails_from):
+            return Point(rows, 3 * MB + cost(rows)) if rows < fails_from else None
+
+        points = search_batch_sizes(measure, Bounds(ROWS, 0, 400 * MB, may_bend=True))
+        found = curves.extend([(point.rows, point.peak) for point in points], ROWS)
+        assert found == pytest.approx(cost(ROWS), rel=0.15), points
+
+
+@pytest.mark.parametrize("probe_seconds", [0.05, 0.15, 0.3, 0.7])
+@pytest.mark.parametrize("room", [150, 200, 700, 5000])
+@pytest.mark.parametrize("name", COSTS)
+def test_the_forecast_holds_however_slow_a_busy_machine_makes_each_probe(name, room, probe_seconds):
+    assert forecast(COSTS[name], room, 0, probe_seconds) == pytest.approx(COSTS[name](ROWS), rel=0.15)
 
 
 def test_a_square_is_found_while_a_line_still_outweighs_it():
@@ -70,7 +103,7 @@ def sizes_tried(row_seconds, seconds, row_bytes=100_000, fails_from=ROWS + 1):
 
 
 @pytest.mark.parametrize("row_seconds", [0.002, 0.01, 0.1])
-def test_the_ladder_uses_most_of_its_time_and_no_more(fake, row_seconds):
+def test_the_search_uses_most_of_its_time_and_no_more(fake, row_seconds):
     sizes_tried(row_seconds, seconds=5)
     assert 2.5 < fake.spent <= 5
 
@@ -113,11 +146,11 @@ def test_flat_probes_far_short_of_a_batch_count_as_cut_short(batched, is_cut_sho
 
 
 def test_a_false_bend_in_short_probes_does_not_stop_a_call_that_fits(monkeypatch, no_small_jobs):
-    real, climbs = growth.search_batch_sizes, []
+    real, searches = growth.search_batch_sizes, []
 
     def noisy(measure, bounds):
         """Until it has been given more time."""
-        climbs.append(bounds.seconds)
+        searches.append(bounds.seconds)
         if bounds.seconds > 1:
             return real(measure, bounds)
         return tuple(replace(measure(rows), peak=rows**2 * MB // 4) for rows in (2, 4, 8))
@@ -127,7 +160,7 @@ def test_a_false_bend_in_short_probes_does_not_stop_a_call_that_fits(monkeypatch
 
     monkeypatch.setattr(growth, "search_batch_sizes", noisy)
     ours = memguard.map(numbers(1000), centred, batched=True, memory_limit=limit(500))
-    assert min(climbs) < 1
+    assert min(searches) < 1
     assert_same(ours, numbers(1000).map(centred, batched=True))
 
 

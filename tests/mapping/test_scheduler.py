@@ -201,7 +201,7 @@ def test_the_log_traces_the_decisions(run, caplog):
 
 def test_the_first_chunks_correct_the_forecast_of_time_by_the_size_of_the_rows_to_come(monkeypatch):
     monkeypatch.setattr(pace.time, "monotonic", lambda: 100.0)
-    schedule = SimpleNamespace(density={0: (0.5, 1.5)}, size_share=1.0)
+    schedule = SimpleNamespace(estimates=Estimates(density={0: (0.5, 1.5)}, size_share=1.0))
     call = SimpleNamespace(splits=[SimpleNamespace(shards=[range(1000)])])
     profile = SimpleNamespace(start_seconds=0.5, warm_up_seconds=1.5)
     watch = pace.Eta(SimpleNamespace(schedule=schedule, call=call, profile=profile), lambda _: [])
