@@ -53,7 +53,7 @@ class Seen:
 
 def as_a_long_job(rows):
     """The patches under which a small job has several workers, many tasks, and probes that miss most rows."""
-    from memguard.core.process import pool
+    from memguard.core.process import pool, pool_limit
     from memguard.mapping.plan import planner
     from memguard.mapping.profile import session
     from memguard.mapping.run.opening import Opening
@@ -68,7 +68,7 @@ def as_a_long_job(rows):
         (planner.Planner, "_worthwhile_workers", lambda self, batch_size: _MOST_WORKERS),
         (session, "_SHORTEST_BUDGET", _PROFILING_SECONDS),
         (pool, "_PROBE_POLL_SECONDS", _POLL_SECONDS),
-        (pool, "_GUARDED_POLL_SECONDS", _POLL_SECONDS),
+        (pool_limit, "_MONITORED_POLL_SECONDS", _POLL_SECONDS),
     ]
 
 

@@ -121,10 +121,12 @@ def is_running(pid):
 
 
 def is_worker(pid):
-    """The sentry is not one, but like every other descendant it must not outlive the kernel."""
+    """The monitor is not one, but like every other descendant it must not outlive the kernel."""
     with suppress(psutil.Error):
         process = psutil.Process(pid)
-        return is_running(pid) and process.name() != "sh" and "sentry" not in " ".join(process.cmdline()[-1:])
+        return (
+            is_running(pid) and process.name() != "sh" and "monitor.main" not in " ".join(process.cmdline())
+        )
     return False
 
 

@@ -1,4 +1,4 @@
-"""Meter a process tree from outside it. It shares no code with memguard's own watchdog."""
+"""Meter a process tree from outside it. It shares no code with memguard's own meter."""
 
 import glob
 import re

@@ -190,7 +190,7 @@ def test_the_second_releases_output_folder_opens_and_takes_a_new_result(tmp_path
     assert load_from_disk(str(folder))["train"].to_dict() == {"n": [0, 1], "v": [0, 3]}
 
 
-def test_a_logbook_is_told_once(store):
+def test_a_crash_log_is_told_once(store):
     shutil.copytree(SECOND / "logbook", crash_log._home() / "dead")
     (account,) = crash_log.accounts()
     assert all(figure in account for figure in ("104 MB", "3.1 GB", "24 GB", "2026-12-30"))

@@ -99,9 +99,9 @@ def test_off_restores_everything_and_on_refuses_an_output(kernel):
     assert (descendants(kernel.pid), kernel.value("len(np.ones(50_000_000))")) == ([], 50_000_000)
 
 
-def is_watcher_of(kernel, process):
+def is_monitor_of(kernel, process):
     words = process.info["cmdline"] or []
-    return str(kernel.pid) in words and any(word.endswith("watcher_main.py") for word in words)
+    return str(kernel.pid) in words and any("monitor.main" in word for word in words)
 
 
 def test_the_next_kernel_tells_once_how_this_one_died(kernel, tmp_path, store):
@@ -111,14 +111,14 @@ def test_the_next_kernel_tells_once_how_this_one_died(kernel, tmp_path, store):
         "time.sleep(0.3); print('up', flush=True); time.sleep(60)"
     )
     kernel.finish(until=lambda execution: "up" in execution.text)
-    watcher = next(each.pid for each in psutil.process_iter(["cmdline"]) if is_watcher_of(kernel, each))
+    monitor = next(each.pid for each in psutil.process_iter(["cmdline"]) if is_monitor_of(kernel, each))
     files = [path for path in (store / "kernels").rglob("*") if path.is_file()]
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
     assert not any(b"swordfish" in path.read_bytes() for path in files)
     with guarded_kernel(tmp_path) as beside:
         assert beside.loading == ""  # the first is still alive
         os.kill(kernel.pid, signal.SIGKILL)
-        wait_until(lambda: not is_running(watcher) and not is_running(kernel.pid))
+        wait_until(lambda: not is_running(monitor) and not is_running(kernel.pid))
         told = beside.must_run("%reload_ext memguard\n%memguard on").text
         said = ("died in a cell", "on line 3", "time.sleep(0.3); print('up'", "rose from", "kept (ndarray")
         assert all(words in told for words in said), told

@@ -12,7 +12,7 @@ import pytest
 
 from memguard.core.guard import guard
 from memguard.core.guard.armed import armed
-from memguard.core.process.watcher_main import CHECK
+from memguard.core.monitor.page import CHECK
 from tests.helpers import limit, numbers
 
 

@@ -8,6 +8,7 @@ import pytest
 from memguard.core import clock
 from memguard.core.errors import MemGuardError
 from memguard.core.machine import cgroups, cpus, cuda, disk, gpus, memory
+from memguard.core.monitor import proc
 from memguard.core.process.meter import Meter
 from memguard.core.units import duration_text, parse_size, size_text
 from tests.helpers import MB
@@ -228,12 +229,12 @@ def test_each_frameworks_out_of_memory_error(module, name, text, expected):
 
 
 def test_mapped_files_are_not_ram_where_proc_is_gvisors(monkeypatch, tmp_path):
-    real = memory.proc_fields
+    real = proc.sizes
     np.ones(200 * MB, np.uint8).tofile(tmp_path / "file")
     monkeypatch.setattr(
-        memory,
-        "proc_fields",
-        lambda pid, name: {b"VmRSS": real(pid, name)[b"VmRSS"]} if name == "status" else {},
+        proc,
+        "sizes",
+        lambda pid, name="status": {b"VmRSS": real(pid, name)[b"VmRSS"]} if name == "status" else {},
     )
     before = memory.tree_use()
     mapped = np.memmap(tmp_path / "file", mode="r")

@@ -4,22 +4,17 @@ import ctypes
 import os
 import re
 import signal
-import sys
 import threading
 import time
 import traceback
-from contextlib import closing
-from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from datasets import DatasetDict
 
 import memguard
 from memguard.core.machine import memory
 from memguard.core.process import stalls
-from memguard.core.process.sentry import Sentry
 from tests.helpers import MB, assert_same, column, exists, limit, numbers, once, sentences
 from tests.mapping.faults import FAULTS, deadlock, failing_on, message
 
@@ -216,17 +211,3 @@ def test_an_overflow_of_arrow_offsets_is_retried_smaller(blind_probes):
         return {"v": batch["n"]}
 
     assert_same(memguard.map(sentences(64), function, batched=True), sentences(64).add_column("v", range(64)))
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sentry")
-def test_the_sentry_raises_no_priority_but_its_own():
-    def group(pid):
-        path = Path(f"/proc/{pid}/autogroup")
-        return path.read_text() if path.exists() else ""
-
-    before = group("self")
-    with closing(Sentry()) as sentry:
-        sentry.has_frozen()
-        niceness, its_group = psutil.Process(sentry._process.pid).nice(), group(sentry._process.pid)
-    assert group("self") == before
-    assert not its_group or its_group.endswith("nice -10\n") == (niceness < psutil.Process().nice())

@@ -82,7 +82,7 @@ def test_a_killed_kernel_leaves_no_orphan_and_a_new_one_resumes(kernel, store, t
 
 
 def test_a_program_that_a_worker_started_ends_with_the_kernel(kernel, tmp_path):
-    call = "data.map(lambda row: subprocess.run(['sh', '-c', 'touch started; sleep 99']))"
+    call = "data.map(lambda row: subprocess.run(['sh', '-c', 'sleep 99 & touch started; wait']))"
     kernel.start(f"%%memguard --engine workers\n{call}")
     wait_until((tmp_path / "started").exists)
     children = descendants(kernel.pid)

@@ -40,7 +40,7 @@ def armed(limit: int | None, function: object = None) -> Iterator[None]:
 def armed_source(
     subject: str, source: str, limit: int | None, namespace: Mapping[str, Any], **facts: Any
 ) -> Iterator[None]:
-    """The same for a cell or a script, whose source tells what it can reach. `facts` go into the logbook."""
+    """The same for a cell or a script, whose source tells what it can reach. `facts` go into the crash log."""
     with guarding_memory() as guard:
         if guard is None:
             yield

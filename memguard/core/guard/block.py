@@ -8,6 +8,7 @@ it, until an `except MemoryError` takes it or the block ends.
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import time
@@ -30,7 +31,6 @@ from memguard.core.guard.levels import Levels
 from memguard.core.guard.reach import Reach
 from memguard.core.guard.shortage import RetryStop, Shortage, Stop, child_text, largest_text
 from memguard.core.guard.unfinished import Unfinished
-from memguard.core.process import watcher_main as slots
 from memguard.core.process.failure import is_raised_by_the_user
 from memguard.core.tracebacks import traceback_of
 
@@ -46,6 +46,7 @@ _INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>")
 _WRAPPERS = (
     "contextlib",
     "memguard.core.guard.",
+    "memguard.core.monitor.",
     "memguard.cells.",
     "memguard.guarding",
     "memguard.core.patching",
@@ -72,7 +73,7 @@ class Block:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._owed or self._waiting or self.levels.watcher.page[slots.ENDED])
+        return bool(self._owed or self._waiting or self.levels.data_cap.page.ended_pid)
 
     @property
     def is_stopped(self) -> bool:
@@ -143,19 +144,19 @@ class Block:
         self.levels.note_stop()
 
     def _hear_of_child(self, stack: list[FrameType]) -> None:
-        watcher = self.levels.watcher
-        if pid := watcher.page[slots.ENDED]:
+        page = self.levels.data_cap.page
+        if pid := page.ended_pid:
             if self._owed is None:
-                child = child_text(pid, watcher.ended_command, watcher.page[slots.ENDED_SIZE])
-                self._owed = replace(self._shortage(stack), child=child, used=watcher.page[slots.ENDED_AT])
+                child = child_text(pid, os.fsdecode(page.ended_command).split(), page.ended_size)
+                self._owed = replace(self._shortage(stack), child=child, used=page.ended_total)
                 self._child_ended_at = time.monotonic()
-            watcher.page[slots.OWED], watcher.page[slots.ENDED] = 1, 0
+            page.is_stop_owed, page.ended_pid = 1, 0
 
     def _shortage(self, stack: list[FrameType]) -> Shortage:
         levels = self.levels
         return Shortage(
             self._subject,
-            levels.watcher.used(),
+            levels.data_cap.used(),
             levels.baseline,
             levels.limit,
             [Place.of(frame) for frame in stack],
@@ -168,7 +169,7 @@ class Block:
         found.is_refusal = not isinstance(error, Stop)
         if found.asked < self.levels.limit - self.levels.hard or found.used + found.asked < self.levels.hard:
             # What a native loop or a comprehension had built is gone before its error is heard of.
-            found.used = max(found.used, self.levels.watcher.page[slots.LATELY])
+            found.used = max(found.used, self.levels.data_cap.page.recent_peak)
         return found
 
     def _is_handling(self, error: BaseException | None) -> bool:
@@ -261,7 +262,7 @@ class Block:
         self._tracer.stop()
         self._waiting, self._owed, self._carriers, self._arrived_in = None, None, [], 0
         self._is_from_a_thread = False
-        self.levels.watcher.page[slots.OWED] = 0
+        self.levels.data_cap.page.is_stop_owed = 0
 
     def close(self) -> None:
         self._forget()
@@ -290,7 +291,7 @@ class Block:
         largest = largest_text(self._namespace, ended.values())
         del entries, ended
         frames.free(errors)
-        shown = MemoryError(found.text(self.levels.watcher.used(), largest))
+        shown = MemoryError(found.text(self.levels.data_cap.used(), largest))
         setattr(shown, _SHOWN, True)
         # The error adds the frames that are still running as it passes them.
         own = [place for place in found.places if place.is_users and place.code.co_name not in _INLINE]
@@ -301,7 +302,7 @@ class Block:
         found = self._owed
         if error is None:
             if found is None and self._waiting is not None and self.levels.is_past_limit():
-                found = replace(self._waiting, used=self.levels.watcher.used(), was_growing=False)
+                found = replace(self._waiting, used=self.levels.data_cap.used(), was_growing=False)
             return found and replace(found, went_on_to=0)
         if isinstance(error, SystemExit) and self._carriers:
             return found

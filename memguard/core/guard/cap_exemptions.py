@@ -1,4 +1,4 @@
-"""The calls around which the cap is lifted. It counts reserved memory, which these never fill."""
+"""Exempt some calls from the cap. It counts reserved memory, which these never fill."""
 
 from __future__ import annotations
 
@@ -38,13 +38,13 @@ _EXEMPT = (
 _WATCHED = ABORTING.union(GPU_LIBRARIES, (module for module, _, _ in _EXEMPT))
 _EVENTS = frozenset({"exec", "os.system", "os.posix_spawn", "os.exec", "mmap.__new__"})
 _PRIVATE = (mmap.ACCESS_COPY, mmap.ACCESS_DEFAULT)
-_SHORT_TEXT = 10_000  # characters: the cap's slack covers it, and a lift would cost as much as the call
+_SHORT_TEXT = 10_000  # characters: the cap's slack covers it, and an exemption would cost as much as the call
 
 
 class Capped(Protocol):
     def uncapped(self) -> AbstractContextManager[None]: ...
     def eased(self) -> AbstractContextManager[None]: ...
-    def lift_briefly(self) -> None: ...
+    def exempt_briefly(self) -> None: ...
     def on_library(self, name: str, *, is_called: bool) -> None: ...
     def on_statement(self, code: CodeType) -> None: ...
 
@@ -63,7 +63,7 @@ def _hear_events() -> None:
             if isinstance(args[0], CodeType):
                 _guards[-1].on_statement(args[0])
         elif event != "mmap.__new__" or (args[0] != -1 and args[2] in _PRIVATE):
-            _guards[-1].lift_briefly()
+            _guards[-1].exempt_briefly()
 
     sys.addaudithook(hear)
 
@@ -112,7 +112,7 @@ def _exempted(owner: Any, name: str) -> Any:
         if not _guards or (type(text) is str and len(text) < _SHORT_TEXT and not kwargs.get("text_pair")):
             return original(*args, **kwargs)
         if name == "start":
-            # The new thread runs before this returns, so the cap is lifted only if its stack does not fit.
+            # The new thread runs before this returns, so it is exempt only if its stack does not fit.
             with _guards[-1].eased():
                 try:
                     return original(*args, **kwargs)

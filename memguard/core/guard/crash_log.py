@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 import os
-import re
 import shutil
 import sys
 import time
@@ -25,7 +24,6 @@ if sys.platform == "linux":
 
 VERSION = 1
 _MOST_STEPS, _LONGEST_QUOTE = 5, 200
-_STACK_ENTRY = re.compile(r'File "(.+)", line (\d+) in')
 
 
 def _folder_of_kernels() -> Path:
@@ -33,16 +31,18 @@ def _folder_of_kernels() -> Path:
 
 
 class CrashLog:
-    """A folder of three files. The kernel writes `cell`, faulthandler `stack`, and the watcher `rise`."""
+    """The log is a folder, in which the kernel writes `cell` and the monitor writes `rise`.
+
+    The kernel notes its line at each statement, and as memory rises. It holds a lock on its file, by which the next kernel
+    tells whether it is dead.
+    """
 
     def __init__(self) -> None:
         # A cell may change directory, while the next kernel starts where this one did.
         self._folder = _home() / uuid.uuid4().hex
         self._folder.mkdir(0o700, parents=True)
         flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
-        self._cell, self.stack, self.rise = (
-            os.open(self._folder / n, flags, 0o600) for n in ("cell", "stack", "rise")
-        )
+        self._cell, self.rise = (os.open(self._folder / name, flags, 0o600) for name in ("cell", "rise"))
         with suppress(OSError):  # some mounted drives have no locks
             fcntl.flock(self._cell, fcntl.LOCK_EX)
         self._facts: dict[str, Any] = {}
@@ -67,7 +67,6 @@ class CrashLog:
     def _note(self, **facts: Any) -> None:
         self._facts.update(facts)
         with suppress(OSError):
-            os.ftruncate(self.stack, 0)
             os.ftruncate(self._cell, 0)
             os.write(self._cell, json.dumps(self._facts).encode())
 
@@ -76,7 +75,7 @@ class CrashLog:
             os.ftruncate(self.rise, 0)
 
     def close(self) -> None:
-        for file in (self._cell, self.stack, self.rise):
+        for file in (self._cell, self.rise):
             os.close(file)
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -89,7 +88,7 @@ def _home() -> Path:
 
 
 def digest_of(cell: str) -> str:
-    """By this a cell is found again in IPython's history, so that the logbook holds no code."""
+    """By this a cell is found again in IPython's history, so that the crash log holds no code."""
     return xxhash.xxh3_64_hexdigest(cell.strip().encode(errors="replace"))
 
 
@@ -105,23 +104,19 @@ def accounts(cells_of: Callable[[int], Iterable[str]] = lambda session: ()) -> I
             with suppress(ValueError, KeyError, TypeError):  # it died while it wrote
                 if (facts := json.load(file))["version"] != VERSION:
                     continue
-                rise, stack = ((folder / name).read_text(errors="replace") for name in ("rise", "stack"))
-                text = _account(facts, rise, stack, cells_of)
+                text = _account(facts, (folder / "rise").read_text(errors="replace"), cells_of)
             shutil.rmtree(folder)
         if text:
             yield text
 
 
-def _account(facts: dict[str, Any], rise: str, stack: str, cells_of: Callable[[int], Iterable[str]]) -> str:
+def _account(facts: dict[str, Any], rise: str, cells_of: Callable[[int], Iterable[str]]) -> str:
     steps = [(float(seconds), int(used)) for seconds, used in map(str.split, rise.splitlines())]
     if not steps:  # it was idle, or was ended for some other reason
         return ""
-    latest = stack.rpartition("(most recent call first)")[2]
-    in_native_code = [int(line) for file, line in _STACK_ENTRY.findall(latest) if file == facts["file"]]
-    line = (in_native_code or [facts["line"]])[0]
     lines = [f"An earlier kernel in this folder died in {facts['title']}, begun {facts['clock']}."]
-    if line:
-        when = "" if in_native_code or "seen" not in facts else f", {facts['seen']} s after it began"
+    if line := facts["line"]:
+        when = f", {facts['seen']} s after it began" if "seen" in facts else ""
         code = _quote(facts, line, cells_of)
         lines.append(f"It was last seen on line {line}{when}" + (f":\n      {code}" if code else "."))
     shown = steps[::-1][:: len(steps) // _MOST_STEPS + 1][::-1]

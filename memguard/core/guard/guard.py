@@ -1,8 +1,7 @@
-"""The process's one guard: its watcher, its signal and its logbook, shared by the blocks that it holds in turn."""
+"""The process's one guard: its monitor, its signal and its crash log, shared by the blocks that it holds in turn."""
 
 from __future__ import annotations
 
-import faulthandler
 import os
 import signal
 import sys
@@ -17,11 +16,13 @@ from typing import Any, TypeVar
 from memguard.core.guard import cap_exemptions, frames, heap, refusals, shortage
 from memguard.core.guard.block import Block
 from memguard.core.guard.crash_log import CrashLog
+from memguard.core.guard.data_cap import DataCap
 from memguard.core.guard.levels import Levels
 from memguard.core.guard.reach import Reach
 from memguard.core.machine import cgroups, memory
-from memguard.core.process import watcher_main as slots
-from memguard.core.process.watcher import IS_POSSIBLE, Watcher
+from memguard.core.monitor import proc
+from memguard.core.monitor.client import IS_POSSIBLE
+from memguard.core.monitor.page import CHECK
 from memguard.core.source.text import is_cell
 from memguard.core.units import MB
 
@@ -42,7 +43,7 @@ def missing_part() -> str:
     """What this platform does not allow, if anything."""
     if not IS_POSSIBLE:
         return "Outside Linux, only maps and known large calls are guarded."
-    if b"RssAnon" not in memory.proc_fields(os.getpid(), "status"):
+    if b"RssAnon" not in proc.sizes(os.getpid()):
         return (
             "This sandbox cannot refuse one huge request, so only a cell that grows step by step is stopped."
         )
@@ -71,19 +72,18 @@ class MemoryGuard:
     def __init__(self, *, detached: bool) -> None:
         self.users, self._is_detached = 0, detached
         self._allowance = memory.Allowance(cgroups.discover())
-        self._logbook = CrashLog()
-        self._watcher = Watcher(self._logbook.rise, detached=detached)
+        self._crash_log = CrashLog()
+        self._data_cap = DataCap(self._crash_log.rise, detached=detached)
         self._blocks: list[Block] = []
         self._pauses: list[Block] = []  # a block, once for each pause in it that is going on
         self._namespace: Mapping[str, Any] = {}
         self._largest, self._listed_size, self._list_after = "", 0, 0.0
         self._trimmed = 0.0  # seconds in this cell
-        self._usual_handler = signal.signal(slots.CHECK, self._on_signal)
-        faulthandler.register(slots.DUMP_STACK, self._logbook.stack, all_threads=False)
+        self._usual_handler = signal.signal(CHECK, self._on_signal)
 
     @property
     def is_ours(self) -> bool:
-        return self._watcher.is_ours
+        return self._data_cap.is_ours
 
     @property
     def block(self) -> Block | None:
@@ -104,21 +104,21 @@ class MemoryGuard:
     def holding(
         self, subject: str, limit: int | None, namespace: Mapping[str, Any], reach: Reach, **facts: Any
     ) -> Iterator[Block]:
-        """`subject` is "cell", "script" or "call". The outermost block's `facts` go into the logbook."""
+        """`subject` is "cell", "script" or "call". The outermost block's `facts` go into the crash log."""
         outer = self._blocks[-1] if self._blocks else None
         with ExitStack() as stack:
             if outer is None:
-                self._revive_watcher()
+                self._revive_monitor()
                 stack.callback(self._tidy)
                 stack.enter_context(cap_exemptions.exempting(self))
                 stack.enter_context(refusals.hearing(self._on_refusal))
                 self._namespace, self._trimmed = namespace, 0.0
             stack.enter_context(self.paused())
-            levels = Levels(self._watcher, self._allowance, limit)
+            levels = Levels(self._data_cap, self._allowance, limit)
             block = Block(levels, reach, self._namespace, subject)
             if outer is None:
                 facts = {"title": f"a {subject}", **facts}
-                self._logbook.begin(
+                self._crash_log.begin(
                     baseline=levels.baseline, limit=levels.limit, largest=self._largest, **facts
                 )
             self._blocks.append(block)
@@ -131,14 +131,14 @@ class MemoryGuard:
                     levels.disarm()
                     block.close()
 
-    def _revive_watcher(self) -> None:
-        if not self._watcher.wake():
-            self._watcher.close()
-            self._watcher = Watcher(self._logbook.rise, detached=self._is_detached)
+    def _revive_monitor(self) -> None:
+        if not self._data_cap.wake_monitor():
+            self._data_cap.close()
+            self._data_cap = DataCap(self._crash_log.rise, detached=self._is_detached)
 
     def _tidy(self) -> None:
         if self.is_ours:
-            self._logbook.end_cell()
+            self._crash_log.end_cell()
             if self._is_detached:
                 heap.give_back()  # or what this cell has freed would count against the next
                 self._list_largest()
@@ -172,23 +172,23 @@ class MemoryGuard:
         while time.monotonic() < deadline:
             used = memory.resident(os.getpid())
             time.sleep(_QUIET_SECONDS)
-            if memory.resident(os.getpid()) < used + MB and not self._watcher.page[slots.HELD]:
+            if memory.resident(os.getpid()) < used + MB and not self._data_cap.page.held_cap:
                 return
             block.cancel_queued_tasks()
             if memory.resident(os.getpid()) < used + MB:
                 return
 
     def uncapped(self) -> AbstractContextManager[None]:
-        return self._watcher.uncapped()
+        return self._data_cap.uncapped()
 
     def eased(self) -> AbstractContextManager[None]:
-        return self._watcher.eased()
+        return self._data_cap.eased()
 
-    def lift_briefly(self) -> None:
+    def exempt_briefly(self) -> None:
         """For a call whose end we do not hear of."""
         if self.is_ours:
-            with self._watcher.changing() as page:
-                page[slots.LIFTED_UNTIL] = time.monotonic_ns() + _BRIEFLY_NANOSECONDS
+            with self._data_cap.changing() as page:
+                page.exempt_until = time.monotonic_ns() + _BRIEFLY_NANOSECONDS
 
     def on_library(self, name: str, *, is_called: bool) -> None:
         for block in self._blocks:
@@ -201,11 +201,11 @@ class MemoryGuard:
         """IPython runs a cell one statement at a time."""
         if (block := self.block) and current() and is_cell(code.co_filename):
             line = min((line for _, _, line in code.co_lines() if line), default=0)
-            self._logbook.note_line(code.co_filename, line)
+            self._crash_log.note_line(code.co_filename, line)
             began = time.monotonic()
             if (
                 self._trimmed < _TRIMMING_SECONDS
-                and self._watcher.used() > _WORTH_TRIMMING * block.levels.limit
+                and self._data_cap.used() > _WORTH_TRIMMING * block.levels.limit
             ):
                 with self.uncapped():
                     heap.give_back()  # the last statement may have freed what this one is about to ask for
@@ -213,30 +213,28 @@ class MemoryGuard:
                 self._trimmed += time.monotonic() - began
 
     def _list_largest(self) -> None:
-        used, began = self._watcher.used(), time.monotonic()
+        used, began = self._data_cap.used(), time.monotonic()
         if abs(used - self._listed_size) > _WORTH_LISTING and began > self._list_after:
             self._largest = shortage.largest_text(self._namespace)
             self._listed_size, self._list_after = used, began + _LISTING_COSTS * (time.monotonic() - began)
 
     def _on_refusal(self, error: BaseException, frame: FrameType) -> None:
         if block := self.block:
-            with self._watcher.eased():
+            with self._data_cap.eased():
                 block.on_refusal(error, frame)
 
     def _on_signal(self, _number: int, frame: FrameType | None) -> None:
         block = self.block
-        if block is None or self._watcher.is_changing or _is_busy(frame):
+        if block is None or self._data_cap.is_changing or _is_busy(frame):
             return
-        with self._watcher.eased():
-            self._watcher.page[slots.ANSWERS] += 1
-            self._watcher.page[slots.HELD] = (
-                0  # a cap that stayed for long would starve the kernel's own threads
-            )
+        with self._data_cap.eased():
+            # A cap that stayed held for long would starve the kernel's own threads.
+            self._data_cap.page.held_cap = 0
             if not (stack := block.running(frame)):
                 return
             self._list_largest()
             own = [each for each in stack if frames.is_users(each)]
-            self._logbook.note_stack(
+            self._crash_log.note_stack(
                 [(each.f_code.co_filename, each.f_lineno) for each in own], self._largest
             )
             error = block.on_signal(stack)
@@ -246,12 +244,11 @@ class MemoryGuard:
     def close(self) -> None:
         if not self.is_ours:
             return
-        self._watcher.close()
+        self._data_cap.close()
         # A signal that is still on its way would end the process, and ignoring it discards it.
-        signal.signal(slots.CHECK, signal.SIG_IGN)
-        signal.signal(slots.CHECK, self._usual_handler or signal.SIG_DFL)
-        faulthandler.unregister(slots.DUMP_STACK)
-        self._logbook.close()
+        signal.signal(CHECK, signal.SIG_IGN)
+        signal.signal(CHECK, self._usual_handler or signal.SIG_DFL)
+        self._crash_log.close()
 
 
 def _is_busy(frame: FrameType | None) -> bool:
@@ -262,10 +259,7 @@ def _is_busy(frame: FrameType | None) -> bool:
 
 @contextmanager
 def guarding_memory(*, detached: bool = True) -> Iterator[MemoryGuard | None]:
-    """None where the platform, the thread or a read-only disk does not allow it.
-
-    A guard for one call keeps its watcher as a child, since some containers have nothing that reaps an orphan.
-    """
+    """Yield the guard, or None where the platform, the thread or a read-only disk does not allow one."""
     guard = current()
     if guard is None and IS_POSSIBLE and threading.current_thread() is threading.main_thread():
         try:

@@ -9,13 +9,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
-from pathlib import Path
+import os
 
+from memguard.core.monitor import proc
 from memguard.core.process.native import trim_heap
 
 # Above 32 MiB, a request that finds no free stretch is mapped and unmapped, and leaves malloc's settings as they were.
 _SMALLEST = 33 * 2**20
-_HEAP_START = 44  # its place in /proc/PID/stat, after the command's name
 _NO_ACCESS, _MAP_FIXED = 0, 0x10
 
 
@@ -52,9 +52,8 @@ def give_back() -> None:
     size = left = usage.fordblks - usage.keepcost  # free, but for the top of the heap
     if size < _SMALLEST:
         return
-    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
     end = libc.sbrk(0) or 0
-    start = int(fields[_HEAP_START]) if len(fields) > _HEAP_START else 0
+    start = proc.heap_start(os.getpid())
     while start and (size := min(size, left)) >= _SMALLEST:
         block = libc.malloc(size) or 0
         if start <= block <= end - size:

@@ -1,4 +1,4 @@
-"""The levels of memory at which one block is stopped, kept in the watcher's page."""
+"""The levels of memory at which one block is stopped, kept in the monitor's page."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ import time
 
 import psutil
 
+from memguard.core.guard.data_cap import DataCap
 from memguard.core.guard.reach import Cap
 from memguard.core.guard.unfinished import Unfinished
 from memguard.core.machine.memory import Allowance
-from memguard.core.process import watcher_main as slots
 from memguard.core.process.meter import margin_for
 from memguard.core.process.native import trim_heap
-from memguard.core.process.watcher import Watcher
 from memguard.core.units import GB, MB, size_text
 
 # What any block may take: so that `del` runs at the limit, and a modest cell beside a greedy program.
@@ -28,9 +27,9 @@ _OTHERS_SHARE = 1 / 4  # of the machine's memory: worth telling of, where it is 
 
 
 class Levels:
-    def __init__(self, watcher: Watcher, allowance: Allowance, asked: int | None) -> None:
-        self.watcher, self._allowance, self.asked = watcher, allowance, asked
-        self.baseline, self._cap = watcher.used(), Cap.AT_THE_LIMIT
+    def __init__(self, data_cap: DataCap, allowance: Allowance, asked: int | None) -> None:
+        self.data_cap, self._allowance, self.asked = data_cap, allowance, asked
+        self.baseline, self._cap = data_cap.used(), Cap.AT_THE_LIMIT
         self._began = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
         self._is_armed = self._has_recovered = False
         self._loan = self._stopped_at = 0
@@ -38,12 +37,12 @@ class Levels:
 
     @property
     def is_in_force(self) -> bool:
-        return self._is_armed and self.watcher.is_ours
+        return self._is_armed and self.data_cap.is_ours
 
     def _read(self) -> None:
         """Other programs may have come or gone."""
         reserve = self._allowance.reserve
-        self.baseline = min(self.baseline, used := self.watcher.used())
+        self.baseline = min(self.baseline, used := self.data_cap.used())
         self._machines = used + self._allowance.spare()
         self.limit = min(self._machines, self.asked or sys.maxsize)
         least = self.baseline + (_AT_THE_LIMIT if self.limit == self.asked else _MODEST)
@@ -61,27 +60,27 @@ class Levels:
     def _write(self) -> None:
         reserve = self._allowance.reserve
         caps = {Cap.AT_THE_LIMIT: self.hard, Cap.AT_THE_MACHINES: self._machines + reserve, Cap.ONLY_LATE: 0}
-        with self.watcher.changing() as page:
-            page[slots.SOFT], page[slots.HARD] = self.soft, self.hard
-            if self.watcher.used() <= self.hard:
-                page[slots.HELD] = 0
-            page[slots.CAP_AT], page[slots.MAY_HOLD] = caps[self._cap], self._cap is not Cap.AT_THE_MACHINES
-            page[slots.RESERVE] = int(reserve * (1 - _RESERVE_LENT)) if self._loan else reserve
+        with self.data_cap.changing() as page:
+            page.soft, page.hard = self.soft, self.hard
+            if self.data_cap.used() <= self.hard:
+                page.held_cap = 0
+            page.cap_at, page.may_hold = caps[self._cap], self._cap is not Cap.AT_THE_MACHINES
+            page.reserve = int(reserve * (1 - _RESERVE_LENT)) if self._loan else reserve
 
     def arm(self, cap: Cap) -> None:
         self._cap, self._is_armed = cap, True
-        with self.watcher.changing() as page:
-            page[slots.LATELY] = page[slots.LIFTED_UNTIL] = page[slots.IS_OVER] = page[slots.HELD] = 0
-            page[slots.LEAST], page[slots.BEGAN] = self.baseline + _MODEST, self._began
-            page[slots.SLACK] = _SLACK + _SLACK_A_CPU * (os.cpu_count() or 1)
-            page[slots.BLOCK] += 1
+        with self.data_cap.changing() as page:
+            page.recent_peak = page.exempt_until = page.is_over = page.held_cap = 0
+            page.least, page.began = self.baseline + _MODEST, self._began
+            page.slack = _SLACK + _SLACK_A_CPU * (os.cpu_count() or 1)
+            page.blocks += 1
             self._write()
-        self.watcher.wake()
+        self.data_cap.wake_monitor()
 
     def disarm(self) -> None:
         self._is_armed = False
-        with self.watcher.changing() as page:
-            page[slots.HARD] = 0
+        with self.data_cap.changing() as page:
+            page.hard = 0
 
     def set_cap(self, cap: Cap) -> None:
         if cap is not self._cap:
@@ -94,12 +93,12 @@ class Levels:
         self._write()
 
     def is_over(self) -> bool:
-        """The watcher judges first, since it knows whether a child is to blame. Freed memory may still be held."""
+        """The monitor judges first, since it knows whether a child is to blame. Freed memory may still be held."""
         self.renew()
-        if not self.watcher.page[slots.IS_OVER] or self.watcher.used() <= self.soft:
+        if not self.data_cap.page.is_over or self.data_cap.used() <= self.soft:
             return False
         trim_heap()
-        return self.watcher.used() > self.soft
+        return self.data_cap.used() > self.soft
 
     def is_past_hard(self, work: Unfinished) -> bool:
         """A broken import cannot be mended, so it is lent the most."""
@@ -111,19 +110,19 @@ class Levels:
         if loan != self._loan:
             self._loan = loan
             self.renew()
-        return self.watcher.used() > self.hard
+        return self.data_cap.used() > self.hard
 
     def is_past_limit(self) -> bool:
         trim_heap()
-        return self.watcher.used() > max(self.limit, self.soft)
+        return self.data_cap.used() > max(self.limit, self.soft)
 
     def is_beyond_the_machine(self, size: int) -> bool:
         """Linux itself refuses one request for more than its RAM and swap."""
         return size > self._allowance.host and size > self._allowance.host + psutil.swap_memory().total
 
     def note_stop(self) -> None:
-        self.watcher.page[slots.OWED] = 1
-        self._stopped_at = self._stopped_at or self.watcher.used()
+        self.data_cap.page.is_stop_owed = 1
+        self._stopped_at = self._stopped_at or self.data_cap.used()
         self.renew()
 
     def note_recovery(self) -> None:

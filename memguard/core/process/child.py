@@ -127,7 +127,7 @@ class Child:
 
     def _started(self) -> None:
         self._far_end.close()
-        if sys.platform not in ("win32", "linux"):  # on Linux the sentry does this
+        if sys.platform not in ("win32", "linux"):  # on Linux the monitor does this
             # If the kernel dies, this pipe closes, and the child goes with all that it started.
             self._reaper = subprocess.Popen(
                 ["/bin/sh", "-c", 'read _; kill -s KILL -- "-$0"', str(self.pid)],

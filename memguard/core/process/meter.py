@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from memguard.core import clock
 from memguard.core.machine import cgroups, memory
+from memguard.core.monitor import proc
 from memguard.core.process import cleanup
 from memguard.core.units import GB, MB
 
@@ -41,7 +42,7 @@ class Meter:
     def __init__(self, limit: int | None) -> None:
         self._asked_limit, self._began = limit, clock.now()
         self._allowance = memory.Allowance(cgroups.discover())
-        self.readings: dict[int, memory.Reading] = {}
+        self.readings: dict[int, proc.Reading] = {}
         self.faults: dict[int, int] = {}
         self.read_at = self._read_cost = self._allowed_at = 0.0
         self.forks: dict[int, int] = {}  # what each forked child held at birth
@@ -91,12 +92,12 @@ class Meter:
 
     def refresh(self) -> None:
         cleanup.reap()
-        self._read(memory.tree_pids(), lambda pid: memory.exact(pid) or self._rough(pid))
+        self._read(memory.tree_pids(), lambda pid: proc.exact(pid) or self._rough(pid))
 
-    def _read(self, pids: list[int], reading: Callable[[int], memory.Reading]) -> None:
+    def _read(self, pids: list[int], reading: Callable[[int], proc.Reading]) -> None:
         self.is_outdated = False  # true once a process has ended, whose share of the pages is now others'
         began = clock.now()
-        self.faults = {pid: memory.page_faults(pid) for pid in pids}
+        self.faults = {pid: proc.page_faults(pid) for pid in pids}
         self.readings = {pid: reading(pid) for pid in pids}
         self.read_at = clock.now()
         self._read_cost = self.read_at - began
@@ -108,7 +109,7 @@ class Meter:
         """A new fork adds nothing to the sum, so no exact reading is needed."""
         if self.is_outdated:
             self.refresh()
-        self.forks[pid], self.readings[pid], self.faults[pid] = inherited, memory.Reading(0, inherited), 0
+        self.forks[pid], self.readings[pid], self.faults[pid] = inherited, proc.Reading(0, inherited), 0
 
     def is_over(self) -> bool:
         if self.is_outdated:
@@ -132,13 +133,13 @@ class Meter:
         if age < _URGENT_READING_COSTS * self._read_cost:
             return False
         # Copy-on-write shows in no cheap counter but this one, which bounds it.
-        faults = sum(memory.page_faults(pid) - self.faults.get(pid, 0) for pid in self.forks)
+        faults = sum(proc.page_faults(pid) - self.faults.get(pid, 0) for pid in self.forks)
         at_risk = min(faults * mmap.PAGESIZE, sum(self.forks.values()))
         return self.used + at_risk > self.threshold
 
-    def _rough(self, pid: int) -> memory.Reading:
+    def _rough(self, pid: int) -> proc.Reading:
         resident = memory.resident(pid)
-        return memory.Reading(max(resident - self.forks.get(pid, 0), 0), resident)
+        return proc.Reading(max(resident - self.forks.get(pid, 0), 0), resident)
 
     def _note(self, used: int) -> None:
         self.used = max(used, self.readings[os.getpid()].share) + self.files_in_ram

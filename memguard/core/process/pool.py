@@ -21,8 +21,8 @@ from memguard.core.process.child import Child, plain_start_method, start_method
 from memguard.core.process.cursor import DONE, HALT, INSIDE, START, STOP
 from memguard.core.process.failure import Cause, Failure, located
 from memguard.core.process.meter import Meter
+from memguard.core.process.pool_limit import PoolLimit
 from memguard.core.process.reasons import Reason, Why
-from memguard.core.process.sentry import IS_POSSIBLE, Sentry
 from memguard.core.process.serve import Setup
 from memguard.core.process.stalls import StallWatch
 from memguard.core.process.workers import LongCall, Reply, Request, Result
@@ -30,7 +30,6 @@ from memguard.core.units import size_text
 
 _TICK_SECONDS = 0.1
 _PROBE_POLL_SECONDS = 0.004  # a probe's peak comes from these polls
-_GUARDED_POLL_SECONDS = 0.01  # often enough for the recorded peak, while the sentry holds the limit
 _STALL_CHECK_SECONDS = 1.0
 _NEXT_CALL_SECONDS, _BURST_SECONDS = (
     0.0005,
@@ -51,7 +50,7 @@ class Pool:
         self._children: dict[Child, StallWatch] = {}
         self._replies: list[Reply[Any]] = []
         self._printed = ""
-        self._sentry: Sentry | None = None
+        self._limit = PoolLimit(meter)
         self._read_at = self._ticked_at = self._stalls_checked_at = time.monotonic()
         self.setup = setup
         self.is_beside_other_work = False  # so it is polled in passing, and must not keep that waiting
@@ -148,13 +147,12 @@ class Pool:
         return replies
 
     def _poll(self, timeout: float | None, *, at_once: bool = False) -> None:
-        sentry = None if self._sentry is None or self._sentry.has_ended else self._sentry
-        pause = max(self._meter.poll_seconds, _GUARDED_POLL_SECONDS if sentry else 0)
-        waited: list[Any] = [child.connection for child in self._working()] + ([sentry] if sentry else [])
+        link, pause = self._limit.link, self._limit.poll_seconds
+        waited: list[Any] = [child.connection for child in self._working()] + ([link] if link else [])
         ready = self._wait_for(waited, 0 if at_once else _PROBE_POLL_SECONDS if timeout else pause)
         # A probe's polls, and replies from many workers, come far more often than the whole tree has to be read.
         is_due = self._meter.is_near if timeout else not ready
-        is_due = is_due or sentry in ready or time.monotonic() - self._read_at > pause
+        is_due = is_due or link in ready or time.monotonic() - self._read_at > pause
         for child in self._working():
             if is_due or timeout or child.connection in ready:
                 child.peak = max(child.peak, child.growth())
@@ -162,14 +160,13 @@ class Pool:
                 self._receive(child)
             elif timeout is not None and time.monotonic() - child.asked_at > timeout:
                 self._stop(child, Cause.TIMEOUT, f"took more than {timeout:.0f} s")
-        if sentry is not None and sentry in ready and sentry.has_frozen():
-            log.debug("the sentry froze the workers")
-            self._meter.refresh()
+        if link in ready:
+            self._limit.hear()
         if is_due:
             if self._meter.is_over() and (self.is_beside_other_work or not self._meter.spare_work()):
                 self._relieve()
             self._read_at = time.monotonic()
-        self._tell_sentry()
+        self._tell_monitor()
         waiting, self._waiting = self._waiting, []
         for ticket, request in waiting:
             self.submit(ticket, request)
@@ -209,9 +206,8 @@ class Pool:
         else:
             self._answer(child, Failure.because(reason))
 
-    def _tell_sentry(self) -> None:
-        if self._sentry is not None:
-            self._sentry.tell(self._meter, [child.pid for child in self._children])
+    def _tell_monitor(self) -> None:
+        self._limit.tell([child.pid for child in self._children])
 
     def retire(self, child: Child | None) -> None:
         if child is not None and child in self._children:
@@ -233,7 +229,7 @@ class Pool:
             self._meter.is_outdated = True
         if children and self._children:
             self._meter.refresh()
-        self._tell_sentry()
+        self._tell_monitor()
 
     def own_memory(self) -> int:
         """What its children hold beyond the kernel's pages."""
@@ -261,8 +257,7 @@ class Pool:
             if in_haste and self.forks and not self.busy and not self._meter.is_near:
                 self._end(list(self._children), waits=False)
             self.reset()
-            if self._sentry is not None:
-                self._sentry.close()
+            self._limit.close()
             shutil.rmtree(self._folder, ignore_errors=True)
             cleanup.pool_closed(self.close)
         self.on_tick(self._printed)
@@ -286,10 +281,7 @@ class Pool:
         if setup.has_listener:
             seal.prepared_filter()
         with cleanup.interrupts_postponed():
-            if IS_POSSIBLE and not seal.is_on and (self._sentry is None or self._sentry.has_ended):
-                if self._sentry is not None:
-                    self._sentry.close()
-                self._sentry = Sentry()
+            self._limit.connect()
             child = Child(self._folder / str(next(self._numbers)), setup)
             child.lane, self._children[child] = lane, StallWatch(child)
             native.trim_heap()
@@ -303,10 +295,8 @@ class Pool:
                 self._meter.add_fork(child.pid, child.inherited)
             else:
                 self._meter.refresh()
-        self._tell_sentry()
-        near = self._meter.is_near  # so no row starts before the sentry is on watch
-        if near and self._sentry is not None and not self._sentry.has_spoken and self._sentry.has_frozen():
-            self._meter.refresh()
+        self._tell_monitor()
+        self._limit.await_monitor()
         return child
 
     def _receive(self, child: Child) -> None:

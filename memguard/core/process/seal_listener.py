@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from memguard.core.monitor import proc
 from memguard.core.process import seal
 from memguard.core.process.reasons import Reason, Why
 
@@ -112,10 +113,9 @@ class Listener:
             if target == self._child:
                 return True
             parents.append(target)
-            try:
-                target = int(Path(f"/proc/{target}/stat").read_bytes().rpartition(b")")[2].split()[1])
-            except OSError:
+            if not os.path.exists(f"/proc/{target}"):
                 return len(parents) == 1  # there is no such process, so the call can only fail
+            target = proc.parent(target)
         return False
 
 

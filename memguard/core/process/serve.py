@@ -20,7 +20,7 @@ import datasets
 import psutil
 import tqdm
 
-from memguard.core.machine import memory
+from memguard.core.monitor import proc
 from memguard.core.patching import guarded_call
 from memguard.core.process import imports, native, seal, transcript
 from memguard.core.process.cursor import open_cursor
@@ -154,12 +154,12 @@ def _write(name: str, text: str) -> int:
 
 
 def _limit_absurd_requests() -> None:
-    """Only a backstop: RLIMIT_DATA counts untouched pages and misses Arrow's, so the meter rules."""
+    """Only a backstop: RLIMIT_DATA counts untouched pages and misses Arrow's, so the meter holds the limit."""
     if sys.platform == "linux":
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        reserved = memory.proc_fields(os.getpid(), "status").get(b"VmData", 0)
+        reserved = proc.sizes(os.getpid()).get(b"VmData", 0)
         wanted = reserved + max(_TIMES_THE_HOST * psutil.virtual_memory().total, _SMALLEST_ABSURD_REQUEST)
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if soft == resource.RLIM_INFINITY:

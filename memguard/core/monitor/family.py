@@ -1,13 +1,13 @@
-"""For the watcher's process: what the kernel's descendants hold, which of them is growing, and how to end it."""
+"""What the kernel's descendants hold, which of them is growing, and how the monitor ends that one."""
 
 from __future__ import annotations
 
 import os
 import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+
+from . import proc
 
 _SEARCH_COSTS, _SEARCH_SECONDS = 50, 0.01  # looks for new children are this far apart
 _READING_COSTS, _URGENT_READING_COSTS = 100, 10  # and exact readings, far from the limit and near it
@@ -15,21 +15,13 @@ _COPYING_SPEED = 10**9  # bytes a second that forks may copy, which only an exac
 _UNSURE = 8 * 2**20  # past the limit, a change in the estimate that calls for an exact reading
 _STARTING_SECONDS = 0.05  # for which a fork may be one that is about to start a program
 _RECENT = 32 * 2**20  # the latest growth, by which the blame is laid
-_FLAGS, _START_TIME = 6, 19  # their places in /proc/PID/stat, after the command's name
-_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
-
-
-def _stat(pid: int, place: int) -> int:
-    with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
-        return int(file.read().rpartition(b")")[2].split()[place])
-    return 0
 
 
 class Family:
     """Between exact readings, which are slow, it follows each process's resident size."""
 
-    def __init__(self, kernel: int, proc: Any, sizes: Callable[[str], dict[bytes, int]]) -> None:
-        self.kernel, self.proc, self.sizes = kernel, proc, sizes
+    def __init__(self, kernel: int) -> None:
+        self.kernel = kernel
         self.parents: dict[int, int] = {}
         self.forks: dict[int, float] = {}  # when each was first seen
         self.offsets: dict[int, int] = {}  # from a resident size to what that process alone holds
@@ -40,7 +32,7 @@ class Family:
         self.marks: list[dict[int, int]] = []
 
     def read(self, level: int) -> int:
-        """What the descendants add to the kernel's own memory."""
+        """Return what the descendants add to the kernel's own memory."""
         now = time.monotonic()
         if now > self.search_at:
             began = time.thread_time()
@@ -49,7 +41,7 @@ class Family:
         total = self.estimate()
         if not self.held:
             return 0
-        room, cost = level - self.proc.resident(self.kernel) - total, self.reading_cost
+        room, cost = level - proc.resident(self.kernel) - total, self.reading_cost
         wait = min(max(room / _COPYING_SPEED, _URGENT_READING_COSTS * cost), _READING_COSTS * cost)
         is_due = now - self.read_at > wait or (room < 0 and total > self.exact + _UNSURE)
         # A child that has yet to start its program shows its parent's pages as its own.
@@ -62,23 +54,23 @@ class Family:
     def search(self, now: float) -> None:
         found, self.parents = [self.kernel], {}
         for parent in found:
-            for pid in self.proc.children(parent):
+            for pid in proc.children(parent):
                 if pid != os.getpid() and pid not in self.parents:
                     found.append(pid)
                     self.parents[pid] = parent
         self.ended &= set(found)
         offsets, forks = {}, {}
         for pid, parent in self.parents.items():
-            if _stat(pid, _FLAGS) & _FORKED_WITHOUT_EXEC:
+            if proc.is_fork(pid):
                 forks[pid] = self.forks.get(pid, now)
             if pid in self.offsets and (pid in forks) == (pid in self.forks):
                 offsets[pid] = self.offsets[pid]
             else:
-                offsets[pid] = -min(map(self.proc.resident, (pid, parent))) if pid in forks else 0
+                offsets[pid] = -min(map(proc.resident, (pid, parent))) if pid in forks else 0
         self.offsets, self.forks = offsets, forks
 
     def estimate(self) -> int:
-        sizes = {pid: self.proc.resident(pid) for pid in self.parents if pid not in self.ended}
+        sizes = {pid: proc.resident(pid) for pid in self.parents if pid not in self.ended}
         held = {pid: max(size + self.offsets[pid], 0) for pid, size in sizes.items() if size}
         if not self.held.keys() <= held.keys():
             self.shared = 0  # it may have gone with that process
@@ -88,16 +80,13 @@ class Family:
     def read_exactly(self) -> None:
         total, offsets, alone = 0, {}, 0
         for pid in (self.kernel, *self.held):
-            rollup = self.sizes(f"/proc/{pid}/smaps_rollup")
-            if b"Pss_Anon" not in rollup:
+            if (reading := proc.exact(pid)) is None:
                 return
-            share = rollup[b"Pss_Anon"] + rollup[b"Pss_Shmem"]
-            resident = rollup[b"Anonymous"] + self.sizes(f"/proc/{pid}/status").get(b"RssShmem", 0)
             if pid == self.kernel:
-                total += share - resident
+                total += reading.share - reading.resident
             else:
-                own = min(share, rollup[b"Private_Dirty"])
-                total, alone, offsets[pid] = total + share, alone + own, own - resident
+                own = min(reading.share, reading.own)
+                total, alone, offsets[pid] = total + reading.share, alone + own, own - reading.resident
         # A fork or an exec in the midst of the reading would have counted shared pages twice.
         before = set(self.parents), set(self.forks)
         self.search(time.monotonic())
@@ -116,8 +105,8 @@ class Family:
         if not self.marks or total > sum(self.marks[-1].values()) + _RECENT:
             self.marks = [*self.marks[-1:], now]
 
-    def grower(self, own: int) -> int:
-        """The descendant that has grown most of late, if together they have grown more than the kernel. Else 0."""
+    def fastest_growing(self, own: int) -> int:
+        """Return the descendant that has grown most of late, or 0 if the kernel has grown more than all of them."""
         before = self.marks[0]
         growth = {pid: size - before.get(pid, 0) for pid, size in self.held.items()}
         if sum(growth.values()) <= max(own - before[self.kernel], _UNSURE):
@@ -125,20 +114,18 @@ class Family:
         return max(growth, key=growth.__getitem__)
 
     def command(self, pid: int) -> bytes:
-        """Empty for a fork, whose command is its parent's."""
+        """A fork has its parent's command, and a fork of the kernel has none."""
         if pid in self.forks and self.parents[pid] != self.kernel:
             return self.command(self.parents[pid])
-        with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-            return b"" if pid in self.forks else file.read()
-        return b""
+        return b"" if pid in self.forks else proc.read(pid, "cmdline")
 
     def end(self, pid: int, began: int) -> None:
-        """With it go the shell or script that this block started it through, which would go on or hang."""
-        while (parent := self.parents[pid]) != self.kernel and _stat(parent, _START_TIME) >= began:
+        """With the process goes the shell or script that this block started it through, which would go on or hang."""
+        while (parent := self.parents[pid]) != self.kernel and proc.start_time(parent) >= began:
             pid = parent
         branch = [pid]
         for each in branch:
-            branch += self.proc.children(each)
+            branch += proc.children(each)
             with suppress(OSError):
                 os.kill(each, signal.SIGKILL)
         self.ended.update(branch)
