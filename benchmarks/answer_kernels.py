@@ -56,14 +56,14 @@ def as_a_long_job(rows):
     from memguard.core.process import pool, pool_limit
     from memguard.mapping.plan import planner
     from memguard.mapping.profile import session
-    from memguard.mapping.run.opening import Opening
+    from memguard.mapping.run.first_rows import FirstRows
     from memguard.mapping.run.pace import Pace
 
     def task_rows(self, batch_size, remaining, divisible):
         return rows // _TASKS // batch_size * batch_size or (rows // _TASKS if divisible else batch_size)
 
     return [
-        (Opening, "run_alone", Opening.give_up),
+        (FirstRows, "run", lambda self: None),
         (Pace, "task_rows", task_rows),
         (planner.Planner, "_worthwhile_workers", lambda self, batch_size: _MOST_WORKERS),
         (session, "_SHORTEST_BUDGET", _PROFILING_SECONDS),

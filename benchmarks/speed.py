@@ -30,7 +30,7 @@ from benchmarks.forecast import FOLDER
 from benchmarks.meter import Meter
 from benchmarks.speed_workloads import WORKLOADS, repeated
 from memguard.core.process.native import keep_heap, set_threads
-from memguard.mapping.stages import Stages
+from memguard.mapping.planning import Planning
 
 CPUS = len(os.sched_getaffinity(0))
 SCRATCH = FOLDER / "speed-results"
@@ -106,11 +106,11 @@ def guarded(workload, dataset, metered=False):
     forget_results()
 
     def work():
-        real, audits, first = Stages.conclude, [], []
-        Stages.conclude = lambda stages, context, stored_work: (
+        real, audits, first = Planning.conclude, [], []
+        Planning.conclude = lambda planning, context, stored_work: (
             audits.append(context.audit_seconds / context.pace.workers),
-            first.append(stages.found.tuned.seconds.expected),
-            real(stages, context, stored_work),
+            first.append(planning.draft.assessment.tuned.seconds.expected),
+            real(planning, context, stored_work),
         )
         result = memguard.map(dataset, workload.function, **workload.arguments, load_from_cache_file=False)
         return result, first[0], memguard.last_run().report.tuned.seconds.expected, sum(audits)

@@ -10,7 +10,7 @@ from typing import Any
 from memguard.api import filter, map, profile
 from memguard.core.errors import MemGuardError
 from memguard.loading.load import load
-from memguard.mapping.pipeline import last_run, runs
+from memguard.mapping.reporting import last_run, runs
 from memguard.report.report import Report, last_report
 from memguard.training.collator import collator
 from memguard.training.loader import loader

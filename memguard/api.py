@@ -14,10 +14,7 @@ from memguard.core.source.quote import name_of
 from memguard.loading.load import load
 from memguard.mapping.call.capture import capture_call
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.pipeline import (
-    report_on,
-    run,
-)
+from memguard.mapping.pipeline import report_on, run
 from memguard.mapping.stream.request import Request, capture_request
 from memguard.mapping.summary.display import Display
 from memguard.notebook.display import default_display
@@ -71,7 +68,8 @@ def map(
     options = read_options(
         memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout, storage_options
     )
-    return run(_capture("map", data, (function, *args), kwargs), options, default_display(), [])
+    result, _ = run(_capture("map", data, (function, *args), kwargs), options, default_display(), [])
+    return result
 
 
 def filter(
@@ -92,7 +90,8 @@ def filter(
     options = read_options(
         memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout, storage_options
     )
-    return run(_capture("filter", data, (function, *args), kwargs), options, default_display(), [])
+    result, _ = run(_capture("filter", data, (function, *args), kwargs), options, default_display(), [])
+    return result
 
 
 def _capture(kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MapCall | Request:

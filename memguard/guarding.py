@@ -63,7 +63,7 @@ class Guarding:
                 "--output holds one result, and this cell makes a second from other data. "
                 "Give each its own cell and folder, or map them as one DatasetDict."
             )
-        result = pipeline.run(call, self.options, self.display(), self._fixes)
+        result, _ = pipeline.run(call, self.options, self.display(), self._fixes)
         self._result = weakref.ref(result)
         return result
 

@@ -39,9 +39,9 @@ def store(tmp_path, monkeypatch):
 @pytest.fixture
 def no_small_jobs(monkeypatch):
     """Each call is probed and planned, as a long job would be."""
-    from memguard.mapping.run.opening import Opening
+    from memguard.mapping.run.first_rows import FirstRows
 
-    monkeypatch.setattr(Opening, "run_alone", Opening.give_up)
+    monkeypatch.setattr(FirstRows, "run", lambda self: None)
 
 
 @pytest.fixture

@@ -15,9 +15,9 @@ from traitlets.config import Config
 import memguard
 from memguard.core.guard import crash_log
 from memguard.core.store.store import Store
-from memguard.mapping.summary import assess
+from memguard.mapping.reporting import reused
 from memguard.mapping.summary.card import report_of
-from tests.helpers import column, limit, numbers
+from tests.helpers import assert_same, column, limit, numbers, saved
 
 RELEASED = Path(__file__).with_name("released") / "v0_1_0"
 SECOND = RELEASED.with_name("v0_2_0")
@@ -165,9 +165,28 @@ def test_a_store_with_borrowed_columns_opens_with_its_report(store):
     assert (chunk.borrowed, list(chunk.features)) == (("text",), ["text", "length"])
     assert joined([chunk]).to_dict() == {"length": SECOND_ROWS["length"]}
 
-    report = report_of(assess.reused(Store(store).summary(key)["report"], True)).to_dict()
+    report = report_of(reused(Store(store).summary(key)["report"], True)).to_dict()
     released = json.loads((SECOND / "report.json").read_text())
     assert {**report, "notes": []} == {**released, "notes": []}
+
+
+@pytest.mark.parametrize("has_output", [False, True])
+@pytest.mark.parametrize(
+    "damage",
+    [None, "text", {}, {"format_version": 2}, {"tuned": {"extra_ram": "much"}}, {"changes": [7]}],
+    ids=str,
+)
+def test_a_stored_report_that_cannot_be_read_costs_only_the_report(store, tmp_path, has_output, damage):
+    data, output = saved(numbers(5), tmp_path / "data"), tmp_path / "output" if has_output else None
+    first = memguard.map(data, triple, output=output)
+    (file,) = output.rglob("finished") if has_output else store.glob("v1/results/*.json")
+    fields = json.loads(file.read_text())
+    summary = fields if has_output else fields["summary"]
+    assert memguard.last_report().to_dict().keys() <= summary["report"].keys()
+    summary["report"] = {**summary["report"], **damage} if damage and isinstance(damage, dict) else damage
+    file.write_text(json.dumps(fields))
+    assert_same(memguard.map(data, triple, output=output), first)
+    assert (memguard.last_run().resumed_rows, memguard.last_report().verdict) == (5, "unknown")
 
 
 def test_a_pickled_result_with_borrowed_columns_opens(monkeypatch):

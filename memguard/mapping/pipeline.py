@@ -1,20 +1,18 @@
-r"""The way a call goes. The magics and the Python API both come through here.
+r"""The whole way of a call. The magics and the Python API both come through here.
 
-call -> read the function -> in the cache?  ->  Dataset
-          \-> may be pure: first rows in a sealed worker -> small job: rules on its real rows, done
-                \-> sealed probe -> Profile -> Policy, plan -> pure: sealed workers, audit  -> parts -> the cache
-                                         |               \-> other: as written, guarded   -> parts -> the cache
-                                         \-> rules -> findings -> proof -> rewrite
+call -> read the function -> in the cache? -> Dataset
+          \-> may be pure: first rows in a sealed worker -> they were all: a small job, done
+                \-> sealed probes -> Profile -> plan -> pure: sealed workers, audit -> chunks -> the cache
+                                       |           \-> other: as written, guarded  -> chunks -> the cache
+                                       \-> rules -> findings -> proof -> rewrite
 
-A stream is profiled on its first rows, and each of its segments then takes the way from `run` on.
+A stream is planned from its first rows, and each of its segments is then one `Job`.
 """
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
 
 from datasets import Dataset, DatasetDict
 
@@ -26,119 +24,99 @@ from memguard.core.source.fixes import Fix
 from memguard.core.store.remote import destination_for
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.function import long_lists
-from memguard.mapping.profile.session import Effort
+from memguard.mapping.planning import Planning
+from memguard.mapping.profile.session import RESUME_BUDGET, Effort
+from memguard.mapping.reporting import Draft, reporting, stored_form
+from memguard.mapping.run.context import Context
+from memguard.mapping.run.first_rows import FirstRows
 from memguard.mapping.run.job import Job
-from memguard.mapping.stages import Stages
-from memguard.mapping.stream import run as streaming
+from memguard.mapping.run.saving import ResultWriter
+from memguard.mapping.run.stored_work import StoredWork
 from memguard.mapping.stream.request import Request
-from memguard.mapping.summary.card import report_of
-from memguard.mapping.summary.console import outcome_text
+from memguard.mapping.stream.run import StreamRun, profile_stream
 from memguard.mapping.summary.display import Display
-from memguard.report.report import Report, Run, keep
-
-_last_run: Run | None = None
-_runs: deque[Run] = deque(maxlen=100)
+from memguard.report.report import Report
 
 
-def last_run() -> Run | None:
-    """The latest run's `report`, `extra_ram`, `seconds`, `resumed_rows` and `skipped`; None before any."""
-    return _last_run
+def report_on(call: MapCall | Request, options: Options, display: Display) -> Report:
+    """Forecasts a call without running it."""
+    with _guarded(call.title, display, runs=False) as draft:
+        if isinstance(call, Request):
+            profile_stream(call, options, draft)
+        else:
+            planning = Planning(call, options, draft)
+            planning.plan(planning.profile(Effort.PROFILE))
+            planning.prove()
+    return draft.report
 
 
-def runs() -> list[Run]:
-    """This process's latest hundred runs, oldest first, each as `last_run()` gives it."""
-    return list(_runs)
+def run(
+    call: MapCall | Request, options: Options, display: Display, earlier: list[Fix]
+) -> tuple[Dataset | DatasetDict, Report]:
+    """Runs a call. `earlier` has the proven fixes of the cell's earlier calls, and gains those of this one."""
+    names = list(call.splits) if isinstance(call, Request) else [split.name for split in call.splits]
+    with (
+        _guarded(call.title, display, runs=True) as draft,
+        closing(destination_for(options.output, names)) as destination,
+    ):
+        if isinstance(call, Request):
+            stream = StreamRun(call, options, draft, destination)
+            result, rows = stream.run(), stream.rows_read
+        else:
+            result = _run_dataset(Planning(call, options, draft, destination, earlier), draft)
+            rows = sum(len(split.dataset) for split in call.splits)
+        draft.note_result(rows, result)
+    return result, draft.report
+
+
+def _run_dataset(planning: Planning, draft: Draft) -> Dataset | DatasetDict:
+    with closing(planning.stored_work()) as stored_work:
+        if earlier_run := stored_work.find_earlier_run(resumes=planning.policy.resumes):
+            planning.show_earlier_run(earlier_run)
+            result = ResultWriter(stored_work).result(keeps_in_ram=lambda _: False)
+            planning.note_cost(stored_work)
+            return result
+        context = _plan_run(planning, stored_work)
+        try:
+            result = Job(context, stored_work, planning.replan).run()
+            planning.withdraw_failure(context)
+        finally:
+            planning.conclude(context, stored_work)
+        planning.prove()
+        # A result with less padding than the call asked for must not answer that call again without a word.
+        is_exact = not (draft.assessment.warnings or context.alters_rows)
+        stored_work.finish(stored_form(draft.assessment) if is_exact else None)
+        return result
+
+
+def _plan_run(planning: Planning, stored_work: StoredWork) -> Context:
+    if cache_note := stored_work.cache_note():
+        if stored_work.is_answered:
+            return planning.context(planning.plan_reused(cache_note))
+        planning.draft.display.notice(f"Reused: {cache_note}.")
+    planning.engine.refuse(planning.traits)
+    if stored_work.has_chunks:
+        return planning.ready_to_run(planning.profile(Effort.BEFORE_RUN, RESUME_BUDGET))
+    if planning.has_quick_sealed_workers and not stored_work.is_answered:
+        context = planning.context(planning.plan_first_rows())
+        first_rows = FirstRows(context, stored_work)
+        if small_job := first_rows.run():
+            context.planned = planning.plan(small_job)
+            return context
+        planning.traits = first_rows.traits
+    return planning.ready_to_run(planning.profile(Effort.BEFORE_RUN))
 
 
 @contextmanager
-def _guarded(title: str, display: Display) -> Iterator[None]:
+def _guarded(title: str, display: Display, *, runs: bool) -> Iterator[Draft]:
     try:
         with (
-            display.showing(title),
+            reporting(title, display, runs=runs) as draft,
             paused(),
             guarded_call(),
             long_lists.remembering(),
             cleanup.closing_stray_pools(),
         ):
-            yield
+            yield draft
     finally:
         cleanup.reap()
-        keep(None if display.assessment is None else report_of(display.assessment))
-
-
-@dataclass
-class _Record:
-    """Each call has its own, since calls on several threads may overlap."""
-
-    run: Run | None = None
-
-
-@contextmanager
-def _recorded(display: Display) -> Iterator[_Record]:
-    global _last_run
-    record = _Record()
-    try:
-        yield record
-    finally:
-        if record.run is not None:
-            _runs.append(_last_run := record.run)
-            display.skipped = record.run.skipped
-
-
-def report_on(call: MapCall | Request, options: Options, display: Display) -> Report:
-    with _guarded(call.title, display):
-        if isinstance(call, Request):
-            return streaming.profile(call, options, display)
-        stages = Stages(call, options, display, [], None)
-        stages.plan(stages.profile(Effort.PROFILE))
-        stages.prove()
-        return report_of(stages.found)
-
-
-def run(
-    call: MapCall | Request, options: Options, display: Display, earlier: list[Fix]
-) -> Dataset | DatasetDict:
-    """`earlier` has the proven fixes of the cell's earlier calls, and gains those of this one."""
-    global _last_run
-    _last_run, display.runs = None, True
-    names = list(call.splits) if isinstance(call, Request) else [split.name for split in call.splits]
-    with (
-        _guarded(call.title, display),
-        _recorded(display) as record,
-        closing(destination_for(options.output, names)) as place,
-    ):
-        if isinstance(call, Request):
-            result, rows = _run_stream(streaming.StreamRun(call, options, display, place), record)
-        else:
-            result = _run_stages(Stages(call, options, display, earlier, place), record)
-            rows = sum(len(split.dataset) for split in call.splits)
-        rows_out = sum(map(len, result.values())) if isinstance(result, DatasetDict) else len(result)
-        assert record.run is not None and display.assessment is not None
-        display.outcome = outcome_text(record.run, rows, rows_out, display.assessment)
-        return result
-
-
-def _run_stages(stages: Stages, record: _Record) -> Dataset | DatasetDict:
-    with closing(stages.stored_work()) as stored_work:
-        if stages.is_finished(stored_work):
-            result = stored_work.result(lambda _: False)
-            record.run = stages.as_run(stored_work)
-            return result
-        context, workers = stages.begin(stored_work)
-        try:
-            result = Job(context, stored_work, stages.replan, workers).run()
-            stages.withdraw_failure(context)
-        finally:
-            stages.conclude(context, stored_work)
-            record.run = stages.as_run(stored_work)
-        stages.prove()
-        record.run = replace(record.run, report=report_of(stages.found))
-        stages.finish(context, stored_work)
-        return result
-
-
-def _run_stream(stream: streaming.StreamRun, record: _Record) -> tuple[Dataset | DatasetDict, int]:
-    try:
-        return stream.run(), stream.rows_read
-    finally:
-        record.run = stream.as_run()

@@ -61,11 +61,10 @@ class Panel(Display):
         if not report.is_done:
             self._show(report, "running", "Running.", report_text(report))
 
-    def proving(self) -> None:
-        if (report := self.assessment) is not None:
-            text = "Trying the fixes on your rows…"
-            self._live.show("", "")
-            self._show(report, "running", text, f"{report_text(report)}\n{text}")
+    def proving(self, report: Assessment) -> None:
+        text = "Trying the fixes on your rows…"
+        self._live.show("", "")
+        self._show(report, "running", text, f"{report_text(report)}\n{text}")
 
     def _show(self, report: Assessment, state: str, sentence: str, text: str) -> None:
         if not self.runs:

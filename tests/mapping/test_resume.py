@@ -22,7 +22,7 @@ from datasets import DatasetDict, load_from_disk
 import memguard
 from memguard.core.machine import disk
 from memguard.core.store.store import Store
-from memguard.mapping import stages
+from memguard.mapping import planning
 from memguard.mapping.function.digest import capture
 from memguard.mapping.function.variables import Look
 from memguard.mapping.plan.schedule import Budget
@@ -279,9 +279,9 @@ def test_too_little_disk_is_refused_up_front(monkeypatch, store):
 
 
 def test_a_store_on_tmpfs_counts_as_ram(monkeypatch):
-    real = stages.read_machine
+    real = planning.read_machine
     monkeypatch.setattr(
-        stages, "read_machine", lambda *given: replace(real(*given), disk=disk.Disk("", 10**12, True))
+        planning, "read_machine", lambda *given: replace(real(*given), disk=disk.Disk("", 10**12, True))
     )
     with pytest.raises(memguard.MemGuardError, match="tmpfs"):
         memguard.map(numbers(500), lambda row: {"v": np.ones(125_000)}, memory_limit=limit(300))

@@ -9,7 +9,7 @@ from datasets import Dataset
 import memguard
 from memguard.core import clock
 from memguard.core.source.fixes import Advice, Fix
-from memguard.mapping import stages
+from memguard.mapping import planning
 from memguard.mapping.profile import session
 from memguard.mapping.rules import floats_cast_back
 from tests.fake_clock import FakeClock
@@ -26,7 +26,7 @@ HALVE = "lambda row: {'n': float(row['n'])}"
 @pytest.fixture
 def run(shell, monkeypatch):  # noqa: F811
     monkeypatch.setattr(session, "LONGEST_BUDGET", 1.0)
-    monkeypatch.setattr(stages, "_SHORTEST_PROOF", 90.0)  # a busy machine must not leave a fix untested
+    monkeypatch.setattr(planning, "_SHORTEST_PROOF", 90.0)  # a busy machine must not leave a fix untested
     shell.user_ns.update(np=np, many=numbers(3000), memguard=memguard)
 
     def run(cell):

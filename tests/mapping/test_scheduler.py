@@ -24,7 +24,7 @@ from memguard.mapping.run.context import Context, Restart
 from memguard.mapping.run.done_rows import DoneRows
 from memguard.mapping.run.local_engine import LocalEngine
 from memguard.mapping.run.scheduler import Scheduler
-from memguard.mapping.run.tasks import Task
+from memguard.mapping.run.tasks import Check, Task
 from memguard.mapping.run.worker import Worker
 from memguard.report.progress import Listener
 from tests.helpers import MB, column, numbers
@@ -53,8 +53,8 @@ class Scripted:
     def call(self, request):
         task = request.arguments[0]
         self.tasks.append(task)
-        rows = set(task.only or range(task.start, task.stop)) - set(task.skip)
-        failure = None if task.checks else self.script(task, rows)
+        rows = set(task.rows_to_call(range(task.start, task.stop)))
+        failure = None if isinstance(task, Check) else self.script(task, rows)
         return Reply(task, failure or request.answer(self.server), 0.01, worker=len(self.tasks) % 2)
 
     def wait(self):
@@ -187,7 +187,7 @@ def test_the_rows_before_a_late_effect_are_finished_first(run):
 def test_a_stop_keeps_the_tasks_that_were_in_hand(run):
     with pytest.raises(MemGuardError):
         run(lambda task, rows: Failure(Cause.REFUSED, "was refused") if BAD in rows else None)
-    sent = {task.start for task in run.workers.tasks if not task.checks} - {32}
+    sent = {task.start for task in run.workers.tasks if not isinstance(task, Check)} - {32}
     assert {chunk.start for chunk in run.done_rows.chunks} == sent
     assert run.workers.pending
 

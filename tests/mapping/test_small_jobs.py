@@ -1,5 +1,6 @@
 """A job's first rows are done for real, so a small one needs no probe and says one line."""
 
+import math
 import os
 import signal
 import subprocess
@@ -8,7 +9,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -26,35 +27,25 @@ from memguard.core.process.serve import Setup
 from memguard.core.process.workers import request
 from memguard.mapping.plan.planner import Planner
 from memguard.mapping.profile.profiler import Profiler
-from memguard.mapping.run import first_rows, opening
-from memguard.mapping.run.local_engine import ObservedWorker
-from memguard.mapping.stages import Stages
+from memguard.mapping.run import first_rows
+from memguard.mapping.run.stored_work import StoredWork
 from tests.helpers import MB, assert_same, column, exists, limit, notes, numbers, once, saved
 
 
 @pytest.fixture
 def unhurried(monkeypatch):
     """However busy the machine, the first rows get all the time that they need."""
-    for name in ("ALONE_SECONDS", "_WITHOUT_PROBES_SECONDS"):
-        monkeypatch.setattr(opening, name, 100)
+    monkeypatch.setattr(first_rows.FirstRows, "_time_limit", lambda self, pool: 100)
     monkeypatch.setattr(first_rows, "_TASK_SECONDS", 100)
 
 
 @pytest.fixture
-def taken_beside(monkeypatch):
-    """The probes start once the first rows have. Lists the replies that those give meanwhile."""
-    monkeypatch.setattr(opening, "ALONE_SECONDS", 100)
+def given_up_halfway(monkeypatch):
+    """The first rows end once they have stored a chunk, and the probes start."""
     monkeypatch.setattr(first_rows, "_TASK_SECONDS", 0)
-    monkeypatch.setattr(opening.Opening, "_is_plainly_long", lambda self: self._rows.pool is not None)
-    real, taken = first_rows.FirstRows._replies, []
-
-    def counted(self, pool):
-        replies = real(self, pool)
-        taken.extend(replies * pool.is_beside_other_work)
-        return replies
-
-    monkeypatch.setattr(first_rows.FirstRows, "_replies", counted)
-    return taken
+    monkeypatch.setattr(
+        first_rows.FirstRows, "_time_limit", lambda self, pool: 0 if self._row_seconds else 100
+    )
 
 
 @pytest.fixture
@@ -78,16 +69,29 @@ def test_a_small_job_calls_each_row_once_in_a_child_and_says_one_line(no_probes,
     assert_same(ours, data.map(function, batched=batched, batch_size=8))
 
 
-def test_a_job_that_is_on_course_to_end_soon_gets_no_probes(no_probes, monkeypatch):
-    real = opening.Opening._step
-
-    def step(self):
-        real(self)
-        if self._rows.progress()[0]:
-            monkeypatch.setattr(opening, "ALONE_SECONDS", 0)
-
-    monkeypatch.setattr(opening.Opening, "_step", step)
-    assert len(memguard.map(numbers(3000), lambda row: {"v": 1})) == 3000
+@pytest.mark.parametrize(
+    ("rows", "done", "batched", "expected"),
+    [
+        (3000, 2000, False, 1.5),
+        (3000, 200, False, 0.3),
+        (3000, 5, False, 0),
+        (3000, 0, False, 0.3),
+        (500, 0, True, 1.5),
+        (4, 0, False, math.inf),
+    ],
+    ids=["on course", "longer", "plainly long", "no row yet", "a first batch", "fewer rows than probes"],
+)
+def test_the_first_rows_go_on_while_the_job_may_end_sooner_than_its_probes(
+    monkeypatch, rows, done, batched, expected
+):
+    now = [0.0]
+    monkeypatch.setattr(first_rows, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    context = SimpleNamespace(traits=None, call=SimpleNamespace(batched=batched))
+    done_rows = SimpleNamespace(split=SimpleNamespace(rows=rows), done=0)
+    trial = first_rows.FirstRows(context, SimpleNamespace(done_by_split=[done_rows], ready={}))
+    for now[0], in_flight in ((0.1, min(done, 1)), (0.25, done)):
+        found = trial._time_limit(SimpleNamespace(rows_in_flight=lambda count=in_flight: count))
+    assert found == expected
 
 
 @pytest.mark.parametrize("result", [None, {"v": None}])
@@ -102,17 +106,18 @@ def test_what_a_function_printed_before_it_failed_is_shown(unhurried, capsys):
     assert capsys.readouterr().out.startswith("row 0\nrow 1\nrow 2\n")
 
 
-def test_an_interrupt_in_the_first_rows_beside_the_probes_stops_the_call(monkeypatch):
-    real = first_rows.FirstRows._replies
-
-    def interrupted(self, pool):
-        if pool.is_beside_other_work:
+def test_an_interrupt_in_the_first_rows_stops_the_call_and_shows_what_they_printed(monkeypatch, capsys):
+    def time_limit(self, pool):
+        if self._row_seconds:
             raise KeyboardInterrupt
-        return real(self, pool)
+        return 100
 
-    monkeypatch.setattr(first_rows.FirstRows, "_replies", interrupted)
+    monkeypatch.setattr(first_rows, "_TASK_SECONDS", 0)
+    monkeypatch.setattr(first_rows.FirstRows, "_time_limit", time_limit)
     with pytest.raises(KeyboardInterrupt):
-        memguard.map(numbers(300), lambda row: time.sleep(0.02) or {"v": 1})
+        memguard.map(numbers(300), lambda row: print("row", row["n"]) or {"v": 1})
+    printed = capsys.readouterr().out.splitlines()
+    assert printed == [f"row {n}" for n in range(max(len(printed), 1))]
 
 
 def test_a_finished_map_that_returns_nothing_runs_again(tmp_path):
@@ -147,66 +152,19 @@ def test_first_rows_that_take_much_memory_give_way_to_a_profile(unhurried):
     assert (memguard.last_run().report.verdict, memguard.last_run().extra_ram < 300 * MB) == ("too_big", True)
 
 
-def test_the_first_rows_go_on_beside_the_probes_and_their_worker_stays(taken_beside, monkeypatch):
-    monkeypatch.setattr("memguard.mapping.plan.planner.Planner._worthwhile_workers", lambda *_: 1)
-    monkeypatch.setattr("memguard.mapping.run.audit.Auditor.next_check", lambda *_, **__: None)
-    ours = memguard.map(numbers(5000), lambda row: {"v": row["n"], "process": os.getpid()})
-    assert (column(ours, "v"), len(set(ours["process"]))) == (list(range(5000)), 1)
-    assert memguard.last_run().report.changes == ()
-    assert any(note.startswith("Profiling took") for note in notes())
-    assert taken_beside
-
-
-def test_the_first_rows_get_more_work_as_soon_as_they_reply(taken_beside, monkeypatch):
-    monkeypatch.setattr(opening, "_LOOK_SECONDS", 1000)  # so that only a reply can wake them
-    assert len(memguard.map(numbers(200), lambda row: time.sleep(0.01) or {"v": 1})) == 200
-    assert len(taken_beside) >= 2
-
-
 @pytest.mark.parametrize("batched", [False, True])
-def test_the_run_takes_over_a_long_call_of_the_first_rows(taken_beside, monkeypatch, tmp_path, batched):
-    """The first real call of the second split lasts until then."""
-    real, planned, taken = opening.Opening.hand_over, str(tmp_path / "planned"), []
-
-    def hand_over(self, context):
-        pool = real(self, context)
-        taken.append(context.task_in_hand)
-        once(planned)
-        return pool
-
-    def plan(self, *arguments):
-        return replace(schedule(self, *arguments), threads=1)
-
+def test_first_rows_that_are_given_up_leave_no_row_and_no_print_behind(given_up_halfway, capsys, batched):
     def function(rows):
-        if np.is_first_worker() and np.min(rows["n"]) == 100:
-            while not exists(planned):
-                time.sleep(0.02)
+        for n in np.atleast_1d(rows["n"]):
+            print("row", n)
         return {"v": rows["n"]}
 
-    begin, schedule = ObservedWorker.begin, Planner.schedule
-    monkeypatch.setattr(np, "is_first_worker", bool, raising=False)
-    monkeypatch.setattr(
-        ObservedWorker, "begin", lambda *a: setattr(np, "is_first_worker", object) or begin(*a)
-    )
-    monkeypatch.setattr(
-        opening.Opening, "_is_plainly_long", lambda self: self._stored_work.done_by_split[0].done == 5
-    )
-    monkeypatch.setattr(opening.Opening, "hand_over", hand_over)
-    monkeypatch.setattr(Planner, "schedule", plan)
-    data = DatasetDict(a=numbers(5), b=numbers(150).select(range(100, 150)))
+    data = DatasetDict(a=numbers(20), b=numbers(50).select(range(20, 50)))
     ours = memguard.map(data, function, batched=batched, batch_size=8)
-    assert [(task.split, task.start) for task in taken] == [(1, 0)]
+    assert capsys.readouterr().out.splitlines() == [f"row {n}" for n in range(50)]
+    assert memguard.last_run().resumed_rows == 0
+    assert any(note.startswith("Profiling took") for note in notes())
     assert_same(ours, data.map(function, batched=batched, batch_size=8))
-
-
-def test_all_that_the_kept_first_rows_printed_is_shown(taken_beside, monkeypatch, capsys):
-    schedule = Planner.schedule
-    monkeypatch.setattr(Planner, "schedule", lambda self: replace(schedule(self), workers=1, threads=2))
-    monkeypatch.setattr(first_rows, "_TASK_SECONDS", 100)
-    monkeypatch.setattr("memguard.core.process.pool._TICK_SECONDS", 0)
-    memguard.map(numbers(150), lambda row: print("row", row["n"]) or time.sleep(0.02) or {"v": 1})
-    printed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("row ")]
-    assert printed == [f"row {n}" for n in range(150)]
 
 
 def test_an_interrupt_while_a_pool_closes_leaves_no_process(monkeypatch):
@@ -327,9 +285,9 @@ def test_a_small_job_neither_reads_every_page_of_the_kernel_nor_waits_for_its_fo
     monkeypatch.setattr("memguard.core.process.meter._EXACT_SECONDS", 100)
     monkeypatch.setattr("memguard.core.process.meter._NEAR_THE_LIMIT", 0)
     monkeypatch.setattr(memory, "shares_pages", lambda pid: False)  # earlier tests may have left forks
-    real, departing = Stages.finish, []
+    real, departing = StoredWork.finish, []
     monkeypatch.setattr(
-        Stages, "finish", lambda *given: (departing.extend(cleanup.dying_pids()), real(*given))
+        StoredWork, "finish", lambda *given: (departing.extend(cleanup.dying_pids()), real(*given))
     )
     assert column(memguard.map(numbers(5), lambda row: {"v": 1}), "v") == [1] * 5
     assert len(departing) == 1 and not psutil.pid_exists(departing[0])
@@ -344,14 +302,14 @@ def test_a_guarded_script_waits_for_its_own_child_after_a_small_map(tmp_path):
 
 
 def test_calls_on_several_threads_each_keep_their_own_run(monkeypatch):
-    real, others = Stages.finish, [lambda: memguard.map(numbers(3), lambda row: 1 / 0)]
+    real, others = StoredWork.finish, [lambda: memguard.map(numbers(3), lambda row: 1 / 0)]
 
     def finish(*given):
         with ThreadPoolExecutor(1) as pool:
             assert isinstance(pool.submit(others.pop()).exception(), ZeroDivisionError)
         real(*given)
 
-    monkeypatch.setattr(Stages, "finish", finish)
+    monkeypatch.setattr(StoredWork, "finish", finish)
     assert len(memguard.map(numbers(5), lambda row: {"v": 1})) == 5
     assert memguard.last_run() is memguard.runs()[-1] and memguard.last_run().report.as_written.disk
 
@@ -385,17 +343,3 @@ def test_a_fork_that_is_being_taken_apart_hides_none_of_the_kernels_memory(monke
     meter.refresh()
     assert not cleanup.dying_pids()
     assert meter.used == pytest.approx(meter.baseline, abs=held.nbytes / 4)
-
-
-def test_an_interrupt_as_the_first_rows_worker_changes_hands_leaves_no_process(monkeypatch):
-    real, handed = Stages.begin, []
-
-    def begin(*given):
-        handed.append(real(*given)[1].size)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Stages, "begin", begin)
-    before = psutil.Process().children()
-    with pytest.raises(KeyboardInterrupt):
-        memguard.map(numbers(5000), lambda row: time.sleep(0.01) or {"v": 1})
-    assert handed == [1] and psutil.Process().children() == before

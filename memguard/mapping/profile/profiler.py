@@ -49,7 +49,6 @@ class Profiler:
     meter: Meter
     display: Listener
     effort: Effort
-    meanwhile: Callable[[], None]  # called every few milliseconds
     guard: Callable[[], AbstractContextManager[None]] = nullcontext  # holds the kernel itself to the limit
     time_limit: float | None = None  # for a call that has been profiled before
 
@@ -85,7 +84,6 @@ class Profiler:
             return self._in_the_kernel(probe, traits, folder)
         setup = Setup(1, sealed=True, folders=(folder,), may_import=not traits.doubts, fresh=is_fresh)
         with closing(Pool(probe, setup, self.meter, lambda _: None)) as pool:
-            pool.meanwhile = self.meanwhile
             return self._unless_ours(self._probe(pool, traits, folder))
 
     def _in_the_kernel(self, probe: Probe, traits: Traits, folder: Path) -> Profile:

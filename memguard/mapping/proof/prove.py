@@ -18,7 +18,6 @@ from memguard.core.source.cell_text import Draft, diff_of
 from memguard.core.source.edits import CannotEdit
 from memguard.core.source.fixes import Advice, Fix, Rewrite
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.engine_choice import engine_named
 from memguard.mapping.function.inspection import inspect
 from memguard.mapping.function.policy import why_not_probed
 from memguard.mapping.plan.forecast import Forecaster, PlainRun
@@ -28,6 +27,7 @@ from memguard.mapping.profile.profiler import Profiler
 from memguard.mapping.profile.session import Effort
 from memguard.mapping.proof.checks import Bench, Judge, Untested, Verdict
 from memguard.mapping.proof.search import Search
+from memguard.mapping.run.local_engine import LocalEngine
 from memguard.mapping.summary import assess
 from memguard.mapping.summary import fixes as wording
 from memguard.mapping.summary.assess import Assessment
@@ -185,12 +185,10 @@ def judge_fully(
     effort: Effort = Effort.PROFILE,
 ) -> Verdict:
     """A fixed call goes the way of any other, as far as its report."""
-    engine, machine, budget = engine_named(options.engine), before.machine, before.budget
+    engine, machine, budget = LocalEngine(), before.machine, before.budget
     traits = inspect(call, options, engine.terms, meter)
     seconds = _PROFILE_SECONDS if effort is Effort.PROFILE else _PROFILE_SECONDS / 2
-    profiler = Profiler(
-        call, options, engine.terms, machine, meter, Display(), effort, lambda: None, time_limit=seconds
-    )
+    profiler = Profiler(call, options, engine.terms, machine, meter, Display(), effort, time_limit=seconds)
     profile = profiler.profile(traits)
     if (
         profile.kernel_threads == before.profile.kernel_threads

@@ -31,7 +31,7 @@ from memguard.mapping.call.plain import in_the_kernel
 from memguard.mapping.function.policy import Policy, Traits
 from memguard.mapping.ray import wire
 from memguard.mapping.ray.wire import Answer, Rows
-from memguard.mapping.run.tasks import Outcome, Task
+from memguard.mapping.run.tasks import Conversion, Outcome, Task
 from memguard.mapping.run.worker import Worker
 
 _MOST_PRINTED = 100_000  # characters for one task, far more than a cell shows
@@ -82,10 +82,8 @@ class RayWorker:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         try:
             rows = replace(rows, stream=wire.write_file(rows.stream, folder))
-            if task.recast is not None:
-                asked = Request(
-                    method, (replace(task, recast=replace(task.recast, file=rows.stream)), folder)
-                )
+            if isinstance(task, Conversion):
+                asked = Request(method, (replace(task, chunk=replace(task.chunk, file=rows.stream)), folder))
             else:
                 asked = request(_PartialWorker.on_rows, rows, Request(method, (task, folder)))
             self._meter.allow(memory.resident(os.getpid()), room)

@@ -23,7 +23,7 @@ from memguard.mapping.ray import wire
 from memguard.mapping.ray.actor import RayWorker
 from memguard.mapping.ray.wire import Answer, Rows
 from memguard.mapping.run.context import Context
-from memguard.mapping.run.tasks import Outcome, Task
+from memguard.mapping.run.tasks import Conversion, Outcome, Task
 
 _TICK_SECONDS = 0.1
 _LONG_WAIT_SECONDS = 20
@@ -169,8 +169,8 @@ class Actors:
         self._actors.append(_Actor(handle, room, loading))
 
     def _rows(self, task: Task) -> Rows:
-        if task.recast is not None:
-            return Rows(task.split, task.start, np.fromfile(str(task.recast.file), np.uint8), None)
+        if isinstance(task, Conversion):
+            return Rows(task.split, task.start, np.fromfile(str(task.chunk.file), np.uint8), None)
         return wire.pack_rows(self._context.call, task.split, task.start, task.stop)
 
     def _welcome(self, actor: _Actor) -> None:

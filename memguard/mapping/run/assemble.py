@@ -33,10 +33,6 @@ def fingerprint_of(call: MapCall, done_rows: DoneRows) -> str:
     return call.arguments.get("new_fingerprint") or xxhash.xxh3_64_hexdigest(identity.encode())
 
 
-def returned_none(done_rows: DoneRows) -> bool:
-    return any(chunk.returned_none for chunk in done_rows.chunks)
-
-
 def _features(split: Split, chunks: Sequence[Chunk]) -> Features:
     typed = [chunk for chunk in chunks if chunk.rows] or chunks
     return next((chunk.features for chunk in typed if chunk.features is not None), split.features)
@@ -53,7 +49,7 @@ def schema_of(call: MapCall, split: Split, chunks: Sequence[Chunk]) -> pa.Schema
 def assemble(call: MapCall, done_rows: DoneRows, *, in_ram: bool = False) -> Dataset:
     """From the chunks' own files."""
     split, written = done_rows.split, chunk_files(done_rows.chunks)
-    if returned_none(done_rows):
+    if done_rows.returned_none:
         kept = np.delete(np.arange(len(split.dataset)), list(done_rows.skipped())).tolist()
         return select(split.dataset, kept, keeps_index_rule=False) if done_rows.skipped() else split.dataset
     if not written:

@@ -14,17 +14,13 @@ from memguard.mapping.call.shapes import mixed_columns_error
 from memguard.mapping.run import schema
 from memguard.mapping.run.context import Context
 from memguard.mapping.run.done_rows import DoneRows
-from memguard.mapping.run.tasks import Task
+from memguard.mapping.run.tasks import Conversion, Task
 
 
 class ColumnTypes:
     def __init__(self, context: Context, number: int, done_rows: DoneRows) -> None:
-        self._context, self._number, self._done_rows, self._split = (
-            context,
-            number,
-            done_rows,
-            done_rows.split,
-        )
+        self._context, self._number = context, number
+        self._done_rows, self._split = done_rows, done_rows.split
         self._declared: Features | None = context.call.arguments.get("features")
         self._tries: dict[tuple[int, str], int] = {}
         self.features = self._declared  # None until the rows of plain map's first write are done
@@ -32,7 +28,11 @@ class ColumnTypes:
 
     def for_task(self, task: Task) -> Features | None:
         """A stream has no first write, into whose types a later "7" would be forced."""
-        return self._declared if self._context.call.stream and task.recast is None else self.features
+        return (
+            self._declared
+            if self._context.call.stream and not isinstance(task, Conversion)
+            else self.features
+        )
 
     def learn(self, new: list[Chunk]) -> None:
         call, chunks = self._context.call, self._done_rows.chunks
@@ -84,7 +84,7 @@ class ColumnTypes:
                 )
             if is_redone and lossy:
                 self._done_rows.remove_if(partial(operator.is_, chunk))
-                context.condemned[self._number].update(chunk.skipped)
+                context.left_out[self._number].update(chunk.skipped)
                 yield Task(self._number, chunk.start, chunk.stop, chunk.batch_size)
             else:
-                yield Task(self._number, chunk.start, chunk.stop, chunk.batch_size, recast=chunk)
+                yield Conversion(self._number, chunk.start, chunk.stop, chunk.batch_size, chunk=chunk)

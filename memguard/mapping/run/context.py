@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -23,12 +24,13 @@ from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.function.policy import Policy, Terms, Traits, policy_for
 from memguard.mapping.plan.plan import Planned
 from memguard.mapping.plan.schedule import Budget, Schedule
-from memguard.mapping.profile.measurements import Profile, Span
+from memguard.mapping.profile.measurements import Profile
 from memguard.mapping.run.pace import Eta, Pace
-from memguard.mapping.run.tasks import Task
 from memguard.report.progress import Listener
 
 LESS_PADDING = "some batches ran short of memory and were made smaller, so their rows have less padding."
+_SLOWER_THAN_USUAL = 10  # a batch may take this many times as long as others before it is suspect
+_SHORTEST_BATCH_ALLOWANCE = 1.0  # seconds
 
 
 class Restart(Exception):
@@ -74,15 +76,12 @@ class Context:
     changes: list[str] = field(default_factory=list)  # beyond those that the plan lists
     alters_rows: bool = False  # one of those alters what the user gets
     departs: bool = False  # the rows may not be exactly those of the call as written
-    condemned: dict[int, dict[int, str]] = field(default_factory=dict)  # by split: rows to leave out
+    left_out: dict[int, dict[int, str]] = field(default_factory=dict)  # by split: rows to leave out
     folders: tuple[Path, ...] = ()  # in which its workers write
     advice: str = ""  # on an error that a probe has already met
     blamed: tuple[int, int] | None = None  # the split and the row that a worker's error was narrowed down to
     only_checks: bool = False  # its rows are computed only to be compared, so none may run as written
-    recovers: bool = True  # false for the first rows, whose failures the profile explains better
-    timed: list[Span] = field(default_factory=list)  # those rows
-    task_in_hand: Task | None = None  # of those rows, which their worker is still doing as the run begins
-    observations: Path | None = None  # the file for what the rules need to see of them
+    observations: Path | None = None  # the file in which a small job's worker records what the rules need
     is_serial: bool = True  # so far one process has seen each row once, in order, as plain map's would
     eta: Eta | None = None  # None for the first rows
     audited_rows: int = 0
@@ -119,6 +118,16 @@ class Context:
     def lane_of(self, split: int, row: int) -> int | None:
         """Which worker must take this row, if that matters."""
         return (self.call.splits[split].rank_of(row) or 0) if self.has_lanes else None
+
+    def batch_seconds(self, rows: int) -> float:
+        """Returns what a batch may take beyond `row_timeout`.
+
+        Where its late row could not be found by halving, it gets the whole time of each of its rows.
+        """
+        usual = self.pace.seconds_per_row
+        if usual is None or not self.policy.is_pure:
+            return math.inf
+        return max(_SLOWER_THAN_USUAL * usual * rows, _SHORTEST_BATCH_ALLOWANCE)
 
     def learn(self, traits: Traits) -> None:
         """For traits that the present workers can go on with."""

@@ -67,6 +67,10 @@ class DoneRows:
     def resumed_rows(self) -> int:
         return sum(self._resumed.values())
 
+    @property
+    def returned_none(self) -> bool:
+        return any(chunk.returned_none for chunk in self.chunks)
+
     def reusable_rows(self) -> int:
         """Before the run: the rows of the chunks that it took up, and the good rows of the salvage."""
         reusable = np.zeros(self.split.shards[-1].stop if self.retried else 0, bool)

@@ -39,7 +39,7 @@ class FastPath:
         self._fast, self.repeats_rows = None, False
         # A task whose rows did not fit the earlier types may hold several of its own.
         if (
-            not task.unpinned
+            not task.infers_types
             and call.is_simple(split)
             and lazy_rows.usable()
             and (task.features or not task.sort_by)
@@ -114,7 +114,7 @@ class FastPath:
             file.unlink()
             raise Unusual
         chunk = Chunk(task.start, self._stop, task.batch_size, rows, file, file.stat().st_size, features)
-        return replace(chunk, widened=task.unpinned)
+        return replace(chunk, widened=task.infers_types)
 
 
 def _taken(held: list[Item]) -> Iterator[Item]:

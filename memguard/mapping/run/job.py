@@ -12,7 +12,6 @@ from memguard.core.errors import MemGuardError, disk_full_error
 from memguard.core.log import log
 from memguard.core.machine.disk import read_disk
 from memguard.core.process.failure import Cause, cause_of
-from memguard.core.process.pool import Pool
 from memguard.core.process.workers import Workers
 from memguard.core.units import size_text
 from memguard.mapping.plan.plan import Planned
@@ -21,30 +20,26 @@ from memguard.mapping.run import reuse
 from memguard.mapping.run.context import Context, Restart
 from memguard.mapping.run.pace import Eta, Pace
 from memguard.mapping.run.progress import Reporter
+from memguard.mapping.run.result_cache import Provenance
 from memguard.mapping.run.resume import Resume
+from memguard.mapping.run.saving import ResultWriter
 from memguard.mapping.run.scheduler import Scheduler
-from memguard.mapping.run.stored_work import Making, StoredWork
+from memguard.mapping.run.stored_work import StoredWork
 
 
 class Job:
     """Has each split scheduled in turn. `replan` is asked again if the function turns out not to be pure."""
 
     def __init__(
-        self,
-        context: Context,
-        stored_work: StoredWork,
-        replan: Callable[[Profile], Planned],
-        workers: Pool | None = None,
+        self, context: Context, stored_work: StoredWork, replan: Callable[[Profile], Planned]
     ) -> None:
-        """`workers` are those of the first rows, if they go on."""
         self._context, self._stored_work, self._replan = context, stored_work, replan
-        self._workers: Workers | None = workers
+        self._writer = ResultWriter(stored_work)
+        self._workers: Workers | None = None
         self._reporter = Reporter(context, stored_work.done_by_split, stored_work.ready)
-        self._current = context.task_in_hand.split if context.task_in_hand else 0
+        self._current = 0  # the number of the split in hand
         self._has_called_as_written = False
         context.folders = stored_work.folders
-        if workers is not None:
-            workers.on_tick = self._tick
 
     def run(self) -> Dataset | DatasetDict:
         context, stored_work = self._context, self._stored_work
@@ -61,7 +56,7 @@ class Job:
                     self._next_split()
             self._close_workers()
             self._cache_splits()
-            result = stored_work.result(context.planned.budget.keeps_in_ram)
+            result = self._writer.result(context.planned.budget.keeps_in_ram)
         except OSError as error:
             if cause_of(error) is Cause.DISK_FULL:
                 raise disk_full_error() from error
@@ -105,8 +100,6 @@ class Job:
     def _map_split(self, number: int) -> None:
         context, done_rows = self._context, self._stored_work.done_by_split[number]
         self._reporter.current = number
-        for earlier in self._stored_work.done_by_split[:number]:  # the first rows may have finished those
-            context.hear(earlier.take_said())
         if number in self._stored_work.ready:
             return
         if not context.policy.resumes:
@@ -119,7 +112,7 @@ class Job:
         except BaseException:
             if context.has_lanes:
                 with suppress(Exception):  # the first error is the one to report
-                    self._stored_work.cache_finished_shards(number, self._making(number))
+                    self._writer.cache_finished_shards(number, self._provenance(number))
             raise
 
     def _next_split(self) -> None:
@@ -132,18 +125,18 @@ class Job:
         if context.policy.in_plain_processes:
             self._close_workers()
         self._cache_splits()
-        for number in range(self._current, len(stored_work.done_by_split))[:1]:
+        if (number := self._current) < len(stored_work.done_by_split):
             self._has_called_as_written |= was_called
-            if self._has_called_as_written:
+            if self._has_called_as_written:  # that may have changed the function's state, and so its hash
                 stored_work.look_in_cache(number)
             if not context.policy.resumes or number in stored_work.ready:
                 stored_work.done_by_split[number].remove_resumed_from(0)
 
     def _cache_splits(self) -> None:
         for number in range(self._current):
-            self._stored_work.cache_split(number, self._making(number))
+            self._writer.cache_split(number, self._provenance(number))
 
-    def _making(self, number: int) -> Making:
+    def _provenance(self, number: int) -> Provenance:
         context, done_rows = self._context, self._stored_work.done_by_split[number]
         call, schedule, policy, split = context.call, context.schedule, context.policy, done_rows.split
         if call.batched:
@@ -157,7 +150,7 @@ class Job:
         has_its_processes = (
             policy.is_pure or context.has_lanes or (policy.in_kernel and len(split.shards) == 1)
         )
-        return Making(
+        return Provenance(
             is_as_written=has_its_batches and has_its_shards and has_its_processes and not context.departs,
             is_whole=not (done_rows.skipped() or context.alters_rows or schedule.pads_less(call.batched)),
             is_pure=policy.is_pure,

@@ -43,7 +43,7 @@ class ObservedWorker(Worker):
 
     def run(self, task: Task, folder: Path) -> Outcome:
         self._tasks_left -= 1
-        if self._tasks_left < 0 or task.recast or task.checks:
+        if self._tasks_left < 0:
             return super().run(task, folder)
         sample, dataset = (
             Sample(task.split, range(task.start, task.stop)),

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
 from memguard.core.errors import RESUMES, DoesNotFit, disk_full_error
 from memguard.core.log import log
 from memguard.core.process.failure import Cause, Failure
 from memguard.core.process.reasons import Reason, Why
+from memguard.core.process.workers import Reply, Workers, request
 from memguard.core.units import count_text, size_text
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.function.host import failing_rows
 from memguard.mapping.function.policy import Traits, policy_for
 from memguard.mapping.profile.measurements import why_the_size_is_kept
 from memguard.mapping.run.context import LESS_PADDING, Context, Restart
-from memguard.mapping.run.tasks import Task
+from memguard.mapping.run.tasks import Bisection, Conversion, Outcome, Task
+from memguard.mapping.run.worker import Worker
 
 _OR_SKIP = 'To leave such rows out, use on_error="skip" (--on-error skip).'
 _TRIES = {Cause.CRASH: 3, Cause.STALL: 2}  # a worker can be killed for no fault of its row
@@ -26,6 +28,11 @@ _RELIEF, _ENOUGH_PRESSURE, _LASTING_PRESSURE = 0.2, 1.5, 3
 _DROPPED_WORKERS = 4  # one in so many
 _MOST_CONVERSION_TRIES = 3
 _SMALLER = 4  # times, for a size to try where none has been seen to fit
+# A worker that computes is never taken for stalled. One that is idle gets this long, or ten of the slowest batches.
+_PATIENCE_SECONDS, _PATIENCE_BATCHES = 30.0, 10
+_MORE_PATIENCE = 4  # times as long on each retry
+# A worker is replaced when it gains this share of its room in a task, and would soon pass that share.
+_LEAK_SHARE, _FULL_SHARE, _NEXT_GAIN = 0.02, 0.8, 1.5
 
 
 class Recovery:
@@ -39,37 +46,51 @@ class Recovery:
     def __init__(self, context: Context, number: int) -> None:
         self._context = context
         self._number, self._split = number, context.call.splits[number]
-        self._condemned = context.condemned.setdefault(number, {})
+        self._left_out = context.left_out.setdefault(number, {})
         self._pressure = 0.0  # recent memory failures
+        self._kept: dict[object, int] = {}  # by worker: its growth after its latest task
 
     def succeeded(self) -> None:
         self._pressure = max(self._pressure - _RELIEF, 0)
+
+    def patience(self, task: Task, workers: Workers) -> float | None:
+        """Returns how long a worker may do nothing at all before it counts as stalled."""
+        context = self._context
+        if not context.policy.is_pure or context.call.row_timeout:
+            return None  # it may be waiting for a service, or the user has said how long to wait
+        seconds = max(_PATIENCE_SECONDS, _PATIENCE_BATCHES * context.pace.slowest_batch)
+        seconds *= _MORE_PATIENCE**task.failures
+        return max(seconds, workers.patience or 0) if workers.busy else seconds
+
+    def is_leaking(self, reply: Reply[Outcome]) -> bool:
+        """Returns whether the worker should be replaced before its next task."""
+        context, worker = self._context, reply.worker
+        if worker is None:
+            return False
+        # A first task also loads libraries and models, which is no leak.
+        before = self._kept.pop(worker, 0 if context.schedule.estimates.rows_per_worker else reply.kept)
+        gained, room = reply.kept - before, context.engine.worker_room(context)
+        if gained > _LEAK_SHARE * room and reply.peak + _NEXT_GAIN * gained > _FULL_SHARE * room:
+            return True
+        self._kept[worker] = reply.kept
+        return False
 
     def recover(self, task: Task, failure: Failure) -> list[Task]:
         """Tasks that cover the failed one's rows."""
         log.debug("on rows %d to %d, the function %s", task.start, task.stop - 1, failure.detail)
         self._stop_if_final(task, failure)
-        if task.recast is not None:
-            if failure.worker_lost and task.strikes < _MOST_CONVERSION_TRIES:
-                return [replace(task, strikes=task.strikes + 1, alone=True)]
+        if isinstance(task, Conversion):
+            if failure.worker_lost and task.failures < _MOST_CONVERSION_TRIES:
+                return [replace(task, failures=task.failures + 1, alone=True)]
             self._raise(failure, task.start, task.stop)
         if not self._context.policy.is_pure:
             raise self.error_as_written(task, failure)
-        context = self._context
         if (
             failure.cause is Cause.GPU_MEMORY
-            and context.pace.gpu.most
+            and self._context.pace.gpu.most
             and min(task.batch_size, task.rows) > 1
         ):
-            batch_size = context.pace.gpu.after_shortage(min(task.batch_size, task.rows))
-            context.pace.batch_size = min(context.pace.batch_size, batch_size)
-            context.notice("The GPU ran short of memory, so the batches were halved. They will grow again.")
-            self._note_smaller_batches()
-            start = task.start if task.sort_by else task.batch_start(failure.start)
-            middle = min(start + task.batch_size, task.stop)  # the others are cut afresh, as the batches grow
-            before, after = replace(task, stop=start, strikes=0), replace(task, start=middle, strikes=0)
-            pieces = (before, replace(task, batch_size=batch_size, start=start, stop=middle), after)
-            return [piece for piece in pieces if piece.rows]
+            return self._halve_on_gpu(task, failure)
         if task.sort_by is not None:  # the rows to blame are found in their own order
             return [replace(task, sort_by=None)]
         on_one_row = failure.inside and not self._context.call.batched
@@ -79,7 +100,7 @@ class Recovery:
             failure.cause is Cause.MEMORY and not task.shrunk and not task.alone
         ):
             self._ease(task, failure)
-        elif failure.worker_lost and not failure.cause.is_shortage and not task.strikes:
+        elif failure.worker_lost and not failure.cause.is_shortage and not task.failures:
             how = f"ended its process with {failure.ending}" if failure.ending else failure.detail
             self._context.notice(f"Replaced a worker that {how}.")
 
@@ -88,12 +109,24 @@ class Recovery:
         stop = row + 1 if on_one_row else min(start + task.batch_size, task.stop)
         suspect = replace(task, start=start, stop=stop)
         others = [
-            replace(task, start=a, stop=b, strikes=0) for a, b in ((task.start, start), (stop, task.stop))
+            replace(task, start=a, stop=b, failures=0) for a, b in ((task.start, start), (stop, task.stop))
         ]
         # Between two calls of the function, the cursor may be one batch behind the trouble.
         certain = suspect.rows == task.rows or (failure.inside and not failure.cause.is_shortage)
         retries = self._retry(suspect, failure) if certain else [suspect]
         return sorted((t for t in (*others, *retries) if t.rows), key=lambda t: t.start)
+
+    def _halve_on_gpu(self, task: Task, failure: Failure) -> list[Task]:
+        context = self._context
+        batch_size = context.pace.gpu.after_shortage(min(task.batch_size, task.rows))
+        context.pace.batch_size = min(context.pace.batch_size, batch_size)
+        context.notice("The GPU ran short of memory, so the batches were halved. They will grow again.")
+        self._note_smaller_batches()
+        start = task.start if task.sort_by else task.batch_start(failure.start)
+        middle = min(start + task.batch_size, task.stop)  # the others are cut afresh, as the batches grow
+        before, after = replace(task, stop=start, failures=0), replace(task, start=middle, failures=0)
+        pieces = (before, replace(task, batch_size=batch_size, start=start, stop=middle), after)
+        return [piece for piece in pieces if piece.rows]
 
     def _stop_if_final(self, task: Task, failure: Failure) -> None:
         if failure.cause is Cause.INTERRUPT:  # a real one never reaches a sealed worker
@@ -156,14 +189,14 @@ class Recovery:
         if failure.cause is Cause.EXCEPTION:
             ours = task.features is not None and self._context.call.arguments.get("features") is None
             if ours and not failure.inside:  # perhaps only the earlier rows' types were too narrow
-                return [replace(task, unpinned=True)]
-            may_part = self._context.skip_errors or not failure.inside
-            if task.rows > 1 and may_part and self._context.schedule.regroups_freely:
+                return [replace(task, infers_types=True)]
+            may_split = self._context.skip_errors or not failure.inside
+            if task.rows > 1 and may_split and self._context.schedule.regroups_freely:
                 if self._context.call.batched:
                     self._context.change("a batch that failed was split, so its rows were in smaller ones.")
                 return [replace(task, batch_size=(task.rows + 1) // 2)]
-        elif task.strikes + 1 < _TRIES.get(failure.cause, 1) * (2 if failure.killed else 1):
-            return [replace(task, strikes=task.strikes + 1)]
+        elif task.failures + 1 < _TRIES.get(failure.cause, 1) * (2 if failure.killed else 1):
+            return [replace(task, failures=task.failures + 1)]
         if failure.cause is Cause.STALL and not self._context.policy.named_workers:
             # A fork inherits locks and thread pools, but not the threads that would release them.
             hangs = Reason(Why.HANGS)
@@ -199,21 +232,28 @@ class Recovery:
 
     def _blame(self, task: Task, failure: Failure) -> list[Task]:
         if task.rows > 1:
-            return [replace(task, inquiry=failure, alone=True)]
-        self._condemn(task, task.start, failure)
+            where = (task.split, task.start, task.stop, task.batch_size)
+            return [Bisection(*where, alone=True, failures=task.failures, failed=task, failure=failure)]
+        self._leave_out(task, task.start, failure)
         return [task]
 
-    def _condemn(self, task: Task, row: int, failure: Failure) -> None:
+    def _leave_out(self, task: Task, row: int, failure: Failure) -> None:
         if not self._context.skip_errors:
             self._give_up(task, failure, row)
-        self._condemned[row] = failure.summary
+        self._left_out[row] = failure.summary
 
-    def inquire(self, task: Task, attempt: Callable[[Sequence[int]], Failure | None]) -> Task:
-        """Halve a failing batch, throwing the results away, until single rows are left."""
-        original = task.inquiry
-        assert original is not None
-        rows = [row for row in range(task.start, task.stop) if row not in self._condemned]
-        known, passing = len(self._condemned), [0]
+    def bisect(self, bisection: Bisection, workers: Workers, folder: Path) -> Task:
+        """Halves a failing batch until single rows are left, and returns the task to run without those."""
+        task, original = bisection.failed, bisection.failure
+        rows = [row for row in range(task.start, task.stop) if row not in self._left_out]
+        known, passing = len(self._left_out), [0]
+
+        def attempt(group: list[int]) -> Failure | None:
+            start, stop = group[0], group[-1] + 1
+            skip = dict.fromkeys(set(range(start, stop)) - set(group), "")
+            seconds = self._context.batch_seconds(len(group))
+            half = Task(self._number, start, stop, len(group), skip=skip, batch_seconds=seconds, alone=True)
+            return workers.call(request(Worker.try_rows, half, folder)).value
 
         def guilty(group: list[int]) -> Failure | None:
             failure = attempt(group)
@@ -226,12 +266,12 @@ class Recovery:
             return failure if _alike(failure, original) else None
 
         for row, failure in failing_rows(rows, guilty):
-            self._condemn(task, row, failure)
+            self._leave_out(task, row, failure)
         largest_passing = max(passing)
-        if len(self._condemned) > known:
-            return replace(task, inquiry=None, alone=False, strikes=0)
+        if len(self._left_out) > known:
+            return replace(task, alone=False, failures=0)
         if original.cause is Cause.ROW_TIMEOUT and not task.patient:
-            return replace(task, inquiry=None, alone=False, patient=True)
+            return replace(task, alone=False, patient=True)
         if original.cause.is_shortage and largest_passing:
             why = why_the_size_is_kept(self._context.schedule.dependence)
             advice = f"batch_size={largest_passing} fits here. {why}"

@@ -23,11 +23,8 @@ FILES_CHANGED = (
 
 class Resume:
     def __init__(self, context: Context, stored_work: StoredWork) -> None:
-        self._context, self._stored_work, self._done_by_split = (
-            context,
-            stored_work,
-            stored_work.done_by_split,
-        )
+        self._context, self._stored_work = context, stored_work
+        self._done_by_split = stored_work.done_by_split
         self._check = "The function runs as written, so none was computed again to check them."
 
     def take_up_chunks(self) -> bool:

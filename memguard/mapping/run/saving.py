@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 
 from memguard.core.arrow import files, internals
 from memguard.core.errors import disk_full_error
@@ -19,28 +20,144 @@ from memguard.core.process.workers import request
 from memguard.core.store.chunk import Chunk
 from memguard.core.store.layout import Result
 from memguard.core.store.store import Attempt
-from memguard.mapping.run.assemble import chunk_files
+from memguard.mapping.run import assemble, schema
 from memguard.mapping.run.done_rows import DoneRows
-from memguard.mapping.run.result_cache import Helper
+from memguard.mapping.run.result_cache import Helper, Provenance
+from memguard.mapping.run.stored_work import StoredWork
 
-ROWS_FILE = "rows.arrow"
+_ROWS_FILE = "rows.arrow"
+_DISK_MARGIN = 1.1
 
 
-def has_room(done_rows: DoneRows, folder: Path) -> bool:
-    """On the disk of the chunks themselves, each can go as it is copied."""
+class ResultWriter:
+    """Turns each split's chunks into its result. Like plain `map`, it leaves one file for each shard."""
+
+    def __init__(self, stored_work: StoredWork) -> None:
+        self._stored_work, self._call, self._cache = stored_work, stored_work.call, stored_work.cache
+        self._is_output = stored_work.is_output
+        self._joined: dict[int, Dataset] = {}  # by number: the splits that are in their final files
+
+    def cache_split(self, number: int, made: Provenance) -> None:
+        """Caches a finished split where plain `map` would. An output that can be resumed is a cache of its own."""
+        cache, done_rows = self._cache, self._stored_work.done_by_split[number]
+        is_done = number in self._stored_work.ready or number in self._joined
+        if is_done or not cache.holds(number) or done_rows.returned_none:
+            return
+        if self._is_output and made.resumes and not done_rows.split.cache_file:
+            return
+        if made.is_whole:
+            same = cache.confirm(
+                number, lambda: assemble.assemble(self._call, done_rows), is_pure=made.is_pure
+            )
+            if same is not None:
+                self._note_joined(number, same, is_whole=True)
+                return
+        name = cache.name_for(number, made)
+        file = name.file
+        if done_rows.split.cache_file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        elif not _has_room(done_rows, file.parent):
+            name = cache.name_for(number, replace(made, is_as_written=False))
+            file = done_rows.attempt.folder / _ROWS_FILE
+        fingerprint = name.fingerprint or assemble.fingerprint_of(self._call, done_rows)
+        written = self._join(number, file, fingerprint, is_whole=made.is_whole)
+        cache.note(number, name, written, fingerprint, is_pure=made.is_pure)
+
+    def cache_finished_shards(self, number: int, made: Provenance) -> None:
+        """Caches the shards that ended well, for a run that has failed in some of its processes."""
+        cache, done_rows = self._cache, self._stored_work.done_by_split[number]
+        if not (cache.holds(number) and made.is_as_written and made.is_whole) or done_rows.returned_none:
+            return
+        name, written = cache.name_for(number, replace(made, is_pure=False)), []
+        for shard, target in zip(done_rows.split.shards, cache.shard_files(number, name.file)):
+            chunks = done_rows.chunks_in(shard)
+            kinds = [chunk.features for chunk in chunks if chunk.features is not None]
+            is_finished = sum(chunk.stop - chunk.start for chunk in chunks) == len(shard)
+            if is_finished and all(schema.same(kinds[0], kind) for kind in kinds):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                _copy(done_rows, chunks, assemble.schema_of(self._call, done_rows.split, chunks), target)
+                written.append(target)
+        if written and cache.is_plain(number, name):
+            cache.note(number, name, written, "", is_pure=False)
+
+    def result(self, keeps_in_ram: Callable[[float], bool]) -> Dataset | DatasetDict:
+        """Returns the whole call's result, and publishes it if there is an output."""
+        call, stored_work = self._call, self._stored_work
+        wanted = [
+            each for each in stored_work.done_by_split if call.in_memory(each.split) and not self._is_output
+        ]
+        fits = keeps_in_ram(sum(chunk.size for done_rows in wanted for chunk in done_rows.chunks))
+        stored_work.is_on_disk = not (wanted and fits)
+        results = [
+            self._result(number, in_ram=fits and done_rows in wanted)
+            for number, done_rows in enumerate(stored_work.done_by_split)
+        ]
+        if self._is_output:
+            stored_work.destination.publish(
+                [
+                    standing_alone(result, _own_files(done_rows), done_rows.attempt, stored_work.helper)
+                    for done_rows, result in zip(stored_work.done_by_split, results)
+                ]
+            )
+        if call.is_dict:
+            return DatasetDict({split.name: result for split, result in zip(call.splits, results)})
+        return results[0]
+
+    def _result(self, number: int, *, in_ram: bool) -> Dataset:
+        call, stored_work = self._call, self._stored_work
+        done_rows = stored_work.done_by_split[number]
+        if number in stored_work.ready:
+            return stored_work.ready[number]
+        if number in self._joined:
+            return self._joined[number]
+        if self._is_output or call.stream is not None:
+            assemble.compact(done_rows)
+            return assemble.assemble(call, done_rows)
+        if in_ram or done_rows.returned_none:
+            stored_work.spent.add(number)
+            return assemble.assemble(call, done_rows, in_ram=in_ram)
+        fingerprint = assemble.fingerprint_of(call, done_rows)
+        self._join(number, done_rows.attempt.folder / _ROWS_FILE, fingerprint, is_whole=True)
+        return self._joined[number]
+
+    def _join(self, number: int, file: Path, fingerprint: str, *, is_whole: bool) -> list[Path]:
+        call, done_rows = self._call, self._stored_work.done_by_split[number]
+        written = self._cache.shard_files(number, file)
+        columns = assemble.schema_of(call, done_rows.split, done_rows.chunks)
+        for shard, target in zip(done_rows.split.shards, written):
+            _copy(done_rows, done_rows.chunks_in(shard), columns, target)
+        self._note_joined(
+            number, assemble.opened(call, done_rows.split, written, fingerprint), is_whole=is_whole
+        )
+        return written
+
+    def _note_joined(self, number: int, result: Dataset, *, is_whole: bool) -> None:
+        self._joined[number] = result
+        if is_whole and not self._is_output:
+            self._stored_work.spent.add(number)
+
+
+def _has_room(done_rows: DoneRows, folder: Path) -> bool:
     if not os.access(folder, os.W_OK):
         return False
-    is_same_disk = folder.stat().st_dev == done_rows.attempt.folder.stat().st_dev
+    is_same_disk = (
+        folder.stat().st_dev == done_rows.attempt.folder.stat().st_dev
+    )  # each chunk can go once copied
     return is_same_disk or read_disk(folder).free > sum(chunk.size for chunk in done_rows.chunks)
 
 
-def join(done_rows: DoneRows, chunks: Sequence[Chunk], schema: pa.Schema, target: Path) -> None:
-    """The chunks stay until the whole is there, unless the disk cannot hold both."""
-    is_tight = read_disk(target.parent).free < 1.1 * sum(chunk.size for chunk in chunks)
-    own = [file for file in chunk_files(chunks) if file.parent == done_rows.attempt.folder]
-    files.join(
-        chunk_files(chunks), schema, target, consumed=own if is_tight and done_rows.attempt.is_private else ()
-    )
+def _copy(done_rows: DoneRows, chunks: Sequence[Chunk], columns: pa.Schema, target: Path) -> None:
+    """Copies chunks into one file. They stay until the whole is there, unless the disk cannot hold both."""
+    sources, attempt = assemble.chunk_files(chunks), done_rows.attempt
+    is_tight = read_disk(target.parent).free < _DISK_MARGIN * sum(chunk.size for chunk in chunks)
+    own = [file for file in sources if file.parent == attempt.folder]
+    files.join(sources, columns, target, consumed=own if is_tight and attempt.is_private else ())
+
+
+def _own_files(done_rows: DoneRows) -> list[Path]:
+    """Returns the chunks' files, or none if any is elsewhere, or has gone to make room for the cached copy."""
+    found = assemble.chunk_files(done_rows.chunks)
+    return found if all(file.parent == done_rows.attempt.folder and file.exists() for file in found) else []
 
 
 def standing_alone(result: Dataset, written: list[Path], attempt: Attempt, helper: Helper) -> Result:
@@ -53,4 +170,4 @@ def standing_alone(result: Dataset, written: list[Path], attempt: Attempt, helpe
         value = workers.call(request(files.Saver.save, attempt.scratch)).value
     if isinstance(value, Failure):
         raise disk_full_error() if value.cause is Cause.DISK_FULL else value.exception("saving the result")
-    return result, [value.replace(attempt.folder / ROWS_FILE)]
+    return result, [value.replace(attempt.folder / _ROWS_FILE)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,61 @@ from datasets import Dataset
 
 from memguard.core.arrow import files
 from memguard.core.arrow.streams import PICKLED
+from memguard.core.errors import MemGuardError
 from memguard.core.store.chunk import Chunk, kept_places, table_of
+from memguard.core.units import count_text
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.run import schema
+from memguard.mapping.run.context import Context
+from memguard.mapping.run.done_rows import DoneRows
+from memguard.report.report import SkippedRow
 
-_MOST_COLUMNS, _MOST_ITEMS = 8, 3
+# When nearly all rows fail, the function is at fault. The bad rows may merely come first, so a share is tried.
+_NEARLY_ALL, _TRIED_SHARE = 0.9, 0.2
+_FEWEST_TRIED, _MOST_TRIED_AS_WRITTEN = 200, 2000
+_FEWEST_BATCHES = 3  # the first two may fail by chance
+_MOST_PREVIEWS = 100  # in one split
+_MOST_COLUMNS, _MOST_ITEMS = 8, 3  # in one preview
 _REPR = reprlib.Repr()
 _REPR.maxstring = 70  # enough for most paths
+
+
+def listed(done_rows: DoneRows) -> Iterator[SkippedRow]:
+    split = done_rows.split
+    for at, (row, reason) in enumerate(done_rows.skipped().items()):
+        values = _preview(split.dataset, row) if at < _MOST_PREVIEWS else ""
+        yield SkippedRow(row, reason, split.name, split.source_row(row), values)
+
+
+def as_changes(skipped: Sized) -> list[str]:
+    text = f"{count_text(len(skipped), 'row')} failed, and {'was' if len(skipped) == 1 else 'were'} left out."
+    return [text] if len(skipped) else []
+
+
+def stop_if_nearly_all_fail(context: Context, done_rows: DoneRows, new: list[Chunk]) -> None:
+    """Raises once a fair share of a split has been tried in vain. A stream is judged over all its segments."""
+    if context.call.stream is not None or not any(chunk.skipped for chunk in new):
+        return
+    done, split = done_rows.done, done_rows.split
+    skipped = sum(len(chunk.skipped) for chunk in done_rows.chunks)
+    fair_share, fewest = _TRIED_SHARE * split.rows, _FEWEST_TRIED
+    if not context.policy.is_pure:
+        fair_share = min(fair_share, _MOST_TRIED_AS_WRITTEN)
+        if context.call.batched:  # it may not be called again, so it loses a whole batch to one bad row
+            fewest = max(fewest, _FEWEST_BATCHES * new[0].batch_size)
+    if done >= min(split.rows, max(fewest, fair_share)) and is_nearly_all(skipped, done):
+        row, reason = next(iter(done_rows.skipped().items()))
+        raise nearly_all_failed(skipped, done, split.describe(row, row + 1), reason)
+
+
+def is_nearly_all(skipped: int, done: int) -> bool:
+    return skipped > max(_NEARLY_ALL * done, 1)
+
+
+def nearly_all_failed(skipped: int, done: int, first: str, reason: str) -> MemGuardError:
+    return MemGuardError(
+        f"{skipped:,} of {done:,} rows failed, so the fault is hardly in the rows. The first was {first}: {reason}."
+    )
 
 
 def spliced(call: MapCall, split: Split, stored: Chunk, retried: Chunk, folder: Path) -> Chunk:
@@ -60,7 +108,8 @@ def _runs(is_mended: np.ndarray, tables: list[pa.Table | None]) -> Iterator[pa.T
             taken[source] += len(run)
 
 
-def preview_row(dataset: Dataset, row: int) -> str:
+def _preview(dataset: Dataset, row: int) -> str:
+    """Returns a short view of one row, with nothing decoded."""
     table = dataset.with_format("arrow")[row]
     if table.column_names == [PICKLED]:
         return _REPR.repr(pickle.loads(table[PICKLED][0].as_py()))

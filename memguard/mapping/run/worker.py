@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -36,7 +35,7 @@ from memguard.mapping.function.policy import Policy, Traits
 from memguard.mapping.function.variables import Look
 from memguard.mapping.run.fast_path import FastPath
 from memguard.mapping.run.reuse import size_of
-from memguard.mapping.run.tasks import Outcome, Task
+from memguard.mapping.run.tasks import Conversion, Outcome, Task
 
 _ROW_FAULTS = (Cause.EXCEPTION, Cause.ROW_TIMEOUT)
 _MOST_GIVEN_UP = 2  # each time repeats a task's rows
@@ -51,7 +50,6 @@ class Worker(Host):
     ) -> None:
         super().__init__(call, folders=folders, strict=not policy.named_workers)
         self._policy, self._skip_errors, self._on_gpu = policy, skip_errors, traits.on_gpu
-        self._tokenizers_may_use_threads = "TOKENIZERS_PARALLELISM" not in os.environ
         self._look = Look(read_gpu=traits.on_gpu, skip=traits.heavy)
         # With num_proc or an engine, plain datasets too would set a model up in each process.
         self._may_set_up = traits.has_processes and not policy.in_kernel
@@ -79,8 +77,34 @@ class Worker(Host):
         self._given_up = self._repeats = 0
 
     def run(self, task: Task, folder: Path) -> Outcome:
-        if task.recast is not None:
-            return Outcome([_recast(task.recast, task, folder)])
+        """Computes a task's rows, writes them to `folder`, and then looks for state."""
+        return self._compute(task, folder, looks_for_state=True)
+
+    def recompute(self, task: Task, folder: Path) -> Outcome:
+        """Computes rows only to compare them. State then matters only in the kernel, where it has to be undone."""
+        return self._compute(task, folder, looks_for_state=self._undo is not None)
+
+    def convert(self, task: Conversion, folder: Path) -> Outcome:
+        """Writes a chunk again in the task's column types."""
+        chunk, features = task.chunk, task.features
+        assert chunk.file is not None and features is not None
+        file = files.write(
+            files.recast(files.read_batches(chunk.file), features), features.arrow_schema, folder
+        )
+        return Outcome([replace(chunk, file=file, size=file.stat().st_size, features=features)])
+
+    def try_rows(self, task: Task, folder: Path) -> None:
+        """Calls the function on one batch, only to see whether it fails."""
+        allowance = Allowance(batch_seconds=task.batch_seconds)
+        caller = Caller(self.call, self.call.splits[task.split], self.cursor, allowance=allowance)
+        rows = task.rows_to_call(range(task.start, task.stop))
+        with self._trial():
+            output = caller.run(rows, len(rows), folder, self.call.arguments.get("features"))
+        if output.file is not None:
+            output.dataset = None
+            output.file.unlink()
+
+    def _compute(self, task: Task, folder: Path, *, looks_for_state: bool) -> Outcome:
         if self._on_gpu:
             cuda.restart_peaks()
         started = time.perf_counter()
@@ -92,7 +116,7 @@ class Worker(Host):
             return Outcome([], replace(spoiled, cause=Cause.GPU_SPOILED))
         strain = max((use.strain for use in cuda.read_use()), default=None) if self._on_gpu else None
         began = time.perf_counter()
-        state = () if task.checks is not None and self._undo is None else self._state()
+        state = self._state() if looks_for_state else ()
         if state and self._undo is not None:
             self._undo.restore()
         ended = time.perf_counter()
@@ -166,7 +190,7 @@ class Worker(Host):
 
     def _fast(self, task: Task, allowance: Allowance, folder: Path) -> list[Chunk]:
         """No chunk where it gives up, and the rows have to be called again."""
-        if task.skip or task.only is not None or self._given_up >= _MOST_GIVEN_UP:
+        if not task.calls_every_row or self._given_up >= _MOST_GIVEN_UP:
             return []
         fast = FastPath(self.call, self.call.splits[task.split], task, self.cursor, folder, allowance)
         if not fast.applies:
@@ -196,22 +220,6 @@ class Worker(Host):
             if chunk.stop < span.stop or caller.is_time_to_stop():
                 return
 
-    def use_threads(self, threads: int) -> None:
-        native.set_threads(threads)
-        if threads > 1 and self._tokenizers_may_use_threads:
-            del os.environ["TOKENIZERS_PARALLELISM"]
-
-    def try_rows(self, task: Task, folder: Path) -> None:
-        """Call the function on one batch, only to see whether it fails."""
-        allowance = Allowance(batch_seconds=task.batch_seconds)
-        caller = Caller(self.call, self.call.splits[task.split], self.cursor, allowance=allowance)
-        rows = sorted(task.only or ())
-        with self._trial():
-            output = caller.run(rows, len(rows), folder, self.call.arguments.get("features"))
-        if output.file is not None:
-            output.dataset = None
-            output.file.unlink()
-
     def _spans(self, task: Task, split: Split) -> list[range]:
         """The rows of each Dataset.map call. Its first write fixes the types of all that follow."""
         step = task.rows
@@ -237,9 +245,7 @@ class Worker(Host):
 
     def _piece(self, caller: Caller, task: Task, span: range, folder: Path) -> Piece:
         split = self.call.splits[task.split]
-        rows: Sequence[int] = span
-        if task.skip or task.only is not None:
-            rows = [row for row in span if row not in task.skip and (task.only is None or row in task.only)]
+        rows = task.rows_to_call(span)
         try:
             output = caller.run_while_possible(rows, task.batch_size, folder, task.features)
         except Exception as error:
@@ -255,7 +261,7 @@ class Worker(Host):
             row: reason for row, reason in task.skip.items() if span.start <= row < stop
         } | output.failed
         chunk = Chunk(
-            span.start, stop, task.batch_size, returned_none=output.returned_none, widened=task.unpinned
+            span.start, stop, task.batch_size, returned_none=output.returned_none, widened=task.infers_types
         )
         chunk = replace(chunk, skipped=skipped)
         if output.kept:
@@ -266,13 +272,6 @@ class Worker(Host):
             count = len(output.dataset) - len(output.stand_ins)
             return replace(chunk, rows=count, file=output.file, features=output.dataset.features), output
         return chunk, output
-
-
-def _recast(chunk: Chunk, task: Task, folder: Path) -> Chunk:
-    assert chunk.file is not None and task.features is not None
-    tables = files.recast(files.read_batches(chunk.file), task.features)
-    file = files.write(tables, task.features.arrow_schema, folder)
-    return replace(chunk, file=file, size=file.stat().st_size, features=task.features)
 
 
 def tidy(pieces: list[Piece], folder: Path) -> Iterator[Chunk]:

@@ -18,10 +18,11 @@ from memguard.core.store.destination import Destination
 from memguard.core.store.layout import Result
 from memguard.core.store.store import Store, default_folder
 from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.planning import Planning
 from memguard.mapping.profile.session import Effort
-from memguard.mapping.run import reuse
+from memguard.mapping.reporting import Cost, Draft
+from memguard.mapping.run import reuse, skipped_rows
 from memguard.mapping.run.saving import standing_alone
-from memguard.mapping.stages import Stages, skipped_change
 from memguard.mapping.stream.journal import Journal
 from memguard.mapping.stream.progress import StreamProgress
 from memguard.mapping.stream.reader import Reader, Segment
@@ -30,15 +31,13 @@ from memguard.mapping.stream.segments import SEGMENT_SECONDS, SMALLEST_BYTES, Se
 from memguard.mapping.stream.source import Identity
 from memguard.mapping.stream.split_run import SplitRun
 from memguard.mapping.summary import assess
-from memguard.mapping.summary.card import report_of
-from memguard.mapping.summary.display import Display
-from memguard.report.report import Report, Run, SkippedRow
+from memguard.report.report import SkippedRow
 
 HEAD_ROWS = 1000  # or one batch, if that is more
 
 
 @contextmanager
-def _draft() -> Iterator[Path]:
+def _scratch_folder() -> Iterator[Path]:
     try:
         with Store(default_folder()).draft() as folder:
             yield folder
@@ -59,29 +58,22 @@ def _head(request: Request, name: str | None, reader: Reader) -> tuple[MapCall, 
     return replace(call, stream=replace(call.stream, is_whole=is_whole)), head, first_row
 
 
-def profile(request: Request, options: Options, display: Display) -> Report:
-    """Of the first split that has rows."""
-    display.stage("Reading the stream's first rows")
-    with _draft() as folder:
+def profile_stream(request: Request, options: Options, draft: Draft) -> None:
+    """Forecasts the first split that has rows."""
+    draft.display.stage("Reading the stream's first rows")
+    with _scratch_folder() as folder:
         for name, stream in request.splits.items():
             if (head := _head(request, name, Reader(stream, folder, lambda: None))[0]).rows:
                 break
-        stages = Stages(head, options, display, [], None)
-        stages.plan(stages.profile(Effort.PROFILE))
-        return report_of(stages.found)
+        planning = Planning(head, options, draft)
+        planning.plan(planning.profile(Effort.PROFILE))
 
 
 class StreamRun:
-    def __init__(
-        self, request: Request, options: Options, display: Display, destination: Destination
-    ) -> None:
-        self._request, self._options, self._display, self._destination = (
-            request,
-            options,
-            display,
-            destination,
-        )
-        self._progress = StreamProgress(display, request.splits)
+    def __init__(self, request: Request, options: Options, draft: Draft, destination: Destination) -> None:
+        self._request, self._options = request, options
+        self._draft, self._destination = draft, destination
+        self._progress = StreamProgress(draft.display, request.splits)
         self._began = time.monotonic()
         self._journals: list[Journal] = []
         self._skipped: list[SkippedRow] = []
@@ -95,6 +87,7 @@ class StreamRun:
 
     def run(self) -> Dataset | DatasetDict:
         with ExitStack() as opened:
+            opened.callback(self._note_cost)
             results = [self._split(name, opened) for name in self._request.splits]
             self._destination.publish(results)
             for journal in self._journals:
@@ -105,52 +98,45 @@ class StreamRun:
     def _split(self, name: str | None, opened: ExitStack) -> Result:
         request, stream = self._request, self._request.splits[name]
         if not self._reports:
-            self._display.stage("Reading the stream's first rows")
-        with _draft() as folder:
+            self._draft.display.stage("Reading the stream's first rows")
+        with _scratch_folder() as folder:
             identity, reader = Identity(stream), Reader(stream, folder, self._progress.while_reading)
             head, first_rows, first_row = _head(request, name, reader)
-            stages = Stages(head, self._options, self._display, [], self._destination)
-            segments = Segments(request, name, head, stages, self._progress)
+            planning = Planning(head, self._options, self._draft, self._destination)
+            segments = Segments(request, name, head, planning, self._progress)
             first_rows.delete()
-            context, key = segments.context, request.key(name, stages.traits.key, first_row)
+            context, key = segments.context, request.key(name, planning.traits.key, first_row)
             resume = context.policy.resumes and reuse.is_wanted(head)
             attempt = self._destination.open(name, key, resume=resume, reuse_finished=True)
             self._journals.append(journal := Journal(opened.enter_context(closing(attempt)), stream))
             run = SplitRun(request, name, reader, identity, segments, journal, self._progress)
-            self._progress.begin(name, stages.meter)
+            self._progress.begin(name, planning.meter)
             try:
                 run.run()
             finally:
-                self._conclude(stages, segments, run.skipped)
+                self._conclude(planning, segments, run.skipped)
             self._progress.end()
             without_rows = request.given.get("features") or stream.features or Features()
             result = journal.result(next((p.features for p in journal.chunks if p.features), without_rows))
             if not self._destination.is_output:
                 return result
-            return standing_alone(*result, attempt, partial(stages.engine.helper, meter=stages.meter))
+            return standing_alone(*result, attempt, partial(planning.engine.helper, meter=planning.meter))
 
-    def _conclude(self, stages: Stages, segments: Segments, skipped: list[SkippedRow]) -> None:
+    def _conclude(self, planning: Planning, segments: Segments, skipped: list[SkippedRow]) -> None:
         """The report is that of the longest split, with the changes of all."""
-        context, meter = segments.context, stages.meter
+        context, meter = segments.context, planning.meter
         self._skipped += skipped
         self._baseline, self._peak = self._baseline or meter.baseline, max(self._peak, meter.peak)
-        found = assess.concluded(stages.found, segments.planned, context.changes, context.audited_rows)
+        found = assess.concluded(
+            self._draft.assessment, segments.planned, context.changes, context.audited_rows
+        )
         self._reports.append((self._journals[-1].rows_read, found))
         changes = dict.fromkeys(change for _, report in self._reports for change in report.changes)
         longest = max(self._reports, key=lambda report: report[0])[1]
-        self._display.assessment = replace(longest, changes=(*changes, *skipped_change(self._skipped)))
+        self._draft.assessment = replace(longest, changes=(*changes, *skipped_rows.as_changes(self._skipped)))
 
-    def as_run(self) -> Run | None:
-        if self._baseline is None or self._display.assessment is None:
-            return None
-        seconds, resumed = (
-            time.monotonic() - self._began,
-            sum(journal.resumed_rows for journal in self._journals),
-        )
-        return Run(
-            report_of(self._display.assessment),
-            self._peak - self._baseline,
-            seconds,
-            resumed,
-            tuple(self._skipped),
-        )
+    def _note_cost(self) -> None:
+        if self._baseline is not None:
+            seconds = time.monotonic() - self._began
+            resumed = sum(journal.resumed_rows for journal in self._journals)
+            self._draft.cost = Cost(self._peak - self._baseline, seconds, resumed, tuple(self._skipped))

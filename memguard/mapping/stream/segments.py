@@ -18,12 +18,12 @@ from memguard.core.units import GB, MB
 from memguard.mapping.call.compare import Dependence, compare_tables
 from memguard.mapping.call.map_call import DEFAULT_BATCH_SIZE, MapCall
 from memguard.mapping.plan.plan import Planned
+from memguard.mapping.planning import Planning
 from memguard.mapping.profile.measurements import Profile
 from memguard.mapping.profile.session import Effort
 from memguard.mapping.run.context import Restart
 from memguard.mapping.run.job import Job
 from memguard.mapping.run.pace import Pace
-from memguard.mapping.stages import Stages
 from memguard.mapping.stream import columns
 from memguard.mapping.stream.reader import Segment
 from memguard.mapping.stream.request import Request
@@ -50,12 +50,12 @@ class HiddenState(Exception):
 
 class Segments:
     def __init__(
-        self, request: Request, name: str | None, head: MapCall, stages: Stages, listener: Listener
+        self, request: Request, name: str | None, head: MapCall, planning: Planning, listener: Listener
     ) -> None:
-        self._request, self._name, self._stages = request, name, stages
+        self._request, self._name, self._planning = request, name, planning
         self._write_rows = min(head.arguments["writer_batch_size"] or DEFAULT_BATCH_SIZE, head.rows)
-        stages.engine.refuse(stages.traits)
-        self.context = replace(stages.ready_to_run(stages.profile(Effort.BEFORE_RUN)), display=listener)
+        planning.engine.refuse(planning.traits)
+        self.context = replace(planning.ready_to_run(planning.profile(Effort.BEFORE_RUN)), display=listener)
         self._head = self.context.call
         self._written_bytes = 0
         self._row_bytes = self.context.schedule.estimates.bytes_per_row
@@ -155,13 +155,13 @@ class Segments:
             call=call,
             schedule=replace(context.schedule, estimates=replace(context.schedule.estimates, density={})),
         )
-        context.condemned, context.blamed = {}, None
+        context.left_out, context.blamed = {}, None
         context.is_serial = False  # so that the audit looks for state that a new worker would lose
         pace, workers = context.pace, context.pace.workers
         if is_brief := (pace.seconds_per_row or math.inf) * call.rows < _WORTH_MORE_WORKERS:
             pace.workers = 1
         try:
-            with closing(self._stages.stored_work(call, Destination(draft))) as stored_work:
+            with closing(self._planning.stored_work(call, Destination(draft))) as stored_work:
                 stored_work.open(resume=False)
                 mapped = Job(context, stored_work, lambda profile: self._replan(profile, call)).run()
                 declared = (
@@ -194,10 +194,10 @@ class Segments:
 
     def _replan(self, profile: Profile, call: MapCall) -> Planned:
         if profile.traits.was_stopped_by(Why.NONDETERMINISTIC):
-            self.context.planned = self._stages.replan(profile)
+            self.context.planned = self._planning.replan(profile)
             self.context.pace, self.skipped = Pace.of(self.context.schedule), []
             raise HiddenState
-        planned = self._stages.replan(profile)
+        planned = self._planning.replan(profile)
         return replace(
             planned,
             call=call,

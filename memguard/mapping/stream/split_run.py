@@ -9,7 +9,7 @@ from memguard.core.errors import MemGuardError
 from memguard.core.store.chunk import Chunk
 from memguard.mapping.run.resume import FILES_CHANGED
 from memguard.mapping.run.reuse import has_its_files
-from memguard.mapping.run.scheduler import is_nearly_all, nearly_all_failed
+from memguard.mapping.run.skipped_rows import is_nearly_all, nearly_all_failed
 from memguard.mapping.stream.journal import Journal
 from memguard.mapping.stream.progress import StreamProgress
 from memguard.mapping.stream.reader import START, Checkpoint, Reader, Segment

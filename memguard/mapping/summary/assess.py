@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from memguard.core.errors import DoesNotFit
 from memguard.core.process.failure import Cause
@@ -18,9 +17,8 @@ from memguard.mapping.plan.snippet import make_plan
 from memguard.mapping.rules import WRONG_RESULT, Evidence, diagnose
 from memguard.mapping.summary import fixes, wording
 from memguard.mapping.summary.what_if import Explorer, fit
-from memguard.report.report import FIGURES, Finding, Forecast, Line, Plan, Range, unmeasured
+from memguard.report.report import Finding, Forecast, Line, Plan, Range
 
-_REUSED = "the result of an earlier run was reused"
 _CORRECTED_DOUBT = 1.3
 
 
@@ -178,37 +176,6 @@ def in_words_only(found: Assessment) -> Assessment:
     """Where the user could paste no fix."""
     findings = tuple(replace(each, fix=comment(found.advice[each.rule].words)) for each in found.findings)
     return replace(found, findings=findings, advice={})
-
-
-def stored_form(found: Assessment) -> dict[str, Any]:
-    fields = asdict(replace(found, explorer=None, notes=(), cautions=(), advice={}, rewrite=None))
-    fields["outlook"] = fields.pop("plan_text")
-    return fields
-
-
-def reused(stored: dict[str, Any], same_splits: bool) -> Assessment:
-    """The report of the run whose result is returned. Its forecasts hold only for the same splits."""
-
-    def forecast(fields: dict[str, Any]) -> Forecast:
-        ranges = {name: span and Range(**span) for name, span in fields.items() if name in FIGURES}
-        return Forecast(**{**fields, **ranges}) if same_splits else unmeasured(_REUSED)
-
-    parts = {
-        "as_written": forecast(stored["as_written"]),
-        "tuned": forecast(stored["tuned"]),
-        "plan": Plan(**stored["plan"]),
-        "findings": tuple(Finding(**finding) for finding in stored["findings"]),
-        "lines": tuple(Line(**line) for line in stored["lines"]),
-        "changes": tuple(stored["changes"]),
-        "warnings": (),
-        "is_done": True,
-        "notes": (
-            "Reused: an earlier run finished this call, so the function was not called. This is that run's report.",
-        ),
-    }
-    headline = {} if same_splits else {"verdict": "unknown", "headline": f"No forecast: {_REUSED}."}
-    fields = {**stored, **parts, **headline}
-    return Assessment(plan_text=fields.pop("outlook"), **fields)
 
 
 def advice_on_failure(planned: Planned, found: Assessment, skip_errors: bool) -> str:

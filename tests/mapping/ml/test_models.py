@@ -12,11 +12,7 @@ import memguard
 from benchmarks import data, stories
 from memguard.mapping.function.digest import capture
 from memguard.mapping.function.variables import Look
-from memguard.mapping.plan.planner import Planner
-from memguard.mapping.run import opening
-from memguard.mapping.run.audit import Auditor
-from memguard.mapping.stages import Stages
-from tests.helpers import assert_same, saved, wait_until
+from tests.helpers import assert_same, saved
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -103,36 +99,16 @@ def test_story_b_returns_what_map_returns(tmp_path):
     assert stories.story_b(tmp_path, sys.executable)[-1]
 
 
-@pytest.mark.parametrize(("batch_matters", "audited"), [(False, True), (True, False), (True, True)])
-def test_a_models_first_rows_go_singly_beside_the_probes_and_stay_only_if_the_plan_regroups(
-    monkeypatch, tmp_path, batch_matters, audited
-):
-    model, done = torch.nn.Linear(1, 1, bias=False).requires_grad_(False), []
+@pytest.mark.parametrize("batch_matters", [False, True])
+def test_a_models_new_split_is_mapped_beside_a_cached_one(tmp_path, batch_matters):
+    model = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
 
     def score(batch):
         lengths = torch.tensor([[float(len(text))] for text in batch["text"]])
         return {"score": model(lengths - lengths.min() * batch_matters)[:, 0]}
 
-    def profile_afterwards(self, effort, meanwhile):
-        wait_until(lambda: meanwhile() or not meanwhile.__self__._rows.is_running)
-        done.append(meanwhile.__self__._stored_work.done_by_split[1].done)
-        return profile(self, effort)
-
-    def hand_over(self, context):
-        pool = real(self, context)
-        done.append(self._stored_work.done_by_split[1].done)
-        return pool
-
-    profile, real = Stages.profile, opening.Opening.hand_over
-    monkeypatch.setattr(opening, "ALONE_SECONDS", 0)
-    if not audited:  # so that only the probes can tell
-        monkeypatch.setattr(Auditor, "_differs", lambda self, reply: False)
-    monkeypatch.setattr(Stages, "profile", profile_afterwards)
-    monkeypatch.setattr(opening.Opening, "hand_over", hand_over)
-    monkeypatch.setattr(Planner, "_sort_column", lambda self, batch_size: None if batch_matters else "text")
     splits = saved(DatasetDict(cached=texts(3000), new=texts(1001)), tmp_path / "data")
     DatasetDict(cached=splits["cached"]).map(score, batched=True)
-    assert_same(memguard.map(splits, score, batched=True), splits.map(score, batched=True))
+    ours = memguard.map(splits, score, batched=True)
     assert memguard.last_run().resumed_rows == 3000
-    assert done[0] == 0 if batch_matters and audited else 500 < done[0] < 1001  # they are audited in pairs
-    assert done[1] == (0 if batch_matters else done[0])
+    assert_same(ours, splits.map(score, batched=True, load_from_cache_file=False))

@@ -12,7 +12,7 @@ from datasets.table import Table
 
 from memguard.core import clock
 from memguard.core.machine.disk import Disk
-from memguard.mapping import stages
+from memguard.mapping import planning
 from memguard.mapping.profile import session
 from memguard.mapping.rules import _reference, all_rules
 from tests.fake_clock import FakeClock
@@ -257,9 +257,9 @@ def test_a_rule_fires_stays_quiet_on_a_near_miss_and_its_fix_works(notebook, cas
 
 
 def test_disk_full(notebook, monkeypatch):
-    real = stages.read_machine
+    real = planning.read_machine
     monkeypatch.setattr(
-        stages, "read_machine", lambda *given: replace(real(*given), disk=Disk("/small", 10**8, False))
+        planning, "read_machine", lambda *given: replace(real(*given), disk=Disk("/small", 10**8, False))
     )
     report = notebook.profile(WIDE + "out = saved(numbers(200), folder).map(f)")
     assert "100 MB is free under /small" in finding(report, "disk-full").message
