@@ -76,7 +76,8 @@ def _records(file: TextFile, layout: Layout, quoted: bool) -> Iterator[tuple[int
     for number, line in lines:
         source = [line]
         if not quoted or '"' not in line:
-            yield number, line.split(delimiter), source
+            cells = line.split(delimiter)
+            yield number, [cell.removeprefix(" ") for cell in cells] if layout.spaced else cells, source
             continue
 
         def following(source: list[str] = source) -> Iterator[str]:
@@ -166,6 +167,8 @@ def _has_literal_quotes(file: TextFile, layout: Layout) -> bool:
 def _rows(file: TextFile, layout: Layout, quoted: bool, guessing: bool) -> Iterator[list[str]]:
     width, delimiter = len(layout.names), layout.delimiter
     header = layout.header if width > 1 else None
+    if header is not None and layout.spaced:
+        header = [name.removeprefix(" ") for name in header]
     for number, cells, source in _records(file, layout, quoted):
         is_blank = not cells[0].strip() and not "".join(cells).strip()
         if is_blank and (width > 1 or '"' not in source[0]):  # a lone "" is an empty text
@@ -184,8 +187,6 @@ def _rows(file: TextFile, layout: Layout, quoted: bool, guessing: bool) -> Itera
                 f"Put quotes around a cell that holds {delimiter!r}; or, if the layout was misread, name its "
                 "delimiter=, skip_lines= or header=.",
             )
-        if layout.spaced:
-            cells = [cell.removeprefix(" ") for cell in cells]
         if header is not None and cells[:width] == header:
             file.note("its header comes again among the rows, and was left out there.")
         else:
@@ -209,7 +210,7 @@ def _rejoined(file: TextFile, layout: Layout, cells: list[str], line: str, quote
         doubtful -= rest.count(delimiter + " ")  # those are the transcript's own punctuation
     if doubtful:
         file.note(f"each {delimiter!r} past the last column was read as part of {layout.names[-1]!r}.")
-    return [*cells[: width - 1], rest]
+    return [*cells[: width - 1], rest.removeprefix(" ") if layout.spaced else rest]
 
 
 def _tables(rows: Iterable[list[str]], names: list[str]) -> Iterator[pa.Table]:

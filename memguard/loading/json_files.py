@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from enum import Enum, auto
 from typing import Any
 
@@ -21,6 +21,7 @@ from memguard.loading.text_file import LONGEST_LINE, TextFile
 
 # Characters: a number, an escape or -Infinity this near a block's end may go on in the next.
 _LONGEST_WORD = 16
+_MOST_FIELDS = 1000  # objects with more keys among them are not a table's records
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -44,8 +45,25 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
 
 def read_json(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
     reading.unused_options.discard("field")
-    may_be_document = _is_named_json(file) or reading.options.field is not None
-    return objects.read_rows((_document if may_be_document else _lines)(file, reading), reading)
+    is_document = _is_named_json(file) or reading.options.field is not None or _is_one_array(file, reading)
+    return objects.read_rows((_document if is_document else _lines)(file, reading), reading)
+
+
+def _is_one_array(file: TextFile, reading: Reading) -> bool:
+    """Tell an array that was saved under the name of JSON Lines from a file with a list on each line."""
+    cursor = _Cursor(file, reading)
+    if cursor.peek() != "[":
+        return False
+    first_line = cursor.line
+    cursor.skip()
+    is_one_line = cursor.line == first_line
+    if cursor.peek() or (is_one_line and reading.options.format == "jsonl"):
+        return False
+    if is_one_line:
+        file.note(
+            'its one line is an array, whose items were taken for the rows. If it is one row, use format="jsonl".'
+        )
+    return True
 
 
 def _is_named_json(file: TextFile) -> bool:
@@ -81,6 +99,9 @@ def _document(file: TextFile, reading: Reading) -> Iterator[Any]:
             raise MemGuardError(f"field is given, but {str(file.path)!r} is not one JSON object.")
         yield from _lines(file, reading)
         return
+    if reading.options.field is None and _is_keyed_by_id(members, cursor.inner_keys):
+        yield from _keyed_rows(_Cursor(file, reading), cursor.inner_keys, reading)
+        return
     field, cursor = _choose_field(file, members, reading), _Cursor(file, reading)
     if field is None:
         yield cursor.value()
@@ -101,6 +122,27 @@ def _unique_members(cursor: _Cursor) -> dict[str, _Holds]:
     return members
 
 
+def _is_keyed_by_id(members: dict[str, _Holds], fields: set[str]) -> bool:
+    """Most ids have a digit, and most fields' names have none. In a frame that pandas saved, it is the reverse."""
+
+    def look_like_ids(keys: Collection[str]) -> bool:
+        return 2 * sum(any(map(str.isdigit, key)) for key in keys) > len(keys)
+
+    if set(members.values()) != {_Holds.OBJECT} or not 0 < len(fields) < _MOST_FIELDS:
+        return False
+    return look_like_ids(members) and not look_like_ids(fields)
+
+
+def _keyed_rows(cursor: _Cursor, fields: set[str], reading: Reading) -> Iterator[Any]:
+    column = "id"
+    while column in fields:
+        column = f"_{column}"
+    reading.note(
+        f'each record of the JSON object is a row, with its key in {column!r}. Use field="" if the whole object is one row.'
+    )
+    return ({column: key, **cursor.value()} for key in cursor.members())
+
+
 def _choose_field(file: TextFile, members: dict[str, _Holds], reading: Reading) -> str | None:
     """Return the key of the list of rows, or None where the object is itself the row."""
     field = reading.options.field
@@ -118,11 +160,13 @@ def _choose_field(file: TextFile, members: dict[str, _Holds], reading: Reading) 
         )
         return lists[0]
     cause = "is one object, and its rows are in doubt" if field is None else f"has no list named {field!r}"
-    advice = (
-        f"Use field= to name the list of rows, one of {str(lists)[1:-1]:.{QUOTED_NAMES}}"
-        if lists
-        else 'Save a frame with orient="records"'
-    )
+    if lists:
+        advice = f"Use field= to name the list of rows, one of {str(lists)[1:-1]:.{QUOTED_NAMES}}"
+    else:
+        advice = (
+            'If its values are the rows, pass ({"id": key, **row} for key, row in json.load(file).items()). '
+            'If pandas wrote it, pass pandas.read_json(path), or save it with orient="records"'
+        )
     raise MemGuardError(
         f'{str(file.path)!r} {cause}. {advice}; or use field="" if the whole object is one row.'
     )
@@ -138,6 +182,11 @@ class _Cursor:
             (reading.options.skip_lines or 0) + 1,
             1,
         )  # the line and column at which the held text starts
+        self.inner_keys: set[str] = set()  # of the objects that `skip` has passed, up to _MOST_FIELDS
+
+    @property
+    def line(self) -> int:
+        return self._place()[0]
 
     def peek(self) -> str:
         """Return the next character that is not space, or "" at the end."""
@@ -181,7 +230,9 @@ class _Cursor:
         if opening == "[":
             return _Holds.RECORDS if set(map(type, self.items())) == {dict} else _Holds.LIST
         if opening == "{" and outermost:
-            for _ in self.members():
+            for key in self.members():
+                if len(self.inner_keys) < _MOST_FIELDS:
+                    self.inner_keys.add(key)
                 self.skip(outermost=False)
         else:
             self.value()

@@ -26,6 +26,7 @@ _NUMBER = re.compile(r"\s*-?\d+([.,]\d+)?\s*")
 _SENTENCE = re.compile(r".{80}|\w+ \w+.*[.!]$|\w+( \S+){7}.*(?<![?:)])$")
 _PATH_THEN_DELIMITER = re.compile(rf'{MEDIA_PATH}"? *([{_DELIMITERS}])', re.IGNORECASE)
 _STARTS_WITH_PATH = re.compile(rf"[^{_DELIMITERS}]+{_PATH_THEN_DELIMITER.pattern}", re.IGNORECASE)
+_IN_QUOTES = re.compile(r'"[^"]*("|$)')
 _STOPS = tuple(".!\u3002\uff01\uff1f")
 
 
@@ -72,9 +73,7 @@ def find_layout(file: TextFile, reading: Reading) -> Layout:
     if options.skip_lines is None:
         rows = _without_title(file, rows, delimiter, media, options)
     header, skip = None, rows[0][0] - 1
-    spaced = (
-        all(len(cells) > 1 and cells[1][:1] in ("", " ") for _, cells in rows) and rows[0][1][1][:1] == " "
-    )
+    spaced = _is_spaced_throughout(rows)
     if _has_header(file, rows, media, options):
         header, rows = written[rows[0][0]], rows[1:]
         skip += 1 + sum(cell.count("\n") for cell in header)
@@ -82,6 +81,9 @@ def find_layout(file: TextFile, reading: Reading) -> Layout:
         names = ids.names(rows, id_column, _width(rows))
     else:
         names = _names(file, header, rows, media, reading, skip)
+    if header is not None and not spaced:
+        lines = dict(sample)
+        spaced = _has_spaced_rows([lines[number] for number, _ in rows], delimiter, len(names))
     prose = [is_prose(name) for name in names]
     open_ended = (prose[-1] and sum(prose) == 1) or (media == 0 and len(names) == 2 and "label" not in names)
     return Layout(delimiter, skip, names, header, media, open_ended, padding, spaced, id_column is not None)
@@ -126,6 +128,18 @@ def _filled(cells: list[str]) -> int:
 def _width(rows: list[Row]) -> int:
     counts = Counter(len(cells) for _, cells in rows)
     return max(counts, key=lambda width: (counts[width], width), default=1)
+
+
+def _is_spaced_throughout(rows: list[Row]) -> bool:
+    """Tell whether a space follows the first delimiter of every line, the header included."""
+    starts = [cells[1][:1] if len(cells) > 1 else None for _, cells in rows]
+    return starts[0] == " " and set(starts) <= {"", " "}
+
+
+def _has_spaced_rows(lines: list[str], delimiter: str, width: int) -> bool:
+    """Under a header with no spaces, it takes one after each delimiter of each row. Nobody types one after a tab."""
+    rows = (_IN_QUOTES.sub("x", line).split(delimiter) for line in lines)
+    return delimiter != "\t" and {cell[:1] for cells in rows for cell in cells[1:width]} - {""} == {" "}
 
 
 def _find_delimiter(file: TextFile, sample: list[tuple[int, str]], ids: Ids) -> str:

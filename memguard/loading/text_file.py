@@ -5,10 +5,12 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
+import json
 import math
+import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +25,11 @@ _NUL = "it holds a NUL byte. If the file is text, name its encoding=."
 _NEWLINE_BYTES = 2**20  # enough to meet the end of any usual first line
 _SAMPLE_BYTES = 4096  # small, so that a later stray byte is an error and does not sway the guess
 _QUOTED = 12  # characters on each side: a word or two
-_CERTAIN = ["utf-8", "utf-16", "utf-32"]  # the last two only by their byte-order mark
-_NARROW = ["utf-8", "cp1252"]
-# Nearly any bytes pass for UTF-16, so these are offered only for a file with a mark or a NUL byte.
-_WIDE = [*_CERTAIN, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_UTF32_BYTES = 4
-_CONTINUATIONS = bytes(range(0x80, 0xC0))  # no character of UTF-8 starts with one
-_HIGH_SURROGATES = frozenset(range(0xD8, 0xDC))  # these mark the first half of a pair in UTF-16
+_WESTERN = "cp1252"
+# Windows' other code pages. Which of them a file is in cannot be told reliably, so they only serve to refuse it.
+_OTHER_PAGES = ["cp1250", "cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gb18030", "cp949"]
+_WORD = re.compile(rb"[A-Za-z\x80-\xff]{4,}")
+_CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three by their byte-order mark
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -112,50 +111,44 @@ class TextFile:
                 ) from None
 
     def _guess_encoding(self) -> str:
+        """Take Unicode at its word, and ask charset-normalizer about anything else."""
         with self._bytes() as file:
-            head = file.read(_SAMPLE_BYTES)
-            if kind := next((kind for start, kind in _NOT_TEXT.items() if head.startswith(start)), None):
+            sample = file.read(_SAMPLE_BYTES)
+            if kind := next((kind for start, kind in _NOT_TEXT.items() if sample.startswith(start)), None):
                 raise MemGuardError(
                     f"{str(self.path)!r} is {kind}, not text. Save it as CSV, or give it its own ending."
                 )
-            wide, sample = b"\0" in head or head.startswith(_UTF16_MARKS), head
-            # ASCII reads the same in UTF-8 and Windows-1252, so the sample starts where it ends.
-            while not wide and sample and sample.isascii():
+            if (encoding := json.detect_encoding(sample)) != "utf-8":
+                # With no mark, a stray NUL passes for UTF-16 too, but then the line ends vanish.
+                keeps_lines = b"\n" not in sample or "\n" in sample.decode(encoding, "ignore")
+                return encoding if keeps_lines or encoding in _CERTAIN else "utf-8"
+            while sample and sample.isascii():  # ASCII reads the same in all the rest
                 sample = file.read(_SAMPLE_BYTES)
-            sample = _whole_characters(sample + file.read(_SAMPLE_BYTES), wide)
-        # No threshold: tables, code and short lines all look like noise to it.
+            sample += file.read(_SAMPLE_BYTES)
+            with suppress(UnicodeDecodeError):
+                codecs.getincrementaldecoder("utf-8")().decode(sample, final=not file.read(1))
+                return "utf-8"
+        words = b" ".join(_WORD.findall(sample))  # it takes figures, and signs such as £ and °, for noise
+        if words.isascii():
+            return _WESTERN
         matches = charset_normalizer.from_bytes(
-            sample, cp_isolation=_WIDE if wide else _NARROW, threshold=math.inf, preemptive_behaviour=False
+            words, cp_isolation=[_WESTERN, *_OTHER_PAGES], threshold=math.inf, preemptive_behaviour=False
         )
-        if not matches:
-            raise MemGuardError(
-                f"{str(self.path)!r} is not UTF-8, UTF-16, UTF-32 or Windows-1252. "
-                'Name its encoding=, such as "cp1251", "cp1250", "shift_jis" or "gbk".'
-            )
-        return codecs.lookup(min(matches, key=_doubt).encoding).name
+        noise = {name: match.chaos for match in matches for name in match.could_be_from_charset}
+        if _WESTERN in noise and noise[_WESTERN] == min(noise.values()):
+            return _WESTERN
+        raise MemGuardError(
+            f"{str(self.path)!r} is not UTF-8, and does not look like Windows-1252. Name its encoding=, such as "
+            '"cp1251" (Cyrillic), "cp1250" (Central European), "cp1252" (Western), "shift_jis" or "gbk". '
+            'Excel can also save it as "CSV UTF-8".'
+        )
 
     def _note_guess(self) -> None:
         """Quote the text where a wrong guess shows: at its first character beyond ASCII."""
-        narrow = self.encoding == "cp1252"
+        narrow = self.encoding == _WESTERN
         number, line = next((pair for pair in self.lines() if not (narrow and pair[1].isascii())), (1, ""))
         at = next((at for at, character in enumerate(line) if not character.isascii()), 0)
         self.note(
             f"read as {'Windows-1252' if narrow else self.encoding.upper()}, so line {number:,} has "
             f"{line[max(at - _QUOTED, 0) : at + _QUOTED]!r}. If that is wrong, name its encoding=."
         )
-
-
-def _doubt(match: charset_normalizer.CharsetMatch) -> tuple[bool, ...]:
-    """Text has lines and no NUL, and is hardly ever valid UTF-8 by chance. Ties keep the library's order."""
-    text = str(match)
-    return "\n" not in text, "\0" in text, match.encoding != "utf_8"
-
-
-def _whole_characters(sample: bytes, wide: bool) -> bytes:
-    """The library rules out an encoding whose last character is cut in two."""
-    if len(sample) < 2 * _SAMPLE_BYTES:  # it ends with the file
-        return sample
-    if not wide:
-        return sample.rstrip(_CONTINUATIONS)[:-1]
-    ends = range(len(sample), _SAMPLE_BYTES, -_UTF32_BYTES)
-    return sample[: next((end for end in ends if _HIGH_SURROGATES.isdisjoint(sample[end - 2 : end])), -2)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,15 @@ from memguard.loading.reading import QUOTED_VALUE, Reading
 _WHOLE = r"^(0|-?[1-9][0-9]{0,17})$"
 _DECIMAL = r"^-?(0|[1-9][0-9]{0,14})(%s[0-9]{1,20}([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})?$"
 _GROUPED = r"^-?([1-9][0-9]{0,2}[.,][0-9]{3}|0|[1-9][0-9]*)$"
+_GAPS = (
+    "",
+    "na",
+    "n/a",
+    "#n/a",
+    "<na>",
+    "nan",
+    "null",
+)  # as R, Excel, pandas and databases write a missing number
 _ENOUGH_VALUES = 100  # with no number among them, the column is text and the rest is not read
 
 
@@ -123,16 +132,18 @@ def _cast(column: Any, feature: Any, kind: Any, name: str, reading: Reading) -> 
         return stored_as_json(name, column, reading)
     if isinstance(feature, Value):
         if pa.types.is_string(column.type) and "string" not in str(kind):
-            return _parsed(column, kind, reading)
+            return _parsed(name, column, kind, reading)
         return column.cast(kind)
     if name in reading.types or name in reading.features:
         return lazy_rows.cast_column(column, feature)
     return pa.array(column.to_pylist(), kind)  # a cast cannot add a struct's later fields in every version
 
 
-def _given(column: Any) -> Any:
+def _given(column: Any, gaps: Sequence[str] = _GAPS) -> Any:
+    """Trim the cells, and put None for each of `gaps`, in either case."""
     trimmed = pc.utf8_trim_whitespace(column)
-    return pc.if_else(pc.equal(trimmed, ""), pa.scalar(None, pa.string()), trimmed)
+    is_gap = pc.is_in(pc.ascii_lower(trimmed), pa.array(gaps))
+    return pc.if_else(is_gap, pa.scalar(None, pa.string()), trimmed)
 
 
 def _number_type(name: str, columns: Iterable[Any], reading: Reading) -> Any:
@@ -170,8 +181,11 @@ def _number_type(name: str, columns: Iterable[Any], reading: Reading) -> Any:
     return None
 
 
-def _parsed(column: Any, kind: Any, reading: Reading) -> Any:
-    values = _given(column)
+def _parsed(name: str, column: Any, kind: Any, reading: Reading) -> Any:
+    gaps = list(_GAPS) if pa.types.is_integer(kind) or pa.types.is_floating(kind) else [""]
+    if name in reading.types and pa.types.is_floating(kind):
+        gaps.remove("nan")  # the caller asked for floats, and this is one
+    values = _given(column, gaps)
     if reading.decimal_comma and pa.types.is_floating(kind):
         values = pc.replace_substring(values, ",", ".")
     return values.cast(kind)

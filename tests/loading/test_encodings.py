@@ -4,6 +4,7 @@ import tracemalloc
 
 import pytest
 
+from memguard import MemGuardError
 from memguard.loading.reading import Reading
 from memguard.loading.text_file import TextFile
 from tests.helpers import MB
@@ -11,7 +12,7 @@ from tests.loading.conftest import stored
 
 pytestmark = pytest.mark.filterwarnings("error:memguard")
 
-WESTERN = ["é", "ÉÉ", "£5 €6", "Größe;Maß;ÄÖÜ", "déjà été à côté"]
+WESTERN = ["é", "ÉÉ", "£5 €6", "Größe;Maß;ÄÖÜ", "Il a déjà été reçu à côté de Genève"]
 ANY = [*WESTERN, "a", "{[<#$%>]}", "Ã©", "é±§¶", "привет", "你好世界", "😀😀", "# coding: cp1252 é"]
 
 
@@ -42,13 +43,36 @@ def test_windows_1252_is_read_with_a_warning(load, text):
         assert stored(load("a.txt", f"a\n{text}\n".encode("cp1252"))) == {"text": ["a", text]}
 
 
+@pytest.mark.parametrize("cell", ["£{}.99", "{} €", "{}°C", "{} m²", "“{}”", "{}\xa0000", "CAFÉ CRÈME {}"])
+def test_a_western_table_of_figures_is_not_taken_for_noise(load, cell):
+    cells = [cell.format(n) for n in range(80)]
+    content = "n;text\n" + "".join(f"-{n}.5;{text}\n" for n, text in enumerate(cells))
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        assert stored(load("a.csv", content.encode("cp1252")))["text"] == cells
+
+
+@pytest.mark.parametrize("beside", ["", "https://example.com/a/long/path/to/some/page " * 4])
 @pytest.mark.parametrize(
-    ("text", "encoding", "shown"), [("привет", "cp1251", "ïðèâåò"), ("było", "cp1250", "by³o")]
+    ("text", "encoding"),
+    [
+        ("Завтра утром мы поедем за город", "cp1251"),
+        ("Це дуже цікава книжка", "cp1251"),
+        ("Σήμερα έχει πολύ καλό καιρό", "cp1253"),
+        ("الطقس جميل اليوم في المدينة", "cp1256"),
+        ("今天天气很好我们去公园", "gbk"),
+        ("Zażółć gęślą jaźń, było miło", "cp1250"),
+    ],
 )
-def test_another_code_page_shows_in_the_warning_and_can_be_named(load, text, encoding, shown):
-    with pytest.warns(UserWarning, match=f"{shown}.*encoding="):
-        load("a.txt", text.encode(encoding))
-    assert stored(load("a.txt", text.encode(encoding), encoding=encoding)) == {"text": [text]}
+def test_another_code_page_is_refused_until_it_is_named(load, text, encoding, beside):
+    content = ("id;url;text\r\n" + "".join(f"{n};{beside};{text}\r\n" for n in range(20))).encode(encoding)
+    with pytest.raises(MemGuardError, match=r"does not look like Windows-1252.*encoding="):
+        load("a.csv", content)
+    assert stored(load("a.csv", content, encoding=encoding))["text"] == [text] * 20
+
+
+def test_a_word_too_short_to_judge_shows_in_the_warning(load):
+    with pytest.warns(UserWarning, match=r"by³o.*encoding="):
+        load("a.txt", "było".encode("cp1250"))
 
 
 def test_the_first_accent_may_come_late(load):

@@ -114,6 +114,36 @@ def test_a_bad_document_gets_its_cause_and_place(load, content, field, words):
         load("a.json", content, field=field, encoding="utf-8")
 
 
+def test_records_keyed_by_id_are_rows(load):
+    keyed = {"007": ROWS[0], "q2": ROWS[1]}
+    with pytest.warns(UserWarning, match="its key in 'id'"):
+        loaded = load("a.json", json.dumps(keyed, indent=2))
+    assert loaded.to_list() == [{"id": "007", **ROWS[0]}, {"id": "q2", **ROWS[1]}]
+    assert load("a.json", json.dumps(keyed), field="").to_list() == [keyed]
+    with pytest.warns(UserWarning, match="its key in '_id'"):
+        assert stored(load("a.json", '{"1": {"a": 1}, "2": {"id": 9}}')) == {
+            "_id": ["1", "2"],
+            "a": [1, None],
+            "id": [None, 9],
+        }
+
+
+@pytest.mark.parametrize(
+    "content", ['{"ann": {"age": 3}, "bob": {"age": 4}}', '{"x1": {"0": 5, "1": 6}, "x2": {"0": 7, "1": 8}}']
+)
+def test_keys_that_may_be_ids_or_columns_are_refused_with_both_ways(load, content):
+    with pytest.raises(MemGuardError, match=r"\.items\(\).*pandas\.read_json"):
+        load("a.json", content)
+
+
+def test_an_array_named_as_json_lines(load):
+    assert load("a.jsonl", ARRAY).to_list() == ROWS
+    with pytest.warns(UserWarning, match='one line is an array.*format="jsonl"'):
+        assert load("a.jsonl", json.dumps(ROWS) + "\n\n").to_list() == ROWS
+    assert stored(load("a.jsonl", "[1, 2]\n", format="jsonl")) == {"value": [[1, 2]]}
+    assert stored(load("a.jsonl", "[1, 2]\n[3]\n")) == {"value": [[1, 2], [3]]}
+
+
 def test_field_is_only_for_json(load):
     with pytest.raises(MemGuardError, match="not a JSON file"):
         load("a.txt", "words", field="data")

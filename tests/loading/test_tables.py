@@ -46,6 +46,16 @@ SAVED = {
     "semicolons": delimited(TABLE, ";"),
     "semicolons and decimal commas": delimited(TABLE, ";").replace("0.5", "0,5"),
     "a space after each comma": CSV.replace(",", ", ").replace(",  ", ", "),
+    "a space after each comma, but not the header's": CSV.replace(",", ", ")
+    .replace(",  ", ", ")
+    .replace(", ", ",", 3),
+    "spaces, and the header again": CSV.replace("\n2,", "\nid,code,score,text\n2,")
+    .replace(",", ", ")
+    .replace(",  ", ", "),
+    **{
+        f"{gap} for a number": CSV.replace("12,,", f"12,{gap},")
+        for gap in ("NaN", "NA", "n/a", "#N/A", "NULL")
+    },
     "tabs": delimited(TABLE, "\t"),
     "Excel's hint": "sep=|\n" + delimited(TABLE, "|"),
     "blank rows": "\n" + CSV.replace("\n", "\n\n,,,\n"),
@@ -71,8 +81,8 @@ def test_each_guess_is_announced_and_a_clean_file_has_none(load):
     ):
         with pytest.warns(UserWarning, match=words):
             load("table.csv", SAVED[form])
-    with pytest.warns(UserWarning, match="stays text because of 'NA'"):
-        assert stored(load("gaps.csv", "a,b\n1,x\n2,y\nNA,z\n"))["a"] == ["1", "2", "NA"]
+    with pytest.warns(UserWarning, match="stays text because of 'many'"):
+        assert stored(load("gaps.csv", "a,b\n1,x\n2,y\nmany,z\n"))["a"] == ["1", "2", "many"]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         load("table.csv", "id,text\n1,a\n")
@@ -183,6 +193,30 @@ def test_any_properly_quoted_table_comes_back_whole(tmp_path, rows, mark, encodi
     (tmp_path / "a.csv").write_bytes(delimited([("one", "two"), *rows], mark).encode(encoding))
     found = stored(memguard.load(tmp_path / "a.csv", delimiter=mark, header=True, quotes=True))
     assert list(zip(found["one"], found["two"])) == rows
+
+
+def test_a_word_for_a_gap_is_none_only_among_numbers(load):
+    content = "n,country,code,x\n1,NA,007,NaN\nNA,NA,NA,NA\n"
+    expected = {"n": [1, None], "country": ["NA", "NA"], "code": ["007", "NA"], "x": ["NaN", "NA"]}
+    assert stored(load("a.csv", content, header=True)) == expected
+    typed = stored(
+        load("a.csv", content, header=True, types={"n": "string", "x": float, "country": "binary"})
+    )
+    assert (typed["n"], str(typed["x"]), typed["country"]) == (["1", "NA"], "[nan, None]", [b"NA"] * 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('n,text\n1, a, b\n2, "c, d"\n3, " e"\n', ["a, b", "c, d", " e"]),
+        ('n,text\n1," a"\n2," b"\n', [" a", " b"]),
+        ("n,text\n1, a\n2,b\n", [" a", "b"]),
+        ("n,text,m\n1, a,5\n2, b,6\n", [" a", " b"]),
+        ("n\ttext\n1\t a\n2\t b\n", [" a", " b"]),
+    ],
+)
+def test_a_space_is_dropped_only_where_it_belongs_to_the_delimiter(load, content, expected):
+    assert stored(load("a.csv", content))["text"] == expected
 
 
 def test_text_has_a_row_a_line(load):
