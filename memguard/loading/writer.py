@@ -170,6 +170,11 @@ def _number_type(name: str, columns: Iterable[Any], reading: Reading) -> Any:
             f'Use types={{"{name}": "float64"}} for decimals, or "string" to keep the text.'
         )
     if counts["point"] == total:
+        if counts["whole"] and counts["grouped"] == total:  # as in 980 beside 1.250
+            reading.note(
+                f"in column {name!r}, a point before three digits was read as a decimal point. "
+                f'Use types={{"{name}": "float64"}} to confirm that, or "string" if it groups thousands.'
+            )
         return pa.float64()
     if reading.decimal_comma and counts["comma"] == total:
         reading.note(

@@ -83,9 +83,11 @@ def test_each_guess_is_announced_and_a_clean_file_has_none(load):
             load("table.csv", SAVED[form])
     with pytest.warns(UserWarning, match="stays text because of 'many'"):
         assert stored(load("gaps.csv", "a,b\n1,x\n2,y\nmany,z\n"))["a"] == ["1", "2", "many"]
+    with pytest.warns(UserWarning, match="groups thousands"):
+        load("sums.tsv", "a\tb\n1.250\tx\n980\ty\n")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        load("table.csv", "id,text\n1,a\n")
+        load("table.csv", "id,x,y,text\n1,1.250,NA,a\n2,3.500,4,b\n")
 
 
 @pytest.mark.parametrize(

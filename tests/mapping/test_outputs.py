@@ -1,19 +1,26 @@
-"""An output that is not a plain folder: fsspec's own in-memory filesystem, made to fail, and a mount."""
+"""An output that is not a plain folder: fsspec's own in-memory filesystem, made to fail; mounts; the Hub."""
 
 import errno
 import logging
 import os
+import pickle
 import shutil
 import time
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
+import psutil
 import pytest
 from datasets import Dataset, DatasetDict, load_from_disk
 from fsspec.implementations.memory import MemoryFileSystem
 
 import memguard
 from memguard.core.store import remote, transfers
-from tests.helpers import assert_same, column, exists, limit, numbers, saved
+from memguard.core.store.store import Store
+from tests.helpers import assert_same, column, exists, limit, numbers, saved, wait_until
+from tests.mapping import stand_in_hub
 
 SECRET = "s3cr3t-value"
 
@@ -231,19 +238,27 @@ def test_credentials_are_in_no_message_log_or_file(bucket, store, caplog, capsys
     assert "pass-word" not in repr(shown)
 
 
-@pytest.mark.parametrize("lacks", ["os.replace", "fcntl.flock"])
-def test_a_mount_that_cannot_rename_or_lock_works_like_a_bucket(tmp_path, store, monkeypatch, lacks):
+def refuse_on(mount, lacks, code, monkeypatch):
     module, name = lacks.split(".")
-    mount, real = tmp_path / "mount", getattr(__import__(module), name)
+    real = getattr(__import__(module), name)
 
     def refusing(file, *arguments, **options):
-        if str(mount) in (os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else str(file)):
-            raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+        number = file.fileno() if hasattr(file, "fileno") else file
+        if str(mount) in (os.readlink(f"/proc/self/fd/{number}") if isinstance(number, int) else str(file)):
+            raise OSError(code, os.strerror(code))
         return real(file, *arguments, **options)
 
     monkeypatch.setattr(lacks, refusing)
     # Python 3.10's pathlib binds os.replace at its import.
     monkeypatch.setattr("pathlib.Path.replace", lambda old, new: os.replace(old, new) or new)
+
+
+@pytest.mark.parametrize(
+    ("lacks", "code"),
+    [("os.replace", errno.EOPNOTSUPP), ("fcntl.flock", errno.EOPNOTSUPP), ("fcntl.flock", errno.ENOSYS)],
+)
+def test_a_mount_that_cannot_rename_or_lock_works_like_a_bucket(tmp_path, store, monkeypatch, lacks, code):
+    refuse_on(mount := tmp_path / "mount", lacks, code, monkeypatch)
     function, mend = stopping(tmp_path)
     with pytest.raises(KeyError):
         memguard.map(numbers(100), function, output=mount / "out", probe=False)
@@ -254,3 +269,107 @@ def test_a_mount_that_cannot_rename_or_lock_works_like_a_bucket(tmp_path, store,
     )
     assert memguard.last_run().resumed_rows == 80
     assert_same(load_from_disk(str(mount / "out")), numbers(100).map(double))
+    assert not [file for file in mount.rglob("*") if file.suffix in (".lock", ".lease")]
+
+
+@pytest.mark.filterwarnings("error:flock")
+def test_a_store_with_no_locks_takes_every_owner_for_alive(store, monkeypatch):
+    refuse_on(store, "fcntl.flock", errno.ENOSYS, monkeypatch)
+    file = Path(memguard.load(["a"]).cache_files[0]["filename"])
+    for theirs in (file.with_name("other.lease"), store / "v1/owners/other.lock"):
+        theirs.touch()
+    Store(store).clean()
+    assert file.exists()
+    (store / "v1/owners/other.lock").unlink()
+    Store(store).clean()
+    assert not file.exists()
+
+
+@pytest.fixture
+def drive(tmp_path, monkeypatch):
+    """A folder that the table of mounts lists as Colab lists Google Drive."""
+    (mount := tmp_path / "drive").mkdir()
+    mounts = [*psutil.disk_partitions(all=True), SimpleNamespace(mountpoint=str(mount), fstype="fuse.drive")]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    return mount
+
+
+def test_each_result_on_drive_says_how_to_make_it_safe_and_outlives_the_mount(drive):
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("default")
+        results = [memguard.map(numbers(9), double, output=drive / "out") for _ in range(2)]
+    assert sum("drive.flush_and_unmount()" in str(warning.message) for warning in given) == 2
+    assert_same(load_from_disk(str(drive / "out")), numbers(9).map(double))
+    shutil.rmtree(drive)
+    for result in results:
+        assert_same(pickle.loads(pickle.dumps(result)), numbers(9).map(double))
+
+
+@pytest.mark.filterwarnings("ignore:memguard")
+@pytest.mark.parametrize("lose", [Path.unlink, lambda file: file.write_bytes(b"")], ids=["missing", "empty"])
+@pytest.mark.parametrize("late", ["memguard.json", "*.arrow", "part-*.json", "state.json"])
+def test_the_same_call_mends_what_never_reached_drive(drive, store, tmp_path, late, lose):
+    data = saved(numbers(9), tmp_path / "data")
+    memguard.map(data, double, output=drive / "out")
+    lose(next(drive.rglob(late)))
+    shutil.rmtree(store)
+    memguard.map(data, double, output=drive / "out")
+    assert memguard.last_run().resumed_rows == (0 if "*" in late else 9)
+    assert_same(load_from_disk(str(drive / "out")), numbers(9).map(double))
+
+
+def test_a_dataset_of_the_users_on_drive_is_not_taken_for_one_that_lost_its_marker(drive):
+    numbers(3).save_to_disk(str(drive / "out"))
+    with pytest.raises(memguard.MemGuardError, match="did not write"):
+        memguard.map(numbers(9), double, output=drive / "out")
+    assert len(load_from_disk(str(drive / "out"))) == 3
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with stand_in_hub.serving(monkeypatch) as running:
+        yield running
+
+
+def on_the_hub(hub, folder):
+    for name, content in hub.files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return load_from_disk(str(folder / "out"))
+
+
+def test_many_chunks_reach_the_hub_in_a_few_commits(hub, store, tmp_path, small_chunks):
+    function, mend = stopping(tmp_path)
+    arguments = {**hub.arguments, "writer_batch_size": 5, "probe": False}
+    with pytest.raises(KeyError):
+        memguard.map(numbers(100), function, **arguments)
+    assert hub.commits == 2  # the marker, and the rows so far
+    mend()
+    shutil.rmtree(store)
+    memguard.map(numbers(100), function, **arguments)
+    assert memguard.last_run().resumed_rows == 80
+    assert sum(name.endswith(".arrow") for name in hub.files) == 20
+    assert hub.commits == 2 + 3  # the other rows, the index, and the summary
+    assert_same(on_the_hub(hub, tmp_path / "copy"), numbers(100).map(double))
+
+
+def test_a_long_run_commits_as_it_goes(hub, monkeypatch, small_chunks):
+    monkeypatch.setattr(transfers, "_HUB_COMMIT_SECONDS", 0.1)
+
+    def wait_for_a_commit(row):
+        if row["n"] == 9:
+            wait_until(lambda: any(name.endswith(".arrow") for name in list(hub.files)))
+        return double(row)
+
+    arguments = {**hub.arguments, "writer_batch_size": 2, "probe": False, "engine": "kernel"}
+    assert column(memguard.map(numbers(10), wait_for_a_commit, **arguments), "m") == list(range(0, 20, 2))
+
+
+def test_a_commit_whose_answer_is_lost_is_made_again(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(transfers, "_FIRST_PAUSE", 0.01)
+    memguard.map(numbers(9), lambda row: {"old": 1}, **hub.arguments)
+    hub.loses_next_deletions_answer = True
+    memguard.map(numbers(9), double, **hub.arguments)
+    assert not hub.loses_next_deletions_answer
+    assert len({name.split("/")[3] for name in hub.files if "/chunks/" in name}) == 1
+    assert_same(on_the_hub(hub, tmp_path / "copy"), numbers(9).map(double))

@@ -14,6 +14,7 @@ class Disk:
     path: str
     free: int
     is_ram: bool
+    filesystem: str = ""  # its type, as `mount` shows it
 
 
 def nearest_existing(folder: Path) -> Path:
@@ -27,5 +28,6 @@ def read_disk(folder: Path) -> Disk:
     ]
     # Of two mounts on one point, the later hides the earlier.
     holder = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    is_ram = holder is not None and holder.fstype in ("tmpfs", "ramfs", "devtmpfs")
-    return Disk(str(folder), shutil.disk_usage(existing).free, is_ram)
+    filesystem = "" if holder is None else holder.fstype
+    is_ram = filesystem in ("tmpfs", "ramfs", "devtmpfs")
+    return Disk(str(folder), shutil.disk_usage(existing).free, is_ram, filesystem)

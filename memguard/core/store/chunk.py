@@ -1,4 +1,4 @@
-"""A finished range of rows on disk."""
+"""A chunk is a finished range of rows on disk."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from memguard.core.arrow.files import read_batches
 
 @dataclass(frozen=True)
 class Chunk:
-    """The output of input rows `start` to `stop`."""
+    """A chunk holds the output of input rows `start` to `stop`."""
 
     start: int
     stop: int
@@ -30,27 +30,24 @@ class Chunk:
     skipped: dict[int, str] = field(default_factory=dict)
     borrowed: tuple[str, ...] = ()  # only in release 0.2.0's chunks: columns that are not in the file
     wrote: dict[str, int] = field(default_factory=dict)  # the files that the function wrote, and their sizes
-    source: dict[str, Any] = field(
-        default_factory=dict
-    )  # of a stream's segment: how to find and check its input
+    # For a stream's segment, this says how to find and check its input.
+    source: dict[str, Any] = field(default_factory=dict)
     name: str = ""  # of its record, once it is in the store
 
     @property
     def has_a_row_for_each(self) -> bool:
-        """Whether as many rows came out as went in, less those that were left out."""
+        """Tell whether as many rows came out as went in, less those that were left out."""
         return self.rows == self.stop - self.start - len(self.skipped)
 
 
 def table_of(chunk: Chunk) -> pa.Table:
-    """Mapped, and not read into RAM."""
+    """Map a chunk's rows, without reading them into RAM."""
     assert chunk.file is not None
     return pa.concat_tables(read_batches(chunk.file))
 
 
 def kept_places(chunk: Chunk) -> NDArray[np.int64]:
-    """What a filter's chunk holds: where the rows that passed lie in the input's stored table."""
-    return (
-        np.zeros(0, np.int64)
-        if chunk.file is None
-        else table_of(chunk)["indices"].to_numpy().astype(np.int64)
-    )
+    """Read a filter's chunk, which says where the rows that passed lie in the input's stored table."""
+    if chunk.file is None:
+        return np.zeros(0, np.int64)
+    return table_of(chunk)["indices"].to_numpy().astype(np.int64)

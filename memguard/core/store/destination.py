@@ -1,22 +1,21 @@
-"""Where a call's chunks go: into the store, or into an `output` folder on this machine."""
+"""A call's chunks go into the store, or into an `output` folder on this machine."""
 
 from __future__ import annotations
 
 import mmap
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from memguard.core.errors import StorageFailed
 from memguard.core.store.layout import CHUNKS, MARKER, Layout, Result
+from memguard.core.store.leases import can_lock
 from memguard.core.store.store import Attempt, Store, default_folder
 
 
 class Destination:
-    """The store alone, for a call with no `output`."""
+    """A call with no `output` keeps its chunks in the store alone."""
 
     is_output = False  # the result must stand on its own, and open with load_from_disk
     ram = 0  # that it may take in the kernel during a run
@@ -25,7 +24,7 @@ class Destination:
         self.folder = folder or default_folder()  # whose disk the chunks fill
 
     def fit_into(self, headroom: int) -> None:
-        """Take only a small share of that RAM."""
+        """Take only a small share of the RAM that is free."""
 
     def store(self, split: str | None) -> Store:
         return Store(self.folder)
@@ -38,25 +37,25 @@ class Destination:
 
     @property
     def is_behind(self) -> bool:
-        """Whether so much finished work is on this machine alone that the run should wait."""
+        """Tell whether so much finished work is on this machine alone that the run should wait."""
         return False
 
     def catch_up(self) -> None:
-        """Wait until it is not, or raise."""
+        """Wait until the finished work has arrived, or raise."""
 
     def news(self) -> list[str]:
-        """What has happened in the background since the last look."""
+        """Return what has happened in the background since the last look."""
         return []
 
     def publish(self, results: Sequence[Result]) -> None:
         """Make the result open with load_from_disk."""
 
     def close(self) -> None:
-        """Called however the call ends."""
+        """End any work in the background, however the call has ended."""
 
 
 class Folder(Destination):
-    """Its chunks are the result's own files, so nothing is copied."""
+    """In a folder on this machine, the chunks are the result's own files, so nothing is copied."""
 
     is_output = True
 
@@ -80,24 +79,20 @@ class Folder(Destination):
         return (self.folder / name).read_bytes() if (self.folder / name).is_file() else None
 
     def can_be_a_store(self) -> bool:
-        """A mounted bucket or drive may not rename, lock or map its files."""
+        """Try to rename, map and lock a file, as a mounted bucket may not allow."""
         first, second = (self.folder / f".memguard-{uuid.uuid4().hex}" for _ in range(2))
-        steps: list[Callable[[], object]] = [
-            lambda: first.write_bytes(b"?"),
-            lambda: first.replace(second),
-            lambda: _map(second),
-            lambda: FileLock(first, timeout=0).acquire().lock.release(),
-        ]
         try:
-            for step in steps:
-                step()
+            first.write_bytes(b"?")
+            first.replace(second)
+            with second.open("rb") as opened:
+                mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ).close()
+            return can_lock(second)
         except (OSError, NotImplementedError):
             return False
         finally:
             for file in (first, second):
                 with suppress(OSError):
                     file.unlink()
-        return True
 
     def store(self, split: str | None) -> Store:
         return Store(self.folder / self._layout.home(split) / CHUNKS)
@@ -105,17 +100,11 @@ class Folder(Destination):
     def publish(self, results: Sequence[Result]) -> None:
         index = self._layout.index(results)
         if any(self._read(name) != content for name, content in index.items()):
-            (self.folder / self._layout.entry).unlink(
-                missing_ok=True
-            )  # or a stop could leave old and new mixed
+            # The entry goes first, or a stop could leave old and new mixed.
+            (self.folder / self._layout.entry).unlink(missing_ok=True)
             for name, content in index.items():
                 draft = (self.folder / name).with_suffix(".memguard")
                 draft.write_bytes(content)
                 draft.replace(self.folder / name)
         for split in self._layout.names:
             self.store(split).remove_unused()
-
-
-def _map(file: Path) -> None:
-    with file.open("rb") as opened:
-        mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ).close()

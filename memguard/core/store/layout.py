@@ -1,4 +1,4 @@
-"""What an `output` holds, wherever it is: a marker, the chunks, and the index that `load_from_disk` reads."""
+"""Wherever it is, an `output` holds a marker, the chunks, and the index that `load_from_disk` reads."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Result = tuple[Dataset, list[Path]]  # with the files that hold its rows
 
 @dataclass(frozen=True)
 class Layout:
-    """Its paths are relative to the output, with forward slashes."""
+    """A layout names an output's files. Its paths are relative to the output, with forward slashes."""
 
     names: tuple[str | None, ...]  # of the splits; None for a lone Dataset
 
@@ -38,8 +38,12 @@ class Layout:
 
     @property
     def entry(self) -> str:
-        """The file without which nothing opens."""
+        """Name the file without which nothing opens."""
         return _SPLITS if self._is_dict else _STATE
+
+    @property
+    def index_names(self) -> set[str]:
+        return {self.entry, *(self.home(name) + file for name in self.names for file in (_STATE, _INFO))}
 
     @staticmethod
     def home(name: str | None) -> str:
@@ -91,7 +95,7 @@ class Layout:
             return False
 
     def index(self, results: Sequence[Result]) -> dict[str, bytes]:
-        """In the order to write them, which ends with `entry`."""
+        """Make the index's files in the order to write them, which ends with `entry`."""
         found = {}
         for name, (dataset, files) in zip(self.names, results):
             # A transform is code, and cannot be saved.
@@ -111,7 +115,7 @@ class Layout:
 
 
 def chunk_path(file: Path) -> str:
-    """From a split's home: the store's version, the key, the run and the file's own name."""
+    """Name a chunk from its split's folder, by the store's version, the key, the run and the file's own name."""
     return "/".join([CHUNKS, *file.parts[-4:]])
 
 

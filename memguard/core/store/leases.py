@@ -1,11 +1,11 @@
-"""Which stored results are in use, in this process or in another."""
+"""Tell which stored results are in use, in this process or in another."""
 
 from __future__ import annotations
 
 import gc
 import os
+import sys
 import uuid
-from contextlib import suppress
 from pathlib import Path
 
 from datasets.table import MemoryMappedTable
@@ -15,8 +15,22 @@ _owners: dict[tuple[int, Path], tuple[str, BaseFileLock]] = {}
 _running: list[Path] = []
 
 
+def can_lock(file: Path) -> bool:
+    """Ask the OS itself. With no flock, filelock falls back to marker files, which outlive a killed process."""
+    with file.open("ab") as opened:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(opened, fcntl.LOCK_UN)  # closing would not do it, had another thread just forked
+            except OSError as error:
+                return isinstance(error, BlockingIOError)
+    return True
+
+
 def owner(root: Path) -> str:
-    """This process's name in the store at `root`. The OS drops its lock however it ends."""
+    """Return this process's name in the store at `root`. The OS drops its lock however it ends."""
     name, lock = _owners.get((os.getpid(), root), (uuid.uuid4().hex[:12], None))
     path = root / "owners" / f"{name}.lock"
     if lock is None or not path.exists():
@@ -24,7 +38,7 @@ def owner(root: Path) -> str:
             lock.release()
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path, thread_local=False)
-        with suppress(NotImplementedError):  # on such a filesystem every owner counts as alive
+        if can_lock(path):  # or else every owner counts as alive
             lock.acquire()
         _owners[os.getpid(), root] = (name, lock)
     return name
@@ -35,9 +49,11 @@ def is_alive(root: Path, name: str) -> bool:
     if not path.exists():
         return False
     try:
+        if not can_lock(path):
+            return True
         with FileLock(path, timeout=0):
             pass
-    except (OSError, NotImplementedError):
+    except OSError:
         return True
     path.unlink(missing_ok=True)
     return False
@@ -49,7 +65,7 @@ def take(root: Path, folder: Path) -> None:
 
 
 def end_run(folder: Path) -> None:
-    """The lease itself stays, since the result lives on in this process."""
+    """End a run. Its lease stays, since the result lives on in this process."""
     _running.remove(folder)
 
 

@@ -1,4 +1,8 @@
-"""An `output` that outlives the machine. The run works in the store, and its chunks are copied out as they finish."""
+"""Copy a run's chunks from the store to an `output` that outlives the machine, as they finish.
+
+A thread in the kernel does it, since a filesystem may exist only there. It compares the run's folder with a listing,
+so it needs no record of its own, and a rerun sends whatever is missing.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import os
 import re
 import threading
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,7 +22,7 @@ from memguard.core.machine.disk import read_disk
 from memguard.core.store.destination import Destination, Folder
 from memguard.core.store.layout import CHUNKS, MARKER, Layout, Result, chunk_path
 from memguard.core.store.store import Attempt
-from memguard.core.store.transfers import Transfers
+from memguard.core.store.transfers import size_of, transfers_for
 from memguard.core.units import MB, size_text
 from memguard.core.url import Url
 
@@ -26,16 +31,19 @@ _PARTING_SECONDS = 10.0  # for the last chunks, when a run stops
 _LOOK_SECONDS = 0.5
 _MOST_AT_ONCE, _OF_THE_HEADROOM = 3, 1 / 5  # transfers, and the RAM for them
 _TRANSFER_RAM = 50 * MB  # s3fs copies each block several times, and forks keep the pages that it rewrites
+_GOOGLE_DRIVE = "fuse.drive"  # the type of its mount, by which google.colab.drive knows it too
 _COPIED_ROWS = "rows.arrow"
 _FILES = r"part-\d+-[0-9a-f]+\.(?:arrow|json)|rows\.arrow|finished|final"
 _OUR_CHUNK = rf"{CHUNKS}/v\d+/(?P<key>[0-9a-f]+)/(?P<run>run-\d+-[0-9a-f]+)/(?P<file>{_FILES})"
 
 
 def destination_for(output: Path | Url | None, names: Sequence[str | None]) -> Destination:
-    """Raises if the output cannot be used."""
+    """Choose how to write to `output`, or raise if it cannot be used."""
     layout = Layout(tuple(names))
     if not isinstance(output, Path):
         return Destination() if output is None else Remote(output, layout)
+    if read_disk(output).filesystem == _GOOGLE_DRIVE:
+        return GoogleDrive(Url(str(output)), layout)
     (folder := Folder(output, layout)).claim()
     return folder if folder.can_be_a_store() else Remote(Url(str(output)), layout)
 
@@ -48,11 +56,8 @@ class Remote(Destination):
 
     def __init__(self, url: Url, layout: Layout) -> None:
         super().__init__()
-        self._layout, self._transfers = layout, Transfers(url)
-        self._there = self._transfers.listing()
-        layout.check(str(url), is_file="" in self._there, is_empty=not self._there, read=self._read)
-        if MARKER not in self._there:  # now, so that a missing right shows before any work
-            self._transfers.write(MARKER, layout.marker)
+        self._layout, self._transfers = layout, transfers_for(url)
+        self._claim()  # now, so that a missing right shows before any work
         self._transfers.is_patient = True
         self._runs: dict[tuple[str, Path], None] = {}  # each split's home, and its folder in the store
         self._sender = threading.Thread(target=self._keep_sending, name="memguard-sender", daemon=True)
@@ -60,6 +65,26 @@ class Remote(Destination):
         self._sent_until = time.monotonic()  # all that was finished by then has arrived
         self._failure: BaseException | None = None
         self._is_published = self._is_last_round = False
+
+    def _claim(self) -> None:
+        """List the place, refuse it if it holds files of others, and mark it as ours."""
+        there = self._there = self._transfers.listing()
+        is_unmarked = not there or self._has_lost_its_marker()
+        self._layout.check(
+            str(self._transfers.url), is_file="" in there, is_empty=is_unmarked, read=self._read
+        )
+        if is_unmarked:
+            self._transfers.write(MARKER, self._layout.marker)
+            self._transfers.commit()
+
+    def _has_lost_its_marker(self) -> bool:
+        """A mount may upload files in any order, so a machine that is shut down can leave ours without it."""
+        layout = self._layout
+        if self._there.get(MARKER):
+            return False
+        chunks = {match[0] for name in layout.names for match in self._chunks(layout.home(name))}
+        has_a_trace = bool(chunks) or MARKER in self._there
+        return has_a_trace and self._there.keys() <= {MARKER, *chunks, *layout.index_names}
 
     def fit_into(self, headroom: int) -> None:
         at_once = min(max(int(_OF_THE_HEADROOM * headroom / _TRANSFER_RAM), 1), _MOST_AT_ONCE)
@@ -69,7 +94,7 @@ class Remote(Destination):
         return self._transfers.read(name) if name in self._there else None
 
     def _chunks(self, home: str) -> list[re.Match[str]]:
-        """Only these are ever overwritten or deleted, apart from the index."""
+        """List our chunks there. Only these are ever overwritten or deleted, apart from the index."""
         pattern = re.compile(re.escape(home) + _OUR_CHUNK)
         return [match for name in list(self._there) if (match := pattern.fullmatch(name))]
 
@@ -85,7 +110,7 @@ class Remote(Destination):
             file
             for file, name in names.items()
             if (file == "finished" or f"{Path(file).stem}.json" in names)
-            and _size(folder / file) != self._there[name]
+            and size_of(folder / file) != self._there[name]
         ]
         needed, free = sum(self._there[names[file]] for file in missing), read_disk(folder).free
         if needed > free:
@@ -122,10 +147,11 @@ class Remote(Destination):
                 self._wake.clear()
                 for home, folder in list(self._runs):
                     self._send(home, folder)
+                self._transfers.commit()
                 self._sent_until = began
                 if is_last:
                     return
-                self._wake.wait(_LOOK_SECONDS)
+                self._wake.wait(max(began + self._transfers.commit_seconds - time.monotonic(), _LOOK_SECONDS))
         except BaseException as error:
             self._failure = error
 
@@ -136,7 +162,7 @@ class Remote(Destination):
             if re.fullmatch(_FILES, record := name.removeprefix(there)) and record not in files:
                 self._delete(name)  # the run no longer stands by that chunk
         unsent = [file for file in sorted(files) if file.startswith("part-") or file == "final"]
-        unsent = [file for file in unsent if self._there.get(there + file) != _size(folder / file)]
+        unsent = [file for file in unsent if self._there.get(there + file) != size_of(folder / file)]
         chunks = [list(group) for _, group in itertools.groupby(unsent, lambda file: Path(file).stem)]
         self._at_once(self._upload, [(home, *(folder / file for file in chunk)) for chunk in chunks])
 
@@ -152,7 +178,9 @@ class Remote(Destination):
 
     @property
     def is_behind(self) -> bool:
-        return self._failure is not None or time.monotonic() - self._sent_until > MOST_SECONDS_BEHIND
+        # A chunk waits for the next commit, which may then take as long again.
+        allowed = MOST_SECONDS_BEHIND + 2 * self._transfers.commit_seconds
+        return self._failure is not None or time.monotonic() - self._sent_until > allowed
 
     def catch_up(self) -> None:
         asked = time.monotonic()
@@ -184,10 +212,7 @@ class Remote(Destination):
 
     def _publish(self, results: Sequence[Result]) -> None:
         layout, homes = self._layout, list(map(self._layout.home, self._layout.names))
-        self._there = self._transfers.listing()  # hours may have passed
-        layout.check(str(self._transfers.url), is_file=False, is_empty=not self._there, read=self._read)
-        if MARKER not in self._there:
-            self._transfers.write(MARKER, layout.marker)
+        self._claim()  # hours may have passed
         needed = {
             home + chunk_path(file): (home, file)
             for home, (_, files) in zip(homes, results)
@@ -197,7 +222,7 @@ class Remote(Destination):
         unsent = [
             job
             for name, job in needed.items()
-            if self._there.get(name) != _size(job[1]) or job[1].name == _COPIED_ROWS
+            if self._there.get(name) != size_of(job[1]) or job[1].name == _COPIED_ROWS
         ]
         index = layout.index(results)
         if unsent or any(self._read(name) != content for name, content in index.items()):
@@ -212,6 +237,7 @@ class Remote(Destination):
         kept = {home + chunk_path(folder / file) for home, folder in self._runs for file in _entries(folder)}
         stale = [(match[0],) for home in homes for match in self._chunks(home) if match[0] not in kept]
         self._at_once(self._delete, sorted(stale, reverse=True))
+        self._transfers.commit()
 
     def close(self) -> None:
         self._is_last_round, self._transfers.is_patient = True, False
@@ -221,18 +247,32 @@ class Remote(Destination):
                 with suppress(StorageFailed):  # without these, the next call only checks a few rows again
                     for home, folder in self._runs:
                         self._upload(home, folder / "finished")
+                    self._transfers.commit()
             elif self._sender.is_alive():
                 self._sender.join(_PARTING_SECONDS)
         finally:
             self._transfers.stopped.set()
 
 
+class GoogleDrive(Remote):
+    """Colab's mount keeps what is written on the machine's own disk, and uploads it up to half an hour later.
+
+    Only unmounting waits for that (googlecolab/colabtools#659, #2607), which would break the user's open files, so
+    it is left to them. The result is read from the store, and therefore outlives the mount.
+    """
+
+    def publish(self, results: Sequence[Result]) -> None:
+        super().publish(results)
+        # This form keeps no record of what it has shown, so a second run warns too.
+        warnings.warn_explicit(
+            f"memguard: the result in {self._transfers.url} may not have reached Google Drive yet, since Colab "
+            "uploads in the background. Before the session ends, run: "
+            "from google.colab import drive; drive.flush_and_unmount()",
+            UserWarning,
+            "memguard",
+            0,
+        )
+
+
 def _entries(folder: Path) -> list[str]:
     return os.listdir(folder) if folder.is_dir() else []
-
-
-def _size(file: Path) -> int | None:
-    try:
-        return file.stat().st_size
-    except FileNotFoundError:
-        return None

@@ -1,4 +1,4 @@
-"""What is known of each result that memguard has put in, or taken from, the cache of `datasets`."""
+"""Record what is known of each result that memguard has put in, or taken from, the cache of `datasets`."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _stamps(files: Sequence[Path]) -> list[list[object]]:
 
 
 def write(name: str, record: Record) -> None:
-    """Without it the result is only checked again, so a full disk is no error here."""
+    """Write a record. Without one the result is only checked again, so a full disk is no error here."""
     place = _place(name)
     with suppress(OSError):
         fields = {
@@ -64,7 +64,7 @@ def write(name: str, record: Record) -> None:
 
 
 def read(name: str) -> Record | None:
-    """None once its files have been deleted or replaced, as `cleanup_cache_files` and plain `map` do."""
+    """Read a record, or None once its files have been deleted or replaced, as `cleanup_cache_files` and plain `map` do."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         fields = json.loads(_place(name).read_bytes())
         files = tuple(Path(stamp[0]) for stamp in fields["files"])

@@ -1,4 +1,8 @@
-"""Finished chunks on disk. docs/storage.md describes the format."""
+"""Keep finished chunks on disk. docs/storage.md describes the format.
+
+Releases 0.1.0 and 0.2.0 made other keys, so their chunks are not reused. They still open, and results that point
+at them still load. Their pasted plans named files in a folder `plain/`, which is never deleted.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +43,7 @@ def default_folder() -> Path:
 
 
 class Store:
-    """A folder of attempts, by key."""
+    """A store is a folder of attempts, by key."""
 
     def __init__(self, folder: Path) -> None:
         self.root = folder / f"v{VERSION}"
@@ -48,19 +52,17 @@ class Store:
         return sorted(self.root.glob(f"{key}/run-*"))
 
     def open(self, key: str, *, resume: bool, reuse_finished: bool) -> Attempt:
-        latest = self.attempts(key)[-1:] if resume else []
-        if latest and (
-            (latest[0] / "final").exists() or (not reuse_finished and (latest[0] / "finished").exists())
-        ):
-            latest = []
-        # Never an old folder for new work: a live Dataset may be reading it.
-        folder = (
-            latest[0] if latest else self.root / key / f"run-{time.time_ns():020d}-{uuid.uuid4().hex[:6]}"
-        )
+        """Go on with the key's latest attempt where that is allowed, or else start one."""
+        endings = ["final"] if reuse_finished else ["final", "finished"]
+        for latest in self.attempts(key)[-1:]:
+            if resume and not any((latest / ending).exists() for ending in endings):
+                return Attempt(self.root, latest)
+        # New work never goes into an old folder, since a live Dataset may be reading that.
+        folder = self.root / key / f"run-{time.time_ns():020d}-{uuid.uuid4().hex[:6]}"
         return Attempt(self.root, folder)
 
     def summary(self, key: str) -> dict[str, Any] | None:
-        """What the latest attempt left when it finished, and the `time` of that, if it may be reused."""
+        """Return what the latest attempt left when it finished, and the `time` of that, if it may be reused."""
         for folder in self.attempts(key)[-1:]:
             with suppress(OSError, ValueError, KeyError, TypeError):
                 found = json.loads((folder / "finished").read_bytes())
@@ -70,7 +72,7 @@ class Store:
 
     @contextmanager
     def draft(self) -> Iterator[Path]:
-        """A folder for work whose key is not yet known."""
+        """Lend a folder for work whose key is not yet known."""
         attempt = self.open("draft", resume=False, reuse_finished=False)
         try:
             yield attempt.scratch
@@ -85,7 +87,7 @@ class Store:
         return {folder: _size(folder) for folder in self.attempts()}
 
     def remove_unused(self, *, keep_resumable: bool = False) -> int:
-        """Returns the bytes freed."""
+        """Delete the attempts that no live process uses, and return the bytes freed."""
         freed = 0
         folders = [each for each in self.attempts() if not (keep_resumable and can_be_resumed(each))]
         for folder in leases.unused(self.root, folders):
@@ -101,14 +103,14 @@ class Store:
 
 
 def can_be_resumed(folder: Path) -> bool:
-    """Whether an attempt is its job's latest, has finished chunks, and has yet to end."""
+    """Tell whether an attempt is its job's latest, has finished chunks, and has yet to end."""
     has_ended = (folder / "finished").exists() or (folder / "final").exists()
     is_latest = folder == max(folder.parent.glob("run-*"), default=None)
     return is_latest and not has_ended and any(folder.glob("part-*.json"))
 
 
 class Attempt:
-    """One try at one split of one job. Files in it never change, so two kernels can share it."""
+    """An attempt is one try at one split of one job. Files in it never change, so two kernels can share it."""
 
     def __init__(self, root: Path, folder: Path) -> None:
         self._root, self.folder = root, folder
@@ -127,27 +129,7 @@ class Attempt:
         chunks = []
         for record in self.folder.glob("part-*.json"):
             try:
-                fields = json.loads(record.read_bytes())
-                file = record.with_suffix(".arrow") if fields["rows"] else None
-                # An Arrow stream that is cut short between two batches would load without an error.
-                if fields["version"] != VERSION or (file and file.stat().st_size != fields["size"]):
-                    raise ValueError(record)
-                features = None if fields["features"] is None else Features.from_dict(fields["features"])
-                plain = {name: fields[key] for key, name in _PLAIN_FIELDS.items()}
-                skipped = dict(fields["skipped"])
-                borrowed = tuple(fields.get("borrowed_columns") or list(features or ())[: fields["borrowed"]])
-                chunks.append(
-                    Chunk(
-                        **plain,
-                        file=file,
-                        features=features,
-                        skipped=skipped,
-                        name=record.stem,
-                        borrowed=borrowed,
-                        source=fields.get("source", {}),
-                        wrote=fields.get("wrote", {}),
-                    )
-                )
+                chunks.append(_read_record(record))
             except (OSError, ValueError, KeyError, TypeError):
                 self.damaged += 1
                 record.unlink(missing_ok=True)
@@ -160,31 +142,24 @@ class Attempt:
             chunk, name=name, file=chunk.file and chunk.file.replace(self.folder / f"{name}.arrow")
         )
         if reusable:
-            fields = {key: getattr(chunk, name) for key, name in _PLAIN_FIELDS.items()}
-            fields["features"] = None if chunk.features is None else chunk.features.to_dict()
-            fields["skipped"] = sorted(chunk.skipped.items())
-            fields["borrowed"] = 0
-            if chunk.wrote:
-                fields["wrote"] = chunk.wrote
-            if chunk.source:
-                fields["source"] = chunk.source
             draft = self.scratch / f"{name}.json"
-            draft.write_text(json.dumps({"version": VERSION, **fields}))
+            draft.write_text(json.dumps(_record_of(chunk)))
             draft.replace(self.folder / draft.name)
         else:
             self.retire()
         return chunk
 
     def forget(self, chunk: Chunk) -> None:
-        """The file stays until the folder goes, since another kernel may have taken it up."""
+        """Delete a chunk's record. Its file stays until the folder goes, since another kernel may have taken it up."""
         (self.folder / f"{chunk.name}.json").unlink(missing_ok=True)
 
     @property
     def is_private(self) -> bool:
-        """Whether no result, and no other process, can be using its files."""
+        """Tell whether no result, and no other process, can be using its files."""
         return not (self.folder / "finished").exists() and not leases.has_others(self._root, self.folder)
 
     def retire(self) -> None:
+        """Keep any later run from resuming this one."""
         (self.folder / "final").touch()
 
     def finish(self, summary: dict[str, Any] | None) -> None:
@@ -194,7 +169,7 @@ class Attempt:
         draft.replace(self.folder / "finished")
 
     def discard_chunks(self) -> None:
-        """For chunks that the result no longer needs. It may be a file of this folder, which then stays."""
+        """Drop chunks that the result no longer needs. The result may be a file of this folder, which then stays."""
         if not self.is_private:
             self.retire()
         elif any(self.folder.glob("rows*.arrow")):
@@ -212,6 +187,42 @@ class Attempt:
     def close(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
         leases.end_run(self.folder)
+
+
+def _record_of(chunk: Chunk) -> dict[str, Any]:
+    record: dict[str, Any] = {
+        "version": VERSION,
+        **{key: getattr(chunk, name) for key, name in _PLAIN_FIELDS.items()},
+    }
+    record["features"] = None if chunk.features is None else chunk.features.to_dict()
+    record["skipped"] = sorted(chunk.skipped.items())
+    record["borrowed"] = 0
+    if chunk.wrote:
+        record["wrote"] = chunk.wrote
+    if chunk.source:
+        record["source"] = chunk.source
+    return record
+
+
+def _read_record(record: Path) -> Chunk:
+    fields = json.loads(record.read_bytes())
+    file = record.with_suffix(".arrow") if fields["rows"] else None
+    # An Arrow stream that is cut short between two batches would load without an error.
+    if fields["version"] != VERSION or (file and file.stat().st_size != fields["size"]):
+        raise ValueError(record)
+    features = None if fields["features"] is None else Features.from_dict(fields["features"])
+    # Earlier releases gave the names, or the count, of the columns that they left in the input's files.
+    borrowed = fields.get("borrowed_columns") or list(features or ())[: fields["borrowed"]]
+    return Chunk(
+        **{name: fields[key] for key, name in _PLAIN_FIELDS.items()},
+        file=file,
+        features=features,
+        skipped=dict(fields["skipped"]),
+        name=record.stem,
+        borrowed=tuple(borrowed),
+        source=fields.get("source", {}),
+        wrote=fields.get("wrote", {}),
+    )
 
 
 def _size(folder: Path) -> int:
