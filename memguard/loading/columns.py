@@ -187,7 +187,10 @@ def _as_json(name: str, values: list[Any], reading: Reading) -> Any:
 
 
 def stored_as_json(name: str, column: Any, reading: Reading) -> Any:
-    """Encode the batches that were written before the mixture showed."""
+    """Encode the batches that were written before the mixture showed.
+
+    That happens when it first shows after about 8 MB or 20,000 rows.
+    """
     seen = reading.python_types[name]
 
     def was_null(place: Place) -> bool:

@@ -114,6 +114,7 @@ def _document(file: TextFile, reading: Reading) -> Iterator[Any]:
 
 
 def _unique_members(cursor: _Cursor) -> dict[str, _Holds]:
+    """Survey the outer object. Its keys are held, but not its values."""
     members = {}
     for key in cursor.members():
         if key in members:

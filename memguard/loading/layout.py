@@ -241,6 +241,7 @@ def _looks_like_names(cells: list[str], row: list[str]) -> bool:
 
 
 def _has_header(file: TextFile, rows: list[Row], media: int | None, options: Options) -> bool:
+    """Decide, or refuse to. A first line of single words is taken for a header with no warning."""
     number, cells = rows[0]
     if options.header is not None:
         return options.header

@@ -111,7 +111,11 @@ class TextFile:
                 ) from None
 
     def _guess_encoding(self) -> str:
-        """Take Unicode at its word, and ask charset-normalizer about anything else."""
+        """Take Unicode at its word, and ask charset-normalizer about anything else.
+
+        It tells other scripts from Windows-1252 well. Turkish, much Central European text, and UTF-8 with a damaged
+        byte in the sample may still pass for it, which is why the guess is quoted in a warning.
+        """
         with self._bytes() as file:
             sample = file.read(_SAMPLE_BYTES)
             if kind := next((kind for start, kind in _NOT_TEXT.items() if sample.startswith(start)), None):

@@ -16,6 +16,7 @@ from memguard.core.errors import MemGuardError
 from memguard.loading.columns import stored_as_json
 from memguard.loading.reading import QUOTED_VALUE, Reading
 
+# Dates and booleans stay text, and a row of totals or units is a row like any other.
 # No leading zero or plus sign, which mark codes; and few enough digits to be kept exactly.
 _WHOLE = r"^(0|-?[1-9][0-9]{0,17})$"
 _DECIMAL = r"^-?(0|[1-9][0-9]{0,14})(%s[0-9]{1,20}([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})?$"

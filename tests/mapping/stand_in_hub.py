@@ -2,6 +2,7 @@
 
 import base64
 import json
+import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -100,7 +101,16 @@ class Handler(BaseHTTPRequestHandler):
 @contextmanager
 def serving(monkeypatch):
     with Hub() as hub:
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)  # so that no default reaches the real one
+        look_up = socket.getaddrinfo
+
+        def only_the_stand_in(host, port, *more, **options):
+            assert (host, port) == hub.server_address, "a request was about to leave the stand-in"
+            return look_up(host, port, *more, **options)
+
+        monkeypatch.setattr(socket, "getaddrinfo", only_the_stand_in)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         thread = threading.Thread(target=hub.serve_forever, args=[0.01])

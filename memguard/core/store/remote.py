@@ -105,6 +105,8 @@ class Remote(Destination):
         if not names or "final" in names or ("finished" in names and not finished_too):
             return
         folder = self.store(split).root / key / run
+        if (self._layout.home(split), folder) in self._runs:
+            return  # it is here already, and the sender may be deleting the records that were damaged
         folder.mkdir(parents=True, exist_ok=True)
         missing = [
             file
@@ -143,8 +145,8 @@ class Remote(Destination):
     def _keep_sending(self) -> None:
         try:
             while True:
+                self._wake.clear()  # first, or a request that came just now would wait a whole round
                 is_last, began = self._is_last_round, time.monotonic()
-                self._wake.clear()
                 for home, folder in list(self._runs):
                     self._send(home, folder)
                 self._transfers.commit()

@@ -20,6 +20,8 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Record:
+    """A record ties cached files to the call that made them. Without one, they count as plain `map`'s."""
+
     files: tuple[Path, ...]
     fingerprint: str
     key: str  # of the call that made it

@@ -15,6 +15,7 @@ from memguard.mapping.call.map_call import DEFAULT_BATCH_SIZE, MapCall, Split
 from memguard.mapping.plan.schedule import Schedule
 
 # Known to leave each row's values alone, or covered below. Any other argument counts, a future one too.
+# So a call with another small writer_batch_size may get the types that an earlier first write gave.
 _NOT_IN_THE_KEY = frozenset(
     "keep_in_memory load_from_cache_file cache_file_name cache_file_names writer_batch_size suffix_template "
     "desc fn_kwargs features batch_size num_proc".split()
