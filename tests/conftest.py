@@ -72,7 +72,7 @@ def blind_probes(monkeypatch, no_small_jobs):
         return replace(found, sizes=replace(found.sizes, mean_longest=by_size))
 
     monkeypatch.setattr(scan, "scan", first_rows)
-    monkeypatch.setattr(scan, "hollow_samples", lambda call, columns: [])
+    monkeypatch.setattr(scan, "empty_samples", lambda call, columns: [])
 
 
 @pytest.fixture

@@ -49,22 +49,22 @@ class Batch:
         return replace(self, start=None, members=self.members[keep], sizes=self.sizes[keep])
 
     def replica(self, count: int) -> Sample:
-        """The longest row, last, after others of the batch's own mix of sizes."""
+        """Returns a small copy of the batch: its longest row, last, after others of its own mix of sizes."""
         if count >= self.rows and self.start is not None:
             return Sample(self.split, range(self.start, self.start + self.rows), self.mean, self.longest)
         chosen = _strata(self.sizes[:-1], count - 1, 0) if len(self.sizes) > 1 else [0] * (count - 1)
         return self._sample([*chosen, len(self.sizes) - 1])
 
     def ordinary(self, count: int, variant: int = 0) -> Sample:
-        """Rows of the batch's mix of sizes. Each variant picks other rows."""
+        """Returns rows of the batch's mix of sizes. Each variant picks other rows."""
         return self._sample(_strata(self.sizes[: max(len(self.sizes) - 1, 1)], count, variant))
 
     def alike(self, count: int) -> Sample:
-        """The rows nearest the mean size, which hardly pad each other."""
+        """Returns the rows nearest the mean size, which hardly pad each other."""
         return self._sample(np.argsort(np.abs(self.sizes - self.mean), kind="stable")[:count].tolist())
 
     def mixture(self, count: int) -> Sample:
-        """Rows that bring out batch dependence: the shortest, the longest, others, and a repeat."""
+        """Returns rows that bring out batch dependence: the shortest, the longest, others, and a repeat."""
         middle = _strata(self.sizes, max(count - _FIXED_IN_A_MIXTURE, 1), 0)
         return self._sample([0, len(self.sizes) - 1, *middle, middle[0]])
 
@@ -76,7 +76,7 @@ class Batch:
 
 
 def blocks(rows: int, most: int) -> NDArray[np.int64]:
-    """All the rows, or evenly spaced runs of them: runs are far quicker to fetch than single rows."""
+    """Returns all the rows, or evenly spaced runs of them: runs are far quicker to fetch than single rows."""
     if rows <= most:
         return np.arange(rows)
     length = max(most // _BLOCKS, 1)
@@ -85,7 +85,7 @@ def blocks(rows: int, most: int) -> NDArray[np.int64]:
 
 
 def batch_of(sizes: NDArray[np.float32], split: int, start: int | None, rows: int) -> Batch:
-    """Its members are positions in `sizes`."""
+    """Returns a batch whose members are positions in `sizes`."""
     generator = np.random.default_rng(0)
     members = generator.permutation(
         np.union1d(blocks(len(sizes), MOST_MEMBERS), [sizes.argmin(), sizes.argmax()])
@@ -95,7 +95,7 @@ def batch_of(sizes: NDArray[np.float32], split: int, start: int | None, rows: in
 
 
 def _strata(sizes: NDArray[np.float32], count: int, variant: int) -> list[int]:
-    """From each of `count` equal slices, the row nearest its mean: a median would lose a heavy tail."""
+    """Picks from each of `count` equal slices the row nearest its mean. A median would lose a heavy tail."""
     if count <= 0:
         return []
     if count >= len(sizes):

@@ -52,6 +52,8 @@ _TAKES_VALUE = {action.option_strings[0]: action.nargs != 0 for action in PARSER
 
 @dataclass(frozen=True)
 class Line:
+    """A magic's first line, parsed."""
+
     command: str
     options: Options
     batch_size: int | str | None
@@ -92,7 +94,7 @@ def parse_line(line: str, defaults: Sequence[str] = ()) -> Line:
 
 
 def with_units_joined(arguments: list[str]) -> list[str]:
-    """For a command line, on which the shell has made two words of "2 GB"."""
+    """Joins again the two words that a shell has made of "2 GB"."""
     joined, rest = [], list(arguments)
     while rest and rest[0].startswith("--") and rest[0] != "--":
         joined.append(word := rest.pop(0))
@@ -123,9 +125,6 @@ def suggestion(word: str, choices: list[str]) -> str:
 
 def _unquote(word: str) -> str:
     lexer = shlex.shlex(word, posix=True)
-    lexer.whitespace_split, lexer.commenters, lexer.escape = (
-        True,
-        "",
-        "",
-    )  # a backslash belongs to a Windows path
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.escape = ""  # a backslash belongs to a Windows path
     return "".join(lexer)

@@ -44,7 +44,7 @@ class _Profiled(BaseException):
 
 
 class _MagicCell(Guarding):
-    """Under a magic, which also tells of what it left alone."""
+    """Runs a cell under a magic, which also tells of what it left alone."""
 
     def __init__(self, line: Line, cell: Cell) -> None:
         super().__init__(line.options, line.batch_size, default_display)

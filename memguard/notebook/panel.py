@@ -1,4 +1,8 @@
-"""The notebook's display. It is HTML that is redrawn in place, so a saved notebook keeps its last state."""
+"""The notebook's display. It is HTML that is redrawn in place, so a saved notebook keeps its last state.
+
+It is drawn from the cell's own thread, since Colab drops updates from others. A run's panel holds no widget: one
+shows only an error once its kernel is gone, and clicks wait while a cell runs, so Interrupt is the stop button.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,8 @@ _NO_NEWS = "No news for a while. If the kernel was restarted, run the cell again
 
 
 class _Output:
+    """One output of the cell, which can be replaced."""
+
     def __init__(self) -> None:
         self._handle: Any = None
 
@@ -118,7 +124,7 @@ class Panel(Display):
             self._gpu.forecast, self._gpu.limit = None if gpu is None else gpu.expected, report.gpu_limit
 
     def notice(self, text: str) -> None:
-        """At once, since the next row may be the kernel's last."""
+        """Shows the event at once, since the next row may be the kernel's last."""
         self._events.append(text)
         if self.assessment is None:
             self.stage("Starting")
@@ -133,7 +139,9 @@ class Panel(Display):
         if self.ending == "interrupted" and self._last is not None:
             outcome += f" It had done {self._last.rows_text}."
         opening = [] if report.is_brief else [report_text(report), *self._events]
-        text = "\n".join([*opening, *skipped_lines(self.skipped), "memguard: " * report.is_brief + outcome])
+        text = "\n".join(
+            [*opening, *skipped_lines(self.skipped), f"memguard: {outcome}" if report.is_brief else outcome]
+        )
         self._show(report, self.ending, outcome, text.rstrip())
         if not self.runs and self.ending == "done" and report.explorer is not None:
             from memguard.notebook import sliders  # ipywidgets is slow to import

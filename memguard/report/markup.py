@@ -66,7 +66,7 @@ def progress_bar(share: float, inner: str) -> str:
 
 
 def until_stale(fresh: str, stale: str) -> str:
-    """The browser swaps them once no redraw has come for a while, since a dead kernel cannot."""
+    """Shows `fresh`, until no redraw has come for a while. The browser then shows `stale`, as a dead kernel cannot."""
     frames = "@keyframes memguard-on{from,to{font-size:1em}}@keyframes memguard-off{from,to{font-size:0}}"
     return (
         f"<style>{frames}</style>"
@@ -132,8 +132,10 @@ def section(inner: str) -> str:
 
 
 def folded(title: str, inner: str, *, opened: bool = False) -> str:
+    if not inner:
+        return ""
     summary = f'<summary style="cursor:pointer;display:list-item;{STRONG}">{escape(title)}</summary>'
-    return f'<details style="margin:6px 0"{" open" * opened}>{summary}{inner}</details>' if inner else ""
+    return f'<details style="margin:6px 0"{" open" if opened else ""}>{summary}{inner}</details>'
 
 
 def image(source: str, description: str, width: int) -> str:
@@ -149,15 +151,14 @@ def bars(title: str, items: Sequence[Bar], limit: float | None = None, limit_tex
     for item in items:
         layers = _layer(item.high * scale, f"background-color:{item.colour};opacity:0.3")
         layers += _layer(max(item.value * scale, 0.4), f"background-color:{item.colour}")
-        layers += (
-            "" if drawn is None else _layer(drawn * scale, "border-right:2px solid;top:-3px;height:16px")
-        )
+        if drawn is not None:
+            layers += _layer(drawn * scale, "border-right:2px solid;top:-3px;height:16px")
         rows.append(
             f'<div><span style="{_CELL};width:36%">{escape(item.label)}</span>'
             f'<span style="{_CELL};width:38%;height:10px;position:relative;{_TINT}">{layers}</span>'
             f'<span style="{_CELL};width:23%;margin-left:2%">{escape(item.text)}</span></div>'
         )
-    note = limit_text + ", at the mark" * (drawn is not None)
+    note = limit_text if drawn is None else f"{limit_text}, at the mark"
     heading = f'<span style="{STRONG}">{escape(title)}</span> <span style="{QUIET}">{escape(note)}</span>'
     return f'<div style="{_CELL};vertical-align:top;width:29em;max-width:100%;margin:0 0 8px">{heading}{"".join(rows)}</div>'
 

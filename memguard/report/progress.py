@@ -79,14 +79,14 @@ class Listener:
     """Shows nothing. Every method is called from the caller's own thread."""
 
     def stage(self, text: str) -> None:
-        """What is going on before there is a report."""
+        """Says what is going on before there is a report."""
 
     def progress(self, progress: Progress) -> None:
-        """Called about ten times a second."""
+        """Takes the latest figures, about ten times a second."""
 
     def notice(self, text: str) -> None:
-        """An event, in plain words."""
+        """Tells of an event, in plain words."""
 
     def write(self, text: str) -> None:
-        """Where the function's own output goes."""
+        """Passes on the function's own output."""
         print(text, end="", flush=True)

@@ -76,10 +76,10 @@ def test_loading_on_the_first_call_takes_nothing_from_the_budget(probing):
         clock.loaded = True  # in the probe alone, and out of sight, as a library's own cache is
 
     memguard.profile(numbers(1000), taking(0.01))
-    ladder = [point.rows for point in probing.found.worst[0].points]
+    sizes = [point.rows for point in probing.found.worst[0].points]
     memguard.profile(numbers(1000), loads_first)
     assert probing.found.warm_up_seconds == pytest.approx(60, abs=1e-3)
-    assert [point.rows for point in probing.found.worst[0].points] == ladder
+    assert [point.rows for point in probing.found.worst[0].points] == sizes
 
 
 def test_rows_slower_than_the_whole_budget_are_still_measured_in_a_few_calls(probing):

@@ -44,7 +44,7 @@ class Unit:
 
     @property
     def names(self) -> set[str]:
-        """Those that it binds, if it can stand alone in another cell."""
+        """The names that it binds, if it can stand alone in another cell."""
         statement = self.statement
         if isinstance(statement, _DEFINITIONS):
             return {statement.name}
@@ -78,7 +78,7 @@ class Draft:
         return list(found.values())
 
     def _reruns(self, reached: set[str]) -> list[Unit]:
-        """What must run again before an edit takes effect. A partial or an instance holds the old function."""
+        """Returns what must run again before an edit takes effect. A partial or an instance holds the old function."""
         site = self._site
         if site is None:
             return []
@@ -133,7 +133,10 @@ class Draft:
 
     @property
     def is_pasteable(self) -> bool:
-        """Not where an edit lies in an imported module, or deep in a statement of another cell, or would not take."""
+        """Whether one cell can hold the edits, and they would take effect.
+
+        It cannot where one lies in an imported module, or deep in a statement of another cell.
+        """
         in_place = (self.home, self._site.spot.file) if self._site else ()
         return (
             bool(in_place)
@@ -145,7 +148,7 @@ class Draft:
         )
 
     def helpers(self) -> list[str]:
-        """Those that the notebook lacks. Raises where one would take the place of a variable of the user's."""
+        """Returns the helpers that the notebook lacks. Raises where one would replace a variable of the user's."""
         frame = self._site.frame() if self._site else next(user_frames(), None)
         namespace, found = frame.f_globals if frame else {}, []
         for helper in dict.fromkeys(helper for fix in self._fixes for helper in fix.helpers):
@@ -163,7 +166,7 @@ class Draft:
         return list(dict.fromkeys(line for fix in self._fixes for line in fix.settings))
 
     def statement(self, *, as_written: bool = False) -> str:
-        """The user's own, or `result = ...` where the call is the head of a block, or only a profile."""
+        """Returns the call's own statement, or `result = ...` where it heads a block, or is only a profile."""
         assert self._site is not None
         source, edits = self._site.source, () if as_written else self.edits
         statement = source.statements(self._site.node)[0]
@@ -173,7 +176,7 @@ class Draft:
         return f"result = {code}" if _parses(code) else f"result = ({code})"
 
     def excerpt(self, statement: str = "") -> str:
-        """Only the statements that change. `statement` stands in where the call has no source."""
+        """Returns only the statements that change. `statement` stands in where the call has no source."""
         shown = [
             comment(f"In {unit.source.file}:") + "\n" + unit.text(self.edits)
             if not is_cell(unit.source.file)
@@ -191,7 +194,7 @@ class Draft:
         return [distinct[place] for place in sorted(distinct)]
 
     def cell(self) -> tuple[str, str]:
-        """As it was, and as it is to be."""
+        """Returns the cell as it was, and as it is to be."""
         assert self._site is not None
         brought = [unit for unit in self._with_reruns(self.units) if unit.source.file != self.home]
         if self.home is None:
@@ -222,7 +225,7 @@ class Draft:
         yield from self.adoptions
 
     def _home_texts(self) -> tuple[str, str, str]:
-        """Its imports from __future__, which must stay first; then the rest, old and new."""
+        """Returns the running cell's imports from __future__, which must stay first; and the rest, old and new."""
         assert self._site is not None and self._site.home is not None and self.home is not None
         source, line = source_of(self.home), self._site.home[1]
         futures = [node for node in source.tree.body if getattr(node, "module", None) == "__future__"]
@@ -260,7 +263,9 @@ def _joined(pieces: Iterable[str]) -> str:
     text, previous = "", ""
     for piece in filter(None, (piece.strip("\n") for piece in pieces)):
         both_imports = all(each.startswith("import ") and "\n" not in each for each in (previous, piece))
-        text, previous = text + ("\n" if both_imports else "\n\n") * bool(text) + piece, piece
+        if text:
+            text += "\n" if both_imports else "\n\n"
+        text, previous = text + piece, piece
     return text
 
 
@@ -278,7 +283,7 @@ def _names_in(*nodes: ast.AST) -> set[str]:
 
 
 def _bound_by(helper: str) -> Iterator[tuple[str, str]]:
-    """Its name, and its module if it is an import."""
+    """Yields the name that a helper binds, with its module if it is an import."""
     for node in ast.parse(helper).body:
         if isinstance(node, ast.Import):
             yield from ((alias.asname or alias.name, alias.name) for alias in node.names)

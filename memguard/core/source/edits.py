@@ -1,4 +1,4 @@
-"""Apply the edits of several fixes to one text."""
+"""Apply the edits of several fixes to the user's text, and leave its layout and comments as they are."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from memguard.core.source.preprocessors import INPUT_KEYWORDS
 from memguard.core.source.text import Source
 
 Edit = CallEdit | Swap
+_TIGHT = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.List, ast.ListComp)  # need no brackets
 
 
 def _merged(edits: Iterable[Edit]) -> dict[Spot, Edit]:
@@ -38,7 +39,7 @@ def _merged(edits: Iterable[Edit]) -> dict[Spot, Edit]:
 
 
 def edited(source: Source, edits: Iterable[Edit], span: tuple[int, int] | None = None) -> str:
-    """The text within `span`, or all of it. An edit inside another, as in a lambda, is made first."""
+    """Returns the edited text within `span`, or all of it. An edit inside another, as in a lambda, is made first."""
     by_span = {_span(source, edit): edit for edit in _merged(edits).values() if edit.spot.file == source.file}
 
     def within(start: int, stop: int, but: tuple[int, int] | None) -> str:
@@ -61,7 +62,7 @@ def _span(source: Source, edit: Edit) -> tuple[int, int]:
 
 
 def dedented(statement: str) -> str:
-    """Lines inside a string keep their spaces."""
+    """Takes the indent off a statement. Lines inside a string keep their spaces."""
     margin = statement[: len(statement) - len(statement.lstrip(" \t"))]
     if not margin:
         return statement
@@ -78,16 +79,11 @@ def dedented(statement: str) -> str:
 
 
 def comment(text: str) -> str:
-    """Whatever the text holds, it stays a comment."""
+    """Wraps the text as a comment, which it stays whatever it holds."""
     lines = textwrap.wrap(
         " ".join(text.split()).replace("\0", ""), 108, break_long_words=False, break_on_hyphens=False
     )
     return "\n".join(f"# {line}" for line in lines)
-
-
-# MERGED: Change the text of one call, and leave its layout and comments as they are.
-
-_TIGHT = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.List, ast.ListComp)  # need no brackets
 
 
 class CannotEdit(Exception):
@@ -103,7 +99,7 @@ def first_input(call: ast.Call) -> ast.expr | None:
 
 
 class _Call:
-    """Each method returns the new text, which is parsed again for the next change."""
+    """Edits the text of one call. Each method returns the new text, which is parsed again for the next change."""
 
     def __init__(self, text: str) -> None:
         self._text = f"({text})"  # so that a chain may run over several lines
@@ -118,7 +114,7 @@ class _Call:
         self._arguments = sorted([*self.node.args, *self.node.keywords], key=self._span)
 
     def _span(self, node: Any) -> tuple[int, int]:
-        """With any brackets around it."""
+        """Returns the node's place in the text, with any brackets around it."""
         first, last = self._ends(node)
         return first.startpos, last.endpos
 
@@ -186,7 +182,7 @@ class _Call:
         return self._with(stop, end, f"{comma}{self._text[stop:end]}{indent}{name}={code},\n")
 
     def _before(self, position: int) -> str:
-        """On its line."""
+        """Returns the text before the position, on its line."""
         return self._text[self._text.rfind("\n", 0, position) + 1 : position]
 
     def _comma_after(self, node: Any) -> Any:

@@ -82,6 +82,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Fix:
+    """One way to cure a finding, as edits and never as text, so that several can be joined and run."""
+
     why: str  # a sentence, which also states any difference
     difference: Difference = Difference()
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of the map
@@ -98,7 +100,7 @@ class Fix:
 
     @property
     def names_columns(self) -> bool:
-        """Then it may be wrong for another dataset."""
+        """Whether it may be wrong for another dataset, since it names columns of this one."""
         return bool(
             self.data or self.instead or {"features", "remove_columns", "input_columns"} & set(self.arguments)
         )
@@ -120,6 +122,8 @@ class Advice:
 
 @dataclass(frozen=True)
 class Rewrite:
+    """A cell to paste, with every fix that was proven."""
+
     cell: str
     diff: str
     proof: str  # what was checked, and the gain

@@ -15,7 +15,7 @@ _DEEPEST = 5  # assignments that are followed back
 
 
 def _assignments(source: Source, name: ast.Name) -> list[ast.Assign]:
-    """To that name, earlier in its own function; the latest first."""
+    """Returns the earlier assignments to that name in its own function, the latest first."""
     found = [
         node
         for node in ast.walk(source.scope(name))
@@ -27,7 +27,7 @@ def _assignments(source: Source, name: ast.Name) -> list[ast.Assign]:
 
 
 def rate_expressions(spot: Spot, rate_columns: list[str]) -> list[str]:
-    """Code that may give the true rate of the audio in this call: one rate, or a list for a list of clips."""
+    """Returns code that may give the true rate of the audio in this call: one rate, or a list for a list of clips."""
     source = source_of(spot.file)
     call = source.call(spot)
     found = [] if (audio := first_input(call)) is None else list(_rates(source, audio, _DEEPEST))
@@ -66,7 +66,7 @@ def _rates(source: Source, node: ast.expr, depth: int) -> Iterator[str]:
 
 
 def before_padding(spot: Spot) -> tuple[str, tuple[Swap, ...]] | None:
-    """The list that was padded to make this call's input, and the statements that are then left unused."""
+    """Returns the list that was padded to make this call's input, and the statements that are then unused."""
     source = source_of(spot.file)
     padded = made = first_input(source.call(spot))
     if isinstance(padded, ast.Name):
@@ -117,7 +117,7 @@ def has_branches(file: str, line: int) -> bool:
 
 
 def latest_call_with(keyword: str, value: object, file: str) -> Spot | None:
-    """In that file, or else in the latest cell that has one."""
+    """Finds a call with that argument in the file, or else in the latest cell that has one."""
     for source in map(source_of, (*cells()[::-1], file) if file in cells() else (file,)):
         for node in sorted(source.calls, key=lambda node: -node.lineno):
             if any(
@@ -128,7 +128,7 @@ def latest_call_with(keyword: str, value: object, file: str) -> Spot | None:
 
 
 def idle_loop(spot: Spot) -> ast.For | None:
-    """The loop around this call, if nothing that the call reads changes from one turn to the next."""
+    """Returns the loop around this call, if nothing that the call reads changes from one turn to the next."""
     source = source_of(spot.file)
     call = source.call(spot)
     loop = next((node for node in source.above(call) if isinstance(node, ast.For | Scope)), None)
@@ -144,7 +144,7 @@ def idle_loop(spot: Spot) -> ast.For | None:
 
 
 def stride_of(loop: ast.For) -> tuple[str, ast.expr] | None:
-    """For `for start in range(0, stop, step)`: the variable, and the step."""
+    """Returns the variable and the step of `for start in range(0, stop, step)`."""
     turns = loop.iter
     while isinstance(turns, ast.Call) and len(turns.args) == 1:  # such as tqdm(...)
         turns = turns.args[0]

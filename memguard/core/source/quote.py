@@ -11,7 +11,7 @@ from memguard.core.source.text import resolve, running_call, source_of, user_fra
 
 
 def name_of(value: object, fallback: str) -> str:
-    """A global name of the value. Reading a frame's locals would keep them alive past a `del`."""
+    """Returns a global name of the value. Reading a frame's locals would keep them alive past a `del`."""
     for frame in user_frames():
         for name, candidate in list(frame.f_globals.items()):
             if candidate is value and name.isidentifier() and not name.startswith("_"):
@@ -20,7 +20,7 @@ def name_of(value: object, fallback: str) -> str:
 
 
 def function_code(function: Any) -> str:
-    """An expression for the function: its name, or a lambda's own text."""
+    """Returns an expression for the function: its name, or a lambda's own text."""
     own_name = getattr(function, "__name__", "")
     if own_name == "<lambda>" and (code := getattr(function, "__code__", None)):
         nodes = source_of(code.co_filename).nodes()
@@ -32,7 +32,7 @@ def function_code(function: Any) -> str:
 
 
 def calling_code(is_target: Callable[[object], bool]) -> tuple[str, str, Spot | None]:
-    """The user's call that is running now: its place in words, and its text and spot if the source is there."""
+    """Returns the user's running call: its place in words, and its text and spot if the source is there."""
     frame = next(user_frames(), None)
     if frame is None:
         return "", "", None

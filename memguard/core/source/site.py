@@ -26,6 +26,8 @@ _REPEATING = Scope | ast.For | ast.While | ast.ListComp | ast.DictComp | ast.Set
 
 @dataclass(frozen=True)
 class Site:
+    """One call in the user's source."""
+
     spot: Spot
     text: str  # of its whole file, which may change or be forgotten
     home: tuple[str, int] | None  # the cell that is running, and its line
@@ -77,7 +79,7 @@ class Site:
         return not (used - own) & changing
 
     def frame(self) -> FrameType:
-        """Only while the call lasts. A fork that is made meanwhile has it too."""
+        """Returns the call's frame, which exists only while it lasts. A fork that is made meanwhile has it too."""
         return next(frame for frame in user_frames() if frame.f_code.co_filename == self.spot.file)
 
 
@@ -91,7 +93,7 @@ def site_in(frame: FrameType, fits: Callable[[ast.Call], bool], through: str = "
 
 
 def site_of_map(kind: str) -> Site | None:
-    """None where a library makes the call, or its text is gone or is too odd to edit."""
+    """Returns None where a library makes the call, or its text is gone or is too odd to edit."""
     frame, through = sys._getframe(), ""
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("memguard."):
         through = frame.f_code.co_name if frame.f_globals["__name__"] == "memguard.api" else ""

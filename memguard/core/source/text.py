@@ -20,7 +20,7 @@ Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 class Source:
-    """Empty where the text is gone, or is no Python."""
+    """A parsed cell or file. It is empty where the text is gone, or is no Python."""
 
     def __init__(self, file: str, text: str) -> None:
         self.file, self.text, self.tree = file, text, ast.Module([], [])
@@ -37,7 +37,7 @@ class Source:
         return Spot(self.file, node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0)
 
     def node(self, spot: Spot) -> ast.expr | ast.stmt:
-        """The innermost, where a statement is one expression."""
+        """Returns the node at the spot: the innermost, where a statement is one expression."""
         found = [n for n in self._parents if isinstance(n, ast.expr | ast.stmt) and self.spot(n) == spot]
         return found[-1]
 
@@ -51,7 +51,7 @@ class Source:
         return self._lines.line_to_offset(line, self._lines.from_utf8_col(line, column))
 
     def whole_lines(self, statement: ast.stmt) -> tuple[int, int]:
-        """With its indent, its decorators and the comment that ends it, unless it shares a line."""
+        """Returns the statement's span with its indent, decorators and last comment, unless it shares a line."""
         start, stop = self.span(self.spot(statement))
         if decorators := getattr(statement, "decorator_list", None):
             start = self.text.rindex("@", 0, self.span(self.spot(decorators[0]))[0])
@@ -63,12 +63,12 @@ class Source:
         return self.text[slice(*self.span(self.spot(node)))]
 
     def above(self, node: ast.AST) -> Iterator[ast.AST]:
-        """Its parent first."""
+        """Yields the nodes that hold this one, its parent first."""
         while node in self._parents:
             yield (node := self._parents[node])
 
     def statements(self, node: ast.AST) -> list[ast.stmt]:
-        """Those that hold it, from the inside out."""
+        """Returns the statements that hold the node, from the inside out."""
         return [each for each in (node, *self.above(node)) if isinstance(each, ast.stmt)]
 
     def scope(self, node: ast.AST) -> ast.AST:
@@ -93,7 +93,7 @@ def is_cell(file: str) -> bool:
 
 
 def cells() -> list[str]:
-    """The oldest first."""
+    """Returns the file names of the cells that have run, the oldest first."""
     return [file for file in list(linecache.cache) if is_cell(file)]
 
 
@@ -110,7 +110,7 @@ def user_frames() -> Iterator[FrameType]:
 
 
 def running_call(frame: FrameType, fits: Callable[[ast.Call], bool]) -> ast.Call | None:
-    """The call that `frame` is making. Python 3.10 knows only its line, so there it must be the only one."""
+    """Returns the call that `frame` is making. Python 3.10 knows only its line, so there it must be the only one."""
     calls = source_of(frame.f_code.co_filename).calls
     if sys.version_info >= (3, 11):
         _, line, _, column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
@@ -124,7 +124,7 @@ def running_call(frame: FrameType, fits: Callable[[ast.Call], bool]) -> ast.Call
 
 
 def resolve(node: ast.expr, frame: FrameType) -> object:
-    """What a name or a dotted name stands for. Reading a frame's locals keeps them alive past a `del`."""
+    """Returns what a name or a dotted name stands for. Reading a frame's locals keeps them alive past a `del`."""
     if isinstance(node, ast.Name):
         is_local = node.id in (
             *frame.f_code.co_varnames,

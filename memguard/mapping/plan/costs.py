@@ -38,7 +38,7 @@ _CLEARLY_LONGER = 1.2  # one row than another; between closer lengths, padding w
 _CLEARLY_COSTLIER = 1.15  # a row among long ones than among ordinary ones; less may be timing noise
 _USUAL_MIX = 1.5  # times the mean row; a heavier batch is costly for its rows, and not for its padding
 _LEAST_UNPADDED = 0.25  # of a padded row's cost, since some of it does not shrink with the length
-_SORTED_PADDING = 1.15  # sorted batches still mix lengths, as far as running/grouping.py lets them
+_SORTED_PADDING = 1.15  # sorted batches still mix lengths, as far as the run lets them
 
 _MOST_OFFSET = 2**31  # Arrow's offsets are signed 32-bit numbers
 _MOST_GPU_SLACK = 1.5  # reserved over allocated; small probes overstate it, as blocks are rounded up
@@ -57,7 +57,7 @@ class Costs:
 
     @cached_property
     def leak(self) -> float:
-        """Bytes a row. A cache fills ever more slowly; a leak does not."""
+        """The bytes that stay behind after each row. A cache fills ever more slowly, and a leak does not."""
         plain = self._profile.long_runs or self._profile.plain
         gains = [later.kept - earlier.kept for earlier, later in itertools.pairwise(plain)]
         if len(gains) < 2 or min(gains) < _SMALLEST_LEAK or gains[-1] < self._steadiness * gains[0]:
@@ -77,7 +77,7 @@ class Costs:
         return [(p.rows, max(p.peak - self.leak * (p.earlier_rows + p.rows), 0)) for p in series.points]
 
     def ram(self, batch_size: int) -> float:
-        """The peak of the costliest batch, in a process that has done others before it."""
+        """Returns the peak of the costliest batch, in a process that has done others before it."""
         return max(
             self._flush(batch_size), *(self._series_ram(series, batch_size) for series in self._profile.worst)
         )
@@ -91,42 +91,45 @@ class Costs:
         return self._floor + copies * (self.output_per_row(batch_size) - self.untouched_bytes()) * batch_size
 
     def _series_ram(self, series: Series, batch_size: int) -> float:
-        as_written = batch_size >= self._call.batch_size
-        rows = series.rows if as_written else batch_size
         peaks = self._peaks(series)
         if series.rows == 1:  # one row's spike, on top of a write buffer that is half full
             return peaks[0][1] + self.output_per_row(batch_size) * (batch_size - 1) / 2
-        found = curves.extend(peaks, rows)
-        if not as_written and series.mean and not self.pads:
-            # A small batch can be made of long rows alone, where a large one cannot.
-            others = (curves.by_batch_size(self._sizes.heaviest_mean, rows) * rows - series.longest) / max(
-                rows - 1, 1
-            )
-            crowding = max(others / series.mean, 1)
-            found = min(
-                curves.extend(peaks, round(rows * crowding)), max(curves.extend(peaks, series.rows), found)
-            )
-        return found
+        as_written = curves.extend(peaks, series.rows)
+        if batch_size == self._call.batch_size:
+            return as_written
+        found = curves.extend(peaks, batch_size)
+        if batch_size > self._call.batch_size:
+            return as_written
+        if self.pads or not series.mean:
+            return found
+        # A small batch can be made of long rows alone, where a large one cannot.
+        heaviest = curves.by_batch_size(self._sizes.heaviest_mean, batch_size) * batch_size
+        mean_of_others = (heaviest - series.longest) / max(batch_size - 1, 1)
+        crowded = curves.extend(peaks, round(batch_size * max(mean_of_others / series.mean, 1)))
+        return min(crowded, max(as_written, found))
+
+    def _costliest(self, batch_size: int) -> Series:
+        return max(self._profile.worst, key=lambda series: self._series_ram(series, batch_size))
 
     @property
     def _floor(self) -> float:
-        """What stays once the function has run: imports and loaded models."""
+        """The RAM that stays once the function has run, for imports and loaded models."""
         plain = self._profile.plain
         return max(plain[0].kept - self.leak * (plain[0].earlier_rows + plain[0].rows), 0) if plain else 0.0
 
     def spike(self) -> float:
-        """What the longest row costs on its own, beyond an ordinary one."""
+        """Returns what the longest row costs on its own, beyond an ordinary one."""
         ordinary = min((point.peak for point in self._profile.plain), default=0)
         firsts = [self._peaks(series)[0] for series in self._profile.worst]
         return max((peak - ordinary for rows, peak in firsts if rows == 1), default=0)
 
     def reach(self, batch_size: int) -> float:
-        """How many times larger than the largest probe this batch is."""
-        series = max(self._profile.worst, key=lambda series: self._series_ram(series, batch_size))
+        """Returns how many times larger than the largest probe this batch is."""
+        series = self._costliest(batch_size)
         return max(min(batch_size, series.rows) / series.points[-1].rows, 1.0)
 
     def fragmentation(self, batch_size: int) -> float:
-        """What malloc may keep of freed blocks under 32 MB. The probes turn that off, in order to scale."""
+        """Returns what malloc may keep of freed blocks under 32 MB. The probes turn that off, in order to scale."""
         return min(_FRAGMENTED_SHARE * max(self.ram(batch_size) - self._floor, 0), _MOST_FRAGMENTED)
 
     @cached_property
@@ -136,7 +139,7 @@ class Costs:
 
     @property
     def _is_never_padded(self) -> bool:
-        """A tokenizer that is not asked to pad, with rows that come out the same in any batch."""
+        """Whether it only calls a tokenizer that is not asked to pad, and its rows are the same in any batch."""
         profile = self._profile
         calls = profile.observed.calls
         unpadded = all(
@@ -164,9 +167,9 @@ class Costs:
         return max(1 - ordinary / among_long, 0) if among_long > 0 else 0.0
 
     def breakdown(self, batch_size: int) -> dict[str, float]:
-        """`ram`, by where it goes. The division is an estimate; the sum is what was measured."""
+        """Divides `ram` by where it goes. The division is an estimate; the sum is what was measured."""
         total, rows = self.ram(batch_size), min(batch_size, self._call.batch_size)
-        series = max(self._profile.worst, key=lambda series: self._series_ram(series, batch_size))
+        series = self._costliest(batch_size)
         last = series.points[-1]
         if self._call.batched or self._call.kind == "filter":
             writing = 1 - min(last.in_function / last.peak, 1) if last.peak > 0 and self._call.batched else 0
@@ -186,47 +189,44 @@ class Costs:
         }
 
     def _per_row(self, batch_size: int, figure: str) -> float:
-        profile, sizes = self._profile, self._sizes
-        plain = profile.plain or profile.worst[0].points[-1:]
-
-        def value(point: Measurement) -> float:
-            return float(getattr(point, figure))
-
-        def across(series: Series) -> float:
-            first, last = series.points[0], series.points[-1]
-            added = max(value(last) - value(first), 0) / (last.rows - first.rows)
-            return (value(last) + added * (series.rows - last.rows)) / series.rows
-
-        ordinary = statistics.median(value(point) / point.rows for point in plain)
-        if not self.pads:
-            ordinary = self._by_size(figure)[0]
-        # Where rows are padded, a row's cost follows the longest of its batch.
-        by_longest = {statistics.median(point.longest for point in plain): ordinary}
-        for series in (profile.typical, profile.worst[0]) if self._call.batched else ():
+        """Returns an average row's "seconds" or "output". If rows are padded, it follows the longest of the batch."""
+        call, profile, sizes = self._call, self._profile, self._sizes
+        ordinary = self._sampled(figure) if self.pads else self._by_size(figure)[0]
+        by_longest = {statistics.median(point.longest for point in self._ordinary): ordinary}
+        for series in (profile.typical, profile.worst[0]) if call.batched else ():
             if series is None or len(series.points) < 2 or not series.longest:
                 continue
-            if series.rows == self._call.rows == batch_size:
-                return across(series)  # the job is this one batch
-            others = (series.mean * series.rows - series.longest) / (series.rows - 1)
-            if series.longest > _CLEARLY_LONGER * max(by_longest) and others < _USUAL_MIX * sizes.mean:
-                by_longest[series.longest] = max(across(series), ordinary)
-        longest = curves.by_batch_size(sizes.mean_longest, min(batch_size, self._call.batch_size))
+            if series.rows == call.rows == batch_size:
+                return _over_the_batch(series, figure)  # the job is this one batch
+            mean_of_others = (series.mean * series.rows - series.longest) / (series.rows - 1)
+            if (
+                series.longest > _CLEARLY_LONGER * max(by_longest)
+                and mean_of_others < _USUAL_MIX * sizes.mean
+            ):
+                by_longest[series.longest] = max(_over_the_batch(series, figure), ordinary)
+        longest = curves.by_batch_size(sizes.mean_longest, min(batch_size, call.batch_size))
         if longest < min(by_longest) and self.pads:
             return ordinary * max(longest / min(by_longest), _LEAST_UNPADDED)
         if max(by_longest.values()) < _CLEARLY_COSTLIER * ordinary:
             return ordinary
         return float(np.interp(longest, list(by_longest), list(by_longest.values())))
 
+    @property
+    def _ordinary(self) -> tuple[Measurement, ...]:
+        return self._profile.plain or self._profile.worst[0].points[-1:]
+
+    def _sampled(self, figure: str) -> float:
+        return float(statistics.median(getattr(point, figure) / point.rows for point in self._ordinary))
+
     def output_per_row(self, batch_size: int) -> float:
         alone, written = self._profile.one_by_one, self._call.batch_size
         if alone is None or batch_size >= written or self._profile.dependence is not Dependence.PADDING:
             return self._per_row(batch_size, "output")
         # A row is padded to the longest of its batch, and alone to nothing.
-        longest = [
-            self._sizes.mean,
-            *(curves.by_batch_size(self._sizes.mean_longest, n) for n in (batch_size, written)),
-        ]
-        return float(np.interp(longest[1], longest[::2], [alone.output, self._per_row(written, "output")]))
+        now, before = (curves.by_batch_size(self._sizes.mean_longest, size) for size in (batch_size, written))
+        return float(
+            np.interp(now, [self._sizes.mean, before], [alone.output, self._per_row(written, "output")])
+        )
 
     @cached_property
     def _points(self) -> list[Measurement]:
@@ -237,7 +237,7 @@ class Costs:
         return all(point.keeps_rows for point in self._points)
 
     def untouched_bytes(self) -> float:
-        """A row's, in the columns that every probe left as they were."""
+        """Returns a row's bytes in the columns that every probe left as they were."""
         names = set.intersection(*(set(point.untouched) for point in self._points))
         usual = self._profile.plain or self._points
         return statistics.median(sum(point.untouched[name] for name in names) / point.rows for point in usual)
@@ -256,41 +256,36 @@ class Costs:
         return min(a_byte * self._sizes.mean / ordinary, 1) if ordinary else 0.0
 
     def _by_size(self, figure: str) -> tuple[float, float]:
-        """For the average row, and for each byte more. A small sample has none of a heavy tail's rows."""
-        plain = self._profile.plain or self._profile.worst[0].points[-1:]
-        usual = statistics.median(getattr(point, figure) / point.rows for point in plain)
-        sampled, longest = statistics.median(point.mean for point in plain), self._profile.worst[0].points[0]
-        if longest.rows > 1 or longest.longest < _FAR_LONGER * sampled or not sampled:
+        """Returns the figure of the average row, and of each byte more. A small sample misses a heavy tail."""
+        usual, mean = self._sampled(figure), self._sizes.mean
+        sampled_mean = statistics.median(point.mean for point in self._ordinary)
+        longest = self._profile.worst[0].points[0]
+        if longest.rows > 1 or longest.longest < _FAR_LONGER * sampled_mean or not sampled_mean:
             return usual, 0.0
         # The cost of a lone call is no part of the row's, and nor is anything past its share by size.
         alone = getattr(self._profile.lone, figure, usual)
-        a_byte = max(getattr(longest, figure) - max(alone, usual), 0) / (longest.longest - sampled)
-        return max(
-            usual + a_byte * (self._sizes.mean - sampled), usual * min(self._sizes.mean / sampled, 1)
-        ), a_byte
+        a_byte = max(getattr(longest, figure) - max(alone, usual), 0) / (longest.longest - sampled_mean)
+        least = usual * min(mean / sampled_mean, 1)
+        return max(usual + a_byte * (mean - sampled_mean), least), a_byte
 
     def seconds_per_sorted_row(self) -> float:
-        """In a batch of rows of about its own length."""
+        """Returns a row's time in a batch of rows of about its own length."""
         if (alike := self._profile.alike) is not None:
             return alike.seconds / alike.rows
         seconds, lone, plain = self.seconds_per_row(1), self._profile.lone, self._profile.plain
-        if (
-            lone is not None and plain and plain[-1].longest > _CLEARLY_LONGER * lone.longest
-        ):  # the samples may be padded
+        # The samples may be padded, and a lone row is not.
+        if lone is not None and plain and plain[-1].longest > _CLEARLY_LONGER * lone.longest:
             seconds = min(seconds, lone.seconds)
         return _SORTED_PADDING * seconds
 
     def seconds_per_row(self, batch_size: int) -> float:
-        """On one thread."""
+        """Returns a row's time on one thread."""
         return self._per_row(batch_size, "seconds")
 
     def seconds_per_plain_row(self, batch_size: int) -> float:
-        """With plain datasets' own cost for each batch, where those are smaller than the probes'."""
-        seconds, alone, plain = (
-            self.seconds_per_row(batch_size),
-            self._profile.one_by_one,
-            self._profile.plain,
-        )
+        """Returns a row's time with datasets' own cost for each batch, if batches are smaller than the probes'."""
+        seconds = self.seconds_per_row(batch_size)
+        alone, plain = self._profile.one_by_one, self._profile.plain
         if (many := self._profile.many_batches) is not None:
             seconds = min(seconds, many.seconds or seconds)
         if alone is None or not plain or batch_size >= (probed := plain[-1].rows):
@@ -303,7 +298,7 @@ class Costs:
         return self.largest_offset(batch_size) * margin >= _MOST_OFFSET
 
     def largest_offset(self, batch_size: int) -> float:
-        """Bytes of text or items of a list, whichever column has more."""
+        """Returns the bytes of text or the items of a list in one write, whichever column has more."""
         return max(
             curves.extend([(p.rows, p.largest_offset) for p in series.points], min(batch_size, series.rows))
             for series in self._profile.worst
@@ -328,6 +323,13 @@ class Costs:
             return last.model_input
         is_by_row = last.model_input[:1] == (last.rows,)
         return (min(batch_size, series.rows), *last.model_input[1:]) if is_by_row else ()
+
+
+def _over_the_batch(series: Series, figure: str) -> float:
+    """Carries a figure out to the series' real batch, and returns each row's share."""
+    first, last = series.points[0], series.points[-1]
+    added = max(getattr(last, figure) - getattr(first, figure), 0) / (last.rows - first.rows)
+    return float(getattr(last, figure) + added * (series.rows - last.rows)) / series.rows
 
 
 def _reserved(series: Series, device: int, rows: int) -> float:

@@ -72,16 +72,12 @@ class PlainRun:
 
 
 def measured(run: Measurement) -> Forecast:
-    """For a job that is already done."""
+    """Returns the figures of a job that is already done."""
     ram, disk = round(run.peak), round(run.output)
-    figures = (
-        Range(ram, ram, ram),
-        None,
-        Range(run.seconds, run.seconds, run.seconds),
-        Range(disk, disk, disk),
-    )
     return Forecast(
-        *figures,
+        extra_ram=Range(ram, ram, ram),
+        seconds=Range(run.seconds, run.seconds, run.seconds),
+        disk=Range(disk, disk, disk),
         breakdown={WORKING_MEMORY: ram} if ram else {},
         unmeasured={"gpu": "the function uses no CUDA model"},
     )
@@ -96,17 +92,33 @@ class Forecaster:
         self.costs = Costs(call, profile)
 
     def plain(self, run: PlainRun) -> Forecast:
-        """`Dataset.map` itself. With processes, each takes a contiguous shard."""
+        """Forecasts `Dataset.map` itself. With processes, each takes a contiguous shard."""
         call, profile, costs = self._call, self._profile, self.costs
         largest = max(split.rows for split in call.splits)
         processes = min(run.processes or 1, largest)
         batch_size = min(run.batch_size, math.ceil(largest / processes))
         output = costs.output_per_row(batch_size) * call.rows
+        uses = self._plain_ram(run, batch_size, processes, output)
+        speedup = self._sharded_speedup(processes) if processes > 1 else profile.thread_speedup or 1.0
+        hashing = sum(profile.traits.captured.values()) / _HASHED_A_SECOND * len(call.splits)
+        work = costs.seconds_per_plain_row(batch_size) * call.rows / speedup
+        seconds = hashing + profile.warm_up_seconds + work
+        forecast = self._forecast(batch_size, uses, seconds, 0 if run.in_memory else output)
+        if forecast.gpu is not None and (copies := self._copies_on_a_gpu(processes)) > 1:
+            together = (copies * size + (copies - 1) * CUDA_CONTEXT for size in astuple(forecast.gpu))
+            forecast = replace(forecast, gpu=Range(*together))
+        if profile.thread_speedup is None and processes == 1 and forecast.seconds is not None:
+            fastest = forecast.seconds.low / self._machine.cpus  # its threads were not timed
+            forecast = replace(forecast, seconds=replace(forecast.seconds, low=fastest))
+        return forecast
+
+    def _plain_ram(self, run: PlainRun, batch_size: int, processes: int, output: float) -> dict[str, float]:
+        call, profile, costs = self._call, self._profile, self.costs
         uses = costs.breakdown(batch_size)
         if processes > 1:  # the costliest batch is in one shard only, but its rivals are near it
             usual = self._usual_share(batch_size)
             uses = {name: size * (1 + (processes - 1) * usual) for name, size in uses.items()}
-        uses[LEAK] = costs.leak * (largest if run.processes else call.rows)
+        uses[LEAK] = costs.leak * (max(split.rows for split in call.splits) if run.processes else call.rows)
         if run.in_memory:
             uses[KEPT_OUTPUT] = self._kept_output(output, batch_size, processes, run.processes is not None)
         elif self._machine.disk.is_ram:
@@ -118,18 +130,7 @@ class Forecaster:
             uses[WORKER_COPIES] = processes * each + _SENDING_COPIES * (captured + table) / 2
         # Hashing comes first and is over before the map starts, so it counts only where it is the peak.
         hashing = 0 if call.arguments.get("new_fingerprint") else _HASHING_COPIES * captured
-        if hashing > sum(uses.values()):
-            uses = {FINGERPRINTING: hashing}
-        speedup = self._sharded_speedup(processes) if processes > 1 else profile.thread_speedup or 1.0
-        seconds = self._seconds(batch_size, speedup) + captured / _HASHED_A_SECOND * len(call.splits)
-        forecast = self._forecast(batch_size, uses, seconds, 0 if run.in_memory else output)
-        if forecast.gpu is not None and (copies := self._copies_on_a_gpu(processes)) > 1:
-            together = (copies * size + (copies - 1) * CUDA_CONTEXT for size in astuple(forecast.gpu))
-            forecast = replace(forecast, gpu=Range(*together))
-        if profile.thread_speedup is None and processes == 1 and forecast.seconds is not None:
-            fastest = forecast.seconds.low / self._machine.cpus  # its threads were not timed
-            forecast = replace(forecast, seconds=replace(forecast.seconds, low=fastest))
-        return forecast
+        return {FINGERPRINTING: hashing} if hashing > sum(uses.values()) else uses
 
     def _copies_on_a_gpu(self, processes: int) -> int:
         """Each of datasets' processes holds a model, and one that asks for its rank picks its device by that."""
@@ -149,7 +150,7 @@ class Forecaster:
         return Weights(max(self._call.splits[number].shards[-1].stop, 1), density, self.size_share)
 
     def _speedup(self, workers: int) -> float:
-        """Those that wait need no CPU meanwhile."""
+        """Workers that wait need no CPU meanwhile, so more of them than CPUs can help."""
         return _parallel(min(workers, self._machine.cpus / max(1 - self.costs.waiting, 1 / workers)))
 
     def _sharded_speedup(self, processes: int) -> float:
@@ -174,7 +175,7 @@ class Forecaster:
         one_write = batch_size >= max(split.rows for split in self._call.splits) / processes
         growing = 1.0 if one_write else _GROWING_BUFFER
         peak = max(sum(splits[:index]) + growing * size for index, size in enumerate(splits))
-        return peak + 2 * max(splits) * returned
+        return peak + 2 * max(splits) if returned else peak  # a process sends its rows back pickled
 
     def worker_ram(self, batch_size: int) -> float:
         if self._in_kernel:
@@ -208,42 +209,32 @@ class Forecaster:
         return first if least / _OTHER_ROWS < first < probed * _OTHER_ROWS else expected
 
     def tuned(self, schedule: Schedule) -> Forecast:
-        costs, batch_size, workers, threads = (
-            self.costs,
-            schedule.batch_size,
-            schedule.workers,
-            schedule.threads,
-        )
+        """Forecasts our own run, with its profile and its workers' start."""
+        costs, batch_size, workers = self.costs, schedule.batch_size, schedule.workers
         uses = {name: size * workers for name, size in costs.breakdown(batch_size).items()}
         uses[WORKER_COPIES] = workers * (self.worker_ram(batch_size) - costs.ram(batch_size))
         uses[LEAK] = schedule.estimates.leak
         output = schedule.estimates.bytes_per_row * self._call.rows
         if self._machine.disk.is_ram:
             uses[KEPT_OUTPUT] = output
-        speedup = self._speedup(workers) * (max(self._profile.thread_speedup or 1, 1) if threads > 1 else 1)
-        profile = self._profile
-        if profile.rows_done and not self.costs.waiting:  # rows and probes have already slowed each other
-            speedup /= _parallel(min(workers, 2)) / min(workers, 2)
-        work = (schedule.estimates.seconds_per_row or 0) * (self._call.rows - profile.rows_done) / speedup
-        # A thorough profile is no part of a run, which makes a short one of its own.
-        before = (
-            profile.seconds
-            if profile.before_run
-            else short_profile_seconds(work * speedup / self._machine.cpus) + profile.warm_up_seconds
-        )
-        seconds = (
-            before
-            + profile.warm_up_seconds * (workers > 1 or not profile.rows_done)
-            + work
-            + self.worker_seconds * (workers - bool(profile.rows_done))
-        )
+        seconds = self._tuned_seconds(schedule)
         return self._forecast(batch_size, uses, seconds, output, _PEAKS_APART / workers**0.5)
 
-    def _seconds(self, batch_size: int, speedup: float) -> float:
-        return (
-            self._profile.warm_up_seconds
-            + self.costs.seconds_per_plain_row(batch_size) * self._call.rows / speedup
-        )
+    def _tuned_seconds(self, schedule: Schedule) -> float:
+        profile, workers = self._profile, schedule.workers
+        speedup = self._speedup(workers)
+        if schedule.threads > 1:
+            speedup *= max(profile.thread_speedup or 1, 1)
+        if profile.rows_done and not self.costs.waiting:  # rows and probes have already slowed each other
+            speedup /= _parallel(min(workers, 2)) / min(workers, 2)
+        work = (schedule.estimates.seconds_per_row or 0) * (self._call.rows - profile.rows_done)
+        if profile.before_run:
+            profiling = profile.seconds
+        else:  # this profile is no part of a run, which makes a short one of its own
+            profiling = short_profile_seconds(work / self._machine.cpus) + profile.warm_up_seconds
+        new_workers = workers - 1 if profile.rows_done else workers  # that of the first rows goes on
+        starting = profile.warm_up_seconds + self.worker_seconds * new_workers if new_workers else 0
+        return profiling + starting + work / speedup
 
     def _forecast(
         self, batch_size: int, uses: dict[str, float], seconds: float, disk: float, floor: float = 1

@@ -18,7 +18,7 @@ _MOST_LINES = 12
 def costliest_lines(
     call: MapCall, profile: Profile, costs: Costs | None, written: Forecast
 ) -> tuple[Line, ...]:
-    """The costliest first, by the larger of their two shares."""
+    """Returns the lines that matter, in the order of the larger of their shares of the RAM and of the time."""
     if costs is None or written.seconds is None or not profile.lines:
         return profile.lines
     grows = call.batch_size_argument == "batch_size"
@@ -33,10 +33,10 @@ def costliest_lines(
             ram = costs.breakdown(call.batch_size)[WRITER_BUFFER]
         seconds = written.seconds.expected * line.seconds / traced
         lines.append(replace(line, ram=round(min(ram, costs.ram(call.batch_size))), seconds=seconds))
-    most_ram = max(max(line.ram for line in lines), 1)
+    most_ram, all_seconds = max(1, *(line.ram for line in lines)), written.seconds.expected or 1
 
     def share(line: Line) -> float:
-        return max(line.ram / most_ram, line.seconds / (written.seconds.expected or 1))  # type: ignore[union-attr]
+        return max(line.ram / most_ram, line.seconds / all_seconds)
 
     named = [line for line in lines if share(line) > _WORTH_NAMING or line.code in (DECODING, WRITING)]
     return tuple(sorted(named, key=share, reverse=True)[:_MOST_LINES])

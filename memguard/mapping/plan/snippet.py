@@ -1,4 +1,4 @@
-"""The plan, as arguments and code for plain datasets."""
+"""Write the plan, and what a fix does to a map, as the user's own call for plain datasets."""
 
 from __future__ import annotations
 
@@ -27,10 +27,12 @@ _NEW_NAMES = {
     "new_fingerprint": "uuid.uuid4().hex",
 }
 _THREADS_HURT = 0.8  # a speed-up; one nearer to 1 may be timing noise
+_SMALLEST_WINS = ("batch_size", "writer_batch_size")
+_ONLY_OURS = ("output", "on_error", "row_timeout")  # a call that uses one has to stay memguard's
 
 
 def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainRun) -> Plan:
-    """Its arguments name no file and no fingerprint, since one dict may be given to several calls."""
+    """Returns the public plan. Its arguments name no file or fingerprint, since several calls may be given them."""
     sizes = {name: call.arguments[name] for name in ("batch_size", "writer_batch_size")}
     if plain.batch_size < call.batch_size or call.auto_batch:
         sizes[call.batch_size_argument] = plain.batch_size
@@ -46,10 +48,7 @@ def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainR
         new_names.append("new_fingerprint")
     code = _code(call, profile, schedule, arguments, new_names)
     if (plain.processes or 1) < schedule.workers:
-        why = "would change the result" if shards_shape_the_rows(call, schedule) else "would need more memory"
-        if schedule.traits.mutable:
-            why = f"would lose any change that a rare row makes to {schedule.traits.mutable[0]}"
-        why = "could hang after the function's threads" if profile.threaded else why
+        why = _why_fewer_processes(call, profile, schedule)
         code = f"# Fewer processes than memguard's {schedule.workers}: in plain datasets, more {why}.\n{code}"
     if plain.excess and "new_fingerprint" not in new_names:
         code = f"# Warning: in plain datasets this still passes the limit, mostly for {plain.excess}.\n{code}"
@@ -58,15 +57,23 @@ def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainR
     )
 
 
+def _why_fewer_processes(call: MapCall, profile: Profile, schedule: Schedule) -> str:
+    if profile.threaded:
+        return "could hang after the function's threads"
+    if schedule.traits.mutable:
+        return f"would lose any change that a rare row makes to {schedule.traits.mutable[0]}"
+    return "would change the result" if shards_shape_the_rows(call, schedule) else "would need more memory"
+
+
 def _for_a_stream(call: MapCall, schedule: Schedule, batch_size: int) -> Plan:
     arguments = {"batch_size": batch_size} if call.batched else {}
-    size = f", with batch_size={batch_size}" * call.batched
+    size = f", with batch_size={batch_size}" if call.batched else ""
     code = f"# A stream's own map is lazy, and has one process. Pass the same arguments to memguard{size}."
     return Plan(batch_size, schedule.workers, None, schedule.threads, code, arguments)
 
 
 def names_for_disk(call: MapCall) -> tuple[str, ...]:
-    """Without a file, a dataset that lives in RAM maps into RAM."""
+    """Returns the argument that names a file for the result. Without one, a dataset in RAM maps into RAM."""
     if all(split.in_files or split.cache_file for split in call.splits):
         return ()
     return ("cache_file_names",) if call.is_dict else ("cache_file_name",)
@@ -101,13 +108,8 @@ def thread_settings(threads: int) -> tuple[str, ...]:
     )
 
 
-# MERGED: Turn what a fix does to a map into edits to the user's own call of it.
-
-_SMALLEST_WINS = ("batch_size", "writer_batch_size")
-_ONLY_OURS = ("output", "on_error", "row_timeout")  # a call that uses one has to stay memguard's
-
-
 def arguments_of(fixes: Sequence[Fix]) -> dict[str, Any]:
+    """Joins the fixes' arguments. Of two sizes, the smaller wins."""
     found: dict[str, Any] = {}
     for fix in fixes:
         for name, value in fix.arguments.items():
@@ -130,15 +132,14 @@ def _edit_of(call: MapCall, fixes: Sequence[Fix], spot: Spot) -> CallEdit:
 
 
 def at_site(call: MapCall, fixes: Sequence[Fix], *, plain: bool = False) -> list[Fix]:
-    """`fixes`, and one more that edits the call. Those of several calls in a cell can then be joined."""
+    """Returns `fixes`, and one more that edits the call. Those of several calls in a cell can then be joined."""
     if (site := call.site) is None:
         return list(fixes)
     edit = _edit_of(call, fixes, site.spot)
     if site.through:
         ours = [word.arg for word in site.node.keywords if word.arg in OUR_OPTIONS]
-        if any(word.arg is None for word in site.node.keywords) or (
-            not plain and set(ours) & set(_ONLY_OURS)
-        ):
+        has_unknown_options = any(word.arg is None for word in site.node.keywords)
+        if has_unknown_options or (set(ours) & set(_ONLY_OURS) and not plain):
             raise CannotEdit("its options are memguard's own")
         loading = Wrap("memguard.load(", ")") if call.is_loaded else Wrap()
         edit = replace(
@@ -148,7 +149,7 @@ def at_site(call: MapCall, fixes: Sequence[Fix], *, plain: bool = False) -> list
 
 
 def _made_up(call: MapCall, fixes: Sequence[Fix]) -> str:
-    """Where the call's own text is not to be had."""
+    """Writes a call whose own text is not to be had."""
     named = {name: value for name, value in call.arguments.items() if name in call.named}
     words = [
         call.code["function"],
@@ -157,12 +158,15 @@ def _made_up(call: MapCall, fixes: Sequence[Fix]) -> str:
     text = f"{call.code['data']}.{call.kind}({', '.join(words)})"
     with suppress(SyntaxError):  # an argument whose repr is no code
         text = edited_call(text, replace(_edit_of(call, fixes, NOWHERE), parameters=()))
-    note = "  # put your own function in its place" * (call.code["function"] == "function")
+    note = "  # put your own function in its place" if call.code["function"] == "function" else ""
     return f"result = {text}{note}"
 
 
 def statement_with(call: MapCall, arguments: Mapping[str, Any], written: Mapping[str, str]) -> str:
-    """It needs no live frame, so it also serves after the call. `written` has the arguments that are code."""
+    """Returns the call's statement with these arguments, of which `written` has those that are code.
+
+    It needs no live frame, so it also serves after the call.
+    """
     fixes = [Fix("", arguments=arguments, written=written)]
     with suppress(CannotEdit):
         if call.site is not None:
@@ -171,7 +175,7 @@ def statement_with(call: MapCall, arguments: Mapping[str, Any], written: Mapping
 
 
 def excerpt_with(call: MapCall, fixes: Sequence[Fix], reached: Sequence[str]) -> str:
-    """Only the statements that change."""
+    """Returns only the statements that the fixes change."""
     with suppress(CannotEdit):
         if call.site is not None:
             return Draft(call.site, at_site(call, fixes, plain=True), reached).excerpt()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from memguard.core import clock
 from memguard.core.process.workers import request
@@ -37,7 +38,7 @@ _LONGEST_OF_THE_REST = 4  # times the mean; a longer row could be a second spike
 _CLEARLY_LONGER = 1.2  # one row than another
 _LIGHT_WRITE = 20 * MB  # of rows and results; as Python's objects they may be ten times that
 _FAR_REACH = 16  # times the largest probe
-_SHORT_SEARCH = 1 / 5  # of the RAM that a ladder aims at
+_SHORT_SEARCH = 1 / 5  # of the RAM that a search aims at
 _NEAR_A_MISFIT = 1 / 2  # of the headroom
 
 
@@ -47,11 +48,8 @@ def watch_state_grow(session: Session, everywhere: Batch, row_seconds: float) ->
     if not session.found.traits.state or not plain:
         return
     in_time = _LONG_RUN_SHARE * session.budget / row_seconds
-    rows = (
-        int(min(in_time, _MOST_LONG_RUN_ROWS, session.call.rows // _LONG_RUNS_IN_A_JOB))
-        // batch_size
-        * batch_size
-    )
+    most = int(min(in_time, _MOST_LONG_RUN_ROWS, session.call.rows // _LONG_RUNS_IN_A_JOB))
+    rows = most - most % batch_size
     if rows < 2 * plain[0].rows or plain[-1].kept > _PLAIN_LEAK:
         return
     pool = session.usable(everywhere)
@@ -66,30 +64,12 @@ def watch_state_grow(session: Session, everywhere: Batch, row_seconds: float) ->
 
 
 def measure_memory(session: Session, scanned: Scan, extra_seconds: float = 0) -> None:
+    """Grows each batch that could set the peak, always with its longest row."""
     session.prober.ask(request(Probe.pin_heap))
     share = _SHARE_IF_BATCHED if session.call.batched else _SHARE_IF_PER_ROW
     left, budget = session.time_left() + extra_seconds, session.budget + extra_seconds
     deadline = clock.now() + max(share * left, _LEAST_SHARE * budget)
-    found = _from_one_row(session, scanned)
-    batches = [] if found else list(scanned.worst)
-    while batches:
-        batch = batches.pop(0)
-        seconds = (deadline - clock.now()) * (_FIRST_BATCH_SHARE if batches else 1)
-        series = (None if found else _lone_spike(session, batch)) or _grow(
-            session, batch, scanned.typical, seconds
-        )
-        found += [series] if series.points else []
-        # One row's own spike can hide the growth with the rows, so measure that without it.
-        if (
-            len(found) == 1
-            and series.points
-            and batch.rows > 1
-            and _is_all_spike(series, session.found.plain)
-        ):
-            rest = scanned.heaviest
-            longest = min(_LONGEST_OF_THE_REST * rest.mean, batch.longest / 2)
-            batches = [other for other in batches if other.anchor != batch.anchor]
-            batches.append(rest.without(rest.members[rest.sizes > longest].tolist()))
+    found = _from_one_row(session, scanned) or _grow_each(session, scanned, deadline)
     if (real := session.prober.real_batch) is not None:
         found.append(Series(real.rows, 0, 0, (real,)))
     session.note(worst=tuple(found))
@@ -97,6 +77,26 @@ def measure_memory(session: Session, scanned: Scan, extra_seconds: float = 0) ->
     _rank_devices(session)
     if session.options.gpu_memory_limit and session.found.traits.weights and not session.found.devices:
         _count_tensors(session, session.usable(scanned.worst[0]))
+
+
+def _grow_each(session: Session, scanned: Scan, deadline: float) -> list[Series]:
+    found: list[Series] = []
+    batches = list(scanned.worst)
+    while batches:
+        batch = batches.pop(0)
+        seconds = (deadline - clock.now()) * (_FIRST_BATCH_SHARE if batches else 1)
+        spike = None if found else _lone_spike(session, batch)
+        series = spike or _grow(session, batch, scanned.typical, seconds)
+        if not series.points:
+            continue
+        found.append(series)
+        # One row's own spike can hide the growth with the rows, so that is measured without it.
+        if len(found) == 1 and batch.rows > 1 and _is_all_spike(series, session.found.plain):
+            rest = scanned.heaviest
+            longest = min(_LONGEST_OF_THE_REST * rest.mean, batch.longest / 2)
+            batches = [other for other in batches if other.anchor != batch.anchor]
+            batches.append(rest.without(rest.members[rest.sizes > longest].tolist()))
+    return found
 
 
 def _from_one_row(session: Session, scanned: Scan) -> list[Series]:
@@ -113,7 +113,10 @@ def _from_one_row(session: Session, scanned: Scan) -> list[Series]:
 
 
 def doubts_a_misfit(session: Session) -> bool:
-    """Where rows depend on their batch, a misfit stops the call or changes its result: no guess may decide that."""
+    """Whether batches seem not to fit by probes that hardly grew, for a function whose rows depend on their batch.
+
+    A misfit then stops the call or changes its result, and no guess may decide that.
+    """
     matters = session.found.dependence is not Dependence.NONE and not session.call.auto_batch
     return matters and any(_is_doubtful_misfit(session, series) for series in session.found.worst)
 
@@ -129,7 +132,7 @@ def _has_hardly_grown(session: Session, series: Series) -> bool:
 
 
 def _rank_devices(session: Session) -> None:
-    """The one that would fill first sets the batch."""
+    """Puts first the device that would fill first, since it sets the batch."""
     if not session.found.worst or len(session.found.devices) < 2:
         return
     last = session.found.worst[0].points[-1]
@@ -158,24 +161,21 @@ def _lone_spike(session: Session, batch: Batch) -> Series | None:
 
 
 def _grow(session: Session, batch: Batch, typical: Batch, seconds: float) -> Series:
+    """Measures growing replicas of the batch, and starts again without any row that is found to fail."""
     call, prober = session.call, session.prober
+    # What one batch leaves behind is still there during the next, so a usual one goes first.
+    follows_another = call.batched and call.splits[batch.split].rows > batch.rows
+    has_lead = follows_another and batch.split == typical.split and _leaves_much_behind(session.found.plain)
+
+    def measure(batch: Batch, usual: Batch, rows: int) -> Measurement | None:
+        lead = [usual.replica(rows)] if has_lead and rows > 1 else []
+        return prober.measure(*lead, batch.replica(rows))
+
     for _ in range(_MOST_SEARCHES):
         known = len(prober.bad_rows)
-        batch = session.usable(batch)
-        usual = replace(session.usable(typical), split=batch.split)
-        # What one batch leaves behind is still there during the next.
-        follows = call.batched and call.splits[batch.split].rows > batch.rows
-        follows = follows and batch.split == typical.split and _leaves_much_behind(session.found.plain)
-
-        def measure(
-            rows: int, batch: Batch = batch, usual: Batch = usual, follows: bool = follows
-        ) -> Measurement | None:
-            lead = [replace(usual, start=None).replica(rows)] if follows and rows > 1 else []
-            return prober.measure(*lead, batch.replica(rows))
-
-        points = search_batch_sizes(
-            measure, Bounds(batch.rows, seconds, session.search_ram(), session.gpu_room(), call.batched)
-        )
+        batch, usual = session.usable(batch), replace(session.usable(typical), start=None)
+        bounds = Bounds(batch.rows, seconds, session.search_ram(), session.gpu_room(), may_bend=call.batched)
+        points = search_batch_sizes(partial(measure, batch, usual), bounds)
         if len(prober.bad_rows) == known or len(points) > 2:
             break
     return series_of(batch, points)

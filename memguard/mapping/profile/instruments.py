@@ -1,4 +1,4 @@
-"""In a probe: what the calls so far have done to the function's variables, and how much of it was set-up."""
+"""What a probe records around the function's calls: the changes to its variables, and its time."""
 
 from __future__ import annotations
 
@@ -32,6 +32,12 @@ class Effects:
 
 
 class WatchedHost(Host):
+    """Tells a model's set-up from state.
+
+    A second digest is taken, in which models count as None. What the first call changes in the full digest, but
+    not in that one, is set-up, unless the same row changes it again.
+    """
+
     def __init__(self, call: MapCall, traits: Traits, terms: Terms, folder: Path) -> None:
         super().__init__(call, folders=(folder,), strict=not terms.named_workers)
         self._folder, self._in_kernel = folder, traits.uses_cuda
@@ -66,11 +72,8 @@ class WatchedHost(Host):
                 self._watch.forgive(self._set_up_labels)
 
 
-# MERGED: Tell the function's time in a probe from datasets' and from our own.
-
-
 class TimedCaller(Caller):
-    """Its seconds count from `began`, the start of the last sample."""
+    """Tells the function's time from datasets' and from our own. It counts from `began`, the last sample's start."""
 
     def __init__(self, last_begins: int, *arguments: Any) -> None:
         super().__init__(*arguments)

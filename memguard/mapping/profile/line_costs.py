@@ -22,10 +22,12 @@ from memguard.core import clock
 from memguard.core.libraries import is_library_file
 from memguard.core.machine import memory
 from memguard.core.process.cursor import INSIDE
+from memguard.mapping.call.invoke import Function
 from memguard.report.report import DECODING, LIBRARY_FUNCTION, WRITING, Line
 
 _READING_SECONDS = 0.001
 _PLACE_BYTES = 4096
+_CALLS_THE_FUNCTION = Function.__call__.__code__
 _LIBRARY_WORK = {f"datasets{os.sep}formatting": DECODING, f"datasets{os.sep}arrow_writer": WRITING}
 
 Place = tuple[str, int]  # a file and a line; or the name of some work, and 0
@@ -39,14 +41,15 @@ def _line(place: Place, ram: float, seconds: float) -> Line:
 
 
 def last_line(file: Path, ram: int) -> tuple[Line, ...]:
-    """Where a tracer was when its process ended."""
-    name, _, number = (
-        file.read_bytes().partition(b"\0")[0].decode().rpartition(":") if file.exists() else ("", "", "")
-    )
+    """Returns the line that a tracer was on when its process ended."""
+    place = file.read_bytes().partition(b"\0")[0].decode() if file.exists() else ""
+    name, _, number = place.rpartition(":")
     return (_line((name, int(number)), ram, 0),) if name else ()
 
 
 class LineTracer:
+    """Follows the function under `sys.settrace`, and adds up the cost of each line."""
+
     def __init__(self, cursor: memoryview, file: Path) -> None:
         """`file` always names the present line, for when the probe does not survive it."""
         self._cursor = cursor
@@ -76,10 +79,13 @@ class LineTracer:
         return tuple(_line(place, self._ram[place], seconds) for place, seconds in self._seconds.items())
 
     def _kind(self, code: CodeType) -> str | None:
-        """Empty for the user's code, and None for a library's that counts for whoever called it."""
+        """Returns the name of the work that this code does.
+
+        It is empty for the user's code, and None for a library's that counts for whoever called it.
+        """
         if not is_library_file(code.co_filename) and not code.co_filename.startswith("<string>"):
             return ""
-        if code.co_name == "__call__" and code.co_filename.endswith(f"calling{os.sep}function.py"):
+        if code is _CALLS_THE_FUNCTION:
             return LIBRARY_FUNCTION
         return next((work for part, work in _LIBRARY_WORK.items() if part in code.co_filename), None)
 

@@ -45,7 +45,7 @@ _STAND_IN_CODE = {"text": "tokenizer(text)", "audio": "extractor(audio)", "image
 
 
 def with_records(observed: Observations, file: Path) -> Observations:
-    """A call that returned is there twice, and its second record replaces the first."""
+    """Adds the calls in `file`. One that returned is there twice, and its second record replaces the first."""
     found: dict[object, Seen | Returned] = {}
     with suppress(OSError, EOFError, pickle.UnpicklingError), file.open("rb") as records:
         while True:
@@ -174,7 +174,7 @@ def describe_clips(audio: Any) -> Clips:
 
 
 def source_rates(dataset: Dataset, rows: Sequence[int]) -> dict[int | None, int]:
-    """The rate at which each clip reaches the function, by its length, from headers or a rate column."""
+    """Returns the rate at which each clip reaches the function, by its length, from headers or a rate column."""
     table = dataset.with_format("arrow")[list(rows[:_MOST_CLIPS])]
     rates: dict[int | None, int] = {}
     for name, feature in dataset.features.items():

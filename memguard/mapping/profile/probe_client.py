@@ -49,6 +49,10 @@ class Prober:
         self.real_batch: Measurement | None = None
         self.in_any_order = True  # false once it is known to keep state
 
+    @property
+    def columns_read(self) -> tuple[str, ...] | None:
+        return self.latest.columns if self.latest else None
+
     def ask(self, asked: Request[Result], timeout: float | None = CALL_SECONDS) -> Result | Failure:
         for _ in range(_TRIES):
             value = self.pool.call(asked, timeout=timeout).value
@@ -60,7 +64,7 @@ class Prober:
     def measure(
         self, *samples: Sample, count_tensors: bool = False, timeout: float = CALL_SECONDS
     ) -> Measurement | None:
-        """None where the samples failed in a way that leaves other rows worth trying."""
+        """Returns None where the samples failed in a way that leaves other rows worth trying."""
         outcome = self._try(list(samples), timeout, count_tensors)
         if isinstance(outcome, Measurement):
             return outcome
@@ -110,6 +114,7 @@ class Prober:
             raise Abort(value)
 
     def _judge(self, split: int, rows: Sequence[int], failure: Failure) -> None:
+        """Finds the row that is to blame for a failure, or learns that the function needs its whole batch."""
         if failure.start < 0 or (not self.in_any_order and failure.cause is Cause.EXCEPTION):
             return  # skipped rows are already recorded; and state may need the rows before
         if failure.cause is Cause.REFUSED:
@@ -178,6 +183,7 @@ class Prober:
         }
 
     def _record(self, split: int, start: int, stop: int, failure: Failure, counts: bool = True) -> None:
+        """Notes a bad row, and aborts unless `on_error="skip"` may leave it out."""
         self.bad_rows.add(start)
         hopeless = (
             counts and self.latest is None and len(self.bad_rows) >= min(_MOST_BAD_ROWS, self.call.rows)

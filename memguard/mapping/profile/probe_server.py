@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -36,17 +36,19 @@ from memguard.mapping.profile.instruments import TimedCaller, WatchedHost
 from memguard.mapping.profile.line_costs import LineTracer
 from memguard.mapping.profile.measurements import Measurement, Observations
 from memguard.mapping.profile.observer import Observer
-from memguard.mapping.profile.symptoms import describe_stored
 from memguard.report.report import Line
 
 SEEN_FILE, LINE_FILE = "seen", "line"
 _GIVEN_BACK = 4 * MB  # less may be the allocator's noise
 _ROWS_FOR_TYPES = 8
+_INDEX_BYTES = 8  # what a filter stores for each row that it keeps
 _ALLOWANCE = Allowance(batch_seconds=10.0)  # no probe is meant to take so long
 
 
 @dataclass(frozen=True)
 class ProbeReply:
+    """A measurement, with what else the probe learned while it was taken."""
+
     point: Measurement
     base: int  # what the process held before its first call
     failed: dict[int, str] = field(default_factory=dict)
@@ -70,7 +72,7 @@ class Probe(WatchedHost):
         self._device: int | None = None
 
     def whole_job(self) -> Measurement:
-        """Every row as written, for a job that may be so small that this is the quickest forecast."""
+        """Maps every row as written, for a job that may be so small that this is the quickest forecast."""
         base, began, written = self._settle(), clock.now(), 0
         memory.reset_peak()
         for split in self.call.splits:
@@ -83,8 +85,8 @@ class Probe(WatchedHost):
                 written += 0 if output.dataset is None else output.dataset.data.nbytes
         return Measurement(self.call.rows, max(memory.own_peak() - base, 0), clock.now() - began, written)
 
-    def hollow_rows(self, columns: Sequence[str] | None) -> list[Sample]:
-        return scan.hollow_samples(self.call, columns)
+    def empty_rows(self, columns: Sequence[str] | None) -> list[Sample]:
+        return scan.empty_samples(self.call, columns)
 
     def scan(self, columns: Sequence[str] | None, seconds: float, most_rows: int) -> scan.Scan:
         before = self._settle()
@@ -98,7 +100,7 @@ class Probe(WatchedHost):
             native.pin_heap()
 
     def measure(self, samples: list[Sample], count_tensors: bool = False) -> ProbeReply:
-        """Map the samples in turn, each as one batch or one write. The figures are the last one's."""
+        """Maps the samples in turn, each as one batch or one write. The figures are the last one's."""
         found = self._measure(samples, count_tensors)
         if found.point.kept < -_GIVEN_BACK and not self._in_kernel:
             # It worked in free memory that it had inherited, and so its growth did not show.
@@ -118,11 +120,11 @@ class Probe(WatchedHost):
         base = self._base = held if self._base is None else min(self._base, held)
         memory.reset_peak()
         earlier, self._rows_called = self._rows_called, self._rows_called + len(rows)
-        # Only a batched map decodes inside the function's call, where the last sample's start shows.
-        apart = self.call.batched and not (self.call.columns("input_columns") or split.dataset.format["type"])
-        apart = apart and not internals.is_reordered(split.dataset) and not Caller.is_async(self.call)
+        is_apart = self._times_samples_apart(split)
         lead = len(rows) - len(last.rows)
-        caller = TimedCaller(lead * apart, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
+        caller = TimedCaller(
+            lead if is_apart else 0, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE
+        )
         # A lone row is the one that may end the probe, and watching it costs next to nothing.
         watching = self._observer(last).watching() if len(rows) == 1 else nullcontext()
         waits = cpus.Waits()
@@ -130,24 +132,18 @@ class Probe(WatchedHost):
             output = caller.run(rows, len(last.rows), self._folder, self.call.arguments.get("features"), view)
             spent, peak = clock.now() - caller.began - caller.own_seconds, memory.own_peak()
             waited, gpus = waits.seconds() / len(samples), cuda.read_use()
-        seconds, inside = (part / (1 if apart else len(samples)) for part in (spent, caller.function_seconds))
-        seconds = max(seconds - self._overhead * (not lead), seconds / 4)
-        table = None if output.dataset is None else output.dataset.data.table
-        written, offset = 8 * len(output.kept) / len(samples), 0.0
-        if table is not None and len(table) == len(rows):
-            written, offset = table.slice(lead).nbytes, largest_offset(table.slice(lead))
-        elif table is not None:
-            written, offset = table.nbytes / len(samples), largest_offset(table) / len(samples)
-        keeps_rows = table is not None and len(table) == len(rows)
+        timed_samples = 1 if is_apart else len(samples)
+        seconds, inside = spent / timed_samples, caller.function_seconds / timed_samples
+        if not lead:
+            seconds = max(seconds - self._overhead, seconds / 4)
+        keeps_rows = output.dataset is not None and len(output.dataset.data) == len(rows)
+        written, offset = _written(output, lead if keeps_rows else None, len(samples))
         untouched = _untouched(split, view, rows, output.dataset, lead) if keeps_rows else {}
         gpus.sort(key=lambda use: (use.device != self._device, -use.strain))
         self._device = gpus[0].device if gpus else None
-        columns, in_function, failed = (
-            self.call.columns("input_columns") or caller.columns,
-            caller.in_function,
-            output.failed,
-        )
-        del caller, output, view, table
+        columns = self.call.columns("input_columns") or caller.columns
+        in_function, failed = caller.in_function, output.failed
+        del caller, output, view  # so that what stays behind is the function's alone
         self._clear_folder()
         point = Measurement(
             rows=len(last.rows),
@@ -172,15 +168,23 @@ class Probe(WatchedHost):
             point, base, failed, tuple(columns) or None, psutil.Process().num_threads() > threads, tuple(gpus)
         )
 
+    def _times_samples_apart(self, split: Split) -> bool:
+        """Only a plain batched map decodes inside the function's call, where the last sample's start shows."""
+        call, dataset = self.call, split.dataset
+        decodes_first = (
+            call.columns("input_columns") or dataset.format["type"] or internals.is_reordered(dataset)
+        )
+        return call.batched and not decodes_first and not Caller.is_async(call)
+
     def _ready(self, sample: Sample, batch_size: int, caller: Caller | None = None) -> Callable[[], Output]:
-        """The call of these rows, which are gathered beforehand, so that this is no part of its cost."""
+        """Returns a call of these rows. They are gathered beforehand, so that this is no part of its cost."""
         split = self.call.splits[sample.split]
         caller = caller or Caller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
         features, view = self.call.arguments.get("features"), self._gather(split.dataset, sample.rows)
         return lambda: caller.run(sample.rows, batch_size, self._folder, features, view)
 
     def in_batches(self, sample: Sample, batch_size: int) -> Measurement:
-        """The time and output of each row."""
+        """Returns the time and output of each row, in batches of this size."""
         split = self.call.splits[sample.split]
         caller = TimedCaller(0, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
         run, rows = self._ready(sample, batch_size, caller), len(sample.rows)
@@ -191,7 +195,7 @@ class Probe(WatchedHost):
         return Measurement(1, 0, seconds / rows, 0 if mapped is None else mapped.data.nbytes / rows)
 
     def on_the_fast_path(self, sample: Sample) -> float | None:
-        """The seconds of each row, as a worker would do it. None where it would give that path up."""
+        """Returns the seconds of each row in a worker, or None where it would give the fast path up."""
         split, rows = self.call.splits[sample.split], sample.rows
         places = [split.places(row, row + 1)[0] for row in rows]
         stored = pa.concat_tables(files.gather(split.dataset.data, places))
@@ -204,7 +208,7 @@ class Probe(WatchedHost):
         return None
 
     def _call_overhead(self) -> float:
-        """What one Dataset.map call takes with no work in it. Every probe pays that; a real batch does not."""
+        """Times a Dataset.map call with no work in it. Every probe pays that; a real batch does not."""
         one_row, times = Dataset.from_dict({"n": [0]}), []
         for name in "ab":
             began = clock.now()
@@ -228,19 +232,18 @@ class Probe(WatchedHost):
             mapped = caller.run(
                 sample.rows, len(sample.rows), self._folder, self.call.arguments.get("features")
             ).dataset
-        return Observations(
-            columns=()
-            if mapped is None
-            else tuple(symptoms.padded_columns(mapped.data.table, split.dataset)),
+        found = Observations(
             rows=len(sample.rows),
             seconds=caller.seconds,
             read=None if caller.read is None else tuple(caller.read),
             boxed_output=caller.boxed_output,
             gather_seconds=symptoms.gather_seconds(split.dataset),
-            stored=None
-            if mapped is None
-            else describe_stored(mapped.data.table, mapped.features, split.dataset, list(sample.rows)),
         )
+        if mapped is None:
+            return found
+        table = mapped.data.table
+        stored = symptoms.describe_stored(table, mapped.features, split.dataset, list(sample.rows))
+        return replace(found, columns=tuple(symptoms.padded_columns(table, split.dataset)), stored=stored)
 
     def trace(self, sample: Sample) -> tuple[Line, ...]:
         run, tracer = self._ready(sample, len(sample.rows)), LineTracer(self.cursor, self._folder / LINE_FILE)
@@ -273,7 +276,7 @@ class Probe(WatchedHost):
         return compare(one, other, self._rounding)
 
     def _gather(self, dataset: Dataset, rows: Sequence[int]) -> Dataset | None:
-        """Put scattered rows side by side in a file, as the real batch is: gathering has its own cost."""
+        """Puts scattered rows side by side in a file, as the real batch is: gathering has its own cost."""
         if isinstance(rows, range) or internals.is_reordered(dataset):
             return None
         file = files.write(files.gather(dataset.data, rows), dataset.data.schema, self._folder)
@@ -287,14 +290,26 @@ class Probe(WatchedHost):
                 continue
 
     def _settle(self) -> int:
+        """Frees what can be freed, and returns the RAM that is still in use."""
         gc.collect(1 if self._in_kernel else 2)
         native.trim_heap()
         return memory.resident(os.getpid())
 
 
+def _written(output: Output, lead: int | None, samples: int) -> tuple[float, float]:
+    """Returns the last sample's bytes, and its largest Arrow offset. `lead` is None where rows were not kept."""
+    if output.dataset is None:
+        return _INDEX_BYTES * len(output.kept) / samples, 0
+    table = output.dataset.data.table
+    if lead is None:
+        return table.nbytes / samples, largest_offset(table) / samples
+    return table.slice(lead).nbytes, largest_offset(table.slice(lead))
+
+
 def _untouched(
     split: Split, view: Dataset | None, rows: Sequence[int], mapped: Any, lead: int
 ) -> dict[str, float]:
+    """Returns the bytes of each column that came out as it went in."""
     if internals.is_reordered(split.dataset):
         return {}
     stored = split.dataset.data.fast_slice(rows[0], len(rows)) if view is None else view.data.table

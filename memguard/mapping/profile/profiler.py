@@ -42,6 +42,8 @@ _SENT_COPIES = 3  # of what is pickled: one in the kernel, and two in the proces
 
 @dataclass
 class Profiler:
+    """Profiles one call: in a sealed child, or in the kernel for a model on a GPU."""
+
     call: MapCall
     options: Options
     terms: Terms
@@ -87,6 +89,7 @@ class Profiler:
             return self._unless_ours(self._probe(pool, traits, folder))
 
     def _in_the_kernel(self, probe: Probe, traits: Traits, folder: Path) -> Profile:
+        """CUDA cannot cross a fork, so these probes run between a snapshot of the variables and its restoring."""
         undo = Undo(self.call)
         kept: tuple[str, ...] = ()
         try:
@@ -102,7 +105,7 @@ class Profiler:
         return found if kept else replace(found, traits=replace(found.traits, set_up=()))
 
     def _unless_ours(self, found: Profile) -> Profile:
-        """A library that is not listed may fail for the sandbox alone, so that says nothing of the call as written."""
+        """Drops a failure that may be the seal's doing: a library that is not listed may fail for that alone."""
         failed = found.failure
         if failed is None or failed.tolerated or failed.failure.cause.is_shortage or not found.traits.doubts:
             return found
@@ -132,7 +135,8 @@ class Profiler:
             if failure.cause is Cause.DISK_FULL:
                 raise disk_full_error() from None
             hangs = failure.cause is Cause.STALL and isinstance(pool, Pool)
-            if reason := Reason(Why.HANGS) if hangs else failure.reason:
+            reason = Reason(Why.HANGS) if hangs else failure.reason
+            if reason:
                 found = Profile(found.traits.with_reason(reason), unmeasured=f"the function {reason}")
                 prober.failure = None
             else:

@@ -1,10 +1,15 @@
-"""Find the costly rows, and the batches that they really fall in, without decoding any."""
+"""Find the costly rows, and the batches that they really fall in, without decoding any.
+
+Random samples miss the rows that set the peak, so every row is sized, from Arrow's offsets or from media headers.
+Past a time budget only a share is, and the ranges widen.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -25,7 +30,7 @@ MOST_ROWS = 12_000_000  # past this, rows are sampled: each costs time, and seve
 _MOST_GATHERED = 20_000  # in a sample through a shuffled index, which fetches rows one by one
 _MOST_GATHERED_BYTES = 32 * MB
 _MOST_HOLLOW = 12  # rows of one split; each costs the check a call of its own
-_HEAVIER = 1.1  # times the first batch; a closer rival is not worth a ladder of its own
+_HEAVIER = 1.1  # times the first batch; a closer rival is not worth a search of its own
 _SIZE_STEP, _MOST_SIZE_STEPS = 4, 13  # the batch sizes at which figures are tabled; others are interpolated
 _STRETCHES = 200  # in a split's density: fine enough for the time left, and small to send
 
@@ -50,6 +55,8 @@ class Scan:
 
 @dataclass(frozen=True)
 class _Measured:
+    """The sizes of one split's rows."""
+
     number: int
     split: Split
     rows: Rows | None  # None where every row was measured
@@ -68,13 +75,16 @@ def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows
     ]
     main = max(measured, key=lambda m: m.split.rows)
     holder = max(measured, key=lambda m: m.sizes.max())
-    found = [_worst_batches(m) for m in measured]
-    padded, heaviest = (max((entry[kind] for entry in found), key=lambda pair: pair[0])[1] for kind in (0, 1))
+    candidates = [_worst_batches(m) for m in measured]
+    _, padded = max((most_padded for most_padded, _ in candidates), key=itemgetter(0))
+    _, heaviest = max((most_in_all for _, most_in_all in candidates), key=itemgetter(0))
     longest = _batch_at(holder, int(holder.sizes.argmax()) // holder.split.batch_size)
     worst = [padded]
     # The longest row may sit in a short last batch, and long rows may crowd together elsewhere.
-    worst += [longest] if longest.longest > _HEAVIER * padded.longest else []
-    worst += [heaviest] if heaviest.mean * heaviest.rows > _HEAVIER * padded.mean * padded.rows else []
+    if longest.longest > _HEAVIER * padded.longest:
+        worst.append(longest)
+    if heaviest.mean * heaviest.rows > _HEAVIER * padded.mean * padded.rows:
+        worst.append(heaviest)
     everywhere = _batch(main, 0, len(main.sizes), main.split.rows)
     steps = (_SIZE_STEP**power for power in range(_MOST_SIZE_STEPS))
     batches = sorted({size for size in steps if size < call.batch_size} | {call.batch_size})
@@ -100,8 +110,8 @@ def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows
     )
 
 
-def hollow_samples(call: MapCall, columns: Sequence[str] | None) -> list[Sample]:
-    """Each split's null, empty and NaN rows, if it has any."""
+def empty_samples(call: MapCall, columns: Sequence[str] | None) -> list[Sample]:
+    """Returns each split's null, empty and NaN rows, if it has any."""
     samples = []
     for number, split in enumerate(call.splits):
         dataset, rows = split.dataset, min(split.rows, MOST_ROWS)
@@ -168,7 +178,7 @@ def _is_boxed(dataset: Dataset, column: str) -> bool:
 def _read_headers(
     table: Any, stored: Any, count: int, readers: dict[str, headers.SizeReader], seconds: float
 ) -> tuple[Rows, dict[str, Floats]]:
-    """As many as time allows: first the largest files, which cost little to find, then at random."""
+    """Reads as many as time allows: first the largest files, which cost little to find, and then at random."""
     began = clock.now()
     columns = {name: table[name] for name in readers}
     order = np.random.default_rng(0).choice(count, min(count, _MOST_FILES), replace=False).tolist()
@@ -196,7 +206,7 @@ def _read_headers(
 
 
 def _worst_batches(measured: _Measured) -> list[tuple[float, Batch]]:
-    """The batch with the most rows x longest, and the one with the most in total."""
+    """Returns the batch with the most rows times longest row, and the one with the most in all, with those scores."""
     sizes, batch_size = measured.sizes, measured.split.batch_size
     if batch_size == 1:
         return [(float(sizes.max()), _batch_at(measured, int(sizes.argmax())))] * 2

@@ -1,4 +1,4 @@
-"""Measurements that only the rules need. They run inside a probe."""
+"""Measurements that only the rules need: what the function read, what it returned, and what was stored."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ from memguard.mapping.profile.measurements import Column, Returned, Stored
 _SHORTEST_TAIL = 3  # equal values at a row's end; fewer happen by chance
 _GATHERED_ROWS = 500  # enough to time, and cheap to fetch
 _LARGEST_HASHED = 50 * MB  # hashing pickles a value, which takes time and a copy of it
+_MOST_ITEMS = 8  # of each list, whose items are nearly always alike
+_DEEPEST = 6
 
 
 class _RecordingRow(dict[str, Any]):
@@ -61,22 +63,22 @@ class CuriousCaller(Caller):
         began = clock.now()
         result = super().wrapped(*arguments)
         self.seconds += clock.now() - began
+        if isinstance(result, _RecordingRow):  # the row itself came back, so all that it keeps is needed
+            removed = self._call.columns("remove_columns") or ()
+            result.read.update(
+                name for name in result if name in self._split.features and name not in removed
+            )
         if isinstance(result, Mapping):
-            returned = getattr(result, "data", result)  # a lazy row, or a tokenizer's encoding
-            if isinstance(result, _RecordingRow) and self.read is not None:
-                self.read |= {
-                    name
-                    for name in result
-                    if name not in (self._call.columns("remove_columns") or ())
-                    and name in self._split.features
-                }
-            for name, value in dict(returned).items():
-                count = _python_floats(value) / (
-                    len(value) if self._call.batched and isinstance(value, list) and value else 1
-                )
-                if name not in self._split.features and count > (self.boxed_output or ("", 0))[1]:
-                    self.boxed_output = (name, count)
+            self._note_python_floats(dict(getattr(result, "data", result)))  # a lazy row, or an encoding
         return result
+
+    def _note_python_floats(self, returned: dict[str, Any]) -> None:
+        for name, value in returned.items():
+            if name in self._split.features or not (count := _python_floats(value)):
+                continue
+            each_row = count / len(value) if self._call.batched else count
+            if self.boxed_output is None or each_row > self.boxed_output[1]:
+                self.boxed_output = (name, each_row)
 
 
 def _python_floats(value: Any) -> int:
@@ -86,6 +88,7 @@ def _python_floats(value: Any) -> int:
 
 
 def padded_columns(table: pa.Table, source: Dataset) -> Iterator[Column]:
+    """Yields the new columns whose rows have one length, and end in runs of one filler."""
     grids = {name: grid for name in table.column_names if (grid := _grid(table[name])) is not None}
     mask = grids.get("attention_mask")
     for name, grid in grids.items():
@@ -96,13 +99,7 @@ def padded_columns(table: pa.Table, source: Dataset) -> Iterator[Column]:
         tails[tails < _SHORTEST_TAIL] = 0
         if len(set(tails)) > 1 and len(set(grid[tails > 0, -1])) == 1:
             covered = mask is not None and mask.shape == grid.shape and bool(mask.all())
-            yield Column(
-                name,
-                grid.shape[1],
-                grid.itemsize,
-                float(tails.sum() / grid.size),
-                covered,
-            )
+            yield Column(name, grid.shape[1], grid.itemsize, float(tails.sum() / grid.size), covered)
 
 
 def _grid(column: pa.ChunkedArray) -> Any:
@@ -120,7 +117,7 @@ def _grid(column: pa.ChunkedArray) -> Any:
 
 
 def gather_seconds(dataset: Dataset) -> float:
-    """What a row costs for being read through a shuffled index, beyond being read in a run."""
+    """Returns what a row costs for being read through a shuffled index, beyond being read in a run."""
     count = min(len(dataset), _GATHERED_ROWS)
     if (places := internals.stored_places(dataset, 0, count)) is None or (np.diff(places) == 1).all():
         return 0.0
@@ -133,7 +130,7 @@ def gather_seconds(dataset: Dataset) -> float:
 
 
 def datasets_hashes(captured: Captured) -> dict[str, str | None]:
-    """How datasets itself would hash each captured value. None where it cannot."""
+    """Returns the hash that datasets itself would give each captured value, or None where it has none."""
     hashes: dict[str, str | None] = {}
     for variable in captured.variables.values():
         value = variable.get()
@@ -145,38 +142,24 @@ def datasets_hashes(captured: Captured) -> dict[str, str | None]:
     return hashes
 
 
-# MERGED: Describe what a function returned and what was stored, so that the rules can tell the two apart.
-
-_MOST_ITEMS = 8  # of each list, whose items are nearly always alike
-_DEEPEST = 6
-
-
 def describe_result(result: Mapping[str, Any], split: int, rows: int | None) -> Returned:
-    """`rows` is None for a function that is given one row."""
-    values = dict(result) if not lazy_rows.is_lazy(result) else _read_values(result)
-    leaves = {name: list(_leaves(value, 0, False)) for name, value in values.items()}
-    pictures = {
-        name: [(leaf, buried) for leaf, buried in found if is_instance(leaf, "PIL.Image", "Image")]
-        for name, found in leaves.items()
-    }
-    by_row = {name: value if rows is not None else [value] for name, value in values.items()}
-    return Returned(
-        split,
-        rows or 1,
-        {name: len(value) for name, value in values.items()} if rows is not None else {},
-        {
-            name: max(map(len, column))
-            for name, column in by_row.items()
-            if len(column) and all(map(_is_flat, column))
-        },
-        tuple(
-            name
-            for name, found in leaves.items()
-            if found and all(_is_float(leaf) and not buried for leaf, buried in found)
-        ),
-        {name: found[0][0].mode for name, found in pictures.items() if found and not found[0][1]},
-        tuple(name for name, found in pictures.items() if any(buried for _, buried in found)),
-    )
+    """Describes what one call returned. `rows` is None for a function that is given one row."""
+    values = _read_values(result) if lazy_rows.is_lazy(result) else dict(result)
+    widths, floats, images, buried_images = {}, [], {}, []
+    for name, value in values.items():
+        column = [value] if rows is None else value
+        if len(column) and all(map(_is_flat, column)):
+            widths[name] = max(map(len, column))
+        leaves = list(_leaves(value, 0, False))
+        if leaves and all(_is_float(leaf) and not buried for leaf, buried in leaves):
+            floats.append(name)
+        pictures = [(leaf, buried) for leaf, buried in leaves if is_instance(leaf, "PIL.Image", "Image")]
+        if pictures and not pictures[0][1]:
+            images[name] = pictures[0][0].mode
+        if any(buried for _, buried in pictures):
+            buried_images.append(name)
+    lengths = {} if rows is None else {name: len(value) for name, value in values.items()}
+    return Returned(split, rows or 1, lengths, widths, tuple(floats), images, tuple(buried_images))
 
 
 def _read_values(row: Any) -> dict[str, Any]:
@@ -185,6 +168,7 @@ def _read_values(row: Any) -> dict[str, Any]:
 
 
 def _leaves(value: Any, depth: int, buried: bool) -> Iterator[tuple[Any, bool]]:
+    """Yields the first values inside nested lists, each with whether it lies in a dict."""
     if isinstance(value, list | tuple | dict) and depth < _DEEPEST:
         is_dict = isinstance(value, dict)
         for item in value.values() if isinstance(value, dict) else value[:_MOST_ITEMS]:
@@ -215,7 +199,7 @@ def describe_stored(table: pa.Table | None, features: Features, source: Dataset,
 
 
 def _image_bytes(column: pa.ChunkedArray) -> float:
-    stored = [image for image in column.to_pylist() if image]
-    return sum(len(image["bytes"] or b"") or os.path.getsize(image["path"]) for image in stored) / max(
-        len(stored), 1
-    )
+    sizes = [
+        len(image["bytes"] or b"") or os.path.getsize(image["path"]) for image in column.to_pylist() if image
+    ]
+    return sum(sizes) / max(len(sizes), 1)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from memguard.core import clock
@@ -32,7 +34,7 @@ _MOST_GROWTH = 10  # from one sample to the next, in case cost outgrows the rows
 _WORTH_GROWING = 2  # times the rows; less would hardly sharpen the timing
 _WORTH_STARTING_OVER = 4  # the same, where runs would be thrown away; one may have been slow by chance
 _RETREAT = 4  # after a failure the sample is this many times smaller, so as not to fail again
-# What a sample may take of the ladder's room. Its need is a guess from a smaller one, and a GPU has no meter.
+# What a sample may take of the search's room. Its need is a guess from a smaller one, and a GPU has no meter.
 _RAM_SHARE, _GPU_SHARE = 1 / 2, 1 / 4
 
 _QUICK_ROW = 0.005  # seconds; in a slower row, the cost of fresh memory does not show
@@ -48,9 +50,22 @@ _ONE_BY_ONE_SHARE, _MOST_ONE_BY_ONE = 1 / 25, 200  # of the budget, and rows
 _FEWEST_ALIKE_ROWS = 6  # so that the cost of the call itself is spread as in a real batch
 _TYPICAL_SHARE = 1 / 12  # of the budget: a few samples' worth
 
+# Timing the kernel's threads needs a fresh probe. These are seconds; a job's are on one thread.
+_LONGEST_SECOND_WARM_UP = 3  # that probe would load its model again
+_WORTH_THREADS = 2  # a shorter job could not win back the timing
+_WORTH_HASHES = 5  # a shorter job loses little by missing datasets' cache
+_WORTH_EVERY_CHECK = 200  # beside such a job, their cost does not show
+_SHORTEST_TIMEOUT = 2.0  # for a fresh probe to start its pools
+_SLOWEST = 8  # times one thread's time; the verdict is plain by then, so the probe is stopped
+
+Timer = Callable[[int, int, float, float], Measurement | None]  # takes the last four arguments of `timed`
+
 
 def time_ordinary_rows(session: Session, everywhere: Batch) -> float:
-    """Seconds a row, from equal samples of other rows each time. What stays behind after each is a leak."""
+    """Returns the seconds of a row, from equal samples of other rows each time.
+
+    What stays behind after each sample is a leak.
+    """
     call, prober = session.call, session.prober
     most = max(min(call.batch_size, call.rows // EQUAL_RUNS, _MOST_ROWS), 1)
     rows, variant, row_seconds = 1, 0, session.found.warm_up_seconds
@@ -119,7 +134,7 @@ def time_rows_alike(session: Session, everywhere: Batch, row_seconds: float) -> 
 
 
 def time_many_batches(session: Session, everywhere: Batch) -> None:
-    """Where one batch, or one sample of rows, is so quick that its time is mostly that of the probe's own call."""
+    """Times a long sample, where a usual one is so quick that its time is mostly that of the probe's own call."""
     call, plain = session.call, session.found.plain
     if not plain:
         return
@@ -138,7 +153,7 @@ def time_many_batches(session: Session, everywhere: Batch) -> None:
 
 
 def time_one_by_one(session: Session, everywhere: Batch, row_seconds: float) -> None:
-    """For the what-if, whose smallest batches pay datasets' cost of a batch on every row."""
+    """Times batches of one row for the what-if, since they pay datasets' cost of a batch on every row."""
     in_time = _ONE_BY_ONE_SHARE * session.budget / max(row_seconds, CHEAPEST_CALL)
     rows = int(min(in_time, _MOST_ONE_BY_ONE, session.call.batch_size))
     if session.effort is Effort.PROFILE and not session.is_repeat and session.found.worst and rows > 1:
@@ -173,7 +188,7 @@ def time_the_fast_path(session: Session, everywhere: Batch) -> None:
 def timed(
     session: Session, batch: Batch, variant: int, rows: int, row_seconds: float, timeout: float = CALL_SECONDS
 ) -> Measurement | None:
-    """Where it matters, an untimed lead of other rows goes first."""
+    """Times one sample of the batch. Where it matters, an untimed lead of other rows goes first."""
     led = rows >= _FEWEST_LED_ROWS and _needs_lead(session, row_seconds)
     lead = [batch.ordinary(rows, variant + _MOST_SAMPLES)] if led else []
     if variant == _WITH_LONGEST:
@@ -212,19 +227,35 @@ def _times_larger_fits(session: Session, point: Measurement) -> float:
     return times
 
 
-# MERGED: Time the function once more with the kernel's own threads, as plain datasets would run it.
+def time_threads(session: Session, everywhere: Batch) -> None:
+    """Times the function once more with the kernel's own threads, as plain datasets would run it.
 
-_SLOWEST = 8  # times one thread's time; the verdict is plain by then, so the probe is stopped
-_SHORTEST_TIMEOUT = 2.0  # seconds, for a fresh probe to start its pools
-
-# Of a variant, its rows, their row_seconds and a timeout.
-Timer = Callable[[int, int, float, float], Measurement | None]
+    Before a short run this is left out, unless threads outnumber the CPUs, or workers cannot take every CPU.
+    """
+    call, found, pool, cpus = session.call, session.found, session.prober.pool, session.machine.cpus
+    can_fork = isinstance(pool, Pool) and not pool.setup.fresh and not found.traits.on_gpu
+    if not can_fork or not found.plain or found.warm_up_seconds > _LONGEST_SECOND_WARM_UP:
+        return
+    row_seconds = statistics.median(point.seconds / point.rows for point in found.plain)
+    job_seconds = row_seconds * call.rows
+    peak = max((series.points[-1].peak for series in found.worst), default=0)
+    is_pure = policy_for(found.traits, session.prober.terms).is_pure
+    has_few_workers = not is_pure or 2 * peak * cpus > session.meter.headroom
+    is_long = job_seconds > _WORTH_EVERY_CHECK and not session.is_repeat
+    makes_every_check = session.effort is Effort.PROFILE or is_long
+    if makes_every_check or found.kernel_threads > cpus or (has_few_workers and job_seconds > _WORTH_THREADS):
+        is_cached = not any(map(call.in_memory, call.splits))
+        with_hashes = makes_every_check and is_cached and job_seconds > _WORTH_HASHES
+        timer = partial(timed, session, session.usable(everywhere))
+        session.found = as_in_the_kernel(
+            session.prober, found, timer, row_seconds, cpus, with_hashes=with_hashes
+        )
 
 
 def as_in_the_kernel(
     prober: Prober, found: Profile, timed: Timer, row_seconds: float, cpus: int, *, with_hashes: bool
 ) -> Profile:
-    """In a fresh child, so that thread pools start as they would, and datasets' hashes are of unused objects."""
+    """Uses a fresh child, so that thread pools start as they would, and datasets hashes unused objects."""
     assert isinstance(prober.pool, Pool)
     prober.pool.reset()
     prober.pool.setup = replace(prober.pool.setup, threads=found.kernel_threads, parallel_tokenizers=True)
@@ -236,12 +267,9 @@ def as_in_the_kernel(
         began = clock.now()
         point = timed(variant, count, row_seconds, timeout)
         if point is None or prober.latest is None:
-            timed_out = clock.now() - began >= timeout
-            return (
-                replace(found, threaded=True, thread_speedup=row_seconds * count / timeout)
-                if timed_out
-                else found
-            )
+            if clock.now() - began < timeout:
+                return found
+            return replace(found, threaded=True, thread_speedup=row_seconds * count / timeout)
         threaded |= prober.latest.started_threads
         times.append(point.seconds)
         if variant and not threaded:
@@ -250,9 +278,8 @@ def as_in_the_kernel(
     # Threads with a CPU each are not slower: that is another program's noise.
     if found.kernel_threads <= cpus:
         speedup = max(speedup, 1.0)
-    observed = replace(
-        found.observed, unstable=_unstable(hashes, hashes and prober.ask(request(Probe.datasets_hashes)))
-    )
+    hashes_after = prober.ask(request(Probe.datasets_hashes)) if hashes else None
+    observed = replace(found.observed, unstable=_unstable(hashes, hashes_after))
     return replace(found, threaded=threaded, thread_speedup=speedup, observed=observed)
 
 

@@ -45,7 +45,7 @@ class Fixed:
         return self._through([fix.function for fix in self.fixes], self.function)
 
     def instead(self, data: Any) -> Any:
-        """None unless a fix puts another method in the map's place."""
+        """Calls the method that a fix puts in the map's place, or returns None if there is none."""
         for method, given in (fix.instead for fix in self.fixes if fix.instead):
             code = given.around("_function") if isinstance(given, Wrap) else given
             return eval(
@@ -55,13 +55,13 @@ class Fixed:
 
 
 def as_written(call: MapCall, fixes: Sequence[Fix] = ()) -> Fixed:
-    """But for the arguments of `fixes`."""
+    """Returns the call as written, but for the arguments of `fixes`."""
     named = {name: value for name, value in call.arguments.items() if name in call.named}
     return Fixed(fixes, call.function, {**named, **arguments_of(fixes)}, {})
 
 
 def with_helpers(call: MapCall, fixes: Sequence[Fix]) -> Fixed:
-    """The old function, beside what the fixes define."""
+    """Returns the call as written, once the helpers of `fixes` are defined."""
     frame = call.site.frame() if call.site else next(user_frames(), None)
     names = frame.f_globals if frame else {}
     _define(names, fixes)
@@ -69,7 +69,7 @@ def with_helpers(call: MapCall, fixes: Sequence[Fix]) -> Fixed:
 
 
 def applied(call: MapCall, fixes: Sequence[Fix], reached: Sequence[str]) -> Fixed:
-    """As if the rewrite had been pasted."""
+    """Returns the call as it would be once the rewrite had been pasted."""
     if all(fix.only_sets_arguments for fix in fixes):
         return as_written(call, fixes)
     fixed, draft = with_helpers(call, fixes), Draft(call.site, fixes, reached)
@@ -103,7 +103,7 @@ def _define(names: dict[str, Any], fixes: Sequence[Fix]) -> None:
 
 
 def _evaluated(call: MapCall, fixes: Sequence[Fix]) -> tuple[Any, dict[str, Any]]:
-    """The call's function and arguments once more, since its names now stand for other objects."""
+    """Evaluates the call's function and arguments once more, since its names now stand for other objects."""
     site = call.site
     assert site is not None
     edits = [

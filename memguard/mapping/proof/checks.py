@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -36,7 +35,7 @@ _THE_FIXS_FAULT = (Cause.EXCEPTION, Cause.CRASH, Cause.REFUSED)
 
 @dataclass(frozen=True)
 class Verdict:
-    """On a fixed call, from a short profile of it."""
+    """What a short profile says of a fixed call."""
 
     verdict: str
     written: Forecast
@@ -78,7 +77,9 @@ def _fixed_call(call: MapCall, trial: Trial) -> MapCall:
     return capture_call(call.kind, fixed.data(call.data()), (fixed.wrapped_function(),), fixed.arguments)
 
 
-class Bench:
+class Checker:
+    """Runs a set of fixes in sealed children, until its time is up."""
+
     def __init__(
         self,
         call: MapCall,
@@ -89,7 +90,7 @@ class Bench:
         *,
         fresh: bool,
         seconds: float,
-        most_rows: float = math.inf,
+        most_rows: int | None,
     ) -> None:
         self._most_rows = most_rows
         self._call, self._profile, self._meter, self._judge = call, profile, meter, judge
@@ -98,31 +99,31 @@ class Bench:
         self.had_reference = True
 
     def _trial(self, fixes: Sequence[Fix]) -> Trial:
-        call, profile = self._call, self._profile
-        telling = [(seen.split, seen.row) for seen in profile.observed.calls[-2:] if not call.batched]
-        telling += [(profile.failure.split, profile.failure.start)] if profile.failure else []
-        telling += [(profile.sizes.longest_split, profile.sizes.longest_row)] if profile.sizes else []
-        known = list(profile.telling_rows)
-        telling += (
-            known
-            if len(known) <= _MOST_TELLING
-            else known[: _MOST_TELLING // 2] + known[-_MOST_TELLING // 2 :]
-        )
-        rows = {}
+        call, telling, rows = self._call, self._telling_rows(), {}
+        arguments = arguments_of(fixes)
         for number, split in enumerate(call.splits):
-            if split.rows:
-                spread = np.linspace(0, split.rows - 1, _SPREAD_ROWS).astype(int).tolist()
-                if (
-                    arguments_of(fixes).get("batched") and not call.batched
-                ):  # only a whole batch shows what it cuts
-                    spread += range(min(call.arguments["batch_size"] or split.rows, split.rows))
-                rows[number] = list(dict.fromkeys([*(row for at, row in telling if at == number), *spread]))
+            if not split.rows:
+                continue
+            chosen = [row for at, row in telling if at == number]
+            chosen += np.linspace(0, split.rows - 1, _SPREAD_ROWS).astype(int).tolist()
+            if arguments.get("batched") and not call.batched:  # only a whole batch shows what it cuts
+                chosen += range(min(call.arguments["batch_size"] or split.rows, split.rows))
+            rows[number] = list(dict.fromkeys(chosen))
         if all(fix.only_sets_arguments and set(fix.arguments) == {"writer_batch_size"} for fix in fixes):
             # No row's value can depend on that, so the most telling few will do.
-            rows = {
-                number: chosen[: int(min(self._most_rows, len(chosen)))] for number, chosen in rows.items()
-            }
-        return Trial(tuple(fixes), rows, profile.traits, self._folder)
+            rows = {number: chosen[: self._most_rows] for number, chosen in rows.items()}
+        return Trial(tuple(fixes), rows, self._profile.traits, self._folder)
+
+    def _telling_rows(self) -> list[tuple[int, int]]:
+        """Returns the split and number of each row that a fix is likeliest to get wrong, the likeliest first."""
+        profile = self._profile
+        rows = [] if self._call.batched else [(seen.split, seen.row) for seen in profile.observed.calls[-2:]]
+        if profile.failure:
+            rows.append((profile.failure.split, profile.failure.start))
+        if profile.sizes:
+            rows.append((profile.sizes.longest_split, profile.sizes.longest_row))
+        half = _MOST_TELLING // 2
+        return [*rows, *profile.telling_rows[:half], *profile.telling_rows[-half:]]
 
     def _ask(self, server: Any, asked: Request[Any], threads: int = 1) -> Any:
         if (seconds := self._deadline - time.monotonic()) <= 0:
@@ -141,7 +142,7 @@ class Bench:
         return value
 
     def problem(self, fixes: Sequence[Fix]) -> str:
-        """Empty if the output is what the fixes state."""
+        """Returns how the output departs from what the fixes state, or "" if it does not."""
         trial = self._trial(fixes)
         server, difference = Rehearsal(self._call, trial), trial.difference
         failure = self._ask(server, request(Rehearsal.reference, bool(difference.alone)))

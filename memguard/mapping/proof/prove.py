@@ -1,8 +1,11 @@
-"""Prove a report's fixes, and write its findings and its rewrite from what held."""
+"""Prove a report's fixes, and write its findings and its rewrite from what held.
+
+A set of fixes is checked twice. The call as written and the fixed one map the same few rows in plain datasets, and
+may differ only as the fixes state. Then the fixed call gets a short profile of its own.
+"""
 
 from __future__ import annotations
 
-import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -25,7 +28,7 @@ from memguard.mapping.plan.plan import Planned
 from memguard.mapping.plan.snippet import arguments_of, at_site, excerpt_with
 from memguard.mapping.profile.profiler import Profiler
 from memguard.mapping.profile.session import Effort
-from memguard.mapping.proof.checks import Bench, Judge, Untested, Verdict
+from memguard.mapping.proof.checks import Checker, Judge, Untested, Verdict
 from memguard.mapping.proof.search import Search
 from memguard.mapping.run.local_engine import LocalEngine
 from memguard.mapping.summary import assess
@@ -40,6 +43,8 @@ _PROFILE_SECONDS = 1.0  # of probes for a fixed call; half of that where they ma
 
 
 class Prover:
+    """Turns an assessment's advice into proven, failed or untested fixes."""
+
     def __init__(self, planned: Planned, found: Assessment, earlier: list[Fix]) -> None:
         """`earlier` has the fixes of the cell's earlier calls, and gains those of this one."""
         self._planned, self._call, self._found, self._earlier = planned, planned.call, found, earlier
@@ -50,11 +55,12 @@ class Prover:
     def proven(self, meter: Meter, judge: Judge, seconds: float, *, apart_too: bool) -> Assessment:
         traits, terms, advice = self._planned.profile.traits, self._planned.budget.terms, self._found.advice
         try:
-            if why := Reason(Why.CUDA) if traits.uses_cuda else why_not_probed(traits, terms):
+            why = Reason(Why.CUDA) if traits.uses_cuda else why_not_probed(traits, terms)
+            if why:
                 raise Untested(f"the function {why}")
             with tempfile.TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True) as folder:
                 profile = self._planned.profile
-                bench = Bench(
+                checker = Checker(
                     self._call,
                     profile,
                     meter,
@@ -62,13 +68,13 @@ class Prover:
                     Path(folder),
                     fresh=terms.only_kernel,
                     seconds=seconds,
-                    most_rows=math.inf if apart_too else _BRIEF_ROWS,
+                    most_rows=None if apart_too else _BRIEF_ROWS,
                 )
-                together = self._prove(bench, self._candidates(advice, apart=False), {})
+                together = self._prove(checker, self._candidates(advice, apart=False), {})
                 for rule, fixes in self._candidates(advice, apart=True).items():
                     if not apart_too:
                         raise Untested("after a run, only the rewrite is tried. profile tries this too")
-                    self._prove(bench, {rule: fixes}, together)
+                    self._prove(checker, {rule: fixes}, together)
         except Untested as untested:
             self._label_the_rest(str(untested))
         except Exception:  # a proof is never worth the report
@@ -92,12 +98,13 @@ class Prover:
         return False
 
     def _prove(
-        self, bench: Bench, choices: dict[str, list[Fix]], beside: Mapping[str, Fix]
+        self, checker: Checker, choices: dict[str, list[Fix]], beside: Mapping[str, Fix]
     ) -> dict[str, Fix]:
+        """Returns the fixes that hold together with those `beside` them, and writes their findings."""
         if not choices:
             return {}
         own = list(choices)
-        search = Search(bench, {**{rule: [fix] for rule, fix in beside.items()}, **choices})
+        search = Search(checker, {**{rule: [fix] for rule, fix in beside.items()}, **choices})
         chosen: dict[str, Fix] = {}
         try:
             chosen, after = search.run()
@@ -108,7 +115,7 @@ class Prover:
         if after is None:
             return {}
         chosen = _without_the_needless(chosen)
-        proof = self._proof(bench, list(chosen.values()), after)
+        proof = self._proof(checker, list(chosen.values()), after)
         code = excerpt_with(self._call, list(chosen.values()), self._reached)
         if reaches_others := self._reaches_other_calls(list(chosen.values())):
             proof += " Other calls may come through the same line, and it may be wrong for them."
@@ -138,10 +145,10 @@ class Prover:
             if advice.fixes:
                 self._set(rule, wording.untested(self._call, advice, self._reached, why))
 
-    def _proof(self, bench: Bench, fixes: Sequence[Fix], after: Verdict) -> str:
+    def _proof(self, checker: Checker, fixes: Sequence[Fix], after: Verdict) -> str:
         stated = map(wording.changes_output, fixes)
         before = self._found.as_written if self._planned.costs else Forecast()
-        return wording.proof(bench.rows_checked, bench.had_reference, any(stated), before, after.written)
+        return wording.proof(checker.rows_checked, checker.had_reference, any(stated), before, after.written)
 
     def _rewritten(self, chosen: Mapping[str, Fix], proof: str) -> Rewrite | None:
         with suppress(CannotEdit):
@@ -173,9 +180,6 @@ def _without_the_needless(chosen: Mapping[str, Fix]) -> dict[str, Fix]:
     return {rule: serving(fix) for rule, fix in chosen.items()}
 
 
-# MERGED: Forecast a fixed call, and find what is still wrong with it.
-
-
 def judge_fully(
     options: Options,
     before: Planned,
@@ -184,15 +188,14 @@ def judge_fully(
     _is_edited: bool,
     effort: Effort = Effort.PROFILE,
 ) -> Verdict:
-    """A fixed call goes the way of any other, as far as its report."""
+    """Profiles a fixed call as any other, and says what is still wrong with it."""
     engine, machine, budget = LocalEngine(), before.machine, before.budget
     traits = inspect(call, options, engine.terms, meter)
     seconds = _PROFILE_SECONDS if effort is Effort.PROFILE else _PROFILE_SECONDS / 2
     profiler = Profiler(call, options, engine.terms, machine, meter, Display(), effort, time_limit=seconds)
     profile = profiler.profile(traits)
-    if (
-        profile.kernel_threads == before.profile.kernel_threads
-    ):  # a second, shorter timing would add only noise
+    # A second, shorter timing of the same threads would add only noise.
+    if profile.kernel_threads == before.profile.kernel_threads:
         profile = replace(profile, thread_speedup=before.profile.thread_speedup)
     found = assess.assess(engine.plan(call, profile, machine, budget))
     return Verdict(found.verdict, found.as_written, found.advice, profile.dependence, found.headline)
@@ -202,20 +205,11 @@ def judge_briefly(options: Options, before: Planned, call: MapCall, meter: Meter
     """Where the fix only names the size that the run has just used, the run's own probes will do."""
     old = before.call
     changed = {name for name, value in call.arguments.items() if value is not old.arguments[name]}
-    if (
-        before.costs
-        and not is_edited
-        and changed == {old.batch_size_argument}
-        and call.batch_size == before.schedule.batch_size
-    ):
-        run = PlainRun(
-            call.batch_size, call.arguments["num_proc"] or None, any(map(call.in_memory, call.splits))
-        )
-        forecast = Forecaster(old, before.profile, before.machine).plain(run)
-        if (
-            fit(forecast, before.budget, before.costs.overflows(call.batch_size), before.machine.disk.free)
-            == "fits"
-        ):
+    is_the_runs_size = changed == {old.batch_size_argument} and call.batch_size == before.schedule.batch_size
+    if before.costs and is_the_runs_size and not is_edited:
+        forecast = Forecaster(old, before.profile, before.machine).plain(PlainRun.of(call))
+        overflows = before.costs.overflows(call.batch_size)
+        if fit(forecast, before.budget, overflows, before.machine.disk.free) == "fits":
             return Verdict("fits", forecast, dependence=before.profile.dependence)
     # A finding from the probe of threads and hashes would seem cured if that were left out.
     effort = Effort.BEFORE_RUN if before.profile.thread_speedup is None else Effort.PROFILE

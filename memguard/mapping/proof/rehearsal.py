@@ -48,7 +48,7 @@ class Trial:
 
     @property
     def difference(self) -> Difference:
-        """All that any of the fixes states."""
+        """The sum of all that the fixes state."""
         stated = [vars(fix.difference) for fix in self.fixes]
         joined = {
             name: sum((each[name] for each in stated), usual) for name, usual in vars(Difference()).items()
@@ -65,7 +65,10 @@ class Rehearsal(Host):
         self._file = trial.folder / "reference"
 
     def reference(self, alone: bool) -> None:
-        """What the call gives as written, or with its preprocessors given what they should have had."""
+        """Stores what the call gives as written, or with its preprocessors given what they should have had.
+
+        That input is corrected by other means than the fix's, so that a wrong edit cannot agree with itself.
+        """
         trial, difference = self.trial, self._difference
         results: dict[int, list[Dataset]] = {}
         with self.guard():
@@ -81,7 +84,7 @@ class Rehearsal(Host):
         )
 
     def problem(self, has_reference: bool) -> str:
-        """How the fixed call's output departs from what its fixes state. Empty if it does not."""
+        """Returns how the fixed call's output departs from what its fixes state, or "" if it does not."""
         trial = self.trial
         expected = pickle.loads(self._file.read_bytes()) if has_reference else {}
         with self.guard():
@@ -109,7 +112,8 @@ class Rehearsal(Host):
     def _mapped(self, fixed: Fixed, function: Any, data: Any) -> Dataset:
         arguments = {name: value for name, value in fixed.arguments.items() if name not in _NOT_IN_A_SAMPLE}
         arguments |= {name: value for name, value in _IN_A_SAMPLE.items() if name in self.call.arguments}
-        arguments |= {} if self.call.is_dict else {"new_fingerprint": "proof"}  # which spares the hashing
+        if not self.call.is_dict:
+            arguments["new_fingerprint"] = "proof"  # which spares the hashing
         return _only(getattr(data, self.call.kind)(function, **arguments))
 
     @contextmanager
@@ -142,7 +146,7 @@ class Rehearsal(Host):
         wanted = [each.table for each in expected if len(each.table)]
         if any(set(table.column_names) != set(got.table.column_names) for table in wanted):
             return "the result has other columns"
-        rounding = max(self.trial.traits.rounding, _FLOAT32_ROUNDING * difference.float_width)
+        rounding = max(self.trial.traits.rounding, _FLOAT32_ROUNDING if difference.float_width else 0)
         wanted = [table.select(names) for table in wanted]
         found, columns = compare_tables(wanted, [got.table.select(names)], rounding, wanted)
         if found is Dependence.OTHER or (found is Dependence.PADDING and not difference.padding):

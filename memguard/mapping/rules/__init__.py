@@ -1,4 +1,13 @@
-"""Diagnoses, one a file. Each is a pure function from the evidence to a finding, or to None."""
+"""Diagnoses, one a file. Each is a pure function from the evidence to advice, or to None.
+
+To add one:
+
+1. Add `my_rule.py`. Its name, with hyphens, is the rule's public name, and its docstring is its entry in the manual.
+2. Write `check(evidence) -> Advice | None`, and list its fixes, the best first. If it needs a new fact, record that
+   in `profile/observer.py` or `profile/symptoms.py`.
+3. Add a faulty cell and a near miss to `tests/mapping/ml/test_rules.py`, and run
+   `python -m memguard.mapping.rules._reference`.
+"""
 
 from __future__ import annotations
 
@@ -25,13 +34,13 @@ _OF_DATASET_MAP = frozenset(
 
 @functools.cache
 def all_rules() -> dict[str, ModuleType]:
-    """By stable name, which is the file's."""
+    """Returns the rules by their public names, which are their files'."""
     files = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
     return {name.replace("_", "-"): importlib.import_module(f"{__name__}.{name}") for name in files}
 
 
 def diagnose(evidence: Evidence) -> dict[str, Advice]:
-    """By rule, the most costly first."""
+    """Returns the advice of each rule that has any, the most costly first."""
     if not evidence.call.rows:
         return {}
     found = [(name, advice) for name in all_rules() if (advice := _check(name, evidence))]

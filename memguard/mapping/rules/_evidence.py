@@ -77,7 +77,7 @@ class Evidence:
         return f"{text}, for {self.call.splits[seen.split].describe(seen.row, seen.row + 1)},"
 
     def smaller(self, size: int | None = None) -> tuple[Fix, ...]:
-        """A smaller batch or write, with the difference that it makes."""
+        """Returns a fix that makes the batch or the write smaller, and states the difference that makes."""
         call, dependence = self.call, self.profile.dependence
         size = size or self.light_batch_size
         arguments, why = {call.batch_size_argument: size}, f"Hold {count_text(size, 'row')} at once."
@@ -97,7 +97,7 @@ class Evidence:
 
     @property
     def has_branches(self) -> bool:
-        """Then a change to what the function is handed may break a path that no probe took."""
+        """Whether a change to what the function is handed may break a path that no probe took."""
         lines = [line for line in self.profile.lines if line.file]
         return not lines or any(has_branches(line.file, line.line) for line in lines)
 

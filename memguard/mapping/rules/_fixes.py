@@ -17,7 +17,7 @@ _UNFORMATTED: dict[str, Any] = {"type": None, "format_kwargs": {}, "output_all_c
 
 
 def with_keywords(seen: Seen, why: str, difference: Difference, **keywords: Any) -> tuple[Fix, ...]:
-    """None takes a keyword out. The output is compared with what the preprocessor gives for those keywords."""
+    """Sets a preprocessor's keywords, of which None takes one out. Its output for those is the reference."""
     if seen.spot is None:
         return ()
     edit = CallEdit(
@@ -29,7 +29,7 @@ def with_keywords(seen: Seen, why: str, difference: Difference, **keywords: Any)
 def for_each_clip(
     seen: Seen, why: str, helper: str, right: Callable[[Any, int | None], Any], *, is_batch: bool
 ) -> tuple[Fix, ...]:
-    """`helper` defines a function of one clip, and `right` is what that should come to."""
+    """Passes each clip through the function that `helper` defines. `right` is what that should come to."""
     if seen.spot is None:
         return ()
     name = helper.removeprefix("def ").partition("(")[0]
@@ -39,7 +39,7 @@ def for_each_clip(
 
 
 def without_hand_padding(seen: Seen, why: str, **keywords: str | None) -> tuple[Fix, ...]:
-    """The clips as they were before, or else with their zeros taken off again."""
+    """Hands the extractor the clips as they were before padding, or else with their zeros taken off again."""
     if seen.spot is None:
         return ()
     edit = CallEdit(seen.spot, keywords, defaults={"padding": '"longest"'})
@@ -57,7 +57,7 @@ def without_hand_padding(seen: Seen, why: str, **keywords: str | None) -> tuple[
 
 
 def as_arrays(evidence: Evidence) -> tuple[Fix, ...]:
-    """datasets narrows float64 to float32 on the way, unless it is told not to."""
+    """Hands the function arrays. datasets narrows float64 to float32 on the way, unless it is told not to."""
     sizes, call = evidence.profile.sizes, evidence.call
     if sizes is None or any(
         split.dataset.format != _UNFORMATTED | {"columns": split.dataset.column_names}
@@ -65,15 +65,14 @@ def as_arrays(evidence: Evidence) -> tuple[Fix, ...]:
     ):
         return ()
     is_double = "float64" in repr(evidence.source_features()[sizes.column])
-    dtype, narrower = (
-        (', dtype="float64"', "") if is_double else ("", " Floats that it computes may be float32.")
-    )
+    dtype = ', dtype="float64"' if is_double else ""
+    narrower = "" if is_double else " Floats that it computes may be float32."
     return (
         Fix(
             f"The function gets {sizes.column!r} as arrays.{narrower}",
             Difference(float_width=not is_double),
             data=Wrap(after=f'.with_format("numpy", [{sizes.column!r}], output_all_columns=True{dtype})'),
             result=Wrap(after=".with_format(None)"),
-            unprovable=UNSEEN_PATHS * evidence.has_branches,
+            unprovable=UNSEEN_PATHS if evidence.has_branches else "",
         ),
     )

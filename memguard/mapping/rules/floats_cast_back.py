@@ -30,18 +30,10 @@ def check(evidence: Evidence) -> Advice | None:
     names, difference = ", ".join(map(repr, cast)), Difference(types=True)
     why = f"{names} is stored as floats."
     features = Features({**stored, **cast})
-    fixes = [Fix(why, difference, {"try_original_type": False})] * (
-        call.batched and "try_original_type" in call.arguments
-    )
-    fixes += [
-        Fix(
-            why,
-            difference,
-            {"features": features},
-            {"features": _code_for(features)},
-            helpers=("import datasets",),
-        )
-    ]
+    written = {"features": _code_for(features)}
+    fixes = [Fix(why, difference, {"features": features}, written, helpers=("import datasets",))]
+    if call.batched and "try_original_type" in call.arguments:
+        fixes.insert(0, Fix(why, difference, {"try_original_type": False}))
     return Advice(
         f"The function returned floats in {names}, and they were stored as integers, the column's old type. "
         "try_original_type=False prevents that only in a batched map.",
@@ -52,7 +44,7 @@ def check(evidence: Evidence) -> Advice | None:
 
 
 def _as_floats(feature: Any) -> Any:
-    """None unless it holds integers."""
+    """Returns the feature with floats for its integers, or None if it holds none."""
     if isinstance(feature, Value | ClassLabel):
         return Value("float64") if pa.types.is_integer(feature.pa_type) else None
     inner = _as_floats(feature.feature) if hasattr(feature, "feature") else None

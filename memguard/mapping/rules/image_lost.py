@@ -27,16 +27,16 @@ def check(evidence: Evidence) -> Advice | None:
         return None
     names = ", ".join(map(repr, lost))
     why = "Each image is stored as a dict with its bytes, and every part of a message gets the same keys."
+    fix = Fix(why, Difference(columns=lost), {"on_mixed_types": None})
     return Advice(
         f"The images inside {names} were stored without their pixels, as JSON.",
         "Keep the images in a column of their own, and put them into the messages in your collator.",
         WRONG_RESULT,
-        (Fix(why, Difference(columns=lost), {"on_mixed_types": None}),)
-        * ("on_mixed_types" in call.arguments),
+        (fix,) if "on_mixed_types" in call.arguments else (),
     )
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:
-    """Or a path beside them, for an image that is a file."""
+    """Whether the type has the field that holds an image's bytes. One that is a file has a path beside it."""
     fields = [kind.field(number) for number in range(kind.num_fields)]
     return any(field.name == "bytes" or _holds_bytes(field.type) for field in fields)

@@ -16,26 +16,17 @@ _FAR_LIGHTER = 2  # times; a smaller gain would not cure it
 
 
 def check(evidence: Evidence) -> Advice | None:
-    call, costs, need, size = (
-        evidence.call,
-        evidence.costs,
-        evidence.written.extra_ram,
-        evidence.light_batch_size,
-    )
+    call, costs, size = evidence.call, evidence.costs, evidence.light_batch_size
+    need = evidence.written.extra_ram
     if costs is None or need is None or call.batch_size_argument != "batch_size" or evidence.is_one_batch:
         return None
     batch, light = costs.ram(call.batch_size), costs.ram(size)
     is_the_cause = _FAR_LIGHTER * batch * call.processes > need.expected or batch > evidence.budget.ram
     if need.high <= evidence.budget.ram or batch < _FAR_LIGHTER * light or not is_the_cause:
         return None
-    line = max(evidence.lines, key=lambda line: line.ram, default=None)
-    place = (
-        ""
-        if line is None
-        else f", most of it on line {line.line}"
-        if line.file
-        else f", most of it for {line.code}"
-    )
+    place = ""
+    if line := max(evidence.lines, key=lambda line: line.ram, default=None):
+        place = f", most of it on line {line.line}" if line.file else f", most of it for {line.code}"
     return Advice(
         f"{size_text(batch)} goes to a batch of {call.batch_size:,} rows{place}. "
         f"Batches of {size:,} need {size_text(light)}.",

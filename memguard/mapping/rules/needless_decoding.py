@@ -33,15 +33,14 @@ def check(evidence: Evidence) -> Advice | None:
     lost = evidence.seconds - observed.seconds / observed.rows * call.rows
     if not unused or not evidence.is_slow(lost):
         return None
-    names = [
-        name for name in dataset.column_names if name not in unused
-    ]  # a rare branch may read any of them
+    # A rare branch may read any of the others.
+    names = [name for name in dataset.column_names if name not in unused]
     fix = Fix(
         f"The function no longer gets {', '.join(map(repr, unused))}.",
         arguments={"input_columns": names},
         function=Wrap("on_columns(", f", {names!r})"),
         helpers=(_ON_COLUMNS,),
-        unprovable=UNSEEN_PATHS * (evidence.has_branches and _mentions(evidence, unused)),
+        unprovable=UNSEEN_PATHS if evidence.has_branches and _mentions(evidence, unused) else "",
     )
     return Advice(
         f"About {duration_text(lost)} goes to decoding {', '.join(map(repr, unused))}, while the function reads "

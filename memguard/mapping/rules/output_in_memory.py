@@ -35,11 +35,10 @@ def check(evidence: Evidence) -> Advice | None:
 
 
 def _to_disk(evidence: Evidence) -> Fix:
-    """A file of its own each time. With a fixed name, a loop or a rerun would write over a result in use."""
+    """Names a new file each time. With a fixed name, a loop or a rerun would write over a result in use."""
     call = evidence.call
-    file = os.path.join(
-        tempfile.gettempdir(), "result.arrow"
-    )  # stands for it in a forecast, and is never written
+    # This stands for the file in a forecast, and is never written.
+    file = os.path.join(tempfile.gettempdir(), "result.arrow")
     files = {
         "cache_file_name": file,
         "cache_file_names": dict.fromkeys((split.name for split in call.splits), file),
@@ -51,5 +50,5 @@ def _to_disk(evidence: Evidence) -> Fix:
         "cache_file_names": "collections.defaultdict(new_cache_file)",
     }
     helpers = ("import uuid", "import datasets", _NEW_FILE) if arguments.keys() & written.keys() else ()
-    by_split = ("import collections",) * ("cache_file_names" in arguments)
+    by_split = ("import collections",) if "cache_file_names" in arguments else ()
     return Fix("The result goes to disk.", arguments=arguments, written=written, helpers=by_split + helpers)

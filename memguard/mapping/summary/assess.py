@@ -141,27 +141,27 @@ def _notes(planned: Planned) -> tuple[str, ...]:
 
 
 def _cautions(planned: Planned) -> tuple[str, ...]:
-    """A small job takes one line, with the reason folded inside."""
+    """Returns the notes that must not be folded away. A small job has none, so that it takes one line."""
     return () if planned.profile.whole_run is not None else _as_written(planned)
 
 
 def concluded(found: Assessment, planned: Planned, changes: Sequence[str], audited_rows: int) -> Assessment:
-    """With what the run itself learned and did."""
+    """Adds what the run itself learned and did."""
     call, profile, schedule = planned.call, planned.profile, planned.schedule
-    checked = [
-        f"{count_text(audited_rows, 'row')} of the result came out the same when computed again."
-    ] * bool(audited_rows)
+    notes = _notes(planned)
+    if audited_rows:
+        notes += (f"{count_text(audited_rows, 'row')} of the result came out the same when computed again.",)
     return replace(
         found,
         changes=(*wording.changes(call, profile, schedule), *changes),
         why_afresh=wording.why_afresh(call, schedule),
         cautions=_cautions(planned),
-        notes=(*_notes(planned), *checked),
+        notes=notes,
     )
 
 
 def corrected(found: Assessment, seconds: float) -> Assessment:
-    """With the run's time as its first chunks foretold it."""
+    """Takes the run's time as its first chunks foretold it."""
     if (before := found.tuned.seconds) is None:
         return found
     note = (
@@ -173,12 +173,13 @@ def corrected(found: Assessment, seconds: float) -> Assessment:
 
 
 def in_words_only(found: Assessment) -> Assessment:
-    """Where the user could paste no fix."""
+    """Replaces each fix by its words, for a call whose code the user cannot edit."""
     findings = tuple(replace(each, fix=comment(found.advice[each.rule].words)) for each in found.findings)
     return replace(found, findings=findings, advice={})
 
 
 def advice_on_failure(planned: Planned, found: Assessment, skip_errors: bool) -> str:
+    """Returns what to add to the function's own error, if anything."""
     if not planned.profile.is_fatal:
         return ""
     if found.findings or not skip_errors:

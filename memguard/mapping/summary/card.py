@@ -1,4 +1,4 @@
-"""The report as static HTML, which a saved or exported notebook keeps."""
+"""A map's card: as static HTML, which a saved notebook keeps; as text; and as the public `Report`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ from memguard.report.progress import Progress
 from memguard.report.report import DECODING, Line, Report, SkippedRow
 
 _SMALLEST_BAR = 0.005  # of the total; less would draw as nothing
+_LARGEST_PARTS = 3  # of the RAM, as many as fit on a line
+_MOST_LINES, _SMALL_RAM = 4, 10 * MB
+_MOST_SKIPPED = 5
+_SLOW_SECONDS = 5  # a job that is quicker, and fits, has no cause to look for
 
 
 def actual_figures(last: Progress, gpu_peak: int | None) -> dict[str, float]:
@@ -24,9 +28,9 @@ def actual_figures(last: Progress, gpu_peak: int | None) -> dict[str, float]:
 def report_html(
     report: Assessment, title: str = "", events: Sequence[str] = (), *, with_plots: bool = False
 ) -> str:
-    """The full view, for a profile."""
+    """Returns a profile's card, which shows everything."""
     sections = [
-        markup.line(title, QUIET) * bool(title),
+        markup.line(title, QUIET) if title else "",
         markup.verdict(report.verdict, report.headline),
         _figures(report, None),
         _advice_html(report),
@@ -56,7 +60,7 @@ class RunView:
 
 
 def run_html(report: Assessment, run: RunView) -> str:
-    """One line where all is well, and otherwise a card that opens with the outcome."""
+    """Returns one line where all is well, and otherwise a card that opens with the outcome."""
     is_rescue = report.verdict not in ("fits", "unknown")
     needs_care = bool(report.warnings or run.skipped or report.has_wrong_result)
     state = "done, but" if run.state == "done" and needs_care else run.state
@@ -72,7 +76,7 @@ def run_html(report: Assessment, run: RunView) -> str:
     )
     cause = markup.line(report.headline)
     if state in ("running", "done") and not (is_rescue or needs_care or report.findings or report.cautions):
-        changed = f" {count_text(len(report.changes), 'change')}, inside." * bool(report.changes)
+        changed = f" {count_text(len(report.changes), 'change')}, inside." if report.changes else ""
         inner = cause + _changes_html(report) + details
         return markup.frame(
             markup.one_line(state, f"{run.title}: {run.sentence}{changed}", inner), "transparent"
@@ -80,12 +84,12 @@ def run_html(report: Assessment, run: RunView) -> str:
     sections = [
         markup.line(run.title, QUIET),
         markup.verdict(state, run.sentence),
-        cause * (is_rescue or run.state == "running"),
+        cause if is_rescue or run.state == "running" else "",
         markup.lines(report.cautions, STRONG),
         markup.lines(skipped_lines(run.skipped)),
         _advice_html(report),
         _changes_html(report),
-        markup.folded("Forecast and details", cause * (not is_rescue) + details),
+        markup.folded("Forecast and details", details if is_rescue else cause + details),
     ]
     return markup.frame("".join(sections), markup.VERDICTS[state][1])
 
@@ -105,11 +109,11 @@ def _changes_html(report: Assessment) -> str:
 
 
 def _plan_html(report: Assessment) -> str:
-    return markup.code(report.plan.code, "For plain datasets") * report.has_plan
+    return markup.code(report.plan.code, "For plain datasets") if report.has_plan else ""
 
 
 def _scenarios_html(report: Assessment) -> str:
-    """It stays when the sliders have gone."""
+    """Returns a table of a few batch sizes, which stays when the sliders have gone."""
     if (explorer := report.explorer) is None:
         return ""
     rows = []
@@ -123,9 +127,9 @@ def _scenarios_html(report: Assessment) -> str:
 
 
 def _lines_html(lines: Sequence[Line]) -> str:
-    most_ram, most_seconds = (
-        max((getattr(line, cost) for line in lines), default=0) or 1 for cost in ("ram", "seconds")
-    )
+    if not lines:
+        return ""
+    most_ram, most_seconds = max(line.ram for line in lines) or 1, max(line.seconds for line in lines) or 1
     in_order = sorted(lines, key=lambda line: (line.code != DECODING, not line.file, line.file, line.line))
     rows = [
         markup.source_line(
@@ -139,11 +143,7 @@ def _lines_html(lines: Sequence[Line]) -> str:
         )
         for line in in_order
     ]
-    return (
-        "".join([markup.line("RAM at once, and time over the whole job, as written.", QUIET), *rows])
-        if rows
-        else ""
-    )
+    return markup.line("RAM at once, and time over the whole job, as written.", QUIET) + "".join(rows)
 
 
 def _memory_html(report: Assessment, with_plots: bool) -> str:
@@ -160,14 +160,6 @@ def _memory_html(report: Assessment, with_plots: bool) -> str:
 
         groups.append(f"<div>{plots.plots_html(report, report.explorer)}</div>")
     return "".join(groups)
-
-
-# MERGED: The report as plain text.
-
-_LARGEST_PARTS = 3  # of the RAM, as many as fit on a line
-_MOST_LINES, _SMALL_RAM = 4, 10 * MB
-_MOST_SKIPPED = 5
-_SLOW_SECONDS = 5  # a job that is quicker, and fits, has no cause to look for
 
 
 def report_text(found: Assessment) -> str:
@@ -196,8 +188,9 @@ def needs_a_cause(found: Assessment) -> bool:
 
 
 def _line_text(line: Line) -> str:
-    costs = [size_text(line.ram)] * bool(line.ram) + [duration_text(line.seconds)] * bool(line.seconds)
-    return f"{' and '.join(costs) or 'Next to nothing'}: {f'line {line.line}, ' * bool(line.file)}{line.code}"
+    costs = [text(cost) for cost, text in ((line.ram, size_text), (line.seconds, duration_text)) if cost]
+    place = f"line {line.line}, " if line.file else ""
+    return f"{' and '.join(costs) or 'Next to nothing'}: {place}{line.code}"
 
 
 def skipped_lines(skipped: Sequence[SkippedRow]) -> list[str]:
@@ -210,14 +203,15 @@ def skipped_lines(skipped: Sequence[SkippedRow]) -> list[str]:
         lines.append(
             f"Skipped row {each.row:,} of this call's input{split}{source}: {each.error}. It has {each.values}"
         )
-    return lines + [f"… and {len(skipped) - _MOST_SKIPPED:,} more."] * (len(skipped) > _MOST_SKIPPED)
-
-
-# MERGED: Make the public `Report` of a map.
+    if len(skipped) > _MOST_SKIPPED:
+        lines.append(f"… and {len(skipped) - _MOST_SKIPPED:,} more.")
+    return lines
 
 
 @dataclass(frozen=True)
 class MapView:
+    """Draws the `Report` of a map."""
+
     assessment: Assessment
 
     def text(self) -> str:

@@ -22,6 +22,8 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 
 class Console(Display):
+    """Prints the report once, then a progress bar, and then the outcome."""
+
     def __init__(self) -> None:
         super().__init__()
         self._bar: Any = None

@@ -40,12 +40,17 @@ def untested(call: MapCall, advice: Advice, reached: Sequence[str], why: str = "
 
 
 def proof(rows: int, had_reference: bool, differs: bool, before: Forecast, after: Forecast) -> str:
-    outcome = "the output differs only as stated" if differs else "the output is the same"
-    text = f"Run on {rows:,} of your rows: {outcome if had_reference else 'it works, where the call as written fails'}."
+    if not had_reference:
+        outcome = "it works, where the call as written fails"
+    else:
+        outcome = "the output differs only as stated" if differs else "the output is the same"
+    text = f"Run on {rows:,} of your rows: {outcome}."
     gains = []
     for figure, name, words, noise in _GAINS:
         old, new = getattr(before, figure), getattr(after, figure)
-        less, more = sorted([old.expected, new.expected]) if old and new else (0, 0)
+        if old is None or new is None:
+            continue
+        less, more = sorted([old.expected, new.expected])
         if more > max(_WORTH_TELLING * less, less + noise):
             gains.append(f"{name} from {words(old.expected)} to {words(new.expected)}")
     if gains:
@@ -64,7 +69,7 @@ def changes_output(fix: Fix) -> bool:
 
 
 def stated_differences(fixes: Sequence[Fix]) -> str:
-    """They stay in the pasted cell, for whoever reads it later."""
+    """Returns comments on how the output changes. They stay in the pasted cell, for whoever reads it later."""
     return "".join(
         f"{comment(why)}\n" for why in dict.fromkeys(fix.why for fix in fixes if changes_output(fix))
     )

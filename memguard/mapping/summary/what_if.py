@@ -28,13 +28,14 @@ class Scenario:
 
 
 def fit(forecast: Forecast, budget: Budget, overflows: bool, free_disk: int) -> str:
+    """Returns the verdict on a forecast."""
     if forecast.extra_ram is None:
         return "unknown"
     needs = [(forecast.extra_ram, budget.ram)]
-    needs += [(forecast.gpu, budget.gpu)] if forecast.gpu is not None and budget.gpu is not None else []
-    if any(need.expected > free for need, free in needs) or (
-        forecast.disk and forecast.disk.expected > free_disk
-    ):
+    if forecast.gpu is not None and budget.gpu is not None:
+        needs.append((forecast.gpu, budget.gpu))
+    fills_the_disk = forecast.disk is not None and forecast.disk.expected > free_disk
+    if fills_the_disk or any(need.expected > free for need, free in needs):
         return "too_big"
     if overflows:
         return "fails"
@@ -42,7 +43,7 @@ def fit(forecast: Forecast, budget: Budget, overflows: bool, free_disk: int) -> 
 
 
 class Explorer:
-    """Forecasts are for plain datasets with the result on disk, since that is what the snippet runs."""
+    """Forecasts plain datasets at other settings. The result goes to disk, as it does in the snippet."""
 
     def __init__(
         self, call: MapCall, profile: Profile, machine: Machine, budget: Budget, schedule: Schedule
@@ -60,13 +61,12 @@ class Explorer:
         return self.budget.ram + self.machine.kernel_ram
 
     def telling_batch_sizes(self) -> list[int]:
-        """The plan's, the call's own, and a few far apart."""
+        """Returns the plan's size, the call's own, and a few far apart."""
         return sorted({self.schedule.batch_size, self.call.batch_size, *{1, 32, 256} & set(self.batch_sizes)})
 
     def label(self, batch_size: int) -> str:
-        return f"{batch_size:,}" + " (all rows)" * (
-            batch_size == max(split.rows for split in self.call.splits)
-        )
+        is_all = batch_size == max(split.rows for split in self.call.splits)
+        return f"{batch_size:,} (all rows)" if is_all else f"{batch_size:,}"
 
     def forecast(self, batch_size: int, processes: int = 1) -> Forecast:
         return self._forecaster.plain(self._run(batch_size, processes))
@@ -77,7 +77,7 @@ class Explorer:
         return PlainRun(batch_size, processes if processes > 1 else None, in_memory=False)
 
     def _difference(self, batch_size: int, processes: int) -> str:
-        """How these settings' rows would differ from those of the call as written."""
+        """Says how these settings' rows would differ from those of the call as written."""
         call, schedule = self.call, self.schedule
         is_resharded = processes != call.processes and shards_shape_the_rows(call, schedule)
         if is_resharded and (schedule.traits.mutable or not schedule.policy.is_pure):

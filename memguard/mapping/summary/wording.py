@@ -57,6 +57,7 @@ def headline(
 
 
 def obstacle(planned: Planned) -> str:
+    """Says what keeps the call from running at all."""
     call, schedule, tuned, free = planned.call, planned.schedule, planned.tuned, size_text(planned.room)
     if schedule.obstacle is Obstacle.BATCH:
         why = why_the_size_is_kept(schedule.dependence)
@@ -76,29 +77,37 @@ def obstacle(planned: Planned) -> str:
 
 
 def plan_text(call: MapCall, schedule: Schedule, tuned: Forecast) -> str:
-    size = (
-        call.arguments[call.batch_size_argument]
-        if schedule.keeps_batches(schedule.batch_size)
-        else schedule.batch_size
-    )
-    size_words = "" if schedule.learns_batch_size else f"{call.batch_size_argument}={size}, "
-    where = f"num_proc={schedule.workers}"
-    if not schedule.policy.in_plain_processes:
-        where += f", {count_text(schedule.threads, 'thread')} each"
-    if (claim := schedule.claim) is not None:
-        asked = f"{count_text(claim.cpus, 'CPU')}{', 1 GPU' * claim.gpus} and {size_text(claim.memory)}"
-        text = f"Plan: {size_words}on Ray, {count_text(schedule.workers, 'worker')} with {asked} each"
-        if tuned.seconds is None or tuned.disk is None:
+    text = f"Plan: {_size_text(call, schedule)}{_place_text(schedule)}"
+    ram, seconds, disk = tuned.extra_ram, tuned.seconds, tuned.disk
+    if schedule.claim is not None:
+        if seconds is None or disk is None:
             return f"{text}."
-        text += f": {duration_text(tuned.seconds.expected)} once they start"
-        return f"{text}, {size_text(tuned.disk.expected)} of disk here."
-    text = f"Plan: {size_words}{'in the kernel' if schedule.policy.in_kernel else where}"
-    if tuned.extra_ram is None:
+        return f"{text}: {duration_text(seconds.expected)} once they start, {size_text(disk.expected)} of disk here."
+    if ram is None:
         return f"{text}, learning from the run's own chunks." if schedule.policy.is_pure else f"{text}."
-    if tuned.seconds is None or tuned.disk is None:
-        return f"{text}: {_about(tuned.extra_ram)}."
-    text += f": {_about(tuned.extra_ram)}, {duration_text(tuned.seconds.expected)}, {size_text(tuned.disk.expected)} of disk"
-    return text + (f", {size_text(tuned.gpu.expected)} on the GPU." if tuned.gpu else ".")
+    if seconds is None or disk is None:
+        return f"{text}: {_about(ram)}."
+    text += f": {_about(ram)}, {duration_text(seconds.expected)}, {size_text(disk.expected)} of disk"
+    return f"{text}, {size_text(tuned.gpu.expected)} on the GPU." if tuned.gpu else f"{text}."
+
+
+def _size_text(call: MapCall, schedule: Schedule) -> str:
+    if schedule.learns_batch_size:
+        return ""
+    name, size = call.batch_size_argument, schedule.batch_size
+    return f"{name}={call.arguments[name] if schedule.keeps_batches(size) else size}, "
+
+
+def _place_text(schedule: Schedule) -> str:
+    if (claim := schedule.claim) is not None:
+        gpu = ", 1 GPU" if claim.gpus else ""
+        asked = f"{count_text(claim.cpus, 'CPU')}{gpu} and {size_text(claim.memory)}"
+        return f"on Ray, {count_text(schedule.workers, 'worker')} with {asked} each"
+    if schedule.policy.in_kernel:
+        return "in the kernel"
+    if schedule.policy.in_plain_processes:
+        return f"num_proc={schedule.workers}"
+    return f"num_proc={schedule.workers}, {count_text(schedule.threads, 'thread')} each"
 
 
 def padding_change(call: MapCall, schedule: Schedule) -> str | None:
@@ -108,63 +117,76 @@ def padding_change(call: MapCall, schedule: Schedule) -> str | None:
 
 
 def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
-    """Each says what was checked, and on how many rows. None claims more."""
-    found: list[str] = []
-    policy = schedule.policy
+    """Lists how the run departs from the call. Each entry says what was checked, and claims no more."""
     if profile.is_reused:
-        return found
-    compared = (
-        f"{count_text(profile.checked_rows, 'row')} came out the same in other batches, apart from rounding"
-    )
-    if padded := padding_change(call, schedule):
-        found.append(padded)
-    elif call.stream is not None and not call.batched:
-        pass  # a stream has no write buffer to depart from
-    elif not schedule.keeps_batches(schedule.batch_size) and not schedule.learns_batch_size:
-        effect = f"column types are still taken from the first {count_text(call.batch_size, 'row')}"
-        if call.batched:
-            effect = (
-                compared
-                if schedule.dependence is Dependence.NONE
-                else "a row's output may depend on its batch"
-            )
-        elif call.kind == "filter":
-            effect = "the function still gets one row at a time"
-        found.append(
-            f"{call.batch_size_argument} is {schedule.batch_size:,}, not {call.batch_size:,}; {effect}."
-        )
-    elif call.batched and call.auto_batch and schedule.learns_batch_size:
-        found.append("batch_size is chosen during the run; a row's output may depend on its batch.")
+        return []
+    traits, policy = schedule.traits, schedule.policy
+    found = [padding_change(call, schedule) or _size_change(call, profile, schedule)]
     if schedule.sort_by:
-        found.append(
-            f"rows are batched by the length of {schedule.sort_by!r}, to pad less, and put back in order; {compared}."
-        )
-    if (
-        call.kind == "map"
-        and not schedule.result_in_ram
-        and any(call.in_memory(s) for s in call.splits if s.rows)
-    ):
+        order = f"rows are batched by the length of {schedule.sort_by!r}, to pad less, and put back in order"
+        found.append(f"{order}; {_compared(profile)}.")
+    would_be_in_ram = any(call.in_memory(split) for split in call.splits if split.rows)
+    if call.kind == "map" and would_be_in_ram and not schedule.result_in_ram:
         found.append("the result is on disk, not in RAM.")
-    if sharding := _sharding(call, schedule):
-        found.append(sharding)
-    elif policy.is_pure and schedule.workers != call.processes and not policy.in_kernel:
-        text = f"it runs in {count_text(schedule.workers, 'worker')}, not {call.processes}"
-        probed = f"; {count_text(profile.rows_called, 'probed row')} had no effect and changed no variable"
-        found.append(f"{text}{probed if profile.rows_called else ''}.")
-    elif policy.in_plain_processes and schedule.workers < max(len(split.shards) for split in call.splits):
-        found.append(
-            f"only {schedule.workers} of the {call.processes} processes run at once, for lack of memory."
-        )
-    if policy.named_workers and (risk := next(iter(schedule.traits.doubts), None)):
-        found.append(
-            f"the function {risk}. It runs in workers, as you named them, so what it changes there stays there."
-        )
-    if schedule.traits.set_up and policy.is_pure and (policy.in_kernel or not schedule.traits.has_processes):
-        names = ", ".join(re.split("[.:/]", label)[-1] for label in schedule.traits.set_up)
+    found.append(_sharding_change(call, schedule) or _workers_change(call, profile, schedule))
+    if policy.named_workers and traits.doubts:
+        where = "It runs in workers, as you named them, so what it changes there stays there."
+        found.append(f"the function {traits.doubts[0]}. {where}")
+    if traits.set_up and policy.is_pure and (policy.in_kernel or not traits.has_processes):
+        names = ", ".join(re.split("[.:/]", label)[-1] for label in traits.set_up)
         found.append(
             f"the function's first call sets up {names}, and a trial call in the kernel has done that."
         )
-    return found
+    return [change for change in found if change]
+
+
+def _compared(profile: Profile) -> str:
+    return (
+        f"{count_text(profile.checked_rows, 'row')} came out the same in other batches, apart from rounding"
+    )
+
+
+def _size_change(call: MapCall, profile: Profile, schedule: Schedule) -> str | None:
+    if schedule.learns_batch_size and call.batched and call.auto_batch:
+        return "batch_size is chosen during the run; a row's output may depend on its batch."
+    has_no_buffer = call.stream is not None and not call.batched
+    if schedule.learns_batch_size or has_no_buffer or schedule.keeps_batches(schedule.batch_size):
+        return None
+    if call.batched and schedule.dependence is Dependence.NONE:
+        effect = _compared(profile)
+    elif call.batched:
+        effect = "a row's output may depend on its batch"
+    elif call.kind == "filter":
+        effect = "the function still gets one row at a time"
+    else:
+        effect = f"column types are still taken from the first {count_text(call.batch_size, 'row')}"
+    return f"{call.batch_size_argument} is {schedule.batch_size:,}, not {call.batch_size:,}; {effect}."
+
+
+def _sharding_change(call: MapCall, schedule: Schedule) -> str | None:
+    shards = min(call.processes, max((split.rows for split in call.splits), default=0))
+    if call.stream is not None or shards <= 1:
+        return None
+    if schedule.policy.in_kernel and not schedule.policy.is_pure:
+        copies = f"num_proc={call.processes} would give each a copy"
+        return f"it runs in the kernel, so any state passes from shard to shard; {copies}."
+    if call.batched and any(len(split.shards) == 1 and split.rows > 1 for split in call.splits):
+        return "batches are a serial map's: a shard would have no whole batch, and plain datasets leaves it unmapped."
+    return None
+
+
+def _workers_change(call: MapCall, profile: Profile, schedule: Schedule) -> str | None:
+    policy = schedule.policy
+    if policy.is_pure and not policy.in_kernel and schedule.workers != call.processes:
+        text = f"it runs in {count_text(schedule.workers, 'worker')}, not {call.processes}"
+        if not profile.rows_called:
+            return f"{text}."
+        return (
+            f"{text}; {count_text(profile.rows_called, 'probed row')} had no effect and changed no variable."
+        )
+    if policy.in_plain_processes and schedule.workers < max(len(split.shards) for split in call.splits):
+        return f"only {schedule.workers} of the {call.processes} processes run at once, for lack of memory."
+    return None
 
 
 def devices(call: MapCall, profile: Profile, costs: Costs | None) -> list[str]:
@@ -175,20 +197,9 @@ def devices(call: MapCall, profile: Profile, costs: Costs | None) -> list[str]:
         f"{size_text(device.room)}, with {size_text(device.held)} of that held between batches."
         for device in sorted(profile.devices, key=lambda device: device.index)
     ]
-    shape = costs.padded_shape(call.batch_size)
-    return found + [f"The GPU's peak is set by a model input of shape {shape}."] * bool(shape)
-
-
-def _sharding(call: MapCall, schedule: Schedule) -> str | None:
-    shards = min(call.processes, max((split.rows for split in call.splits), default=0))
-    if call.stream is not None:
-        return None
-    if shards > 1 and schedule.policy.in_kernel and not schedule.policy.is_pure:
-        copies = f"num_proc={call.processes} would give each a copy"
-        return f"it runs in the kernel, so any state passes from shard to shard; {copies}."
-    if shards > 1 and call.batched and any(len(s.shards) == 1 and s.rows > 1 for s in call.splits):
-        return "batches are a serial map's: a shard would have no whole batch, and plain datasets leaves it unmapped."
-    return None
+    if shape := costs.padded_shape(call.batch_size):
+        found.append(f"The GPU's peak is set by a model input of shape {shape}.")
+    return found
 
 
 def notes(planned: Planned) -> list[str]:
@@ -209,10 +220,8 @@ def notes(planned: Planned) -> list[str]:
     if call.stream is not None:
         found.append("The stream itself, with any steps that it already has, is read in the kernel.")
     if call.times_longer > 1 and schedule.estimates.seconds_per_row:
-        seconds, size = (
-            1000 * schedule.estimates.seconds_per_row / schedule.workers,
-            1000 * schedule.estimates.bytes_per_row,
-        )
+        seconds = 1000 * schedule.estimates.seconds_per_row / schedule.workers
+        size = 1000 * schedule.estimates.bytes_per_row
         found.append(
             f"Each 1,000 rows like the first take about {duration_text(seconds)}, apart from reading them, "
             f"and {size_text(size)} of disk."
@@ -230,7 +239,7 @@ def notes(planned: Planned) -> list[str]:
 
 
 def as_written(call: MapCall, schedule: Schedule, gain: str) -> tuple[str, ...]:
-    """Why the function is not tuned, in one line, if it is not."""
+    """Says in one line why the function is not tuned, if it is not."""
     if schedule.policy.is_pure or not call.rows:
         return ()
     return (f"Runs as written, once a row: the function {schedule.policy.why_as_written}. {gain}".rstrip(),)
@@ -250,6 +259,7 @@ def gain_of_num_proc(processes: int, alone: Forecast, shared: Forecast | None) -
 
 
 def why_afresh(call: MapCall, schedule: Schedule) -> str:
+    """Says why the same call would not go on from a stop, or returns "" if it would."""
     policy = schedule.policy
     if not policy.resumes:
         return (
