@@ -24,7 +24,7 @@ class FakeClock:
         readings = itertools.count()
         monkeypatch.setattr(clock, "now", lambda: self.spent + _TICK * next(readings))
         monkeypatch.setattr(clock, "spend", self.spend, raising=False)
-        monkeypatch.setattr(listed, "_LISTED", listed._LISTED | {"memguard.core.clock"})
+        monkeypatch.setattr(listed, "_LISTED", listed._LISTED | {"memguard.core.clock", __name__})
         monkeypatch.setattr(seal, "protect_shared_memory", lambda: None)
 
     @property

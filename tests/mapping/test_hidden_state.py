@@ -1,5 +1,6 @@
 """State that is hard to see gives the serial result, and ends up in the notebook."""
 
+import codecs
 import ctypes
 import enum
 import functools
@@ -18,7 +19,9 @@ import types
 
 import numpy as np
 import pandas as pd
+import PIL.Image
 import pytest
+import yaml
 
 import memguard
 from tests.helpers import MB, assert_same, column, limit, notes, numbers
@@ -326,6 +329,72 @@ def test_a_change_to_one_item_of_a_long_list_is_state():
     counts = [0] * 20_000
     memguard.map(numbers(ROWS), lambda row: counts.__setitem__(7, counts[7] + 1), writer_batch_size=10)
     assert counts[7] == ROWS
+
+
+@pytest.mark.parametrize(("old", "new"), [(1, 1.0), (1, True), (0.0, -0.0)], ids=str)
+def test_an_item_of_a_long_list_that_is_replaced_by_an_equal_one_is_state(old, new, blind_probes):
+    values = [old] * 20_000
+    memguard.map(numbers(ROWS), lambda row: values.__setitem__(7, new) if row["n"] == 41 else None)
+    assert repr(values[7]) == repr(new)
+
+
+def error_handler(note, monkeypatch):
+    codecs.register_error("noting", lambda error: note(error.object) or ("?", error.end))
+    return lambda n: f"é{n}".encode("ascii", "noting").decode()
+
+
+def yaml_constructor(note, monkeypatch):
+    def construct(loader, node):
+        yield note(node.value) or node.value
+
+    monkeypatch.setitem(yaml.SafeLoader.yaml_constructors, "!row", construct)
+    return lambda n: yaml.safe_load(f"!row {n}")
+
+
+def image_plugin(note, monkeypatch):
+    def save(image, file, name, *, mark=b"x"):
+        note(image.size)
+        file.write(mark)
+
+    monkeypatch.setitem(PIL.Image.SAVE, "NOTING", save)
+    return lambda n: str(PIL.Image.new("L", (n, 1)).save(io.BytesIO(), "NOTING"))
+
+
+def swallowed_patch(note, monkeypatch):
+    def text_of(n):
+        try:
+            return json.dumps(n)
+        except BaseException:
+            return "swallowed"
+
+    monkeypatch.setattr(
+        json, "dumps", lambda n, real=json.dumps, **named: (type(n) is int and note(n)) or real(n, **named)
+    )
+    return text_of
+
+
+@pytest.mark.parametrize("register", [error_handler, yaml_constructor, image_plugin, swallowed_patch])
+@pytest.mark.parametrize("first", [0, 41], ids=["every row", "late rows"])
+def test_a_callback_that_only_a_library_holds_runs_once_a_row_in_the_notebook(register, first, monkeypatch):
+    found = []
+    for run in (memguard.map, type(numbers(1)).map):
+        with monkeypatch.context() as patches:
+            act = register((noted := []).append, patches)
+            result = run(
+                numbers(ROWS),
+                lambda row, act=act: {"v": act(row["n"] + 1) if row["n"] >= first else ""},
+                writer_batch_size=10,
+                new_fingerprint="x",
+            )
+        found.append((column(result, "v"), noted))
+    assert found[0] == found[1] and len(noted) == ROWS - first
+    assert any("a function of yours, through a library" in note for note in notes())
+
+
+def test_numpys_error_log_gets_each_row_once():
+    with np.errstate(divide="log", call=(log := io.StringIO())):
+        memguard.map(numbers(ROWS), lambda row: {"v": np.float64(1) / (row["n"] % 20)}, writer_batch_size=10)
+    assert log.getvalue().count("divide by zero") == 3
 
 
 def test_a_late_write_in_the_kernel_repeats_no_row(tmp_path, blind_probes, monkeypatch):

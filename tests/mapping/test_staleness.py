@@ -250,6 +250,48 @@ def test_a_function_with_a_client_resumes_and_repeats_only_the_failed_call(data,
     client.close()
 
 
+@pytest.mark.parametrize("source", ["dataset", "processes", "stream"])
+@pytest.mark.parametrize("edit", ["variable", "file", "module", "same file", "key", "the failed row's file"])
+def test_a_resume_never_mixes_answers_from_two_settings(service, tmp_path, monkeypatch, source, edit):
+    url, settings = service.url, tmp_path / "settings"
+
+    def ask(row):
+        with requests.Session() as client:
+            client.trust_env = False
+            if row["n"] == 45:
+                (tmp_path / "45").read_text()
+            answer = client.get(f"{url}/{row['n']}", headers={"key": os.getenv("SERVICE_API_KEY")})
+        assert answer.ok
+        return {"v": f"{os.getenv('MODEL')} {settings.read_text()} {requests.edition}"}
+
+    def run():
+        data = numbers(60).to_iterable_dataset() if source == "stream" else numbers(60)
+        return memguard.map(data, ask, num_proc=2 if source == "processes" else None)
+
+    monkeypatch.setattr("memguard.mapping.stream.segments.Segments.limits", lambda self: (20, 1e9, 1e9))
+    monkeypatch.setattr(
+        "memguard.mapping.function.digest.was_attached", lambda *_: False
+    )  # as a real setting
+    monkeypatch.setattr(requests, "edition", "a", raising=False)
+    monkeypatch.setenv("MODEL", "a")
+    monkeypatch.setenv("SERVICE_API_KEY", "spent")
+    settings.write_text("a")
+    (tmp_path / "45").write_text("broken")
+    with pytest.raises(AssertionError):
+        run()
+    service.down.clear()
+    {
+        "variable": lambda: monkeypatch.setenv("MODEL", "b"),
+        "file": lambda: settings.write_text("b"),
+        "module": lambda: monkeypatch.setattr(requests, "edition", "b"),
+        "same file": lambda: settings.write_text("a"),
+        "key": lambda: monkeypatch.setenv("SERVICE_API_KEY", "new"),
+        "the failed row's file": lambda: (tmp_path / "45").write_text("mended"),
+    }[edit]()
+    assert set(run()["v"]) == {f"{os.getenv('MODEL')} {settings.read_text()} {requests.edition}"}
+    assert (memguard.last_run().resumed_rows == 0) == (edit in ("variable", "file", "module"))
+
+
 @pytest.mark.parametrize(
     "edit",
     [

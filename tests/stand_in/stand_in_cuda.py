@@ -12,6 +12,8 @@ from types import SimpleNamespace
 import pynvml
 import torch
 
+from memguard.mapping.function import listed
+
 MB = 10**6
 TOTAL, CONTEXT, BLOCK = 15_000 * MB, 300 * MB, 2 * 2**20
 
@@ -162,4 +164,6 @@ def install(count, assign):
         for name, member in members.items():
             assign(owner, name, member)
     torch.cuda.stand_in = driver
+    # It stands for part of torch, so its functions must not count as callbacks of the user's.
+    assign(listed, "_LISTED", listed._LISTED | {__name__})
     return driver

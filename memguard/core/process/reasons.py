@@ -27,6 +27,7 @@ class Why(enum.Enum):
     SYSTEM_CALL = "makes the system call {}"
     INHERITED = "uses a file or connection that the kernel has open"
     STATE = "changes {}"
+    CALLBACK = "reaches {}, a function of yours, through a library"
     DRAWS = "draws random numbers"
     NONDETERMINISTIC = "gave another output when a row was computed again"
     CUDA = "uses CUDA"

@@ -31,6 +31,7 @@ class Chunk:
     borrowed: tuple[str, ...] = ()  # only in release 0.2.0's chunks: columns that are not in the file
     wrote: dict[str, int] = field(default_factory=dict)  # the files that the function wrote, and their sizes
     # For a stream's segment, this says how to find and check its input.
+    read: dict[str, str] = field(default_factory=dict)  # the settings that it read, and their digests
     source: dict[str, Any] = field(default_factory=dict)
     name: str = ""  # of its record, once it is in the store
 

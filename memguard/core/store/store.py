@@ -197,6 +197,8 @@ def _record_of(chunk: Chunk) -> dict[str, Any]:
     record["features"] = None if chunk.features is None else chunk.features.to_dict()
     record["skipped"] = sorted(chunk.skipped.items())
     record["borrowed"] = 0
+    if chunk.read:
+        record["read"] = chunk.read
     if chunk.wrote:
         record["wrote"] = chunk.wrote
     if chunk.source:
@@ -222,6 +224,7 @@ def _read_record(record: Path) -> Chunk:
         borrowed=tuple(borrowed),
         source=fields.get("source", {}),
         wrote=fields.get("wrote", {}),
+        read=fields.get("read", {}),
     )
 
 

@@ -21,6 +21,7 @@ from types import (
 )
 from typing import Any, get_args
 
+import numpy as np
 import xxhash
 
 from memguard.core.libraries import is_library, is_library_file, was_attached
@@ -67,6 +68,10 @@ def capture_function(call: MapCall, look: Look = Look()) -> Captured:
     roots: dict[str, object] = {"the function": call.function, "fn_kwargs": call.arguments["fn_kwargs"]}
     for number, split in enumerate(call.splits):
         roots["the transform" + "'" * number] = split.dataset.format["format_kwargs"]
+    if (
+        on_error := np.geterrcall()
+    ) is not None:  # it may be a file or a native method, which has no code to trap
+        roots["numpy.geterrcall()"] = on_error
     return capture(roots, look)
 
 
@@ -240,6 +245,7 @@ class Walker:
         return digest
 
     def _function(self, function: FunctionType) -> object:
+        self.found.functions.add(id(function))
         body = function.__code__
         cells = [
             self.add(cell(function.__qualname__, name, content))

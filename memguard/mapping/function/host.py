@@ -21,6 +21,7 @@ from memguard.core.process.failure import Failure
 from memguard.core.process.reasons import NotPure, Reason, Why
 from memguard.core.units import MB
 from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.function.callbacks import Traps
 from memguard.mapping.function.digest import capture_function
 from memguard.mapping.function.variables import Variable, generators
 
@@ -44,9 +45,17 @@ def as_sent_by_datasets(call: MapCall) -> MapCall:
 class Host:
     """Made in the kernel. `begin` and every request then run wherever the work does."""
 
-    def __init__(self, call: MapCall, *, folders: Collection[Path], strict: bool = True) -> None:
-        """It writes its own files in `folders`. `strict` is for `Travelled`."""
+    def __init__(
+        self,
+        call: MapCall,
+        *,
+        folders: Collection[Path],
+        strict: bool = True,
+        unreached: Collection[int] = (),
+    ) -> None:
+        """It writes its own files in `folders`. `strict` is for `Travelled`, and `unreached` for `Traps`."""
         self.call, self._folders, self._strict = call, folders, strict
+        self._unreached = unreached
         self._generators = {variable.label: variable.get() for variable in generators()}
         self._from_kernel: Travelled | None = None
 
@@ -57,6 +66,7 @@ class Host:
     def begin(self, cursor: memoryview) -> None:
         self.cursor = cursor
         self._other_threads = transcript.other_threads()
+        self._traps = Traps(self._unreached, self._other_threads)
         if self._from_kernel is not None:
             self._from_kernel.arrive(self.call)
         # A new interpreter seeds these afresh, and Python reseeds `random` in every fork.
@@ -72,7 +82,7 @@ class Host:
             if seal.is_on
             else audit_hook.watching(self._folders, self._other_threads, stops=True)
         )
-        with seal.refusing_cuda(), models.without_idle_draws(), hook:
+        with seal.refusing_cuda(), models.without_idle_draws(), hook, self._traps.set():
             yield
         if seal.is_on and (left := imports.left_by_the_function()):
             raise NotPure(Reason(Why.FILE, f"a temporary file, {left[0]}"))

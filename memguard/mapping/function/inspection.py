@@ -19,6 +19,7 @@ from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.serve import Setup
 from memguard.core.process.workers import request
 from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.function import callbacks
 from memguard.mapping.function.digest import capture_function
 from memguard.mapping.function.policy import Terms, Traits
 from memguard.mapping.function.variables import Captured, Look
@@ -41,9 +42,10 @@ def inspect(call: MapCall, options: Options, terms: Terms, meter: Meter) -> Trai
     if not call.rows:
         return Traits()
     look = Look(thorough=True, read_gpu=True, portable=options.output is not None)
-    reader = _Reader(call, meter.headroom)
     found = capture_function(call, replace(look, cautious=True))
-    traits = _traits(found, meter.headroom)
+    # A function in doubt runs as written, and its callbacks with it.
+    functions = frozenset() if found.doubts else callbacks.user_functions()
+    reader, traits = _Reader(call, meter.headroom, functions), _traits(found, meter.headroom, functions)
     if found.deferred and not found.on_gpu and start_method() == "fork" and not terms.only_kernel:
         with closing(Pool(reader, Setup(1, sealed=True), meter, lambda _: None)) as pool:
             read = pool.call(
@@ -78,17 +80,17 @@ def _doubts_of_threads() -> tuple[Reason, ...]:
 
 
 class _Reader:
-    def __init__(self, call: MapCall, headroom: int) -> None:
-        self._call, self._headroom = call, headroom
+    def __init__(self, call: MapCall, headroom: int, functions: frozenset[int]) -> None:
+        self._call, self._headroom, self._functions = call, headroom, functions
 
     def begin(self, cursor: memoryview) -> None:
         """It calls no function, so it has no position to report."""
 
     def read(self, look: Look) -> Traits:
-        return _traits(capture_function(self._call, look), self._headroom)
+        return _traits(capture_function(self._call, look), self._headroom, self._functions)
 
 
-def _traits(found: Captured, headroom: int) -> Traits:
+def _traits(found: Captured, headroom: int, functions: frozenset[int]) -> Traits:
     heavy, touched = [], sum(found.touched.values())
     for label in sorted(found.touched, key=found.touched.__getitem__, reverse=True):
         if touched > _HEAVY_SHARE * headroom:
@@ -106,6 +108,7 @@ def _traits(found: Captured, headroom: int) -> Traits:
         writers=tuple(found.writers),
         mutable=(*found.mutable, *sorted(found.assigned)),
         doubts_in_kernel=tuple(Reason(Why.IN_PLACE, name) for name in irreversible),
+        unreached=functions - found.functions,
         heavy=tuple(heavy),
         uses_cuda=found.on_gpu,
         captured=found.sizes,

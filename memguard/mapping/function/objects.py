@@ -29,7 +29,7 @@ from memguard.core.arrow import identity, internals
 from memguard.core.libraries import is_instance, is_library
 from memguard.core.objects import models, values
 from memguard.core.process.reasons import Why
-from memguard.mapping.function import clients, code, snapshot
+from memguard.mapping.function import clients, code, snapshot, tokenizer_settings
 from memguard.mapping.function.variables import Captured, Look
 
 # Large copies of what a Rust tokenizer's backend holds.
@@ -179,6 +179,7 @@ class Objects:
             attributes = self._attributes(value, vars(value))
             backend = attributes.pop("_tokenizer", None)
             if backend is not None:
+                tokenizer_settings.note(value)
                 copies = _TOKEN_TABLES if look.thorough else (*_TOKEN_TABLES, "init_kwargs")
                 attributes = {name: item for name, item in attributes.items() if name not in copies}
             by_hand = any(name in self._found.attributes for name in ("backend_tokenizer", "_tokenizer"))

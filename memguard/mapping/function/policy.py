@@ -9,7 +9,7 @@ from memguard.core.process.reasons import Reason, Why
 _GENERATORS = ("random", "numpy.random", "torch.random", "torch.cuda.random")
 _OF_THE_KERNEL_ALONE = (Why.INHERITED, Why.NOT_SENT, Why.NOT_LOADED, Why.NOT_THE_SAME)
 # Skipping a row of such a function may lose what the row did.
-_NOT_RESUMED = (Why.PROGRAM, Why.SYSTEM_CALL, Why.INHERITED)
+_NOT_RESUMED = (Why.PROGRAM, Why.SYSTEM_CALL, Why.INHERITED, Why.CALLBACK)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def why_not_probed(traits: Traits, terms: Terms, *, is_asked_for: bool = False) 
     """Why no trial call may be made. Without a seal, only `profile` may make one that could do harm."""
     if not traits.may_probe:
         return Reason(Why.NOT_PROBED)
-    if traits.stopped_by and traits.stopped_by.why not in (Why.RAISED, Why.NONDETERMINISTIC):
+    if traits.stopped_by and traits.stopped_by.why not in (Why.RAISED, Why.NONDETERMINISTIC, Why.CALLBACK):
         return traits.stopped_by
     if found := traits.doubt(Why.ASKS, Why.SHARED):
         return found
@@ -122,6 +122,7 @@ class Traits:
     doubts: tuple[Reason, ...] = ()  # what reading it shows that a pure function would not
     writers: tuple[str, ...] = ()  # native writers that it names, which Python's audit hook cannot see
     doubts_in_kernel: tuple[Reason, ...] = ()  # why a trial call in the kernel could not be undone
+    unreached: frozenset[int] = field(default=frozenset(), repr=False)  # ids of the user's other functions
     state: tuple[str, ...] = ()  # variables that it changes, random generators included
     mutable: tuple[str, ...] = ()  # those that it could change on a row that was not probed
     stopped_by: Reason | None = None  # what ended a trial call, or showed that it was not pure

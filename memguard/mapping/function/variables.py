@@ -115,6 +115,7 @@ class Captured:
     # The names of variables that hold:
     opaque: list[str] = field(default_factory=list)  # a value that cannot be told from another
     irreversible: list[str] = field(default_factory=list)  # one whose change could not be undone
+    functions: set[int] = field(default_factory=set)  # the ids of those that it reaches
     helpers: dict[str, object] = field(default_factory=dict)  # the user's imported code, by name
     sizes: dict[str, int] = field(default_factory=dict)  # by name: roughly what pickling it would write
     touched: dict[str, int] = field(default_factory=dict)  # by label: the bytes that a fork copies to read it

@@ -39,7 +39,8 @@ class WatchedHost(Host):
     """
 
     def __init__(self, call: MapCall, traits: Traits, terms: Terms, folder: Path) -> None:
-        super().__init__(call, folders=(folder,), strict=not terms.named_workers)
+        unreached = traits.unreached if traits.uses_cuda else ()  # in a child, a callback can do no harm
+        super().__init__(call, folders=(folder,), strict=not terms.named_workers, unreached=unreached)
         self._folder, self._in_kernel = folder, traits.uses_cuda
         self._look = Look(read_gpu=traits.on_gpu, skip=() if self._in_kernel else traits.heavy)
         self._rounding = traits.rounding

@@ -18,6 +18,7 @@ from memguard.core.arrow import files, internals
 from memguard.core.arrow.internals import rebuilt, select
 from memguard.core.store.chunk import Chunk
 from memguard.mapping.call.map_call import MapCall, Split
+from memguard.mapping.run import reuse
 from memguard.mapping.run.done_rows import DoneRows
 
 MOST_FILES = 2000  # in one split of an output; each also takes 1 ms to open
@@ -99,7 +100,7 @@ def compact(done_rows: DoneRows) -> None:
                     file=file,
                     size=file.stat().st_size,
                     skipped={row: reason for chunk in group for row, reason in chunk.skipped.items()},
-                    wrote={path: size for chunk in group for path, size in chunk.wrote.items()},
+                    **reuse.reads_and_writes(group),
                     name="",
                 )
                 done_rows.merge(group, whole)

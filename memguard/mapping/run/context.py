@@ -21,6 +21,7 @@ from memguard.core.process.workers import Workers
 from memguard.core.store.destination import Destination
 from memguard.core.units import count_text
 from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.function import tokenizer_settings
 from memguard.mapping.function.policy import Policy, Terms, Traits, policy_for
 from memguard.mapping.plan.plan import Planned
 from memguard.mapping.plan.schedule import Budget, Schedule
@@ -145,12 +146,16 @@ class Context:
             self.display.notice(text)
 
     def hear(self, said: list[Said]) -> None:
-        if not self.only_checks:
-            transcript.replay(said, self.display.write, self._warned)
-            if self.traits.has_processes and any(each.channel == "log" for each in said):
-                self.change(
-                    "what it logged went to the notebook's own handlers, not to each process's copies."
-                )
+        """Repeats in the kernel what some rows printed, warned, logged and left in a tokenizer."""
+        if self.only_checks:
+            return
+        for each in said:
+            if each.channel == tokenizer_settings.CHANNEL:
+                tokenizer_settings.apply(each)
+            else:
+                transcript.replay([each], self.display.write, self._warned)
+        if self.traits.has_processes and any(each.channel == "log" for each in said):
+            self.change("what it logged went to the notebook's own handlers, not to each process's copies.")
 
     def note_rows_not_called(self, rows: int, wrote: str | None = None) -> None:
         """`wrote` is a file that it wrote for one of them, which this run's probes may have missed."""

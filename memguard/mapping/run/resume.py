@@ -16,10 +16,6 @@ from memguard.mapping.run.context import Context
 from memguard.mapping.run.done_rows import DoneRows
 from memguard.mapping.run.stored_work import StoredWork
 
-FILES_CHANGED = (
-    "Files that the function wrote for stored rows have gone or shrunk, so those rows are done again."
-)
-
 
 class Resume:
     def __init__(self, context: Context, stored_work: StoredWork) -> None:
@@ -39,8 +35,8 @@ class Resume:
             return False
         if not context.policy.resumes:
             return self._start_afresh("")
-        if not all(map(reuse.has_its_files, stored)):
-            return self._start_afresh(FILES_CHANGED)
+        if why := reuse.what_changed(stored):
+            return self._start_afresh(why)
         for done_rows in self._done_by_split:
             done_rows.adopt(partial(self._may_reuse, done_rows))
             done_rows.retried = [

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -12,6 +14,7 @@ from memguard.core.arrow import identity
 from memguard.core.store.chunk import Chunk
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.call.map_call import DEFAULT_BATCH_SIZE, MapCall, Split
+from memguard.mapping.function import reads
 from memguard.mapping.plan.schedule import Schedule
 
 # Known to leave each row's values alone, or covered below. Any other argument counts, a future one too.
@@ -68,9 +71,24 @@ def has_good_rows(chunk: Chunk, call: MapCall, split: Split) -> bool:
     return chunk.returned_none or (chunk.has_a_row_for_each and chunk.rows > 0)
 
 
-def has_its_files(chunk: Chunk) -> bool:
-    """Skipping its rows would lose what they wrote, if that has since been deleted or started afresh."""
-    return all(size_of(path) >= size for path, size in chunk.wrote.items())
+def what_changed(chunks: Sequence[Chunk]) -> str | None:
+    """Says why these rows cannot be skipped, if what they wrote has gone, or what they read has changed."""
+    written = [pair for chunk in chunks for pair in chunk.wrote.items()]
+    if any(size_of(path) < size for path, size in written):
+        return (
+            "Files that the function wrote for stored rows have gone or shrunk, so those rows are done again."
+        )
+    if name := reads.first_changed((chunk.read for chunk in chunks), (path for path, _ in written)):
+        return f"{name} has changed since the function read it for stored rows, so those rows are done again."
+    return None
+
+
+def reads_and_writes(chunks: Sequence[Chunk]) -> dict[str, Any]:
+    """Returns the fields `read` and `wrote` for a chunk that takes the place of these."""
+    return {
+        "read": {name: stamp for chunk in chunks for name, stamp in chunk.read.items()},
+        "wrote": {path: size for chunk in chunks for path, size in chunk.wrote.items()},
+    }
 
 
 def size_of(path: str) -> int:

@@ -22,6 +22,7 @@ from memguard.core.process.failure import Cause, Failure
 from memguard.core.process.transcript import Said
 from memguard.core.process.workers import Reply, Workers, request
 from memguard.core.store.chunk import Chunk
+from memguard.mapping.function import reads
 from memguard.mapping.function.policy import state_reason
 from memguard.mapping.run import skipped_rows
 from memguard.mapping.run.audit import Auditor
@@ -291,6 +292,8 @@ class Scheduler:
     def _store(self, task: Task, outcome: Outcome) -> list[Chunk]:
         context, chunks = self._context, []
         for chunk in outcome.chunks:
+            if context.policy.resumes and not context.policy.is_pure:
+                chunk = replace(chunk, read=reads.stamps(chunk.read, context.traits.doubts))
             reused = 0
             if isinstance(task, RetrySkipped):
                 reused = sum(row not in task.stored.skipped for row in range(chunk.start, chunk.stop))

@@ -19,7 +19,7 @@ from memguard.core.errors import MemGuardError
 from memguard.core.store.chunk import Chunk, kept_places, table_of
 from memguard.core.units import count_text
 from memguard.mapping.call.map_call import MapCall, Split
-from memguard.mapping.run import schema
+from memguard.mapping.run import reuse, schema
 from memguard.mapping.run.context import Context
 from memguard.mapping.run.done_rows import DoneRows
 from memguard.report.report import SkippedRow
@@ -74,6 +74,7 @@ def nearly_all_failed(skipped: int, done: int, first: str, reason: str) -> MemGu
 
 def spliced(call: MapCall, split: Split, stored: Chunk, retried: Chunk, folder: Path) -> Chunk:
     """For the rows of `retried`, which lie within those of `stored`."""
+    retried = replace(retried, **reuse.reads_and_writes([stored, retried]))
     rows = np.arange(retried.start, retried.stop)
     was_left_out = np.isin(rows, list(stored.skipped))
     is_mended = was_left_out & ~np.isin(rows, list(retried.skipped))

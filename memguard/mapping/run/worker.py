@@ -7,7 +7,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,10 +28,12 @@ from memguard.mapping.call.fast import Unusual
 from memguard.mapping.call.invoke import Allowance, WritePoints
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.call.plain import Caller, Output
+from memguard.mapping.function import tokenizer_settings
 from memguard.mapping.function.changes import ChangeWatch, SetUp, Undo
 from memguard.mapping.function.digest import capture_function
 from memguard.mapping.function.host import Host, as_sent_by_datasets
 from memguard.mapping.function.policy import Policy, Traits
+from memguard.mapping.function.reads import Reads
 from memguard.mapping.function.variables import Look
 from memguard.mapping.run.fast_path import FastPath
 from memguard.mapping.run.reuse import size_of
@@ -48,11 +50,12 @@ class Worker(Host):
     def __init__(
         self, call: MapCall, traits: Traits, policy: Policy, skip_errors: bool, folders: Collection[Path]
     ) -> None:
-        super().__init__(call, folders=folders, strict=not policy.named_workers)
+        super().__init__(call, folders=folders, strict=not policy.named_workers, unreached=traits.unreached)
         self._policy, self._skip_errors, self._on_gpu = policy, skip_errors, traits.on_gpu
         self._look = Look(read_gpu=traits.on_gpu, skip=traits.heavy)
         # With num_proc or an engine, plain datasets too would set a model up in each process.
         self._may_set_up = traits.has_processes and not policy.in_kernel
+        self._stands_for_the_kernel = not (traits.has_processes or policy.in_kernel)
         self._is_a_copy = False
         self.on_tick: Callable[[], None] | None = None  # in the kernel, to be called between rows
 
@@ -135,7 +138,11 @@ class Worker(Host):
 
     def _tuned(self, task: Task, folder: Path) -> Outcome:
         allowance, repeats = Allowance(time.monotonic() + task.seconds, task.batch_seconds), self._repeats
-        with self._trial() as said:
+        with self._trial() as said, ExitStack() as also:
+            if (
+                self._stands_for_the_kernel and self._from_kernel is None
+            ):  # only a fork has the kernel's tokenizers
+                also.enter_context(tokenizer_settings.recording(said, task.start))
             try:
                 chunks, failure = self._fast(task, allowance, folder), None
             except (Exception, KeyboardInterrupt) as error:
@@ -162,14 +169,22 @@ class Worker(Host):
         points = WritePoints(task.room, until, lambda: bool(self._state()), self.on_tick)
         allowance = Allowance(batch_seconds=task.batch_seconds, write_points=points, heard=task.heard)
         effects: dict[Reason, None] = {}
-        hook = audit_hook.watching(self._folders, self._other_threads, stops=False)
-        with hook if resumes else nullcontext(effects) as effects:
+        read = Reads(self.cursor, self._folders, self._other_threads)
+        with ExitStack() as watches:
+            if resumes:
+                effects = watches.enter_context(
+                    audit_hook.watching(self._folders, self._other_threads, stops=False)
+                )
+                watches.enter_context(read.watching())
             chunks, failure = self._through_map(task, allowance, folder)
         if self._policy.named_workers and seal.in_child:
             seal.flush_own_files()
         wrote = {each.subject: size_of(each.subject) for each in effects if each.why is Why.FILE}
         return Outcome(
-            [replace(chunk, wrote=wrote) for chunk in chunks],
+            [
+                replace(each, wrote=wrote, read=dict.fromkeys(read.names(each.stop, each.skipped), ""))
+                for each in chunks
+            ],
             failure,
             effect=next((each for each in effects if each.why not in (Why.FILE, Why.NETWORK)), None),
             wrote_early=points.ran_short,

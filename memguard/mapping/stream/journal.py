@@ -13,7 +13,7 @@ from memguard.core.store.chunk import Chunk
 from memguard.core.store.layout import Result
 from memguard.core.store.store import Attempt
 from memguard.mapping.run import schema
-from memguard.mapping.run.reuse import has_its_files
+from memguard.mapping.run.reuse import what_changed
 from memguard.mapping.stream import columns
 from memguard.mapping.stream.source import are_unchanged
 
@@ -54,7 +54,7 @@ class Journal:
         while identity and (chunk := self._stored.get(run[-1].stop if run else self.rows_read)):
             if chunk.source["stream"] != identity or not are_unchanged(chunk.source["files"]):
                 break
-            if not has_its_files(chunk):
+            if what_changed([chunk]):
                 break
             run.append(chunk)
         return run

@@ -21,6 +21,7 @@ from memguard.mapping.plan.plan import Planned
 from memguard.mapping.planning import Planning
 from memguard.mapping.profile.measurements import Profile
 from memguard.mapping.profile.session import Effort
+from memguard.mapping.run import reuse
 from memguard.mapping.run.context import Restart
 from memguard.mapping.run.job import Job
 from memguard.mapping.run.pace import Pace
@@ -169,11 +170,7 @@ class Segments:
                 )
                 file, rows, features = columns.write_result(mapped, declared or {}, folder)
                 skipped = [replace(each, row=each.row + segment.start) for each in stored_work.skipped]
-                wrote = {
-                    path: size
-                    for chunk in stored_work.done_by_split[0].chunks
-                    for path, size in chunk.wrote.items()
-                }
+                touched = reuse.reads_and_writes(stored_work.done_by_split[0].chunks)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
             pace.workers = workers if is_brief else pace.workers
@@ -188,7 +185,7 @@ class Segments:
             size,
             features,
             skipped=reasons,
-            wrote=wrote,
+            **touched,
         )
         return chunk, skipped
 

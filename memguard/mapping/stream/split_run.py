@@ -7,8 +7,7 @@ from pathlib import Path
 
 from memguard.core.errors import MemGuardError
 from memguard.core.store.chunk import Chunk
-from memguard.mapping.run.resume import FILES_CHANGED
-from memguard.mapping.run.reuse import has_its_files
+from memguard.mapping.run.reuse import what_changed
 from memguard.mapping.run.skipped_rows import is_nearly_all, nearly_all_failed
 from memguard.mapping.stream.journal import Journal
 from memguard.mapping.stream.progress import StreamProgress
@@ -110,8 +109,8 @@ class SplitRun:
     def _stands_for(self, stored: Chunk, segment: Segment, *, rechecked: bool) -> bool:
         if (segment.stop, segment.digest) != (stored.stop, stored.source["digest"]):
             return False
-        if not has_its_files(stored):
-            self._context.notice(FILES_CHANGED)
+        if why := what_changed([stored]):
+            self._context.notice(why)
             self._journal.forget_the_rest()
             return False
         may_check = rechecked and self._context.policy.is_pure
