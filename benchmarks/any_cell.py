@@ -90,6 +90,8 @@ def wrong_arrows(cell, text):
         (int(number), code.strip()) for number, code in re.findall(r"^-*> (\d+) (.*)", text, re.MULTILINE)
     ]
     if cell.startswith("%%"):
+        if not arrows and "<timed exec>" in text:
+            return []  # IPython 7 shows no source for any error under %%time
         return [] if arrows and cell[2:].split()[0] in arrows[0][1] else [f"arrows {arrows}"]
     sources = (cell, *SETUP.values())
     lines = {(number, line.strip()) for each in sources for number, line in enumerate(each.splitlines(), 1)}

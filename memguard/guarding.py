@@ -1,4 +1,4 @@
-"""What watches a cell or a script beside the guard on its memory: its maps, and its known large calls."""
+"""Watch the maps and the known large calls of a cell or a script, beside the guard on its memory."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _is_patched(module: str) -> bool:
 
 
 class Guarding:
-    """One execution. It says nothing of what is fine; a subclass may."""
+    """This watches one execution. It says nothing of what is fine; a subclass may."""
 
     def __init__(
         self, options: Options, batch_size: int | str | None, display: Callable[[], Display]
@@ -68,7 +68,7 @@ class Guarding:
         return result
 
     def on_large_call(self, summary: str) -> None:
-        """It was sized, and fits."""
+        """A subclass may tell of a large call that was sized, and fits."""
 
     def on_streaming(self) -> None:
-        """A stream's own map was left as it is."""
+        """A subclass may tell of a stream's own map, which is left as it is."""

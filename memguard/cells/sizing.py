@@ -29,7 +29,7 @@ _BYTES_A_UNIT = {"text": 400, "audio": 64, "image": 64}
 _SMALLEST_IMAGE = 512 * 512  # a processor may scale a small image up
 _MOST_TOKENS = 10**6  # a tokenizer with no limit gives a vast number as its model_max_length
 _IMAGE_AXES = 3  # an array with more is a batch
-# The ladder is shorter than a map's, since it holds up a single line.
+# The batch size search is shorter than a map's, since it holds up a single line.
 _SECONDS, _MOST_RAM = 3.0, 200 * MB
 _TIMEOUT = 30  # seconds; only a probe that hangs takes so long
 _DOUBT = 1.3  # either way, since a few small probes are carried far
@@ -37,7 +37,7 @@ _DOUBT = 1.3  # either way, since a few small probes are carried far
 
 @dataclass(frozen=True)
 class DirectCall:
-    """A call that the user made on a whole list. A probe repeats it on a few of the items."""
+    """The user made this call on a whole list. A probe repeats it on a few of the items."""
 
     call: Callable[..., Any]
     args: tuple[Any, ...]
@@ -45,7 +45,7 @@ class DirectCall:
     items: Any
 
     def parallel_inputs(self) -> Iterator[tuple[str, Any]]:
-        """The items, and lists that go with them one for one, such as second sentences."""
+        """Yield the items, and lists that go with them one for one, such as second sentences."""
         named = [*((f"input{number}", value) for number, value in enumerate(self.args)), *self.kwargs.items()]
         return ((name, value) for name, value in named if self._is_parallel(value))
 
@@ -82,7 +82,7 @@ def _sizes(kind: str, items: Any) -> Any:
 
 
 def upper_bound(kind: str, owner: Any, items: Any, kwargs: dict[str, Any]) -> float:
-    """0 for a single item or a short list."""
+    """Return a generous bound on the call's memory, or 0 for a single item or a short list."""
     is_list = isinstance(items, list | tuple) or len(getattr(items, "shape", ())) > (
         _IMAGE_AXES if kind == "image" else 1
     )

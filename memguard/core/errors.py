@@ -1,4 +1,4 @@
-"""The errors that memguard raises itself. A user's own exception is never wrapped in one."""
+"""memguard raises these errors itself. A user's own exception is never wrapped in one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class MemGuardError(Exception):
-    """Base of every error of memguard's. `report` is the profile, where one was made."""
+    """Every error of memguard's derives from this. `report` is the profile, where one was made."""
 
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
@@ -18,7 +18,7 @@ class DoesNotFit(MemGuardError, MemoryError):
 
 
 class WorkerLost(MemGuardError, RuntimeError):
-    """A RuntimeError too, as it is in datasets."""
+    """A worker died. This is a RuntimeError too, as it is in datasets."""
 
 
 class WorkerDidNotFit(DoesNotFit, WorkerLost):
@@ -30,7 +30,7 @@ class RowTimeout(MemGuardError, TimeoutError):
 
 
 class DiskFull(MemGuardError, OSError):
-    """An OSError too, since the function's own write may be the one that failed."""
+    """The disk is full. This is an OSError too, since the function's own write may be the one that failed."""
 
 
 class StorageFailed(MemGuardError, OSError):

@@ -48,7 +48,7 @@ def _installed_in(folder: str) -> frozenset[str]:
 
 
 def is_library(module_name: str | None) -> bool:
-    """Whether a module is installed code, which is known by its version instead of being walked."""
+    """Tell whether a module is installed code, which is known by its version instead of being walked."""
     if str(module_name).startswith(_GENERATED):
         return True
     module = sys.modules.get(module_name or "")
@@ -62,7 +62,7 @@ def is_library(module_name: str | None) -> bool:
 
 
 def was_attached(module: ModuleType, name: str) -> bool:
-    """Whether a library's module holds plain data under a name that its source never mentions."""
+    """Tell whether a library's module holds plain data under a name that its source never mentions."""
     path = vars(module).get("__file__")
     is_data = isinstance(vars(module).get(name), list | dict | set | deque | int | float | str)
     return is_data and isinstance(path, str) and path.endswith(".py") and name.encode() not in _source(path)
@@ -74,6 +74,6 @@ def _source(path: str) -> bytes:
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """isinstance, without importing the module."""
+    """Do as isinstance does, without importing the module."""
     kind = getattr(sys.modules.get(module), name, None)
     return isinstance(kind, type) and issubclass(type(value), kind)

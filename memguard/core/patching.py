@@ -1,4 +1,4 @@
-"""Patch a method for one thread, and mark the threads that are inside a call of ours."""
+"""Patch libraries for a while, also as they are imported, and mark the threads that are inside a call of ours."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def patched(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None
 
 @functools.lru_cache(maxsize=1024)
 def _wrapper_of(original: Any, _name: str) -> tuple[Any, dict[int, Callable[..., Any] | None]]:
-    """The same one each time, or a wrapper that one cell has kept could not be pickled by its name in the next."""
+    """Return the same wrapper each time, or one that a cell has kept could not be pickled by its name in the next."""
     handlers: dict[int, Callable[..., Any] | None] = {}
 
     @functools.wraps(original)
@@ -64,7 +64,7 @@ def _wrapper_of(original: Any, _name: str) -> tuple[Any, dict[int, Callable[...,
 
 @contextmanager
 def replaced(owner: Any, name: str, new: Any) -> Iterator[None]:
-    """If the user has put something else there meanwhile, that stays."""
+    """Set an attribute for a while. If the user has put something else there meanwhile, that stays."""
     old = vars(owner).get(name)
     setattr(owner, name, new)
     try:

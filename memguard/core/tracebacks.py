@@ -12,7 +12,7 @@ from types import CodeType, FrameType, FunctionType, TracebackType
 
 @dataclass(frozen=True)
 class Location:
-    """Plain values, so that it can cross from a child to the kernel."""
+    """A location holds plain values, so that it can cross from a child to the kernel."""
 
     file: str
     module: str
@@ -27,7 +27,7 @@ class Location:
 
 
 def _stand_in(location: Location) -> FrameType:
-    """A generator's frame, since that keeps no caller alive. IPython reads its first line and its current one."""
+    """A generator's frame keeps no caller alive. IPython reads its first line and its current one."""
     source = "def stand_in():" + "\n" * max(location.line - location.first_line, 0) + " return; yield"
     tree = ast.parse(source)
     for node in ast.walk(tree):  # with no columns, no display marks a part of the user's line

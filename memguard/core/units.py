@@ -1,4 +1,4 @@
-"""Sizes and durations, as people write and read them."""
+"""Read and write sizes and durations as people do."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SIZE = re.compile(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i)?)?(?:b|byte
 
 
 def parse_size(value: object, name: str) -> int:
-    """Bytes from a number or from text such as "4GB" (powers of 1000) or "4GiB" (of 1024)."""
+    """Read bytes from a number, or from text such as "4GB" (powers of 1000) or "4GiB" (of 1024)."""
     size = 0.0
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         size = float(value)

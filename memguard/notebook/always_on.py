@@ -95,7 +95,7 @@ class AlwaysOn:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """While a magic guards its own code, by its own options."""
+        """Stand aside while a magic guards its own code, by its own options."""
         self._while_cell.close()
         self._suspensions += 1
         try:

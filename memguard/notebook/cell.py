@@ -18,7 +18,7 @@ _LONGEST_QUOTE = 60  # characters of a chain of calls, so that each fits on a li
 
 
 class Cell:
-    """The body of a cell under a magic, run one statement at a time."""
+    """The body of a cell under a magic is run one statement at a time."""
 
     def __init__(self, shell: Any, text: str, first_line: int) -> None:
         self._shell, self.text, self.is_whole = shell, text, first_line > 1
@@ -30,7 +30,7 @@ class Cell:
         self._tree = shell.transform_ast(ast.parse(self._source, self.name))
 
     def run(self, local_names: dict[str, Any] | None) -> Any:
-        """Returns the value of a last expression, unless a semicolon silences it."""
+        """Return the value of a last expression, unless a semicolon silences it."""
         body = list(self._tree.body)
         last = body.pop() if body and isinstance(body[-1], ast.Expr) else None
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | self._shell.compile.flags
@@ -51,7 +51,7 @@ class Cell:
         return None if tokens and tokens[-1].string == ";" else value
 
     def calls_not_reached(self) -> list[str]:
-        """The cell's other map and filter calls, from the statement that is running now."""
+        """List the cell's other map and filter calls, from the statement that is running now."""
         frame: Any = sys._getframe()
         lines = []
         while frame is not None:

@@ -1,4 +1,4 @@
-"""Which cells IPython is running now, and how to find one again in its history after the kernel has died."""
+"""Find the cells that IPython is running now, and find one again in its history after the kernel has died."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from memguard.core.guard.crash_log import digest_of
 
 
 def running_cells() -> list[str]:
-    """The source of each cell that will end with a post_run_cell event, from the outermost in."""
+    """Return the source of each cell that will end with a post_run_cell event, from the outermost in."""
     cells = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from datasets import Dataset
 
+from benchmarks.any_cell import DELETE
 from benchmarks.kernel import Kernel
 from benchmarks.meter import Meter, descendants
 from memguard.cells.building import watching_builders
@@ -24,16 +25,34 @@ kept = np.ones(3_000_000)"""
 GROW = "def grow():\n    clips = []\n    for _ in range(3000):\n        clips.append(np.ones(100_000))\n"
 
 
-def guarded_kernel(folder):
-    kernel = Kernel(folder, IPYTHONDIR=str(folder / "ipython"))
-    kernel.loading = kernel.must_run(SETUP).text
+def switch_on(kernel):
     kernel.limit = kernel.value("tree_use()") + 300 * MB
     assert "is on" in kernel.must_run(f"%memguard on --memory-limit {kernel.limit}").text
     return kernel
 
 
+def guarded_kernel(folder, **environment):
+    kernel = Kernel(folder, IPYTHONDIR=str(folder / "ipython"), **environment)
+    kernel.loading = kernel.must_run(SETUP).text
+    return switch_on(kernel)
+
+
+@pytest.fixture(scope="module")
+def shared_kernel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("always_on")
+    with guarded_kernel(folder, MEMGUARD_CACHE_DIR=str(folder / "store")) as kernel:
+        kernel.must_run("_before = set(globals())")
+        yield kernel
+
+
 @pytest.fixture
-def kernel(tmp_path):
+def kernel(shared_kernel):
+    shared_kernel.must_run(f"%memguard on\n{DELETE}")
+    return switch_on(shared_kernel)
+
+
+@pytest.fixture
+def doomed_kernel(tmp_path):
     with guarded_kernel(tmp_path) as kernel:
         yield kernel
 
@@ -69,8 +88,9 @@ def test_a_cell_that_is_fine_runs_and_says_what_it_would_without_the_guard(kerne
         "assert not os.waitpid(os.posix_spawnp('sh', ['sh', '-c', 'test $(ulimit -d) = unlimited'], {}), 0)[1]",
         "many = [np.ones(10**5) for _ in range(280)]; last = np.ones(10**5)",
         "del many",
-        "mine = Dataset.from_pandas = classmethod(len)",
+        "usual = vars(Dataset)['from_pandas'].__func__.__wrapped__; Dataset.from_pandas = classmethod(len)",
         "assert vars(Dataset)['from_pandas'].__func__.__wrapped__ is len",
+        "Dataset.from_pandas = classmethod(usual)",
         "%%capture\nprint(len(np.ones(26_000_000)))",
         "try:\n    np.ones(10**9)\nexcept MemoryError:\n    pass",
     ]
@@ -104,7 +124,8 @@ def is_monitor_of(kernel, process):
     return str(kernel.pid) in words and any("monitor.main" in word for word in words)
 
 
-def test_the_next_kernel_tells_once_how_this_one_died(kernel, tmp_path, store):
+def test_the_next_kernel_tells_once_how_this_one_died(doomed_kernel, tmp_path, store):
+    kernel = doomed_kernel
     kernel.must_run("secret = 'swordfish' * 10**6")
     kernel.start(
         "a = np.ones(10_000_000)\nb = np.ones(15_000_000)\n"
@@ -127,11 +148,14 @@ def test_the_next_kernel_tells_once_how_this_one_died(kernel, tmp_path, store):
 
 
 def test_a_modest_cell_is_not_blamed_for_another_programs_memory(kernel):
-    kernel.must_run("memguard.core.machine.memory.Allowance.spare = lambda self: -500 * 10**6")
-    kernel.must_run("block = b'a' * 50 * 10**6; time.sleep(0.2)")
-    assert (
-        kernel.run("blocks = [time.sleep(0.001) or b'a' * 10**6 for _ in range(250)]").error == "MemoryError"
-    )
+    kernel.must_run("from memguard.core.machine.memory import Allowance\nspare = Allowance.spare")
+    kernel.must_run("Allowance.spare = lambda self: -500 * 10**6")
+    try:
+        kernel.must_run("block = b'a' * 50 * 10**6; time.sleep(0.2)")
+        greedy = kernel.run("blocks = [time.sleep(0.001) or b'a' * 10**6 for _ in range(250)]")
+        assert greedy.error == "MemoryError"
+    finally:
+        kernel.must_run("Allowance.spare = spare")
 
 
 def test_a_script_is_guarded_and_keeps_its_arguments_and_exit_code(tmp_path):

@@ -27,13 +27,16 @@ def shared_kernel(tmp_path_factory):
         yield kernel
 
 
-@pytest.fixture
-def kernel(shared_kernel):
-    kernel = shared_kernel
+def emptied(kernel):
     kernel.must_run("%memguard on\nfor _name in set(globals()) - _before - {'_before'}: del globals()[_name]")
     kernel.limit = kernel.value("tree_use()") + ROOM
     kernel.must_run(f"%memguard on --memory-limit {kernel.limit}")
     return kernel
+
+
+@pytest.fixture
+def kernel(shared_kernel):
+    return emptied(shared_kernel)
 
 
 def stopped(kernel, cell):
@@ -134,6 +137,17 @@ def test_a_file_is_finished_or_named(kernel):
     assert re.search(r"incomplete: \S+/0\.txt", stopped(kernel, cell % (1, 9000)))
 
 
+def test_a_log_that_stays_open_is_not_called_incomplete(kernel):
+    text = stopped(
+        kernel,
+        "import logging\nhandler, notes = logging.FileHandler('run.log', 'w'), open('notes.txt', 'w')\n"
+        "held = [time.sleep(0.001) or b'a' * 10**6 for _ in range(900)]",
+    )
+    kernel.must_run("handler.close(); notes.close()")
+    assert re.search(r"Still open, [^:]*: \S+/notes.txt\.$", text, re.MULTILINE)
+    assert "incomplete" not in text
+
+
 def test_a_child_that_takes_the_memory_is_ended_and_named(kernel):
     (kernel.folder / "job.py").write_text(
         "import os, time\nopen('pid', 'w').write(str(os.getpid()))\n"
@@ -160,19 +174,22 @@ def test_threads_that_go_on_growing_are_stopped_too(kernel):
     assert kernel.value("(pool.submit(len, held).result() < 400, tasks[-1].cancelled())") == (True, True)
 
 
-@pytest.fixture
-def fresh_kernel(tmp_path):
-    with Kernel(tmp_path) as kernel:
+@pytest.fixture(scope="module")
+def second_kernel(tmp_path_factory):
+    """It runs no threads, whose own heaps keep what they have freed."""
+    folder = tmp_path_factory.mktemp("heap")
+    with Kernel(folder, MEMGUARD_CACHE_DIR=str(folder / "store")) as kernel:
         kernel.must_run(SETUP)
-        kernel.limit = kernel.value("tree_use()") + ROOM
-        kernel.must_run(f"%memguard on --memory-limit {kernel.limit}")
         yield kernel
 
 
-def test_freed_memory_can_be_used_at_once_and_only_once(fresh_kernel):
-    kernel = fresh_kernel  # the heaps of other tests' threads keep what they have freed
-    fill = "rows = [b'a' * 10**5 for _ in range(1500)]; pin = [b'b' * 10**5 for _ in range(90)]"
-    kernel.must_run(f"{fill}\ndel rows\nprint(len(np.ones(150 * 10**6, 'u1')))")
+@pytest.mark.parametrize("every", [1500, 10], ids=["one stretch", "many small stretches"])
+def test_freed_memory_can_be_used_at_once_and_only_once(second_kernel, every):
+    kernel = emptied(second_kernel)
+    fill = (
+        f"rows = [b'a' * 10**5 for _ in range(1500)]; pin = rows[::{every}], [b'b' * 10**5 for _ in range(9)]"
+    )
+    kernel.must_run(f"{fill}\ndel rows\nprint(len(np.ones(140 * 10**6, 'u1')))")
     with Meter(kernel.pid) as meter:
         stopped(kernel, "np.ones(8_000_000).tolist()")
     assert meter.peak < kernel.limit + 80 * MB

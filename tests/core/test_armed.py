@@ -1,11 +1,13 @@
 """The guard around one call, with no notebook."""
 
+import contextlib
 import resource
 import signal
 import sys
 import threading
 import time
 import traceback
+import types
 
 import numpy as np
 import pytest
@@ -70,3 +72,41 @@ def test_an_inner_limit_holds_inside_a_pause_and_the_outer_one_comes_back():
         assert len(np.empty(250 * 10**6, "u1"))
         with pytest.raises(MemoryError):
             np.empty(10**9, "u1")
+
+
+def test_a_stop_that_is_acknowledged_has_arrived_on_any_thread():
+    def try_it():
+        try:
+            np.ones(10**8)
+        except Exception as error:
+            guard.acknowledge(error)
+
+    # Only a library's broad handler is let run.
+    try_it.__code__ = try_it.__code__.replace(co_filename="site-packages/library.py")
+    with armed(limit(150), np):
+        try_it()
+        (thread := threading.Thread(target=try_it)).start()
+        thread.join()
+        assert len(np.ones(10**6))
+
+
+def test_a_module_of_the_users_may_be_named_as_a_library_is(monkeypatch):
+    monkeypatch.setitem(sys.modules, "duckdb", types.ModuleType("duckdb"))
+    with pytest.raises(MemoryError, match="asked for 800 MB"), armed(limit(150), np):
+        np.ones(10**8)
+
+
+def test_a_refusal_is_not_swallowed_from_a_library_that_the_block_imports(monkeypatch, tmp_path):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "duckdb.py").write_text(
+        "class OutOfMemoryException(Exception): pass\n"
+        "def sql(): (_ for _ in ()).throw(OutOfMemoryException('(bad allocation)'))"
+    )
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setitem(sys.modules, "duckdb", None)
+    del sys.modules["duckdb"]
+    with pytest.raises(MemoryError), armed(limit(150), np):
+        import duckdb
+
+        with contextlib.suppress(Exception):
+            duckdb.sql()

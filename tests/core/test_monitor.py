@@ -13,7 +13,8 @@ from benchmarks.meter import descendants
 from memguard.core.guard.armed import armed
 from memguard.core.monitor import proc
 from memguard.core.monitor.client import Monitor, PoolLink
-from tests.helpers import is_running, limit, wait_until
+from memguard.core.monitor.page import PAGE_BYTES
+from tests.helpers import MB, is_running, limit, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a monitor")
 
@@ -73,3 +74,22 @@ def test_it_raises_no_priority_but_its_own():
         niceness, its_group = psutil.Process(pid).nice(), group(pid)
     assert group("self") == before
     assert not its_group or its_group.endswith("nice -10\n") == (niceness < psutil.Process().nice())
+
+
+@pytest.mark.parametrize(("answers", "slack"), [(True, 400 * MB), (False, 100 * MB)])
+def test_a_native_loop_is_left_little_to_fill_if_the_next_poll_is_late(monkeypatch, tmp_path, answers, slack):
+    from memguard.core.monitor.kernel_watch import KernelWatch
+
+    (tmp_path / "page").write_bytes(bytes(PAGE_BYTES))
+    watch = KernelWatch(os.getpid(), os.open(tmp_path / "page", os.O_RDWR), os.open(os.devnull, os.O_WRONLY))
+    page, caps = watch._page, []
+    page.soft, page.hard, page.cap_at, page.slack, page.usual_cap = 900 * MB, 950 * MB, 950 * MB, 400 * MB, -1
+    with closing(watch), monkeypatch.context() as patches:
+        patches.setattr(os, "kill", lambda *_: None)
+        patches.setattr("resource.prlimit", lambda _pid, _kind, new=(-1, -1): caps.append(new[0]) or new)
+        patches.setattr("memguard.core.monitor.kernel_watch._RISE_SECONDS", 0)
+        for used in range(100 * MB, 901 * MB, 100 * MB):
+            patches.setattr(proc, "resident_and_mapped", lambda _, used=used: (used, used))
+            page.changes += answers
+            watch.poll()
+    assert caps[-1] == 900 * MB + slack

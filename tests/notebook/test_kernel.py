@@ -12,7 +12,8 @@ from tests.helpers import is_running, wait_until
 
 SETUP = """
 %load_ext memguard
-import asyncio, ctypes, subprocess, time, memguard, numpy as np
+import asyncio, ctypes, os, signal, subprocess, time, memguard, numpy as np
+from memguard.mapping.plan import planner
 from datasets import Dataset
 data, plain_map, precious = Dataset.from_dict({"n": list(range(1200))}), Dataset.map, 42
 def slow(row):
@@ -22,11 +23,29 @@ def slow(row):
 SLOW_CELL = "%%memguard\nout = data.map(slow, writer_batch_size=20)"
 
 
+@pytest.fixture(scope="module")
+def shared_kernel(tmp_path_factory):
+    with Kernel(tmp_path_factory.mktemp("kernel")) as kernel:
+        kernel.must_run(SETUP)
+        yield kernel
+
+
 @pytest.fixture
-def kernel(tmp_path):
+def kernel(shared_kernel, store):
+    shared_kernel.must_run(f"os.environ['MEMGUARD_CACHE_DIR'] = {str(store)!r}")
+    return shared_kernel
+
+
+@pytest.fixture
+def doomed_kernel(tmp_path):
     with Kernel(tmp_path) as kernel:
         kernel.must_run(SETUP)
         yield kernel
+
+
+def allow_workers(kernel, count):
+    """With the usual 32, the sleeping function could end before a busy machine has seen it under way."""
+    kernel.must_run(f"planner._MOST_WAITING_WORKERS = {count}")
 
 
 def has_chunks(store):
@@ -44,6 +63,7 @@ def finishes_by_resuming(kernel):
 
 
 def test_interrupt_leaves_no_process_and_the_rerun_resumes_under_a_live_panel(kernel, store):
+    allow_workers(kernel, 4)
     kernel.start(SLOW_CELL)
     wait_until(lambda: has_chunks(store))
     kernel.interrupt()
@@ -51,8 +71,7 @@ def test_interrupt_leaves_no_process_and_the_rerun_resumes_under_a_live_panel(ke
     assert descendants(kernel.pid) == []
     assert kernel.value("(Dataset.map is plain_map, 'out' in globals())") == (True, False)
 
-    # With more workers, the sleeping function would end before the panel has moved three times.
-    kernel.must_run("import memguard.mapping.plan.planner as planner; planner._MOST_WAITING_WORKERS = 2")
+    allow_workers(kernel, 2)
     execution = finishes_by_resuming(kernel)
     updates = [content["data"]["text/html"] for content in execution.of_type("update_display_data")]
     assert len({text for text in updates if " of 1,200" in text and "left" in text}) > 2
@@ -63,13 +82,17 @@ def test_interrupt_leaves_no_process_and_the_rerun_resumes_under_a_live_panel(ke
 
 def test_an_interrupt_during_a_fork_stops_the_cell(kernel):
     kernel.must_run(
-        "import os, signal\nos.register_at_fork(before=lambda: signal.raise_signal(signal.SIGINT))"
+        "numbers = [signal.SIGINT]\nos.register_at_fork(before=lambda: [*map(signal.raise_signal, numbers)])"
     )
-    assert kernel.run(SLOW_CELL).error == "KeyboardInterrupt"
+    try:
+        assert kernel.run(SLOW_CELL).error == "KeyboardInterrupt"
+    finally:
+        kernel.must_run("numbers.clear()")
     assert descendants(kernel.pid) == []
 
 
-def test_a_killed_kernel_leaves_no_orphan_and_a_new_one_resumes(kernel, store, tmp_path):
+def test_a_killed_kernel_leaves_no_orphan_and_a_new_one_resumes(doomed_kernel, store, tmp_path):
+    allow_workers(kernel := doomed_kernel, 4)
     kernel.start(SLOW_CELL)
     wait_until(lambda: has_chunks(store))
     children = descendants(kernel.pid)
@@ -81,7 +104,8 @@ def test_a_killed_kernel_leaves_no_orphan_and_a_new_one_resumes(kernel, store, t
         finishes_by_resuming(second)
 
 
-def test_a_program_that_a_worker_started_ends_with_the_kernel(kernel, tmp_path):
+def test_a_program_that_a_worker_started_ends_with_the_kernel(doomed_kernel, tmp_path):
+    kernel = doomed_kernel
     call = "data.map(lambda row: subprocess.run(['sh', '-c', 'sleep 99 & touch started; wait']))"
     kernel.start(f"%%memguard --engine workers\n{call}")
     wait_until((tmp_path / "started").exists)

@@ -1,4 +1,4 @@
-"""Hold a block of code under the memory limit, whether or not a guarded cell is running it."""
+"""Hold a block of code under the memory limit, and choose the error and the frames that it shows."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def armed(limit: int | None, function: object = None) -> Iterator[None]:
 def armed_source(
     subject: str, source: str, limit: int | None, namespace: Mapping[str, Any], **facts: Any
 ) -> Iterator[None]:
-    """The same for a cell or a script, whose source tells what it can reach. `facts` go into the crash log."""
+    """Hold a cell or a script, whose source tells what it can reach. `facts` go into the crash log."""
     with guarding_memory() as guard:
         if guard is None:
             yield
@@ -68,7 +68,7 @@ def ending_in_its_stop(guard: MemoryGuard, block: Block) -> Iterator[None]:
 
 
 def trim(error: BaseException) -> None:
-    """Take our frames out of its traceback. An error of ours ends at the user's own line, and holds no memory."""
+    """Take our frames out of a traceback. An error of ours ends at the user's own line, and holds no memory."""
     for each in list(frames.linked(error))[1:]:
         each.__traceback__ = without_our_frames(each)
     if isinstance(error, MemGuardError) or is_explained(error):
@@ -95,7 +95,7 @@ def _joined(entries: list[TracebackType]) -> TracebackType | None:
 
 
 def without_our_frames(error: BaseException) -> TracebackType | None:
-    """The traceback that the code would have had with no guard. A fault of our own keeps all of its frames."""
+    """Return the traceback that the code would have had with no guard. A fault of our own keeps all its frames."""
     entries = frames.entries_of(error.__traceback__)
     if isinstance(error, KeyboardInterrupt):
         # What we had called is as little the user's business as our own frames are.

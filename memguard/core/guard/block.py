@@ -1,4 +1,4 @@
-"""One cell, script or call under a limit: when to stop it, where, and seeing to it that the stop arrives.
+"""Decide when and where to stop one cell, script or call, and see to it that the stop arrives.
 
 Past the soft level, a stop waits for the next line of the user's own at which nothing is half done. Past the hard level it
 is raised wherever the code is, unless an import, a save or an optimizer's step can still be lent the room to finish.
@@ -22,10 +22,10 @@ from memguard.core.errors import MemGuardError
 from memguard.core.guard import frames, refusals, threads, unfinished
 from memguard.core.guard.frames import Place, Tracer
 from memguard.core.guard.handlers import (
-    Part,
+    Role,
     has_meant_handler,
     is_batch_size_search,
-    part_of,
+    role_of,
 )
 from memguard.core.guard.levels import Levels
 from memguard.core.guard.reach import Reach
@@ -65,10 +65,11 @@ class Block:
         self._waiting: Shortage | None = None  # for a safe line, and dropped if memory has come back by then
         self._owed: Shortage | None = None
         self._carriers: list[BaseException] = []  # the errors that have been raised for what is owed
+        self._awaited = Unfinished()  # the work that a waiting stop last found
         self._arrived_in = 0  # the frame that one has just reached
         self._searched = self._child_ended_at = 0.0
         self._signals = 0
-        self._is_from_a_thread = False
+        self._is_from_a_thread = self._is_acknowledged = False
         self._busy_pools = threads.busy_queues()
 
     @property
@@ -84,12 +85,12 @@ class Block:
             self._owed.has_cancelled_tasks = True
 
     def running(self, frame: FrameType | None) -> list[FrameType]:
-        """Empty while IPython runs its own code, which an error could break."""
+        """Return the stack, or nothing while IPython runs its own code, which an error could break."""
         stack, is_in_ipython = frames.stack_of(frame)
         return stack if any(map(frames.is_users, stack)) or not (is_in_ipython or self._is_cell) else []
 
     def on_signal(self, stack: list[FrameType]) -> BaseException | None:
-        """Returns the error to raise, once the cap is back."""
+        """Return the error to raise, once the cap is back."""
         self._signals, self._searched = self._signals + 1, 0.0
         if self._is_from_a_thread and self._is_settled():
             self._forget()
@@ -98,7 +99,7 @@ class Block:
         if not is_over and self._owed is None:
             self._forget()
             return None
-        work = unfinished.unfinished_in(stack, self._files)
+        work = self._awaited = unfinished.unfinished_in(stack, self._files)
         is_forced = self.levels.is_past_hard(work)
         if self._owed is None:
             self._waiting = self._shortage(stack)
@@ -115,7 +116,7 @@ class Block:
         else:
             # The tracer raises it where it can, since an error at the end of a loop may miss the handlers around that.
             is_due = is_forced or (
-                frames.is_users(stack[-1]) and part_of(stack[-1]) is Part.UNKNOWN and not work
+                frames.is_users(stack[-1]) and role_of(stack[-1]) is Role.UNKNOWN and not work
             )
         return self._stop(stack, work) if is_due else None
 
@@ -135,6 +136,18 @@ class Block:
         self._note_owed(error, stack)
         self._arrived_in = id(frame)
         self._tracer.follow(stack)
+
+    def acknowledge(self, error: BaseException) -> None:
+        if not self._is_carried_by(error):
+            return
+        if threading.current_thread() is threading.main_thread():
+            self._recover()
+        else:
+            self._is_acknowledged = True  # only the main thread can end its own trace
+
+    def _recover(self) -> None:
+        self._forget()
+        self.levels.note_recovery()
 
     def _note_owed(self, error: BaseException, stack: list[FrameType]) -> None:
         if self._owed is None:
@@ -179,7 +192,9 @@ class Block:
         return any(each is carrier for each in frames.linked(error) for carrier in self._carriers)
 
     def _is_settled(self) -> bool:
-        """Whether the error was only made and never raised, or came from a thread into an `except MemoryError`."""
+        """An error is settled if it was only made and never raised, or if a thread's error has been dealt with."""
+        if self._is_acknowledged:
+            return True
         if not self._carriers or any(isinstance(error, Stop | MemGuardError) for error in self._carriers):
             return False
         caught = [error.__traceback__ for error in self._carriers]
@@ -188,7 +203,7 @@ class Block:
         return not any(caught)
 
     def _is_safe(self, stack: list[FrameType], work: Unfinished) -> bool:
-        return not work and all(part_of(each) is not Part.CLEAN_UP for each in filter(frames.is_users, stack))
+        return not work and all(role_of(each) is not Role.CLEAN_UP for each in filter(frames.is_users, stack))
 
     def _must_wait(self, work: Unfinished) -> bool:
         if work.package or work.is_stepping or work.is_saving:
@@ -206,17 +221,16 @@ class Block:
                 self._arrived_in = 0
             if has_arrived or self._is_carried_by(sys.exc_info()[1]):
                 self._on_handler_line(frame)
-            elif frames.is_users(frame) and part_of(frame) in (Part.ORDINARY, Part.SWALLOWING):
+            elif frames.is_users(frame) and role_of(frame) in (Role.ORDINARY, Role.SWALLOWING):
                 self._on_users_line(frame)
 
     def _on_handler_line(self, frame: FrameType) -> None:
-        part, error = part_of(frame), self._carriers[-1]
+        role, error = role_of(frame), self._carriers[-1]
         if self._is_settled():
             self._forget()
-        elif part is Part.MEANT or (is_batch_size_search(frame) and isinstance(error, RuntimeError)):
-            self._forget()
-            self.levels.note_recovery()
-        elif part is Part.SWALLOWING and frames.is_users(frame):
+        elif role is Role.MEANT or (is_batch_size_search(frame) and isinstance(error, RuntimeError)):
+            self._recover()
+        elif role is Role.SWALLOWING and frames.is_users(frame):
             # Such a handler may delete the file that it takes for broken, so not even its first line runs.
             assert self._owed is not None
             self._owed.was_swallowed = True
@@ -228,7 +242,9 @@ class Block:
             return
         if self._is_settled():
             return self._forget()
-        work = unfinished.unfinished_in(stack, self._files)
+        if self._carriers or not self._awaited.has_open_file():
+            self._awaited = unfinished.unfinished_in(stack, self._files)
+        work = self._awaited
         if self._carriers and not self._must_wait(work):
             raise self._stop(stack, work)
         if self._is_safe(stack, work):
@@ -261,14 +277,14 @@ class Block:
             unfinished.mend_optimizer(frame for frame, _ in traceback.walk_tb(error.__traceback__))
         self._tracer.stop()
         self._waiting, self._owed, self._carriers, self._arrived_in = None, None, [], 0
-        self._is_from_a_thread = False
+        self._is_from_a_thread = self._is_acknowledged = False
         self.levels.data_cap.page.is_stop_owed = 0
 
     def close(self) -> None:
         self._forget()
 
     def outcome(self, error: BaseException | None) -> BaseException | None:
-        """The error to end with: `error` itself, unless memory was the cause or a stop has yet to arrive."""
+        """Return the error to end with: `error` itself, unless memory was the cause or a stop has yet to arrive."""
         if self._is_settled() and not self._is_carried_by(error):
             self._forget()
         self._hear_of_child([])
@@ -319,7 +335,7 @@ class Block:
 
 
 def _refusal_behind(error: BaseException) -> BaseException | None:
-    """Libraries wrap one in errors of their own. The user's own `raise` is left alone."""
+    """Libraries wrap a refusal in errors of their own. The user's own `raise` is left alone."""
     for each in frames.linked(error):
         if isinstance(each, MemGuardError) or is_raised_by_the_user(each):
             break

@@ -15,7 +15,7 @@ from memguard.core.guard.reach import ABORTING, GPU_LIBRARIES
 from memguard.core.libraries import is_library_file
 from memguard.core.patching import after_imports, replaced
 
-# A module, an owner in it, and a function.
+# Each entry has a module, an owner in it, and a function.
 _EXEMPT = (
     # Native libraries set up their threads' buffers as they load.
     ("importlib.machinery", "ExtensionFileLoader", "create_module"),
@@ -54,7 +54,7 @@ _guards: list[Capped] = []
 
 @functools.cache
 def _hear_events() -> None:
-    """For functions that people import by name and pickle, and so cannot be wrapped. It idles with no guard."""
+    """An audit hook covers functions that people import by name and pickle. It idles with no guard."""
 
     def hear(event: str, args: tuple[Any, ...]) -> None:
         if not _guards or event not in _EVENTS:
@@ -70,7 +70,7 @@ def _hear_events() -> None:
 
 @contextmanager
 def exempting(guard: Capped) -> Iterator[None]:
-    """On every thread, since the cap is the whole process's."""
+    """The exemptions hold on every thread, since the cap is the whole process's."""
 
     def wrap(module: str) -> None:
         for _, owner_name, name in (entry for entry in _EXEMPT if entry[0] == module):
@@ -126,7 +126,7 @@ def _exempted(owner: Any, name: str) -> Any:
 
 
 class _ExemptFunction:
-    """In place of a module's function. A user may keep it past this cell, so it pickles as the original does."""
+    """This replaces a module's function. A user may keep it past this cell, so it pickles as the original does."""
 
     def __init__(self, original: Callable[..., Any], module: str, name: str) -> None:
         functools.update_wrapper(self, original, updated=())

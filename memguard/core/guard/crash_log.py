@@ -1,4 +1,4 @@
-"""What a kernel was doing, kept on disk while a cell runs, for the next kernel to tell if this one dies."""
+"""Keep on disk what a running cell is doing, for the next kernel to tell if this one dies."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def digest_of(cell: str) -> str:
 
 
 def accounts(cells_of: Callable[[int], Iterable[str]] = lambda session: ()) -> Iterator[str]:
-    """One for each kernel of this folder that died while a cell took memory. Each is told once.
+    """Yield one account of each kernel of this folder that died while a cell took memory. Each is told once.
 
     `cells_of` gives the cells of a session from IPython's history.
     """

@@ -1,4 +1,4 @@
-"""The frames that a stop passes through: which they are, a copy of their places, and freeing what they hold."""
+"""Find, trace and free the frames that a stop passes through."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _is_users_file(path: str) -> bool:
 
 
 def stack_of(frame: FrameType | None) -> tuple[list[FrameType], bool]:
-    """From the outermost in, back to where IPython began a cell; and whether IPython was met."""
+    """Return the frames from where IPython began a cell inwards, and whether IPython was met."""
     frames: list[FrameType] = []
     while frame is not None:
         if frame.f_code.co_name in _IPYTHONS and not is_users(frame):
@@ -52,7 +52,7 @@ def linked(error: BaseException | None) -> Iterator[BaseException]:
 
 @dataclass(frozen=True)
 class Place:
-    """A frame's line, without the frame's variables."""
+    """A place is a frame's line, without the frame's variables."""
 
     code: CodeType
     line: int
@@ -109,7 +109,10 @@ def free(errors: Iterable[BaseException]) -> None:
 
 
 class Tracer:
-    """`listener(frame, event, argument)` may raise. New frames are followed if they are the user's own."""
+    """Tracing slows every line, so it is on only while a stop is on its way.
+
+    `listener(frame, event, argument)` may raise. New frames are followed if they are the user's own.
+    """
 
     def __init__(self, listener: Callable[[FrameType, str, Any], None]) -> None:
         self._listener = listener

@@ -1,4 +1,4 @@
-"""The process's one guard: its monitor, its signal and its crash log, shared by the blocks that it holds in turn."""
+"""A process has one guard, whose cap, signal handler and crash log serve the blocks that it holds in turn."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _guards: list[MemoryGuard] = []  # one at most
 
 
 def missing_part() -> str:
-    """What this platform does not allow, if anything."""
+    """Say what this platform does not allow, if anything."""
     if not IS_POSSIBLE:
         return "Outside Linux, only maps and known large calls are guarded."
     if b"RssAnon" not in proc.sizes(os.getpid()):
@@ -51,13 +51,16 @@ def missing_part() -> str:
 
 
 def current() -> MemoryGuard | None:
-    """None in a fork, and on any thread but the main one, whose code alone a signal can stop."""
+    """There is no guard in a fork, or on any thread but the main one, whose code alone a signal can stop."""
     is_main = threading.current_thread() is threading.main_thread()
     return _guards[0] if _guards and is_main and _guards[0].is_ours else None
 
 
 def paused() -> AbstractContextManager[None]:
-    """While a run's own meter holds the limit."""
+    """Leave the limit to a run's own meter.
+
+    A run recovers from a worker that grows too large, at the very level at which the guard would end the whole cell.
+    """
     return _guards[0].paused() if _guards and _guards[0].is_ours else nullcontext()
 
 
@@ -66,6 +69,12 @@ def never_lost(error: _Error) -> _Error:
     if (guard := current()) and (block := guard.block):
         block.owe(error, sys._getframe(1))
     return error
+
+
+def acknowledge(error: BaseException) -> None:
+    """Tell the guard that a stop or a refusal has arrived and is being dealt with, as `except MemoryError` does."""
+    if _guards and _guards[0].is_ours and (block := _guards[0].block):
+        block.acknowledge(error)
 
 
 class MemoryGuard:
@@ -78,7 +87,8 @@ class MemoryGuard:
         self._pauses: list[Block] = []  # a block, once for each pause in it that is going on
         self._namespace: Mapping[str, Any] = {}
         self._largest, self._listed_size, self._list_after = "", 0, 0.0
-        self._trimmed = 0.0  # seconds in this cell
+        self._trimmed = 0.0  # CPU seconds in this cell
+        self._limit = 0  # of the latest outermost block
         self._usual_handler = signal.signal(CHECK, self._on_signal)
 
     @property
@@ -87,7 +97,7 @@ class MemoryGuard:
 
     @property
     def block(self) -> Block | None:
-        """The one that is in force."""
+        """Return the block that is in force."""
         return next((block for block in self._blocks[-1:] if block.levels.is_in_force), None)
 
     @property
@@ -117,6 +127,7 @@ class MemoryGuard:
             levels = Levels(self._data_cap, self._allowance, limit)
             block = Block(levels, reach, self._namespace, subject)
             if outer is None:
+                self._limit = levels.limit
                 facts = {"title": f"a {subject}", **facts}
                 self._crash_log.begin(
                     baseline=levels.baseline, limit=levels.limit, largest=self._largest, **facts
@@ -140,7 +151,7 @@ class MemoryGuard:
         if self.is_ours:
             self._crash_log.end_cell()
             if self._is_detached:
-                heap.give_back()  # or what this cell has freed would count against the next
+                heap.give_back(self._limit)  # or what this cell has freed would count against the next
                 self._list_largest()
 
     @contextmanager
@@ -158,7 +169,7 @@ class MemoryGuard:
                 block.levels.arm(block.reach.cap())
 
     def outcome(self, block: Block, error: BaseException | None) -> BaseException | None:
-        """The error for a block to end with."""
+        """Return the error for a block to end with."""
         if not self.is_ours or (error is None and not block.has_news):
             return error
         if block.is_stopped and threading.active_count() > 1:
@@ -167,7 +178,7 @@ class MemoryGuard:
             return block.outcome(error)
 
     def _wait_for_threads(self, block: Block) -> None:
-        """Once the block has ended, nothing would stop them."""
+        """Once the block has ended, nothing would stop its threads."""
         deadline = time.monotonic() + _THREAD_SECONDS
         while time.monotonic() < deadline:
             used = memory.resident(os.getpid())
@@ -185,7 +196,7 @@ class MemoryGuard:
         return self._data_cap.eased()
 
     def exempt_briefly(self) -> None:
-        """For a call whose end we do not hear of."""
+        """Exempt from the cap a call whose end we do not hear of."""
         if self.is_ours:
             with self._data_cap.changing() as page:
                 page.exempt_until = time.monotonic_ns() + _BRIEFLY_NANOSECONDS
@@ -202,15 +213,16 @@ class MemoryGuard:
         if (block := self.block) and current() and is_cell(code.co_filename):
             line = min((line for _, _, line in code.co_lines() if line), default=0)
             self._crash_log.note_line(code.co_filename, line)
-            began = time.monotonic()
+            began = time.thread_time()
             if (
                 self._trimmed < _TRIMMING_SECONDS
                 and self._data_cap.used() > _WORTH_TRIMMING * block.levels.limit
             ):
+                # The last statement may have freed what this one is about to ask for.
                 with self.uncapped():
-                    heap.give_back()  # the last statement may have freed what this one is about to ask for
+                    heap.give_back(block.levels.limit)
                 block.levels.renew()
-                self._trimmed += time.monotonic() - began
+                self._trimmed += time.thread_time() - began
 
     def _list_largest(self) -> None:
         used, began = self._data_cap.used(), time.monotonic()

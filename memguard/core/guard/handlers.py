@@ -1,4 +1,4 @@
-"""Read from its source what a running line is part of: a handler meant for a stop, one that would lose it, or clean-up."""
+"""Read a running line's role from its source: it may handle a stop, swallow it, or clean up after it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MEANT = frozenset({"MemoryError", "ArrowMemoryError", "MemGuardError"})
 _BROAD = frozenset({"Exception", "BaseException"})
 
 
-class Part(enum.Enum):
+class Role(enum.Enum):
     ORDINARY = enum.auto()
     MEANT = enum.auto()  # the body of an `except MemoryError`
     SWALLOWING = enum.auto()  # the body of any other handler that may raise nothing
@@ -26,7 +26,7 @@ class Part(enum.Enum):
 
 
 def is_batch_size_search(frame: FrameType) -> bool:
-    """accelerate's loop for auto_find_batch_size, which tries a smaller batch after a RuntimeError."""
+    """accelerate's loop for auto_find_batch_size tries a smaller batch after a RuntimeError."""
     return (
         frame.f_code.co_name == "decorator" and frame.f_globals.get("__name__") == "accelerate.utils.memory"
     )
@@ -39,19 +39,19 @@ def _names_the_error(frame: FrameType) -> bool:
 def has_meant_handler(frame: FrameType) -> bool:
     if not _names_the_error(frame):
         return False
-    parts = _parts(_source_of(frame))
-    return parts is None or any(parts.get(line or 0) is Part.MEANT for *_, line in frame.f_code.co_lines())
+    roles = _roles(_source_of(frame))
+    return roles is None or any(roles.get(line or 0) is Role.MEANT for *_, line in frame.f_code.co_lines())
 
 
-def part_of(frame: FrameType) -> Part:
+def role_of(frame: FrameType) -> Role:
     """Libraries' files are large, so one is read only where it may hold a handler that is meant for a stop."""
     names_it = _names_the_error(frame)
     if is_library_file(frame.f_code.co_filename) and not names_it:
-        return Part.UNKNOWN
-    parts = _parts(_source_of(frame))
-    if parts is None:
-        return Part.MEANT if names_it else Part.UNKNOWN
-    return parts.get(frame.f_lineno, Part.ORDINARY)
+        return Role.UNKNOWN
+    roles = _roles(_source_of(frame))
+    if roles is None:
+        return Role.MEANT if names_it else Role.UNKNOWN
+    return roles.get(frame.f_lineno, Role.ORDINARY)
 
 
 def _source_of(frame: FrameType) -> str:
@@ -63,40 +63,40 @@ def _source_of(frame: FrameType) -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _parts(source: str) -> dict[int, Part] | None:
+def _roles(source: str) -> dict[int, Role] | None:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return None
-    parts: dict[int, Part] = {}
+    roles: dict[int, Role] = {}
     for node in ast.walk(tree):  # outer nodes come first, so inner ones have the last word
-        for lines, part in _marks(node):
-            parts.update(dict.fromkeys(lines, part))
-    return parts if source else None
+        for lines, role in _marks(node):
+            roles.update(dict.fromkeys(lines, role))
+    return roles if source else None
 
 
-def _marks(node: ast.AST) -> Iterator[tuple[range, Part]]:
+def _marks(node: ast.AST) -> Iterator[tuple[range, Role]]:
     if isinstance(node, ast.ExceptHandler):
-        yield range(node.lineno, node.body[0].lineno), Part.CLEAN_UP
+        yield range(node.lineno, node.body[0].lineno), Role.CLEAN_UP
         yield _lines(node.body), _kind_of(node)
     elif isinstance(node, ast.With | ast.AsyncWith):
         # Python comes back to this line to leave the block, and contextlib.suppress does its work there.
         is_meant = _MEANT & _names(node.items[-1])
         lines = range(node.lineno, max(node.body[0].lineno, node.lineno + 1))
-        yield lines, Part.MEANT if is_meant else Part.CLEAN_UP
+        yield lines, Role.MEANT if is_meant else Role.CLEAN_UP
     elif isinstance(node, ast.For | ast.While) and any(map(_is_meant_try, node.body)):
-        yield _lines([node]), Part.BESIDE
+        yield _lines([node]), Role.BESIDE
     elif isinstance(node, ast.Try):
         if _is_meant_try(node):
-            yield _lines(node.body), Part.ORDINARY
+            yield _lines(node.body), Role.ORDINARY
         # Python 3.11 leaves this line out of the handlers around it.
-        yield range(node.lineno, node.body[0].lineno), Part.CLEAN_UP
+        yield range(node.lineno, node.body[0].lineno), Role.CLEAN_UP
         if node.finalbody:
-            yield _lines(node.finalbody), Part.CLEAN_UP
+            yield _lines(node.finalbody), Role.CLEAN_UP
 
 
 def _is_meant_try(node: ast.AST) -> bool:
-    return isinstance(node, ast.Try) and Part.MEANT in map(_kind_of, node.handlers)
+    return isinstance(node, ast.Try) and Role.MEANT in map(_kind_of, node.handlers)
 
 
 def _always_raises(body: list[ast.stmt]) -> bool:
@@ -106,17 +106,17 @@ def _always_raises(body: list[ast.stmt]) -> bool:
     return isinstance(last, ast.Raise)
 
 
-def _kind_of(handler: ast.ExceptHandler) -> Part:
+def _kind_of(handler: ast.ExceptHandler) -> Role:
     names = _names(handler.type) if handler.type else _BROAD
     if isinstance(handler.body[-1], ast.Raise) and handler.body[-1].exc is None:
-        return Part.CLEAN_UP
+        return Role.CLEAN_UP
     if names & _MEANT:
-        return Part.MEANT
+        return Role.MEANT
     # A handler on one line is reached while its type is tested, before it is known to match.
     may_not_match = handler.lineno == handler.body[0].lineno and not names & _BROAD
     if may_not_match or _always_raises(handler.body):
-        return Part.CLEAN_UP
-    return Part.SWALLOWING
+        return Role.CLEAN_UP
+    return Role.SWALLOWING
 
 
 def _names(tree: ast.AST) -> frozenset[str]:

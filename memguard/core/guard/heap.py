@@ -1,7 +1,7 @@
 """Give freed memory back, so that the cap means what it says.
 
 malloc keeps a freed stretch of its heap mapped while anything above it lives. The cap cannot stop that stretch from being
-filled again, and Python turns to it as soon as the cap refuses anything else. So each large one is taken out of use.
+filled again, and Python turns to it as soon as the cap refuses anything else. So they are taken out of use.
 """
 
 from __future__ import annotations
@@ -14,9 +14,12 @@ import os
 from memguard.core.monitor import proc
 from memguard.core.process.native import trim_heap
 
-# Above 32 MiB, a request that finds no free stretch is mapped and unmapped, and leaves malloc's settings as they were.
-_SMALLEST = 33 * 2**20
+_SMALLEST, _LARGE = 2**17, 2**25
+_HARMLESS_SHARE = 1 / 25  # of the limit: small stretches that add up to less are left in use
+_MOST_SMALL = 5000  # in a process's life, since each splits a mapping, and Linux allows 65,530 of those
 _NO_ACCESS, _MAP_FIXED = 0, 0x10
+
+_small_taken = 0
 
 
 class _Usage(ctypes.Structure):
@@ -28,7 +31,7 @@ class _Usage(ctypes.Structure):
 
 @functools.cache
 def _glibc() -> ctypes.CDLL | None:
-    """None with another C library or allocator, or before glibc 2.33."""
+    """Return None with another C library or allocator, or before glibc 2.33."""
     address, size = ctypes.c_void_p, ctypes.c_size_t
     try:
         libc = ctypes.CDLL("libc.so.6")
@@ -37,24 +40,25 @@ def _glibc() -> ctypes.CDLL | None:
         return None
     if ctypes.cast(libc.malloc, address).value != ctypes.cast(ctypes.CDLL(None).malloc, address).value:
         return None
-    libc.malloc.restype = libc.sbrk.restype = libc.mmap.restype = address
+    libc.malloc.restype = libc.realloc.restype = libc.sbrk.restype = libc.mmap.restype = address
     libc.malloc.argtypes, libc.free.argtypes, libc.sbrk.argtypes = [size], [address], [ctypes.c_ssize_t]
+    libc.realloc.argtypes = [address, size]
     libc.mmap.argtypes = [address, size, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     return libc
 
 
-def give_back() -> None:
+def give_back(limit: int) -> None:
     """Call it with no cap in force. It costs only addresses, of which a process has terabytes."""
+    global _small_taken
     trim_heap()
     if (libc := _glibc()) is None:
         return
     usage = libc.mallinfo2()
     size = left = usage.fordblks - usage.keepcost  # free, but for the top of the heap
-    if size < _SMALLEST:
-        return
-    end = libc.sbrk(0) or 0
-    start = proc.heap_start(os.getpid())
+    start, end = proc.heap_start(os.getpid()), libc.sbrk(0) or 0
     while start and (size := min(size, left)) >= _SMALLEST:
+        if size < _LARGE and (left < _HARMLESS_SHARE * limit or _small_taken >= _MOST_SMALL):
+            return
         block = libc.malloc(size) or 0
         if start <= block <= end - size:
             # The block is ours and is never freed. Only its whole pages go, so malloc's own records stay.
@@ -62,6 +66,8 @@ def give_back() -> None:
             length = (block + size - first) // mmap.PAGESIZE * mmap.PAGESIZE
             libc.mmap(first, length, _NO_ACCESS, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, -1, 0)
             left -= size
+            _small_taken += size < _LARGE
         else:
-            libc.free(block)
-            size = 0 if size == _SMALLEST else max(size // 2, _SMALLEST)
+            # No stretch is that long. Freeing the whole block would change the size from which malloc uses mmap.
+            libc.free(libc.realloc(block, 1))
+            size = size * 3 // 4

@@ -1,4 +1,4 @@
-"""The levels of memory at which one block is stopped, kept in the monitor's page."""
+"""Work out the levels of memory at which one block is stopped, and keep them in the monitor's page."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Levels:
         return self._is_armed and self.data_cap.is_ours
 
     def _read(self) -> None:
-        """Other programs may have come or gone."""
+        """Work the levels out afresh, since other programs may have come or gone."""
         reserve = self._allowance.reserve
         self.baseline = min(self.baseline, used := self.data_cap.used())
         self._machines = used + self._allowance.spare()

@@ -1,4 +1,4 @@
-"""Which libraries a cell can reach, and so what a cap on its memory may safely refuse."""
+"""Find the libraries that a cell can reach, and so what a cap on its memory may safely refuse."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Reach:
             return Cap.AT_THE_LIMIT
         packages = None if self._packages is None else self._packages | self.called
         if packages is None and "transformers" in sys.modules:
-            aborting.discard("tokenizers")  # transformers imports it, and the cap is lifted around its calls
+            aborting.discard("tokenizers")  # transformers imports it, and its calls are exempt from the cap
         if aborting and (packages is None or not aborting.isdisjoint(packages)):
             return Cap.AT_THE_MACHINES
         return Cap.ONLY_LATE if is_on_gpu and (packages is None or packages - _CPU_ONLY) else Cap.AT_THE_LIMIT
@@ -82,7 +82,7 @@ def _has_a_gpu() -> bool:
 
 
 def _packages_of(values: list[Any]) -> set[str] | None:
-    """It goes through the user's own code and objects, and stops at a library's. None if there are too many."""
+    """Walk the user's own code and objects, and stop at a library's. Return None if there are too many."""
     packages: set[str] = set()
     seen: set[int] = set()
     for value in values:

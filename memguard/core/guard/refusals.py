@@ -2,6 +2,7 @@
 
 Linux tells nobody of a refusal, so the error is the only sign. From Python 3.12, `sys.monitoring` reports each one. Before
 that, only tracing does, which halves the speed of every line. There the error types' `__init__` is wrapped instead.
+OSError's cannot be, since Python then stops choosing its subclass by the error's number.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from typing import Any
 
 from memguard.core.errors import MemGuardError
 from memguard.core.machine import cuda
-from memguard.core.patching import replaced
+from memguard.core.patching import after_imports
 from memguard.core.process.failure import text_of
 
 # How libraries word a refusal that is no MemoryError.
@@ -47,7 +48,7 @@ def _may_be_one(error: BaseException) -> bool:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """By its type and text alone. memguard's own errors and a GPU's are none."""
+    """Judge by the error's type and text alone. memguard's own errors and a GPU's are no refusals."""
     if not _may_be_one(error) or isinstance(error, MemGuardError):
         return False
     if isinstance(error, MemoryError):
@@ -58,13 +59,13 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def _is_deliberate(error: BaseException, frame: FrameType) -> bool:
-    """Whether a line made this error itself, as `raise MemoryError("the pool is full")` does."""
+    """A line may make such an error itself, as `raise MemoryError("the pool is full")` does."""
     frame, line = [(frame, frame.f_lineno), *traceback.walk_tb(error.__traceback__)][-1]
     return bool(_RAISES_IT.search(linecache.getline(frame.f_code.co_filename, line or 0)))
 
 
 def size_asked(error: BaseException) -> int:
-    """0 where the error does not say."""
+    """Return 0 where the error does not say."""
     asked = _ASKED.search(text_of(error))
     return int(float(asked[1]) * 1024 ** " KMGTPE".index((asked[2] or " ")[0])) if asked else 0
 
@@ -87,20 +88,27 @@ def hearing(listener: Listener) -> Iterator[None]:
         finally:
             is_busy = False
 
+    def wrap_librarys(module: str) -> None:
+        # A module of the user's may have the same name.
+        kind = getattr(sys.modules.get(module), "__dict__", {}).get(_OF_LIBRARIES[module])
+        if isinstance(kind, type) and issubclass(kind, Exception):
+            _wrap_init(stack, kind, hear)
+
     with ExitStack() as stack:
         if sys.version_info >= (3, 12):
-            _monitor(stack, hear)
+            _hear_raises(stack, hear)
         else:
             numpys = [kind for kind in MemoryError.__subclasses__() if kind.__module__.startswith("numpy")]
-            kinds: list[type] = [MemoryError, RuntimeError, *numpys]
-            for kind in kinds:
-                _wrap_init(stack, kind, hear)
-            for module in _OF_LIBRARIES.keys() & sys.modules.keys():
-                _override_init(stack, getattr(sys.modules[module], _OF_LIBRARIES[module]), hear)
+            for kind in (MemoryError, RuntimeError, *numpys):
+                if "__init__" in vars(kind):
+                    _wrap_init(stack, kind, hear)
+            for module in _OF_LIBRARIES:
+                wrap_librarys(module)
+            stack.enter_context(after_imports(_OF_LIBRARIES.__contains__, wrap_librarys))
         yield
 
 
-def _monitor(stack: ExitStack, hear: Callable[[BaseException], None]) -> None:
+def _hear_raises(stack: ExitStack, hear: Callable[[BaseException], None]) -> None:
     def on_raise(_code: object, _offset: int, error: BaseException) -> None:
         if _may_be_one(error):
             hear(error)
@@ -115,30 +123,18 @@ def _monitor(stack: ExitStack, hear: Callable[[BaseException], None]) -> None:
         stack.callback(monitoring.set_events, tool, 0)
 
 
-def _wrap_init(stack: ExitStack, kind: type, hear: Callable[[BaseException], None]) -> None:
-    usual = vars(kind).get("__init__")
-
-    def init(error: BaseException, *args: Any) -> None:
-        usual(error, *args)  # type: ignore[misc]
-        hear(error)
-
-    if usual is not None:
-        stack.callback(_set_init, kind, usual)
-        _set_init(kind, init)
-
-
-def _override_init(stack: ExitStack, kind: Any, hear: Callable[[BaseException], None]) -> None:
-    """For a library's class, which inherits its `__init__`."""
+def _wrap_init(stack: ExitStack, kind: Any, hear: Callable[[BaseException], None]) -> None:
     usual = kind.__init__
 
-    def init(error: BaseException, *args: Any) -> None:
-        usual(error, *args)
+    def init(error: BaseException, *args: Any, **kwargs: Any) -> None:
+        usual(error, *args, **kwargs)
         hear(error)
 
-    stack.enter_context(replaced(kind, "__init__", init))
+    stack.callback(_set_init, kind, vars(kind).get("__init__"))
+    _set_init(kind, init)
 
 
-def _set_init(kind: type, init: object) -> None:
+def _set_init(kind: Any, init: object) -> None:
     """Python's own types refuse an assignment by one flag. Its place is fixed in 3.10 and 3.11, and checked here."""
     if sys.implementation.name != "cpython":
         return
@@ -147,6 +143,9 @@ def _set_init(kind: type, init: object) -> None:
         immutable = flags.value & _IMMUTABLE
         try:
             flags.value &= ~_IMMUTABLE
-            kind.__init__ = init  # type: ignore[misc]
+            if init is None:
+                del kind.__init__
+            else:
+                kind.__init__ = init
         finally:
             flags.value |= immutable

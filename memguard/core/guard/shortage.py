@@ -1,4 +1,4 @@
-"""What was seen when memory ran short, and how to say it."""
+"""Record what was seen when memory ran short, and put it into words."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from memguard.core.guard.unfinished import Unfinished
 from memguard.core.objects.footprints import largest_variables
 from memguard.core.units import MB, size_text
 
-_LIFT = (
+_IF_ONLY_RESERVED = (
     "If it only reserves that memory and never fills it, give a higher --memory-limit or use %memguard off."
 )
 _NEXT_STEP = "Delete what you no longer need, or work on less at a time."
@@ -22,7 +22,7 @@ _LONGEST_COMMAND = 80
 
 
 class Stop(MemoryError):
-    """Raised in the guarded code. Where it ends that code, it is replaced by an error with the full account."""
+    """This is raised in the guarded code. Where it ends that code, an error with the full account replaces it."""
 
 
 class RetryStop(Stop, RuntimeError):
@@ -97,7 +97,7 @@ class Shortage:
             lines.append(f"Largest variables: {largest}.")
         lines.append(_NEXT_STEP)
         if self.is_refusal and (self.asked > _NOTABLE or not (self.asked or self.was_growing)):
-            lines.append(_LIFT)
+            lines.append(_IF_ONLY_RESERVED)
         return "\n".join(lines)
 
 

@@ -26,7 +26,7 @@ def busy_queues() -> list[Any]:
 
 
 def cancel_queued_tasks(spared: list[Any]) -> bool:
-    """True if there were any."""
+    """Return whether there were any."""
     return bool(sum(_cancel_queued(tasks) for tasks in _queues() if tasks not in spared))
 
 
@@ -37,7 +37,7 @@ def _is_an_executors(frame: FrameType) -> bool:
 
 
 def _cancel_queued(tasks: Any) -> bool:
-    """As `shutdown(cancel_futures=True)` does, but the executor can be used again."""
+    """Do as `shutdown(cancel_futures=True)` does, but leave the executor usable."""
     items = []
     with suppress(queue.Empty):
         while True:

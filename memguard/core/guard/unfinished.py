@@ -1,7 +1,8 @@
-"""Work that a stop would leave half done: a library's import, a file that is being written, an optimizer's step."""
+"""Find work that a stop would leave half done: a library's import, a file being written, an optimizer's step."""
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import stat
@@ -28,6 +29,7 @@ class Unfinished:
     is_stepping: bool = False
     files: tuple[str, ...] = ()
     is_saving: bool = False  # a library's call is writing them, so they will soon be whole
+    descriptors: Files = frozenset()
 
     def __bool__(self) -> bool:
         return bool(self.package or self.is_stepping or self.files)
@@ -36,6 +38,14 @@ class Unfinished:
         return Unfinished(
             self.package or other.package, self.is_stepping or other.is_stepping, self.files or other.files
         )
+
+    def has_open_file(self) -> bool:
+        """This costs far less than looking at every descriptor again."""
+        for file, inode in self.descriptors:
+            with suppress(OSError):
+                if os.fstat(file).st_ino == inode:
+                    return True
+        return False
 
     def sentences(self) -> list[str]:
         said = []
@@ -47,8 +57,12 @@ class Unfinished:
                 "rest. To be exact, load both from a checkpoint."
             )
         # A library removes its own temporary files on the way out.
-        if files := [path for path in self.files if os.path.exists(path)][:_MOST_NAMED]:
-            said.append(f"Still being written, and so incomplete: {', '.join(files)}. Write it again.")
+        files = [path for path in self.files if os.path.exists(path)]
+        still_open = _being_written(frozenset()) if files else {}
+        if closed := [path for path in files if path not in still_open][:_MOST_NAMED]:
+            said.append(f"Still being written, and so incomplete: {', '.join(closed)}. Write it again.")
+        if kept := [path for path in files if path in still_open][:_MOST_NAMED]:
+            said.append(f"Still open, with only what was written before the stop: {', '.join(kept)}.")
         return said
 
 
@@ -61,16 +75,24 @@ def open_files() -> Files:
     return frozenset(found)
 
 
-def _being_written(before: Files) -> tuple[str, ...]:
-    """A log that is appended to loses nothing. Nor does a database or a lock, which stays at position 0."""
-    paths = []
-    for file, _ in sorted(open_files() - before):
+def _log_files() -> set[int]:
+    files = set()
+    for reference in list(getattr(logging, "_handlerList", ())):
+        with suppress(AttributeError, OSError, ValueError):
+            files.add(reference().stream.fileno())
+    return files
+
+
+def _being_written(before: Files) -> dict[str, tuple[int, int]]:
+    """A log loses nothing if it is appended to, or is `logging`'s. Nor does a database or a lock, at position 0."""
+    found = {}
+    for file, inode in sorted(open_files() - before):
         with suppress(OSError):
             flags = fcntl.fcntl(file, fcntl.F_GETFL)
             is_written = flags & os.O_WRONLY or (flags & os.O_RDWR and os.lseek(file, 0, os.SEEK_CUR))
-            if is_written and not flags & os.O_APPEND:
-                paths.append(os.readlink(f"/proc/self/fd/{file}"))
-    return tuple(dict.fromkeys(paths))
+            if is_written and not flags & os.O_APPEND and file not in _log_files():
+                found[os.readlink(f"/proc/self/fd/{file}")] = file, inode
+    return found
 
 
 def unfinished_in(frames: Iterable[FrameType], before: Files | None) -> Unfinished:
@@ -90,8 +112,10 @@ def unfinished_in(frames: Iterable[FrameType], before: Files | None) -> Unfinish
         elif code.co_name == "backward":
             is_stepping = False  # in a step's closure, before any weight has changed
         is_saving |= bool(_WRITER.match(code.co_name))
-    files = () if before is None else _being_written(before)
-    return Unfinished(package, is_stepping, files, is_saving and bool(files))
+    files = {} if before is None else _being_written(before)
+    return Unfinished(
+        package, is_stepping, tuple(files), is_saving and bool(files), frozenset(files.values())
+    )
 
 
 def _extension_loading(frame: FrameType) -> str:

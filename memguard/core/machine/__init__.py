@@ -1,4 +1,4 @@
-"""What this machine or container allows, and what is in use."""
+"""Read what this machine or container allows, and what is in use."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from memguard.core.machine.gpus import Gpu
 
 @dataclass(frozen=True)
 class Machine:
-    """One reading of the RAM, CPUs, disk and GPUs that a call can use."""
+    """This is one reading of the RAM, CPUs, disk and GPUs that a call can use."""
 
     host_ram: int
     allowed_ram: int  # the host's, or a tighter cgroup limit
@@ -24,7 +24,7 @@ class Machine:
     gpus: tuple[Gpu, ...]
 
     def free_ram(self, limit: int | None, *, imagined: bool = False) -> int:
-        """What a call may take. An `imagined` limit may pass this machine's, to show what another would do."""
+        """Return what a call may take. An `imagined` limit may pass this machine's, to show what another would do."""
         if limit is None:
             return self.spare_ram
         return limit - self.kernel_ram if imagined else min(limit - self.kernel_ram, self.spare_ram)

@@ -1,4 +1,4 @@
-"""Memory and CPU limits of the control groups that hold this process.
+"""Read the memory and CPU limits of the control groups that hold this process.
 
 https://docs.kernel.org/admin-guide/cgroup-v2.html
 https://docs.kernel.org/admin-guide/cgroup-v1/memory.html
@@ -23,7 +23,7 @@ class MemoryLimit:
 
 @dataclass(frozen=True)
 class Cgroups:
-    """For each controller, this process's folder and every visible ancestor."""
+    """Each controller has this process's folder and every visible ancestor."""
 
     memory: tuple[Path, ...] = ()
     cpu: tuple[Path, ...] = ()

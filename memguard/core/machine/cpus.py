@@ -1,4 +1,4 @@
-"""How many CPUs this process can really keep busy."""
+"""Find how many CPUs this process can really keep busy."""
 
 from __future__ import annotations
 
@@ -27,18 +27,18 @@ def allowed_cpus(groups: Cgroups) -> int:
 
 
 class Waits:
-    """Tells a process that waits for files or sleeps from one that other programs keep off the CPU."""
+    """This tells a process that waits for files or sleeps from one that other programs keep off the CPU."""
 
     def __init__(self) -> None:
         self._began, self._busy = time.perf_counter(), _busy_seconds()
 
     def seconds(self) -> float:
-        """Since it was made."""
+        """Return the time spent waiting since this object was made."""
         return max(time.perf_counter() - self._began - (_busy_seconds() - self._busy), 0)
 
 
 def _busy_seconds() -> float:
-    """On a CPU, or queued for one. https://docs.kernel.org/scheduler/sched-stats.html"""
+    """Count the time on a CPU, or queued for one. https://docs.kernel.org/scheduler/sched-stats.html"""
     times, queued = os.times(), 0.0
     with suppress(OSError, IndexError):
         queued = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9

@@ -1,4 +1,4 @@
-"""torch's CUDA allocator, touched only once the user's own code has started CUDA."""
+"""Read torch's CUDA allocator, but only once the user's own code has started CUDA."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import gc
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 # By the package of the error's type: what its name or its text holds when a device is full.
 _OUT_OF_MEMORY = {
@@ -40,18 +40,29 @@ class CudaUse:
 
     @property
     def strain(self) -> float:
-        """The share of its spare room that the work since the last `release` took."""
+        """Return the share of the spare room that the work since `restart_peaks` took."""
         return (self.peak_allocated - self.allocated) / max(self.room - self.allocated, 1)
 
 
+class _Counters(NamedTuple):
+    allocated: int
+    reserved: int
+    peak_allocated: int
+    peak_reserved: int
+    ever_reserved: int  # it does not fall when the user's code empties the cache
+
+
+_at_restart: dict[int, _Counters] = {}
+
+
 def started() -> Any | None:
-    """`torch.cuda`, if it has a context in this process."""
+    """Return `torch.cuda`, if it has a context in this process."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if cuda is not None and cuda.is_initialized() else None
 
 
 def _devices_in_use(cuda: Any) -> list[int]:
-    """Asking any other for its free memory would make a context there."""
+    """Asking an unused device for its free memory would make a context there."""
     return [device for device in range(cuda.device_count()) if cuda.max_memory_reserved(device)]
 
 
@@ -74,35 +85,65 @@ def read_use() -> list[CudaUse]:
 
 
 def _use_of(cuda: Any, device: int) -> CudaUse:
-    (free, total), reserved = cuda.mem_get_info(device), cuda.memory_reserved(device)
+    (free, total), now = cuda.mem_get_info(device), _counters(cuda, device)
+    fraction = getattr(cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)  # new in torch 2.6
     return CudaUse(
         device,
         cuda.get_device_properties(device).name,
-        min(free + reserved, int(cuda.get_per_process_memory_fraction(device) * total)),
-        cuda.memory_allocated(device),
-        reserved,
-        cuda.max_memory_allocated(device),
-        cuda.max_memory_reserved(device),
+        min(free + now.reserved, int(fraction * total)),
+        now.allocated,
+        now.reserved,
+        *_peaks_between(_at_restart.get(device), now),
     )
 
 
+def _counters(cuda: Any, device: int) -> _Counters:
+    ever_reserved = 0
+    with suppress(AttributeError, RuntimeError):  # only torch's own allocator counts this
+        ever_reserved = cuda.memory_stats(device).get("reserved_bytes.all.allocated", 0)
+    return _Counters(
+        cuda.memory_allocated(device),
+        cuda.memory_reserved(device),
+        cuda.max_memory_allocated(device),
+        cuda.max_memory_reserved(device),
+        ever_reserved,
+    )
+
+
+def _peaks_between(before: _Counters | None, now: _Counters) -> tuple[int, int]:
+    """torch's peaks are the user's, and are never reset. One that has risen is exact.
+
+    Work that stayed below an earlier peak is measured by the blocks that it made the allocator reserve.
+    """
+    if before is None:
+        return now.peak_allocated, now.peak_reserved
+    growth = max(now.reserved - before.reserved, now.ever_reserved - before.ever_reserved)
+    allocated, reserved = now.peak_allocated, now.peak_reserved
+    if allocated == before.peak_allocated:
+        allocated = min(allocated, max(before.allocated + growth, now.allocated))
+    if reserved == before.peak_reserved:
+        reserved = min(reserved, before.reserved + growth)
+    return allocated, reserved
+
+
 def restart_peaks() -> None:
+    """Give back cached blocks, and let `read_use` give the peaks of the work that follows."""
+    _at_restart.clear()
     if cuda := started():
-        for device in _devices_in_use(cuda):
-            cuda.reset_peak_memory_stats(device)
+        with suppress(RuntimeError):  # a spoiled device
+            cuda.empty_cache()
+            _at_restart.update({device: _counters(cuda, device) for device in _devices_in_use(cuda)})
 
 
 def release(*, collect: bool = True) -> None:
-    """Give back cached blocks, those held by a failed call's frames included, and restart the peaks."""
-    if cuda := started():
+    """Free what a failed call's frames held too, and then restart the peaks."""
+    if started():
         gc.collect(2 if collect else 1)
-        with suppress(RuntimeError):  # a spoiled device
-            cuda.empty_cache()
         restart_peaks()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On any framework's device."""
+    """Tell whether any framework's device is full."""
     kind = type(error)
     if kind.__module__ == "builtins" and kind is not RuntimeError:
         return False

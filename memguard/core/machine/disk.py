@@ -1,4 +1,4 @@
-"""Free space under a folder, and whether that space is really RAM."""
+"""Read the free space under a folder, and whether that space is really RAM."""
 
 from __future__ import annotations
 

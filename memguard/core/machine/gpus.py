@@ -1,4 +1,4 @@
-"""The GPUs that CUDA would see, read through NVML so that no CUDA context is created."""
+"""List the GPUs that CUDA would see, through NVML so that no CUDA context is created."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Gpu:
 
 
 def read_gpus(*, hidden_too: bool = False) -> tuple[Gpu, ...]:
-    """In CUDA's order. No driver, no device or any error gives none: some drivers answer with broken text."""
+    """They come in CUDA's order. Any error gives none, since some drivers answer with broken text."""
     try:
         pynvml.nvmlInit()
         handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]

@@ -1,4 +1,4 @@
-"""RAM: what is allowed, and what processes hold that the OS cannot take back."""
+"""Read how much RAM is allowed, and what processes hold that the OS cannot take back."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Objects that would keep the old function after its definition has run again, such as a partial or an instance."""
+"""Find objects that would keep an old function after its definition has run again, such as a partial."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def holds(root: object, is_old: Callable[[object], bool]) -> bool:
 
 
 def only_joins(node: ast.AST) -> bool:
-    """Whether running it again calls nothing, `partial` aside, and so can lose or repeat nothing."""
+    """Such a statement calls nothing, `partial` aside, so running it again can lose or repeat nothing."""
     if isinstance(node, ast.Call) and not ast.unparse(node.func).endswith("partial"):
         return False
     return isinstance(node, ast.Lambda) or all(map(only_joins, ast.iter_child_nodes(node)))

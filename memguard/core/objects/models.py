@@ -1,4 +1,4 @@
-"""Models, and what a first call may do to one without that being state."""
+"""Recognise models, and what a first call may do to one without that being state."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def is_preprocessor(value: object) -> bool:
 
 
 def outline(tensor: Any) -> object:
-    """The same on any device, while one that was filled from the rows differs."""
+    """A tensor's outline is the same on any device, while that of one filled from the rows differs."""
     first = None if tensor.is_meta else tensor.detach().reshape(-1)[:_TELLING_VALUES].cpu().tolist()
     return ("tensor", tuple(tensor.shape), first)
 

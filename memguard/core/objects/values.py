@@ -1,4 +1,4 @@
-"""Which objects are harmless, which are live, and how to read those that pickle would copy or refuse."""
+"""Tell harmless objects from live ones, and read those that pickle would copy or refuse."""
 
 from __future__ import annotations
 
@@ -101,14 +101,14 @@ def is_immutable(value: Any) -> bool:
 
 
 def is_handle(value: object) -> bool:
-    """Something live, whose buffers, offset or threads a second process cannot share."""
+    """A handle is something live, whose buffers, offset or threads a second process cannot share."""
     if isinstance(value, io.IOBase):
         return not isinstance(value, io.StringIO | io.BytesIO) and not value.closed
     return isinstance(value, socket.socket) or any(is_instance(value, *kind) for kind in _LIVE)
 
 
 def is_shared_memory(value: Any) -> bool:
-    """Whether a write to it in a fork would reach the kernel, or a file."""
+    """Tell whether a write to the value in a fork would reach the kernel, or a file."""
     if isinstance(value, ctypes.Array | ctypes.Structure | ctypes._SimpleCData):
         return not value._b_needsfree_
     if not isinstance(value, np.ndarray) or not value.flags.writeable:
@@ -127,7 +127,7 @@ def bookkeeping_of(value: object) -> set[str]:
 
 
 def flat_digest(atoms: Iterable[object]) -> tuple[str, int]:
-    """The digest and size of many plain values. Pickle would leave a UTF-8 copy in each string."""
+    """Return the digest and size of many plain values. Pickle would leave a UTF-8 copy in each string."""
     hasher, size, remaining = xxhash.xxh3_128(), 0, iter(atoms)
     while slab := list(islice(remaining, _SLAB_ITEMS)):
         hasher.update(packed := marshal.dumps(slab, _UNSHARED_MARSHAL))
@@ -136,7 +136,7 @@ def flat_digest(atoms: Iterable[object]) -> tuple[str, int]:
 
 
 def array_digest(array: Any) -> str:
-    """Of a NumPy array or a torch tensor, a slab at a time so that it is never copied whole."""
+    """Read a NumPy array or a torch tensor a slab at a time, so that it is never copied whole."""
     hasher = xxhash.xxh3_128(f"{array.dtype}{tuple(array.shape)}".encode())
     for slab in _slabs(array):
         if isinstance(slab, np.ndarray):
@@ -159,7 +159,7 @@ def _slabs(array: Any) -> Iterator[Any]:
 
 
 def tokenizer_rules(backend: Any, *, whole: bool, with_padding: bool) -> object:
-    """What a Rust tokenizer does. Each call through transformers resets its padding and truncation."""
+    """Describe what a Rust tokenizer does. Each call through transformers resets its padding and truncation."""
     stages = (backend.normalizer, backend.pre_tokenizer, backend.post_processor, backend.decoder)
     rules = [*map(repr, stages), repr(sorted(backend.get_added_tokens_decoder().items()))]
     if whole:
@@ -169,7 +169,7 @@ def tokenizer_rules(backend: Any, *, whole: bool, with_padding: bool) -> object:
 
 
 def is_changeable(value: Any) -> bool:
-    """Whether it could hold the user's state. Code, and a library's model or preprocessor, count as fixed."""
+    """Tell whether a value could hold the user's state. Code, and a library's model or preprocessor, count as fixed."""
     if type(value) in (tuple, frozenset):
         return any(map(is_changeable, value))
     if isinstance(value, MethodType):

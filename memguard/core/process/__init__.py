@@ -1,1 +1,1 @@
-"""A child process that cannot hurt the kernel: start it, watch it, kill it."""
+"""Start, watch and kill child processes, which cannot hurt the kernel."""

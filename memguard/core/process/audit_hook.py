@@ -1,4 +1,4 @@
-"""Python's audit hook, which stands in for the seal where there is none: in the kernel, and outside Linux.
+"""Python's audit hook stands in for the seal where there is none: in the kernel, and outside Linux.
 
 It sees only what Python's own modules do, so it is trusted only for a function that stays within the listed
 libraries and names none of their native writers.

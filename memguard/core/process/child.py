@@ -1,9 +1,9 @@
-"""The kernel's handle on one child process."""
+"""Start one child process, talk to it and end it, all from the kernel's side."""
 
 from __future__ import annotations
 
 import codecs
-import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import signal
@@ -13,10 +13,12 @@ import sys
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import multiprocess
 import psutil
 from datasets import __version__ as datasets_version
@@ -24,15 +26,22 @@ from datasets import __version__ as datasets_version
 from memguard.core.errors import MemGuardError
 from memguard.core.machine import memory
 from memguard.core.process import cursor, native, seal, serve
+from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.seal_listener import Listener
 from memguard.core.process.workers import Request
 
 _MOST_OUTPUT_AT_ONCE = 64 * 1024
 _HASH_SEED = str(os.getpid())  # one for all fresh interpreters, so that their sets share an order
+# These say how soon a child's next held call is expected, and for how long a burst of them is followed.
+_NEXT_CALL_SECONDS, _BURST_SECONDS = 0.0005, 0.004
 _LAST_WORDS = 2000  # characters, enough for what a dying library prints
 
 
 def start_method() -> str:
+    """A fork starts in 0.07 s and 8 MB, against 6 s and 390 MB for an interpreter that loads torch.
+
+    It has none of the kernel's threads, so polars, JAX or a held lock can hang it. The function then runs as written.
+    """
     possible = ("fork", "spawn") if sys.platform == "linux" else ("spawn",)
     method = os.environ.get("MEMGUARD_START_METHOD") or possible[0]
     if method not in possible:
@@ -40,8 +49,42 @@ def start_method() -> str:
     return method
 
 
+def plain_start_method() -> str:
+    """Return how plain `datasets` starts the processes of `num_proc`."""
+    return str(multiprocess.get_start_method(allow_none=True) or multiprocess.get_all_start_methods()[0])
+
+
+def starts_processes(num_proc: int | None) -> bool:
+    """From datasets 4.1, even num_proc=1 starts a process."""
+    fewest = 1 if tuple(map(int, datasets_version.split(".")[:2])) >= (4, 1) else 2
+    return (num_proc or 0) >= fewest
+
+
+def ship_server(server: Any, folder: Path) -> Reason | None:
+    """Write the server once for a pool's fresh interpreters, or return why it cannot be sent."""
+    if not (path := folder / "server").exists():
+        try:
+            with path.open("wb") as file:
+                cloudpickle.dump(server, file)
+        except Exception as error:
+            path.unlink()
+            return Reason(Why.NOT_SENT, str(error))
+    return None
+
+
+def _interpreter() -> tuple[str, dict[str, str]]:
+    """In a Windows venv, sys.executable is a launcher, and we would meter that in place of its child.
+
+    multiprocessing starts the real one in the same way: https://bugs.python.org/issue35797
+    """
+    base = getattr(sys, "_base_executable", sys.executable)
+    if sys.platform == "win32" and os.path.normcase(base) != os.path.normcase(sys.executable):
+        return base, {"__PYVENV_LAUNCHER__": sys.executable}
+    return sys.executable, {}
+
+
 class Child:
-    """One process, with its pipe, its cursor and the file that takes its output."""
+    """A child has a pipe, a cursor and a file that takes its output."""
 
     def __init__(self, folder: Path, setup: serve.Setup) -> None:
         folder.mkdir()
@@ -109,12 +152,14 @@ class Child:
                 "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
             }
         arguments = [str(handle), str(os.getpid()), str(self.folder)]
+        program, variables = _interpreter()
         with (self.folder / "output").open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "memguard.core.process.spawned", *arguments],
+                [program, "-m", "memguard.core.process.spawned", *arguments],
                 env={
                     "PYTHONHASHSEED": _HASH_SEED,
                     **os.environ,
+                    **variables,
                     "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
                 },
                 stdin=subprocess.DEVNULL,
@@ -148,7 +193,7 @@ class Child:
             self.connection.send_bytes(pickle.dumps(request))
 
     def take_listener(self) -> None:
-        """Its first message, which has none if it could not be sealed."""
+        """Read the child's first message, which has no listener if it could not be sealed."""
         self.awaits_listener = False
         with socket.socket(fileno=os.dup(self.connection.fileno())) as channel, suppress(OSError):
             channel.setblocking(True)  # a default timeout would leave the connection non-blocking
@@ -167,14 +212,14 @@ class Child:
         return max(memory.resident(self.pid) - self.inherited, 0)
 
     def family(self) -> list[int]:
-        """It, and all that the function has started."""
+        """Return the child and all that the function has started."""
         try:
             return memory.tree_pids(self.pid)
         except psutil.Error:
             return []
 
     def has_exited(self) -> bool:
-        """Its connection may outlive it, in a process that the function started."""
+        """The connection may outlive the child, in a process that the function started."""
         try:
             return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
         except psutil.Error:
@@ -190,7 +235,7 @@ class Child:
         return text
 
     def kill(self) -> None:
-        """Only sends the signals, so that many children can die at once."""
+        """Only send the signals, so that many children can die at once."""
         if not self.pid or self.exit_code is not None:
             return
         for pid in self.family():
@@ -219,15 +264,35 @@ class Child:
     def close(self) -> None:
         self.connection.close()
         self._output.close()
+        # Windows deletes no file that is mapped, and the cursor is still read after this.
+        self.cursor = memoryview(bytearray(self.cursor)).cast("q")
         if self.listener is not None:
             self.listener.close()
 
 
-def plain_start_method() -> str:
-    return str(multiprocess.get_start_method(allow_none=True) or multiprocess.get_all_start_methods()[0])
+def wait_for(
+    children: list[Child], others: list[Any], seconds: float, on_effect: Callable[[Child, Reason], None]
+) -> list[Any]:
+    """Return those of the children's connections, and of `others`, that become readable within `seconds`.
 
-
-def starts_processes(num_proc: int | None) -> bool:
-    """From datasets 4.1, even num_proc=1 does."""
-    fewest = 1 if tuple(map(int, datasets_version.split(".")[:2])) >= (4, 1) else 2
-    return (num_proc or 0) >= fewest
+    Meanwhile it answers the calls that the seal holds, which come in bursts and keep their child waiting.
+    """
+    waited = [child.connection for child in children] + others
+    until, latest = time.monotonic() + seconds, time.monotonic() + max(seconds, _BURST_SECONDS)
+    pause = seconds
+    while True:
+        listeners = [child.listener for child in children if child.listener is not None]
+        ready: list[Any] = multiprocessing.connection.wait(waited + listeners, pause)
+        for child in children:
+            if child.awaits_listener and child.connection in ready:
+                child.take_listener()
+                ready.remove(child.connection)
+            elif (
+                child.listener is not None and child.listener in ready and (reason := child.listener.answer())
+            ):
+                on_effect(child, reason)
+                return []
+        now, found = time.monotonic(), [each for each in ready if each in waited]
+        if found or not ready or now > latest:
+            return found
+        pause = max(until - now, _NEXT_CALL_SECONDS)

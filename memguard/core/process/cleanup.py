@@ -1,4 +1,4 @@
-"""Killed forks that the OS is still taking apart. That takes 30 ms a GB of the kernel, and another core can do it."""
+"""Leave no child behind when a call ends, even if it is interrupted."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _dying: list[Child] = []
 
 
 def reap_later(killed: list[Child]) -> None:
-    """Until the call ends, at the latest: the user's own `os.wait` must never be given one."""
+    """Let the OS take killed forks apart on another core, since that takes 30 ms a GB of the kernel.
+
+    They are reaped when the call ends, at the latest: the user's own `os.wait` must never be given one.
+    """
     _dying.extend(killed)
 
 
@@ -23,7 +26,7 @@ def dying_pids() -> set[int]:
 
 
 def reap() -> None:
-    """Before an exact reading too: such a fork still divides the kernel's pages, but shows no share of them."""
+    """An exact reading needs this too: a dying fork still divides the kernel's pages, but shows no share of them."""
     for child in list(_dying):
         child.wait()
         with suppress(ValueError):  # another thread's run has waited too
@@ -45,6 +48,7 @@ def pool_closed(close: _Close) -> None:
 
 @contextmanager
 def closing_stray_pools() -> Iterator[None]:
+    """An interrupt can land just as a pool passes from one owner to the next."""
     pools: list[_Close] = []
     outer = _open.set(pools)
     try:

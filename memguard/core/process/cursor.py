@@ -1,4 +1,4 @@
-"""Where a child is in its work, in memory that its parent can still read after it dies."""
+"""A cursor says where a child is in its work, in memory that its parent can still read after it dies."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Why a request gave no result, in a form that crosses from a child to the kernel."""
+"""Say why a request gave no result, in a form that crosses from a child to the kernel."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Cause(enum.Enum):
 
     @property
     def is_raised(self) -> bool:
-        """Whether the function raised it, as it might anywhere."""
+        """The function raised this, as it might anywhere."""
         return self in (Cause.EXCEPTION, Cause.INTERRUPT)
 
     @property
@@ -63,7 +63,7 @@ class Cause(enum.Enum):
 
 
 class Note(str):
-    """What we add to the user's own exception."""
+    """A note is what we add to the user's own exception."""
 
     text: str
 
@@ -101,11 +101,11 @@ class Failure:
 
     @property
     def summary(self) -> str:
-        """What a list of skipped rows shows."""
+        """A list of skipped rows shows this."""
         return f"{self.error_type}: {self.error_text}".rstrip(": ") if self.error_type else self.detail
 
     def exception(self, where: str, advice: str = "") -> BaseException:
-        """What to raise in the kernel: the user's own exception where there is one."""
+        """Return what to raise in the kernel: the user's own exception where there is one."""
         error = self.error.unpack() if self.error else None
         if error is not None and self.cause in (Cause.REFUSED, Cause.INTERRUPT):
             return error
@@ -135,7 +135,7 @@ def text_of(error: BaseException) -> str:
 
 
 class PackedError:
-    """An exception that keeps its type and traceback, even where pickle alone would lose them."""
+    """A packed exception keeps its type and traceback, even where pickle alone would lose them."""
 
     def __init__(self, error: BaseException, depth: int = 0) -> None:
         self._lineage = [(id(kind), kind.__module__, kind.__qualname__) for kind in type(error).__mro__]
@@ -173,7 +173,7 @@ class PackedError:
 
 
 class LiveError:
-    """The exception itself, with its frames, for as long as it stays in the process that raised it."""
+    """This holds the exception itself, with its frames, while it stays in the process that raised it."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
@@ -274,7 +274,7 @@ def from_exit(code: int, last_words: str, peak: int, limit: int) -> Failure:
 
 
 def cause_of(error: BaseException) -> Cause:
-    """By the error's type. Its text only tells apart the errors of one library that share a type."""
+    """Judge by the error's type. Its text only tells apart the errors of one library that share a type."""
     if isinstance(error, KeyboardInterrupt):
         return Cause.INTERRUPT
     if isinstance(error, MemGuardError):
@@ -306,7 +306,7 @@ def _errno(error: BaseException | None) -> int | None:
 
 
 def _is_offset_overflow(error: BaseException) -> bool:
-    """Arrow's 2 GB limit on one array, which a smaller write cures just as it cures a lack of RAM."""
+    """One Arrow array holds at most 2 GB. A smaller write cures that, just as it cures a lack of RAM."""
     markers = ("smaller than 2GB", "offset overflow", "more than 2147483", "too large to fit in C integer")
     return isinstance(error, OverflowError | pa.ArrowException) and any(m in text_of(error) for m in markers)
 

@@ -27,7 +27,7 @@ _imported_at: dict[str, float] = {}  # in the kernel
 
 
 def note_each(folder: Path, temporary: Path) -> None:
-    """In the child, before it is sealed."""
+    """The child calls this before it is sealed."""
     machinery: Any = sys.modules["importlib._bootstrap"]
     file, usual, depth = os.open(folder / _FILE, os.O_WRONLY | os.O_CREAT), machinery._find_and_load, 0
 
@@ -49,13 +49,13 @@ def note_each(folder: Path, temporary: Path) -> None:
 
 
 def left_by_the_function() -> list[str]:
-    """In the child: the temporary files that are still there, less those of imports, of memguard and of datasets."""
+    """List the child's remaining temporary files, less those of imports, of memguard and of datasets."""
     names = set(os.listdir(tempfile.gettempdir())) - _of_imports
     return sorted(name for name in names if not name.startswith(("memguard-", TEMP_CACHE_DIR_PREFIX)))
 
 
 def finish_in_the_kernel(folder: Path, forked_at: float) -> bool:
-    """Import what the child was importing when it was stopped. Returns whether a new fork could get further."""
+    """Import what the child was importing when it was stopped. Return whether a new fork could get further."""
     with suppress(Exception):
         name = (folder / _FILE).read_text().strip()
         if name and name not in sys.modules:

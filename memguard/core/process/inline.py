@@ -1,4 +1,4 @@
-"""A pool's interface with no child behind it, for work that has to run in the kernel."""
+"""Answer a pool's requests in the kernel itself, for work that has to run there."""
 
 from __future__ import annotations
 
@@ -54,13 +54,13 @@ class Inline:
         return self._cursor[cursor.DONE]
 
     def tick(self) -> None:
-        """For the server to call between rows. Only the caller's own thread may draw."""
+        """The server calls this between rows. Only the caller's own thread may draw."""
         if threading.get_ident() == self._thread:
             self._meter.is_over()
             self._on_tick("")
 
     def longest_call(self) -> None:
-        """Its calls cannot be watched from here."""
+        """A call in the kernel cannot be watched from the kernel."""
 
     def submit(self, ticket: object, request: Request[Any], unlike: Any = None) -> None:
         cursor.clear(self._cursor)

@@ -1,4 +1,4 @@
-"""The memory of the kernel and all its children against the limit, cheap enough to read every few ms."""
+"""Measure the kernel and all its children against the limit, cheaply enough to do so every few ms."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _URGENT_READING_COSTS = 3
 
 
 def margin_for(room: int) -> int:
-    """What a process can fill before it is stopped."""
+    """The margin is what a process can fill before it is stopped."""
     room = max(room, 0)
     return int(
         min(max(_MARGIN_SHARE * room, _SMALLEST_MARGIN), _LARGEST_MARGIN_SHARE * room, _LARGEST_MARGIN)
@@ -37,7 +37,7 @@ def margin_for(room: int) -> int:
 
 
 class Meter:
-    """Exact readings are slow, so between them it adds each process's resident growth."""
+    """Exact readings are slow, so between them the meter adds each process's resident growth."""
 
     def __init__(self, limit: int | None) -> None:
         self._asked_limit, self._began = limit, clock.now()
@@ -46,14 +46,13 @@ class Meter:
         self.faults: dict[int, int] = {}
         self.read_at = self._read_cost = self._allowed_at = 0.0
         self.forks: dict[int, int] = {}  # what each forked child held at birth
-        self.spare_work: Callable[[], bool] = lambda: False  # ends work that can wait, if there is any
         self.files_in_ram = 0  # our own files on a tmpfs
         self.used = self.peak = self.limit = 0
         self._read_at_first()
         self.first_headroom = self.headroom
 
     def _read_at_first(self) -> None:
-        """An exact reading would be much of a small job's cost."""
+        """The first reading is rough where it can be, since an exact one would be much of a small job's cost."""
         pids = [pid for pid in memory.tree_pids() if pid not in cleanup.dying_pids()]
         self._read(pids, self._rough)
         self.baseline = self.used
@@ -80,12 +79,12 @@ class Meter:
 
     @property
     def squeezed(self) -> bool:
-        """Whether other programs have taken much of what was free at the start."""
+        """Other programs have taken much of what was free at the start."""
         return self.headroom < _SQUEEZED * self.first_headroom
 
     @property
     def poll_seconds(self) -> float:
-        """Half of what the fastest fill would need to reach the threshold."""
+        """Wait half as long as the fastest fill would need to reach the threshold."""
         room = self.threshold - self.used
         relaxed = min(room / _RELAXED_FILL, (clock.now() - self._began) / _POLLS_SO_FAR, _LONGEST_POLL)
         return max(min(max(room / _TWICE_THE_FASTEST_FILL, _SHORTEST_POLL), _USUAL_POLL), relaxed)

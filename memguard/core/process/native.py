@@ -1,4 +1,4 @@
-"""Settings of the C heap and of native thread pools. Each is skipped where it does not exist."""
+"""Set up the C heap and native thread pools. Each setting is skipped where it does not exist."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def die_with_parent() -> None:
 
 @functools.lru_cache(maxsize=1)
 def _pools(modules: int) -> Any:
-    """Finding them reads every loaded library, so it is done again only after an import."""
+    """Finding the pools reads every loaded library, so it is done again only after an import."""
     return threadpoolctl.ThreadpoolController()
 
 
@@ -65,7 +65,7 @@ def pause_openmp() -> None:
 
 
 def end_openblas_threads() -> None:
-    """Setting its width starts a thread for every CPU, and each spins for a tenth of a second.
+    """Setting OpenBLAS's width starts a thread for every CPU, and each spins for a tenth of a second.
 
     This is what OpenBLAS itself calls before a fork, so they start again if they are needed.
     """
@@ -76,7 +76,7 @@ def end_openblas_threads() -> None:
 
 
 def current_threads() -> int:
-    """The widest native pool in this process."""
+    """Return the width of the widest native pool in this process."""
     widths = [pool["num_threads"] or 1 for pool in _pools(len(sys.modules)).info()]
     if torch := sys.modules.get("torch"):
         widths.append(torch.get_num_threads())
@@ -84,7 +84,7 @@ def current_threads() -> int:
 
 
 def set_threads(count: int) -> None:
-    """For a child only: the variables reach libraries that it has yet to import."""
+    """Only a child may call this, since the variables reach libraries that it has yet to import."""
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))
     _pools(len(sys.modules)).limit(limits=count)
     if torch := sys.modules.get("torch"):

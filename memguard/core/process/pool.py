@@ -1,9 +1,17 @@
-"""Children that each run one request at a time, under the meter."""
+"""Hand requests to child processes, each of which holds a copy of one server and runs one request at a time.
+
+    kernel                                    child
+      fork, or start an interpreter  ----->   cut its ties to the kernel; seal itself; server.begin(cursor)
+      request(Server.method, ...)    ----->   the method runs
+      Reply(value or Failure)        <-----   the pickled result
+      reads the cursor, sets HALT    <---->   the cursor is a shared page with the rows of the current call
+
+Every request gets one reply. If the child dies or is stopped, the kernel makes the Failure, and the cursor gives the rows.
+"""
 
 from __future__ import annotations
 
 import itertools
-import multiprocessing.connection
 import pickle
 import shutil
 import tempfile
@@ -13,16 +21,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from memguard.core.log import log
 from memguard.core.process import cleanup, failure, imports, native, seal
-from memguard.core.process.child import Child, plain_start_method, start_method
+from memguard.core.process.child import Child, plain_start_method, ship_server, start_method, wait_for
 from memguard.core.process.cursor import DONE, HALT, INSIDE, START, STOP
 from memguard.core.process.failure import Cause, Failure, located
 from memguard.core.process.meter import Meter
 from memguard.core.process.pool_limit import PoolLimit
-from memguard.core.process.reasons import Reason, Why
+from memguard.core.process.reasons import Reason
 from memguard.core.process.serve import Setup
 from memguard.core.process.stalls import StallWatch
 from memguard.core.process.workers import LongCall, Reply, Request, Result
@@ -31,20 +37,15 @@ from memguard.core.units import size_text
 _TICK_SECONDS = 0.1
 _PROBE_POLL_SECONDS = 0.004  # a probe's peak comes from these polls
 _STALL_CHECK_SECONDS = 1.0
-_NEXT_CALL_SECONDS, _BURST_SECONDS = (
-    0.0005,
-    0.004,
-)  # how soon a child's next held call is expected, and for how long
 
 
 class Pool:
-    """Starts a child whenever a request finds none idle. `on_tick` gets what they have printed."""
+    """A pool starts a child whenever a request finds none idle. `on_tick` gets what the children have printed."""
 
     def __init__(self, server: Any, setup: Setup, meter: Meter, on_tick: Callable[[str], None]) -> None:
         self._server = server
         self._meter = meter
         self.on_tick = on_tick
-        self.meanwhile: Callable[[], None] = lambda: None  # after each poll of a wait
         self._folder = Path(tempfile.mkdtemp(prefix="memguard-"))
         self._numbers = itertools.count()
         self._children: dict[Child, StallWatch] = {}
@@ -53,7 +54,6 @@ class Pool:
         self._limit = PoolLimit(meter)
         self._read_at = self._ticked_at = self._stalls_checked_at = time.monotonic()
         self.setup = setup
-        self.is_beside_other_work = False  # so it is polled in passing, and must not keep that waiting
         self.patience: float | None = None  # how long a child may idle
         # For requests that need one child.
         self.lane_of: Callable[[Request[Any]], int | None] = lambda _: None
@@ -68,21 +68,6 @@ class Pool:
         return len(self._working()) + len(self._replies) + len(self._waiting)
 
     @property
-    def tickets_in_hand(self) -> list[Any]:
-        return [child.ticket for child in self._working()]
-
-    @property
-    def is_waiting_for_us(self) -> bool:
-        """Whether a reply has come, or no child has work."""
-        working = [child.connection for child in self._working()]
-        return not working or bool(
-            self._replies or multiprocessing.connection.wait(working + self._listeners(), 0)
-        )
-
-    def _listeners(self) -> list[Any]:
-        return [child.listener for child in self._working() if child.listener is not None]
-
-    @property
     def size(self) -> int:
         return len(self._children)
 
@@ -94,6 +79,10 @@ class Pool:
         if self.setup.like_datasets:
             return plain_start_method() == "fork"
         return start_method() == "fork" and not self.setup.fresh
+
+    @property
+    def _spawns(self) -> bool:
+        return not (self.forks or self.setup.like_datasets)
 
     def longest_call(self) -> LongCall | None:
         calls = [
@@ -110,8 +99,8 @@ class Pool:
         child = min(idle, key=lambda child: child is unlike, default=None)
         if child is None and able and lane is not None:
             self._waiting.append((ticket, request))
-        elif child is None and (problem := self._ship_server()):
-            self._replies.append(Reply(ticket, problem, 0.0))
+        elif child is None and self._spawns and (reason := ship_server(self._server, self._folder)):
+            self._replies.append(Reply(ticket, Failure.because(reason), 0.0))
         else:
             (child or self._start(lane)).ask(ticket, request)
 
@@ -124,14 +113,13 @@ class Pool:
         while not self._replies:
             self._poll(timeout)
             self._tick()
-            self.meanwhile()
         replies, self._replies = self._replies, []
         return replies
 
     def ready(self) -> list[Reply[Any]]:
-        """Those that have ended, after one poll."""
+        """Return the replies that have come, after one poll."""
         if not self._replies:
-            self._poll(None, at_once=self.is_beside_other_work)
+            self._poll(None)
             self._tick()
         replies, self._replies = self._replies, []
         return replies
@@ -146,10 +134,11 @@ class Pool:
         replies, self._replies = self._replies, []
         return replies
 
-    def _poll(self, timeout: float | None, *, at_once: bool = False) -> None:
+    def _poll(self, timeout: float | None) -> None:
+        """Only a probe has a `timeout`."""
         link, pause = self._limit.link, self._limit.poll_seconds
-        waited: list[Any] = [child.connection for child in self._working()] + ([link] if link else [])
-        ready = self._wait_for(waited, 0 if at_once else _PROBE_POLL_SECONDS if timeout else pause)
+        seconds = _PROBE_POLL_SECONDS if timeout else pause
+        ready = wait_for(self._working(), [link] if link else [], seconds, self._on_effect)
         # A probe's polls, and replies from many workers, come far more often than the whole tree has to be read.
         is_due = self._meter.is_near if timeout else not ready
         is_due = is_due or link in ready or time.monotonic() - self._read_at > pause
@@ -163,35 +152,13 @@ class Pool:
         if link in ready:
             self._limit.hear()
         if is_due:
-            if self._meter.is_over() and (self.is_beside_other_work or not self._meter.spare_work()):
-                self._relieve()
+            if self._meter.is_over():
+                self._stop_largest()
             self._read_at = time.monotonic()
         self._tell_monitor()
         waiting, self._waiting = self._waiting, []
         for ticket, request in waiting:
             self.submit(ticket, request)
-
-    def _wait_for(self, waited: list[Any], seconds: float) -> list[Any]:
-        """Meanwhile it answers the calls that the seal holds, which come in bursts and keep their child waiting."""
-        until, latest = time.monotonic() + seconds, time.monotonic() + max(seconds, _BURST_SECONDS)
-        pause = seconds
-        while True:
-            ready: list[Any] = multiprocessing.connection.wait(waited + self._listeners(), pause)
-            for child in self._working():
-                if child.awaits_listener and child.connection in ready:
-                    child.take_listener()
-                    ready.remove(child.connection)
-                elif (
-                    child.listener in ready
-                    and child.listener is not None
-                    and (reason := child.listener.answer())
-                ):
-                    self._on_effect(child, reason)
-                    return []
-            now, found = time.monotonic(), [each for each in ready if each in waited]
-            if found or not ready or now > latest:
-                return found
-            pause = max(until - now, _NEXT_CALL_SECONDS)
 
     def _on_effect(self, child: Child, reason: Reason) -> None:
         log.debug("the seal stopped worker %d, which %s", child.pid, reason)
@@ -232,13 +199,13 @@ class Pool:
         self._tell_monitor()
 
     def own_memory(self) -> int:
-        """What its children hold beyond the kernel's pages."""
+        """Return what the children hold beyond the kernel's pages."""
         self._meter.refresh()
         found = (self._meter.readings.get(pid) for child in self._children for pid in child.family())
         return sum(reading.own or reading.share for reading in found if reading is not None)
 
     def growth(self) -> int:
-        """The highest that any child has reached in its latest request."""
+        """Return the highest that any child has reached in its latest request."""
         return max((child.peak for child in self._children), default=0)
 
     def retire_idle(self, keep: int = 0) -> None:
@@ -261,17 +228,6 @@ class Pool:
             shutil.rmtree(self._folder, ignore_errors=True)
             cleanup.pool_closed(self.close)
         self.on_tick(self._printed)
-
-    def _ship_server(self) -> Failure | None:
-        path = self._folder / "server"
-        if not (self.forks or self.setup.like_datasets or path.exists()):
-            try:
-                with path.open("wb") as file:
-                    cloudpickle.dump(self._server, file)
-            except Exception as error:
-                path.unlink()
-                return Failure.because(Reason(Why.NOT_SENT, str(error)))
-        return None
 
     def _start(self, lane: int | None) -> Child:
         if lane is None:
@@ -326,7 +282,7 @@ class Pool:
         self.retire(child)
         self._answer(child, Failure(cause, detail, worker_lost=True))
 
-    def _relieve(self) -> None:
+    def _stop_largest(self) -> None:
         used, limit = size_text(self._meter.used), size_text(self._meter.limit)
         if working := self._working():
             detail = f"was stopped with SIGKILL at a peak of {used}, on its way past the limit of {limit}"

@@ -1,4 +1,4 @@
-"""Why a function cannot be tried in another process, or is not pure."""
+"""Name the reasons why a function is not pure, or cannot be tried in another process."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Reason:
 
 
 class NotPure(BaseException):
-    """Ends a trial call. It is no Exception, so that the function's own `except Exception` lets it pass."""
+    """This ends a trial call. It is no Exception, so that the function's own `except Exception` lets it pass."""
 
     def __init__(self, reason: Reason) -> None:
         super().__init__(reason)

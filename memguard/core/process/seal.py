@@ -1,7 +1,9 @@
 """Seal a child process with seccomp, so that the OS holds back each effect on the world before it happens.
 
 The child loads a filter and hands its listener to the parent, whose side is `seal_listener.py`. Every system call
-that is not known to be harmless then waits for the parent, which lets it through or kills the child.
+that is not known to be harmless then waits for the parent, which lets it through or kills the child. The function
+never sees an error that it could swallow. A change to the child's own memory, such as a line on pyplot's figure, makes no
+system call: the list of libraries that keep no state covers that.
 """
 
 from __future__ import annotations
@@ -60,7 +62,7 @@ is_on = False  # in this process
 
 @functools.cache
 def library() -> Any:
-    """pyseccomp, or None where this system cannot seal a process."""
+    """Return pyseccomp, or None where this system cannot seal a process."""
     if sys.platform != "linux":
         return None
     if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < _OLDEST_LINUX:
@@ -80,7 +82,7 @@ def is_possible() -> bool:
 
 @functools.cache
 def prepared_filter() -> Any:
-    """Built once in the kernel, and loaded only in its children: a filter can never be taken off again."""
+    """The filter is built in the kernel and loaded only in its children, since it can never be taken off again."""
     seccomp = library()
     rules = seccomp.SyscallFilter(seccomp.ALLOW)
     harmless = {seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) for name in _HARMLESS}
@@ -128,7 +130,7 @@ in_child = False
 
 
 def detach_all(keep: int) -> list[int]:
-    """Give each a stand-in that fails every use, and return their numbers. Forks share even a file's offset."""
+    """Give each inherited descriptor a stand-in that fails every use, since forks share even a file's offset."""
     return _detach(keep, lambda _: True)
 
 
@@ -149,7 +151,7 @@ def _detach(keep: int, is_chosen: Callable[[int], bool]) -> list[int]:
 
 
 def flush_own_files() -> None:
-    """A worker ends by SIGKILL. What a fork inherited is frozen, and so is not listed here."""
+    """A worker ends by SIGKILL, which flushes nothing. The files that a fork inherited are frozen, and not listed."""
     for item in gc.get_objects():
         if issubclass(type(item), io.TextIOWrapper | io.BufferedIOBase):
             with suppress(OSError, ValueError):
@@ -158,6 +160,7 @@ def flush_own_files() -> None:
 
 @contextmanager
 def refusing_cuda() -> Iterator[None]:
+    """Stop a child that starts CUDA. Its failure is an ordinary error, which functions and libraries swallow."""
     module: Any = sys.modules.get("torch.cuda")
     if not in_child or module is None:
         yield

@@ -1,4 +1,4 @@
-"""The parent's side of a seal: judge each system call that the OS is holding for a sealed child."""
+"""Judge, in the parent, each system call that the OS is holding for a sealed child."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _LONGEST_PATH = 4096
 
 
 class Listener:
-    """Holds the descriptor on which one sealed child and all its descendants wait."""
+    """A listener holds the descriptor on which one sealed child and all its descendants wait."""
 
     def __init__(self, descriptor: int, child: int, folders: Sequence[Path]) -> None:
         """`folders` are those in which the child may write."""

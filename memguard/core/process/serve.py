@@ -1,4 +1,4 @@
-"""A child's own life: cut its ties to the kernel, then answer requests until it is killed."""
+"""A child cuts its ties to the kernel, and then answers requests until it is killed."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def _answer_requests(connection: Any, server: Any, folder: Path, *, freezes: boo
 
 @dataclass(frozen=True)
 class Unusable:
-    """Stands in for a server that cannot run in this process, and says why."""
+    """This stands in for a server that cannot run in this process, and says why."""
 
     reason: Reason
 
@@ -119,7 +119,7 @@ class Unusable:
 
 
 def detach_fork(parent: int) -> None:
-    """The first steps after a fork."""
+    """A fork calls this first."""
     gc.freeze()  # a collection would touch, and so copy, every object of the kernel's
     os.setsid()  # Interrupt goes to the kernel's group; the kernel decides what becomes of us
     native.die_with_parent()
@@ -154,7 +154,7 @@ def _write(name: str, text: str) -> int:
 
 
 def _limit_absurd_requests() -> None:
-    """Only a backstop: RLIMIT_DATA counts untouched pages and misses Arrow's, so the meter holds the limit."""
+    """This is only a backstop: RLIMIT_DATA counts untouched pages and misses Arrow's, so the meter holds the limit."""
     if sys.platform == "linux":
         import resource
 

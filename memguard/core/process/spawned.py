@@ -1,4 +1,4 @@
-"""The entry point of a child that starts as a new interpreter, where forking is unsafe or absent."""
+"""A child that starts as a new interpreter begins here, where forking is unsafe or absent."""
 
 from __future__ import annotations
 

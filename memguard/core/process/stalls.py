@@ -32,7 +32,7 @@ class StallWatch:
         return self._checked_at - self._moved_at
 
     def check(self, patience: float | None, *, may_wait: bool) -> tuple[Cause, str] | None:
-        """What is wrong, if anything. An idle child that could still wake gets `patience` seconds.
+        """Return what is wrong, if anything. An idle child that could still wake gets `patience` seconds.
 
         One that is not sealed `may_wait` for a lock, since another process could release that.
         """
@@ -71,7 +71,7 @@ def _cpu_seconds(child: Child) -> float:
 
 
 def _waits_for_ever(pid: int) -> bool:
-    """Whether every thread is in a futex wait with no time-out, which is its fourth argument."""
+    """A thread waits for ever if it is in a futex wait with no time-out, which is the call's fourth argument."""
     try:
         calls = [(task / "syscall").read_text().split() for task in Path(f"/proc/{pid}/task").iterdir()]
     except OSError:

@@ -61,7 +61,7 @@ def recording(row: Callable[[], int], other_threads: Collection[int | None]) -> 
 
 
 def cut_off_log_handlers() -> None:
-    """In a sealed child. Their files are the kernel's, and what is worth hearing is recorded."""
+    """A sealed child's handlers write to the kernel's files, and what is worth hearing is recorded anyway."""
     logger: Any = logging.Logger
     logger.handle = lambda *_: None
 
@@ -83,7 +83,7 @@ def _packed_warning(message: Any, category: type, filename: str, line: int, *_: 
 
 
 def _packed_record(logger: logging.Logger, record: logging.LogRecord) -> tuple[str, dict[str, bytes]]:
-    """Pickled at once, since the function may go on to change what it has logged."""
+    """A record is pickled at once, since the function may go on to change what it has logged."""
     text = logging.Formatter().formatException(record.exc_info) if record.exc_info else record.exc_text
     fields = {**vars(record), "exc_info": None, "exc_text": text}
     if _pickled((record.msg, record.args)) is None:

@@ -1,4 +1,4 @@
-"""The protocol between the kernel and whatever does its work: children, the kernel itself, or Ray."""
+"""The kernel speaks one protocol to whatever does its work: children, the kernel itself, or Ray."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Request(Generic[Result]):
-    """A method of the server's class, which crosses to another process by its name."""
+    """A request is a method of the server's class, which crosses to another process by its name."""
 
     method: Callable[..., Result]
     arguments: tuple[Any, ...]
@@ -64,7 +64,7 @@ class Workers(Protocol):
     def longest_call(self) -> LongCall | None: ...
 
     def submit(self, ticket: object, request: Request[Any], unlike: Any = None) -> None:
-        """To another worker than `unlike`, if one is idle."""
+        """Prefer another worker than `unlike`, if one is idle."""
 
     def call(self, request: Request[Result]) -> Reply[Result]: ...
 

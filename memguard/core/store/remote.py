@@ -19,12 +19,12 @@ from pathlib import Path
 
 from memguard.core.errors import StorageFailed
 from memguard.core.machine.disk import read_disk
+from memguard.core.options import Url
 from memguard.core.store.destination import Destination, Folder
 from memguard.core.store.layout import CHUNKS, MARKER, Layout, Result, chunk_path
 from memguard.core.store.store import Attempt
 from memguard.core.store.transfers import size_of, transfers_for
 from memguard.core.units import MB, size_text
-from memguard.core.url import Url
 
 MOST_SECONDS_BEHIND = 15.0  # with the work in hand, that keeps what a wiped disk costs under a minute
 _PARTING_SECONDS = 10.0  # for the last chunks, when a run stops

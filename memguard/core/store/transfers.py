@@ -20,7 +20,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Hf
 
 from memguard.core.errors import MemGuardError, StorageFailed
 from memguard.core.log import log
-from memguard.core.url import Url
+from memguard.core.options import Url
 
 STALL_SECONDS = 60.0  # in which not one block has moved
 RETRY_SECONDS = 60.0  # once the run has begun: long enough for a server's restart

@@ -17,6 +17,7 @@ from datasets import Dataset, Features
 
 from memguard.core.arrow import files, internals, lazy_rows
 from memguard.core.errors import MemGuardError
+from memguard.core.guard.guard import acknowledge
 from memguard.core.process import transcript
 from memguard.core.process.cursor import DONE, INSIDE, START, STOP
 from memguard.core.process.failure import Cause, cause_of, summary_of
@@ -159,7 +160,8 @@ class Caller:
                 ).features
                 if not self._shapes.returns_none:
                     mapped = internals.opened((draft / "rows.arrow").replace(file), features)
-        except (MemoryError, BaseException) as error:  # naming it tells the guard that its stop has arrived
+        except BaseException as error:
+            acknowledge(error)
             if error is not self._ending:
                 file.unlink(missing_ok=True)
                 raise

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from memguard.core.arrow import files, internals
+from memguard.core.guard.guard import acknowledge
 from memguard.core.log import log
 from memguard.core.machine import cuda
 from memguard.core.process import audit_hook, native, seal, transcript
@@ -198,8 +199,8 @@ class Worker(Host):
         try:
             for piece in self._pieces(task, allowance, folder):
                 pieces.append(piece)  # one by one, so that an error keeps those before it
-        # Naming MemoryError tells the guard that its stop has arrived.
-        except (MemoryError, Exception, KeyboardInterrupt) as error:
+        except (Exception, KeyboardInterrupt) as error:
+            acknowledge(error)
             failure = located(from_exception(error), self.cursor)
         return list(tidy(pieces, folder)), failure
 
