@@ -1,6 +1,7 @@
 """Plans for machines that are not here, from plain numbers."""
 
 import heapq
+import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from memguard.mapping.call.compare import Dependence
 from memguard.mapping.function.policy import Terms, Traits
 from memguard.mapping.plan.forecast import Forecaster, PlainRun
 from memguard.mapping.plan.placement import plan_cluster
+from memguard.mapping.plan.plan import plan as plan_call
 from memguard.mapping.plan.planner import Planner
 from memguard.mapping.plan.schedule import Budget, Node, Weights
 from memguard.mapping.profile.measurements import (
@@ -26,11 +28,12 @@ from memguard.mapping.profile.measurements import (
     Seen,
     Series,
     Sizes,
-    Span,
 )
 from memguard.mapping.ray import wire
 from memguard.mapping.run.pace import Pace
 from memguard.mapping.run.tasks import Outcome, Task
+from memguard.mapping.summary.assess import assess
+from memguard.mapping.summary.card import report_text
 from tests.helpers import MB, numbers
 
 GB, ROWS = 1000 * MB, 200_000
@@ -68,36 +71,63 @@ def plan(found, ram=250 * GB, call=CALL):
     return schedule
 
 
-@pytest.mark.parametrize(
-    ("first", "probed_rows", "expected"),
-    [(0.007, 8, 0.007), (0.015, 8, 0.015), (0.001, 8, 0.01), (0.1, 8, 0.01), (0.001, 1, 0.001)],
-    ids=["quicker", "slower", "slow rows later", "slow rows first", "too few probed to say"],
-)
-def test_the_first_rows_give_the_time_unless_they_are_unlike_the_rest(first, probed_rows, expected):
-    found = profile(first_rows=(Span(0, 0, 1000, 1000 * first),))
-    sample = replace(found.plain[0], rows=probed_rows, seconds=0.01 * probed_rows, function_share=1)
-    schedule = plan(replace(found, plain=(sample,) * 3), call=AS_WRITTEN)
-    assert schedule.estimates.seconds_per_row == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(("left", "is_as_it_was"), [(2, True), (20, False)])
-def test_the_first_rows_worker_finishes_the_last_few_just_as_it_is(left, is_as_it_was):
-    call = replace(CALL, arguments={**CALL.arguments, "batched": False})
-    schedule = plan(profile(rows_done=call.rows - left), call=call)
-    assert ((schedule.workers, schedule.threads) == (1, 1)) == is_as_it_was
-
-
 def test_every_cpu_gets_a_worker_and_batches_shrink_to_make_room():
-    ample, short = plan(profile()), plan(profile(), ram=8 * GB)
+    ample, short = plan(profile()), plan(profile(), ram=80 * GB)
     assert (ample.workers, ample.threads, short.workers) == (64, 1, 64)
     assert short.batch_size < ample.batch_size
+
+
+@pytest.mark.parametrize("call", [CALL, AS_WRITTEN], ids=["auto", "as written"])
+@pytest.mark.parametrize("ram", [2 * GB, 8 * GB, 40 * GB, 250 * GB])
+def test_workers_take_no_more_than_the_call_as_written_or_a_tenth_of_the_free_ram(call, ram):
+    planned = plan_call(call, profile(), MACHINE, Budget(ram, None))
+    allowed = max(planned.written.extra_ram.expected, ram / 10)
+    each = planned.tuned.extra_ram.expected / planned.schedule.workers
+    assert planned.schedule.workers == max(min(int(allowed / each), 64), 1)
+
+
+def test_the_processes_that_a_call_names_are_kept_if_they_fit():
+    call = capture_call("map", numbers(ROWS), (dict,), {"batched": True, "num_proc": 4})
+    assert plan(profile(), 8 * GB, call).workers == 4
+
+
+def test_a_much_better_batch_size_comes_first_with_its_gain():
+    found = assess(plan_call(AS_WRITTEN, profile(), MACHINE, Budget(8 * GB, None)))
+    assert (found.plan.batch_size, found.plan.num_proc) == (1000, 1)
+    gain = r"batch_size=8 would take about 1\.0 GB and 1 min \d+ s, in place of 1\.0 GB and 33 min \d+ s\. The default"
+    assert re.match(gain, report_text(found).split("\n")[1]), report_text(found)
+    assert assess(plan_call(CALL, profile(), MACHINE, Budget(8 * GB, None))).tip == ""
+
+
+def test_a_result_that_is_read_into_ram_counts_in_the_plans_own_figure():
+    wide = replace(profile().plain[0], output=8 * 100_000)
+    planned = plan_call(CALL, replace(profile(1e-6), plain=(wide,) * 3), MACHINE, Budget(250 * GB, None))
+    assert planned.tuned.breakdown == {"output kept in RAM": ROWS * 100_000}
+
+
+@pytest.mark.parametrize(("ram", "verdict", "ours"), [(9 * GB, "fits", 800 * MB), (GB, "too_big", 9 * MB)])
+def test_a_small_job_in_memory_counts_its_result(ram, verdict, ours):
+    found = Profile(Traits(), whole_run=Measurement(ROWS, 9 * MB, 1.0, 800 * MB))
+    report = assess(plan_call(AS_WRITTEN, found, MACHINE, Budget(ram, None)))
+    assert report.as_written.extra_ram.low == 800 * MB < report.as_written.extra_ram.expected
+    assert (report.verdict, report.tuned.extra_ram.expected) == (verdict, ours)
+
+
+def test_threads_that_were_not_timed_get_the_middle_of_what_they_could_gain():
+    def seconds(**more):
+        found = replace(profile(kernel_threads=64, **more), traits=Traits(weights=MB))
+        return Forecaster(CALL, found, MACHINE).plain(PlainRun(1000, None, False)).seconds
+
+    untimed, none, full = seconds(), seconds(thread_speedup=1.0), seconds(thread_speedup=64.0)
+    assert untimed.expected == pytest.approx((none.expected * full.expected) ** 0.5, rel=0.01)
+    assert untimed.low < full.expected and none.expected < untimed.high
 
 
 @pytest.mark.parametrize(("speedup", "threads"), [(6.0, 8), (1.0, 1)])
 def test_where_memory_allows_few_workers_threads_take_the_rest_if_they_were_measured_to_help(
     speedup, threads
 ):
-    schedule = plan(profile(fixed=2 * GB, thread_speedup=speedup), ram=22 * GB)
+    schedule = plan(profile(fixed=2 * GB, thread_speedup=speedup), ram=170 * GB)
     assert (schedule.workers, schedule.threads) == (8, threads)
 
 
@@ -120,7 +150,7 @@ def test_regrouped_rows_are_sorted_for_a_model_that_is_seen_to_get_padding_whate
 def test_batches_that_fit_are_kept_at_the_cost_of_workers_unless_a_model_pays_for_their_padding():
     schedule = plan(
         replace(profile(), lone=replace(profile().plain[0], rows=1, seconds=0.004, longest=40)),
-        8 * GB,
+        55 * GB,
         AS_WRITTEN,
     )
     assert (schedule.batch_size, schedule.sort_by, schedule.workers) == (1000, None, 5)

@@ -195,7 +195,7 @@ class TestPromiseThree:
     def test_a_named_size_that_fits_is_kept_and_a_better_one_is_shown(self):
         report = memguard.profile(sentences(900), heavy(lengths), batched=True, batch_size=450)
         assert report.plan.batch_size == 450
-        assert "would be lighter" in repr(report)
+        assert "would take about" in repr(report).split("\n")[1]
 
     def test_the_default_size_is_kept_too_where_it_fits(self):
         assert memguard.profile(sentences(2000), heavy(lengths), batched=True).plan.batch_size == 1000

@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from datasets import Dataset
+from datasets.arrow_writer import ArrowWriter
 from datasets.formatting.formatting import LazyRow
 
 import memguard
@@ -20,7 +21,7 @@ from memguard.mapping.profile import scan, timing
 from memguard.mapping.profile.measurements import Measurement, Profile
 from memguard.mapping.profile.steps import Steps
 from tests.fake_clock import FakeClock
-from tests.helpers import MB, numbers
+from tests.helpers import MB, numbers, sentences
 
 
 @pytest.fixture
@@ -167,3 +168,18 @@ def test_short_samples_of_quick_rows_are_not_charged_for_the_probes_own_call(fak
     fake.charge(Caller, "run", 0.006)
     memguard.map(numbers(30_000), taking(50e-6))
     assert memguard.last_report().as_written.seconds.expected == pytest.approx(1.5, rel=0.15)
+
+
+@pytest.mark.parametrize("own_cost", [0.006, 0.02], ids=["quiet", "busy"])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_run_of_quick_batches_is_not_charged_for_each_probes_own_call(
+    fake, no_small_jobs, own_cost, shuffled
+):
+    """Half of that cost is in the writer, where it once made "writing the result" the costliest line."""
+    fake.charge(ArrowWriter, "finalize", own_cost / 2)
+    fake.charge(Caller, "run", own_cost / 2)
+    data = sentences(30_000)
+    memguard.map(data.shuffle(seed=0) if shuffled else data, taking(200e-6, batched=True), batched=True)
+    report = memguard.last_report()
+    assert report.as_written.seconds.expected == pytest.approx(6, rel=0.2)
+    assert next(line.seconds for line in report.lines if line.code == "writing the result") < 1

@@ -38,11 +38,17 @@ def pin_heap() -> None:
         bytearray(100 * 1024)  # only such a free trims the top of a thread's own arena; malloc_trim does not
 
 
-def keep_heap() -> None:
-    """Make malloc reuse a row's buffers, instead of returning and faulting them in again for each row."""
+def unpin_heap() -> None:
+    """Gives malloc the thresholds that it reaches by itself, once it has freed a large block."""
     if mallopt := _libc("mallopt"):
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+
+
+def keep_heap() -> None:
+    """Makes malloc reuse a row's buffers, instead of returning and faulting them in again for each row."""
+    unpin_heap()
+    if mallopt := _libc("mallopt"):
         mallopt(_M_MXFAST, 0)  # or a tokenizer's many small strings are all merged again after each batch
 
 

@@ -44,6 +44,7 @@ _MOST_OFFSET = 2**31  # Arrow's offsets are signed 32-bit numbers
 _MOST_GPU_SLACK = 1.5  # reserved over allocated; small probes overstate it, as blocks are rounded up
 ALLOCATOR_SLACK = 1.1  # for an estimate: blocks are rounded up, and a freed one may not suit the next tensor
 CUDA_CONTEXT = 400 * MB  # held on the device outside torch's counts; it varies with the card and driver
+_CLEAR_SECONDS = 0.02  # between two probes; less is jitter, and gives no slope
 _CLEARLY_WAITS = 0.5  # of a row's time
 _FAR_LONGER = 3  # than the samples' mean; between closer sizes, a slope would be mostly noise
 
@@ -95,11 +96,9 @@ class Costs:
         if series.rows == 1:  # one row's spike, on top of a write buffer that is half full
             return peaks[0][1] + self.output_per_row(batch_size) * (batch_size - 1) / 2
         as_written = curves.extend(peaks, series.rows)
-        if batch_size == self._call.batch_size:
-            return as_written
+        if batch_size >= self._call.batch_size:
+            return curves.extend(peaks, self._rows_in(series, batch_size))
         found = curves.extend(peaks, batch_size)
-        if batch_size > self._call.batch_size:
-            return as_written
         if self.pads or not series.mean:
             return found
         # A small batch can be made of long rows alone, where a large one cannot.
@@ -107,6 +106,10 @@ class Costs:
         mean_of_others = (heaviest - series.longest) / max(batch_size - 1, 1)
         crowded = curves.extend(peaks, round(batch_size * max(mean_of_others / series.mean, 1)))
         return min(crowded, max(as_written, found))
+
+    def _rows_in(self, series: Series, batch_size: int) -> int:
+        """As written, a series stands for its real batch, which may be a short last one."""
+        return batch_size if batch_size > self._call.batch_size else min(batch_size, series.rows)
 
     def _costliest(self, batch_size: int) -> Series:
         return max(self._profile.worst, key=lambda series: self._series_ram(series, batch_size))
@@ -126,7 +129,7 @@ class Costs:
     def reach(self, batch_size: int) -> float:
         """Returns how many times larger than the largest probe this batch is."""
         series = self._costliest(batch_size)
-        return max(min(batch_size, series.rows) / series.points[-1].rows, 1.0)
+        return max(self._rows_in(series, batch_size) / series.points[-1].rows, 1.0)
 
     def fragmentation(self, batch_size: int) -> float:
         """Returns what malloc may keep of freed blocks under 32 MB. The probes turn that off, in order to scale."""
@@ -168,13 +171,13 @@ class Costs:
 
     def breakdown(self, batch_size: int) -> dict[str, float]:
         """Divides `ram` by where it goes. The division is an estimate; the sum is what was measured."""
-        total, rows = self.ram(batch_size), min(batch_size, self._call.batch_size)
+        total = self.ram(batch_size)
         series = self._costliest(batch_size)
         last = series.points[-1]
         if self._call.batched or self._call.kind == "filter":
             writing = 1 - min(last.in_function / last.peak, 1) if last.peak > 0 and self._call.batched else 0
             buffer = total * writing
-            decoded = min(series.mean * rows, total - buffer)
+            decoded = min(series.mean * batch_size, total - buffer)
         else:
             buffer = total - min(self.ram(1), total)
             decoded = min(series.longest, total - buffer)
@@ -196,15 +199,15 @@ class Costs:
         for series in (profile.typical, profile.worst[0]) if call.batched else ():
             if series is None or len(series.points) < 2 or not series.longest:
                 continue
+            if figure == "seconds" and series.points[-1].seconds - series.points[0].seconds < _CLEAR_SECONDS:
+                continue
             if series.rows == call.rows == batch_size:
                 return _over_the_batch(series, figure)  # the job is this one batch
             mean_of_others = (series.mean * series.rows - series.longest) / (series.rows - 1)
-            if (
-                series.longest > _CLEARLY_LONGER * max(by_longest)
-                and mean_of_others < _USUAL_MIX * sizes.mean
-            ):
+            is_longer = series.longest > _CLEARLY_LONGER * max(by_longest)
+            if is_longer and mean_of_others < _USUAL_MIX * sizes.mean and not self._is_never_padded:
                 by_longest[series.longest] = max(_over_the_batch(series, figure), ordinary)
-        longest = curves.by_batch_size(sizes.mean_longest, min(batch_size, call.batch_size))
+        longest = curves.by_batch_size(sizes.mean_longest, batch_size)
         if longest < min(by_longest) and self.pads:
             return ordinary * max(longest / min(by_longest), _LEAST_UNPADDED)
         if max(by_longest.values()) < _CLEARLY_COSTLIER * ordinary:
@@ -216,7 +219,16 @@ class Costs:
         return self._profile.plain or self._profile.worst[0].points[-1:]
 
     def _sampled(self, figure: str) -> float:
-        return float(statistics.median(getattr(point, figure) / point.rows for point in self._ordinary))
+        """A probe's own cost and other programs only add to a time, so the long sample bounds the short ones."""
+        usual = float(statistics.median(getattr(point, figure) / point.rows for point in self._ordinary))
+        long_sample = self._profile.long_sample
+        return min(usual, long_sample.seconds or usual) if long_sample and figure == "seconds" else usual
+
+    @property
+    def function_share(self) -> float:
+        """The share of a row's time that is the function's, with its decoding. The rest is datasets' own."""
+        best = self._profile.long_sample or self._ordinary[-1]
+        return best.function_share
 
     def output_per_row(self, batch_size: int) -> float:
         alone, written = self._profile.one_by_one, self._call.batch_size
@@ -286,8 +298,6 @@ class Costs:
         """Returns a row's time with datasets' own cost for each batch, if batches are smaller than the probes'."""
         seconds = self.seconds_per_row(batch_size)
         alone, plain = self._profile.one_by_one, self._profile.plain
-        if (many := self._profile.many_batches) is not None:
-            seconds = min(seconds, many.seconds or seconds)
         if alone is None or not plain or batch_size >= (probed := plain[-1].rows):
             return seconds
         a_batch = max(alone.seconds - self.seconds_per_row(1), 0) / (1 - 1 / probed)
@@ -300,16 +310,18 @@ class Costs:
     def largest_offset(self, batch_size: int) -> float:
         """Returns the bytes of text or the items of a list in one write, whichever column has more."""
         return max(
-            curves.extend([(p.rows, p.largest_offset) for p in series.points], min(batch_size, series.rows))
+            curves.extend(
+                [(p.rows, p.largest_offset) for p in series.points], self._rows_in(series, batch_size)
+            )
             for series in self._profile.worst
         )
 
     def gpu(self, batch_size: int, device: Device | None = None) -> float | None:
         """All that one process would hold there, weights included. By default, on the device that sets the batch."""
-        profile, rows = self._profile, min(batch_size, self._call.batch_size) if self._call.batched else 1
+        profile, rows = self._profile, batch_size if self._call.batched else 1
         if profile.devices:
             index = (device or profile.devices[0]).index
-            return max(_reserved(series, index, rows) for series in profile.worst)
+            return max(_reserved(series, index, self._rows_in(series, rows)) for series in profile.worst)
         if profile.tensors is not None:
             counted = curves.extend([(p.rows, p.gpu_allocated) for p in profile.tensors.points], rows)
             return profile.traits.weights + ALLOCATOR_SLACK * counted + CUDA_CONTEXT
@@ -335,7 +347,7 @@ def _over_the_batch(series: Series, figure: str) -> float:
 def _reserved(series: Series, device: int, rows: int) -> float:
     peaks = [(point.rows, *point.devices.get(device, (0, 0))) for point in series.points]
     (_, first_allocated, first_reserved), (_, last_allocated, last_reserved) = peaks[0], peaks[-1]
-    allocated = curves.extend([peak[:2] for peak in peaks], min(rows, series.rows))
+    allocated = curves.extend([peak[:2] for peak in peaks], rows)
     # The allocator's slack on the activations grows with them; that on the weights does not.
     spread = last_allocated - first_allocated
     slack = min(max((last_reserved - first_reserved) / spread, 1), _MOST_GPU_SLACK) if spread > 0 else 1

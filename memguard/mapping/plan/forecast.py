@@ -21,8 +21,8 @@ from memguard.mapping.plan.costs import (
     WORKING_MEMORY,
     Costs,
 )
-from memguard.mapping.plan.schedule import USUAL_SIZE_SHARE, Schedule, Weights
-from memguard.mapping.profile.measurements import Measurement, Profile
+from memguard.mapping.plan.schedule import USUAL_SIZE_SHARE, Budget, Schedule, Weights
+from memguard.mapping.profile.measurements import Profile
 from memguard.mapping.profile.session import short_profile_seconds
 from memguard.report.report import Forecast, Range
 
@@ -38,8 +38,6 @@ _HASHING_COPIES, _SENDING_COPIES, _RECEIVING_COPIES = 2.0, 2.0, 2.0
 _HASHED_A_SECOND = 300 * MB  # a rough rate for pickling, which probes do not time
 _PARALLEL_EFFICIENCY = 0.92  # of each of two workers, which share caches and the disk
 _SKIPPED_OVERHEAD = 0.8  # the share of Dataset.map's own time that the fast path saves
-_OTHER_ROWS = 2  # times; first rows that differ so much from the probes' do not stand for the job
-_FAIR_SAMPLE = 8  # rows; a smaller probe can be several times slower for its fresh memory alone
 
 # The ranges. A wider one holds the real figure more often, and turns more verdicts from "fits" to "tight".
 _NOISE = 25 * MB  # imports and the allocator's own, whatever the job
@@ -71,16 +69,54 @@ class PlainRun:
         return cls(call.batch_size, call.arguments["num_proc"] or None, any(map(call.in_memory, call.splits)))
 
 
-def measured(run: Measurement) -> Forecast:
-    """Returns the figures of a job that is already done."""
+def measured(call: MapCall, profile: Profile, budget: Budget) -> tuple[Forecast, Forecast]:
+    """Returns the figures of a job that is already done: as written, and in our run.
+
+    It was measured while it wrote to disk, so a result that stays in RAM has to be added.
+    """
+    run = profile.whole_run
+    assert run is not None
     ram, disk = round(run.peak), round(run.output)
-    return Forecast(
+    written = tuned = Forecast(
         extra_ram=Range(ram, ram, ram),
         seconds=Range(run.seconds, run.seconds, run.seconds),
         disk=Range(disk, disk, disk),
         breakdown={WORKING_MEMORY: ram} if ram else {},
         unmeasured={"gpu": "the function uses no CUDA model"},
     )
+    plain = PlainRun.of(call)
+    if plain.in_memory and disk > ALLOCATOR_STEP:
+        kept = round(_kept_output(call, disk, plain.batch_size, plain.processes))
+        need = Range(disk, ram + kept, round((ram + kept) * (1 + _DOUBT)))
+        breakdown = {**written.breakdown, KEPT_OUTPUT: kept}
+        written = replace(written, extra_ram=need, disk=Range(0, 0, 0), breakdown=breakdown)
+        if disk > ram and _is_read_back(call, profile) and budget.keeps_in_ram(disk):
+            tuned = replace(tuned, extra_ram=Range(disk, disk, disk), breakdown={KEPT_OUTPUT: disk})
+    return written, tuned
+
+
+def _kept_output(call: MapCall, output: float, batch_size: int, processes: int | None) -> float:
+    """Arrow's buffer doubles as it fills, and holds the old bytes while it copies them."""
+    splits = [split.rows / call.rows * output for split in call.splits]
+    one_write = batch_size >= max(split.rows for split in call.splits) / (processes or 1)
+    growing = 1.0 if one_write else _GROWING_BUFFER
+    peak = max(sum(splits[:index]) + growing * size for index, size in enumerate(splits))
+    return peak + 2 * max(splits) if processes else peak  # a process sends its rows back pickled
+
+
+def _is_read_back(call: MapCall, profile: Profile) -> bool:
+    """Whether our run puts its result in RAM, if that is small enough."""
+    return PlainRun.of(call).in_memory and not profile.traits.has_output
+
+
+def has_untimed_threads(call: MapCall, profile: Profile) -> bool:
+    """Whether a model on the CPU or a tokenizer will use threads, whose gain the probes did not measure."""
+    if profile.thread_speedup is not None or profile.traits.on_gpu:
+        return False
+    tokenizes = call.batched and any(
+        seen.settings.get("is_fast") for seen in profile.observed.of_kind("text")
+    )
+    return tokenizes or (profile.traits.weights > 0 and profile.kernel_threads > 1)
 
 
 class Forecaster:
@@ -99,7 +135,7 @@ class Forecaster:
         batch_size = min(run.batch_size, math.ceil(largest / processes))
         output = costs.output_per_row(batch_size) * call.rows
         uses = self._plain_ram(run, batch_size, processes, output)
-        speedup = self._sharded_speedup(processes) if processes > 1 else profile.thread_speedup or 1.0
+        speedup = self._sharded_speedup(processes) if processes > 1 else self._thread_speedup
         hashing = sum(profile.traits.captured.values()) / _HASHED_A_SECOND * len(call.splits)
         work = costs.seconds_per_plain_row(batch_size) * call.rows / speedup
         seconds = hashing + profile.warm_up_seconds + work
@@ -107,9 +143,10 @@ class Forecaster:
         if forecast.gpu is not None and (copies := self._copies_on_a_gpu(processes)) > 1:
             together = (copies * size + (copies - 1) * CUDA_CONTEXT for size in astuple(forecast.gpu))
             forecast = replace(forecast, gpu=Range(*together))
-        if profile.thread_speedup is None and processes == 1 and forecast.seconds is not None:
-            fastest = forecast.seconds.low / self._machine.cpus  # its threads were not timed
-            forecast = replace(forecast, seconds=replace(forecast.seconds, low=fastest))
+        if profile.thread_speedup is None and processes == 1 and (span := forecast.seconds) is not None:
+            # Its threads were not timed, so they may gain nothing, or every CPU.
+            low, high = span.low * speedup / self._machine.cpus, span.high * speedup
+            forecast = replace(forecast, seconds=replace(span, low=low, high=high))
         return forecast
 
     def _plain_ram(self, run: PlainRun, batch_size: int, processes: int, output: float) -> dict[str, float]:
@@ -120,7 +157,7 @@ class Forecaster:
             uses = {name: size * (1 + (processes - 1) * usual) for name, size in uses.items()}
         uses[LEAK] = costs.leak * (max(split.rows for split in call.splits) if run.processes else call.rows)
         if run.in_memory:
-            uses[KEPT_OUTPUT] = self._kept_output(output, batch_size, processes, run.processes is not None)
+            uses[KEPT_OUTPUT] = _kept_output(call, output, batch_size, run.processes)
         elif self._machine.disk.is_ram:
             uses[KEPT_OUTPUT] = output
         captured = sum(profile.traits.captured.values())
@@ -169,14 +206,6 @@ class Forecaster:
         usual = sizes.mean_longest[self._call.batch_size] / sizes.longest
         return min(max(usual, _LEAST_RIVAL) * _RIVAL_OVER_USUAL, 1.0)
 
-    def _kept_output(self, output: float, batch_size: int, processes: int, returned: bool) -> float:
-        """Arrow's buffer doubles as it fills, and holds the old bytes while it copies them."""
-        splits = [split.rows / self._call.rows * output for split in self._call.splits]
-        one_write = batch_size >= max(split.rows for split in self._call.splits) / processes
-        growing = 1.0 if one_write else _GROWING_BUFFER
-        peak = max(sum(splits[:index]) + growing * size for index, size in enumerate(splits))
-        return peak + 2 * max(splits) if returned else peak  # a process sends its rows back pickled
-
     def worker_ram(self, batch_size: int) -> float:
         if self._in_kernel:
             return self.costs.ram(batch_size)
@@ -184,29 +213,14 @@ class Forecaster:
         return self.costs.ram(batch_size) + max(self._profile.worker_overhead, _SMALLEST_WORKER) + writing
 
     def worker_row_seconds(self, batch_size: int, *, is_pure: bool, is_sorted: bool) -> float:
-        """Returns a row's time in one of our workers.
-
-        The run's own first rows are the better clock, and the probes the fairer sample. So the first rows count
-        unless they are far quicker or slower than the probes' rows from all over.
-        """
-        call, profile, costs = self._call, self._profile, self.costs
+        """Returns a row's time in one of our workers, whose fast path spares most of datasets' own cost."""
+        call, costs = self._call, self.costs
         probed = costs.seconds_per_sorted_row() if is_sorted else costs.seconds_per_row(batch_size)
-        in_function = probed * (profile.plain[-1].function_share if profile.plain else 1)
         if not (is_pure and all(map(call.is_simple, call.splits))):
-            expected, least = probed, in_function
-        elif profile.fast_row_seconds is None:
-            expected, least = probed - _SKIPPED_OVERHEAD * (probed - in_function), in_function
-        else:
-            expected = least = profile.fast_row_seconds
-        is_regrouped = is_sorted or (call.batched and batch_size < call.batch_size)
-        if is_regrouped or not profile.first_rows:
-            return expected
-        weights = [self.weights(number) for number in range(len(call.splits))]
-        done = sum(weights[span.split].between(span.start, span.stop) for span in profile.first_rows)
-        first = sum(span.seconds for span in profile.first_rows) / done
-        if not profile.plain or profile.plain[-1].rows < _FAIR_SAMPLE:
-            least = 0
-        return first if least / _OTHER_ROWS < first < probed * _OTHER_ROWS else expected
+            return probed
+        if self._profile.fast_row_seconds is not None:
+            return min(self._profile.fast_row_seconds, probed)
+        return probed * (1 - _SKIPPED_OVERHEAD * (1 - costs.function_share))
 
     def tuned(self, schedule: Schedule) -> Forecast:
         """Forecasts our own run, with its profile and its workers' start."""
@@ -217,24 +231,40 @@ class Forecaster:
         output = schedule.estimates.bytes_per_row * self._call.rows
         if self._machine.disk.is_ram:
             uses[KEPT_OUTPUT] = output
+        if (
+            schedule.result_in_ram
+            and _is_read_back(self._call, self._profile)
+            and output > sum(uses.values())
+        ):
+            uses = {KEPT_OUTPUT: output}  # it is read into RAM once the workers have ended
         seconds = self._tuned_seconds(schedule)
         return self._forecast(batch_size, uses, seconds, output, _PEAKS_APART / workers**0.5)
 
     def _tuned_seconds(self, schedule: Schedule) -> float:
         profile, workers = self._profile, schedule.workers
-        speedup = self._speedup(workers)
-        if schedule.threads > 1:
-            speedup *= max(profile.thread_speedup or 1, 1)
-        if profile.rows_done and not self.costs.waiting:  # rows and probes have already slowed each other
-            speedup /= _parallel(min(workers, 2)) / min(workers, 2)
-        work = (schedule.estimates.seconds_per_row or 0) * (self._call.rows - profile.rows_done)
+        work = (schedule.estimates.seconds_per_row or 0) * self._call.rows
         if profile.before_run:
             profiling = profile.seconds
         else:  # this profile is no part of a run, which makes a short one of its own
             profiling = short_profile_seconds(work / self._machine.cpus) + profile.warm_up_seconds
-        new_workers = workers - 1 if profile.rows_done else workers  # that of the first rows goes on
-        starting = profile.warm_up_seconds + self.worker_seconds * new_workers if new_workers else 0
-        return profiling + starting + work / speedup
+        starting = profile.warm_up_seconds + self.worker_seconds * workers
+        thread_speedup = min(max(self._thread_speedup, 1), schedule.threads)
+        return profiling + starting + work / (self._speedup(workers) * thread_speedup)
+
+    @property
+    def _thread_speedup(self) -> float:
+        """What the kernel's threads gain over the probes' one.
+
+        Where they were not timed, a model or a tokenizer gains between nothing and every CPU. The square root
+        is wrong by the least factor either way.
+        """
+        profile = self._profile
+        if profile.thread_speedup is not None:
+            return profile.thread_speedup
+        if not has_untimed_threads(self._call, profile):
+            return 1.0
+        share = self.costs.function_share
+        return 1 / (1 - share + share / math.sqrt(self._machine.cpus))
 
     def _forecast(
         self, batch_size: int, uses: dict[str, float], seconds: float, disk: float, floor: float = 1

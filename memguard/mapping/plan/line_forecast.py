@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from memguard.mapping.call.map_call import MapCall
@@ -24,14 +25,14 @@ def costliest_lines(
     grows = call.batch_size_argument == "batch_size"
     growth = max(costs.ram(call.batch_size) / max(costs.ram(profile.traced), _NOISE), 1) if grows else 1
     growth = min(growth, max(call.batch_size / profile.traced, 1) ** 2)
-    traced = sum(line.seconds for line in profile.lines) or 1
+    shares = _shares_of_time(profile.lines, costs)
     lines, alone = [], {(line.file, line.line, line.code): line.ram for line in profile.lines_alone}
-    for line in profile.lines:
+    for line, share_of_time in zip(profile.lines, shares):
         follows_rows = line.ram > _CLEARLY_MORE * alone.get((line.file, line.line, line.code), 0)
         ram = line.ram * (growth if follows_rows else 1) if line.ram > _NOISE else 0
         if line.code == WRITING and not line.file and not grows:
             ram = costs.breakdown(call.batch_size)[WRITER_BUFFER]
-        seconds = written.seconds.expected * line.seconds / traced
+        seconds = written.seconds.expected * share_of_time
         lines.append(replace(line, ram=round(min(ram, costs.ram(call.batch_size))), seconds=seconds))
     most_ram, all_seconds = max(1, *(line.ram for line in lines)), written.seconds.expected or 1
 
@@ -40,3 +41,15 @@ def costliest_lines(
 
     named = [line for line in lines if share(line) > _WORTH_NAMING or line.code in (DECODING, WRITING)]
     return tuple(sorted(named, key=share, reverse=True)[:_MOST_LINES])
+
+
+def _shares_of_time(lines: Sequence[Line], costs: Costs) -> list[float]:
+    """On a few traced rows, writing is mostly the opening of a file. It gets no more than the timed samples left it."""
+    is_writing = [line.code == WRITING and not line.file for line in lines]
+    writing = sum(line.seconds for line, writes in zip(lines, is_writing) if writes)
+    others = sum(line.seconds for line in lines) - writing
+    share = min(writing / (writing + others or 1), 1 - costs.function_share)
+    return [
+        share if writes else (1 - share) * line.seconds / (others or 1)
+        for line, writes in zip(lines, is_writing)
+    ]

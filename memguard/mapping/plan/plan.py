@@ -32,7 +32,7 @@ class Planned:
     plain: PlainRun
     costs: Costs | None = None  # None where no probe finished
     light_batch_size: int = 1  # the size that we would choose, were we free to
-    better_batch_size: int | None = None  # a size worth advising, where the caller's own was kept
+    better: tuple[int, Forecast] | None = None  # a batch size worth advising, where the caller's own was kept
 
     @property
     def writes_to_ram(self) -> bool:
@@ -79,7 +79,7 @@ def _with_forecasts(call: MapCall, profile: Profile, machine: Machine, budget: B
         plain=planner.for_plain_datasets(schedule),
         costs=forecaster.costs,
         light_batch_size=planner.efficient_batch_size(),
-        better_batch_size=planner.better_batch_size(schedule),
+        better=planner.better(schedule),
     )
 
 
@@ -87,14 +87,15 @@ def _without_forecasts(call: MapCall, profile: Profile, machine: Machine, budget
     """Plans a job that is already done, or one of which no probe finished."""
     schedule = plan_blind(call, profile, machine, budget)
     if profile.whole_run is None:
-        figures = unmeasured(profile.unmeasured or "the function fails")
+        written = tuned = unmeasured(profile.unmeasured or "the function fails")
     else:
-        figures, schedule = measured(profile.whole_run), _with_own_batch_size(schedule)
+        written, tuned = measured(call, profile, budget)
+        schedule = _with_own_batch_size(schedule)
         if schedule.policy.is_pure:
             schedule = replace(schedule, workers=1, threads=1)
     # With nothing forecast, there is no ground to advise another size or `num_proc`.
     plain = PlainRun(call.batch_size, call.arguments["num_proc"] or None, in_memory=False)
-    return Planned(call, profile, machine, budget, schedule, schedule, budget.ram, figures, figures, plain)
+    return Planned(call, profile, machine, budget, schedule, schedule, budget.ram, written, tuned, plain)
 
 
 def _with_own_batch_size(schedule: Schedule) -> Schedule:

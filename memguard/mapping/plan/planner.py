@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 from memguard.core.machine import Machine
 from memguard.core.units import MB
@@ -13,6 +14,7 @@ from memguard.mapping.function.policy import policy_for
 from memguard.mapping.plan.forecast import Forecaster, PlainRun
 from memguard.mapping.plan.schedule import Budget, Estimates, Obstacle, Regrouping, Schedule
 from memguard.mapping.profile.measurements import Profile
+from memguard.report.report import Forecast
 
 # Few enough that two profiles of one call agree, and so can share their chunks.
 SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 100, 128, 200, 256, 384, 500, 750, 1000, 2000, 5000, 10_000)
@@ -20,6 +22,8 @@ SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 100, 128, 200, 256, 384, 500, 750, 
 # The batch size.
 _ENOUGH_FOR_A_BATCH = 200 * MB  # past this a larger batch is no faster on a CPU
 _ENOUGH_FOR_A_WRITE = 24 * MB  # past this a larger write is no faster
+_SHORTEST_BATCH = 8  # rows; with fewer, a model loses much of what batching gains
+_SHORTEST_BATCH_SECONDS = 0.01  # a shorter one loses a tenth of its time to datasets' cost of a batch
 _HEAVY_BATCH = 500 * MB  # worth a word, if half of it could be saved
 _MUCH_FASTER = 1.3  # less may be the timings' noise
 _WORTH_A_WORD_SECONDS, _WORTH_SORTING_SECONDS = 5, 2  # of work in all
@@ -28,7 +32,6 @@ _FIRST_UNPROBED_BATCH_SIZE = 8  # rows: safe for nearly any function
 
 # Workers and threads.
 _WORTH_A_SECOND_WORKER_SECONDS = 0.5  # of work, against the cost of starting it
-_FEW_ROWS_LEFT = 3  # one is in hand already, and a second worker's audit would cost another
 _MOST_WAITING_WORKERS = 32  # each takes time to start, and more would hardly be served at once
 _THREADS_PAY = 1.1  # measured speed-up
 _ONLY_WAITS = 0.9  # of a row's time; threads could hardly shorten the rest
@@ -36,6 +39,7 @@ _ONLY_WAITS = 0.9  # of a row's time; threads could hardly shorten the rest
 # The room.
 _USABLE = 0.9  # workers are stopped before the limit
 _LEAK_ROOM = 0.8  # of that, for workers that leak until they are replaced
+_ALWAYS_LIGHT = 0.1  # of the free RAM: a run may take that much, even if the call as written takes less
 _MARGIN = 1.2  # on a size that we choose, for the forecast's own error
 
 
@@ -91,8 +95,10 @@ class Planner:
         self._may_shrink = self._regroups_freely or profile.dependence is Dependence.PADDING
 
     def schedule(self) -> Schedule:
+        return self._schedule_with(*self._choose_batch_size())
+
+    def _schedule_with(self, batch_size: int, obstacle: Obstacle | None = None) -> Schedule:
         call, profile = self._call, self._profile
-        batch_size, obstacle = self._choose_batch_size()
         sort_by = None if obstacle else self._sort_column(batch_size)
         if sort_by is not None:
             batch_size = min(batch_size, self.efficient_batch_size())
@@ -149,6 +155,21 @@ class Planner:
         need = workers * self.forecaster.worker_ram(batch_size) * margin
         return need <= self._room(batch_size) and not self._costs.overflows(batch_size, margin)
 
+    def _is_light(self, batch_size: int, workers: int) -> bool:
+        """Whether these workers take no more RAM than the call as written, or than a tenth of what is free.
+
+        The processes that the call names are its own, and so always light.
+        """
+        return (
+            workers <= self._call.processes
+            or workers * self.forecaster.worker_ram(batch_size) <= self._light_ram
+        )
+
+    @cached_property
+    def _light_ram(self) -> float:
+        written = self.forecaster.plain(PlainRun.of(self._call)).extra_ram
+        return max(written.expected if written else 0, _ALWAYS_LIGHT * self._budget.ram)
+
     # The batch size.
 
     def _choose_batch_size(self) -> tuple[int, Obstacle | None]:
@@ -178,12 +199,19 @@ class Planner:
         if not self._profile.devices and self._profile.tensors is None:
             sizes = [size for size in sizes if costs.ram(size) - costs.ram(1) <= enough]
         for workers in range(min(self._most_workers(1), self._machine.cpus), 0, -1):
-            if fitting := [size for size in sizes if self._fits(size, workers, _MARGIN)]:
-                return fitting[0]
+            fitting = [size for size in sizes if self._fits(size, workers, _MARGIN)]
+            # Below the largest size that fits, one more worker is not worth batches that are too short.
+            long_enough = [size for size in fitting if not self._is_too_short(size)]
+            if light := [size for size in long_enough or fitting[:1] if self._is_light(size, workers)]:
+                return light[0]
         return 1
 
-    def better_batch_size(self, schedule: Schedule) -> int | None:
-        """Returns a size that would be much lighter or faster, where the schedule keeps the caller's own."""
+    def _is_too_short(self, batch_size: int) -> bool:
+        seconds = batch_size * self._costs.seconds_per_row(batch_size)
+        return batch_size < _SHORTEST_BATCH or seconds < _SHORTEST_BATCH_SECONDS
+
+    def better(self, schedule: Schedule) -> tuple[int, Forecast] | None:
+        """Returns a much lighter or faster batch size with its forecast, where the caller's own is kept."""
         costs, written, size = self._costs, self._call.batch_size, self.efficient_batch_size()
         is_kept = self._call.batched and schedule.batch_size == written and not schedule.sort_by
         if not (is_kept and self._may_shrink and size < written):
@@ -191,7 +219,9 @@ class Planner:
         is_lighter = costs.ram(written) > max(_HEAVY_BATCH, 2 * costs.ram(size))
         work, new_work = (costs.seconds_per_row(each) * self._call.rows for each in (written, size))
         is_faster = work / self._workers(written) > _MUCH_FASTER * new_work / self._workers(size)
-        return size if is_lighter or (is_faster and work > _WORTH_A_WORD_SECONDS) else None
+        if is_lighter or (is_faster and work > _WORTH_A_WORD_SECONDS):
+            return size, self.forecaster.tuned(self._schedule_with(size))
+        return None
 
     def _max_batch_size(self, batch_size: int, workers: int) -> int:
         """Only batches that we may regroup follow the GPU's measured peaks during the run."""
@@ -236,7 +266,8 @@ class Planner:
 
     def _workers(self, batch_size: int) -> int:
         counts = range(self._most_workers(batch_size), 1, -1)
-        return next((count for count in counts if self._fits(batch_size, count, _MARGIN)), 1)
+        light = (count for count in counts if self._is_light(batch_size, count))
+        return next((count for count in light if self._fits(batch_size, count, _MARGIN)), 1)
 
     def _most_workers(self, batch_size: int) -> int:
         """Returns how many would pay, if memory were no limit."""
@@ -245,8 +276,6 @@ class Planner:
             return 1
         if not policy.is_pure and (policy.in_plain_processes or call.processes > 1):
             return min(call.processes, call.rows)
-        if self._is_nearly_done:
-            return 1
         rows = max(split.rows for split in call.splits) * call.times_longer
         pieces = math.ceil(rows / batch_size) if call.batched else rows
         return max(min(self._busy_workers(batch_size), pieces, self._worthwhile_workers(batch_size)), 1)
@@ -263,16 +292,10 @@ class Planner:
         paying = math.sqrt(work / self.forecaster.worker_seconds)
         return max(cpus, int(min(to_fill_cpus, paying, _MOST_WAITING_WORKERS)))
 
-    @property
-    def _is_nearly_done(self) -> bool:
-        """Whether so few rows are left that the first rows' worker should go on just as it is."""
-        done = self._profile.rows_done
-        return not self._call.batched and done > 0 and self._rows - done <= _FEW_ROWS_LEFT
-
     def _threads(self, workers: int) -> int:
         """Threads take the CPUs that the workers leave, unless they were measured not to help."""
         speedup = self._profile.thread_speedup or math.inf
-        if speedup <= _THREADS_PAY or self._costs.waiting >= _ONLY_WAITS or self._is_nearly_done:
+        if speedup <= _THREADS_PAY or self._costs.waiting >= _ONLY_WAITS:
             return 1
         return max(self._machine.cpus // workers, 1)
 

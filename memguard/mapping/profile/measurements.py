@@ -78,16 +78,6 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Span:
-    """Rows that the run itself has done, and their time."""
-
-    split: int
-    start: int
-    stop: int
-    seconds: float
-
-
-@dataclass(frozen=True)
 class RowFailure:
     """The first rows on which the function failed."""
 
@@ -189,7 +179,7 @@ class Observations:
 
 @dataclass(frozen=True)
 class Profile:
-    """All that the probes, and any first rows of the run, showed of one call."""
+    """All that the probes showed of one call."""
 
     traits: Traits
     failure: RowFailure | None = None
@@ -218,10 +208,8 @@ class Profile:
     lone: Measurement | None = None  # one ordinary row, which nothing can pad
     alike: Measurement | None = None  # for a model: rows of about the mean size, as sorting would batch them
     one_by_one: Measurement | None = None  # the figures of each row, in batches or writes of one
-    many_batches: Measurement | None = None  # the figures of each row, over many quick batches in one call
+    long_sample: Measurement | None = None  # the figures of each row, where the others were too short to time
     fast_row_seconds: float | None = None  # of an ordinary row on the run's fast path, for a quick function
-    first_rows: tuple[Span, ...] = ()  # done beside the probes, once the function had warmed up
-    rows_done: int = 0  # all that were done by then
     start_seconds: float = 0  # for a child to start, and to read the function
     warm_up_seconds: float = 0
     kernel_threads: int = 1

@@ -99,6 +99,10 @@ class Probe(WatchedHost):
         if not self._in_kernel:
             native.pin_heap()
 
+    def unpin_heap(self) -> None:
+        if not self._in_kernel:
+            native.unpin_heap()
+
     def measure(self, samples: list[Sample], count_tensors: bool = False) -> ProbeReply:
         """Maps the samples in turn, each as one batch or one write. The figures are the last one's."""
         found = self._measure(samples, count_tensors)
@@ -192,7 +196,9 @@ class Probe(WatchedHost):
             began = clock.now()
             mapped = run().dataset
             seconds = max(clock.now() - began - self._overhead - caller.own_seconds, 0)
-        return Measurement(1, 0, seconds / rows, 0 if mapped is None else mapped.data.nbytes / rows)
+        written = 0 if mapped is None else mapped.data.nbytes
+        share = min(caller.function_seconds / seconds, 1) if seconds else 1
+        return Measurement(1, 0, seconds / rows, written / rows, function_share=share)
 
     def on_the_fast_path(self, sample: Sample) -> float | None:
         """Returns the seconds of each row in a worker, or None where it would give the fast path up."""

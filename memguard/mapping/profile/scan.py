@@ -87,7 +87,7 @@ def scan(call: MapCall, columns: Sequence[str] | None, seconds: float, most_rows
         worst.append(heaviest)
     everywhere = _batch(main, 0, len(main.sizes), main.split.rows)
     steps = (_SIZE_STEP**power for power in range(_MOST_SIZE_STEPS))
-    batches = sorted({size for size in steps if size < call.batch_size} | {call.batch_size})
+    batches = sorted({size for size in steps if size < _SIZE_STEP**3 * call.batch_size} | {call.batch_size})
     stride = max(len(main.sizes) // MOST_MEMBERS, 1)
     percentiles = np.percentile(main.sizes[::stride], range(101))
     mean = sum(float(m.sizes.mean(dtype=np.float64)) * m.split.rows for m in measured) / call.rows

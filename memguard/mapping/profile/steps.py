@@ -76,9 +76,10 @@ class Steps:
             self._note_state()
         self._observe(scanned, row_seconds)
         self._trace_lines(scanned, row_seconds)
+        self._prober.ask(request(Probe.unpin_heap))  # only times are left, and a pinned heap is slow
         timing.time_one_by_one(session, scanned.everywhere, row_seconds)
         timing.time_the_fast_path(session, scanned.everywhere)
-        timing.time_many_batches(session, scanned.everywhere)
+        timing.time_a_long_sample(session, scanned.everywhere)
         timing.time_threads(session, scanned.everywhere)
         if not self.found.worst:
             session.note(unmeasured="no probe of the function finished")

@@ -43,8 +43,13 @@ _WITH_LONGEST = -1  # the variant of a sample that keeps its batch's longest row
 
 _CLEARLY_LONGER = 1.2  # than the samples' longest row; short of this, they stand for a real batch
 _FEWEST_TYPICAL_ROWS = 4  # enough for a slope, however small the samples were
-_MANY_BATCHES = 20
-_LONG_SAMPLE = 0.15  # seconds
+# Each probe pays a few milliseconds for its own call of Dataset.map and its files, which no real row does.
+_SHORT_SAMPLE = 0.05  # seconds; that is a tenth of it
+_TIMES_OWN_COST, _LONG_SAMPLE, _LONGEST_SAMPLE = (
+    20,
+    0.1,
+    0.3,
+)  # a long sample's length, and its bounds in seconds
 _DWARFED_ROW = 0.001  # seconds; datasets' own cost is a small part of a slower row
 _ONE_BY_ONE_SHARE, _MOST_ONE_BY_ONE = 1 / 25, 200  # of the budget, and rows
 _FEWEST_ALIKE_ROWS = 6  # so that the cost of the call itself is spread as in a real batch
@@ -133,23 +138,21 @@ def time_rows_alike(session: Session, everywhere: Batch, row_seconds: float) -> 
         session.note(alike=session.prober.measure(session.usable(everywhere).alike(rows)))
 
 
-def time_many_batches(session: Session, everywhere: Batch) -> None:
-    """Times a long sample, where a usual one is so quick that its time is mostly that of the probe's own call."""
-    call, plain = session.call, session.found.plain
-    if not plain:
+def time_a_long_sample(session: Session, everywhere: Batch) -> None:
+    """Times many batches in one call, where the usual samples were so short that the call's own cost shows."""
+    call, found = session.call, session.found
+    if not (found.plain and found.worst) or min(point.seconds for point in found.plain) > _SHORT_SAMPLE:
         return
-    row_seconds = min(point.seconds / point.rows for point in plain)
-    most = min(call.rows // EQUAL_RUNS, _MOST_ROWS)
-    if call.batched:
-        rows = min(_MANY_BATCHES * call.batch_size, most) // call.batch_size * call.batch_size
-        is_needed = (
-            rows >= EQUAL_RUNS * call.batch_size and row_seconds * call.batch_size < _SHORTEST_TIMING / 2
-        )
-    else:
-        rows = int(min(_LONG_SAMPLE / row_seconds, most))
-        is_needed = rows >= EQUAL_RUNS * plain[-1].rows and row_seconds < _DWARFED_ROW
-    if is_needed:
-        session.note(many_batches=_in_batches(session, everywhere, rows, call.batch_size))
+    sampled, largest = found.plain[-1].rows, found.worst[0].points[-1]
+    row_seconds = min(point.seconds / point.rows for point in (*found.plain, largest))
+    # A busy machine makes the call's own cost larger. It is at most the time of the quickest probe.
+    own_cost = min(point.seconds for point in (*found.plain, *found.worst[0].points))
+    seconds = min(max(_TIMES_OWN_COST * own_cost, _LONG_SAMPLE), _LONGEST_SAMPLE)
+    rows = int(min(seconds / row_seconds, call.rows // EQUAL_RUNS, _MOST_ROWS))
+    # Each batch is of a size that is known to fit. There are several, since the first pays for fresh memory.
+    batch_size = max(min(call.batch_size, largest.rows, rows // EQUAL_RUNS), sampled)
+    if rows >= _WORTH_GROWING * sampled:
+        session.note(long_sample=_in_batches(session, everywhere, rows - rows % batch_size, batch_size))
 
 
 def time_one_by_one(session: Session, everywhere: Batch, row_seconds: float) -> None:

@@ -45,6 +45,7 @@ class Assessment:
     rewrite: Rewrite | None = None
     advice: dict[str, Advice] = field(default_factory=dict, compare=False)  # by rule, until it is proven
     why_afresh: str = ""  # why the same call would not go on from a stop
+    tip: str = ""  # the note that comes first: a much better batch size
     cautions: tuple[str, ...] = ()  # the notes that must not be folded away
     has_wrong_result: bool = False  # by a finding: the call's own result is not what its author meant
     is_done: bool = False  # it was made after the fact, so one line may say all
@@ -105,6 +106,7 @@ def assess(planned: Planned) -> Assessment:
         headline=wording.headline(call, profile, verdict, written, budget, overflows, machine.disk.free),
         plan_text=plan_text,
         notes=_notes(planned),
+        tip=wording.tip(planned),
         free_ram=budget.ram,
         has_plan=not profile.is_fatal,
         gpu_limit=budget.gpu,
@@ -134,6 +136,7 @@ def _as_written(planned: Planned) -> tuple[str, ...]:
 def _notes(planned: Planned) -> tuple[str, ...]:
     call, profile = planned.call, planned.profile
     return (
+        *filter(None, [wording.tip(planned)]),
         *_as_written(planned),
         *wording.notes(planned),
         *wording.devices(call, profile, planned.costs),

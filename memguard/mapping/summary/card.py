@@ -32,11 +32,14 @@ def report_html(
     sections = [
         markup.line(title, QUIET) if title else "",
         markup.verdict(report.verdict, report.headline),
+        _tip_html(report),
         _figures(report, None),
         _advice_html(report),
         markup.folded("The costliest lines", _lines_html(report.lines), opened=needs_a_cause(report)),
         markup.section(
-            markup.line(report.plan_text, STRONG) + _changes_html(report) + markup.lines(report.notes, QUIET)
+            markup.line(report.plan_text, STRONG)
+            + _changes_html(report)
+            + markup.lines(_other_notes(report), QUIET)
         ),
         markup.folded("What if, in plain datasets", _scenarios_html(report), opened=True),
         markup.folded("Where the memory goes", _memory_html(report, with_plots)),
@@ -64,7 +67,7 @@ def run_html(report: Assessment, run: RunView) -> str:
     is_rescue = report.verdict not in ("fits", "unknown")
     needs_care = bool(report.warnings or run.skipped or report.has_wrong_result)
     state = "done, but" if run.state == "done" and needs_care else run.state
-    notes = [note for note in (*report.notes, *run.events) if note not in report.cautions]
+    notes = [note for note in (*_other_notes(report), *run.events) if note not in report.cautions]
     details = "".join(
         [
             _figures(report, run.actual),
@@ -75,7 +78,8 @@ def run_html(report: Assessment, run: RunView) -> str:
         ]
     )
     cause = markup.line(report.headline)
-    if state in ("running", "done") and not (is_rescue or needs_care or report.findings or report.cautions):
+    has_news = is_rescue or needs_care or report.findings or report.cautions or report.tip
+    if state in ("running", "done") and not has_news:
         changed = f" {count_text(len(report.changes), 'change')}, inside." if report.changes else ""
         inner = cause + _changes_html(report) + details
         return markup.frame(
@@ -84,6 +88,7 @@ def run_html(report: Assessment, run: RunView) -> str:
     sections = [
         markup.line(run.title, QUIET),
         markup.verdict(state, run.sentence),
+        _tip_html(report),
         cause if is_rescue or run.state == "running" else "",
         markup.lines(report.cautions, STRONG),
         markup.lines(skipped_lines(run.skipped)),
@@ -97,6 +102,14 @@ def run_html(report: Assessment, run: RunView) -> str:
 def _figures(report: Assessment, actual: Mapping[str, float] | None) -> str:
     limits = {"extra_ram": report.free_ram, "gpu": report.gpu_limit, "disk": report.free_disk}
     return figures_html({AS_WRITTEN: report.as_written, "Tuned": report.tuned}, limits, actual)
+
+
+def _tip_html(report: Assessment) -> str:
+    return markup.line(report.tip, STRONG) if report.tip else ""
+
+
+def _other_notes(report: Assessment) -> list[str]:
+    return [note for note in report.notes if note != report.tip]
 
 
 def _advice_html(report: Assessment) -> str:
@@ -164,6 +177,8 @@ def _memory_html(report: Assessment, with_plots: bool) -> str:
 
 def report_text(found: Assessment) -> str:
     lines, written = [found.headline], found.as_written
+    if found.tip:
+        lines.append(found.tip)
     if written.seconds and written.disk:
         largest = sorted(written.breakdown.items(), key=lambda item: -item[1])[:_LARGEST_PARTS]
         lines.append(
@@ -179,7 +194,7 @@ def report_text(found: Assessment) -> str:
         lines += filter(None, [advice_text(found.findings, found.rewrite)])
     lines.append(found.plan_text)
     lines += [f"Changed: {change}" for change in found.changes]
-    return "\n".join([*lines, *found.notes])
+    return "\n".join([*lines, *_other_notes(found)])
 
 
 def needs_a_cause(found: Assessment) -> bool:

@@ -50,8 +50,10 @@ def proof(rows: int, had_reference: bool, differs: bool, before: Forecast, after
         old, new = getattr(before, figure), getattr(after, figure)
         if old is None or new is None:
             continue
-        less, more = sorted([old.expected, new.expected])
-        if more > max(_WORTH_TELLING * less, less + noise):
+        less, more = sorted([old, new], key=lambda span: span.expected)
+        # Two short timings may differ by their whole ranges.
+        is_sure = figure != "seconds" or more.expected > less.high
+        if is_sure and more.expected > max(_WORTH_TELLING * less.expected, less.expected + noise):
             gains.append(f"{name} from {words(old.expected)} to {words(new.expected)}")
     if gains:
         return f"{text} Forecast from its own probes: {'; '.join(gains)}."

@@ -7,7 +7,8 @@ import re
 from memguard.core.units import count_text, duration_text, size_text
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.plan.costs import Costs
+from memguard.mapping.plan.costs import KEPT_OUTPUT, Costs
+from memguard.mapping.plan.forecast import has_untimed_threads
 from memguard.mapping.plan.plan import Planned
 from memguard.mapping.plan.schedule import Budget, Obstacle, Schedule
 from memguard.mapping.profile.measurements import Profile, why_the_size_is_kept
@@ -37,7 +38,7 @@ def headline(
     if (failed := profile.failure) is not None:
         where = call.splits[failed.split].describe(failed.start, failed.stop)
         return f"{opening}: on {where}, the function {failed.failure.detail.rstrip('.')}."
-    if profile.whole_run is not None:
+    if profile.whole_run is not None and KEPT_OUTPUT not in written.breakdown:
         return f"{opening}: it took {size_text(profile.whole_run.peak)} more RAM; {size_text(budget.ram)} is free."
     if (ram := written.extra_ram) is None:
         return f"No forecast: {profile.unmeasured}."
@@ -202,15 +203,30 @@ def devices(call: MapCall, profile: Profile, costs: Costs | None) -> list[str]:
     return found
 
 
+def tip(planned: Planned) -> str:
+    """Offers a much lighter or faster batch size, with its gain, where the call's own is kept."""
+    if planned.better is None or planned.schedule.claim is not None:
+        return ""
+    (size, better), call = planned.better, planned.call
+    kept = "Yours" if "batch_size" in call.named else f"The default of {call.arguments['batch_size']:,}"
+    padding = " Rows would be padded less." if planned.schedule.dependence is Dependence.PADDING else ""
+    figures = []
+    for forecast in (better, planned.tuned):
+        assert forecast.extra_ram is not None
+        figures.append(size_text(forecast.extra_ram.expected))
+        if forecast.seconds is not None and planned.tuned.seconds is not None:
+            figures[-1] += f" and {duration_text(forecast.seconds.expected)}"
+    return (
+        f"batch_size={size} would take about {figures[0]}, in place of {figures[1]}. "
+        f'{kept} fits, so it is kept. Pass that size, or batch_size="auto".{padding}'
+    )
+
+
 def notes(planned: Planned) -> list[str]:
     call, profile, schedule = planned.call, planned.profile, planned.schedule
     traits, policy, found = schedule.traits, schedule.policy, []
     if profile.is_reused:
         return [f"Reused: {profile.unmeasured}."]
-    if planned.better_batch_size:
-        found.append(
-            f"Your batch_size fits and is kept; batch_size={planned.better_batch_size} would be lighter."
-        )
     if policy.is_pure and policy.in_kernel:
         found.append("The function uses CUDA, so it is tuned in the kernel, under the guard.")
     if policy.is_pure and traits.opaque:
@@ -228,6 +244,10 @@ def notes(planned: Planned) -> list[str]:
         )
     if profile.sizes is not None and profile.sizes.coverage < 1:
         found.append(f"Only {profile.sizes.coverage:.1%} of the rows were sized, so the ranges are wider.")
+    if planned.costs and planned.machine.cpus > 1 and has_untimed_threads(call, profile):
+        found.append(
+            "The function's threads were not timed, so the time as written is rough. profile times them."
+        )
     if profile.cut_short:
         found.append("The probes were cut short for time, so the range of RAM is wider.")
     if profile.rows_called:
