@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from memguard.api import filter, map, profile
+from memguard.api import filter, map, preflight, profile
 from memguard.core.errors import MemGuardError
 from memguard.loading.load import load
 from memguard.mapping.reporting import last_run, runs
@@ -27,6 +27,7 @@ __all__ = [
     "load_ipython_extension",
     "loader",
     "map",
+    "preflight",
     "profile",
     "runs",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,9 @@ from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.pipeline import report_on, run
 from memguard.mapping.stream.request import Request, capture_request
 from memguard.mapping.summary.display import Display
+from memguard.models.job import of_function
+from memguard.models.preflight import preflight as run_preflight
+from memguard.models.target import read_target
 from memguard.notebook.display import default_display
 from memguard.report.report import Report
 
@@ -92,6 +95,24 @@ def filter(
     )
     result, _ = run(_capture("filter", data, (function, *args), kwargs), options, default_display(), [])
     return result
+
+
+def preflight(
+    function: Callable[[], Any],
+    gpu: str | None = None,
+    gpu_memory_limit: Size = None,
+    memory_limit: Size = None,
+) -> Report:
+    """Forecast whether the models that `function` loads, trains or runs will fit, without running them.
+
+    function: takes no arguments. It is called in a sealed child, on tensors that have no values.
+    gpu: a card's name, such as "T4". By default it is this machine's, and with none the forecast is for the CPU.
+    gpu_memory_limit: bytes or "15GB", in place of the card's own memory.
+    """
+    options = read_options(memory_limit, gpu_memory_limit)
+    return run_preflight(
+        of_function(function), read_target(gpu, options.gpu_memory_limit, options.memory_limit)
+    )[0]
 
 
 def _capture(kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MapCall | Request:

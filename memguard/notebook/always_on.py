@@ -22,9 +22,11 @@ from memguard.core.store.store import default_folder
 from memguard.core.units import size_text
 from memguard.guarding import Guarding
 from memguard.mapping.plan.schedule import check_room
+from memguard.models.watch import watching_trainers
 from memguard.notebook.arguments import Line
 from memguard.notebook.display import default_display
 from memguard.notebook.history import facts_of, running_cells
+from memguard.notebook.preflight import ReportOutput
 
 _ON_A_GPU = "In a cell that uses the GPU, growth is stopped, but one huge request is not refused."
 
@@ -117,6 +119,7 @@ class AlwaysOn:
             return
         options, names, enter = self._line.options, self._shell.user_ns, self._while_cell.enter_context
         enter(Guarding(options, self._line.batch_size, default_display).watching())
+        enter(watching_trainers(options, names, ReportOutput))
         # IPython has no event between an error and its traceback.
         show = partial(self._show, self._shell.showtraceback, watch := [True])
         enter(replaced(self._shell, "showtraceback", show))

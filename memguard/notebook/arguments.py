@@ -13,10 +13,12 @@ from typing import NoReturn
 from memguard.core.errors import MemGuardError
 from memguard.core.options import ENGINES, ON_ERROR, Options, read_options
 
-COMMANDS = ("run", "profile", "status", "clean", "on", "off")
+COMMANDS = ("run", "profile", "preflight", "status", "clean", "on", "off")
 _WORD = re.compile(r"""\s*((?:[^\s'"]|'[^']*'|"[^"]*")+)""")
 
 _UNIT = re.compile(r"\s+([kmgt]i?b|bytes)(?!\S)", re.IGNORECASE)
+
+_REST_OF_A_CARD = re.compile(r"\s+\w?\d+(GB)?(?!\S)", re.IGNORECASE)  # as in RTX 3060 or A100 80GB
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,11 +62,12 @@ class Line:
     statement: str  # what follows the options, untouched
     words: tuple[str, ...]  # the options
     everything: bool = False  # clean's --all
+    gpu: str | None = None  # preflight's --gpu
 
 
 def parse_line(line: str, defaults: Sequence[str] = ()) -> Line:
     """`defaults` are the words of `%memguard on`, which a cell's own options override."""
-    command, words, rest, everything = None, [], line, False
+    command, words, rest, everything, gpu = None, [], line, False, None
     while match := _WORD.match(rest):
         word = match[1]
         if word in ("--help", "-h") and command is None:
@@ -73,6 +76,8 @@ def parse_line(line: str, defaults: Sequence[str] = ()) -> Line:
             command = word
         elif word == "--all" and command == "clean":
             everything = True
+        elif word.partition("=")[0] == "--gpu":
+            gpu, match = _card(rest, match)
         elif word.startswith("--"):
             name = word.partition("=")[0]
             if name not in _TAKES_VALUE:
@@ -88,9 +93,32 @@ def parse_line(line: str, defaults: Sequence[str] = ()) -> Line:
             break
         rest = rest[match.end() :]
     statement = rest.strip()
+    _check_preflight(command, gpu, words)
     words = words if command == "on" else [*defaults, *words]
     statement = "" if statement.startswith("#") else statement
-    return replace(line_of(PARSER.parse_args(words), command or "", statement, words), everything=everything)
+    return replace(
+        line_of(PARSER.parse_args(words), command or "", statement, words), everything=everything, gpu=gpu
+    )
+
+
+def _card(text: str, match: re.Match[str]) -> tuple[str, re.Match[str]]:
+    """Returns the value of --gpu, and the match of its last word."""
+    name = match[1].partition("=")[2]
+    if not name:
+        if (value := _WORD.match(text, match.end())) is None or value[1].startswith("--"):
+            raise MemGuardError("--gpu needs the name of a card, such as T4.")
+        name, match = value[1], value
+    if more := _REST_OF_A_CARD.match(text, match.end()):
+        name, match = name + more[0], more
+    return _unquote(name) if name[0] in "'\"" else name, match
+
+
+def _check_preflight(command: str | None, gpu: str | None, words: list[str]) -> None:
+    if command != "preflight" and gpu is not None:
+        raise MemGuardError("--gpu is for %%memguard preflight. For a map, give --gpu-memory-limit.")
+    options = (word.partition("=")[0] for word in words if word.startswith("--"))
+    if command == "preflight" and (others := [name for name in options if not name.endswith("memory-limit")]):
+        raise MemGuardError(f"{others[0]} is for a map. A preflight takes --gpu and the two memory limits.")
 
 
 def with_units_joined(arguments: list[str]) -> list[str]:

@@ -20,6 +20,7 @@ from memguard.notebook.arguments import COMMANDS, PARSER, Line, parse_line, sugg
 from memguard.notebook.cell import Cell
 from memguard.notebook.display import default_display
 from memguard.notebook.history import facts_of, running_cells
+from memguard.notebook.preflight import run_preflight
 from memguard.notebook.status import clean_text, status_bundle
 
 HELP = f"""Profile, tune and safely run each Dataset.map and filter in a cell.
@@ -28,7 +29,8 @@ HELP = f"""Profile, tune and safely run each Dataset.map and filter in a cell.
 
     %%memguard [run] [options]        profile, tune and run each call, under a live panel
     %%memguard profile [options]      report on the first call, and stop the cell there
-    %memguard run|profile [options] STATEMENT
+    %%memguard preflight [--gpu NAME] forecast whether the cell's models fit; run nothing for real, bind nothing
+    %memguard run|profile|preflight [options] STATEMENT
     %memguard on [options]            guard all that follows, until %memguard off
     %memguard status                  whether the guard is on, the real limits, and memguard's disk use
     %memguard clean [--all]           delete stored runs that are not in use; with --all, also unfinished ones
@@ -144,6 +146,9 @@ class MemGuardMagics(Magics):
             return None
         if body is None and not line.statement:
             raise MemGuardError("There is no statement to run. For a whole cell, start it with %%memguard.")
+        if line.command == "preflight":
+            with self.always_on.suspended():
+                return run_preflight(self.shell, line, body, local_names)
         cell = Cell(self.shell, line.statement if body is None else body, first_line=1 if body is None else 2)
         with self.always_on.suspended():
             return _MagicCell(line, cell).run(self.shell, local_names)

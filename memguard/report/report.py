@@ -90,6 +90,14 @@ class SkippedRow:
     values: str = field(default="", compare=False)  # a short view, for the first rows that were skipped
 
 
+@dataclass(frozen=True)
+class TorchPeak:
+    """Bytes, as `torch.cuda.max_memory_allocated` and `max_memory_reserved` would give them."""
+
+    allocated: int
+    reserved: int
+
+
 class View(Protocol):
     """Each feature lays out its own report."""
 
@@ -108,6 +116,7 @@ class Report:
     changes: tuple[str, ...] = ()
     rewrite: str | None = None  # one cell to paste in place of the user's, with every proven fix
     lines: tuple[Line, ...] = ()  # the function's costliest lines
+    torch_peak: TorchPeak | None = None  # of a preflight for a GPU
     _summary: str
     _free_ram: int
     _notes: tuple[str, ...] = ()
@@ -127,6 +136,7 @@ class Report:
             "findings": [asdict(finding) for finding in self.findings],
             "rewrite": self.rewrite,
             "lines": [asdict(line) for line in self.lines],
+            "torch_peak": self.torch_peak and asdict(self.torch_peak),
             "changes": list(self.changes),
             "notes": list(self._notes),
         }

@@ -1,0 +1,110 @@
+"""Ask a session about a job as written, with other batches, on other cards, or with other text."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import replace
+
+from memguard.forecast.hollow.cards import CARDS, Card
+from memguard.forecast.hollow.trace import Stop, Trace
+from memguard.models.order import Order, Resize
+from memguard.models.outcome import Outcome
+from memguard.models.session import Session
+
+_MOST_SEARCHED_ROWS = 4096
+_MOST_TRACES = 4  # in one search for a batch
+
+
+class Explorer:
+    def __init__(self, session: Session, seconds: float) -> None:
+        self.session, self.card = session, session.target.card
+        self._found: dict[Order, Outcome] = {}
+        self.allow(seconds)
+        self.written = self.outcome(Order(self.card))
+
+    def allow(self, seconds: float) -> None:
+        """Sets the time that all further traces may take."""
+        self._deadline = time.monotonic() + seconds
+
+    @property
+    def has_time(self) -> bool:
+        return time.monotonic() < self._deadline and not self.session.cancelled.is_set()
+
+    def outcome(self, order: Order) -> Outcome:
+        if order not in self._found:
+            if not self.has_time:
+                return Outcome(
+                    self.session.job, self.session.target, order.card, Trace(stop=Stop("was given no time"))
+                )
+            trace = self.session.trace(order, max(self._deadline - time.monotonic(), 0))
+            job = self.session.job if order.text is None else replace(self.session.job, text=order.text)
+            found = Outcome(job, self.session.target, order.card, trace)
+            if not self.has_time:
+                return found
+            self._found[order] = found
+        return self._found[order]
+
+    def resized(
+        self, rows: int | None = None, length: int | None = None, card: Card | None = None
+    ) -> Outcome:
+        facts, card = self.written.trace.facts, card or self.card
+        rows, length = None if rows == facts.batch_size else rows, None if length == facts.length else length
+        resize = (
+            Resize(rows, length, facts.batch_size, facts.has_loader, facts.trains)
+            if rows or length
+            else Resize()
+        )
+        if card is None or self.card is None:
+            return self.outcome(Order(None, None, resize))
+        # One trace serves every card, unless the code takes another path on cards of the other generation.
+        found = self.outcome(Order(self.card, None, resize))
+        if (
+            card.is_ampere_or_later != self.card.is_ampere_or_later
+            and found.trace.facts.depends_on_generation
+        ):
+            like = next(each for each in CARDS if each.is_ampere_or_later == card.is_ampere_or_later)
+            found = self.outcome(Order(like, None, resize))
+        return found if card == found.card else replace(found, card=card)
+
+    @property
+    def most_rows(self) -> int:
+        facts = self.written.trace.facts
+        return min(facts.most_rows or math.inf, max(_MOST_SEARCHED_ROWS, facts.batch_size or 0))  # type: ignore[return-value]
+
+    def largest_batch(self) -> int | None:
+        """Returns the largest size that was traced and fits, 0 if one row does not, or None if none was found."""
+        found, rows = self.written, self.written.trace.facts.batch_size
+        if rows is None or found.verdict == "unknown":
+            return None
+        rows = min(rows, self.most_rows)
+        good, bad = 0, self.most_rows + 1
+        for traces in range(_MOST_TRACES + 1):
+            if found.verdict == "fits":
+                good = rows
+            elif found.verdict != "unknown":
+                bad = rows
+            if bad == 1 or found.is_too_big_without_a_batch:
+                return 0
+            if found.verdict == "unknown" or not self.has_time or traces == _MOST_TRACES or bad == good + 1:
+                break
+            rows = max(found.guess_largest_batch(rows, bad - 1), 1)
+            if rows <= good * 1.03:
+                break
+            found = self.resized(rows)
+        return good or None
+
+    def cards(self) -> dict[str, str]:
+        """Returns the verdict on each common card."""
+        if self.written.gpu is None or not self.written.is_whole:
+            return {}
+        verdicts = {}
+        for card in (each for each in CARDS if each.is_common):
+            if (
+                card.memory < self.written.gpu.peaks.allocated
+                and not self.written.trace.facts.depends_on_generation
+            ):
+                verdicts[card.name] = "too_big"
+            elif (need := self.resized(card=card).gpu) is not None:
+                verdicts[card.name] = need.verdict
+        return verdicts

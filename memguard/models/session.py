@@ -1,0 +1,88 @@
+"""A sealed child that traces one job, as often as it is asked to."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from memguard.core.log import log
+from memguard.core.process.child import start_method
+from memguard.core.process.failure import Cause, Failure
+from memguard.core.process.meter import Meter
+from memguard.core.process.pool import Pool
+from memguard.core.process.serve import Setup
+from memguard.core.process.workers import request
+from memguard.core.units import GB, duration_text
+from memguard.forecast.hollow.forked import read_trace
+from memguard.forecast.hollow.trace import Stop, Trace
+from memguard.models import hub
+from memguard.models.job import Job
+from memguard.models.order import Order
+from memguard.models.server import Server
+from memguard.models.shipping import Parcel, pack
+from memguard.models.target import Target
+
+_LEAST_RAM = 2 * GB  # which a trace may take, however small the limit that it is asked about
+
+
+class Session:
+    def __init__(self, job: Job, target: Target, in_background: tuple[Parcel, int] | None = None) -> None:
+        """A session `in_background` works at idle priority, on the job as it was packed, within that much RAM."""
+        self.job, self.target, self._is_in_background = job, target, in_background is not None
+        self._parcel = None if in_background is None else in_background[0]
+        self._room = max(target.free_ram, _LEAST_RAM) if in_background is None else in_background[1]
+        self.cancelled = threading.Event()
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._pool: Pool | None = None
+
+    def _open(self) -> tuple[Pool, Path]:
+        if self._pool is None or self._scratch is None:
+            self._scratch = tempfile.TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True)
+            scratch = Path(self._scratch.name)
+            # A fork of a process that has used CUDA can neither read its tensors nor run a backward pass.
+            if self._parcel is None and (self.target.has_gpu_here or start_method() != "fork"):
+                self._parcel = pack(self.job)
+            server = Server(self._parcel or self.job, self.target, scratch, self._is_in_background)
+            setup = Setup(1, sealed=True, folders=(scratch,), may_import=True, fresh=self._parcel is not None)
+            self._pool = Pool(server, setup, Meter(Meter(None).baseline + self._room), _log_output)
+        return self._pool, Path(self._scratch.name)
+
+    def trace(self, order: Order, seconds: float) -> Trace:
+        if not hasattr(os, "fork"):
+            return Trace(stop=Stop("cannot be traced on Windows, except under WSL"))
+        pool, scratch = self._open()
+        path, deadline, fetcher = scratch / "trace", time.monotonic() + seconds, hub.Fetcher(scratch)
+        path.unlink(missing_ok=True)
+        pool.submit(order, request(Server.trace, order, path))
+        try:
+            while not (replies := pool.ready()):
+                fetcher.answer()
+                if time.monotonic() > deadline or self.cancelled.is_set():
+                    return Trace(stop=Stop(f"was still running after {duration_text(seconds)}"))
+        finally:
+            if pool.busy:
+                pool.reset()
+        failure = replies[0].value
+        trace = read_trace(path) or Trace(stop=Stop("gave no trace"))
+        if isinstance(failure, Failure):
+            # The seal ended it, and the file has what was seen when its models last came to rest.
+            is_effect = failure.cause is Cause.NOT_PURE and trace.stop is not None and not trace.stop.spoils
+            trace.stop = Stop(failure.detail, spoils=not is_effect)
+        if trace.stop is not None and fetcher.problem:
+            trace.stop = replace(trace.stop, reason=fetcher.problem)
+        return trace
+
+    def close(self) -> None:
+        if self._pool is not None and self._scratch is not None:
+            self._pool.close()
+            self._scratch.cleanup()
+        self._pool = self._scratch = None
+
+
+def _log_output(text: str) -> None:
+    if text:
+        log.debug("the preflight printed: %s", text)

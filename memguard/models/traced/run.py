@@ -1,0 +1,112 @@
+"""Run a job under the recorder, with its ordinary effects turned off and any other made to end it."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import tqdm
+
+from memguard.core.process import audit_hook
+from memguard.core.process.reasons import NotPure, Reason, Why
+from memguard.forecast.hollow.patches import returning, when_imported, wrap
+from memguard.forecast.hollow.recorder import Recorder
+from memguard.forecast.hollow.trace import Kind
+from memguard.models import hub
+from memguard.models.job import Job
+from memguard.models.order import Order
+from memguard.models.shipping import Parcel, unpack
+from memguard.models.traced import pretrained, quantized, trainers
+from memguard.models.traced.loaders import Loaders
+from memguard.models.traced.user_loops import UserLoops
+
+
+def run(job: Job | Parcel, order: Order, recorder: Recorder, scratch: Path, held_on_card: int) -> None:
+    _silence()
+    _keep_datasets_in(scratch)
+    _stop_at_native_writers()
+    hub.fetch_through_the_kernel(scratch)
+    quantized.stand_in(recorder)
+    pretrained.load_without_weights(recorder)
+    loaders = Loaders(recorder, order.resize, scratch)
+    trainers.shorten(recorder, loaders, scratch)
+    if isinstance(job, Parcel):
+        job = unpack(job, recorder.mode)
+    if order.card is not None and (others := held_on_card - recorder.trace.gpu.held) > 0:
+        recorder.trace.gpu.allocate(others, Kind.WEIGHTS)
+    recorder.file, recorder.length = job.file, order.resize.length
+    recorder.rows = None if order.resize.has_loader else order.resize.rows
+    work = UserLoops(recorder).prepared(job, order.text)
+    # The seal would end the whole session. This hook sees most effects first, and ends only the trace, on its line.
+    try:
+        with audit_hook.watching([scratch, Path(tempfile.gettempdir())], (), stops=True):
+            work()
+    except NotPure as again:  # the watch raises anew as it ends, without the user's frames
+        raise again.__context__ or again from None
+
+
+def _silence() -> None:
+    """A bar, a plot or a widget would be sent to the notebook."""
+
+    @wrap(tqdm.std.tqdm, "__init__")
+    def _(original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **{**kwargs, "disable": True})
+
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if (session := getattr(getattr(shell, "kernel", None), "session", None)) is not None:
+        type(session).send = returning(None)
+    vars(builtins).setdefault("display", returning(None))
+
+
+def _keep_datasets_in(scratch: Path) -> None:
+    """What `datasets` has cached already is still read."""
+    real, cache = Path(datasets.config.HF_DATASETS_CACHE), scratch / "datasets"
+    if not cache.exists():
+        cache.mkdir()
+        builders = datasets.packaged_modules._PACKAGED_DATASETS_MODULES
+        for folder in real.glob("*"):
+            if folder.is_dir() and folder.name not in (*builders, "downloads", "generator"):
+                (cache / folder.name).symlink_to(folder)
+    datasets.config.HF_HUB_OFFLINE = datasets.config.HF_DATASETS_OFFLINE = True
+    datasets.config.HF_DATASETS_CACHE = cache
+    datasets.config.DOWNLOADED_DATASETS_PATH = datasets.config.EXTRACTED_DATASETS_PATH = cache / "downloads"
+
+    # A stream keeps its epoch in shared memory, which a sealed process can neither make nor write.
+    torch.Tensor.share_memory_ = lambda tensor: tensor
+    datasets.IterableDataset.set_epoch = returning(None)
+
+    @wrap(datasets.Dataset, "_get_cache_file_path")
+    def _(original: Any, dataset: Any, fingerprint: str) -> str:
+        path = original(dataset, fingerprint)
+        return path if os.path.exists(path) else str(cache / os.path.basename(path))
+
+    @wrap(datasets.Dataset, "map")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("num_proc", None)  # a pool would make shared memory
+        if not kwargs.get("load_from_cache_file", True):  # it would write over a file that is there
+            kwargs["cache_file_name"] = tempfile.mktemp(".arrow", dir=cache)
+        return original(*args, **kwargs)
+
+
+def _stop_at_native_writers() -> None:
+    """The audit hook cannot see these, and where there is no seal they would write zeros over a checkpoint."""
+
+    def stop(original: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        place = next(iter((*args, *kwargs.values())), None)
+        if isinstance(place, str | os.PathLike):
+            raise NotPure(Reason(Why.FILE, os.fspath(place)))
+        return original(value, *args, **kwargs)
+
+    wrap(torch.serialization, "save")(stop)
+    torch.save = torch.serialization.save
+    when_imported({"safetensors.torch": lambda module: wrap(module, "serialize_file")(stop)})
+
+    @wrap(torch, "load")
+    def _(original: Any, file: Any, *_: Any, **kwargs: Any) -> Any:
+        return original(file, **{**kwargs, "map_location": "cpu"})
