@@ -45,8 +45,6 @@ test-ml: .venv-dev/ready
 	.venv-dev/bin/$(PYTEST) $(wildcard tests/*/ml)
 
 test-browser: .venv-dev/ready
-	.venv-dev/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-widgets7 \
-		-r requirements/widgets7.txt
 	.venv-dev/bin/pytest -q -rs tests/browser
 
 test-ray: .venv-dev/ready

@@ -36,6 +36,7 @@ class Guarding:
     ) -> None:
         self.options, self._batch_size, self.display = options, batch_size, display
         self._fixes: list[Fix] = []
+        self._with_rewrites: list[Display] = []
         self._result: weakref.ref[Any] | None = None
 
     @contextmanager
@@ -63,9 +64,20 @@ class Guarding:
                 "--output holds one result, and this cell makes a second from other data. "
                 "Give each its own cell and folder, or map them as one DatasetDict."
             )
-        result, _ = pipeline.run(call, self.options, self.display(), self._fixes)
+        display = self.display()
+        try:
+            result, _ = pipeline.run(call, self.options, display, self._fixes)
+        finally:
+            self._offer_one_cell(display)
         self._result = weakref.ref(result)
         return result
+
+    def _offer_one_cell(self, display: Display) -> None:
+        """An earlier card's cell would still hold this call as written, so each gets the latest."""
+        if display.assessment is not None and (rewrite := display.assessment.rewrite) is not None:
+            for earlier in self._with_rewrites:
+                earlier.replace_rewrite(rewrite)
+            self._with_rewrites.append(display)
 
     def on_large_call(self, summary: str) -> None:
         """A subclass may tell of a large call that was sized, and fits."""

@@ -40,7 +40,7 @@ from memguard.report.report import Report
 
 def report_on(call: MapCall | Request, options: Options, display: Display) -> Report:
     """Forecasts a call without running it."""
-    with _guarded(call.title, display, runs=False) as draft:
+    with _guarded(call, display, runs=False) as draft:
         if isinstance(call, Request):
             profile_stream(call, options, draft)
         else:
@@ -56,7 +56,7 @@ def run(
     """Runs a call. `earlier` has the proven fixes of the cell's earlier calls, and gains those of this one."""
     names = list(call.splits) if isinstance(call, Request) else [split.name for split in call.splits]
     with (
-        _guarded(call.title, display, runs=True) as draft,
+        _guarded(call, display, runs=True) as draft,
         closing(destination_for(options.output, names)) as destination,
     ):
         if isinstance(call, Request):
@@ -108,10 +108,10 @@ def _plan_run(planning: Planning, stored_work: StoredWork) -> Context:
 
 
 @contextmanager
-def _guarded(title: str, display: Display, *, runs: bool) -> Iterator[Draft]:
+def _guarded(call: MapCall | Request, display: Display, *, runs: bool) -> Iterator[Draft]:
     try:
         with (
-            reporting(title, display, runs=runs) as draft,
+            reporting(call.title, call.desc, display, runs=runs) as draft,
             paused(),
             guarded_call(),
             long_lists.remembering(),

@@ -199,7 +199,7 @@ class Planning:
         planned = replace(context.planned, schedule=schedule)
         draft.assessment = assess.concluded(draft.assessment, planned, context.changes, context.audited_rows)
         if context.eta is not None and context.eta.ends_at is not None:
-            draft.assessment = assess.corrected(draft.assessment, context.eta.ends_at - self._began)
+            draft.assessment = assess.corrected(draft.assessment, planned, context.eta.ends_at - self._began)
         self.note_cost(stored_work)
 
     def note_cost(self, stored_work: StoredWork) -> None:

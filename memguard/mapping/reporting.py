@@ -42,7 +42,7 @@ _runs: deque[Run] = deque(maxlen=100)
 
 
 def last_run() -> Run | None:
-    """Returns the latest run's `report`, `extra_ram`, `seconds`, `resumed_rows` and `skipped`; None before any."""
+    """Returns the latest run's `name`, `report`, `extra_ram`, `seconds`, `resumed_rows` and `skipped`; None before any."""
     return _last_run
 
 
@@ -66,8 +66,8 @@ class Draft:
 
     assessment: Assessment  # from the first `show` on
 
-    def __init__(self, display: Display) -> None:
-        self.display = display
+    def __init__(self, display: Display, name: str) -> None:
+        self.display, self._name = display, name
         self.is_assessed = False
         self.cost: Cost | None = None  # from the end of a run on, whether that went well or not
         self.outcome: str | None = None
@@ -84,7 +84,7 @@ class Draft:
     def as_run(self) -> Run:
         cost = self.cost
         assert cost is not None
-        return Run(self.report, cost.extra_ram, cost.seconds, cost.resumed_rows, cost.skipped)
+        return Run(self.report, cost.extra_ram, cost.seconds, cost.resumed_rows, cost.skipped, self._name)
 
     def note_result(self, rows_in: int, result: Dataset | DatasetDict) -> None:
         rows_out = sum(map(len, result.values())) if isinstance(result, DatasetDict) else len(result)
@@ -99,13 +99,13 @@ class Draft:
 
 
 @contextmanager
-def reporting(title: str, display: Display, *, runs: bool) -> Iterator[Draft]:
+def reporting(title: str, desc: str, display: Display, *, runs: bool) -> Iterator[Draft]:
     """Gives a draft to fill in. In the end it goes to the display, to `last_report()` and to `last_run()`."""
     global _last_run
     if runs:
         _last_run = None
-    draft, ending = Draft(display), "done"
-    display.begin(title, runs=runs)
+    draft, ending = Draft(display, desc or title), "done"
+    display.begin(title, desc, runs=runs)
     try:
         yield draft
     except BaseException as error:
@@ -114,10 +114,10 @@ def reporting(title: str, display: Display, *, runs: bool) -> Iterator[Draft]:
         raise
     finally:
         keep(draft.report if draft.is_assessed else None)
-        if draft.cost is not None:
-            _runs.append(_last_run := draft.as_run())
-        skipped = () if draft.cost is None else draft.cost.skipped
-        display.end(draft.assessment if draft.is_assessed else None, ending, draft.outcome, skipped)
+        run = None if draft.cost is None else draft.as_run()
+        if run is not None:
+            _runs.append(_last_run := run)
+        display.end(draft.assessment if draft.is_assessed else None, ending, draft.outcome, run)
 
 
 def _stop_text(error: BaseException, found: Assessment) -> str:

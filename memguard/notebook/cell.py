@@ -27,11 +27,11 @@ class Cell:
         self._source = padding + shell.transform_cell(text)
         self.name = shell.compile.cache(self._source, shell.displayhook.prompt_count or 0)
         note_typed(self.name, self._source, padding + text)
-        self._tree = shell.transform_ast(ast.parse(self._source, self.name))
+        self.tree = shell.transform_ast(ast.parse(self._source, self.name))
 
     def run(self, local_names: dict[str, Any] | None) -> Any:
         """Return the value of a last expression, unless a semicolon silences it."""
-        body = list(self._tree.body)
+        body = list(self.tree.body)
         last = body.pop() if body and isinstance(body[-1], ast.Expr) else None
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | self._shell.compile.flags
         steps = []
@@ -59,10 +59,10 @@ class Cell:
             frame = frame.f_back
         if not lines:
             return []
-        calls = [node for node in ast.walk(self._tree) if isinstance(node, ast.Call) and _is_map(node)]
+        calls = [node for node in ast.walk(self.tree) if isinstance(node, ast.Call) and _is_map(node)]
         calls.sort(key=lambda node: (node.end_lineno, node.end_col_offset))  # the order in which they run
         current = next((node for node in calls if node.lineno <= lines[0] <= (node.end_lineno or 0)), None)
-        statement = next(node for node in self._tree.body if (node.end_lineno or 0) >= lines[-1])
+        statement = next(node for node in self.tree.body if (node.end_lineno or 0) >= lines[-1])
         # A call inside a helper that is still running, or inside what follows it.
         later = [
             node for node in calls if node.lineno >= min(statement.lineno, lines[0]) and node is not current

@@ -18,6 +18,7 @@ from memguard.mapping.rules import removed_argument
 from memguard.notebook.always_on import AlwaysOn
 from memguard.notebook.arguments import COMMANDS, PARSER, Line, parse_line, suggestion
 from memguard.notebook.cell import Cell
+from memguard.notebook.cell_inputs import CellInputs
 from memguard.notebook.display import default_display
 from memguard.notebook.history import facts_of, running_cells
 from memguard.notebook.preflight import run_preflight
@@ -59,10 +60,15 @@ class _MagicCell(Guarding):
         limit = None if self._profiles else self.options.memory_limit
         facts = facts_of(shell, "".join(running_cells()[:1]))
         facts["file"] = self._cell.name if self._cell.is_whole else "-"  # a statement's line is not known
+        inputs = CellInputs(self._cell.tree, shell.user_ns) if self._profiles else None
         try:
             with self.watching(), armed_source("cell", self._cell.text, limit, shell.user_ns, **facts):
                 value = self._cell.run(local_names)
         except _Profiled:
+            if inputs is not None and (names := inputs.restore()):
+                print(
+                    f"memguard: put back {', '.join(names)}, so that this cell or its rewrite can run next."
+                )
             return None
         except AttributeError as error:
             if advice := removed_argument.for_missing_method(str(error)):

@@ -1,17 +1,19 @@
 """The notebook's display. It is HTML that is redrawn in place, so a saved notebook keeps its last state.
 
-It is drawn from the cell's own thread, since Colab drops updates from others. A run's panel holds no widget: one
+It is drawn from the cell's own thread, since Colab drops updates from others. It holds no widget: one
 shows only an error once its kernel is gone, and clicks wait while a cell runs, so Interrupt is the stop button.
 """
 
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from html import escape
 from typing import Any
 
 from IPython.display import display
 
+from memguard.core.source.fixes import Rewrite
 from memguard.core.units import count_text, size_text
 from memguard.mapping.summary.assess import Assessment
 from memguard.mapping.summary.card import (
@@ -55,7 +57,7 @@ class Panel(Display):
         self._last: Progress | None = None
         self._ram, self._gpu = Timeline("RAM"), Timeline("GPU")
         self._events: list[str] = []
-        self._drawn_at = 0.0
+        self._drawn_at, self._began = 0.0, time.monotonic()
 
     def stage(self, text: str) -> None:
         texts = [*self._events, f"{self.title}: {text}…"]
@@ -76,12 +78,10 @@ class Panel(Display):
         if not self.runs:
             is_last = state != "running"
             events = [*self._events, *([] if sentence == "Running." else [sentence])]
-            return self._summary.show(text, report_html(report, self.title, events, with_plots=is_last))
-        last = self._last
-        is_whole = (
-            last is not None and last.done == last.total and not any(split.resumed for split in last.splits)
-        )
-        actual = actual_figures(last, self._gpu.peak) if last is not None and is_whole else None
+            return self._summary.show(text, report_html(report, self.title, events, is_final=is_last))
+        last, run, actual = self._last, self.run, None
+        if last is not None and run is not None and last.done == last.total and not run.resumed_rows:
+            actual = actual_figures(run, last.written, self._gpu.peak)
         history = self._ram.image() + self._gpu.image()
         view = RunView(self.title, state, sentence, self._events, self.skipped, actual, history)
         return self._summary.show(text, run_html(report, view))
@@ -114,10 +114,11 @@ class Panel(Display):
         )
 
     def _record(self, progress: Progress) -> None:
-        self._ram.add(progress.seconds, progress.used)
+        seconds = time.monotonic() - self._began  # with the profile, as the outcome counts it
+        self._ram.add(seconds, progress.used)
         self._ram.limit = progress.limit
         if progress.gpu_used is not None:
-            self._gpu.add(progress.seconds, progress.gpu_used)
+            self._gpu.add(seconds, progress.gpu_used)
         if (report := self.assessment) is not None:
             ram, gpu = report.tuned.extra_ram, report.tuned.gpu
             self._ram.forecast = None if ram is None or progress.remote else progress.baseline + ram.expected
@@ -138,13 +139,17 @@ class Panel(Display):
         outcome = self.outcome or ""
         if self.ending == "interrupted" and self._last is not None:
             outcome += f" It had done {self._last.rows_text}."
-        opening = [] if report.is_brief else [report_text(report), *self._events]
-        text = "\n".join(
-            [*opening, *skipped_lines(self.skipped), f"memguard: {outcome}" if report.is_brief else outcome]
-        )
+        if report.is_brief:
+            lines = [*skipped_lines(self.skipped), f"memguard: {self.named(outcome)}"]
+        else:
+            lines = [self.named(report_text(report)), *self._events, *skipped_lines(self.skipped), outcome]
+        text = "\n".join(lines)
         self._show(report, self.ending, outcome, text.rstrip())
-        if not self.runs and self.ending == "done" and report.explorer is not None:
-            from memguard.notebook import sliders  # ipywidgets is slow to import
-
-            sliders.show_until_the_next_cell(sliders.what_if(report.explorer))
         return None
+
+    def replace_rewrite(self, rewrite: Rewrite) -> None:
+        if self.assessment is not None and (own := self.assessment.rewrite) is not None:
+            self.assessment = replace(
+                self.assessment, rewrite=replace(own, cell=rewrite.cell, diff=rewrite.diff)
+            )
+            self.finish()

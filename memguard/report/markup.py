@@ -48,7 +48,11 @@ def lines(texts: Iterable[str], style: str = "") -> str:
 
 
 def code(text: str, label: str) -> str:
-    return line(f"{label}. A click selects it all, to copy.", QUIET) + _block(escape(text), "user-select:all")
+    return code_block(escape(text), label)
+
+
+def code_block(inner: str, label: str) -> str:
+    return line(f"{label}. A click selects it all, to copy.", QUIET) + _block(inner, "user-select:all")
 
 
 def one_line(state: str, text: str, inner: str) -> str:

@@ -157,6 +157,7 @@ class Run:
     seconds: float
     resumed_rows: int
     skipped: tuple[SkippedRow, ...]
+    name: str  # the call's `desc`; or else its method, function and line
 
 
 _last_report: Report | None = None

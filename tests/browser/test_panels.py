@@ -1,14 +1,11 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.browser.lab import open_lab
 
-WIDGETS_7 = Path(__file__).parents[2] / ".venv-widgets7"  # make test-browser fills it
 MARKUP = "<img src=x onerror=document.title=1>$x$"
 SETUP = f"""%load_ext memguard
 import time, numpy as np
@@ -34,16 +31,23 @@ def rows_done(output):
     return int(re.search(r"([\d,]+) of 2,400", output.inner_text())[1].replace(",", ""))
 
 
-@pytest.mark.parametrize("widgets", ["8", "7"])
-def test_a_notebook_from_its_first_run_to_its_export(tmp_path, widgets):
-    older = (
-        {"PYTHONPATH": str(WIDGETS_7), "JUPYTER_PATH": str(WIDGETS_7 / "share/jupyter")}
-        if widgets == "7"
-        else {}
-    )
-    with open_lab(tmp_path, width=600, **older) as lab:
-        lab.create("a.ipynb", [f"{SETUP}import ipywidgets; ipywidgets.__version__", *CELLS[1:]])
-        expect(lab.run(0)).to_contain_text(f"'{widgets}.")
+def check_the_sliders(output):
+    controls = output.locator(".memguard-sliders")
+    expect(controls).to_contain_text("✕ Too big")
+    size, limit = controls.get_by_label("batch_size"), controls.get_by_label("memory limit")
+    size.fill("0")
+    expect(controls).to_contain_text("✓ Fits")
+    size.fill(size.get_attribute("max"))
+    expect(controls).to_contain_text("✕ Too big")
+    expect(controls.locator("pre")).to_contain_text("batch_size=None")
+    limit.fill(limit.get_attribute("max"))
+    expect(controls).to_contain_text("✓ Fits")
+
+
+def test_a_notebook_from_its_first_run_to_its_export(tmp_path):
+    with open_lab(tmp_path, width=600) as lab:
+        lab.create("a.ipynb", CELLS)
+        lab.run(0)
 
         run = lab.run(1, wait=False)
         expect(run).to_contain_text(re.compile(r"rows/s · .* left"))
@@ -60,17 +64,8 @@ def test_a_notebook_from_its_first_run_to_its_export(tmp_path, widgets):
             re.compile(r"Done: 2,400 rows in and 2,399 out.*rows reused; 1 row skipped")
         )
 
-        controls = lab.run(2).locator(".widget-vbox")
-        expect(controls).to_contain_text("✕ Too big")
-        slider = controls.locator(".noUi-handle, .ui-slider-handle").first
-        slider.press("Home")
-        expect(controls).to_contain_text("✓ Fits")
-        slider.press("End")
-        expect(controls).to_contain_text("✕ Too big")
-        expect(controls.locator("pre")).to_contain_text("batch_size=None")
-        controls.locator(".noUi-handle, .ui-slider-handle").last.press("End")
-        expect(controls).to_contain_text("✓ Fits")
         expect(lab.run(3)).to_contain_text("Allowed")
+        check_the_sliders(lab.run(2))  # last, so that the notebook is saved right after a profile
 
         too_wide = "[...document.querySelectorAll('.memguard')].filter(e => e.scrollWidth > e.clientWidth + 1).length"
         assert lab.page.evaluate(too_wide) == 0
@@ -88,7 +83,8 @@ def test_a_notebook_from_its_first_run_to_its_export(tmp_path, widgets):
         expect(lab.cell(2)).to_contain_text(re.compile("Too big as written.*whole-dataset-batch", re.DOTALL))
         lab.cell(2).get_by_text("Where the memory goes").click()
         expect(lab.cell(2).get_by_alt_text("Peak extra RAM against batch_size")).to_be_visible()
-        expect(lab.cell(2).get_by_text("2,400 (all rows)")).to_be_visible()
+        expect(lab.cell(2).get_by_text("2,400 (all rows)").first).to_be_visible()
+        check_the_sliders(lab.cell(2))
         assert "jupyter.widget-view" not in (tmp_path / "a.ipynb").read_text()
         assert lab.foreign_requests == []
 

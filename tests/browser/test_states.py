@@ -34,7 +34,7 @@ def seen(lab, name, last_words):
 def test_calls_that_are_fine_take_a_line_each_with_their_names_and_rows(lab):
     text = seen(lab, "chain", "map(double), line 2: Done")
     assert re.search(
-        r"filter\(keep\), line 2: Done: 3,500 rows in and 3,150 out.*\n.*map\(double\) “twice”", text
+        r"filter\(keep\), line 2: Done: 3,500 rows in and 3,150 out.*\n.*twice, line 2: Done", text
     )
     assert lab.cell(NUMBER["chain"]).locator(".jp-OutputArea").bounding_box()["height"] < 200
 
@@ -63,8 +63,8 @@ def test_a_rescue_opens_with_its_outcome_and_has_the_rewrite(lab):
 def test_a_profile_shows_the_costliest_line_and_one_set_of_figures(lab):
     text = seen(lab, "profile", "Try other settings")
     assert re.search(r"2\.\d GB[^\n]*\s*[^\n]*\s*11\s*waves = np.sin", text), text
-    sliders = lab.cell(NUMBER["profile"]).locator(".widget-vbox")
-    expect(sliders.locator(".widget-readout").first).to_have_text("3,500 (all rows)")
+    sliders = lab.cell(NUMBER["profile"]).locator(".memguard-sliders")
+    expect(sliders.locator("[data-slot]").first).to_have_text("3,500 (all rows)")
     expect(sliders.locator("pre")).to_contain_text("batch_size=None")
 
 

@@ -1,12 +1,14 @@
 """The code that we offer gives the rows of the call as written, wherever it is pasted."""
 
+import html
+import json
 import pickle
+import re
 
 import pytest
 from datasets import Dataset
 
 import memguard
-from memguard.notebook.sliders import what_if
 from tests.helpers import assert_same, column, limit, numbers
 
 pytestmark = pytest.mark.usefixtures("no_small_jobs")
@@ -52,14 +54,16 @@ def test_a_num_proc_that_shapes_the_rows_is_kept():
     assert_same(pasted(plan.code, data=data), plain)
 
 
-def test_the_sliders_start_at_the_call_as_written_and_warn_only_away_from_it():
-    report = memguard.profile(numbers(50), place, batched=True, batch_size=20, num_proc=2)
-    _, batch_size, workers, _, answer = what_if(report._view.assessment.explorer).children
-    assert (batch_size.value, workers.value, "change" in answer.value) == (20, 2, False)
-    workers.value = 1
-    assert "These batches change each row" in answer.value
-    workers.value = 2
-    assert "change" not in answer.value
+def test_the_sliders_start_at_the_call_as_written_reach_above_it_and_warn_only_away_from_it():
+    card = memguard.profile(numbers(50), place, batched=True, batch_size=20, num_proc=2)._repr_html_()
+    table = json.loads(html.unescape(re.search("data-table='([^']*)'", card)[1]))
+    (sizes, counts, _), answers = table["labels"], table["answers"]
+    size, count, _ = map(int, re.findall(r'<input [^>]*value="(\d+)"', card))
+    assert (sizes[size], counts[count], sizes[-1]) == ("20", "2", "48")
+    assert "change" not in answers[size][count][0]
+    assert "These batches change each row" in answers[size][0][0]
+    assert "These batches change each row" in answers[-1][count][0]
+    assert "batch_size=48" in answers[-1][count][1]
 
 
 def test_no_processes_are_offered_to_a_function_that_could_change_a_dict_on_a_rare_row(

@@ -1,6 +1,8 @@
 """The cell to paste, its proof and the costliest lines, in a real IPython shell."""
 
 import re
+import textwrap
+from html import escape
 
 import numpy as np
 import pytest
@@ -9,9 +11,11 @@ from datasets import Dataset
 import memguard
 from memguard.core import clock
 from memguard.core.source.fixes import Advice, Fix
+from memguard.core.units import duration_text
 from memguard.mapping import planning
 from memguard.mapping.profile import session
 from memguard.mapping.rules import floats_cast_back
+from memguard.notebook import magics, panel
 from tests.fake_clock import FakeClock
 from tests.helpers import column, limit, numbers
 from tests.notebook.test_magics import shell  # noqa: F401
@@ -25,7 +29,7 @@ HALVE = "lambda row: {'n': float(row['n'])}"
 
 @pytest.fixture
 def run(shell, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(session, "LONGEST_BUDGET", 1.0)
+    monkeypatch.setattr(session, "LONGEST_BUDGET", 0.5)
     monkeypatch.setattr(planning, "_SHORTEST_PROOF", 90.0)  # a busy machine must not leave a fix untested
     shell.user_ns.update(np=np, many=numbers(3000), memguard=memguard)
 
@@ -64,6 +68,72 @@ def test_a_run_keeps_its_result_as_written_and_joins_the_fixes_of_its_calls(run)
     assert (run.names["a"][1]["n"].__class__, report.findings[0].proven) == (int, True)
     run(report.rewrite)
     assert [repr(run.names[name][-1]["n"]) for name in "ab"] == ["19.0", "1.0"]
+
+
+def test_every_card_of_a_cell_offers_the_one_cell_with_all_its_fixes(run, monkeypatch):
+    shown = {}
+    monkeypatch.setattr(magics, "default_display", panel.Panel)
+    monkeypatch.setattr(panel._Output, "show", lambda self, text, html: shown.update({self: (text, html)}))
+    report = run(f"%%memguard\na = data.map({HALVE})\nb = data.select([1]).map({HALVE})")
+    cards = [card for card in shown.values() if card[0]]
+    assert (len(cards), report.rewrite.count("features=")) == (2, 2)
+    for text, html in cards:
+        assert textwrap.indent(report.rewrite, " " * 6) in text
+        assert escape(report.rewrite) in html
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        f"before = 1\n%time out = data.map({HALVE})\nafter = before + 1",
+        f"if data:\n    %time out = data.select([0, 1]).map({HALVE})\nafter = 2",
+        f"%%time\n\nbefore = 1\nout = data.map(\n    {HALVE}\n)\nafter = before + 1",
+    ],
+    ids=["line", "indented", "cell"],
+)
+def test_a_map_under_time_gets_its_whole_cell_with_the_magic(run, cell):
+    run("%memguard on")
+    try:
+        rewrite = run(cell).rewrite
+    finally:
+        run("%memguard off")
+    assert re.search("%?%time", cell)[0] in rewrite and "get_ipython" not in rewrite
+    del run.names["after"]
+    run(rewrite)
+    assert (repr(run.names["out"][1]["n"]), run.names["after"]) == ("1.0", 2)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "data = data.rename_column('n', 'm')\nrows = data",
+        "splits['a'] = splits['a'].rename_column('n', 'm')\nrows = splits['a']",
+        "rows = splits.pop('a').rename_column('n', 'm')\ndel data",
+    ],
+)
+def test_a_profiles_rewrite_runs_although_the_statements_before_the_map_have_run(run, before, capsys):
+    run("splits, rows = DatasetDict(a=data), None")
+    report = run(f"%%memguard profile\n{before}\nout = rows.map(lambda row: {{'m': float(row['m'])}})")
+    assert "put back" in capsys.readouterr().out
+    assert run.names["rows"].column_names == ["m"]  # which the cell only binds
+    run(report.rewrite)
+    assert repr(run.names["out"][1]["m"]) == "1.0"
+
+
+def test_a_call_is_named_by_its_desc(run, capsys):
+    run("%%memguard\na = data.map(double, desc='Doubling')\nb = data.filter(bool)")
+    assert "memguard: Doubling: Done: 20 rows" in capsys.readouterr().err
+    assert [each.name for each in memguard.runs()[-2:]] == ["Doubling", "filter(bool), line 3"]
+
+
+def test_a_card_gives_one_time(run, monkeypatch, no_small_jobs):
+    shown = []
+    monkeypatch.setattr(magics, "default_display", panel.Panel)
+    monkeypatch.setattr(panel._Output, "show", lambda self, text, html: shown.append(html))
+    run("%%memguard\nout = many.map(double)")
+    seconds, bars = duration_text(memguard.last_run().seconds), shown[-1].partition(">Time<")[2]
+    assert f"rows in {seconds}" in shown[-1]
+    assert re.search(r">Actual<.*?>([\d.]+ s)<", bars)[1] == seconds
 
 
 def test_a_fix_that_changes_the_rows_is_not_shown_as_code(run, monkeypatch):

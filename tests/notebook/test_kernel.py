@@ -147,8 +147,8 @@ len(data.map(fetch))"""
 def test_the_profiles_plots_controls_and_status_reach_the_front_end(kernel):
     cell = "%%memguard profile\ndata.map(lambda b: {'v': np.ones((len(b['n']), 9999)).sum(1)}, batched=True)"
     execution = kernel.must_run(cell)
-    assert "data:image/png" in execution.of_type("update_display_data")[-1]["data"]["text/html"]
-    models = [content["data"]["state"]["_model_name"] for content in execution.of_type("comm_open")]
-    assert models.count("SelectionSliderModel") == 2
+    html = execution.of_type("update_display_data")[-1]["data"]["text/html"]
+    assert "data:image/png" in html
+    assert (html.count('<input type="range"'), execution.of_type("comm_open")) == (3, [])
     kernel.must_run("bulky = np.ones(10**7)")
     assert "bulky (ndarray) 80 MB" in kernel.must_run("%memguard status").text

@@ -11,6 +11,7 @@ from functools import partial
 from types import FunctionType, ModuleType
 
 from memguard.core.objects.holders import holds, only_joins
+from memguard.core.source import timed
 from memguard.core.source.edits import CannotEdit, Edit, comment, dedented, edited
 from memguard.core.source.fixes import Fix
 from memguard.core.source.site import Site
@@ -211,10 +212,13 @@ class Draft:
             if not (is_cell(self._site.spot.file) and brought[-1].names):
                 raise CannotEdit("the call is in an imported module")
         future, old, new = self._home_texts()
-        return (
-            _joined([future, *(unit.text() for unit in brought), old]),
-            _joined([future, *self.helpers(), *self._run_again(brought), new]),
-        )
+        magic = (
+            timed.CELL_MARKER if old.lstrip("\n").startswith(timed.CELL_MARKER) else ""
+        )  # it must stay first
+        old, new = old.replace(magic, "", 1), new.replace(magic, "", 1)
+        old = _joined([future, *(unit.text() for unit in brought), old])
+        new = _joined([future, *self.helpers(), *self._run_again(brought), new])
+        return timed.as_typed(magic + old), timed.as_typed(magic + new)
 
     def _run_again(self, units: list[Unit]) -> Iterator[str]:
         for unit in units:
@@ -252,6 +256,12 @@ def _is_from(units: list[Unit], objects: list[object], item: object) -> bool:
         and code.co_firstlineno <= (unit.statement.end_lineno or 0)
         for unit in units
     )
+
+
+def with_comments(cell: str, comments: str) -> str:
+    """Puts comments at the top of a cell, but below a cell magic, which has to be the first line."""
+    magic, _, body = cell.partition("\n")
+    return f"{magic}\n{comments}{body}" if magic.startswith("%%") else comments + cell
 
 
 def diff_of(old: str, new: str) -> str:

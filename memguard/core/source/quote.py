@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from memguard.core.source.fixes import Spot
-from memguard.core.source.text import resolve, running_call, source_of, user_frames
+from memguard.core.source.text import resolve, running_call, source_frame, source_of, user_frames
 
 
 def name_of(value: object, fallback: str) -> str:
@@ -41,7 +41,7 @@ def calling_code(is_target: Callable[[object], bool]) -> tuple[str, str, Spot | 
     node = running_call(frame, lambda node: is_target(resolve(node.func, frame)))
     if node is None:
         return place, "", None
-    return place, ast.unparse(node), source_of(frame.f_code.co_filename).spot(node)
+    return place, ast.unparse(node), source_of(source_frame(frame).f_code.co_filename).spot(node)
 
 
 def callee(code: str) -> str:

@@ -17,6 +17,7 @@ from memguard.core.source.text import (
     parsed,
     resolve,
     running_call,
+    source_frame,
     source_of,
     user_frames,
 )
@@ -86,9 +87,13 @@ class Site:
 def site_in(frame: FrameType, fits: Callable[[ast.Call], bool], through: str = "") -> Site | None:
     if (node := running_call(frame, fits)) is None:
         return None
-    source = source_of(frame.f_code.co_filename)
+    holder = source_frame(frame)
+    source = source_of(holder.f_code.co_filename)
     top = next((each for each in user_frames() if each.f_code.co_name.startswith(("<module", "<cell"))), None)
-    home = (top.f_code.co_filename, top.f_lineno) if top and is_cell(top.f_code.co_filename) else None
+    home = None
+    if top is not None and is_cell(file := source_frame(top).f_code.co_filename):
+        is_timed_here = top is frame and holder is not frame
+        home = (file, node.lineno if is_timed_here else source_frame(top).f_lineno)
     return Site(source.spot(node), source.text, home, through)
 
 

@@ -14,6 +14,7 @@ from types import FrameType
 from asttokens import LineNumbers
 
 from memguard.core.libraries import is_library_file
+from memguard.core.source import timed
 from memguard.core.source.fixes import Spot
 
 Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -76,7 +77,8 @@ class Source:
 
 
 def source_of(file: str) -> Source:
-    return parsed(file, "".join(linecache.getlines(file)))
+    text = "".join(linecache.getlines(file))
+    return parsed(file, timed.unwrapped(text) if "get_ipython()" in text and is_cell(file) else text)
 
 
 @functools.lru_cache(maxsize=8)
@@ -109,17 +111,39 @@ def user_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def source_frame(frame: FrameType) -> FrameType:
+    """Returns the frame whose file holds this one's text: its own, or that of the cell that runs it under `%time`."""
+    if frame.f_code.co_filename not in timed.FILES or not frame.f_code.co_name.startswith("<module"):
+        return frame
+    outer = frame.f_back
+    while outer is not None and is_library_file(outer.f_code.co_filename):
+        outer = outer.f_back
+    return outer or frame
+
+
+def _origin(frame: FrameType) -> tuple[Source, int, int] | None:
+    """Returns the source that holds the frame's text, and by how many lines and columns it is moved there."""
+    holder = source_frame(frame)
+    source = source_of(holder.f_code.co_filename)
+    moved = (0, 0) if holder is frame else timed.offset(source.text, holder.f_lineno)
+    return None if moved is None else (source, *moved)
+
+
 def running_call(frame: FrameType, fits: Callable[[ast.Call], bool]) -> ast.Call | None:
     """Returns the call that `frame` is making. Python 3.10 knows only its line, so there it must be the only one."""
-    calls = source_of(frame.f_code.co_filename).calls
+    if (origin := _origin(frame)) is None:
+        return None
+    source, lines_down, columns_right = origin
+    line = frame.f_lineno + lines_down
     if sys.version_info >= (3, 11):
-        _, line, _, column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-        calls = [node for node in calls if (node.end_lineno, node.end_col_offset) == (line, column)]
+        _, last, _, column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+        end = ((last or 0) + lines_down, (column or 0) + columns_right)
+        calls = [node for node in source.calls if (node.end_lineno, node.end_col_offset) == end]
     else:
-        calls = [node for node in calls if frame.f_lineno in (node.lineno, node.func.end_lineno)]
+        calls = [node for node in source.calls if line in (node.lineno, node.func.end_lineno)]
     found = [node for node in calls if fits(node)]
     if len(found) > 1:
-        found = [node for node in found if node.func.end_lineno == frame.f_lineno]
+        found = [node for node in found if node.func.end_lineno == line]
     return found[0] if len(found) == 1 else None
 
 

@@ -177,17 +177,21 @@ class MapCall:
         return replace(self, splits=splits)
 
     @property
+    def desc(self) -> str:
+        return str(self.arguments.get("desc") or "")
+
+    @property
     def title(self) -> str:
-        """What tells it from the other calls of its cell."""
-        function, desc = self.code["function"], self.arguments.get("desc")
+        """The name that tells it from the other calls of its cell."""
+        line = f", line {self.site.node.func.end_lineno}" if self.site else ""
+        if self.desc:
+            return self.desc + line
+        function = self.code["function"]
         if self.site and (given := self.site.node.args[bool(self.site.through) :]):
             function = " ".join(self.site.source.code(given[0]).split())
         kind = "filter" if self.stream and self.stream.is_filter else self.kind
-        text = f"{kind}({function if len(function) <= _LONGEST_NAME else function[:_LONGEST_NAME] + '…'})"
         return (
-            text
-            + (f" “{desc}”" if desc else "")
-            + (f", line {self.site.node.func.end_lineno}" if self.site else "")
+            f"{kind}({function if len(function) <= _LONGEST_NAME else function[:_LONGEST_NAME] + '…'}){line}"
         )
 
     def data(self) -> Dataset | DatasetDict:

@@ -34,7 +34,7 @@ _ONLY_OURS = ("output", "on_error", "row_timeout")  # a call that uses one has t
 def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainRun) -> Plan:
     """Returns the public plan. Its arguments name no file or fingerprint, since several calls may be given them."""
     sizes = {name: call.arguments[name] for name in ("batch_size", "writer_batch_size")}
-    if plain.batch_size < call.batch_size or call.auto_batch:
+    if plain.batch_size != call.batch_size or call.auto_batch:
         sizes[call.batch_size_argument] = plain.batch_size
     if call.stream is not None:
         return _for_a_stream(call, schedule, sizes["batch_size"])

@@ -17,7 +17,7 @@ from memguard.core.log import log
 from memguard.core.options import Options
 from memguard.core.process.meter import Meter
 from memguard.core.process.reasons import Reason, Why
-from memguard.core.source.cell_text import Draft, diff_of
+from memguard.core.source.cell_text import Draft, diff_of, with_comments
 from memguard.core.source.edits import CannotEdit
 from memguard.core.source.fixes import Advice, Fix, Rewrite
 from memguard.mapping.call.map_call import MapCall
@@ -156,9 +156,11 @@ class Prover:
             draft = Draft(self._call.site, [*self._earlier, *own], self._reached)
             if draft.is_pasteable:
                 old, new = draft.cell()
+                if self._earlier:
+                    proof += " It has the fixes of the cell's earlier calls too."
                 self._earlier += own
                 notes = wording.stated_differences([*self._earlier])
-                return Rewrite(notes + new, diff_of(old, new), proof, tuple(chosen))
+                return Rewrite(with_comments(new, notes), diff_of(old, new), proof, tuple(chosen))
         return None
 
 

@@ -69,6 +69,10 @@ class Request:
         )
 
     @property
+    def desc(self) -> str:
+        return str(self.given.get("desc") or "")
+
+    @property
     def title(self) -> str:
         """Raises for a bad argument, before any row is read."""
         return self.call_on(next(iter(self.splits)), Segment(0, Dataset.from_dict({"row": []}))).title

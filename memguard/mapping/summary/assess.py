@@ -163,16 +163,18 @@ def concluded(found: Assessment, planned: Planned, changes: Sequence[str], audit
     )
 
 
-def corrected(found: Assessment, seconds: float) -> Assessment:
-    """Takes the run's time as its first chunks foretold it."""
+def corrected(found: Assessment, planned: Planned, seconds: float) -> Assessment:
+    """Takes the run's time as its first chunks foretold it. Only a large correction is worth a note."""
     if (before := found.tuned.seconds) is None:
         return found
-    note = (
-        f"The first chunks corrected the forecast of this run from {duration_text(before.expected)} to "
-        f"{duration_text(seconds)}."
-    )
     span = Range(seconds / _CORRECTED_DOUBT, seconds, seconds * _CORRECTED_DOUBT)
-    return replace(found, tuned=replace(found.tuned, seconds=span), notes=(*found.notes, note))
+    tuned, notes = replace(found.tuned, seconds=span), found.notes
+    if not span.low < before.expected < span.high:
+        times = f"from {duration_text(before.expected)} to {duration_text(seconds)}"
+        notes += (f"The first chunks corrected the forecast of this run {times}.",)
+    return replace(
+        found, tuned=tuned, plan_text=wording.plan_text(planned.call, planned.schedule, tuned), notes=notes
+    )
 
 
 def in_words_only(found: Assessment) -> Assessment:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from memguard.core.units import MB, count_text, duration_text, size_text
 from memguard.mapping.summary.assess import Assessment
+from memguard.mapping.summary.sliders import sliders_html
 from memguard.report import markup
 from memguard.report.card import AS_WRITTEN, advice_html, advice_text, figures_html
 from memguard.report.markup import AMBER, BLUE, GREY, QUIET, STRONG, Bar
-from memguard.report.progress import Progress
-from memguard.report.report import DECODING, Line, Report, SkippedRow
+from memguard.report.report import DECODING, Line, Report, Run, SkippedRow
 
 _SMALLEST_BAR = 0.005  # of the total; less would draw as nothing
 _LARGEST_PARTS = 3  # of the RAM, as many as fit on a line
@@ -20,15 +20,16 @@ _MOST_SKIPPED = 5
 _SLOW_SECONDS = 5  # a job that is quicker, and fits, has no cause to look for
 
 
-def actual_figures(last: Progress, gpu_peak: int | None) -> dict[str, float]:
-    figures = {"extra_ram": last.peak - last.baseline, "seconds": last.seconds, "disk": last.written}
+def actual_figures(run: Run, written: int, gpu_peak: int | None) -> dict[str, float]:
+    """Takes the RAM and the time from the run's own record, so that the bars agree with its outcome."""
+    figures = {"extra_ram": run.extra_ram, "seconds": run.seconds, "disk": written}
     return {**figures, "gpu": gpu_peak} if gpu_peak else figures
 
 
 def report_html(
-    report: Assessment, title: str = "", events: Sequence[str] = (), *, with_plots: bool = False
+    report: Assessment, title: str = "", events: Sequence[str] = (), *, is_final: bool = False
 ) -> str:
-    """Returns a profile's card, which shows everything."""
+    """Returns a profile's card, which shows everything. Only the final one is worth its plots and sliders."""
     sections = [
         markup.line(title, QUIET) if title else "",
         markup.verdict(report.verdict, report.headline),
@@ -41,8 +42,8 @@ def report_html(
             + _changes_html(report)
             + markup.lines(_other_notes(report), QUIET)
         ),
-        markup.folded("What if, in plain datasets", _scenarios_html(report), opened=True),
-        markup.folded("Where the memory goes", _memory_html(report, with_plots)),
+        markup.folded("What if, in plain datasets", _what_if_html(report, is_final), opened=True),
+        markup.folded("Where the memory goes", _memory_html(report, is_final)),
         markup.folded("The plan as code", _plan_html(report)),
         markup.lines(events),
     ]
@@ -125,18 +126,20 @@ def _plan_html(report: Assessment) -> str:
     return markup.code(report.plan.code, "For plain datasets") if report.has_plan else ""
 
 
-def _scenarios_html(report: Assessment) -> str:
-    """Returns a table of a few batch sizes, which stays when the sliders have gone."""
+def _what_if_html(report: Assessment, with_sliders: bool) -> str:
+    """The table is for where sliders cannot move, as in a notebook that is not trusted."""
     if (explorer := report.explorer) is None:
         return ""
     rows = []
     for batch_size in explorer.telling_batch_sizes():
-        found = explorer.scenario(batch_size, 1, explorer.present_limit)
+        found = explorer.scenario(batch_size, 1)
         ram, seconds, disk = found.forecast.extra_ram, found.forecast.seconds, found.forecast.disk
         assert ram and seconds and disk
         figures = size_text(ram.expected), duration_text(seconds.expected), size_text(disk.expected)
-        rows.append([explorer.label(batch_size), *figures, found.verdict.replace("_", " ")])
-    return markup.table([explorer.call.batch_size_argument, "Extra RAM", "Time", "Disk", "Verdict"], rows)
+        verdict = explorer.verdict(found, explorer.present_limit).replace("_", " ")
+        rows.append([explorer.label(batch_size), *figures, verdict])
+    table = markup.table([explorer.call.batch_size_argument, "Extra RAM", "Time", "Disk", "Verdict"], rows)
+    return table + markup.section(sliders_html(explorer)) if with_sliders else table
 
 
 def _lines_html(lines: Sequence[Line]) -> str:
@@ -233,7 +236,7 @@ class MapView:
         return report_text(self.assessment)
 
     def html(self) -> str:
-        return report_html(self.assessment, with_plots=True)
+        return report_html(self.assessment, is_final=True)
 
 
 def report_of(found: Assessment) -> Report:

@@ -34,7 +34,7 @@ class Console(Display):
         if self._shown is None:  # a run that is planned again tells its own news
             self._shown = report
             if not report.is_brief:
-                self.notice(report_text(report))
+                self.notice(self.named(report_text(report)))
 
     def progress(self, progress: Progress) -> None:
         if self._shown is not None and self._shown.is_done:
@@ -44,7 +44,7 @@ class Console(Display):
                 total=None if progress.is_open else progress.total,
                 initial=progress.done,
                 unit=" rows",
-                desc="memguard",
+                desc=self.desc or "memguard",
                 file=sys.stderr,
                 miniters=0,
                 mininterval=0.1 if sys.stderr.isatty() else 2.0,
@@ -74,6 +74,7 @@ class Console(Display):
         for text in skipped_lines(self.skipped):
             self.notice(text)
         if outcome:
+            outcome = self.named(outcome)
             self.notice(f"memguard: {outcome}" if report is not None and report.is_brief else outcome)
 
 

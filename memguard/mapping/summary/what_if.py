@@ -15,16 +15,16 @@ from memguard.mapping.profile.measurements import Profile
 from memguard.mapping.summary import wording
 from memguard.report.report import Forecast
 
+_TIMES_LARGER = 10  # than the call's own batch size; the probes say little about a larger one
+
 
 @dataclass(frozen=True)
 class Scenario:
-    """The answer for one setting of the sliders."""
+    """The answer for one batch size and count of processes."""
 
     forecast: Forecast
-    verdict: str
+    overflows: bool
     sentence: str
-    free_ram: int
-    code: str
 
 
 def fit(forecast: Forecast, budget: Budget, overflows: bool, free_disk: int) -> str:
@@ -51,8 +51,9 @@ class Explorer:
         self.call, self.profile, self.machine = call.detached(), profile, machine
         self.budget, self.schedule = budget, schedule
         self._forecaster = Forecaster(self.call, profile, machine)
+        most = min(_TIMES_LARGER * call.batch_size, max(split.rows for split in call.splits))
         self.batch_sizes = sorted(
-            {*(size for size in SIZES if size < call.batch_size), schedule.batch_size, call.batch_size}
+            {*(size for size in SIZES if size <= most), schedule.batch_size, call.batch_size}
         )
         self.pads = self._forecaster.costs.pads or profile.dependence is Dependence.PADDING
 
@@ -84,24 +85,30 @@ class Explorer:
             return " Each process has its own copy of any state, so this num_proc may change the result."
         if is_resharded and schedule.regroups_freely:
             return " This num_proc changes the ranks or the batches that are dropped, and so the result."
-        if is_resharded or (batch_size < call.batch_size and not schedule.regroups_freely):
+        if is_resharded or (batch_size != call.batch_size and not schedule.regroups_freely):
             changed = "padding" if self.profile.dependence is Dependence.PADDING else "output"
             return f" These batches change each row's {changed}."
         return ""
 
-    def scenario(self, batch_size: int, processes: int, limit: int) -> Scenario:
-        forecast = self.forecast(batch_size, processes)
-        budget = replace(self.budget, ram=max(self.machine.free_ram(limit, imagined=True), 0))
-        overflows = self._forecaster.costs.overflows(batch_size)
-        verdict = fit(forecast, budget, overflows, self.machine.disk.free)
-        sentence = wording.headline(
-            self.call, self.profile, verdict, forecast, budget, overflows, self.machine.disk.free, subject=""
+    def scenario(self, batch_size: int, processes: int) -> Scenario:
+        forecast, overflows = (
+            self.forecast(batch_size, processes),
+            self._forecaster.costs.overflows(batch_size),
         )
-        sentence += self._difference(batch_size, processes)
+        sentence = wording.needs(forecast, overflows) + self._difference(batch_size, processes)
+        return Scenario(forecast, overflows, sentence)
+
+    def free_ram(self, limit: int) -> int:
+        return max(self.machine.free_ram(limit, imagined=True), 0)
+
+    def verdict(self, scenario: Scenario, limit: int) -> str:
+        budget = replace(self.budget, ram=self.free_ram(limit))
+        return fit(scenario.forecast, budget, scenario.overflows, self.machine.disk.free)
+
+    def code(self, batch_size: int, processes: int) -> str:
         # More than one thread in a forked process can hang.
         threads = 1 if processes > 1 else self.schedule.workers * self.schedule.threads
         schedule = replace(
             self.schedule, batch_size=batch_size, workers=processes, threads=threads, result_in_ram=False
         )
-        code = make_plan(self.call, self.profile, schedule, self._run(batch_size, processes)).code
-        return Scenario(forecast, verdict, sentence, budget.ram, code)
+        return make_plan(self.call, self.profile, schedule, self._run(batch_size, processes)).code

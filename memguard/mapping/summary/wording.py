@@ -17,7 +17,8 @@ from memguard.report.report import Forecast, Range
 
 # A share of the time alone, and the seconds of a job that could not win back their start.
 _WORTH_PROCESSES, _SHORT_SECONDS = 0.8, 2.0
-_OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Too big"}
+OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Too big", "fails": "Fails"}
+_OVERFLOW = " One write would pass Arrow's limit of 2 GB."
 
 
 def _about(size: Range) -> str:
@@ -32,9 +33,8 @@ def headline(
     budget: Budget,
     overflows: bool,
     free_disk: int,
-    subject: str = " as written",
 ) -> str:
-    opening = _OPENINGS.get(verdict, "Fails") + subject
+    opening = f"{OPENINGS.get(verdict, 'Fails')} as written"
     if (failed := profile.failure) is not None:
         where = call.splits[failed.split].describe(failed.start, failed.stop)
         return f"{opening}: on {where}, the function {failed.failure.detail.rstrip('.')}."
@@ -54,7 +54,18 @@ def headline(
         gpu = f"GPU: {_about(written.gpu)}{allowed}{estimate}."
         is_the_cause = budget.gpu is not None and written.gpu.high > budget.gpu and ram.high <= budget.ram
         text = f"{opening}. {gpu} It also {text.partition(': ')[2]}" if is_the_cause else f"{text} {gpu}"
-    return text + (" One write would pass Arrow's limit of 2 GB." if overflows else "")
+    return text + _OVERFLOW if overflows else text
+
+
+def needs(forecast: Forecast, overflows: bool) -> str:
+    """Gives all the figures of a forecast, for the sliders."""
+    ram, seconds, disk = forecast.extra_ram, forecast.seconds, forecast.disk
+    assert ram and seconds and disk
+    text = f"It needs {_about(ram)} more RAM ({size_text(ram.low)} to {size_text(ram.high)}), "
+    text += f"{duration_text(seconds.expected)} and {size_text(disk.expected)} of disk."
+    if forecast.gpu is not None:
+        text += f" GPU: {_about(forecast.gpu)}."
+    return text + _OVERFLOW if overflows else text
 
 
 def obstacle(planned: Planned) -> str:

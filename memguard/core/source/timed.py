@@ -1,0 +1,44 @@
+"""See through IPython's `%time` and `%%time`, which compile the user's code apart from its cell and keep no source.
+
+The cell's own text has that code as a string. Here it is put back in place as code, behind a marker that is valid
+Python, and a rewrite turns the marker into the magic again.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from contextlib import suppress
+
+FILES = ("<timed exec>", "<timed eval>")  # the names under which the code runs
+LINE_MARKER, CELL_MARKER = '"%time"; ', '"%%time"\n'
+_LINE = re.compile(r"^([ \t]*)get_ipython\(\)\.run_line_magic\('time', (.*)\)$", re.MULTILINE)
+_CELL = re.compile(r"^get_ipython\(\)\.run_cell_magic\('time', '', (.*)\)$", re.MULTILINE)
+
+
+def unwrapped(text: str) -> str:
+    """Returns a cell's text with the timed code in place. What is not plain Python stays as it is."""
+
+    def in_place(match: re.Match[str], indent: str, marker: str) -> str:
+        with suppress(SyntaxError, ValueError, TypeError):
+            code = re.sub(r"\A\s*\n", "", ast.literal_eval(match.groups()[-1]))  # as IPython does
+            ast.parse(marker + code)
+            return indent + marker + code.rstrip("\n")
+        return match[0]
+
+    text = _CELL.sub(lambda match: in_place(match, "", CELL_MARKER), text)
+    return _LINE.sub(lambda match: in_place(match, match[1], LINE_MARKER), text)
+
+
+def as_typed(text: str) -> str:
+    return text.replace(LINE_MARKER, "%time ").replace(CELL_MARKER, "%%time\n")
+
+
+def offset(text: str, line: int) -> tuple[int, int] | None:
+    """Returns by how many lines and columns the code that is timed on this line of an unwrapped cell has moved."""
+    typed = "".join(text.splitlines(keepends=True)[line - 1 : line])
+    if typed == CELL_MARKER:
+        return line, 0
+    if typed.lstrip().startswith(LINE_MARKER):
+        return line - 1, typed.index(LINE_MARKER) + len(LINE_MARKER)
+    return None
