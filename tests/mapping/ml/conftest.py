@@ -3,6 +3,13 @@ import logging
 import pytest
 
 from memguard.mapping import rules
+from memguard.mapping.profile import session
+
+
+@pytest.fixture(autouse=True)
+def short_profiles(monkeypatch):
+    """A profile gets the time that a short run gives its own."""
+    monkeypatch.setattr(session, "LONGEST_BUDGET", 0.5)
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import linecache
 import uuid
 from types import FunctionType
+from unittest.mock import patch
 
 import numpy as np
 from datasets import Audio, Dataset, Image
@@ -12,6 +13,7 @@ from memguard.cells.maps import intercepting
 from memguard.core.options import read_options
 from memguard.mapping import pipeline
 from memguard.mapping.call.capture import capture_call
+from memguard.mapping.planning import Planning
 from memguard.mapping.summary.display import Display
 from tests.helpers import limit, numbers, saved
 
@@ -52,6 +54,11 @@ class Notebook:
         with intercepting(inside, lambda: None):
             self.run(code)
         return reports[-1] if reports else None
+
+    def diagnose(self, code):
+        """The same report, with its fixes left untested."""
+        with patch.object(Planning, "prove"):
+            return self.profile(code)
 
     def pasted(self, report, rule):
         """What its owner would run next: the rewrite, or a fix that is kept out of it."""

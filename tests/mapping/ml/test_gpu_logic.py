@@ -10,14 +10,12 @@ from datasets import Dataset
 from transformers.pytorch_utils import Conv1D
 
 import memguard
-from memguard.mapping.profile import session
 from tests.helpers import MB, column, numbers, saved
 from tests.mapping.ml.notebook import Notebook, finding, rules
 
 
 @pytest.fixture
 def gpus(monkeypatch):
-    monkeypatch.setattr(session, "LONGEST_BUDGET", 1.0)
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "stand_in")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "stand_in"), prepend=os.pathsep)
     monkeypatch.setenv("STAND_IN_GPUS", "2")

@@ -5,7 +5,6 @@ import soundfile
 import torch
 import transformers
 
-from memguard.mapping.profile import session
 from tests.mapping.ml.notebook import Notebook
 
 TEXTS = "data = synthetic.on_disk(folder, lambda: {'text': synthetic.many_texts(%d, 30, 0.8, 600)})\n"
@@ -61,8 +60,7 @@ data.map(lambda batch: processor(batch['image'], return_tensors='np'), batched=T
 
 
 @pytest.mark.parametrize("name", PIPELINES)
-def test_no_finding(name, bert, tmp_path, monkeypatch):
-    monkeypatch.setattr(session, "LONGEST_BUDGET", 2.0)
+def test_no_finding(name, bert, tmp_path):
     notebook = Notebook(
         folder=tmp_path / "data", bert=bert, soundfile=soundfile, torch=torch, transformers=transformers
     )

@@ -9,7 +9,6 @@ from datasets import Audio, Dataset
 
 import memguard
 from benchmarks import data
-from memguard.mapping.profile import session
 from tests.helpers import column, notes, numbers, saved
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
@@ -108,8 +107,7 @@ KINDS = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_model_is_forecast_regrouped_and_reused(kind, bert, tmp_path, no_small_jobs, monkeypatch):
-    monkeypatch.setattr(session, "LONGEST_BUDGET", 1.0)
+def test_a_model_is_forecast_regrouped_and_reused(kind, bert, tmp_path, no_small_jobs):
     torch.manual_seed(0)
     texts, function = (
         saved(Dataset.from_dict({"text": data.texts([3, 9, 5, 14] * 6)}), tmp_path / "data"),
@@ -143,8 +141,7 @@ def test_what_a_first_call_takes_from_its_rows_is_state(kept, no_small_jobs):
     assert names["own"].scale == (7 if "own" in kept else 1)
 
 
-def test_the_estimate_has_the_cache_of_the_longest_answer_and_names_the_padded_shape(monkeypatch):
-    monkeypatch.setattr(session, "LONGEST_BUDGET", 1.0)
+def test_the_estimate_has_the_cache_of_the_longest_answer_and_names_the_padded_shape():
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, vocab_size=9)).eval()
 
     def complete(batch):  # every token ends an answer, so the probes' rows get one each

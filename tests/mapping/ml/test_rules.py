@@ -13,7 +13,6 @@ from datasets.table import Table
 from memguard.core import clock
 from memguard.core.machine.disk import Disk
 from memguard.mapping import planning
-from memguard.mapping.profile import session
 from memguard.mapping.rules import _reference, all_rules
 from tests.fake_clock import FakeClock
 from tests.mapping.ml.notebook import Notebook, finding, rules
@@ -215,11 +214,11 @@ CASES = [
 
 
 @pytest.fixture
-def notebook(tmp_path, monkeypatch):
-    monkeypatch.setattr(session, "LONGEST_BUDGET", 1.0)
+def notebook(tmp_path, monkeypatch, bert):
+    monkeypatch.setattr(bert, "model_max_length", bert.model_max_length)  # one case changes it
     return Notebook(
         folder=tmp_path / "data",
-        bert=transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased"),
+        bert=bert,
         whisper=transformers.WhisperFeatureExtractor(),
         clock=clock,
         **{module.__name__: module for module in (soundfile, torch, transformers)},
@@ -243,7 +242,7 @@ def test_a_rule_fires_stays_quiet_on_a_near_miss_and_its_fix_works(notebook, cas
     notebook.room = case.room
     notebook.run(case.setup)
     assert case.near_miss[0] in case.cell
-    assert case.rule not in rules(notebook.profile(case.cell.replace(*case.near_miss)))
+    assert case.rule not in rules(notebook.diagnose(case.cell.replace(*case.near_miss)))
     report = notebook.profile(case.cell)
     found = finding(report, case.rule)
     assert case.words in found.message
@@ -251,7 +250,7 @@ def test_a_rule_fires_stays_quiet_on_a_near_miss_and_its_fix_works(notebook, cas
     assert case.has_code == any(not line.startswith("#") for line in found.fix.splitlines()), found.fix
     assert found.proven == (case.has_code and case.rule != "scattered-reads"), found.fix
     if case.has_code:
-        fixed = notebook.profile(notebook.pasted(report, case.rule))
+        fixed = notebook.diagnose(notebook.pasted(report, case.rule))
         assert (fixed is None) == (case.rule == "images-encoded-again")  # whose fix leaves no map
         assert fixed is None or (case.rule not in rules(fixed) and fixed.verdict != "fails")
 
@@ -309,7 +308,7 @@ def test_a_removed_method_is_named(notebook):
 def test_findings_come_most_costly_first(notebook, fake):
     notebook.run(CLIPS % "np.linspace(0.5, 6, 40)" + "\ndata = data.select(list(range(40)) * 100)")
     notebook.run("speech = transformers.SpeechT5FeatureExtractor()")
-    found = rules(notebook.profile(HAND_PADDED.replace("batched=True", "batched=True, batch_size=None")))
+    found = rules(notebook.diagnose(HAND_PADDED.replace("batched=True", "batched=True, batch_size=None")))
     assert (
         found.index("mask-covers-padding") < found.index("whole-dataset-batch") < found.index("padding-waste")
     )
