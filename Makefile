@@ -94,8 +94,7 @@ test-gpu-on-cpu: .venv-dev/ready
 
 # A missed target fails the whole, but does not stop the rest.
 bench: .venv-dev/ready minio
-	.venv-dev/bin/python -m pip install --quiet --no-compile trl
-	status=0; for arguments in speed costs streams "speed --tenfold" "cluster -m benchmarks.ray_speed"; do \
+	status=0; for arguments in speed costs streams preflight preflight_records "speed --tenfold" "cluster -m benchmarks.ray_speed"; do \
 		.venv-dev/bin/python -m benchmarks.$$arguments || status=1; \
 	done; exit $$status
 

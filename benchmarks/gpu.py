@@ -3,7 +3,8 @@
 python -m benchmarks.gpu [--cpu] [--out FILE] [WORD ...]
 
 On a GPU, another process holds all but 15 GB of the card, and the truth is torch's reserved peak in plain `map`.
-With --cpu the models are smaller, and the tensors in the estimate are compared with what torch's profiler saw.
+With --cpu the models are smaller, the estimate must cover the tensors that torch's profiler saw, and one preflight is
+only traced.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import datasets
@@ -26,17 +27,27 @@ import numpy as np
 import torch
 
 import memguard
+from benchmarks import preflight_jobs
 from benchmarks.gpu_models import WORKLOADS, Size, workload
 from memguard.core.guard.armed import armed
 from memguard.core.guard.reach import Cap, Reach
 from memguard.core.machine import read_machine
 from memguard.core.machine.memory import tree_use
-from memguard.mapping.plan.costs import ALLOCATOR_SLACK, CUDA_CONTEXT
+from memguard.forecast.hollow import cards
 from memguard.mapping.profile import session
+from memguard.mapping.profile.tensors import MOST_GPU_SLACK
+from memguard.models.explorer import Explorer
+from memguard.models.job import of_cell as job_of_cell
+from memguard.models.session import Session
+from memguard.models.target import read_target
 
 CARD = 15 * 10**9
+CONTEXT = cards.of_size(CARD).context
+SEGMENTS = (
+    64 * 10**6
+)  # the allocator's first segments and cuBLAS's workspace, which the CPU's profiler cannot see
 ON_GPU, ON_CPU = Size("cuda", 768, 6, 1), Size("cpu", 128, 2, 1 / 16)
-MEDIAN_ERROR, WORST_ESTIMATE, CASE_SECONDS = 0.05, 0.10, 120
+MEDIAN_ERROR, CASE_SECONDS = 0.05, 120
 FORK = multiprocessing.get_context("fork")  # this process never touches CUDA, so its forks can
 
 
@@ -56,11 +67,49 @@ def forecast(name, size):
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     peak = max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
     weights = sum(tensor.nbytes for tensor in _tensors_of_models())
+    tensors, estimate = weights + peak, found.expected - CONTEXT
     return {
-        "truth": peak,
-        "expected": (found.expected - CUDA_CONTEXT - weights) / ALLOCATOR_SLACK,
-        "high": found.high - CUDA_CONTEXT - weights,
+        "tensors": tensors,
+        "estimate": estimate,
+        "holds": tensors <= estimate <= MOST_GPU_SLACK * tensors + SEGMENTS,
     }
+
+
+def preflight(name, size):
+    """On a card, each job is also run with a little more room than its verdict asks for, and a little less than any."""
+    with tempfile.TemporaryDirectory() as folder:
+        preflight_jobs.save_models(folder, only=None if size is ON_GPU else "bert")
+        names = {"FOLDER": folder, "DEVICE": "cuda", "SCALE": 4 if size is ON_GPU else 1}
+        exec(preflight_jobs.SETUP, names)
+        job = job_of_cell(preflight_jobs.JOBS[name.removeprefix("preflight ")], names)
+        target = read_target(None if size is ON_GPU else "T4", None, None)
+        with closing(Session(job, target)) as traces:
+            found = Explorer(traces, CASE_SECONDS).written
+        if found.gpu is None or size is ON_CPU:
+            return {"holds": found.verdict == "fits" and found.is_gpu_binding, "reason": found.reason}
+        allocated, truth = _on_the_card(job, None)
+        peaks, high = found.gpu.peaks, found.gpu.high - found.card.context
+        return {
+            "truth": truth,
+            "expected": peaks.reserved,
+            "high": high,
+            "allocated_error": peaks.allocated / allocated - 1,
+            "is_right_near_the_limit": bool(_on_the_card(job, high))
+            and not _on_the_card(job, 0.9 * peaks.allocated),
+        }
+
+
+def _on_the_card(job, limit):
+    """Returns torch's two peaks, or None if the job runs out of memory."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_per_process_memory_fraction(1.0 if limit is None else limit / torch.cuda.mem_get_info()[1])
+    try:
+        exec(job.text, dict(job.namespace))
+    except torch.OutOfMemoryError:
+        return None
+    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
 
 
 def _tensors_of_models():
@@ -89,7 +138,7 @@ def back_off(_name, size):
 def tuned(_name, size):
     """One batch of all the rows, under a limit that it passes."""
     rows, function, _ = workload("encoder", size)
-    limit = 2 * 10**9 if size is ON_GPU else CUDA_CONTEXT + 8 * 10**7
+    limit = 2 * 10**9 if size is ON_GPU else CONTEXT + 8 * 10**7
     ours = memguard.map(
         rows.select(list(range(len(rows))) * 4),
         function,
@@ -170,6 +219,7 @@ def _same(ours, plain):
 
 CASES = {
     **dict.fromkeys(WORKLOADS, forecast),
+    **{f"preflight {name}": preflight for name in preflight_jobs.JOBS},
     **{case.__name__: case for case in (back_off, tuned, moved, idle, capped, under_the_cap)},
 }
 
@@ -218,9 +268,9 @@ def run(names, size, card):
     for name in names:
         results[name] = result = in_a_process(name, size)
         if "truth" in result:
-            result["error_share"] = error = result["expected"] / result["truth"] - 1
-            result["holds"] = result["truth"] <= result["high"] and (
-                size is ON_GPU or abs(error) <= WORST_ESTIMATE
+            result["error_share"] = result["expected"] / result["truth"] - 1
+            result["holds"] = result["truth"] <= result["high"] and result.get(
+                "is_right_near_the_limit", True
             )
         print(name, result, flush=True)
     errors = [abs(result["error_share"]) for result in results.values() if "truth" in result]
@@ -245,14 +295,15 @@ def main():
     datasets.disable_progress_bars()
     names = [name for name in CASES if not asked.words or any(word in name for word in asked.words)]
     if asked.cpu:  # whose kernels for 16-bit floats work in 32-bit copies, which a GPU never makes
-        found = run([name for name in names if "float16" not in name], ON_CPU, "cpu")
+        names = [name for name in names if "float16" not in name]
+        names = [name for name in names if CASES[name] is not preflight or name == "preflight classifier"]
+        found = run(names, ON_CPU, "cpu")
     else:
         with ballast() as card:
             found = run(names, ON_GPU, card)
     asked.out.write_text(json.dumps(found, indent=1))
-    print(
-        f"{found['device']}: median error {found['median_error']:.1%}; {'all' if found['holds'] else 'NOT all'} targets met"
-    )
+    median = "" if asked.cpu else f"median error {found['median_error']:.1%}; "
+    print(f"{found['device']}: {median}{'all' if found['holds'] else 'NOT all'} targets met")
     return not found["holds"]
 
 

@@ -112,7 +112,7 @@ def preflight(
     options = read_options(memory_limit, gpu_memory_limit)
     return run_preflight(
         of_function(function), read_target(gpu, options.gpu_memory_limit, options.memory_limit)
-    )[0]
+    )
 
 
 def _capture(kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MapCall | Request:

@@ -6,7 +6,7 @@ import math
 import time
 from dataclasses import replace
 
-from memguard.forecast.hollow.cards import CARDS, Card
+from memguard.forecast.hollow.cards import CARDS
 from memguard.forecast.hollow.trace import Stop, Trace
 from memguard.models.order import Order, Resize
 from memguard.models.outcome import Outcome
@@ -45,27 +45,11 @@ class Explorer:
             self._found[order] = found
         return self._found[order]
 
-    def resized(
-        self, rows: int | None = None, length: int | None = None, card: Card | None = None
-    ) -> Outcome:
-        facts, card = self.written.trace.facts, card or self.card
-        rows, length = None if rows == facts.batch_size else rows, None if length == facts.length else length
-        resize = (
-            Resize(rows, length, facts.batch_size, facts.has_loader, facts.trains)
-            if rows or length
-            else Resize()
+    def resized(self, rows: int) -> Outcome:
+        facts = self.written.trace.facts
+        return self.outcome(
+            Order(self.card, None, Resize(rows, facts.batch_size, facts.has_loader, facts.trains))
         )
-        if card is None or self.card is None:
-            return self.outcome(Order(None, None, resize))
-        # One trace serves every card, unless the code takes another path on cards of the other generation.
-        found = self.outcome(Order(self.card, None, resize))
-        if (
-            card.is_ampere_or_later != self.card.is_ampere_or_later
-            and found.trace.facts.depends_on_generation
-        ):
-            like = next(each for each in CARDS if each.is_ampere_or_later == card.is_ampere_or_later)
-            found = self.outcome(Order(like, None, resize))
-        return found if card == found.card else replace(found, card=card)
 
     @property
     def most_rows(self) -> int:
@@ -94,17 +78,15 @@ class Explorer:
             found = self.resized(rows)
         return good or None
 
-    def cards(self) -> dict[str, str]:
-        """Returns the verdict on each common card."""
-        if self.written.gpu is None or not self.written.is_whole:
-            return {}
-        verdicts = {}
+    def on_cards(self) -> list[Outcome]:
+        """One trace serves every common card, unless the code takes another path on those of the other generation."""
+        if self.card is None or self.written.gpu is None:
+            return []
+        found, own = [], self.card.is_ampere_or_later
+        other = next(card for card in CARDS if card.is_ampere_or_later != own)
         for card in (each for each in CARDS if each.is_common):
-            if (
-                card.memory < self.written.gpu.peaks.allocated
-                and not self.written.trace.facts.depends_on_generation
-            ):
-                verdicts[card.name] = "too_big"
-            elif (need := self.resized(card=card).gpu) is not None:
-                verdicts[card.name] = need.verdict
-        return verdicts
+            differs = card.is_ampere_or_later != own and self.written.trace.facts.depends_on_generation
+            traced = self.outcome(Order(other)) if differs else self.written
+            if traced.gpu is not None:
+                found.append(traced if card == traced.card else replace(traced, card=card))
+        return found

@@ -12,7 +12,6 @@ class Resize:
     """Other batches than the code's own."""
 
     rows: int | None = None
-    length: int | None = None
     written_rows: int | None = None  # of the batches that are meant
     has_loader: bool = False
     trains: bool = False  # then a Trainer's evaluation keeps its own size

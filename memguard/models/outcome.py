@@ -9,12 +9,11 @@ from memguard.forecast.hollow import need
 from memguard.forecast.hollow.cards import Card
 from memguard.forecast.hollow.loops import UNBOUNDED
 from memguard.forecast.hollow.need import Events, Need
-from memguard.forecast.hollow.trace import LOADING, Kind, Log, Mark, Trace
+from memguard.forecast.hollow.trace import GROW_WITH_THE_BATCH, LOADING, Kind, Log, Mark, Trace
 from memguard.models.job import Job
 from memguard.models.target import Target
 
 _BY_SEVERITY = ("fits", "tight", "too_big")
-_GROWS_WITH_THE_BATCH = (Kind.ACTIVATIONS, Kind.LOGITS)
 
 
 @dataclass(frozen=True)
@@ -76,9 +75,8 @@ class Outcome:
     @property
     def is_whole(self) -> bool:
         stop = self.trace.stop
-        return (
-            stop is None or (not stop.is_nested and self.job.only_reports_from(stop.line))
-        ) and need.doubt(self.trace) < UNBOUNDED
+        has_ended = stop is None or (not stop.is_nested and self.job.only_reports_from(stop.line))
+        return has_ended and need.doubt(self.trace) < UNBOUNDED
 
     @property
     def verdict(self) -> str:
@@ -105,19 +103,15 @@ class Outcome:
 
     @property
     def is_too_big_without_a_batch(self) -> bool:
-        fixed = sum(size for kind, size in self.at_peak.items() if kind not in _GROWS_WITH_THE_BATCH)
+        fixed = sum(size for kind, size in self.at_peak.items() if kind not in GROW_WITH_THE_BATCH)
         return self.binding is not None and fixed > self.binding.room
 
     def guess_largest_batch(self, rows: int, most: int) -> int:
         """Scales the activations of this trace, whose batches had `rows`. Only another trace can confirm it."""
         assert self.binding is not None
-        events, kinds = list(self.log.events()), self.log.kinds
-        grows = [block >= 0 and size > 0 and kinds[block] in _GROWS_WITH_THE_BATCH for block, size in events]
 
         def fits(size: int) -> bool:
-            scaled = [
-                (n, -(-value * size // rows) if does else value) for (n, value), does in zip(events, grows)
-            ]
+            scaled = self.log.rescaled(rows, size)
             found = (
                 self._on_card(scaled, self.card)
                 if self.is_gpu_binding and self.card
@@ -125,7 +119,7 @@ class Outcome:
             )
             return found.verdict == "fits"
 
-        a_row = sum(self.at_peak[kind] for kind in _GROWS_WITH_THE_BATCH) / rows
+        a_row = sum(self.at_peak[kind] for kind in GROW_WITH_THE_BATCH) / rows
         spare = self.binding.room - self.binding.peaks.allocated
         good, bad = 0, min(max(int(rows + spare / max(a_row, 1)), 0), most) + 1
         while bad - good > max(1, good // 64):

@@ -18,6 +18,7 @@ _LAYERS = {
     "optimizer": markup.GREEN,
     "activations": markup.AMBER,
     "logits": "#e06c9f",
+    "other": "#3aa8a8",
     WASTE: markup.GREY,
 }
 _WIDTH, _HEIGHT, _COLUMNS = 560, 150, 140

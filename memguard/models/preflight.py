@@ -20,16 +20,13 @@ FIRST_TRACE_SECONDS = 600  # it includes the cell's own work on its data
 SEARCH_SECONDS, CURE_SECONDS = 60, 120
 
 
-def preflight(
-    job: Job, target: Target, on_stage: Callable[[str], None] = lambda _: None
-) -> tuple[Report, Explorer]:
-    """The explorer's session is closed, and opens again if it is asked for another trace."""
+def preflight(job: Job, target: Target, on_stage: Callable[[str], None] = lambda _: None) -> Report:
     with closing(Session(job, target)) as session:
         on_stage(f"Tracing the {job.noun} on hollow tensors")
         explorer = Explorer(session, FIRST_TRACE_SECONDS)
         report = explore(explorer, on_stage).report()
     keep(report)
-    return report, explorer
+    return report
 
 
 def explore(explorer: Explorer, on_stage: Callable[[str], None]) -> PreflightView:
@@ -38,7 +35,7 @@ def explore(explorer: Explorer, on_stage: Callable[[str], None]) -> PreflightVie
         return PreflightView(written)
     explorer.allow(SEARCH_SECONDS)
     on_stage("Looking for the largest batch")
-    largest, cards = explorer.largest_batch(), explorer.cards()
+    largest, cards = explorer.largest_batch(), explorer.on_cards()
     if written.verdict == "fits":
         return PreflightView(written, largest, explorer.most_rows, cards)
     explorer.allow(CURE_SECONDS)

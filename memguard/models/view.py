@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from memguard.core.units import count_text, size_text
 from memguard.forecast.hollow.need import Need
@@ -11,10 +10,10 @@ from memguard.forecast.hollow.trace import LOADING
 from memguard.models.fixes import Cure
 from memguard.models.outcome import Outcome
 from memguard.models.picture import picture_html, split_at_peak
+from memguard.models.sliders import OPENINGS, sliders_html
 from memguard.report import card, markup
 from memguard.report.report import Forecast, Plan, Range, Report, TorchPeak, unmeasured
 
-_OPENINGS = {"fits": "Fits", "tight": "Tight", "too_big": "Does not fit"}
 _NOT_TIMED = "a preflight forecasts only memory"
 _SOME_PADDING = 0.005
 
@@ -47,7 +46,7 @@ def headline(outcome: Outcome) -> str:
         place, figure = "in RAM", f"{_range_text(need)} more, with {size_text(need.room)} free"
     if outcome.verdict == "unknown":
         return f"Only a part was traced. That part takes {figure} {place}."
-    return f"{_OPENINGS[outcome.verdict]} {place}: the peak is {figure}."
+    return f"{OPENINGS[outcome.verdict]} {place}: the peak is {figure}."
 
 
 def peak_text(outcome: Outcome) -> str:
@@ -70,7 +69,7 @@ class PreflightView:
     outcome: Outcome
     largest_batch: int | None = None
     most_rows: int = 0
-    cards: dict[str, str] = field(default_factory=dict)  # the verdict on each
+    on_cards: list[Outcome] = field(default_factory=list)
     cure: Cure | None = None
     has_sought_a_cure: bool = False
     title: str = ""
@@ -86,7 +85,11 @@ class PreflightView:
         elif self.largest_batch is not None:
             lines.append(f"The largest batch that fits is {self.largest_batch:,}.")
         groups = {
-            words: [name for name, found in self.cards.items() if found == verdict]
+            words: [
+                each.card.name
+                for each in self.on_cards
+                if each.card and each.gpu and each.gpu.verdict == verdict
+            ]
             for verdict, words in (("fits", "Would do"), ("tight", "Tight"), ("too_big", "Too small"))
         }
         lines.append(" ".join(f"{words}: {', '.join(names)}." for words, names in groups.items() if names))
@@ -126,10 +129,6 @@ class PreflightView:
         return "\n".join(filter(None, lines))
 
     def html(self) -> str:
-        return self._html
-
-    @cached_property
-    def _html(self) -> str:
         outcome = self.outcome
         sections = [markup.line(self.title, markup.QUIET)] if self.title else []
         sections.append(markup.verdict(outcome.verdict, headline(outcome)))
@@ -138,6 +137,10 @@ class PreflightView:
         if self.cure is not None:
             sections.append(card.advice_html(self.cure.findings, self.cure.rewrite))
         sections.append(markup.lines(self._notes(), markup.QUIET))
+        if self.most_rows:
+            sections.append(
+                markup.section(sliders_html(outcome, self.on_cards, self.largest_batch, self.most_rows))
+            )
         return markup.frame("".join(sections), markup.VERDICTS[outcome.verdict][1])
 
     def report(self) -> Report:

@@ -244,7 +244,9 @@ def test_ray_workers_are_counted_node_by_node_and_by_device():
 
 def test_batches_on_ray_are_planned_for_the_clusters_own_gpus():
     found = profile()
-    points = [replace(point, gpu_allocated=50 * MB * point.rows) for point in found.worst[0].points]
+    points = [
+        replace(point, gpu_allocated=400 * MB + 55 * MB * point.rows) for point in found.worst[0].points
+    ]
     found = replace(
         found, traits=Traits(uses_cuda=True), tensors=replace(found.worst[0], points=tuple(points))
     )

@@ -15,6 +15,9 @@ _LARGEST_SMALL, _SMALL_SEGMENT = _MIB, 2 * _MIB
 _SMALLEST_ALONE, _SHARED_SEGMENT, _SEGMENT_ROUNDING = 10 * _MIB, 20 * _MIB, 2 * _MIB
 # glibc maps a block of its own above a threshold, which rises to each such block that is freed, up to a limit.
 _FIRST_THRESHOLD, _LAST_THRESHOLD = 128 * 1024, 32 * _MIB
+_ROOM_TO_ALIGN = (
+    96  # posix_memalign asks for this much more, so a tensor does not fit the hole of its own size
+)
 _ENDLESS = 2**60
 
 
@@ -155,7 +158,7 @@ class Malloc(Allocator):
 
     def allocate(self, number: int, size: int) -> None:
         self.allocated += size
-        block = self._heap.best_fit(size)
+        block = self._heap.best_fit(size + _ROOM_TO_ALIGN)
         assert block is not None
         growth = max(block.address + size - self._top, 0)
         if growth and size >= self._threshold:

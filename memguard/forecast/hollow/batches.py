@@ -60,19 +60,15 @@ def length_of(batch: Any) -> int | None:
     return main.shape[1] if main is not None and main.ndim == 2 and not main.is_floating_point() else None
 
 
-def resized(batch: Any, rows: int | None, length: int | None) -> Any:
-    """Rows are repeated or left out. A longer row repeats its first token, so that padding stays where it is."""
-    shape, old_length = shape_of(batch), length_of(batch)
+def resized(batch: Any, rows: int) -> Any:
+    """Rows are repeated or left out."""
+    shape = shape_of(batch)
 
     def resize(tensor: Any) -> Any:
-        if length and tensor.ndim > 1 and tensor.shape[1] == old_length != length:
-            added = tensor[:, :1].expand(-1, max(length - tensor.shape[1], 0), *tensor.shape[2:])
-            tensor = torch.cat([added, tensor[:, :length]], 1)
-        if rows and tensor.ndim and len(shape) > 1 and len(tensor) == shape[0] != rows:
-            tensor = tensor[torch.arange(rows) % len(tensor)]
-        return tensor
+        is_by_row = len(shape) > 1 and tensor.shape[:1] == shape[:1]
+        return tensor[torch.arange(rows) % len(tensor)] if is_by_row else tensor
 
-    return changed(batch, resize) if rows or length else batch
+    return changed(batch, resize)
 
 
 def padding(batches: Sequence[Any]) -> float | None:

@@ -201,7 +201,8 @@ def _extrapolate(log: Log, edges: list[int], left: int, *, sizes_tell: bool, ben
                 log.add(block, value)
             elif value and (growth := growths[places[block]]).is_kept:
                 size = rounded(growth.after(cycle), ROUNDING) * (cycle - before)
-                log.followers.setdefault(block, []).append(log.allocate(size, log.kinds[block]))
+                log.kept.add(more := log.allocate(size, log.kinds[block]))
+                log.followers.setdefault(block, []).append(more)
             elif value:
                 fresh[places[block]] = log.allocate(growths[places[block]].after(cycle), log.kinds[block])
             elif block in places:

@@ -12,7 +12,7 @@ from memguard.forecast.hollow.trace import Trace
 
 Events = Sequence[tuple[int, int]]
 
-_GPU_ERROR = 0.07  # the replay has been this far below a published figure for reserved memory
+GPU_ERROR = 0.07  # the replay has been this far below a published figure for reserved memory
 _LEAST_CONTEXT, _MOST_CONTEXT = 0.5, 2  # times the card's own
 # Small objects land between the tensors, so a real heap has more holes than the replay's.
 _RAM_ERROR, _RAM_ALLOWANCE = 0.3, 150 * MB
@@ -36,7 +36,7 @@ def doubt(trace: Trace) -> float:
 def on_card(events: Events, card: Card, widening: float = 0) -> Need:
     """The allocator gives its cache back before it fails, so the verdict comes from a replay within the card."""
     peaks = replay(events, CudaAllocator(card.memory - card.context))
-    margin, most_context = 1 + _GPU_ERROR + widening, _MOST_CONTEXT * card.context
+    margin, most_context = 1 + GPU_ERROR + widening, _MOST_CONTEXT * card.context
     safe = (card.memory - most_context) / margin
     high = peaks.reserved * margin + most_context
     if peaks.overflows:

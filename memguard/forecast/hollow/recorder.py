@@ -49,7 +49,6 @@ class Recorder:
         self.moves_models = moves_models and card is not None
         self.file = ""  # of the user's code
         self.rows: int | None = None  # in place of the batch's own
-        self.length: int | None = None
         self.before_call: Callable[[int], None] = returning(None)  # gets the size of the input, and may raise
         self.after_work: Callable[[], None] = returning(None)
         self.unfinished = 0  # pieces of work that have begun and not returned
@@ -182,9 +181,9 @@ class Recorder:
         if self._has_moved:
             model.to(cuda.GPU)
             inputs = batches.changed(inputs, lambda tensor: tensor.to(cuda.GPU))
-        if not self.activity.batches:  # a data loader resizes its own batches
-            inputs = batches.resized(inputs, self.rows, self.length)
-        shape = batches.shape_of(inputs)
+        if self.rows and not self.activity.batches:  # a data loader resizes its own batches
+            inputs = batches.resized(inputs, self.rows)
+        shape = self.mode.input_shape = batches.shape_of(inputs)
         if not facts.has_run_a_model and not self.activity.batches:
             facts.batch_size = shape[0] if len(shape) > 1 else None
             facts.padding = batches.padding([inputs])
@@ -231,6 +230,7 @@ class Recorder:
         @wrap(module.GenerationMixin, "_validate_generated_length")
         def _(original: Any, model: Any, config: Any, length: int, *args: Any, **kwargs: Any) -> Any:
             generating[:] = [config.max_length - length]
+            self.facts.new_tokens = max(self.facts.new_tokens, config.max_length - length)
             text = model.config.get_text_config()
             if (
                 getattr(text, "use_sliding_window", True)
@@ -258,6 +258,8 @@ class Recorder:
 
         torch.compile, torch.nn.Module.compile = compile, lambda *_, **__: compile() and None
         torch.jit._state.disable()
+        if "torch._dynamo" in sys.modules:  # for a model that was compiled earlier
+            torch.compiler.set_stance("force_eager")
 
         # Under inference mode, operators reach the dispatch mode whole, with their temporaries hidden.
         def enter(context: Any) -> None:

@@ -57,6 +57,12 @@ def is_hollow(tensor: Any) -> bool:
     return (block := block_of(tensor)) is not None and block.is_hollow
 
 
+def _is_a_weight(tensor: Any) -> bool:
+    if (block := block_of(tensor)) is None or block.number < 0:
+        return isinstance(tensor, torch.nn.Parameter)
+    return block.log.kinds[block.number] == Kind.WEIGHTS
+
+
 def _is_small(elements: int, dtype: Any) -> bool:
     return elements <= (_MOST_REAL_INDICES if dtype in _INDEX_TYPES else _MOST_REAL_VALUES)
 
@@ -134,6 +140,7 @@ class HollowMode(TorchDispatchMode):
         self.is_generating = False
         self.kind = Kind.ACTIVATIONS  # of new blocks
         self.vocabularies: set[int] = set()
+        self.input_shape: tuple[int, ...] = ()
         self.destination: Log | None = None  # of the copy that is being made between devices
         self._mapping, self._offset = _empty_mapping(), 0
         self._operators: dict[Any, tuple[_Role, str]] = {}
@@ -268,9 +275,24 @@ class HollowMode(TorchDispatchMode):
             with suppress(RuntimeError):  # some exist only for CUDA
                 return self._adopt(self._compute(op, name, args, kwargs), log)
         result = self._hollow(shapes, log, 1 if self.depth else self._scale(name, inputs))
-        if name == "cat" and not self.depth and (block := block_of(result)):
-            log.joined.add(block.number)
+        if isinstance(shapes, _Shape) and shapes.nbytes:
+            self._describe(result.untyped_storage().block, name, shapes.size, inputs)
         return result
+
+    def _describe(self, block: Block, name: str, size: tuple[int, ...], inputs: list[Any]) -> None:
+        """Notes how a block would grow with the batch, the length and the turns of a loop."""
+        if not self.depth:
+            if name == "cat":
+                block.log.joined.add(block.number)
+        elif inputs and all(map(_is_a_weight, inputs)):  # autocast's copy of a weight, or an unpacked one
+            block.log.kinds[block.number] = Kind.WEIGHTS
+        elif (
+            len(size) > 2
+            and size[-2:] == self.input_shape[1:] * 2
+            and (len(size) > 3 or size[0] != self.input_shape[0])
+        ):
+            block.log.squares.add(block.number)
+            self.trace.facts.holds_scores |= "softmax" in name
 
     def _compute(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
@@ -347,7 +369,7 @@ class HollowMode(TorchDispatchMode):
                 self._workspaces.add(
                     thread
                 )  # cuBLAS keeps one for each thread, and backward passes have their own
-                log.allocate(workspace(self.card))
+                log.allocate(workspace(self.card), Kind.OTHER)
             if name in unchecked:
                 self.trace.notes.update(unchecked[name])
         if (sizes := temporaries[log is self.gpu].get(name)) is not None:

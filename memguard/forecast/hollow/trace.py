@@ -29,6 +29,10 @@ class Kind(enum.IntEnum):
     OPTIMIZER = 2
     ACTIVATIONS = 3
     LOGITS = 4
+    OTHER = 5  # cuBLAS's workspaces, and what the kernel's other tensors hold
+
+
+GROW_WITH_THE_BATCH = (Kind.ACTIVATIONS, Kind.LOGITS)
 
 
 class Log:
@@ -39,6 +43,8 @@ class Log:
         self.kinds = bytearray()  # of each block
         self.live: dict[int, int] = {}
         self.held = 0
+        self.squares: set[int] = set()  # blocks whose last two axes are as long as the input
+        self.kept: set[int] = set()  # blocks that stand for what a loop gathers, however it is batched
         self.joined: set[int] = set()  # blocks that a concatenation made outside any model
         self.followers: dict[
             int, list[int]
@@ -78,6 +84,22 @@ class Log:
         for block in [self.allocate(size, kind) for size in sizes if size > 0]:
             self.release(block)
 
+    def is_of_the_input(self, block: int) -> bool:
+        return self.kinds[block] in GROW_WITH_THE_BATCH
+
+    def grows_with_the_batch(self, block: int) -> bool:
+        return self.is_of_the_input(block) and block not in self.kept
+
+    def rescaled(self, rows: int, new_rows: int) -> list[tuple[int, int]]:
+        """Returns the events, as if each batch had `new_rows`. It is a guess that holds best near `rows`."""
+        return [
+            (
+                block,
+                -(-size * new_rows // rows) if block >= 0 and self.grows_with_the_batch(block) else size,
+            )
+            for block, size in self.events()
+        ]
+
     def counted(self, block: int) -> int:
         return self.live.get(block, 0) + sum(map(self.counted, self.followers.get(block, ())))
 
@@ -111,6 +133,8 @@ class Facts:
     batch_size: int | None = None
     most_rows: int | None = None  # that a batch could have
     length: int | None = None  # of the longest batch, in tokens
+    new_tokens: int = 0
+    holds_scores: bool = False  # whether its attention makes the whole matrix of scores
     longest_allowed: int | None = None
     padding: float | None = None  # the share of the input that its mask hides
     can_trim: bool = False  # whether cutting off the padding would leave the loss as it is

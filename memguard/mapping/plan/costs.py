@@ -13,6 +13,7 @@ from memguard.forecast import curves
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.profile.measurements import Device, Measurement, Profile, Series
+from memguard.mapping.profile.tensors import MOST_GPU_SLACK
 
 # The names in `Forecast.breakdown`. Users see them and the rules look them up, so they are spelled once.
 DECODED_INPUT = "decoded input"
@@ -41,8 +42,6 @@ _LEAST_UNPADDED = 0.25  # of a padded row's cost, since some of it does not shri
 _SORTED_PADDING = 1.15  # sorted batches still mix lengths, as far as the run lets them
 
 _MOST_OFFSET = 2**31  # Arrow's offsets are signed 32-bit numbers
-_MOST_GPU_SLACK = 1.5  # reserved over allocated; small probes overstate it, as blocks are rounded up
-ALLOCATOR_SLACK = 1.1  # for an estimate: blocks are rounded up, and a freed one may not suit the next tensor
 CUDA_CONTEXT = 400 * MB  # held on the device outside torch's counts; it varies with the card and driver
 _CLEAR_SECONDS = 0.02  # between two probes; less is jitter, and gives no slope
 _CLEARLY_WAITS = 0.5  # of a row's time
@@ -323,8 +322,7 @@ class Costs:
             index = (device or profile.devices[0]).index
             return max(_reserved(series, index, self._rows_in(series, rows)) for series in profile.worst)
         if profile.tensors is not None:
-            counted = curves.extend([(p.rows, p.gpu_allocated) for p in profile.tensors.points], rows)
-            return profile.traits.weights + ALLOCATOR_SLACK * counted + CUDA_CONTEXT
+            return curves.extend([(p.rows, p.gpu_allocated) for p in profile.tensors.points], rows)
         return None
 
     def padded_shape(self, batch_size: int) -> tuple[int, ...]:
@@ -350,5 +348,5 @@ def _reserved(series: Series, device: int, rows: int) -> float:
     allocated = curves.extend([peak[:2] for peak in peaks], rows)
     # The allocator's slack on the activations grows with them; that on the weights does not.
     spread = last_allocated - first_allocated
-    slack = min(max((last_reserved - first_reserved) / spread, 1), _MOST_GPU_SLACK) if spread > 0 else 1
+    slack = min(max((last_reserved - first_reserved) / spread, 1), MOST_GPU_SLACK) if spread > 0 else 1
     return first_reserved + slack * (allocated - first_allocated)

@@ -301,5 +301,5 @@ def _bytes(expected: float, low: float, high: float) -> Range:
 
 def _why_no_gpu(profile: Profile) -> str:
     if profile.traits.weights:
-        return "the model is on the CPU; give gpu_memory_limit for an estimate"
+        return "the model is on the CPU; an estimate needs gpu_memory_limit, and a model that can be traced"
     return "the function uses no CUDA model"

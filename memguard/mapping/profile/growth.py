@@ -29,7 +29,7 @@ _SHARE_IF_BATCHED, _SHARE_IF_PER_ROW = 0.75, 0.9
 _LEAST_SHARE = 0.45  # of the budget, even if timing overran: memory is what ends a kernel
 _FIRST_BATCH_SHARE = 0.6  # the batches come likeliest first, so each takes most of what remains
 _MOST_SEARCHES = 4  # of one batch; under on_error="skip", its longest rows may be among the bad ones
-_COUNTED_ROWS = 4  # counting tensors is slow, but free of noise, so a few rows give the slope
+_TRACED_ROWS = 128  # more than the batches that `encode` and its like make for themselves
 _FAIR_PART = 0.01  # of the peak; less is not worth running each probe's rows twice
 
 _OUTLIER = 8  # times its batch's mean; such a row may set the peak alone
@@ -76,7 +76,7 @@ def measure_memory(session: Session, scanned: Scan, extra_seconds: float = 0) ->
     session.note(cut_short=is_cut_short(session))
     _rank_devices(session)
     if session.options.gpu_memory_limit and session.found.traits.weights and not session.found.devices:
-        _count_tensors(session, session.usable(scanned.worst[0]))
+        _trace_on_a_card(session, session.usable(scanned.worst[0]), session.options.gpu_memory_limit)
 
 
 def _grow_each(session: Session, scanned: Scan, deadline: float) -> list[Series]:
@@ -143,12 +143,11 @@ def _rank_devices(session: Session) -> None:
     session.note(devices=tuple(sorted(session.found.devices, key=strain, reverse=True)))
 
 
-def _count_tensors(session: Session, batch: Batch) -> None:
-    bounds = Bounds(min(batch.rows, _COUNTED_ROWS), 0, session.search_ram())
-    points = search_batch_sizes(
-        lambda rows: session.prober.measure(batch.replica(rows), count_tensors=True), bounds
-    )
-    session.note(tensors=series_of(batch, points) if points else None)
+def _trace_on_a_card(session: Session, batch: Batch, limit: int) -> None:
+    most_rows = batch.rows if session.call.batched else 1
+    sample = batch.replica(min(most_rows, _TRACED_ROWS))
+    points = session.prober.ask(request(Probe.on_a_card, sample, most_rows, limit))
+    session.note(tensors=series_of(batch, tuple(points)) if isinstance(points, list) and points else None)
 
 
 def _lone_spike(session: Session, batch: Batch) -> Series | None:

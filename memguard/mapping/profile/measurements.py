@@ -198,7 +198,9 @@ class Profile:
     worst: tuple[Series, ...] = ()  # the batches that could set the peak
     cut_short: bool = False  # time ran out before the costliest batch had grown much
     long_runs: tuple[Measurement, ...] = ()  # equal runs of many batches, for a function with state
-    tensors: Series | None = None  # live tensor bytes in `gpu_allocated`, counted on the CPU
+    tensors: Series | None = (
+        None  # all that a card would hold in `gpu_allocated`, from a trace on hollow tensors
+    )
     devices: tuple[Device, ...] = ()  # those that the probes used, with the one that sets the batch first
     worker_overhead: float = 0  # a child's own cost: copied pages, or a whole interpreter
 

@@ -61,11 +61,9 @@ class Prober:
         self._abort_if_final(value)
         return value
 
-    def measure(
-        self, *samples: Sample, count_tensors: bool = False, timeout: float = CALL_SECONDS
-    ) -> Measurement | None:
+    def measure(self, *samples: Sample, timeout: float = CALL_SECONDS) -> Measurement | None:
         """Returns None where the samples failed in a way that leaves other rows worth trying."""
-        outcome = self._try(list(samples), timeout, count_tensors)
+        outcome = self._try(list(samples), timeout)
         if isinstance(outcome, Measurement):
             return outcome
         if outcome.cause is not Cause.TIMEOUT:
@@ -74,14 +72,12 @@ class Prober:
             raise Abort(outcome)
         return None
 
-    def _try(
-        self, samples: list[Sample], timeout: float, count_tensors: bool = False
-    ) -> Measurement | Failure:
+    def _try(self, samples: list[Sample], timeout: float) -> Measurement | Failure:
         if self.latest is None:
             timeout = max(timeout, self.first_call_seconds)
         timeout = min(timeout, self.longest_call)
         for _ in range(_TRIES):
-            reply = self.pool.call(request(Probe.measure, samples, count_tensors), timeout=timeout)
+            reply = self.pool.call(request(Probe.measure, samples), timeout=timeout)
             if not (isinstance(reply.value, Failure) and reply.value.killed):
                 break
         self._abort_if_final(reply.value)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import gc
 import os
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import psutil
@@ -31,7 +29,7 @@ from memguard.mapping.call.invoke import Allowance
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.call.plain import Caller, Output
 from memguard.mapping.function.policy import Terms, Traits
-from memguard.mapping.profile import scan, symptoms
+from memguard.mapping.profile import scan, symptoms, tensors
 from memguard.mapping.profile.instruments import TimedCaller, WatchedHost
 from memguard.mapping.profile.line_costs import LineTracer
 from memguard.mapping.profile.measurements import Measurement, Observations
@@ -103,15 +101,15 @@ class Probe(WatchedHost):
         if not self._in_kernel:
             native.unpin_heap()
 
-    def measure(self, samples: list[Sample], count_tensors: bool = False) -> ProbeReply:
+    def measure(self, samples: list[Sample]) -> ProbeReply:
         """Maps the samples in turn, each as one batch or one write. The figures are the last one's."""
-        found = self._measure(samples, count_tensors)
+        found = self._measure(samples)
         if found.point.kept < -_GIVEN_BACK and not self._in_kernel:
             # It worked in free memory that it had inherited, and so its growth did not show.
-            found = self._measure(samples, count_tensors)
+            found = self._measure(samples)
         return found
 
-    def _measure(self, samples: list[Sample], count_tensors: bool) -> ProbeReply:
+    def _measure(self, samples: list[Sample]) -> ProbeReply:
         last = samples[-1]
         split = self.call.splits[last.split]
         self._overhead = self._overhead or self._call_overhead()
@@ -132,7 +130,7 @@ class Probe(WatchedHost):
         # A lone row is the one that may end the probe, and watching it costs next to nothing.
         watching = self._observer(last).watching() if len(rows) == 1 else nullcontext()
         waits = cpus.Waits()
-        with self._calling(), _tensor_counter(count_tensors, self._wants_shape) as counter, watching:
+        with self._calling(), tensors.noting_model_input(self._wants_shape) as shape, watching:
             output = caller.run(rows, len(last.rows), self._folder, self.call.arguments.get("features"), view)
             spent, peak = clock.now() - caller.began - caller.own_seconds, memory.own_peak()
             waited, gpus = waits.seconds() / len(samples), cuda.read_use()
@@ -161,9 +159,9 @@ class Probe(WatchedHost):
             mean=last.mean,
             longest=last.longest,
             largest_offset=offset,
-            gpu_allocated=gpus[0].peak_allocated if gpus else counter.peak,
+            gpu_allocated=gpus[0].peak_allocated if gpus else 0,
             devices={use.device: (use.peak_allocated, use.peak_reserved) for use in gpus},
-            model_input=counter.shape,
+            model_input=tuple(shape),
             keeps_rows=keeps_rows,
             untouched=untouched,
             waiting=min(waited / max(inside, 1e-9), 1),
@@ -186,6 +184,14 @@ class Probe(WatchedHost):
         caller = caller or Caller(self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
         features, view = self.call.arguments.get("features"), self._gather(split.dataset, sample.rows)
         return lambda: caller.run(sample.rows, batch_size, self._folder, features, view)
+
+    def on_a_card(self, sample: Sample, most_rows: int, limit: int) -> list[Measurement]:
+        if self._in_kernel or not hasattr(os, "fork"):  # the trace needs a fork of a sealed process
+            return []
+        rows = len(sample.rows)
+        points = tensors.on_a_card(self._ready(sample, rows), rows, most_rows, limit, self._folder / "trace")
+        self._clear_folder()
+        return points
 
     def in_batches(self, sample: Sample, batch_size: int) -> Measurement:
         """Returns the time and output of each row, in batches of this size."""
@@ -325,11 +331,3 @@ def _untouched(
         for name, old in before.items()
         if name in after and old.equals(after[name])
     }
-
-
-def _tensor_counter(counts: bool, wants_shape: bool) -> Any:
-    if not (counts or wants_shape) or "torch" not in sys.modules:
-        return nullcontext(SimpleNamespace(peak=0, shape=()))
-    from memguard.mapping.profile.tensors import watching_models
-
-    return watching_models(counts=counts)

@@ -47,12 +47,12 @@ def sliders_html(explorer: Explorer) -> str:
     start = [sizes.index(call.batch_size), counts.index(call.processes), limits.index(explorer.present_limit)]
     sentence, code, by_limit = answers[start[0]][start[1]]
     mark, colour, opening = verdicts[int(by_limit[start[2]])]
-    verdict = f"{_slot(mark, f'color:{colour}')} {_slot(opening + free[start[2]])}"
+    verdict = f"{markup.slot(mark, f'color:{colour}')} {markup.slot(opening + free[start[2]])}"
     parts = [
         markup.line("Try other settings", STRONG),
-        *map(_slider, (call.batch_size_argument, "num_proc", "memory limit"), labels, start),
-        f'<div style="margin:6px 0 3px;{STRONG}">{verdict}</div><div>{_slot(sentence)}</div>',
-        markup.code_block(_slot(code), "These settings, for plain datasets"),
+        *map(markup.slider, (call.batch_size_argument, "num_proc", "memory limit"), labels, start),
+        f'<div style="margin:6px 0 3px;{STRONG}">{verdict}</div><div>{markup.slot(sentence)}</div>',
+        markup.code_block(markup.slot(code), "These settings, for plain datasets"),
     ]
     data = escape(json.dumps(table, separators=(",", ":")), quote=False).replace("'", "&#x27;")
     return f'<div class="memguard-sliders" data-table=\'{data}\' oninput="{escape(_ON_INPUT)}">{"".join(parts)}</div>'
@@ -76,15 +76,3 @@ def _limits(explorer: Explorer) -> list[int]:
     usual = (size * GB for size in _USUAL_LIMITS if size * GB > explorer.machine.kernel_ram)
     by_label = {size_text(limit): limit for limit in (*usual, explorer.present_limit)}
     return sorted(by_label.values())
-
-
-def _slider(name: str, labels: list[str], start: int) -> str:
-    control = (
-        f'<input type="range" min="0" max="{len(labels) - 1}" value="{start}" aria-label="{name}" '
-        f'style="width:40%;vertical-align:middle"{"" if len(labels) > 1 else " disabled"}>'
-    )
-    return f'<div><span style="display:inline-block;width:10em">{name}</span>{control} {_slot(labels[start])}</div>'
-
-
-def _slot(text: str, style: str = "") -> str:
-    return f'<span data-slot style="{style}">{escape(text)}</span>'

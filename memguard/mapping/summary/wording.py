@@ -49,7 +49,7 @@ def headline(
     if written.disk is not None and written.disk.expected > free_disk:
         text += f" The result needs {_about(written.disk)} of disk; {size_text(free_disk)} is free."
     if written.gpu is not None:
-        estimate = "" if profile.devices else ", an estimate from counting tensors on the CPU"
+        estimate = "" if profile.devices else ", an estimate from a trace on hollow tensors"
         allowed = "" if budget.gpu is None else f" of {size_text(budget.gpu)}"
         gpu = f"GPU: {_about(written.gpu)}{allowed}{estimate}."
         is_the_cause = budget.gpu is not None and written.gpu.high > budget.gpu and ram.high <= budget.ram

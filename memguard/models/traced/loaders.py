@@ -90,9 +90,8 @@ class Loaders:
             step = -(-len(order) // _SAMPLED_BATCHES)
             facts.padding = batches.padding([fetch(each.tolist()) for each in order[::step]])
             facts.can_trim = batches.can_trim(batch)
-        batch = batches.resized(batch, None, self._resize.length)
         usual = rows.typical(sizes, order)
-        typical = None if usual is None or self._resize.length else fetch(usual)
+        typical = None if usual is None else fetch(usual)
         return _Worst(
             batch, typical, len(order), held * sum(tensor.nbytes for tensor in batches.tensors_in(batch))
         )
@@ -155,7 +154,7 @@ class Loaders:
             first if total == len(first) and not is_driven else itertools.repeat(worst, total or 2**62)
         ):
             activity.batches += 1
-            yield batches.changed(batches.resized(batch, None, self._resize.length), torch.clone)
+            yield batches.changed(batch, torch.clone)
             if not is_driven and total != len(first) and loop.is_steady_after_a_turn():
                 loop.carry_to_the_end(None if total is None else total - loop.turns)
                 return

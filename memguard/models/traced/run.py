@@ -39,8 +39,8 @@ def run(job: Job | Parcel, order: Order, recorder: Recorder, scratch: Path, held
     if isinstance(job, Parcel):
         job = unpack(job, recorder.mode)
     if order.card is not None and (others := held_on_card - recorder.trace.gpu.held) > 0:
-        recorder.trace.gpu.allocate(others, Kind.WEIGHTS)
-    recorder.file, recorder.length = job.file, order.resize.length
+        recorder.trace.gpu.allocate(others, Kind.OTHER)
+    recorder.file = job.file
     recorder.rows = None if order.resize.has_loader else order.resize.rows
     work = UserLoops(recorder).prepared(job, order.text)
     # The seal would end the whole session. This hook sees most effects first, and ends only the trace, on its line.

@@ -9,6 +9,7 @@ from datasets import Audio, Dataset
 
 import memguard
 from benchmarks import data
+from memguard.forecast.hollow import cards
 from tests.helpers import column, notes, numbers, saved
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
@@ -152,7 +153,8 @@ def test_the_estimate_has_the_cache_of_the_longest_answer_and_names_the_padded_s
 
     report = memguard.profile(numbers(5000), complete, batched=True, gpu_memory_limit="1GB")
     cache = 1000 * 1000 * 2 * SMALL["num_hidden_layers"] * SMALL["hidden_size"] * 4
-    assert report.as_written.gpu.expected == pytest.approx(1.1 * cache + 400e6, rel=0.05)
+    # Each step copies one layer's keys or values, which are a quarter of the cache, and the allocator keeps more.
+    assert 1.25 * cache < report.as_written.gpu.expected - cards.of_size(1).context < 2 * cache
     assert (report.verdict, "shape (1000, 7)" in repr(report)) == ("too_big", True)
 
 
