@@ -270,7 +270,7 @@ def test_a_resume_never_mixes_answers_from_two_settings(service, tmp_path, monke
 
     monkeypatch.setattr("memguard.mapping.stream.segments.Segments.limits", lambda self: (20, 1e9, 1e9))
     monkeypatch.setattr(
-        "memguard.mapping.function.digest.was_attached", lambda *_: False
+        "memguard.mapping.function.definitions.was_attached", lambda *_: False
     )  # as a real setting
     monkeypatch.setattr(requests, "edition", "a", raising=False)
     monkeypatch.setenv("MODEL", "a")

@@ -22,7 +22,7 @@ _MARSHAL_VERSION, _LIST_HEADER = 2, 5
 
 
 def to_arrow(values: Any, feature: Any) -> Any:
-    """What datasets' writer would make of `values`, errors included."""
+    """Returns what datasets' writer would make of `values`, errors included."""
     leaf, depth = feature, 0
     while getattr(leaf, "length", None) == -1 and hasattr(leaf, "feature"):
         leaf, depth = leaf.feature, depth + 1
@@ -78,7 +78,7 @@ def _from_lists(rows: Any, kind: Any) -> Any:
 
 
 def _nested(flat: Any, shapes: Any, kind: Any) -> Any:
-    """Lists over `flat`, with one row of `shapes` for each row. None unless the values fit as they are."""
+    """Returns lists over `flat`, with a row of `shapes` for each row, or None unless the values fit as they are."""
     whole_numbers = flat.dtype.kind in "iu" and pa.types.is_integer(kind)
     if not (whole_numbers or (flat.dtype.kind == "f" and pa.types.is_floating(kind))):
         return None

@@ -16,7 +16,7 @@ _MOST_COUNTED = 2**20  # bytes of text in which the rarest value is sought
 
 
 def hollow_rows(table: pa.Table) -> list[int]:
-    """For each column, a row that is null, one that is empty, and one that is or holds NaN."""
+    """Returns, for each column, a row that is null, one that is empty, and one that is or holds NaN."""
     found = (row for column in table.columns[:_MOST_COLUMNS] for row in _hollow(column))
     return list(dict.fromkeys(row for row in found if row >= 0))
 
@@ -37,7 +37,7 @@ def _hollow(column: pa.ChunkedArray) -> Iterator[int]:
 
 
 def _with_hollow_item(column: pa.ChunkedArray) -> Iterator[int]:
-    """Only the first few MB are searched for NaN, since that reads the values themselves."""
+    """Yields a row whose list holds null or NaN. Only a few MB are searched, since that reads the values."""
     start, unread = 0, _MOST_SEARCHED
     for lists in column.iterchunks():
         items = lists.flatten()[:unread]
@@ -56,7 +56,7 @@ def _with_hollow_item(column: pa.ChunkedArray) -> Iterator[int]:
 
 
 def unusual_rows(table: pa.Table, most: int) -> list[int]:
-    """Those with each column's largest, smallest or rarest value."""
+    """Returns the rows with each column's largest, smallest or rarest value."""
     found: list[int] = []
     for column in table.columns[-_MOST_COLUMNS:]:
         kind = column.type

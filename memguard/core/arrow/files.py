@@ -40,7 +40,7 @@ def schema_in(file: Path) -> pa.Schema:
 
 
 def join(sources: Sequence[Path], schema: pa.Schema, target: Path, consumed: Collection[Path] = ()) -> None:
-    """Copy their record batches into one file, which appears only once it is whole. Each of `consumed` then goes."""
+    """Copies their record batches into one file, which appears only once it is whole. Each of `consumed` then goes."""
     draft = target.with_name(f"tmp-{uuid.uuid4().hex}")
     try:
         with pa.OSFile(str(draft), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
@@ -56,7 +56,7 @@ def join(sources: Sequence[Path], schema: pa.Schema, target: Path, consumed: Col
 
 
 def names_media(dataset: Dataset) -> bool:
-    """Whether any of its audio, images or the like is only the path of a file."""
+    """Returns whether any of its audio, images or the like is only the path of a file."""
     columns = (name for name, feature in dataset.features.items() if require_storage_embed(feature))
     return any(_lacks_bytes(chunk) for name in columns for chunk in dataset.data.table[name].chunks)
 
@@ -77,7 +77,7 @@ class Saver:
         self._dataset = dataset
 
     def begin(self, cursor: memoryview) -> None:
-        """It calls no function, so it has no position to report."""
+        """Does nothing, since it calls no function and so has no position to report."""
 
     def save(self, folder: Path) -> Path:
         table, embeds = self._dataset.data, names_media(self._dataset)
@@ -88,7 +88,7 @@ class Saver:
 
 
 def gather(table: Table, rows: Any) -> Iterator[pa.Table]:
-    """Reads in file order. Arrow's own take would first join all of a column's record batches in RAM."""
+    """Yields these rows, reading in file order. Arrow's own take would first join each column's batches in RAM."""
     starts, batches = internals.batch_starts(table), internals.record_batches(table)
     some = rows[:: max(len(rows) // 32, 1)]
     row_bytes = table.fast_gather(some).nbytes // len(some) + 1
@@ -103,12 +103,12 @@ def gather(table: Table, rows: Any) -> Iterator[pa.Table]:
 
 
 def empty(schema: pa.Schema) -> pa.Table:
-    """Arrow's own `empty_table` fails on an extension type, such as JSON, inside a list or a struct."""
+    """Returns a table with no rows. Arrow's `empty_table` fails on an extension type inside a list or a struct."""
     return pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
 
 
 def batches(dataset: Dataset, start: int, stop: int, size: int) -> Iterator[pa.Table]:
-    """The stored values of some rows, `size` at a time."""
+    """Yields the stored values of some rows, `size` at a time."""
     table, places = dataset.data, internals.stored_places(dataset, start, stop)
     if places is None:
         yield from (table.fast_slice(at, min(size, stop - at)) for at in range(start, stop, size))

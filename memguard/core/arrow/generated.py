@@ -37,7 +37,7 @@ class HeldRows:
 
 
 class _Rows:
-    """Of one writer. Until it has a schema, full buffers wait in a file."""
+    """Holds one writer's rows. Until that has a schema, full buffers wait in a file."""
 
     def __init__(self, size_of: Callable[[Any], int]) -> None:
         self.held = HeldRows(size_of)
@@ -65,7 +65,7 @@ class _Rows:
 
 @contextmanager
 def writing_within(room: float, size_of: Callable[[Any], int]) -> Iterator[None]:
-    """A generator may still change a row that it has yielded, so the writer is left alone while its rows fit."""
+    """Has writers flush early, but only if their rows would not fit: a generator may still change a yielded row."""
 
     def write(original: Any, writer: Any, example: Any, *args: Any, **kwargs: Any) -> None:
         if "_memguard_rows" not in vars(writer):
@@ -110,7 +110,7 @@ def _schema_of(flush: Any, writer: Any, piece: list[Any]) -> pa.Schema | None:
 
 
 def _fits(schema: pa.Schema | None, first: pa.Schema) -> bool:
-    """The same, but for columns that hold only None."""
+    """Returns whether the schemas are the same, but for columns that hold only None."""
     if schema is None or schema.names != first.names:
         return False
     return all(kind in (wanted, pa.null()) for kind, wanted in zip(schema.types, first.types))

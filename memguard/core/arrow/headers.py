@@ -26,13 +26,15 @@ SizeReader = Callable[[Any], float]
 
 @dataclass(frozen=True)
 class AudioHeader:
+    """What an audio file says of itself."""
+
     frames: int
     rate: int
     channels: int
 
 
 def media_reader(feature: Any, column: pa.ChunkedArray) -> SizeReader | None:
-    """How to size one stored value, if the column holds media, their paths or their bytes."""
+    """Returns how to size one stored value, if the column holds media, their paths or their bytes."""
     if isinstance(feature, Audio):
         return partial(_size, partial(_audio_bytes, feature.sampling_rate))
     if isinstance(feature, Image):
@@ -51,15 +53,17 @@ def media_reader(feature: Any, column: pa.ChunkedArray) -> SizeReader | None:
 
 
 def _may_be(scalar: Any, endings: tuple[str, ...]) -> bool:
-    if not scalar.is_valid or "binary" in str(scalar.type):
-        return (
-            bool(scalar.is_valid) and scalar.as_buffer()[:1].to_pybytes() != pickle.PROTO
-        )  # a stream's rows
+    if not scalar.is_valid:
+        return False
+    if "binary" in str(scalar.type):
+        return bool(
+            scalar.as_buffer()[:1].to_pybytes() != pickle.PROTO
+        )  # which begins each of a stream's rows
     return scalar.as_buffer().size < _LONGEST_PATH and scalar.as_py().lower().endswith(endings)
 
 
 def source_of(scalar: Any) -> Any:
-    """A path, or a file over the stored bytes."""
+    """Returns a path, or a file over the stored bytes."""
     if pa.types.is_struct(scalar.type):
         scalar = scalar["bytes"] if scalar["bytes"].is_valid else scalar["path"]
     return pa.BufferReader(scalar.as_buffer()) if "binary" in str(scalar.type) else scalar.as_py()

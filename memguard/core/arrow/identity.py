@@ -18,7 +18,7 @@ from memguard.core.arrow.files import BATCH_BYTES
 
 
 def rows_of(dataset: Dataset, portable: bool) -> object:
-    """With `portable`, the same for a copy on another disk, at the cost of reading every file."""
+    """Returns what identifies its rows. With `portable` that holds for a copy too, at the cost of reading every file."""
     files = [file["filename"] for file in dataset.cache_files]
     indices = internals.index_table(dataset)
     order = None if indices is None else _content(indices)
@@ -28,7 +28,7 @@ def rows_of(dataset: Dataset, portable: bool) -> object:
 
 
 class ContentDigest:
-    """Of tables' values in turn, however those are cut into tables and chunks."""
+    """Digests the values of one table after another, however those are cut into tables and chunks."""
 
     def __init__(self) -> None:
         self._hashers: defaultdict[tuple[object, ...], xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)

@@ -24,7 +24,7 @@ def fingerprint_of(dataset: Dataset) -> str:
 
 
 def index_table(dataset: Dataset) -> Table | None:
-    """What a shuffle, filter or select left: for each row, its place in the stored table."""
+    """Returns what a shuffle, filter or select left: for each row, its place in the stored table."""
     return dataset._indices
 
 
@@ -33,7 +33,7 @@ def is_reordered(dataset: Dataset) -> bool:
 
 
 def stored_places(dataset: Dataset, start: int = 0, stop: int | None = None) -> NDArray[np.int64] | None:
-    """Where rows `start` to `stop` lie in the stored table. None if each is at its own number."""
+    """Returns where rows `start` to `stop` lie in the stored table. None if each is at its own number."""
     if dataset._indices is None:
         return None
     length = (len(dataset) if stop is None else stop) - start
@@ -45,7 +45,7 @@ def record_batches(table: Table) -> list[pa.RecordBatch]:
 
 
 def batch_starts(table: Table) -> NDArray[np.int64]:
-    """The first row of each record batch, and then the row count."""
+    """Returns the first row of each record batch, and then the row count."""
     return table._offsets
 
 
@@ -54,7 +54,7 @@ def has_media(dataset: Dataset) -> bool:
 
 
 def saved_state(dataset: Dataset, *, with_format: bool) -> dict[str, Any]:
-    """What `save_to_disk` writes to state.json, less the list of files."""
+    """Returns what `save_to_disk` writes to state.json, less the list of files."""
     return {
         "_fingerprint": dataset._fingerprint,
         "_format_columns": dataset._format_columns if with_format else None,
@@ -66,7 +66,7 @@ def saved_state(dataset: Dataset, *, with_format: bool) -> dict[str, Any]:
 
 
 def select(dataset: Dataset, rows: Sequence[int], *, keeps_index_rule: bool = True) -> Dataset:
-    """Also with a search index, which forbids `select`. A batched map then still refuses to drop rows."""
+    """Selects rows, also under a search index, which forbids that. A batched map then still refuses to drop rows."""
     indexes = dataset.list_indexes()
     if indexes:
         dataset = copy.copy(dataset)
@@ -77,18 +77,18 @@ def select(dataset: Dataset, rows: Sequence[int], *, keeps_index_rule: bool = Tr
 
 
 def opened(file: Path, features: Features | None = None) -> Dataset:
-    """`Dataset.from_file`, without the time that it takes to make a fingerprint."""
+    """Does what `Dataset.from_file` does, without the time that it takes to make a fingerprint."""
     return Dataset(
         MemoryMappedTable.from_file(str(file)), DatasetInfo(features=features), fingerprint=file.stem
     )
 
 
 class _NotCached(BaseException):
-    pass
+    """Ends a call of datasets just before it starts on any work."""
 
 
 def if_cached(plain_call: Callable[[], Dataset]) -> tuple[Dataset | None, str | None, str | None]:
-    """Its result, if that needs no work, and the fingerprint and the file that datasets chose for it.
+    """Returns the call's result if that needs no work, and the fingerprint and the file that datasets chose for it.
 
     datasets makes its progress bar just before it starts on any work.
     """
@@ -126,14 +126,14 @@ def if_cached(plain_call: Callable[[], Dataset]) -> tuple[Dataset | None, str | 
 
 
 def unformatted(dataset: Dataset) -> Dataset:
-    """Without a transform, which pickle may refuse and `with_format` would copy."""
+    """Returns a copy without a transform, which pickle may refuse and `with_format` would copy."""
     bare = copy.copy(dataset)
     bare._format_type, bare._format_kwargs = None, {}
     return bare
 
 
 def formatted_as(dataset: Dataset, source: Dataset, format_kwargs: dict[str, Any] | None = None) -> Dataset:
-    """With the format of `source`, or with its type and other `format_kwargs`."""
+    """Returns a copy with the format of `source`, or with its type and other `format_kwargs`."""
     copied = copy.copy(dataset)
     copied._format_type = source._format_type
     copied._format_kwargs = source._format_kwargs if format_kwargs is None else format_kwargs
@@ -145,14 +145,14 @@ def files_of(table: Table | None) -> list[Path]:
 
 
 def reindexed(source: Dataset, indices: Table, fingerprint: str) -> Dataset:
-    """The stored rows of `source` at `indices`, as `filter` returns them."""
+    """Returns the stored rows of `source` at `indices`, as `filter` returns them."""
     result = copy.deepcopy(source)
     result._indices, result._fingerprint = indices, fingerprint
     return result
 
 
 def rebuilt(source: Dataset, table: Table, features: Features, fingerprint: str) -> Dataset:
-    """`table`, with the info, split and format that `source` passes on."""
+    """Returns `table` as a Dataset, with the info, split and format that `source` passes on."""
     info = source.info.copy()
     info.features = features
     result = Dataset(table, info=info, split=source.split, fingerprint=fingerprint)

@@ -30,7 +30,7 @@ def _formatting(name: str) -> Any:
 
 @functools.cache
 def usable() -> bool:
-    """Tries each name once, on one row."""
+    """Returns whether each name works, having tried it on one row."""
     try:
         features = Features({"n": Value("int64")})
         stored_batch = StoredBatch(pa.table({"n": [7]}), features)
@@ -54,7 +54,7 @@ def unread_columns(row: Any) -> set[str]:
 
 
 def values_of(row: Any) -> dict[str, Any]:
-    """With None for the columns that were not read."""
+    """Returns a lazy row's values, with None for the columns that were not read."""
     return row.data
 
 
@@ -63,17 +63,17 @@ def read_columns(row: Any) -> set[str]:
 
 
 def copy_changes(source: Any, row: Any) -> None:
-    """Put what a function did to one lazy row in place of what it did to another."""
+    """Puts what a function did to one lazy row in place of what it did to another."""
     row.data, row.keys_to_format = dict(source.data), set(source.keys_to_format)
 
 
 def as_written(values: Any, feature: Any) -> Any:
-    """The array that datasets' writer makes of `values`."""
+    """Returns the array that datasets' writer makes of `values`."""
     return pa.array(_find("arrow_writer", "OptimizedTypedSequence")(values, type=feature))
 
 
 def as_first_written(columns: dict[str, Any], before: Features, arguments: Mapping[str, Any]) -> pa.Table:
-    """What the first write of a map makes of them. The table's metadata holds the features."""
+    """Returns what the first write of a map makes of them. The table's metadata holds the features."""
     stream, passed = (
         pa.BufferOutputStream(),
         {key: arguments[key] for key in ("on_mixed_types",) if key in arguments},
@@ -108,7 +108,7 @@ def torch_formatter() -> Any:
 
 
 def column_decoder(features: Features) -> Callable[[pa.Table], list[Any]]:
-    """From a table of one column to its Python values."""
+    """Returns a function from a table of one column to its Python values."""
     return _formatting("PythonFormatter")(features).format_column
 
 
@@ -126,7 +126,7 @@ class StoredBatch:
         return self.row_class(self, index)
 
     def cut(self, rows: int) -> None:
-        """Keep only the first rows."""
+        """Keeps only the first rows."""
         self.table = self.table.slice(0, rows)
         self.decoded = {name: values[:rows] for name, values in self.decoded.items()}
 
@@ -141,7 +141,7 @@ class StoredBatch:
         return self.decoded[name][index]
 
     def _mutable_value(self, name: str, index: int) -> Any:
-        """A light column is decoded at once too, but each of its values is handed out only once."""
+        """Returns a value that no other row shares. A light column is still decoded all at once."""
         if name not in self._unclaimed:
             column = self.table.select([name])
             is_light = column.nbytes < _LIGHT_COLUMN and _is_lists(self.formatter.features[name])
@@ -152,7 +152,7 @@ class StoredBatch:
 
 
 def _is_lists(feature: Any) -> bool:
-    """Of numbers and text, whose decoding cannot fail for one row and be blamed on another."""
+    """Returns whether it holds only numbers and text, whose decoding cannot fail for one row and be blamed on another."""
     if isinstance(feature, dict):
         return all(map(_is_lists, feature.values()))
     if isinstance(feature, Value):

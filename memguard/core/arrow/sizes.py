@@ -26,7 +26,7 @@ def column_sizes(column: pa.ChunkedArray, boxed: bool) -> Floats:
 
 
 def _sizes(array: Any, boxed: bool) -> Any:
-    """An array with a size for each row, or one number where all are equal."""
+    """Returns an array with a size for each row, or one number where all are equal."""
     kind = array.type
     if isinstance(array, pa.ExtensionArray):
         return _sizes(array.storage, boxed)
@@ -59,7 +59,7 @@ def _numbers(array: Any) -> Any:
 
 
 def largest_offset(table: pa.Table) -> int:
-    """The highest 32-bit offset that the table would need as one record batch."""
+    """Returns the highest 32-bit offset that the table would need as one record batch."""
     return max((sum(map(_largest_offset, column.iterchunks())) for column in table.columns), default=0)
 
 

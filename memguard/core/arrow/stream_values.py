@@ -41,7 +41,7 @@ _KINDS: tuple[tuple[Any, str], ...] = (
 
 
 def decoder_feature(value: Any) -> Any:
-    """The feature that made this lazy audio or video decoder. None for any other value."""
+    """Returns the feature that made this lazy audio or video decoder, or None for any other value."""
     if not type(value).__name__.endswith("Decoder") or not hasattr(value, "_hf_encoded"):
         return None
     if type(value).__name__ != "AudioDecoder":
@@ -52,12 +52,12 @@ def decoder_feature(value: Any) -> Any:
 
 
 def common_media(one: Any, other: Any) -> Any:
-    """Clips that were decoded at different rates each keep their own."""
+    """Returns a feature for both, in which clips that were decoded at different rates each keep their own."""
     return other if one == other else type(other)()
 
 
 class Storable:
-    """For the values of one write."""
+    """Converts the values of one write."""
 
     def __init__(self, *, for_a_map: bool, features_are_named: bool = False) -> None:
         """`load` has its own ways with mixtures and decoders."""
@@ -113,12 +113,12 @@ class Storable:
 
 
 def _is_uint64(feature: Any) -> bool:
-    """Arrow reads Python's integers as signed ones."""
+    """Returns whether it needs care, since Arrow reads Python's integers as signed ones."""
     return getattr(feature, "dtype", None) == "uint64"
 
 
 def with_media(inferred: Any, declared: Any) -> Any:
-    """`inferred`, with a feature in the place of each decoder's mark."""
+    """Returns `inferred`, with a feature in the place of each decoder's mark."""
     if hasattr(inferred, "feature"):
         return replace(inferred, feature=with_media(inferred.feature, getattr(declared, "feature", None)))
     if not isinstance(inferred, dict):
@@ -133,13 +133,13 @@ def with_media(inferred: Any, declared: Any) -> Any:
 
 
 def python_alters(feature: Any) -> bool:
-    """Whether its values, as Python's objects, would overflow or be cut on their way back."""
+    """Returns whether its values, as Python's objects, would overflow or be cut on their way back."""
     kind = getattr(feature, "pa_type", None)
     return kind is not None and (kind == pa.uint64() or getattr(kind, "unit", "") == "ns")
 
 
 class Mixtures:
-    """The kinds seen so far at each place within some rows."""
+    """Refuses kinds of value that cannot share a column, since Arrow would alter one to fit the other."""
 
     def __init__(self, json_advice: str = "") -> None:
         self._seen: dict[str, list[str]] = {}
@@ -179,6 +179,5 @@ def _name(kind: type) -> str | None:
 def _clash(both: set[str]) -> bool:
     if both <= _NUMBERS:
         return both == {_WHOLE, _HALF}  # Arrow takes a float16 for an integer
-    return not (
-        both & _NUMBERS and both & _OTHERS
-    )  # Arrow refuses those itself, but for NaN as a gap in text
+    # Arrow refuses those itself, but for NaN as a gap in text.
+    return not (both & _NUMBERS and both & _OTHERS)

@@ -22,28 +22,27 @@ def format_of(stream: IterableDataset) -> str | None:
 
 
 def holds_tables(stream: IterableDataset) -> bool:
-    """Whether its rows come out of Arrow anyway, and so lose nothing by staying there."""
+    """Returns whether its rows come out of Arrow anyway, and so lose nothing by staying there."""
     return bool(
         yields_encoded_values(stream) and stream._ex_iterable.iter_arrow and format_of(stream) is None
     )
 
 
 def yields_encoded_values(stream: IterableDataset) -> bool:
-    """Whether its rows are encoded by its features on their way out, so that it is safe to leave them so."""
+    """Returns whether its rows are encoded by its features on their way out, so that it is safe to leave them so."""
     return bool(stream.features) and not stream._ex_iterable.is_typed
 
 
 def copied(stream: IterableDataset, format: str | None) -> IterableDataset:
-    """At its start, as `map` would take it."""
+    """Returns a copy at its start, as `map` would take it."""
     copy = stream.with_format(format)
-    copy._formatting = (
-        format and copy._formatting
-    )  # in older releases, even no format sends rows through Arrow
+    # In older releases, even no format sends rows through Arrow.
+    copy._formatting = copy._formatting if format else None
     return copy
 
 
 def where_it_stands(stream: IterableDataset, format: str | None) -> IterableDataset:
-    """A copy in another format, which unlike `with_format` keeps the epoch and a loaded state."""
+    """Returns a copy in another format, which unlike `with_format` keeps the epoch and a loaded state."""
     copy = copied(stream, format)
     copy.set_epoch(stream.epoch)
     copy.load_state_dict(stream._starting_state_dict)
@@ -64,7 +63,7 @@ def has_loaded_state(stream: IterableDataset) -> bool:
 
 
 def like(stream: IterableDataset, table: Table, features: Features, fingerprint: str) -> Dataset:
-    """`table`, with the stream's info, split and format."""
+    """Returns `table` as a Dataset, with the stream's info, split and format."""
     info = stream.info.copy()
     info.features = features
     dataset = Dataset(table, info, stream.split, fingerprint=fingerprint)
@@ -76,7 +75,7 @@ def stacked(batch: dict[str, Any], format: str) -> dict[str, Any]:
 
 
 def recipe(stream: IterableDataset) -> object:
-    """All that decides its rows, as far as can be told without reading them."""
+    """Returns all that decides its rows, as far as can be told without reading them."""
     return (_recipe(stream._ex_iterable), repr(stream._distributed))
 
 
@@ -99,7 +98,7 @@ def _recipe(value: Any) -> object:
 
 
 def has_shuffle_buffer(stream: IterableDataset) -> bool:
-    """Its state leaves out the rows in that buffer."""
+    """Returns whether it has one, whose rows its state leaves out."""
     steps = [stream._ex_iterable]
     for step in steps:
         steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
@@ -107,6 +106,8 @@ def has_shuffle_buffer(stream: IterableDataset) -> bool:
 
 
 class _RowPickler(cloudpickle.Pickler):
+    """Pickles a row, also one that holds an audio or video decoder."""
+
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, type) and (feature := decoder_feature(value)):  # it holds a raw pointer
             return feature.decode_example, (value._hf_encoded,)

@@ -30,7 +30,7 @@ def capture_call(
     kwargs: Mapping[str, Any],
     batch_size: int | str | None = None,
 ) -> MapCall:
-    """Bind `args` and `kwargs`, which start at the function, to the installed method.
+    """Binds `args` and `kwargs`, which start at the function, to the installed method.
 
     `batch_size` is the magic's option, which overrides the call's own.
     """
@@ -86,7 +86,7 @@ def _datasets_of(data: object) -> dict[str | None, Dataset]:
 
 
 def _check(kind: str, function: object, arguments: Mapping[str, Any], auto_batch: bool) -> None:
-    """Check the arguments that tuning replaces, since datasets will never see them."""
+    """Checks the arguments that tuning replaces, since datasets will never see them."""
     if function is not None and not callable(function):
         raise TypeError(f"{kind}() needs a function, but got a {type(function).__name__}.")
     for name in ("batch_size", "writer_batch_size", "num_proc"):

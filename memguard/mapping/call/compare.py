@@ -29,6 +29,8 @@ class Dependence(enum.Enum):
 
 @dataclass(frozen=True)
 class Outputs:
+    """What a probe made of some rows."""
+
     files: list[Path] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)
     returned_none: bool = False
@@ -36,7 +38,7 @@ class Outputs:
 
 
 def compare(one: Outputs, other: Outputs, rounding: float) -> tuple[Dependence, tuple[str, ...]]:
-    """The dependence, and the columns that show it."""
+    """Returns the dependence, and the columns that show it."""
     if (sorted(one.kept), one.returned_none, one.state) != (
         sorted(other.kept),
         other.returned_none,
@@ -54,7 +56,7 @@ def compare(one: Outputs, other: Outputs, rounding: float) -> tuple[Dependence, 
 def compare_tables(
     first: Sequence[pa.Table], second: Sequence[pa.Table], rounding: float, context: Sequence[pa.Table]
 ) -> tuple[Dependence, tuple[str, ...]]:
-    """`rounding` is that of the function's model, if any. `context` shows how large each column's values get."""
+    """Returns the dependence, and its columns. `rounding` is the model's, and `context` shows how large values get."""
     if sum(map(len, first)) != sum(map(len, second)):
         return Dependence.OTHER, ()
     if len(first) == len(second) and all(a.equals(b) for a, b in zip(first, second)):
@@ -81,7 +83,7 @@ def _rows(tables: Sequence[pa.Table]) -> Iterator[dict[str, Any]]:
 
 
 def _largest(tables: Sequence[pa.Table], name: str) -> float:
-    """Of a column of single floats. A vector is its own measure."""
+    """Returns the largest size in a column of single floats. A vector is its own measure."""
     columns = [table[name] for table in tables if pa.types.is_floating(table.schema.field(name).type)]
     sizes = [np.abs(column.to_numpy()) for column in columns]
     return max((float(found[np.isfinite(found)].max(initial=0)) for found in sizes), default=0)
@@ -111,6 +113,8 @@ def _value(scalar: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Judge:
+    """Says how two values of one column differ, allowing for rounding."""
+
     rounding: float
     scale: float
 
@@ -144,7 +148,9 @@ class _Judge:
         short, long = sorted((a, b), key=len)
         extra = len(long) - len(short)
         for content, padding in ((long[: len(short)], long[len(short) :]), (long[extra:], long[:extra])):
-            found = [self.relation(x, y) for x, y in zip(short, content)] + [Dependence.PADDING] * bool(extra)
+            found = [self.relation(x, y) for x, y in zip(short, content)]
+            if extra:
+                found.append(Dependence.PADDING)
             if _worst(found) is not Dependence.OTHER and all(
                 self.relation(padding[0], x) is Dependence.NONE for x in padding
             ):

@@ -57,16 +57,14 @@ class FastCaller:
     def _expect(self, columns: list[str]) -> None:
         self._order, self._names = columns, frozenset(columns)
         kept = frozenset(self._source) - self._removed
-        self._old_columns, self._deleted = (
-            kept & self._names,
-            kept - self._names,
-        )  # by the function, from its row
+        self._old_columns = kept & self._names
+        self._deleted = kept - self._names  # by the function, from its row
 
     def is_time_to_stop(self) -> bool:
         return self._function.is_time_to_stop()
 
     def table(self, stored: pa.Table, rows: Sequence[int]) -> pa.Table:
-        """What `rows`, whose stored values these are, become. A per-row map ends early once time is up."""
+        """Returns what `rows`, whose stored values these are, become. A per-row map ends early once time is up."""
         with self._collector.paused():
             return self._table(stored, rows)
 
@@ -95,7 +93,7 @@ class FastCaller:
         return values
 
     def _each_row(self, stored_batch: StoredBatch, rows: Sequence[int]) -> dict[str, Any]:
-        """This loop is most of what a quick function costs, so its usual case makes no call of ours."""
+        """Calls the function on each row. This is most of a quick job, so its usual case makes no call of ours."""
         cursor, results, unopened = self._cursor, [], stored_batch.row_class
         until, now = self._until, time.monotonic
         direct = self._function.direct if self._input_columns is None else None
@@ -130,7 +128,7 @@ class FastCaller:
         return self._function(given, indices)
 
     def _changes(self, inputs: Any, result: Any) -> dict[str, Any]:
-        """The values to write. As in `Dataset.map`, they include each kept input that was read."""
+        """Returns the values to write. As in `Dataset.map`, they include each kept input that was read."""
         data, unread, removed = lazy_rows.values_of(inputs), lazy_rows.unread_columns(inputs), self._removed
         values = {name: data[name] for name in data if name not in unread and name not in removed}
         if result is not inputs:
@@ -156,7 +154,7 @@ class FastCaller:
         return values
 
     def _needs_no_merging(self, result: dict[str, Any]) -> bool:
-        """A column that was only read can be passed on as it is stored, unless it changes its type."""
+        """Returns whether each column that was only read can be passed on as it is stored."""
         if self._deleted or not self._names <= result.keys() | self._old_columns:
             return False
         passed_on = self._old_columns - result.keys()
@@ -165,7 +163,7 @@ class FastCaller:
         )
 
     def _changed(self, stored_batch: StoredBatch, name: str, values: Any) -> Any:
-        """`values`, unless they are the very ones that were read."""
+        """Returns `values`, unless they are the very ones that were read."""
         if values is _UNTOUCHED:
             if name not in self._old_columns:
                 raise Unusual
@@ -214,13 +212,15 @@ class FastCaller:
 
 
 def _is_same(features: Features, schema: pa.Schema, kinds: dict[str, Any], written: dict[str, Any]) -> bool:
-    """Two structs are equal as features, whatever the order of their fields."""
+    """Compares the Arrow types too, since two structs are equal as features whatever the order of their fields."""
     return features == kinds and all(
         schema.field(name).type == column.type for name, column in written.items()
     )
 
 
 class Collector:
+    """Spares a function the cycle collector's passes over its results, once they are seen to find nothing."""
+
     def __init__(self) -> None:
         self._clean = False  # the last batch
         self._dirty_batches = 0

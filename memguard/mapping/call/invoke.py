@@ -34,7 +34,7 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 class _Late(BaseException):
-    """Not an Exception, so that the function's own `except Exception` lets it pass."""
+    """Ends a late call. It is no Exception, so that the function's own `except Exception` lets it pass."""
 
 
 def _error(seconds: float) -> RowTimeout:
@@ -46,6 +46,7 @@ def _ring(*_: object) -> None:
 
 
 def within(seconds: float, work: Callable[[], Any]) -> Any:
+    """Ends a call that passes `row_timeout`. A worker that the alarm cannot reach is killed by its parent."""
     if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
         return work()
     began, handler = time.monotonic(), signal.signal(signal.SIGALRM, _ring)
@@ -96,6 +97,12 @@ class Turns:
 
 @dataclass
 class WritePoints:
+    """Says where a task that runs as written ends, if that is before plain `map`'s next write.
+
+    `Dataset.map` holds results until it writes, and stores each as it is by then. A function that keeps state may still
+    be changing them, so only a lack of memory moves its write points.
+    """
+
     room: float  # the RAM for the results that are held, and for writing them
     until: float  # on the monotonic clock: when to store the rows so far, if they could be resumed
     keeps_state: Callable[[], bool]
@@ -106,7 +113,7 @@ class WritePoints:
         self._held, self._ticked_at = HeldRows(_size_of), time.monotonic()
 
     def hold(self, result: Any, *, is_first: bool) -> None:
-        """`is_first` of the results since a write."""
+        """Counts one more result. `is_first` says that a write has just emptied the buffer."""
         if is_first:
             self._held.size = 0
         self._held.add(result)
@@ -136,6 +143,8 @@ class Allowance:
 
 
 class Function:
+    """Calls the user's function on one split's rows."""
+
     def __init__(self, call: MapCall, split: Split, cursor: memoryview, allowance: Allowance) -> None:
         self._split, self._cursor, self._allowance = split, cursor, allowance
         self._function = (
@@ -192,7 +201,8 @@ class Function:
         if self._with_indices:
             offset = self._split.offset
             added.append([row + offset for row in rows] if self._batched else rows + offset)
-        added += [self._split.rank_of(rows[0] if self._batched else rows)] if self._with_rank else []
+        if self._with_rank:
+            added.append(self._split.rank_of(rows[0] if self._batched else rows))
         work = functools.partial(self._function, *inputs, *added, *self._split_name, **self._keywords)
         if self._timeout is None:
             return work()
@@ -206,7 +216,7 @@ class Function:
 
 @contextmanager
 def on_lasting_loop() -> Iterator[None]:
-    """datasets makes a loop for each call, but a semaphore or a session stays tied to its first."""
+    """Has datasets use one event loop for good, since a semaphore or a session stays tied to its first."""
 
     def lasting(original: Any) -> Any:
         if os.getpid() not in _loops:
@@ -218,7 +228,7 @@ def on_lasting_loop() -> Iterator[None]:
 
 
 def beside_a_running_loop(work: Callable[[], Result]) -> Result:
-    """datasets cannot run an async function on a thread whose loop is running, unless nest_asyncio allows that."""
+    """Does the work on another thread if this one's loop is running, since datasets could not await there."""
     running = asyncio._get_running_loop()
     if running is None or getattr(running, "_nest_patched", False):
         return work()

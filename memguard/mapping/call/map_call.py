@@ -6,7 +6,7 @@ import bisect
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,6 +40,8 @@ RESULT = " (result)"  # after the name of an input column, or the writer would f
 
 @dataclass(frozen=True)
 class Split:
+    """One Dataset of a call, cut as plain datasets would cut it."""
+
     name: str | None  # None for a lone Dataset
     dataset: Dataset
     shards: tuple[range, ...]  # the rows that reach the function, as each of datasets' processes gets them
@@ -71,13 +73,13 @@ class Split:
         return bisect.bisect_right(self.shards, row, key=lambda shard: shard.start) - 1
 
     def batch_at(self, row: int) -> range:
-        """The batch, or the write, that plain datasets would put this row in."""
+        """Returns the batch, or the write, that plain datasets would put this row in."""
         shard = self.shard_of(row)
         start = row - (row - shard.start) % self.batch_size
         return range(start, min(start + self.batch_size, shard.stop))
 
     def places(self, start: int, stop: int) -> NDArray[np.int64]:
-        """Where these rows lie in the dataset's stored table."""
+        """Returns where these rows lie in the dataset's stored table."""
         places = internals.stored_places(self.dataset, start, stop)
         return np.arange(start, stop) if places is None else places
 
@@ -89,13 +91,12 @@ class Split:
         rows = f"row {first:,}" if first == last else f"rows {first:,} to {last:,}"
         rows += "" if self.name is None else f" of split {self.name!r}"
         source = self.source_row(start) if stop - start == 1 else None
-        rows += f" {'of' if self.name is None else 'in'} this call's input" * (
-            self.is_derived or source is not None
-        )
+        if self.is_derived or source is not None:
+            rows += f" {'of' if self.name is None else 'in'} this call's input"
         return rows if source is None else f"{rows} (row {source:,} of the table behind it, .data)"
 
     def source_row(self, row: int) -> int | None:
-        """None where that is not known, or is the same."""
+        """Returns the row's place in the stored table, or None where that is not known or is the same."""
         if self.dataset is None or self.first or not 0 <= row < len(self.dataset):
             return None
         place = int(self.places(row, row + 1)[0])
@@ -104,6 +105,8 @@ class Split:
 
 @dataclass(frozen=True)
 class MapCall:
+    """A `map` or `filter` with all its arguments."""
+
     kind: str  # "map" or "filter"
     function: Callable[..., Any] | None
     splits: tuple[Split, ...]
@@ -168,7 +171,7 @@ class MapCall:
         return any(len(split.shards) > 1 for split in self.splits)
 
     def unsharded(self) -> MapCall:
-        """With the batches and the rank of a serial call."""
+        """Returns the call with the batches and the rank of a serial one."""
         serial = {**self.arguments, "num_proc": None}
         splits = tuple(
             replace(split_of(self.kind, s.name, s.dataset, serial, s.cache_file), is_derived=s.is_derived)
@@ -204,18 +207,18 @@ class MapCall:
         return None if value is None else [value] if isinstance(value, str) else list(value)
 
     def in_memory(self, split: Split) -> bool:
-        """Whether plain datasets would keep this split's output in RAM."""
+        """Returns whether plain datasets would keep this split's output in RAM."""
         on_disk = split.in_files or split.cache_file
         return bool(self.arguments["keep_in_memory"] or not on_disk)
 
     def is_simple(self, split: Split) -> bool:
-        """Whether it is a map that hands plain Python values to a plain function."""
+        """Returns whether it is a map that hands plain Python values to a plain function."""
         plain = split.dataset.format["type"] is None and not inspect.iscoroutinefunction(self.function)
         guards_index = self.batched and split.dataset.list_indexes()
         return self.kind == "map" and plain and not guards_index and not self.arguments["disable_nullable"]
 
     def detached(self) -> MapCall:
-        """Enough to forecast and to write code, without keeping the user's data or model alive."""
+        """Returns enough to forecast and to write code, without keeping the user's data or model alive."""
         splits = tuple(replace(split, dataset=None) for split in self.splits)
         return replace(
             self,
@@ -225,7 +228,7 @@ class MapCall:
         )
 
     def check_data(self) -> None:
-        """Raise what datasets raises for a column that is not there, or a search index that is."""
+        """Raises what datasets raises for a column that is not there, or a search index that is."""
         wanted = set((self.columns("input_columns") or []) + (self.columns("remove_columns") or []))
         for split in self.splits:
             if not wanted <= set(split.dataset.column_names):
@@ -236,7 +239,7 @@ class MapCall:
                 split.dataset.shard(len(split.shards), 0)
 
     def run_plain(self, split: Split, num_proc: int | None = None) -> Dataset:
-        """Hand a split to datasets, for the cases in which it answers without calling the function."""
+        """Hands a split to datasets, for the cases in which it answers without calling the function."""
         accepted = inspect.signature(getattr(Dataset, self.kind)).parameters
         arguments = {name: value for name, value in self.arguments.items() if name in accepted}
         arguments.update(num_proc=num_proc, cache_file_name=split.cache_file)
@@ -247,7 +250,7 @@ class MapCall:
 
 
 def _shards(rows: int, processes: int) -> tuple[range, ...]:
-    """As `Dataset.shard` cuts them: side by side, with the remainder going to the first."""
+    """Cuts the rows as `Dataset.shard` does: side by side, with the remainder going to the first."""
     count = max(min(processes, rows), 1)
     size, remainder = divmod(rows, count)
     edges = [number * size + min(number, remainder) for number in range(count + 1)]
@@ -282,6 +285,8 @@ def split_of(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[s
 
 @dataclass(frozen=True)
 class StreamTerms:
+    """What a worker must know to treat a segment's rows as their stream's own `map` would."""
+
     is_filter: bool
     input_columns: tuple[str, ...] | None
     removed: tuple[str, ...]
@@ -290,3 +295,8 @@ class StreamTerms:
     declared: Features | None  # the stream's own
     seen_columns: tuple[str, ...]  # in any row so far; a row that lacks one gets None
     is_whole: bool = False  # the rows in hand are all that the stream has
+
+
+def result_column(name: str, stored: Collection[str]) -> str:
+    """Returns the name under which a segment with these `stored` columns writes a column of its result."""
+    return name + RESULT if name in stored else name

@@ -34,15 +34,16 @@ _WHOLE_BATCHES = 2**30  # as writer_batch_size; in a batched map it only cuts ba
 
 @dataclass
 class Output:
+    """What one run of rows became."""
+
     done: int = 0  # how many of the rows it covers: fewer than all after an error, or once time is up
     error: BaseException | None = None  # what the next row raised
     dataset: Dataset | None = None  # None for a filter, and for a function that returns None
     file: Path | None = None
     kept: list[int] = field(default_factory=list)  # the rows that passed a filter
     failed: dict[int, str] = field(default_factory=dict)
-    stand_ins: list[int] = field(
-        default_factory=list
-    )  # rows of `dataset` that only hold a failed row's place
+    # The rows of `dataset` that only hold a failed row's place.
+    stand_ins: list[int] = field(default_factory=list)
     returned_none: bool = False
 
 
@@ -51,7 +52,7 @@ class _NoneSucceeded(Exception):
 
 
 class _TimeIsUp(Exception):
-    pass
+    """Ends a call of `Dataset.map` between two rows."""
 
 
 class Caller:
@@ -97,7 +98,7 @@ class Caller:
         features: Features | None,
         view: Dataset | None = None,
     ) -> Output:
-        """All the rows, or an exception. `view` holds them, where the caller has already gathered them."""
+        """Does all the rows, or raises. `view` holds them, where the caller has already gathered them."""
         output = self.run_while_possible(rows, batch_size, folder, features, view)
         if output.error is not None:
             raise output.error
@@ -111,7 +112,7 @@ class Caller:
         features: Features | None,
         view: Dataset | None = None,
     ) -> Output:
-        """The rows before the first error, or until time is up."""
+        """Does the rows up to the first error, or until time is up."""
         self._output = output = Output()
         self._features, self._batch_size, first = features, batch_size, self._split.first
         while remaining := rows[output.done :]:
@@ -181,7 +182,7 @@ class Caller:
         output.dataset, output.file = mapped, None if mapped is None else file
 
     def _save_progress(self) -> bool:
-        """On an exception, datasets writes out the rows so far and then deletes that file. Move it first."""
+        """Moves the file away, since on an exception datasets writes out the rows so far and then deletes it."""
         assert self._draft is not None
         if self._function.is_async and self._call.batched:
             return False  # there is no telling which batches it holds
@@ -286,7 +287,7 @@ class Caller:
         self._finished += rows
 
     def _keep(self, mask: Iterable[Any], rows: Sequence[int]) -> list[bool]:
-        """Note the rows that pass. datasets is told that none did, since its list goes unused."""
+        """Notes the rows that pass. datasets is told that none did, since its list goes unused."""
         answers = mask.to_pylist() if isinstance(mask, pa.Array | pa.ChunkedArray) else list(mask)
         if len(answers) < len(rows):
             raise MemGuardError(
@@ -306,7 +307,7 @@ class Caller:
         self._output.stand_ins.append(arguments[-1])
 
     def _hold_place(self, inputs: Any) -> Any:
-        """A map cannot drop a row, so a good row's result stands in until the file is tidied."""
+        """Returns a good row's result, which stands in until the file is tidied, since a map cannot drop a row."""
         assert self._stand_in is not None
         good_inputs, result = self._stand_in
         if lazy_rows.is_lazy(inputs) and lazy_rows.is_lazy(good_inputs):
@@ -335,7 +336,7 @@ def in_the_kernel(
     *,
     frees_gpu: bool = False,
 ) -> Inline:
-    """For a server that calls the function of its `call`."""
+    """Returns workers that are the kernel itself, for a server that calls the function of its `call`."""
     if Caller.is_async(server.call):
         return Inline(server, meter, on_tick, around=beside_a_running_loop, frees_gpu=frees_gpu)
     return Inline(server, meter, on_tick, frees_gpu=frees_gpu)

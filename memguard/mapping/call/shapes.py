@@ -59,7 +59,7 @@ class Shapes:
         return given | {name: result.get(name) for name in self._columns - columns}
 
     def _check_removed(self, columns: frozenset[str], row: int) -> None:
-        """Whichever way the very first row went, these two rows cannot both agree with it."""
+        """Raises for two rows that cannot both agree with the very first, whichever way that went."""
         self._lacking.update(dict.fromkeys(self._removed - columns, row))
         if (returned := self._removed & columns) and row == self._split.batch_at(row).start:
             self._opening.update(dict.fromkeys(returned, row))

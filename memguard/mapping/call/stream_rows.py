@@ -1,4 +1,7 @@
-"""Show a function a segment's rows as their stream would, and make of its answer what the stream would."""
+"""Show a function a segment's rows as their stream would, and make of its answer what the stream would.
+
+A stream's `map` differs from a Dataset's: it hands over plain dicts, and never casts a result to its column's old type.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from memguard.core.arrow import lazy_rows, streams
 from memguard.core.arrow.stream_values import Storable, python_alters
 from memguard.core.arrow.streams import PICKLED
 from memguard.core.errors import MemGuardError
-from memguard.mapping.call.map_call import KEPT, RESULT, StreamTerms
+from memguard.mapping.call.map_call import KEPT, StreamTerms, result_column
 
 
 class StreamCall:
@@ -62,7 +65,7 @@ class StreamCall:
             )
             values = {**values, **{name: absent for name in sparse if name not in values}}
             values = {name: self._storable(name, value) for name, value in values.items()}
-        return {name + RESULT * (name in self._stored): value for name, value in values.items()}
+        return {result_column(name, self._stored): value for name, value in values.items()}
 
     def _merged(self, answer: Any) -> dict[str, Any]:
         if not isinstance(answer, Mapping):
@@ -101,7 +104,7 @@ class StreamCall:
         return {**filled, **encode({name: filled[name] for name in odd})}
 
     def _with_answers(self, values: dict[str, Any], answer: Any) -> dict[str, Any]:
-        """A row that goes is left empty, since it may be the very one that no column can hold."""
+        """Adds a filter's answers. A row that goes is left empty, since it may be one that no column can hold."""
         if not self._batched:
             return {**(values if answer else dict.fromkeys(values)), KEPT: bool(answer)}
         kept, rows = list(map(bool, answer)), len(self._inputs.pa_table)
@@ -134,7 +137,7 @@ def _is_plain(feature: Any) -> bool:
 
 
 def _signature(value: Any) -> object:
-    """Equal only while it is the same object, with the same content."""
+    """Returns a value that stays equal only while this is the same object, with the same content."""
     if isinstance(value, list):
         return list(map(_signature, value))
     if isinstance(value, dict):

@@ -25,21 +25,21 @@ class ChangeWatch:
         self._changed: dict[str, str] = {}
 
     def forgive(self, labels: Collection[str]) -> None:
-        """Compare these with the latest look from now on, and so the variables that they have brought."""
+        """Compares these with the latest look from now on, and likewise the variables that they have brought."""
         for label, digest in self.latest.digests.items() if labels else ():
             if label in labels or label not in self._before:
                 self._before[label] = digest
                 self._changed.pop(label, None)
 
     def changes(self) -> dict[str, str]:
-        """Names by label, of all so far, since a value that has come back was still changed."""
+        """Returns all changes so far, as names by label. A value that has come back was still changed."""
         self.latest = now = self._look()
         self._changed.update({label: now.variables[label].name for label in now.changed_since(self._before)})
         return dict(self._changed)
 
 
 class SetUp:
-    """Made before the first call."""
+    """Tells state from a model's set-up: loading it, moving it, `eval()`, or hooks. It is made before the first call."""
 
     def __init__(self, call: MapCall, look: Look, first: Captured) -> None:
         self._call, self._look, self._before = call, replace(look, past_models=frozenset()), {}
@@ -54,7 +54,7 @@ class SetUp:
         return bool(self._before)
 
     def among(self, labels: Iterable[str]) -> tuple[str, ...]:
-        """Of the changed variables, those whose change lies wholly inside models. A value from a row never does."""
+        """Returns the changed variables whose change lies wholly inside models. A value from a row never does."""
         if not (self._before and (labels := list(labels))):
             return ()
         now = capture_function(self._call, self._look)
@@ -66,7 +66,7 @@ class SetUp:
 
 
 class Undo:
-    """Made before the first trial call."""
+    """Undoes trial calls in the kernel. It is made before the first."""
 
     def __init__(self, call: MapCall) -> None:
         self._call, self._before = call, capture_function(call, _WITH_GPU)
@@ -79,7 +79,7 @@ class Undo:
         return [label for label in changed if label not in kept]
 
     def restore(self, kept: Collection[str] = ()) -> None:
-        """Every variable goes back to what it held, but for those whose labels are `kept`."""
+        """Puts every variable back to what it held, but for those whose labels are `kept`."""
         if labels := self._changed(kept):
             self._snapshot.restore(labels)
             if stuck := self._changed(kept):

@@ -33,12 +33,12 @@ _CONNECTIONS = ("pools", "pool", "num_connections", "num_requests")  # public, b
 
 
 def may_be_client(kind: type) -> bool:
-    """Not a partial or a namespace, which may hold anything else beside a client."""
+    """Rules out a partial or a namespace, which may hold anything else beside a client."""
     return is_library(kind.__module__) and not values.is_light(kind)
 
 
 def is_client(value: object, depth: int = _DEEPEST) -> bool:
-    """A transport, or a library's object that is built on one."""
+    """Returns whether it is a transport, or a library's object that is built on one."""
     if type(value) in values.ATOMS or isinstance(value, type):
         return False
     if is_library(type(value).__module__) and any(is_instance(value, *kind) for kind in _TRANSPORTS):
@@ -48,7 +48,7 @@ def is_client(value: object, depth: int = _DEEPEST) -> bool:
 
 
 def settings_of(client: object, depth: int = _DEEPEST) -> list[tuple[str, object]]:
-    """Clients fill some of these on first use, so they belong in the key, and are not watched as state."""
+    """Returns its settings. Clients fill some on first use, so they belong in the key, and are not watched as state."""
     found: list[tuple[str, object]] = []
     for name, value in sorted(_attributes(client).items()):
         if isinstance(getattr(type(client), name, None), functools.cached_property) or name in _CONNECTIONS:
@@ -61,7 +61,7 @@ def settings_of(client: object, depth: int = _DEEPEST) -> list[tuple[str, object
 
 
 def state_of(client: object) -> list[object]:
-    """The user's own hooks and handlers in it, and the messages that a chat session keeps beside it."""
+    """Returns the user's own hooks and handlers in it, and the messages that a chat session keeps beside it."""
     is_transport = any(is_instance(client, *kind) for kind in _TRANSPORTS)
     found: list[object] = [
         item for item in _attributes(client).values() if isinstance(item, list | deque) and not is_transport

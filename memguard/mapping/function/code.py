@@ -20,6 +20,8 @@ _LONGEST_NAME = 80  # characters; a longer text is a prompt or a template
 
 @dataclass
 class Usage:
+    """The names that a function's bytecode uses."""
+
     globals: dict[str, None] = field(default_factory=dict)  # dicts, for a stable order
     attributes: dict[str, None] = field(default_factory=dict)
     imports: list[tuple[int, str, tuple[str, ...]]] = field(default_factory=list)  # level, module, names
@@ -58,14 +60,14 @@ def usage_of(code: CodeType) -> Usage:
 
 
 def behaviour_of(code: CodeType) -> tuple[object, ...]:
-    """Everything but its name and place, which change each time a cell is run."""
+    """Returns everything but its name and place, which change each time a cell is run."""
     shape = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags)
     names = (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars)
     return (code.co_code, getattr(code, "co_exceptiontable", b""), code.co_consts, shape, names)
 
 
 def edition_of(module_name: str) -> tuple[str, str]:
-    """A module's package version and the digest of its file."""
+    """Returns a module's package version and the digest of its file."""
     package = getattr(sys.modules.get(module_name.partition(".")[0]), "__dict__", {})
     path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
     digest = ""

@@ -29,7 +29,7 @@ _LARGEST_SETTING = 16 * MB  # each is pickled in the kernel
 
 
 def as_sent_by_datasets(call: MapCall) -> MapCall:
-    """Even a fork gets the function through dill, and objects count on that to drop their connections."""
+    """Sends the call through dill, as datasets does even for a fork. Objects count on that to drop connections."""
     transforms = [split.dataset.format["format_kwargs"] for split in call.splits]
     sent = ForkingPickler.dumps((call.function, call.arguments["fn_kwargs"], transforms))
     function, keywords, transforms = ForkingPickler.loads(sent)
@@ -43,7 +43,7 @@ def as_sent_by_datasets(call: MapCall) -> MapCall:
 
 
 class Host:
-    """Made in the kernel. `begin` and every request then run wherever the work does."""
+    """Serves requests that call the function. It is made in the kernel, and `begin` then runs wherever the work does."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Host:
         self._from_kernel: Travelled | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A fork is never pickled, so this is for a fresh interpreter."""
+        """Adds what a fresh interpreter needs. A fork is never pickled."""
         return {**vars(self), "_from_kernel": Travelled(self.call, strict=self._strict)}
 
     def begin(self, cursor: memoryview) -> None:
@@ -76,7 +76,7 @@ class Host:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Around each trial call. It raises `NotPure` for what the seal cannot see, or where there is none."""
+        """Surrounds each trial call, and raises `NotPure` for what the seal cannot see, or where there is none."""
         hook = (
             nullcontext()
             if seal.is_on
@@ -89,7 +89,7 @@ class Host:
 
 
 def _is_code(variable: Variable) -> bool:
-    """It arrives whole, but with cells of its own where it shared them, which changes its digest."""
+    """Returns whether it holds code, which arrives with cells of its own where it shared them, and so another digest."""
     return isinstance(variable.get(), FunctionType | staticmethod | classmethod | property)
 
 
@@ -111,7 +111,7 @@ class Travelled:
                     self._values[label] = cloudpickle.dumps(variable.get())
 
     def arrive(self, call: MapCall) -> None:
-        """Make the imported modules here hold the same, or raise."""
+        """Makes the imported modules here hold the same, or raises."""
         tried: set[str] = set()
         while differing := (found := capture_function(call)).changed_since(self._digests):
             # One at a time, since a new value may bring variables of its own.
@@ -125,7 +125,7 @@ class Travelled:
 def failing_rows(
     rows: Sequence[int], attempt: Callable[[list[int]], Failure | None]
 ) -> Iterator[tuple[int, Failure]]:
-    """Halve the rows until single ones fail, the earliest first. `attempt` gives None for an innocent group."""
+    """Halves the rows until single ones fail, the earliest first. `attempt` gives None for an innocent group."""
     middle = (len(rows) + 1) // 2
     for half in (list(rows[:middle]), list(rows[middle:])):
         if half and (failure := attempt(half)) is not None:

@@ -38,7 +38,10 @@ _first_keys: dict[str, str] = {}  # by the key that the function has had since
 
 
 def inspect(call: MapCall, options: Options, terms: Terms, meter: Meter) -> Traits:
-    """In the kernel, which copies no page by reading. Only what may take much memory is read in a fork."""
+    """Reads the function in the kernel, since a fork would copy each page that it read.
+
+    Only an object whose own pickling may take much memory is read in a fork.
+    """
     if not call.rows:
         return Traits()
     look = Look(thorough=True, read_gpu=True, portable=options.output is not None)
@@ -73,18 +76,20 @@ def inspect(call: MapCall, options: Options, terms: Terms, meter: Meter) -> Trai
 
 
 def _doubts_of_threads() -> tuple[Reason, ...]:
-    """Undoing a trial call would undo what another thread of the user's did meanwhile."""
+    """Doubts the function if another thread of the user's runs, since undoing a trial call would undo its work."""
     others = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
     files = (frame.f_code.co_filename for top in others for frame, _ in traceback.walk_stack(top))
     return () if all(is_library_file(file) or file == "<string>" for file in files) else (Reason(Why.THREAD),)
 
 
 class _Reader:
+    """Reads the function whole, in a fork or in the kernel."""
+
     def __init__(self, call: MapCall, headroom: int, functions: frozenset[int]) -> None:
         self._call, self._headroom, self._functions = call, headroom, functions
 
     def begin(self, cursor: memoryview) -> None:
-        """It calls no function, so it has no position to report."""
+        """Does nothing, since it calls no function and so has no position to report."""
 
     def read(self, look: Look) -> Traits:
         return _traits(capture_function(self._call, look), self._headroom, self._functions)
@@ -126,7 +131,7 @@ def rounding_of(found: Captured) -> float:
 
 
 def keep_key(call: MapCall, options: Options, key: str) -> None:
-    """A model has been set up, or a client has been given cookies. The call's work still stands under its old key."""
+    """Keeps the call's work under its old key, after a model has been set up or a client has been given cookies."""
     look = Look(thorough=True, read_gpu=True, portable=options.output is not None)
     for later in [later for later, first in _first_keys.items() if first == key]:
         del _first_keys[later]  # only the latest run's work is what that key names

@@ -99,7 +99,7 @@ def _is_under(name: str, names: frozenset[str]) -> bool:
 
 
 def doubt_of(name: str) -> Why | None:
-    """What speaks against a dotted name. None if it is listed."""
+    """Returns what speaks against a dotted name, or None if it is listed."""
     if _is_under(name, _ASKING):
         return Why.ASKS
     if _is_under(name, _SERVICES):
@@ -115,12 +115,12 @@ def is_method_left_out(name: str) -> bool:
 
 
 def is_native_writer(name: str) -> bool:
-    """For a dotted name, or a method's own."""
+    """Returns whether a dotted name, or a method's own, writes through native code."""
     return _is_under(name, _NATIVE_WRITERS) or bool(_WRITING_METHOD.fullmatch(name.rpartition(".")[2]))
 
 
 def name_of(code: object) -> str:
-    """The dotted name of a library's function or class."""
+    """Returns the dotted name of a library's function or class."""
     own = str(getattr(code, "__qualname__", None) or getattr(code, "__name__", ""))
     owner = getattr(code, "__self__", None)
     module = getattr(code, "__module__", None)

@@ -20,6 +20,8 @@ LONG = 10_000  # items
 
 @dataclass(frozen=True)
 class Known:
+    """A long list as it was when the kernel read it."""
+
     original: list[object]  # held, so that its id stays its own
     items: list[object]
     digest: str
@@ -32,7 +34,7 @@ _known: dict[int, Known] = {}
 
 @contextmanager
 def remembering() -> Iterator[None]:
-    """For the length of a call. Its forks inherit what the kernel has read."""
+    """Remembers long lists for the length of a call. Its forks inherit what the kernel has read."""
     try:
         yield
     finally:

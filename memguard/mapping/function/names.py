@@ -28,6 +28,8 @@ _FROM_OUTSIDE = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 
 @dataclass(frozen=True)
 class DottedName:
+    """A name such as `np.random.rand`, as the bytecode uses it."""
+
     root: str  # a variable from outside the function; or a dotted name, if the function imports that itself
     attributes: tuple[str, ...]
     is_imported: bool = False
@@ -60,7 +62,7 @@ def dotted_names(code: CodeType) -> tuple[DottedName, ...]:
 
 
 def _loaded(step: dis.Instruction) -> tuple[str, ...]:
-    """The variables that an instruction reads. From Python 3.13, one may store a local and load another."""
+    """Returns the variables that an instruction reads. From Python 3.13, one may store a local and load another."""
     if step.opname not in _FROM_OUTSIDE and "LOAD_FAST" not in step.opname:
         return ()
     if step.opname == "LOAD_FAST_AND_CLEAR":  # a comprehension only sets the variable aside
@@ -81,7 +83,7 @@ def _attributes(steps: list[dis.Instruction]) -> tuple[tuple[str, ...], bool]:
 
 
 def _imports(steps: list[dis.Instruction]) -> list[tuple[str, str]]:
-    """Each variable that an import statement binds, with the dotted name of what it gets."""
+    """Returns each variable that an import statement binds, with the dotted name of what it gets."""
     found, module, is_from = [], "", False
     for index, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":
@@ -110,11 +112,11 @@ class NameCheck:
             self._found.writers[name] = None
 
     def held(self, member: object) -> None:
-        """A library's class or native function, which a variable holds or an object is made of."""
+        """Checks a library's class or native function, which a variable holds or an object is made of."""
         self._check(listed.name_of(member))
 
     def held_function(self, function: FunctionType) -> None:
-        """A decorator gives its wrapper another's name, while the wrapper's globals show whose code it is."""
+        """Checks a library's function. A wrapper may have another's name, but its globals show whose it is."""
         home = function.__globals__.get("__name__")
         if home == function.__module__ or is_library(function.__module__):
             self.held(function)
@@ -122,12 +124,12 @@ class NameCheck:
             self._check(f"{home}.{function.__code__.co_name}")
 
     def held_module(self, module: ModuleType) -> None:
-        """There is no telling what becomes of a library's module that is handed around."""
+        """Doubts a library's module that is handed around, since there is no telling what becomes of it."""
         if is_library(module.__name__):
             self._found.doubt(Why.UNLISTED, f"the module {module.__name__} as a value")
 
     def used_by(self, function: FunctionType) -> None:
-        """Of a function of the user's own."""
+        """Checks the names that a function of the user's own uses."""
         for method in sorted(code.usage_of(function.__code__).methods):
             if listed.is_method_left_out(method):
                 self._found.doubt(Why.UNLISTED, f".{method}()")
@@ -163,7 +165,7 @@ class NameCheck:
             self._of_a_library(listed.name_of(value), name.attributes, name.is_assigned)
 
     def _builtin(self, name: str) -> None:
-        """IPython adds its own, such as `display`."""
+        """Checks a built-in name. IPython adds its own, such as `display`."""
         value = getattr(builtins, name)
         is_added = callable(value) and getattr(value, "__module__", None) not in ("builtins", "io", "_io")
         self._check(listed.name_of(value) if is_added and name != "input" else f"builtins.{name}")
@@ -177,7 +179,7 @@ class NameCheck:
 
 
 def _is_installed(package: str) -> bool:
-    """Without importing it. One that is not there counts as installed, and so as unlisted."""
+    """Finds out without importing it. One that is not there counts as installed, and so as unlisted."""
     if package in sys.modules:
         return is_library(package)
     with suppress(ImportError, ValueError):

@@ -30,7 +30,7 @@ from memguard.core.libraries import is_instance, is_library
 from memguard.core.objects import models, values
 from memguard.core.process.reasons import Why
 from memguard.mapping.function import clients, code, snapshot, tokenizer_settings
-from memguard.mapping.function.variables import Captured, Look
+from memguard.mapping.function.variables import Captured, Look, Variable
 
 # Large copies of what a Rust tokenizer's backend holds.
 _TOKEN_TABLES = ("_vocab", "_merges", "_added_tokens_decoder", "_added_tokens_encoder", "tokens_trie")
@@ -42,12 +42,16 @@ _LINK = "_lru_list_elem"
 
 
 class Walk(Protocol):
+    """What describing a value needs of the walk that met it."""
+
     look: Look
     found: Captured
     name: str
     size: int
     touched: int
     is_inside_a_model: bool
+
+    def add(self, variable: Variable) -> str: ...
 
     def digest(self, value: object) -> str: ...
 
@@ -64,7 +68,7 @@ class _Way:
 
 
 class Objects:
-    """Each description is plain data, or other objects, which the walk then digests in turn."""
+    """Describes data. Each description is plain values, or other objects, which the walk then digests in turn."""
 
     def __init__(self, walk: Walk) -> None:
         self._walk, self._look, self._found = walk, walk.look, walk.found
@@ -182,8 +186,12 @@ class Objects:
                 tokenizer_settings.note(value)
                 copies = _TOKEN_TABLES if look.thorough else (*_TOKEN_TABLES, "init_kwargs")
                 attributes = {name: item for name, item in attributes.items() if name not in copies}
-            by_hand = any(name in self._found.attributes for name in ("backend_tokenizer", "_tokenizer"))
-            rules = backend and values.tokenizer_rules(backend, whole=look.thorough, with_padding=by_hand)
+            is_used_directly = any(
+                name in self._found.attributes for name in ("backend_tokenizer", "_tokenizer")
+            )
+            rules = backend and values.tokenizer_rules(
+                backend, whole=look.thorough, with_padding=is_used_directly
+            )
             return (type(value), attributes, rules)
         return None
 
@@ -252,7 +260,7 @@ class Objects:
             }
             self._ways[kind] = _Way(
                 any(not is_library(base.__module__) for base in authors),
-                all(map(values.is_light, [*authors, *[kind] * (kind in copyreg.dispatch_table)])),
+                all(map(values.is_light, [*authors, kind] if kind in copyreg.dispatch_table else authors)),
                 frozenset(values.bookkeeping_of(value) | cached),
             )
         return self._ways[kind]
@@ -265,7 +273,7 @@ class Objects:
 
 
 def _own_attributes(value: object) -> dict[str, object]:
-    """Those that the user may have set on a library's object, whose own are private."""
+    """Returns those that the user may have set on a library's object, whose own are private."""
     return {name: item for name, item in vars(value).items() if not name.startswith("_")}
 
 
@@ -284,7 +292,7 @@ def _slots(value: object) -> dict[str, object]:
 
 
 def _items(value: object) -> object:
-    """What a built-in base class holds."""
+    """Returns what a built-in base class holds."""
     bases: tuple[Any, ...] = (dict, list, tuple, set, frozenset, str, bytes, int, float)
     for base in bases:
         if isinstance(value, base):
@@ -295,7 +303,10 @@ def _items(value: object) -> object:
 
 
 def entries_of(wrapper: Any) -> list[tuple[object, object]]:
-    """Keys and results. An `lru_cache` shows them only to the cycle collector."""
+    """Returns the keys and results in a `functools.cache`, which shows them only to the cycle collector.
+
+    They are state, since the same call may not make the same entry again.
+    """
     info, held = wrapper.cache_info(), gc.get_referents(wrapper)
     if not info.currsize:
         return []

@@ -25,9 +25,11 @@ class Terms:
 
 @dataclass(frozen=True)
 class Policy:
+    """Where a function runs, and what may be done with its rows."""
+
     why_as_written: Reason | None  # None for a pure function
     in_kernel: bool
-    resumes: bool  # stored parts may stand for rows
+    resumes: bool  # stored chunks may stand for rows
     named_workers: bool = False  # it runs in our workers by the user's word, even if it is not pure
 
     @property
@@ -43,7 +45,7 @@ class Policy:
 
 def policy_for(traits: Traits, terms: Terms = Terms()) -> Policy:
     why = _why_as_written(traits, terms)
-    only_calls_out = not (traits.state or _strangers(traits))
+    only_calls_out = not (traits.state or _unlisted(traits))
     named_workers = terms.named_workers or (
         traits.shares_a_stream and only_calls_out and not (traits.uses_cuda or terms.only_kernel)
     )
@@ -69,8 +71,8 @@ def state_reason(names: tuple[str, ...]) -> Reason:
     return Reason(Why.STATE, ", ".join(variables)) if variables else Reason(Why.DRAWS)
 
 
-def _strangers(traits: Traits) -> list[Reason]:
-    """What takes it beyond the listed libraries and HTTP clients."""
+def _unlisted(traits: Traits) -> list[Reason]:
+    """Returns what takes it beyond the listed libraries and HTTP clients."""
     return [reason for reason in traits.doubts if reason.why is not Why.SERVICE]
 
 
@@ -79,11 +81,11 @@ def _resumes(traits: Traits, terms: Terms, is_pure: bool) -> bool:
         return False
     if is_pure or terms.named_workers or terms.only_kernel or traits.has_output:
         return True
-    return not (_strangers(traits) or traits.writers or any(map(traits.was_stopped_by, _NOT_RESUMED)))
+    return not (_unlisted(traits) or traits.writers or any(map(traits.was_stopped_by, _NOT_RESUMED)))
 
 
 def why_not_probed(traits: Traits, terms: Terms, *, is_asked_for: bool = False) -> Reason | None:
-    """Why no trial call may be made. Without a seal, only `profile` may make one that could do harm."""
+    """Says why no trial call may be made. Without a seal, only `profile` may make one that could do harm."""
     if not traits.may_probe:
         return Reason(Why.NOT_PROBED)
     if traits.stopped_by and traits.stopped_by.why not in (Why.RAISED, Why.NONDETERMINISTIC, Why.CALLBACK):
@@ -100,7 +102,7 @@ def why_not_probed(traits: Traits, terms: Terms, *, is_asked_for: bool = False) 
 
 
 def why_not_in_workers(traits: Traits, terms: Terms) -> Reason | None:
-    """Why the user's word is not enough for it to run outside the kernel."""
+    """Says why the user's word is not enough for it to run outside the kernel."""
     if traits.state:
         return state_reason(traits.state)
     if traits.uses_cuda and not terms.gpu_workers:
@@ -114,7 +116,7 @@ def why_not_in_workers(traits: Traits, terms: Terms) -> Reason | None:
 
 @dataclass(frozen=True)
 class Traits:
-    """Observations only. What follows from them is the `Policy`."""
+    """What a function was seen to capture and do, besides returning values. What follows from that is the `Policy`."""
 
     key: str = ""
     helpers: str = ""  # a digest of the user's imported code, which datasets' own hash leaves out
@@ -154,7 +156,7 @@ class Traits:
         return replace(self, state=tuple(dict.fromkeys(self.state + names)))
 
     def with_reason(self, reason: Reason) -> Traits:
-        """These traits, once a call has shown `reason`."""
+        """Returns these traits, once a call has shown `reason`."""
         if reason.why in (Why.STARTS_CUDA, Why.FORK_REFUSED) and not self.has_processes:
             return replace(self, uses_cuda=True)
         return replace(self, stopped_by=reason, fork_refused=reason.why is Why.FORK_REFUSED)

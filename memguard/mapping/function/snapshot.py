@@ -77,7 +77,7 @@ class Snapshot:
         }
 
     def restore(self, labels: Iterable[str]) -> None:
-        """Each object is refilled in place, so every other name for it sees that too."""
+        """Refills each object in place, so that every other name for it sees that too."""
         labels = [label for label in labels if label in self._bindings]
         keys = {key for label in labels for key in self._objects[label]}
         for item, content, attributes in (self._kept[key] for key in keys & self._kept.keys()):
@@ -93,7 +93,7 @@ class Snapshot:
 
 
 def can_restore(value: object) -> bool:
-    """Whether a change to the object itself can be undone. What it holds is asked in turn."""
+    """Returns whether a change to the object itself can be undone. What it holds is asked in turn."""
     if isinstance(value, np.ndarray):
         return value.nbytes <= _LARGEST_COPY or not value.flags.writeable
     if is_instance(value, "torch", "Tensor"):
@@ -168,7 +168,7 @@ def _small_copy(content: Any) -> Any:
 
 
 def _unchanged(item: Any, content: Any) -> bool:
-    """Libraries' own containers may refuse to be refilled, so only what differs is touched."""
+    """Returns whether it can be left alone. Libraries' own containers may refuse to be refilled."""
     if isinstance(item, dict):
         return len(item) == len(content) and all(
             key == new_key and value is new for (key, value), (new_key, new) in zip(item.items(), content)

@@ -22,6 +22,8 @@ MISSING = object()
 
 @dataclass(frozen=True)
 class Variable:
+    """A global, an enclosing variable or an attribute, with a way to read it and to set it."""
+
     name: str  # as the user knows it
     label: str  # the same in every process
     place: object  # equal for two routes to one variable
@@ -78,7 +80,7 @@ def attribute(owner: Any, name: str) -> Variable:
 
 
 def constant(name: str, value: object) -> Variable:
-    """Something passed to the call itself: it can be changed in place, but not rebound."""
+    """Returns a variable for what is passed to the call itself, which can be changed in place but not rebound."""
     return Variable(name, name, name, lambda: value, lambda _: None)
 
 
@@ -96,18 +98,21 @@ def generators() -> list[Variable]:
 
 @dataclass(frozen=True)
 class Look:
+    """How closely a walk looks."""
+
     thorough: bool = False  # for the key. A quick look only has to notice changes
     read_gpu: bool = False
     cautious: bool = False  # in the kernel: leave out what could take much memory, or run an import
     portable: bool = False  # files count by their content, and not by their path or time
-    past_models: frozenset[int] | None = (
-        None  # look past models; these ids are of those that were there before
-    )
+    # If given, it looks past models. These are the ids of those that were there before.
+    past_models: frozenset[int] | None = None
     skip: tuple[str, ...] = ()  # labels of variables to leave unread
 
 
 @dataclass
 class Captured:
+    """What a walk over a function found."""
+
     variables: dict[str, Variable] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
     doubts: dict[Reason, None] = field(default_factory=dict)  # what a pure function would not show
@@ -131,12 +136,12 @@ class Captured:
     deferred: tuple[str, ...] = ()  # the variables in which a cautious look left something out
 
     def key(self) -> str:
-        """Global random generators are left out: work that drew from them is never reused."""
+        """Returns one digest for all but the global random generators. Work that drew from those is never reused."""
         own = sorted(item for item in self.digests.items() if not self.variables[item[0]].is_generator)
         return xxhash.xxh3_128_hexdigest(repr(own).encode())
 
     def helpers_digest(self) -> str:
-        """Of the user's imported code and its constants, which no call of the function changes."""
+        """Digests the user's imported code and its constants, which no call of the function changes."""
         constants = {
             label: self.digests[label]
             for label, variable in self.variables.items()

@@ -38,8 +38,10 @@ _MOST_PRINTED = 100_000  # characters for one task, far more than a cell shows
 
 
 class _PartialWorker(Worker):
+    """A worker that has only the rows of the task in hand."""
+
     def on_rows(self, rows: Rows, asked: Request[Any]) -> Any:
-        """Here `rows.stream` is a file."""
+        """Answers a request on these rows. Here `rows.stream` is a file."""
         whole, splits = self.call, list(self.call.splits)
         empty = splits[rows.split].dataset
         dataset = rebuilt(empty, MemoryMappedTable.from_file(str(rows.stream)), empty.features, "chunk")
@@ -56,6 +58,8 @@ class _PartialWorker(Worker):
 
 
 class RayWorker:
+    """The actor. It runs each task in a child of its own, under the limit, or in itself if it has a GPU."""
+
     def load(
         self, packed: Any, traits: Traits, policy: Policy, skip_errors: bool, setup: Setup, on_gpu: bool
     ) -> tuple[str, dict[str, str]]:
@@ -101,7 +105,7 @@ class RayWorker:
             shutil.rmtree(folder, ignore_errors=True)
 
     def refresh(self) -> None:
-        """Drop what the function has leaked, without loading it again."""
+        """Drops what the function has leaked, without loading it again."""
         self._pool.reset()
 
     def close(self) -> None:

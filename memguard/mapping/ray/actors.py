@@ -34,6 +34,8 @@ _ROOM_OVER_PEAK = 1.4  # a worker is stopped short of its room, and peaks vary
 
 @dataclass(frozen=True)
 class _Order:
+    """A request that has been submitted."""
+
     ticket: object
     request: Request[Any]  # of a task, and a folder on this machine
     unlike: Any = None
@@ -49,6 +51,8 @@ class _Order:
 
 @dataclass(eq=False)
 class _Actor:
+    """One actor, and what it is doing."""
+
     handle: Any
     room: int
     awaited: Any  # its loading, or the answer to `order`; None while idle
@@ -57,6 +61,8 @@ class _Actor:
 
 
 class Actors:
+    """Starts actors as requests need them, and sends each request with its rows."""
+
     def __init__(self, context: Context, on_tick: Callable[[str], None]) -> None:
         assert context.schedule.claim is not None
         self._context, self._on_tick = context, on_tick
@@ -87,7 +93,7 @@ class Actors:
         return 0
 
     def longest_call(self) -> None:
-        """Its calls cannot be watched from here."""
+        """Returns None, since an actor's calls cannot be watched from here."""
 
     def submit(self, ticket: object, request: Request[Any], unlike: Any = None) -> None:
         self._queue.append(_Order(ticket, request, unlike))
@@ -114,7 +120,7 @@ class Actors:
                 return [reply]
 
     def halt(self, seconds: float) -> list[Reply[Any]]:
-        """An actor takes one message at a time, so this can only wait for its task to end."""
+        """Waits for the tasks in hand. An actor takes one message at a time, so it cannot be asked to end one early."""
         self._queue.clear()
         awaited = {actor.awaited: actor for actor in self._actors if actor.order is not None}
         ready = ray.wait(list(awaited), num_returns=len(awaited), timeout=seconds)[0] if awaited else []
@@ -197,7 +203,7 @@ class Actors:
         try:
             answer: Answer = ray.get(awaited)
         except RayTaskError as error:
-            full = " Its temporary folder is full." * (cause_of(error.cause) is Cause.DISK_FULL)
+            full = " Its temporary folder is full." if cause_of(error.cause) is Cause.DISK_FULL else ""
             raise MemGuardError(
                 f"A worker on the Ray node {actor.node} failed.{full} {error.cause!r}"
             ) from error

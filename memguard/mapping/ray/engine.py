@@ -29,6 +29,8 @@ _ASKING_SECONDS = 10
 
 
 class RayEngine:
+    """Plans for the cluster's nodes, and runs tasks in actors."""
+
     shares_memory = False
     most_task_bytes: float = 32 * MB  # the kernel holds a task's rows while it sends them
 
@@ -101,7 +103,7 @@ def connect() -> tuple[Node, ...]:
 
 
 def _gpu_rooms(nodes: list[str]) -> dict[str, int | None]:
-    """Ray counts a node's GPUs, but only NVML on that node knows their memory."""
+    """Asks each node for its GPUs' free memory. Ray counts them, but only NVML on that node knows their size."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 

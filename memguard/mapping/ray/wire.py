@@ -35,6 +35,8 @@ _PATH = re.compile(r"""'([^']+)'|"([^"]+)"|(\S*[/\\.]\S*\w)""")
 
 @dataclass(frozen=True)
 class Rows:
+    """One task's input."""
+
     split: int
     first: int
     stream: Any  # Arrow IPC bytes, as an array, which Ray passes without pickling
@@ -43,6 +45,8 @@ class Rows:
 
 @dataclass
 class Answer:
+    """An actor's reply to one request."""
+
     value: Any  # a Outcome, a Failure or None
     seconds: float
     peak: int
@@ -53,7 +57,7 @@ class Answer:
 
 
 def pack_call(call: MapCall) -> Any:
-    """With empty datasets in place of the real ones."""
+    """Pickles the call, with empty datasets in place of the real ones."""
 
     def emptied(split: Split) -> Split:
         table = InMemoryTable(empty(split.dataset.data.schema))
@@ -102,7 +106,7 @@ def paths_in_errors(value: Any) -> list[str]:
 
 
 def versions() -> dict[str, str]:
-    """Of the libraries that shape a result, and of the user's own modules, which pickle sends by name alone."""
+    """Returns the versions of the libraries that shape a result, and of the user's modules, which pickle sends by name."""
     found = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")

@@ -29,7 +29,7 @@ def chunk_files(chunks: Sequence[Chunk]) -> list[Path]:
 
 
 def fingerprint_of(call: MapCall, done_rows: DoneRows) -> str:
-    """From the files, not the key: a recomputed result may differ, and what was made from the old must not be reused."""
+    """Goes by the files, not the key: a recomputed result may differ, and must not revive what was made from the old."""
     identity = repr([done_rows.attempt.folder.name, *(file.name for file in chunk_files(done_rows.chunks))])
     return call.arguments.get("new_fingerprint") or xxhash.xxh3_64_hexdigest(identity.encode())
 
@@ -40,7 +40,7 @@ def _features(split: Split, chunks: Sequence[Chunk]) -> Features:
 
 
 def schema_of(call: MapCall, split: Split, chunks: Sequence[Chunk]) -> pa.Schema:
-    """For a file of these chunks' rows, which must tell its own features."""
+    """Returns the schema for a file of these chunks' rows, which must tell its own features."""
     if call.kind == "filter":
         return Features.from_arrow_schema(files.INDEX_SCHEMA).arrow_schema
     schema, written = _features(split, chunks).arrow_schema, chunk_files(chunks)
@@ -48,7 +48,7 @@ def schema_of(call: MapCall, split: Split, chunks: Sequence[Chunk]) -> pa.Schema
 
 
 def assemble(call: MapCall, done_rows: DoneRows, *, in_ram: bool = False) -> Dataset:
-    """From the chunks' own files."""
+    """Returns a Dataset over the chunks' own files."""
     split, written = done_rows.split, chunk_files(done_rows.chunks)
     if done_rows.returned_none:
         kept = np.delete(np.arange(len(split.dataset)), list(done_rows.skipped())).tolist()
@@ -80,7 +80,7 @@ def _result(call: MapCall, split: Split, table: Table, features: Features, finge
 
 
 def compact(done_rows: DoneRows) -> None:
-    """A long run leaves many small files, and a process may map only 65,530."""
+    """Joins neighbouring chunks, since a long run leaves many small files, and a process may map only 65,530."""
     size = math.ceil(len(done_rows.chunks) / MOST_FILES)
     if size < 2:
         return

@@ -18,6 +18,8 @@ from memguard.mapping.run.tasks import Conversion, Task
 
 
 class ColumnTypes:
+    """Learns the types from the first write's rows, and widens a column whose later rows do not fit."""
+
     def __init__(self, context: Context, number: int, done_rows: DoneRows) -> None:
         self._context, self._number = context, number
         self._done_rows, self._split = done_rows, done_rows.split
@@ -27,7 +29,7 @@ class ColumnTypes:
         self.learn(done_rows.chunks)
 
     def for_task(self, task: Task) -> Features | None:
-        """A stream has no first write, into whose types a later "7" would be forced."""
+        """Returns the types to write. A stream has no first write, into whose types a later "7" would be forced."""
         return (
             self._declared
             if self._context.call.stream and not isinstance(task, Conversion)
@@ -54,7 +56,7 @@ class ColumnTypes:
                 )
 
     def conversions(self) -> Iterator[Task]:
-        """For the chunks that were written before the final types were known."""
+        """Yields a task for each chunk that was written before the final types were known."""
         target, context = self.features, self._context
         if target is None or self._declared is not None:
             return

@@ -53,19 +53,21 @@ class Engine(Protocol):
     def plan(self, call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned: ...
 
     def refuse(self, traits: Traits) -> None:
-        """Raise, with the reason, if it cannot run such a function."""
+        """Raises, with the reason, if it cannot run such a function."""
 
     def workers(self, context: Context, on_tick: Callable[[str], None]) -> Workers: ...
 
     def helper(self, server: Any, setup: Setup, meter: Meter) -> Workers:
-        """For work on this machine that is no part of the run itself."""
+        """Returns a worker for work on this machine that is no part of the run itself."""
 
     def worker_room(self, context: Context) -> float:
-        """The RAM that one worker may grow by."""
+        """Returns the RAM that one worker may grow by."""
 
 
 @dataclass
 class Context:
+    """One run's plan, and what has come to pass in it."""
+
     planned: Planned
     engine: Engine
     skip_errors: bool
@@ -117,7 +119,7 @@ class Context:
         return policy.in_plain_processes or (is_named and not policy.is_pure)
 
     def lane_of(self, split: int, row: int) -> int | None:
-        """Which worker must take this row, if that matters."""
+        """Returns which worker must take this row, if that matters."""
         return (self.call.splits[split].rank_of(row) or 0) if self.has_lanes else None
 
     def batch_seconds(self, rows: int) -> float:
@@ -131,7 +133,7 @@ class Context:
         return max(_SLOWER_THAN_USUAL * usual * rows, _SHORTEST_BATCH_ALLOWANCE)
 
     def learn(self, traits: Traits) -> None:
-        """For traits that the present workers can go on with."""
+        """Takes on new traits that the present workers can go on with."""
         log.debug("the run goes on with %s", policy := policy_for(traits, self.engine.terms))
         self.planned = replace(self.planned, schedule=replace(self.schedule, traits=traits, policy=policy))
 

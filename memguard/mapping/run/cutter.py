@@ -18,6 +18,8 @@ _MOST_UNTYPED_BATCHES = 16  # off the fast path, each costs a Dataset.map call o
 
 
 class Cutter:
+    """Holds the gaps that are still to do, and cuts them by the size of their rows."""
+
     def __init__(self, context: Context, number: int, done_rows: DoneRows) -> None:
         self._context, self._number = context, number
         self._done_rows, self._split = done_rows, done_rows.split
@@ -33,7 +35,7 @@ class Cutter:
         self.gaps = deque((a, b) for a, b in pieces if a < b)
 
     def _next_gap(self, busy_lanes: Collection[int | None]) -> tuple[int, int] | None:
-        """The earliest, since a later failure must wait for the rows before it. A lane has one task at a time."""
+        """Returns the earliest, since a later failure must wait for the rows before it. A lane has one task at a time."""
         context, busy = self._context, set(busy_lanes) - {None}
         return min(
             (gap for gap in self.gaps if context.lane_of(self._number, gap[0]) not in busy), default=None
@@ -43,7 +45,7 @@ class Cutter:
         return self._next_gap(busy_lanes) is not None
 
     def cut(self, *, typed: bool, busy_lanes: Collection[int | None] = ()) -> Task:
-        """`typed`: whether the columns' types are known yet."""
+        """Returns the next task. `typed` says whether the columns' types are known yet."""
         context, split, done_rows = self._context, self._split, self._done_rows
         remaining = sum(self.weights.between(start, stop) for start, stop in self.gaps)
         gap = self._next_gap(busy_lanes)
@@ -102,7 +104,7 @@ class Cutter:
         return rows // batch_size * batch_size or (max(rows, 1) if is_divisible else batch_size)
 
     def _stops(self, start: int, batch_size: int, typed: bool, infers_types: bool) -> Iterator[int]:
-        """Rows that a task from `start` must not pass."""
+        """Yields the rows that a task from `start` must not pass."""
         batched, as_written, chunks = (
             self._context.call.batched,
             self._split.batch_at(start),

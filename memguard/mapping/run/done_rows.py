@@ -17,6 +17,8 @@ from memguard.mapping.call.shapes import mixed_none_error
 
 
 class DoneRows:
+    """Holds one split's finished chunks, and what their rows printed."""
+
     def __init__(self, split: Split, attempt: Attempt) -> None:
         self.split = split
         self.attempt = attempt
@@ -29,7 +31,7 @@ class DoneRows:
         self._first_by_none: dict[bool, Chunk] = {}
 
     def adopt(self, acceptable: Callable[[Chunk], bool]) -> None:
-        """Take up an earlier run's chunks."""
+        """Takes up an earlier run's chunks."""
         for chunk in sorted(self.attempt.stored, key=lambda chunk: (chunk.start, -chunk.stop)):
             follows = not self.chunks or chunk.start >= self.chunks[-1].stop
             if follows and chunk.stop <= self.split.shards[-1].stop and acceptable(chunk):
@@ -37,7 +39,7 @@ class DoneRows:
                 self._resumed[chunk.name] = chunk.stop - chunk.start
 
     def take_up(self, chunk: Chunk, name: str) -> None:
-        """For a whole shard that is in the cache of datasets."""
+        """Takes up a whole shard that is in the cache of datasets."""
         self.remove_if(lambda other: chunk.start <= other.start < chunk.stop)
         self._insert(replace(chunk, name=name))
         self._resumed[name] = chunk.stop - chunk.start
@@ -46,7 +48,7 @@ class DoneRows:
         return [chunk for chunk in self.chunks if chunk.start in shard]
 
     def note_said(self, said: list[Said], chunks: list[Chunk]) -> None:
-        """Rows outside `chunks` will be called again, and say it again."""
+        """Keeps what the rows of `chunks` printed. Any other row will be called again, and print it again."""
         self._said += [
             each
             for each in said
@@ -54,7 +56,7 @@ class DoneRows:
         ]
 
     def take_said(self, *, past_gaps: bool = False) -> list[Said]:
-        """In the order of the rows, as far as every earlier row is done."""
+        """Returns what was printed, in the order of the rows, as far as every earlier row is done."""
         if not self._said:
             return []
         until = self.split.shards[-1].stop if past_gaps or not (gaps := self.gaps()) else gaps[0][0]
@@ -72,7 +74,7 @@ class DoneRows:
         return any(chunk.returned_none for chunk in self.chunks)
 
     def reusable_rows(self) -> int:
-        """Before the run: the rows of the chunks that it took up, and the good rows of the salvage."""
+        """Counts, before the run, the rows of the chunks taken up, and the good rows of those to be retried."""
         reusable = np.zeros(self.split.shards[-1].stop if self.retried else 0, bool)
         for chunk in sorted(self.retried, key=lambda chunk: -len(chunk.skipped)):
             reusable[chunk.start : chunk.stop], reusable[list(chunk.skipped)] = True, False
@@ -85,7 +87,7 @@ class DoneRows:
         return {row: reason for chunk in self.chunks for row, reason in sorted(chunk.skipped.items())}
 
     def gaps(self) -> list[tuple[int, int]]:
-        """No gap crosses from one shard to the next."""
+        """Returns the ranges that are still to do. None crosses from one shard to the next."""
         stops = [0, *(chunk.stop for chunk in self.chunks)]
         starts = [*(chunk.start for chunk in self.chunks), self.split.shards[-1].stop]
         between = [(stop, start) for stop, start in zip(stops, starts) if stop < start]
@@ -106,7 +108,7 @@ class DoneRows:
         return chunk
 
     def merge(self, chunks: list[Chunk], whole: Chunk) -> None:
-        """Put one chunk in the place of several."""
+        """Puts one chunk in the place of several."""
         resumed = sum(self._resumed.get(chunk.name, 0) for chunk in chunks)
         self.add(whole, resumed_rows=resumed)
         said = self._said
@@ -130,11 +132,11 @@ class DoneRows:
                     chunk.file.unlink()
 
     def remove_made_from(self, row: int) -> None:
-        """Of this run's own chunks, which were all made by sealed workers."""
+        """Removes this run's own chunks from `row` on. They were all made by sealed workers."""
         self.remove_if(lambda chunk: chunk.stop > row and chunk.name not in self._resumed)
 
     def remove_resumed_from(self, row: int) -> None:
-        """They were made without the state that the function has by `row`."""
+        """Removes an earlier run's chunks from `row` on, which were made without the function's present state."""
         self.remove_if(lambda chunk: chunk.start >= row and chunk.name in self._resumed)
         self.retried = []
 

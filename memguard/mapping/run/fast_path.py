@@ -30,6 +30,8 @@ _SMALLEST_SHARE = 1 / 6  # of the budget; a batch below it would be mostly the c
 
 
 class FastPath:
+    """Does one task without `Dataset.map`, or in batches of similar length, or both."""
+
     def __init__(
         self, call: MapCall, split: Split, task: Task, cursor: memoryview, folder: Path, allowance: Allowance
     ) -> None:
@@ -124,7 +126,10 @@ def _taken(held: list[Item]) -> Iterator[Item]:
 
 
 def by_length(sizes: Floats, batch_size: int, heaviness: float = 1) -> list[NDArray[np.int64]]:
-    """Longest first. No batch has over `batch_size` rows, or costs more than `batch_size` average ones."""
+    """Returns batches of similar rows, longest first.
+
+    None has over `batch_size` rows, or costs more than so many average ones.
+    """
     order = np.argsort(-sizes, kind="stable")
     descending = np.maximum(sizes[order], 1)
     negated, budget = -descending, batch_size * float(descending.mean()) / heaviness

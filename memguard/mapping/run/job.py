@@ -116,7 +116,7 @@ class Job:
             raise
 
     def _next_split(self) -> None:
-        """As written, each split is a call of its own: cached when it ends, and with new processes."""
+        """Moves on. As written, each split is a call of its own: it is cached when it ends, and gets new processes."""
         context, stored_work = self._context, self._stored_work
         was_called = self._current not in stored_work.ready
         self._current += 1
@@ -158,7 +158,7 @@ class Job:
         )
 
     def _restart(self, restart: Restart) -> None:
-        """The chunk that was not pure and all later ones are thrown away, and the run goes on as written."""
+        """Throws away the chunk that was not pure and all later ones, so that the run can go on as written."""
         self._close_workers()
         if self._context.only_checks:
             raise restart

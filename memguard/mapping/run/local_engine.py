@@ -59,6 +59,8 @@ def _lane_of(context: Context, request: Request[Any]) -> int | None:
 
 
 class LocalEngine:
+    """Runs tasks in this machine's processes."""
+
     shares_memory = True
     most_task_bytes = math.inf
 

@@ -1,4 +1,8 @@
-"""What a run learns from its own tasks: how many rows to put in a batch and a task, and when it will end."""
+"""What a run learns from its own tasks: how many rows to put in a batch and a task, and when it will end.
+
+Tasks shrink towards the end, so that the workers finish together. One that takes twice its expected time hands back
+the rest, so slow rows are shared even where nothing foretold them.
+"""
 
 from __future__ import annotations
 
@@ -29,10 +33,9 @@ _RECOVERY = 1.1  # how fast a cap on a task's rows is relaxed again
 _AIM = 0.85  # of the spare room; the allocator's slack and the next batch's rows need the rest
 _FASTEST_GPU_GROWTH, _WORTH_GROWING = 2.0, 1.15
 _BELOW_A_FAILURE = 0.75  # of the size that failed
-_FIRST_CALM = 2  # good tasks before that size may be tried again; each shortage doubles it
-_MEMORY = (
-    0.8  # of an earlier task's cost, so that one light task does not set the size. Sorted ones all cost alike
-)
+_FIRST_GOOD_TASKS = 2  # good tasks before that size may be tried again; each shortage doubles it
+# Of an earlier task's cost, so that one light task does not set the size. Sorted tasks all cost alike.
+_REMEMBERED_SHARE = 0.8
 _SHARE, _FEWEST_SECONDS = 0.15, 1.0  # of the rows' weight, and of work: less is too noisy
 _LATEST = 0.6  # of the rows' weight; after that it would be no forecast
 
@@ -68,7 +71,7 @@ class Pace:
         )
 
     def task_rows(self, batch_size: int, remaining: float, divisible: bool) -> int:
-        """Counted in rows of average size. Whole batches, unless even one is too long and is `divisible`."""
+        """Returns a count of average rows: whole batches, unless even one is too long and is `divisible`."""
         if self.seconds_per_row is None:
             return batch_size
         whole_job = remaining * self.seconds_per_row / self.workers
@@ -80,16 +83,15 @@ class Pace:
             seconds = min(seconds, max(whole_job / 2, floor))
         rows = min(seconds, _LONGEST_TASK_SECONDS) / self.seconds_per_row
         rows = min(rows, most_bytes / max(self.bytes_per_row, 1), self.most_rows)
-        if (
-            batch_size < self.gpu.most
-        ):  # each task is one step of the search, and a shortage may cost all of it
+        # On a GPU, each task is one step of the search, and a shortage may cost all of it.
+        if batch_size < self.gpu.most:
             rows = min(rows, _BATCHES_IN_A_STEP * batch_size)
         if self.learns_batch_size:
             rows = min(rows, _FASTEST_GROWTH * max(self._last_rows, batch_size))
         return int(rows // batch_size) * batch_size or (max(int(rows), 1) if divisible else batch_size)
 
     def task_seconds(self, weight: float) -> float:
-        """When a task of so many average rows hands back the rest. Slow rows are then shared out."""
+        """Returns when a task of so many average rows hands back the rest."""
         longest = min(_LONGEST_TASK_SECONDS, self.longest_task)
         if self.seconds_per_row is None or self.workers == 1:
             return longest
@@ -98,7 +100,7 @@ class Pace:
     def learn(
         self, task: Task, outcome: Outcome, seconds: float, weight: float, largest_batch_size: int
     ) -> None:
-        """`task` is cut to the rows that were done, and `weight` counts those as average rows."""
+        """Learns from a task that is cut to the rows that were done. `weight` counts those as average rows."""
         row_seconds = max(seconds - outcome.check_seconds, 1e-6) / weight
         trust = min(max(seconds / TASK_SECONDS, _LEAST_TRUST), _MOST_TRUST) if self._last_rows else 1.0
         known = self.seconds_per_row or row_seconds
@@ -121,30 +123,32 @@ class Pace:
 
 @dataclass
 class GpuPace:
+    """Lets a run on a GPU find its batch size: it grows on measured peaks, halves on a shortage, and grows again."""
+
     most: int  # 0 where the batches are not ours to choose
-    _a_row: float = 0.0  # the share of the spare room that each row of the batch takes
+    _row_share: float = 0.0  # the share of the spare room that each row of the batch takes
     _ceiling: float = math.inf
-    _calm_needed: int = _FIRST_CALM
-    _calm: int = 0
+    _good_tasks_needed: int = _FIRST_GOOD_TASKS
+    _good_tasks: int = 0
 
     def after_shortage(self, batch_size: int) -> int:
-        self._ceiling, self._calm, self._calm_needed = _BELOW_A_FAILURE * batch_size, 0, 2 * self._calm_needed
+        self._ceiling, self._good_tasks = _BELOW_A_FAILURE * batch_size, 0
+        self._good_tasks_needed *= 2
         return max(batch_size // 2, 1)
 
     def after_task(self, batch_size: int, measured: int, strain: float, *, is_sorted: bool) -> int:
-        """A task with full batches of `measured` rows took `strain` of the spare room."""
-        self._calm += 1
-        if self._calm >= self._calm_needed:
+        """Returns the next size, after a task whose batches of `measured` rows took `strain` of the spare room."""
+        self._good_tasks += 1
+        if self._good_tasks >= self._good_tasks_needed:
             self._ceiling = math.inf
-        self._a_row = max(strain / measured, 0 if is_sorted else _MEMORY * self._a_row)
+        self._row_share = max(strain / measured, 0 if is_sorted else _REMEMBERED_SHARE * self._row_share)
         wanted = int(
-            min(_AIM / max(self._a_row, 1e-12), _FASTEST_GPU_GROWTH * batch_size, self._ceiling, self.most)
+            min(
+                _AIM / max(self._row_share, 1e-12), _FASTEST_GPU_GROWTH * batch_size, self._ceiling, self.most
+            )
         )
-        return (
-            wanted
-            if wanted >= min(_WORTH_GROWING * batch_size, self.most) and wanted > batch_size
-            else batch_size
-        )
+        is_worth_it = wanted >= min(_WORTH_GROWING * batch_size, self.most) and wanted > batch_size
+        return wanted if is_worth_it else batch_size
 
 
 class Eta:

@@ -19,6 +19,8 @@ _MOST_NAMED = 10
 
 
 class Reporter:
+    """Sends the display a run's progress, and names a row that takes far longer than the others."""
+
     def __init__(self, context: Context, done_by_split: Sequence[DoneRows], ready: Collection[int]) -> None:
         self._context, self._done_by_split, self._ready = context, done_by_split, ready
         self._began = self._ticked_at = time.monotonic()

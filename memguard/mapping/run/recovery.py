@@ -76,7 +76,7 @@ class Recovery:
         return False
 
     def recover(self, task: Task, failure: Failure) -> list[Task]:
-        """Tasks that cover the failed one's rows."""
+        """Returns tasks that cover the failed one's rows."""
         log.debug("on rows %d to %d, the function %s", task.start, task.stop - 1, failure.detail)
         self._stop_if_final(task, failure)
         if isinstance(task, Conversion):
@@ -143,7 +143,7 @@ class Recovery:
             raise self.as_written_from(task, traits, failure.reason)
 
     def as_written_from(self, task: Task, traits: Traits, reason: Reason) -> Restart:
-        """From the start of plain map's batch or write, since the function may go on to change what that holds."""
+        """Returns a restart at plain map's batch or write, since the function may change what that holds."""
         notice = f"The function {reason}, so from here it runs as written."
         is_tuned_again = policy_for(traits, self._context.engine.terms).is_pure  # in the kernel, on its GPU
         return Restart(traits, "" if is_tuned_again else notice, self._split.batch_at(task.start).start)
@@ -154,13 +154,13 @@ class Recovery:
         self._raise(failure, row, row + 1)
 
     def _confirm_as_written(self, task: Task, failure: Failure) -> None:
-        """If the error is the function's own it comes again there, with its real frames."""
+        """Has the chunk run as written. The error may be the seal's doing, and if not, it gets its real frames."""
         policy = self._context.policy
         if failure.cause.is_raised and policy.is_pure and not (policy.in_kernel or policy.named_workers):
             raise Restart(self._context.traits.with_reason(Reason(Why.RAISED)), "", task.start)
 
     def _ease(self, task: Task, failure: Failure) -> None:
-        """Make later tasks lighter, once trouble has shown itself to be more than one odd row."""
+        """Makes later tasks lighter, once trouble has shown itself to be more than one odd row."""
         context, pace = self._context, self._context.pace
         if (done := failure.start - task.start) > task.batch_size:
             pace.most_rows = done / 2
@@ -282,7 +282,7 @@ class Recovery:
         )
 
     def error_as_written(self, task: Task, failure: Failure) -> BaseException:
-        """A retry would repeat the effects of the rows in hand, so the run ends."""
+        """Returns the error that ends the run, since a retry would repeat the effects of the rows in hand."""
         context = self._context
         start, stop = (failure.start, failure.stop) if failure.inside else (task.start, task.stop)
         if (
@@ -312,7 +312,7 @@ class Recovery:
 
 
 def _alike(one: Failure, other: Failure) -> bool:
-    """A different error in a smaller batch comes from the regrouping, and blames no row."""
+    """Returns whether they are one failure. A different error in a smaller batch is the regrouping's, and blames no row."""
     if one.cause is Cause.EXCEPTION and other.cause is Cause.EXCEPTION:
         return one.error_type == other.error_type
     return one.cause is other.cause

@@ -150,7 +150,7 @@ class ResultCache:
         return True
 
     def _stands_for(self, number: int, record: Record) -> bool:
-        """Running a pure function again does no harm. Any other is run again only for the user's own edit."""
+        """Returns whether the result may be reused. One that is not pure is run again only for the user's own edit."""
         is_unedited = not record.is_pure and record.helpers == self._traits.helpers
         return is_unedited or record.key == self._keys[number]
 

@@ -18,6 +18,8 @@ from memguard.mapping.run.stored_work import StoredWork
 
 
 class Resume:
+    """Takes up stored chunks, checks them, and tells the user."""
+
     def __init__(self, context: Context, stored_work: StoredWork) -> None:
         self._context, self._stored_work = context, stored_work
         self._done_by_split = stored_work.done_by_split
@@ -59,7 +61,7 @@ class Resume:
         return why is None
 
     def check(self, workers: Callable[[], Workers]) -> None:
-        """Files and settings may have changed since."""
+        """Computes a few stored rows of a pure function again, since files and settings may have changed."""
         context = self._context
         if not context.policy.resumes:
             self._start_afresh("")

@@ -31,7 +31,7 @@ def is_wanted(call: MapCall) -> bool:
 
 
 def outlives_its_run(call: MapCall, split: Split) -> bool:
-    """Files and services may have changed since, so a finished run is reused only where `map` would be."""
+    """Returns whether a finished run may be reused. Files and services change, so that is only where `map` would."""
     return is_caching_enabled() and not call.in_memory(split) and not split.cache_file
 
 
@@ -63,7 +63,7 @@ def is_as_written(chunk: Chunk, split: Split) -> bool:
 
 
 def has_good_rows(chunk: Chunk, call: MapCall, split: Split) -> bool:
-    """Whether the rows that it did not leave out can be told apart, and so be kept."""
+    """Returns whether the rows that it did not leave out can be told apart, and so be kept."""
     if not chunk.skipped or call.batched or chunk.borrowed:
         return False
     if call.kind == "filter":  # it holds places in the stored table, and two rows may share one
@@ -92,7 +92,7 @@ def reads_and_writes(chunks: Sequence[Chunk]) -> dict[str, Any]:
 
 
 def size_of(path: str) -> int:
-    """0 for a folder, and -1 where there is nothing."""
+    """Returns a file's size, 0 for a folder, and -1 where there is nothing."""
     try:
         return 0 if os.path.isdir(path) else os.path.getsize(path)
     except OSError:
@@ -100,6 +100,7 @@ def size_of(path: str) -> int:
 
 
 def split_key(call: MapCall, split: Split, function_key: str, *, portable: bool) -> str:
+    """Returns the identity under which a split's chunks may be reused. It covers all that could change them."""
     features: Features | None = call.arguments.get("features")
     arguments = {name: value or None for name, value in call.arguments.items() if name not in _NOT_IN_THE_KEY}
     arguments.update({name: call.columns(name) for name in ("input_columns", "remove_columns")})

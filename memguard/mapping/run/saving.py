@@ -161,7 +161,7 @@ def _own_files(done_rows: DoneRows) -> list[Path]:
 
 
 def standing_alone(result: Dataset, written: list[Path], attempt: Attempt, helper: Helper) -> Result:
-    """For an output, with the files that hold its rows in order, and its audio and images as `save_to_disk` has them."""
+    """Returns an output's result, with files that hold its rows in order, and its media as `save_to_disk` would."""
     if written and not internals.is_reordered(result) and not files.names_media(result):
         return result, written
     # Outside the kernel, like all work that takes memory.

@@ -1,4 +1,8 @@
-"""Choose each column's type as one serial write would, although chunks are written apart."""
+"""Choose each column's type as one serial write would, although chunks are written apart.
+
+A serial `map` takes each type from its first write. The rows of that write may be in several chunks here, so their types
+are joined as one write would infer them. No type comes from a probe.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +26,11 @@ from memguard.mapping.call.shapes import mixed_columns_error
 
 
 class _Conflict(Exception):
-    pass
+    """No type holds the values of both."""
 
 
 def head_features(call: MapCall, split: Split, chunks: Sequence[Chunk]) -> Features | None:
-    """The types of a serial map's first write, once `chunks`, in order, cover its rows."""
+    """Returns the types of a serial map's first write, once `chunks`, in order, cover its rows."""
     covered, end, head = 0, split.shards[-1].stop, []
     for chunk in chunks:
         past_dropped_rows = (
@@ -42,7 +46,7 @@ def head_features(call: MapCall, split: Split, chunks: Sequence[Chunk]) -> Featu
 
 
 def promote(call: MapCall, split: Split, chunks: Sequence[Chunk], *, across_shards: bool = False) -> Features:
-    """The types that one write of all these chunks would infer."""
+    """Returns the types that one write of all these chunks would infer."""
     first = chunks[0]
     assert first.features is not None
     removed = set(call.columns("remove_columns") or ())
@@ -50,9 +54,8 @@ def promote(call: MapCall, split: Split, chunks: Sequence[Chunk], *, across_shar
         # A column that was to be removed follows the first row, as it does in one write.
         if names := (set(chunk.features or ()) ^ set(first.features)) - (removed - set(first.features)):
             raise mixed_columns_error(names, *(split.describe(p.start, p.stop) for p in (first, chunk)))
-    use_json = (
-        call.arguments.get("on_mixed_types") == "use_json" and not across_shards
-    )  # whose structs datasets merges
+    # Across shards, datasets merges structs instead.
+    use_json = call.arguments.get("on_mixed_types") == "use_json" and not across_shards
     promoted = {}
     for name in first.features:
         kinds = [chunk.features[name] for chunk in chunks if chunk.features is not None]
@@ -72,7 +75,7 @@ def promote(call: MapCall, split: Split, chunks: Sequence[Chunk], *, across_shar
 
 
 def _without_gaps(name: str, chunks: Sequence[Chunk], kinds: list[Any]) -> list[Any]:
-    """NaN is how pandas marks missing text. Beside text, a write takes it for null."""
+    """Counts a column of NaN as null beside text, as a write does. That is how pandas marks missing text."""
     if Value("string") not in kinds:
         return kinds
     return [Value("null") if is_all_nan(chunk, name) else kind for chunk, kind in zip(chunks, kinds)]
@@ -98,7 +101,7 @@ def same(one: Features, other: Features) -> bool:
 
 
 def common_type(one: Any, other: Any) -> Any:
-    """None if there is none."""
+    """Returns a type that holds both, or None if there is none."""
     try:
         return _join(one, other, use_json=False)
     except _Conflict:
@@ -106,7 +109,7 @@ def common_type(one: Any, other: Any) -> Any:
 
 
 def mixes_times(one: Any, other: Any) -> bool:
-    """Arrow would make a date of a time, or drop a time's zone."""
+    """Returns whether Arrow would make a date of a time, or drop a time's zone."""
     if hasattr(one, "feature") and hasattr(other, "feature"):
         return mixes_times(one.feature, other.feature)
     if isinstance(one, dict) and isinstance(other, dict):
@@ -117,7 +120,7 @@ def mixes_times(one: Any, other: Any) -> bool:
 
 
 def lossy_columns(narrow: Features, wide: Features) -> list[str]:
-    """The columns that a plain cast may not turn into what the function returned."""
+    """Returns the columns that a plain cast may not turn into what the function returned."""
     return [name for name in wide if name not in narrow or not _widens(narrow[name], wide[name])]
 
 
@@ -161,7 +164,7 @@ def _join(one: Any, other: Any, use_json: bool, strict: bool = False) -> Any:
 
 
 def _inferred(one: Value, other: Value, lossless: bool) -> Any:
-    """What Arrow makes of a value of each type, one after the other. None if it refuses them."""
+    """Returns what Arrow makes of a value of each type, one after the other, or None if it refuses them."""
     kinds = (one.pa_type, other.pa_type)
     if lossless and not (all(map(pa.types.is_decimal, kinds)) or kinds == (pa.string(), pa.binary())):
         return None

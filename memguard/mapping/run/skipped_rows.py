@@ -73,7 +73,7 @@ def nearly_all_failed(skipped: int, done: int, first: str, reason: str) -> MemGu
 
 
 def spliced(call: MapCall, split: Split, stored: Chunk, retried: Chunk, folder: Path) -> Chunk:
-    """For the rows of `retried`, which lie within those of `stored`."""
+    """Joins the good rows of `stored` with those that were tried again, over the range of `retried`."""
     retried = replace(retried, **reuse.reads_and_writes([stored, retried]))
     rows = np.arange(retried.start, retried.stop)
     was_left_out = np.isin(rows, list(stored.skipped))
@@ -115,7 +115,7 @@ def _preview(dataset: Dataset, row: int) -> str:
     if table.column_names == [PICKLED]:
         return _REPR.repr(pickle.loads(table[PICKLED][0].as_py()))
     shown = [f"{name}={_short(table[name][0])}" for name in table.column_names[:_MOST_COLUMNS]]
-    return ", ".join(shown + ["…"] * (table.num_columns > _MOST_COLUMNS))
+    return _listing(shown, table.num_columns)
 
 
 def _short(value: Any) -> str:
@@ -125,8 +125,12 @@ def _short(value: Any) -> str:
         return "{" + ", ".join(f"{name}: {_short(value[name])}" for name in list(value)[:_MOST_ITEMS]) + "}"
     if isinstance(value, pa.ListScalar) and value.is_valid:
         items = [_short(item) for item in value.values[:_MOST_ITEMS]]
-        return "[" + ", ".join(items + ["…"] * (len(value) > _MOST_ITEMS)) + "]"
+        return f"[{_listing(items, len(value))}]"
     try:
         return _REPR.repr(value.as_py())
     except (ValueError, OverflowError, pa.ArrowException):  # that may be the very reason why the row failed
         return f"an unreadable {value.type}"
+
+
+def _listing(shown: list[str], count: int) -> str:
+    return ", ".join(shown if len(shown) == count else [*shown, "…"])

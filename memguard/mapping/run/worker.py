@@ -48,6 +48,8 @@ _WORTH_ITS_OWN_FILE = 4 * 2**20  # copying a larger file would cost more than on
 
 
 class Worker(Host):
+    """Computes tasks, wherever its engine has put it."""
+
     def __init__(
         self, call: MapCall, traits: Traits, policy: Policy, skip_errors: bool, folders: Collection[Path]
     ) -> None:
@@ -155,7 +157,7 @@ class Worker(Host):
 
     @contextmanager
     def _trial(self) -> Iterator[list[Said]]:
-        """Rows that may be called again. In the kernel, one that is stopped must leave no change behind."""
+        """Surrounds rows that may be called again. In the kernel, one that is stopped must leave no change behind."""
         try:
             with self.guard(), transcript.recording(lambda: self.cursor[START], self._other_threads) as said:
                 yield said
@@ -205,7 +207,7 @@ class Worker(Host):
         return list(tidy(pieces, folder)), failure
 
     def _fast(self, task: Task, allowance: Allowance, folder: Path) -> list[Chunk]:
-        """No chunk where it gives up, and the rows have to be called again."""
+        """Returns no chunk where the fast path gives up, and the rows have to be called again."""
         if not task.calls_every_row or self._given_up >= _MOST_GIVEN_UP:
             return []
         fast = FastPath(self.call, self.call.splits[task.split], task, self.cursor, folder, allowance)
@@ -237,7 +239,7 @@ class Worker(Host):
                 return
 
     def _spans(self, task: Task, split: Split) -> list[range]:
-        """The rows of each Dataset.map call. Its first write fixes the types of all that follow."""
+        """Returns the rows of each Dataset.map call. Its first write fixes the types of all that follow."""
         step = task.rows
         if (task.features is None and self.call.kind == "map") or (task.skip and self.call.batched):
             step = task.batch_size
@@ -246,7 +248,7 @@ class Worker(Host):
         return [range(start, min(start + step, task.stop)) for start in range(task.start, task.stop, step)]
 
     def _skips_whole_calls(self, split: Split) -> bool:
-        """With no retries, a failure outside the function must cost no other row its result."""
+        """Returns whether each call stands alone, so that a failure outside the function costs no other row."""
         decodes_first = (
             self.call.kind == "filter" or self.call.columns("input_columns") or split.dataset.format["type"]
         )
@@ -256,7 +258,7 @@ class Worker(Host):
         return self._skip_errors and not self._policy.is_pure and bool(self.call.batched or may_fail_early)
 
     def stored_rows(self, split: Split, rows: Sequence[int]) -> pa.Array:
-        """Where these rows lie in the dataset's files."""
+        """Returns where these rows lie in the dataset's files."""
         return pa.array(split.places(rows[0], rows[-1] + 1)[np.subtract(rows, rows[0])], pa.uint64())
 
     def _piece(self, caller: Caller, task: Task, span: range, folder: Path) -> Piece:
@@ -291,7 +293,7 @@ class Worker(Host):
 
 
 def tidy(pieces: list[Piece], folder: Path) -> Iterator[Chunk]:
-    """Join neighbours of one type into one file, without the rows that only held a place."""
+    """Joins neighbours of one type into one file, without the rows that only held a place."""
 
     def kind(piece: Piece) -> object:
         chunk, output = piece

@@ -31,7 +31,7 @@ _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType
 def write_result(
     mapped: Dataset, source: Mapping[str, Any], folder: Path
 ) -> tuple[Path | None, int, Features]:
-    """A mapped segment as it is kept. A column has its type in `source` wherever that holds every value."""
+    """Writes a mapped segment as it is kept. A column has its type in `source` wherever that holds every value."""
     table, inferred = mapped.data.table, mapped.features
     names = {stored.removesuffix(RESULT): stored for stored in table.column_names if stored != KEPT}
     inferred = {
@@ -73,7 +73,7 @@ def _holds(wanted: Any, inferred: Any, column: pa.ChunkedArray) -> bool:
 
 
 def _fits(array: Any, kind: Any) -> bool:
-    """Whether a cast that succeeds changes no value. It would turn "7" into 7, and round a float."""
+    """Returns whether a cast that succeeds changes no value. It would turn "7" into 7, and round a float."""
     array = array.storage if isinstance(array, pa.ExtensionArray) else array
     if hasattr(kind, "shape") and not _has_shape(array, kind.shape):
         return False
@@ -105,7 +105,7 @@ def _has_shape(array: Any, shape: tuple[int | None, ...]) -> bool:
 
 
 def joined(before: Features, now: Features, where: str) -> Features:
-    """Types that hold the rows of both. `where` names the later ones."""
+    """Returns types that hold the rows of both. `where` names the later ones."""
     found = {**before, **now}
     for name in before.keys() & now.keys():
         found[name] = common_type(kind := before[name], now[name])
@@ -118,14 +118,14 @@ def joined(before: Features, now: Features, where: str) -> Features:
 
 
 def with_all(table: pa.Table, features: Features) -> pa.Table:
-    """None in the columns that only other segments have."""
+    """Adds None for the columns that only other segments have."""
     return pa.table(
         {name: table[name] if name in table.column_names else pa.nulls(len(table)) for name in features}
     )
 
 
 def common_type(one: Any, other: Any) -> Any:
-    """None if there is none."""
+    """Returns a type that holds both, or None if there is none."""
     if isinstance(one, Audio) and isinstance(other, Audio):
         return stream_values.common_media(one, other)
     if Value("binary") in (one, other) and Value("string") in (one, other):
@@ -136,7 +136,7 @@ def common_type(one: Any, other: Any) -> Any:
 
 
 def _bare(feature: Any) -> Any:
-    """Without labels or a fixed shape. Media and JSON keep their type, since that is what decodes them."""
+    """Drops labels and a fixed shape. Media and JSON keep their type, since that is what decodes them."""
     if lazy_rows.needs_decoding(feature):
         return feature
     kind = Features({"column": feature}).arrow_schema.types[0]

@@ -19,6 +19,8 @@ from memguard.mapping.stream.source import are_unchanged
 
 
 class Journal:
+    """Holds one stream's finished segments, in order."""
+
     def __init__(self, attempt: Attempt, stream: IterableDataset) -> None:
         self.attempt, self._stream = attempt, stream
         self.chunks: list[Chunk] = []
@@ -47,7 +49,7 @@ class Journal:
         return min(later, default=float("inf"))
 
     def stored_run(self, identity: str | None) -> list[Chunk]:
-        """The stored segments that follow without a gap, as far as they are of this very stream."""
+        """Returns the stored segments that follow without a gap, as far as they are of this very stream."""
         run: list[Chunk] = []
         if not all(are_unchanged(chunk.source["files"]) for chunk in self.chunks):  # they may still be open
             return run
@@ -104,7 +106,7 @@ class Journal:
         return streams.like(self._stream, table, features, fingerprint), found
 
     def _in_types(self, chunk: Chunk, features: Features) -> Chunk:
-        """For a segment that was written before a later one widened a column."""
+        """Converts a segment that was written before a later one widened a column."""
         if chunk.file is None or chunk.features is None or schema.same(chunk.features, features):
             return chunk
         rows = files.recast(

@@ -16,6 +16,8 @@ _TICK_SECONDS = 0.1
 
 
 class StreamProgress(Listener):
+    """Adds each segment's progress to that of the segments before it."""
+
     def __init__(self, display: Listener, names: Iterable[str | None]) -> None:
         super().__init__()
         self._display = display

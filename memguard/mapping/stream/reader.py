@@ -34,6 +34,8 @@ START: Checkpoint = (0, None)
 
 @dataclass(frozen=True)
 class Segment:
+    """Some consecutive rows of a stream, as a small Dataset."""
+
     start: int
     dataset: Dataset
     file: Path | None = None  # None where it is in RAM
@@ -59,6 +61,8 @@ class Segment:
 
 
 class Reader:
+    """Reads one stream. Rows that come out of Arrow stay there, and others are pickled."""
+
     def __init__(
         self, stream: IterableDataset, folder: Path, on_step: Callable[[], None], since: Checkpoint = START
     ) -> None:
@@ -78,7 +82,7 @@ class Reader:
         self._checkpoints = deque([since])
 
     def _pickled_steps(self) -> Iterator[pa.Table]:
-        """Arrow would hand the function a list for an array, or a float32's nearest value."""
+        """Yields pickled rows, since Arrow would hand the function a list for an array, or round a float."""
         rows: list[bytes] = []
         size, began = 0, time.monotonic()
         for row in self._stream:
@@ -131,7 +135,7 @@ class Reader:
         *,
         in_ram: bool = False,
     ) -> Segment:
-        """Whole units, and at least one. It ends at the first of the limits, or with the stream.
+        """Reads whole units, and at least one. It ends at the first of the limits, or with the stream.
 
         With `in_ram` it goes to a file only if its units take it well past `size`.
         """
@@ -170,7 +174,7 @@ class Reader:
         )
 
     def next_digest(self) -> str:
-        """Of the next row, which stays unread."""
+        """Returns the digest of the next row, which stays unread."""
         self.put_back(row := self.take(1))
         return row.digest
 
@@ -179,7 +183,7 @@ class Reader:
         self.position = segment.start
 
     def _checkpoint(self) -> Checkpoint:
-        """The stream is ahead by the rows that are held, so its present state may only serve a later segment."""
+        """Returns the latest state at or before the position. The stream itself is ahead by the rows that are held."""
         if self._read > self._checkpoints[-1][0]:
             with suppress(TypeError):  # a state that JSON cannot hold
                 self._checkpoints.append((self._read, json.loads(json.dumps(self._stream.state_dict()))))

@@ -13,7 +13,7 @@ from datasets import Dataset, Features, IterableDataset, IterableDatasetDict
 from memguard.core.arrow import streams
 from memguard.core.errors import MemGuardError
 from memguard.mapping.call.capture import capture_call, check_names
-from memguard.mapping.call.map_call import DEFAULT_BATCH_SIZE, RESULT, MapCall, StreamTerms
+from memguard.mapping.call.map_call import DEFAULT_BATCH_SIZE, MapCall, StreamTerms, result_column
 from memguard.mapping.stream.reader import Segment
 
 # A stream's own method has none of these, and none changes a row.
@@ -24,6 +24,8 @@ _TABLE_FORMATS = ("arrow", "pandas", "polars")
 
 @dataclass(frozen=True)
 class Request:
+    """A `map` or `filter` over a stream, or over a dict of them."""
+
     kind: str
     function: Any
     splits: Mapping[str | None, IterableDataset]
@@ -35,16 +37,16 @@ class Request:
         size = self.given.get("batch_size", DEFAULT_BATCH_SIZE)
         return 1 if not self.given.get("batched") else DEFAULT_BATCH_SIZE if size == "auto" else int(size)
 
-    @property
-    def drops_last_batch(self) -> bool:
-        return bool(self.given.get("drop_last_batch"))
+    def rows_mapped(self, rows: int) -> int:
+        """Returns how many of so many rows reach the function."""
+        return rows - rows % self.unit if self.given.get("drop_last_batch") else rows
 
     def _names(self, argument: str) -> tuple[str, ...] | None:
         value = self.given.get(argument)
         return None if value is None else (value,) if isinstance(value, str) else tuple(value)
 
     def call_on(self, name: str | None, segment: Segment, **more: Any) -> MapCall:
-        """Always a map: the rows that a filter keeps have to be written too."""
+        """Returns the call on one segment. It is always a map, since the rows that a filter keeps have to be written too."""
         features = self.given.get("features")
         arguments = {key: value for key, value in self.given.items() if key not in _THE_STREAMS_OWN}
         arguments = {**arguments, **more, "remove_columns": (stored := segment.dataset.column_names)}
@@ -52,7 +54,7 @@ class Request:
             arguments["on_mixed_types"] = None  # its JSON would round floats
         if features is not None:
             arguments["features"] = Features(
-                {key + RESULT * (key in stored): kind for key, kind in features.items()}
+                {result_column(key, stored): kind for key, kind in features.items()}
             )
         call = capture_call("map", segment.dataset, (self.function,), arguments).unsharded()
         terms = StreamTerms(
@@ -78,7 +80,7 @@ class Request:
         return self.call_on(next(iter(self.splits)), Segment(0, Dataset.from_dict({"row": []}))).title
 
     def key(self, name: str | None, function_key: str, first_row: str) -> str:
-        """Of the call alone: each stored segment answers for its own input."""
+        """Returns the key of the call alone. Each stored segment answers for its own input."""
         stream, features = self.splits[name], self.given.get("features")
         covered = (
             ("stream", self.kind, function_key, name, first_row, streams.format_of(stream)),

@@ -48,12 +48,12 @@ def _scratch_folder() -> Iterator[Path]:
 
 
 def _head(request: Request, name: str | None, reader: Reader) -> tuple[MapCall, Segment, str]:
-    """The call on the first rows, those rows, which are then put back, and the first row's digest."""
+    """Returns the call on the first rows, those rows, which are then put back, and the first row's digest."""
     first_row = reader.next_digest()
     head = reader.take(HEAD_ROWS, request.unit, SMALLEST_BYTES, SEGMENT_SECONDS)
     is_whole, rows = reader.has_ended, len(head.dataset)
     reader.put_back(head)
-    call = request.call_on(name, head.first(rows - rows % request.unit * request.drops_last_batch))
+    call = request.call_on(name, head.first(request.rows_mapped(rows)))
     assert call.stream is not None
     return replace(call, stream=replace(call.stream, is_whole=is_whole)), head, first_row
 
@@ -70,6 +70,8 @@ def profile_stream(request: Request, options: Options, draft: Draft) -> None:
 
 
 class StreamRun:
+    """Runs each stream of a call in turn."""
+
     def __init__(self, request: Request, options: Options, draft: Draft, destination: Destination) -> None:
         self._request, self._options = request, options
         self._draft, self._destination = draft, destination
@@ -123,7 +125,7 @@ class StreamRun:
             return standing_alone(*result, attempt, partial(planning.engine.helper, meter=planning.meter))
 
     def _conclude(self, planning: Planning, segments: Segments, skipped: list[SkippedRow]) -> None:
-        """The report is that of the longest split, with the changes of all."""
+        """Makes the report that of the longest split, with the changes of all."""
         context, meter = segments.context, planning.meter
         self._skipped += skipped
         self._baseline, self._peak = self._baseline or meter.baseline, max(self._peak, meter.peak)

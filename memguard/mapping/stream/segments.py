@@ -32,12 +32,12 @@ from memguard.report.progress import Listener
 from memguard.report.report import SkippedRow
 
 SEGMENT_SECONDS = 10.0  # what a stop costs
-_LONGEST_SECONDS, _STARTS_IN_A_SEGMENT = (
-    30.0,
-    10,
-)  # for workers that are slow to start, since each segment has new ones
+# For workers that are slow to start, since each segment has new ones.
+_LONGEST_SECONDS, _STARTS_IN_A_SEGMENT = 30.0, 10
 SMALLEST_BYTES, _LARGEST_BYTES = 16 * MB, 1 * GB
-_OF_THE_RESULT = 1 / 16  # so far; for a segment's draft, and for its input where that is on disk
+_OF_THE_RESULT = (
+    1 / 16
+)  # so far; for a segment's draft, and for its input on disk, which bounds the extra disk
 _OF_THE_HEADROOM, _MOST_IN_RAM = 1 / 5, 256 * MB
 _SLOW_START_SECONDS = 1.0
 _FIRST_UNPROBED_ROWS, _FASTEST_GROWTH = 8, 8
@@ -46,10 +46,12 @@ _WORTH_MORE_WORKERS = 0.3  # seconds of work in a segment
 
 
 class HiddenState(Exception):
-    """The rows so far were made without it, since no worker outlives its segment."""
+    """The function keeps state that the rows so far were made without, since no worker outlives its segment."""
 
 
 class Segments:
+    """Maps each segment of one stream as a `Job`."""
+
     def __init__(
         self, request: Request, name: str | None, head: MapCall, planning: Planning, listener: Listener
     ) -> None:
@@ -92,7 +94,7 @@ class Segments:
         return size if size > SMALLEST_BYTES else 0
 
     def limits(self) -> tuple[float, float, float]:
-        """The next segment's rows, its bytes, and the seconds for reading it."""
+        """Returns the next segment's rows, its bytes, and the seconds for reading it."""
         on_disk = max(SMALLEST_BYTES, _OF_THE_RESULT * self._written_bytes)
         on_disk = (
             _LARGEST_BYTES if self._start_seconds > _SLOW_START_SECONDS else min(on_disk, _LARGEST_BYTES)
@@ -117,7 +119,7 @@ class Segments:
         return chunk
 
     def agrees(self, segment: Segment, stored: Chunk, folder: Path) -> bool:
-        """Whether its first rows still come out the same. Files and settings may have changed."""
+        """Returns whether its first rows still come out the same. Files and settings may have changed."""
         rows = min(
             max(self._request.unit, 1 if self._head.batched else _RECHECKED_ROWS), len(segment.dataset)
         )

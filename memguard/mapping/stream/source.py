@@ -26,6 +26,8 @@ Stamps = Mapping[str, Any]
 
 
 class OpenedFiles:
+    """Notes the files and folders that a stream reads."""
+
     def __init__(self) -> None:
         self._paths: set[str] = set()
         self._reader, self._is_reading = threading.get_ident(), False
@@ -40,14 +42,14 @@ class OpenedFiles:
             self._is_reading = False
 
     def note_file(self, path: str) -> None:
-        """Any thread but our own may be reading ahead for the stream, and at any time."""
+        """Notes it, if the stream may have opened it. Any thread but our own may be reading ahead, at any time."""
         is_reader = threading.get_ident() == self._reader
         counts = self._is_reading if is_reader else not threading.current_thread().name.startswith("memguard")
         if counts and not path.startswith(reads.SYSTEM_FOLDERS) and len(self._paths) <= _MOST_FILES:
             self._paths.add(os.path.abspath(path))
 
     def take(self) -> Stamps | None:
-        """Those since the last time. None if there are too many."""
+        """Returns those since the last time, or None if there are too many."""
         self._paths -= (paths := self._paths.copy())
         if len(paths) > _MOST_FILES:
             return None
@@ -67,7 +69,7 @@ def _stamp(path: str) -> list[int] | None:
 
 
 class Identity:
-    """Made before the stream's first row is read."""
+    """Tells a stream from any other. It is made before the stream's first row is read."""
 
     def __init__(self, stream: IterableDataset) -> None:
         self._stream = stream
@@ -79,7 +81,7 @@ class Identity:
                 self._key, self._unread = found.key(), self._look().key()
 
     def now(self) -> str | None:
-        """None once reading has changed what it holds, such as a set of the rows seen: a jump would not."""
+        """Returns None once reading has changed what it holds, such as a set of the rows seen, which a jump would not."""
         if self._key is not None and self._look().key() != self._unread:
             log.debug("reading the stream changes what it holds")
             self._key = None

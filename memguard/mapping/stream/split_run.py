@@ -21,6 +21,8 @@ _FEWEST_JUDGED = 2000  # rows, before the end
 
 
 class SplitRun:
+    """Takes one stream from its first row to its last."""
+
     def __init__(
         self,
         request: Request,
@@ -81,14 +83,14 @@ class SplitRun:
             del segment  # or two would be in RAM at once
 
     def _stop_if_nearly_all_fail(self) -> None:
-        """Of all the rows so far, since one bad shard can fill a segment."""
+        """Judges all the rows so far, since one bad shard can fill a segment."""
         chunks = self._journal.chunks
         if is_nearly_all(skipped := sum(len(chunk.skipped) for chunk in chunks), self._journal.rows_read):
             first = self.skipped[0]
             raise nearly_all_failed(skipped, self._journal.rows_read, f"row {first.row:,}", first.error)
 
     def _read_from(self, row: int, since: Checkpoint = START) -> None:
-        """Two readers of one stream would share its inner state, so the old one cannot go on after this."""
+        """Starts a new reader. Two would share the stream's inner state, so the old one cannot go on after this."""
         self._reader = Reader(self._stream, self._folder, self._progress.while_reading, since)
         if since == START and self._reader.next_digest() != self._first_row:
             raise MemGuardError(
@@ -136,9 +138,9 @@ class SplitRun:
         return context.call.batched and (is_smaller or context.alters_rows)
 
     def _take_up(self) -> None:
-        """Go to the last stored segment by the stream's own state, if that leads to the very same rows."""
+        """Goes to the last stored segment by the stream's own state, if that leads to the very same rows."""
         journal = self._journal
-        checked = "A few came out the same when computed again." * self._context.policy.is_pure
+        checked = "A few came out the same when computed again." if self._context.policy.is_pure else ""
         run = [] if journal.was_finished else journal.stored_run(self._identity.now())
         if len(run) > 1 and (last := run[-1]).source["checkpoint"][0] > self._reader.position:
             self._read_from(last.start, last.source["checkpoint"])
@@ -159,7 +161,7 @@ class SplitRun:
 
     def _map(self, segment: Segment) -> None:
         context, rows = self._context, len(segment.dataset)
-        whole = rows - rows % self._request.unit * self._request.drops_last_batch
+        whole = self._request.rows_mapped(rows)
         if not whole:
             return
         chunk = self._segments.run(segment.first(whole), self._folder)
