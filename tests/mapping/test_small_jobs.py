@@ -281,7 +281,7 @@ class Multiplier:
 
 
 def test_a_small_job_neither_reads_every_page_of_the_kernel_nor_waits_for_its_fork(no_probes, monkeypatch):
-    monkeypatch.setattr(memory, "exact", None)
+    monkeypatch.setattr("memguard.core.process.meter.proc.exact", None)
     monkeypatch.setattr("memguard.core.process.meter._EXACT_SECONDS", 100)
     monkeypatch.setattr("memguard.core.process.meter._NEAR_THE_LIMIT", 0)
     monkeypatch.setattr(memory, "shares_pages", lambda pid: False)  # earlier tests may have left forks
