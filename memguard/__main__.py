@@ -13,9 +13,10 @@ from memguard.core.errors import MemGuardError
 from memguard.core.guard.armed import armed_source, trim
 from memguard.core.guard.crash_log import accounts
 from memguard.core.guard.guard import missing_part
-from memguard.guarding import Guarding
+from memguard.guarding import Guarding, explainer_for
 from memguard.mapping.summary.console import Console
 from memguard.notebook.arguments import PARSER, line_of, with_units_joined
+from memguard.report.report import Report
 
 
 def main() -> int:
@@ -40,10 +41,13 @@ def main() -> int:
         os.path.dirname(os.path.realpath(given.script)),
     )
     text, limit = source.decode(errors="replace"), line.options.memory_limit
+    cards: list[Report] = []
+    explainer = explainer_for(vars(script), text, line.options, cards.append, is_script=True)
     try:
         with (
+            explainer.explaining(),
             Guarding(line.options, line.batch_size, Console).watching(),
-            armed_source("script", text, limit, vars(script), title=given.script),
+            armed_source("script", text, limit, vars(script), explainer.on_stop, title=given.script),
         ):
             exec(compile(source, vars(script)["__file__"], "exec", dont_inherit=True), vars(script))
     except (Exception, KeyboardInterrupt) as error:
@@ -52,6 +56,8 @@ def main() -> int:
         while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
+        for card in cards:
+            print(f"\n{card!r}", file=sys.stderr)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
 

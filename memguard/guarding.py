@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from memguard.cells.explain.explainer import Explainer
 from memguard.cells.large_calls import LargeCalls
 from memguard.cells.maps import intercepting
 from memguard.core.errors import MemGuardError
@@ -17,6 +18,7 @@ from memguard.mapping import pipeline
 from memguard.mapping.call.capture import capture_call
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.summary.display import Display
+from memguard.report.report import Report
 
 _PREPROCESSING = ("tokenization_", "feature_extraction_", "image_processing_")
 
@@ -26,6 +28,17 @@ def _is_patched(module: str) -> bool:
         _PREPROCESSING
     )
     return is_preprocessor or module == "torch"
+
+
+def explainer_for(
+    namespace: dict[str, Any],
+    typed: str,
+    options: Options,
+    show: Callable[[Report], None],
+    *,
+    is_script: bool = False,
+) -> Explainer:
+    return Explainer(namespace, typed, options.memory_limit, show, is_script=is_script)
 
 
 class Guarding:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 import sys
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from memguard.cells import remedies, sizing
@@ -22,6 +24,7 @@ from memguard.core.process.meter import Meter
 from memguard.core.source import origins, preprocessors, quote
 from memguard.core.source.edits import comment, edited_call
 from memguard.core.source.fixes import NOWHERE, CallEdit, Rewrite, Wrap
+from memguard.core.source.text import user_frames
 from memguard.core.store.store import default_folder
 from memguard.core.units import MB, count_text, size_text
 from memguard.report.card import Card
@@ -111,37 +114,38 @@ class LargeCalls:
             self._on_fit(summary)
             return
         shape: Any = getattr(call.items, "shape", ())
-        fix = f"# Untested. Map over the list instead:\n{_as_map(kind, owner, call)}"
+        fix, is_proven = _as_map(kind, owner, call), rewrite is not None
         if kind == "audio" and len(shape) == 2 and shape[1] <= preprocessors.MOST_CHANNELS:
             summary += f" Audio shaped {tuple(shape)} is read as that many clips."
             mono = edited_call(
                 code or "extractor(audio)", CallEdit(NOWHERE, first=(Wrap(after=".mean(axis=1)"),))
             )
             fix = f"# Untested. Mix it down:\n{mono}"
-        text = self._report(rule, summary, fix, need, free, rewrite)
+        elif site is not None and rule == "large-call":
+            rewrite = remedies.mapped_call(site, _COLUMNS[kind][0], call)
+        text = self._report(Finding(rule, summary, fix, is_proven), need, free, rewrite)
         if need.expected <= free:
             self._on_fit(f"{summary}\n\n{text}")
         else:
             raise DoesNotFit(f"{summary} The call was not made.\n\n{text}")
 
-    def _report(
-        self, rule: str, message: str, fix: str, need: Range, free: int, rewrite: Rewrite | None
-    ) -> str:
-        """Returns the fix to show: the rewrite, where one was proven."""
+    def _report(self, finding: Finding, need: Range, free: int, rewrite: Rewrite | None) -> str:
+        """Returns the fix to show: the rewrite, where there is one."""
         if rewrite is not None:
-            fix = f"{comment(f'To paste in place of your cell. {rewrite.proof}')}\n{rewrite.cell}"
+            opening = comment(f"To paste in place of your cell. {rewrite.proof}")
+            finding = replace(finding, fix=f"{opening}\n{rewrite.cell}")
         why = "only this call's memory was forecast"
         card = Card(
             verdict="too_big" if need.expected > free else "fits",
-            headline=message,
+            headline=finding.message,
             as_written=Forecast(need, unmeasured=dict.fromkeys(FIGURES[1:], why)),
             tuned=unmeasured(why),
-            findings=(Finding(rule, message, fix, proven=rewrite is not None),),
+            findings=(finding,),
             rewrite=rewrite,
             free_ram=free,
         )
         keep(card.report())
-        return fix
+        return finding.fix
 
     def _on_open(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(2)  # past the patch's wrapper
@@ -174,7 +178,9 @@ class LargeCalls:
             fix = comment(
                 "mmap=True was tried and failed. It needs a path, and a file saved by torch 1.6 or later."
             )
-        text = self._report("large-file", summary, fix, Range(size, size, size), free, rewrite)
+        text = self._report(
+            Finding("large-file", summary, fix, rewrite is not None), Range(size, size, size), free, rewrite
+        )
         raise never_lost(
             DoesNotFit(
                 f"{summary} The file was not loaded. Map it instead, so that rows are read as they are used.\n\n{text}"
@@ -199,6 +205,7 @@ def _stays_in_ram(path: str, target: object) -> bool:
 
 
 def _as_map(kind: str, owner: Any, call: sizing.DirectCall) -> str:
+    """Write a cell of its own if the notebook has a name for all that it needs, and otherwise only words."""
     column = _COLUMNS[kind][0]
     keywords = {
         name: value for name, value in call.kwargs.items() if isinstance(value, bool | int | float | str)
@@ -209,19 +216,33 @@ def _as_map(kind: str, owner: Any, call: sizing.DirectCall) -> str:
     lists = {column: call.items} | {
         name: value for name, value in call.parallel_inputs() if value is not call.items
     }
-    columns = ", ".join(f'"{name}": {quote.name_of(value, f"{name}s")}' for name, value in lists.items())
+    names = {name: quote.name_of(value, "") for name, value in lists.items()}
+    preprocessor = quote.name_of(owner, "") or _as_member(kind, owner)
+    if not (preprocessor and all(names.values())):
+        return comment("Call it on a slice of the list at a time, or map over the list with memguard.map.")
+    columns = ", ".join(f'"{name}": {variable}' for name, variable in names.items())
     words = [
         f'batch["{name}"]' if name == column or name.startswith("input") else f'{name}=batch["{name}"]'
         for name in lists
     ]
     words += [f"{name}={value!r}" for name, value in keywords.items()]
-    preprocessor = quote.name_of(owner, "") or f"processor.{_PROCESSOR_MEMBERS[kind]}"
     return (
+        "# Untested. Map over the list instead:\n"
         "import memguard\n"
         f"rows = memguard.load({{{columns}}})\n"
         f"result = memguard.map(rows, lambda batch: {preprocessor}({', '.join(words)}),\n"
         f'                      batched=True, batch_size="auto", remove_columns=rows.column_names)'
     )
+
+
+def _as_member(kind: str, owner: Any) -> str:
+    """Name a preprocessor by the processor that holds it."""
+    member = _PROCESSOR_MEMBERS[kind]
+    for frame in user_frames():
+        for name, value in list(frame.f_globals.items()):
+            if not name.startswith("_") and inspect.getattr_static(value, member, None) is owner:
+                return f"{name}.{member}"
+    return ""
 
 
 _PROCESSOR_MEMBERS = {"text": "tokenizer", "audio": "feature_extractor", "image": "image_processor"}

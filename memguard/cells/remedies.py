@@ -1,4 +1,4 @@
-"""Fixes for a large call outside any map. Each is tried in a child before it is offered."""
+"""Fixes for a large call outside any map. Each is tried in a child, or says that it is untested."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from memguard.core.process.serve import Setup
 from memguard.core.process.workers import request
 from memguard.core.source import origins, preprocessors
 from memguard.core.source.cell_text import Draft, diff_of
-from memguard.core.source.edits import CannotEdit, comment
+from memguard.core.source.edits import CannotEdit, comment, first_input
 from memguard.core.source.fixes import CallEdit, Fix, Rewrite, Wrap
 from memguard.core.source.site import Site, site_in
 from memguard.core.source.text import resolve, user_frames
@@ -35,9 +35,43 @@ def site_of(is_target: Callable[[object], bool]) -> Site | None:
 
 def _rewrite(site: Site, fix: Fix, proof: str, rule: str, notes: str = "") -> Rewrite | None:
     with suppress(CannotEdit):
-        old, new = Draft(site, [fix]).cell()
-        return Rewrite(notes + new, diff_of(old, new), proof, (rule,))
+        if (draft := Draft(site, [fix])).is_pasteable:
+            old, new = draft.cell()
+            return Rewrite(notes + new, diff_of(old, new), proof, (rule,))
     return None
+
+
+def mapped_call(site: Site, column: str, call: sizing.DirectCall) -> Rewrite | None:
+    """Turn the call into a map where it stands, if its result is read only by the names of its columns."""
+    items = first_input(site.node)
+    if items is None or len(list(call.parallel_inputs())) > 1 or not _is_read_by_column(site):
+        return None
+    if type(call.items) is not list or any(each.arg is None for each in site.node.keywords):
+        return None
+    tensors = {"pt": "torch", "np": "numpy"}.get(call.kwargs.get("return_tensors", ""))
+    whole = Wrap(
+        f'memguard.map(memguard.load({{"{column}": {site.source.code(items)}}}), lambda rows: ',
+        f', batched=True, remove_columns=["{column}"])' + (f'.with_format("{tensors}")' if tensors else ""),
+    )
+    edit = CallEdit(site.spot, {"return_tensors": None}, new_first=f'rows["{column}"]', whole=(whole,))
+    effect = "Its columns are on disk, and are read as they are used."
+    if call.kwargs.get("padding") in (True, "longest"):
+        effect += " A row is padded only to the longest of its batch."
+    fix = Fix("", edits=(edit,), helpers=("import memguard",))
+    return _rewrite(site, fix, f"{effect} Untested: it would map the whole list.", "large-call")
+
+
+def _is_read_by_column(site: Site) -> bool:
+    source = site.source
+    uses: list[ast.AST] = [site.node]
+    match next(source.above(site.node)):
+        case ast.Assign([ast.Name(name)]) if source.scope(site.node) is source.tree:
+            uses = [
+                n
+                for n in source.nodes()
+                if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load)
+            ]
+    return all(isinstance(next(source.above(use)), ast.Subscript) for use in uses)
 
 
 def one_slice_a_turn(

@@ -10,6 +10,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
+from memguard.cells.explain.explainer import Explainer
 from memguard.core.errors import MemGuardError
 from memguard.core.guard.armed import trim
 from memguard.core.guard.block import Block
@@ -20,11 +21,12 @@ from memguard.core.patching import replaced
 from memguard.core.process.native import trim_heap
 from memguard.core.store.store import default_folder
 from memguard.core.units import size_text
-from memguard.guarding import Guarding
+from memguard.guarding import Guarding, explainer_for
 from memguard.mapping.plan.schedule import check_room
 from memguard.models.watch import watching_trainers
 from memguard.notebook.arguments import Line
 from memguard.notebook.display import default_display
+from memguard.notebook.errors import show_card
 from memguard.notebook.history import facts_of, running_cells
 from memguard.notebook.preflight import ReportOutput
 
@@ -120,16 +122,26 @@ class AlwaysOn:
         options, names, enter = self._line.options, self._shell.user_ns, self._while_cell.enter_context
         enter(Guarding(options, self._line.batch_size, default_display).watching())
         enter(watching_trainers(options, names, ReportOutput))
+        explainer = explainer_for(names, self._cell, options, show_card)
         # IPython has no event between an error and its traceback.
-        show = partial(self._show, self._shell.showtraceback, watch := [True])
+        show = partial(self._show, self._shell.showtraceback, explainer, watch := [True])
         enter(replaced(self._shell, "showtraceback", show))
         self._while_cell.callback(watch.clear)  # another extension may have wrapped it, and keep it
         if self._memory is not None:
             reach, facts = Reach(self._cell, names), facts_of(self._shell, self._cell)
             self._block = enter(self._memory.holding("cell", options.memory_limit, names, reach, **facts))
+            self._block.explain = explainer.on_stop
             self._while_cell.callback(setattr, self, "_block", None)
 
-    def _show(self, usual: Any, watch: list[bool], exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _show(
+        self,
+        usual: Any,
+        explainer: Explainer,
+        watch: list[bool],
+        exc_tuple: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         error = (exc_tuple or sys.exc_info())[1]
         if not watch or error is None or isinstance(error, SyntaxError) or not error.__traceback__:
             return usual(exc_tuple, *args, **kwargs)
@@ -138,6 +150,8 @@ class AlwaysOn:
         if guard and self._block and (shown := guard.outcome(self._block, error) or error) is not error:
             _lead_in(shown)
         with guard.paused() if guard else nullcontext():
+            if is_main:
+                explainer.on_error(shown)
             trim(shown)
             self._shown = shown
             return usual((type(shown), shown, shown.__traceback__), *args, **kwargs)

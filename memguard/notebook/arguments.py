@@ -13,7 +13,7 @@ from typing import NoReturn
 from memguard.core.errors import MemGuardError
 from memguard.core.options import ENGINES, ON_ERROR, Options, read_options
 
-COMMANDS = ("run", "profile", "preflight", "status", "clean", "on", "off")
+COMMANDS = ("run", "profile", "preflight", "status", "free", "clean", "on", "off")
 _WORD = re.compile(r"""\s*((?:[^\s'"]|'[^']*'|"[^"]*")+)""")
 
 _UNIT = re.compile(r"\s+([kmgt]i?b|bytes)(?!\S)", re.IGNORECASE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -11,7 +12,7 @@ from IPython.display import display
 from memguard.core.errors import MemGuardError
 from memguard.core.guard.armed import armed_source, trim, without_our_frames
 from memguard.core.patching import guarded_calls_made
-from memguard.guarding import Guarding
+from memguard.guarding import Guarding, explainer_for
 from memguard.mapping import pipeline
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.rules import removed_argument
@@ -20,6 +21,7 @@ from memguard.notebook.arguments import COMMANDS, PARSER, Line, parse_line, sugg
 from memguard.notebook.cell import Cell
 from memguard.notebook.cell_inputs import CellInputs
 from memguard.notebook.display import default_display
+from memguard.notebook.errors import free_text, show_card
 from memguard.notebook.history import facts_of, running_cells
 from memguard.notebook.preflight import run_preflight
 from memguard.notebook.status import clean_text, status_bundle
@@ -33,13 +35,14 @@ HELP = f"""Profile, tune and safely run each Dataset.map and filter in a cell.
     %%memguard preflight [--gpu NAME] forecast whether the cell's models fit; run nothing for real, bind nothing
     %memguard run|profile|preflight [options] STATEMENT
     %memguard on [options]            guard all that follows, until %memguard off
-    %memguard status                  whether the guard is on, the real limits, and memguard's disk use
+    %memguard status                  whether the guard is on, the real limits, and who holds the memory
+    %memguard free                    release what only IPython's Out, an old traceback or torch's cache holds
     %memguard clean [--all]           delete stored runs that are not in use; with --all, also unfinished ones
 
 {PARSER.format_help()}"""
 
 
-_WITHOUT_CODE = ("status", "clean", "on", "off")
+_WITHOUT_CODE = ("status", "free", "clean", "on", "off")
 
 
 class _Profiled(BaseException):
@@ -61,8 +64,12 @@ class _MagicCell(Guarding):
         facts = facts_of(shell, "".join(running_cells()[:1]))
         facts["file"] = self._cell.name if self._cell.is_whole else "-"  # a statement's line is not known
         inputs = CellInputs(self._cell.tree, shell.user_ns) if self._profiles else None
+        explainer = explainer_for(
+            shell.user_ns, self._cell.text, replace(self.options, memory_limit=limit), show_card
+        )
+        armed = armed_source("cell", self._cell.text, limit, shell.user_ns, explainer.on_stop, **facts)
         try:
-            with self.watching(), armed_source("cell", self._cell.text, limit, shell.user_ns, **facts):
+            with explainer.explaining(), self.watching(), armed:
                 value = self._cell.run(local_names)
         except _Profiled:
             if inputs is not None and (names := inputs.restore()):
@@ -145,6 +152,8 @@ class MemGuardMagics(Magics):
                 )
             if line.command == "status":
                 display(status_bundle(line.options, self.shell.user_ns, self.always_on.is_on), raw=True)
+            elif line.command == "free":
+                print(free_text(self.shell))
             elif line.command == "clean":
                 print(clean_text(everything=line.everything))
             else:

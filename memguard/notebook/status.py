@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from memguard.cells.explain.holders import accounts_now
 from memguard.core.machine import read_machine
-from memguard.core.objects.footprints import largest_variables
 from memguard.core.options import Options
 from memguard.core.store.store import Store, can_be_resumed, default_folder
 from memguard.core.units import count_text, size_text
@@ -22,7 +22,7 @@ def status_bundle(options: Options, namespace: Mapping[str, Any], is_on: bool) -
     limit = machine.kernel_ram + machine.free_ram(options.memory_limit)
     in_ram = ", on a tmpfs, so it counts as RAM" if machine.disk.is_ram else ""
     gpus = [f"{gpu.name}: {size_text(gpu.free)} free of {size_text(gpu.total)}" for gpu in machine.gpus]
-    variables = largest_variables(namespace)
+    accounts = accounts_now(namespace, limit)
     rows = {
         "Guard": f"on, with a limit of {size_text(limit)}" if is_on else "off; %memguard on starts it",
         "RAM": f"{size_text(machine.allowed_ram)} allowed; the host has {size_text(machine.host_ram)}",
@@ -31,8 +31,6 @@ def status_bundle(options: Options, namespace: Mapping[str, Any], is_on: bool) -
         "GPUs": "; ".join(gpus) or "none found",
         "Disk": f"{size_text(machine.disk.free)} free{in_ram}",
         "Chunks": f"{size_text(stored)} in {folder}",
-        "Largest": "; ".join(f"{name} ({kind}) {size_text(size)}" for name, kind, size in variables)
-        or "none over 1 MB",
     }
     ram = {
         _HOST: machine.host_ram,
@@ -45,12 +43,11 @@ def status_bundle(options: Options, namespace: Mapping[str, Any], is_on: bool) -
         markup.bars("RAM", [Bar(name, size, size_text(size), _colour(name)) for name, size in ram.items()]),
         markup.bars("CPUs", [Bar(name, count, str(count), _colour(name)) for name, count in cpus.items()]),
     ]
-    if variables:
-        items = [Bar(f"{name} ({kind})", size, size_text(size), BLUE) for name, kind, size in variables]
-        groups.append(markup.bars("Largest variables", items, limit_text="estimated"))
+    groups += [account.html() for account in accounts]
+    lines = [f"{name:<8}{text}" for name, text in rows.items()]
     rest = markup.lines(f"{name}: {rows[name]}" for name in ("Guard", "GPUs", "Disk", "Chunks"))
     return {
-        "text/plain": "\n".join(f"{name:<8}{text}" for name, text in rows.items()),
+        "text/plain": "\n".join([*lines, *(account.text() for account in accounts)]),
         "text/html": markup.frame("".join(groups) + rest, GREY),
     }
 

@@ -113,6 +113,29 @@ def tagged(tag: str, text: str) -> str:
     return f'<div style="margin:3px 0"><span style="{style}">{escape(tag)}</span> {escape(text)}</div>'
 
 
+def prose(text: str, style: str = "", tag: str = "") -> str:
+    """Shows what stands between backticks as code."""
+    pieces = [escape(piece) for piece in text.split("`")]
+    pieces[1::2] = [f'<span style="font-family:monospace">{piece}</span>' for piece in pieces[1::2]]
+    label = (
+        f'<span style="padding:1px 6px;border-radius:4px;{_TINT};font-family:monospace">{escape(tag)}</span> '
+    )
+    return f'<div style="margin:3px 0;{style}">{label if tag else ""}{"".join(pieces)}</div>'
+
+
+def shares(title: str, note: str, items: Sequence[Bar], whole: float) -> str:
+    """Draws each item as its share of the whole, with room for a long label."""
+    rows = "".join(
+        f'<div><span style="{_CELL};width:20%;height:10px;position:relative;{_TINT}">'
+        f"{_layer(max(100 * item.value / whole, 0.4), f'background-color:{item.colour}')}</span>"
+        f'<span style="{_CELL};width:11%;text-align:right">{escape(item.text)}</span>'
+        f'<span style="{_CELL};width:66%;margin-left:2%">{escape(item.label)}</span></div>'
+        for item in items
+    )
+    heading = f'<span style="{STRONG}">{escape(title)}</span> <span style="{QUIET}">{escape(note)}</span>'
+    return f'<div style="max-width:52em;margin:0 0 8px">{heading}{rows}</div>'
+
+
 def verdict(name: str, sentence: str) -> str:
     mark, colour = VERDICTS[name]
     return (

@@ -13,6 +13,7 @@ from memguard.core.guard import frames
 from memguard.core.guard.block import Block, is_explained
 from memguard.core.guard.guard import MemoryGuard, guarding_memory
 from memguard.core.guard.reach import Reach
+from memguard.core.guard.shortage import Explain
 from memguard.core.machine import cuda
 from memguard.core.process.failure import is_our_frame
 
@@ -38,7 +39,12 @@ def armed(limit: int | None, function: object = None) -> Iterator[None]:
 
 @contextmanager
 def armed_source(
-    subject: str, source: str, limit: int | None, namespace: Mapping[str, Any], **facts: Any
+    subject: str,
+    source: str,
+    limit: int | None,
+    namespace: Mapping[str, Any],
+    explain: Explain | None = None,
+    **facts: Any,
 ) -> Iterator[None]:
     """Hold a cell or a script, whose source tells what it can reach. `facts` go into the crash log."""
     with guarding_memory() as guard:
@@ -49,6 +55,7 @@ def armed_source(
             guard.holding(subject, limit, namespace, Reach(source, namespace), **facts) as block,
             ending_in_its_stop(guard, block),
         ):
+            block.explain = explain
             yield
 
 

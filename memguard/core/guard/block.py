@@ -29,7 +29,7 @@ from memguard.core.guard.handlers import (
 )
 from memguard.core.guard.levels import Levels
 from memguard.core.guard.reach import Reach
-from memguard.core.guard.shortage import RetryStop, Shortage, Stop, child_text, largest_text
+from memguard.core.guard.shortage import Explain, RetryStop, Shortage, Stop, child_text, largest_text
 from memguard.core.guard.unfinished import Unfinished
 from memguard.core.process.failure import is_raised_by_the_user
 from memguard.core.tracebacks import traceback_of
@@ -70,6 +70,7 @@ class Block:
         self._searched = self._child_ended_at = 0.0
         self._signals = 0
         self._is_from_a_thread = self._is_acknowledged = False
+        self.explain: Explain | None = None
         self._busy_pools = threads.busy_queues()
 
     @property
@@ -304,10 +305,14 @@ class Block:
         ended = {
             id(frame): frame for frame, _ in entries if frames.is_users(frame) and id(frame) not in running
         }
-        largest = largest_text(self._namespace, ended.values())
+        largest = "" if self.explain else largest_text(self._namespace, ended.values())
         del entries, ended
-        frames.free(errors)
-        shown = MemoryError(found.text(self.levels.data_cap.used(), largest))
+        if self.explain:
+            explanation = self.explain(found, errors)
+        else:
+            explanation = f"Largest variables: {largest}." if largest else ""
+            frames.free(errors)
+        shown = MemoryError(found.text(self.levels.data_cap.used(), explanation))
         setattr(shown, _SHOWN, True)
         # The error adds the frames that are still running as it passes them.
         own = [place for place in found.places if place.is_users and place.code.co_name not in _INLINE]

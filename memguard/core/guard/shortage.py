@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -16,7 +16,6 @@ from memguard.core.units import MB, size_text
 _IF_ONLY_RESERVED = (
     "If it only reserves that memory and never fills it, give a higher --memory-limit or use %memguard off."
 )
-_NEXT_STEP = "Delete what you no longer need, or work on less at a time."
 _NOTABLE = 20 * MB  # of growth; with less, the cause is what the kernel held before
 _LONGEST_COMMAND = 80
 
@@ -76,7 +75,7 @@ class Shortage:
             return f"{taken} and was still growing, {room}."
         return f"{taken}, {room}."
 
-    def text(self, used_now: int, largest: str) -> str:
+    def text(self, used_now: int, explanation: str) -> str:
         what = f"ended that process and stopped the {self.subject}" if self.child else "stopped it"
         if self.went_on_to:
             what = f"{what} before line {self.went_on_to}"
@@ -93,12 +92,15 @@ class Shortage:
         lines += self.unfinished.sentences()
         if self.others:
             lines.append(self.others)
-        if largest:
-            lines.append(f"Largest variables: {largest}.")
-        lines.append(_NEXT_STEP)
+        if explanation:
+            lines.append(explanation)
         if self.is_refusal and (self.asked > _NOTABLE or not (self.asked or self.was_growing)):
             lines.append(_IF_ONLY_RESERVED)
         return "\n".join(lines)
+
+
+# Reads the errors' frames and frees them. It returns the cause, for the end of the stop's message.
+Explain = Callable[[Shortage, Sequence[BaseException]], str]
 
 
 def child_text(pid: int, command: list[str], size: int) -> str:

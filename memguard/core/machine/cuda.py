@@ -37,6 +37,8 @@ class CudaUse:
     reserved: int
     peak_allocated: int
     peak_reserved: int
+    total: int = 0
+    outside: int = 0  # held by other processes, by other frameworks, and by CUDA's own context
 
     @property
     def strain(self) -> float:
@@ -94,6 +96,8 @@ def _use_of(cuda: Any, device: int) -> CudaUse:
         now.allocated,
         now.reserved,
         *_peaks_between(_at_restart.get(device), now),
+        total,
+        max(total - free - now.reserved, 0),
     )
 
 
@@ -124,6 +128,13 @@ def _peaks_between(before: _Counters | None, now: _Counters) -> tuple[int, int]:
     if reserved == before.peak_reserved:
         reserved = min(reserved, before.reserved + growth)
     return allocated, reserved
+
+
+def allocated() -> dict[int, int]:
+    """Return the bytes of torch's tensors on each device, without asking the driver."""
+    if cuda := started():
+        return {device: cuda.memory_allocated(device) for device in _devices_in_use(cuda)}
+    return {}
 
 
 def restart_peaks() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import mmap
 import os
 import sys
 from contextlib import suppress
@@ -19,6 +20,10 @@ from memguard.core.units import GB, MB
 _RESERVED_SHARE, _LEAST_RESERVE, _MOST_RESERVE = 1 / 20, 200 * MB, GB
 _RUSAGE_INFO_V0, _RUSAGE_WORDS, _FOOTPRINT_WORD = 0, 12, 9  # from sys/resource.h on macOS
 _RESET_PEAK = "5"  # what /proc/PID/clear_refs takes for that
+
+# In /proc/PID/pagemap, the last of a page's 8 bytes has a bit for being present, and one for belonging to a file.
+_PRESENT, _OF_A_FILE = 0x80, 0x20
+_SAMPLED_STRETCHES, _STRETCH_PAGES = 16, 32
 
 
 class Allowance:
@@ -89,3 +94,19 @@ def own_peak() -> int:
     """Return this process's high-water mark since `reset_peak`, less mapped files. It reads a little low."""
     status = proc.sizes(os.getpid())
     return status[b"VmHWM"] - status[b"RssFile"] if b"RssFile" in status else resident(os.getpid())
+
+
+def filled_share(address: int, size: int) -> float:
+    """Returns the share of a buffer that takes RAM: pages of a mapped file, and those never written, take none."""
+    first, pages = address // mmap.PAGESIZE, max(size // mmap.PAGESIZE, 1)
+    starts = range(first, first + pages, max(pages // _SAMPLED_STRETCHES, _STRETCH_PAGES))
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as file:
+            entries = b"".join(
+                os.pread(file.fileno(), 8 * min(_STRETCH_PAGES, first + pages - start), 8 * start)
+                for start in starts
+            )
+    except OSError:
+        return 1.0
+    flags = entries[7::8]
+    return sum(flag & (_PRESENT | _OF_A_FILE) == _PRESENT for flag in flags) / len(flags) if flags else 1.0

@@ -34,16 +34,30 @@ def replacement(stopped):
 
 def test_a_huge_list_stops_the_cell_and_its_replacement_gives_the_same_rows(guarded, bert):
     texts = guarded.names["sentences"] = data.many_texts(30_000).to_pylist()
-    with pytest.raises(
-        UsageError, match=r"on line 3 was handed 30,000 texts at once.*needs about"
-    ) as stopped:
+    with pytest.raises(UsageError, match=r"on line 3 was handed 30,000 texts at once.*needs about"):
         guarded(
             "before = 1\nencoded = bert(sentences, padding='max_length', max_length=128, truncation=True)"
         )
     assert ("before" in guarded.names, "encoded" in guarded.names) == (True, False)
-    assert guarded.plain(replacement(stopped)).success
+    assert guarded.plain(memguard.last_report().rewrite).success
     expected = bert(texts[-5:], padding="max_length", max_length=128, truncation=True).input_ids
-    assert column(guarded.names["result"].select(range(29_995, 30_000)), "input_ids") == expected
+    assert column(guarded.names["encoded"].select(range(29_995, 30_000)), "input_ids") == expected
+
+
+def test_a_list_that_has_no_name_in_the_notebook_gets_a_cell_that_runs(guarded, bert):
+    guarded.plain(
+        "class Articles:\n    def __init__(self, tokenizer, count):\n        lines = ['river stone ' * 60] * count\n"
+        "        self.ids = tokenizer(lines, padding='max_length', max_length=128)['input_ids']"
+    )
+    guarded.names["count"] = 50_000
+    with pytest.raises(UsageError, match="50,000 texts"):
+        guarded("articles = Articles(bert, count)")
+    guarded.names["count"] = 20
+    assert guarded.plain(memguard.last_report().rewrite).success
+    assert (
+        guarded.names["articles"].ids[19]
+        == bert("river stone " * 60, padding="max_length", max_length=128).input_ids
+    )
 
 
 def test_small_calls_pass_through_untouched_and_nothing_stays_patched(guarded, bert, capsys):

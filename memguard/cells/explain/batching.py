@@ -1,0 +1,260 @@
+"""Fixes that give a model fewer rows at a time, and the sizes worth trying."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterator
+
+from memguard.cells.explain import editing, row_wise
+from memguard.cells.explain.editing import Edit, Fix
+from memguard.cells.explain.loops import Loop, running_loops
+from memguard.cells.explain.model_run import GENERATION, ModelRun, parameters, submodules, weight_bytes
+from memguard.cells.explain.row_wise import Chain
+from memguard.cells.explain.scene import Site
+from memguard.cells.explain.values import argument, attribute, entries_of, is_tensor, last_name
+from memguard.core.libraries import is_instance
+from memguard.core.objects.footprints import Use
+from memguard.core.source.edits import CannotEdit
+from memguard.core.units import count_text
+
+_MOST_FOR_INFERENCE = 256  # rows; a larger batch is seldom faster
+_UNSEEN = 2  # times what was seen, for the part of the pass that the error cut off
+_UNTESTED_SHARE = 1 / 4  # of the estimate, for a size that cannot be tried
+_BYTES_A_LOGIT = 12  # the logits, their softmax and its gradient, in float32
+_ADAM_COPIES = 3  # of the trained weights: their gradients, and two moments
+
+
+def sizes(run: ModelRun, need: float | None = None) -> Iterator[tuple[int, bool]]:
+    """Yields batch sizes from the largest that may fit down to 1, each with whether it needs a proof."""
+    scene, room, most = run.scene, run.scene.available, run.rows // 2
+    if need is None:
+        need = _UNSEEN * scene.working
+        if run.trains:
+            need = max(need, scene.working / run.share_of_layers)
+        if run.has_tokens and (head := attribute(run.model, "lm_head")) is not None:
+            need += _BYTES_A_LOGIT * run.batch.numel() * (attribute(head, "out_features") or 0)
+    if run.trains:
+        trained = weight_bytes([each for each in parameters(run.model) if each.requires_grad])
+        room -= max(_ADAM_COPIES * trained - scene.held(Use.GRADIENTS, Use.OPTIMIZER), 0)
+    else:
+        most = min(most, _MOST_FOR_INFERENCE)
+    estimate = max(run.rows * room / need, 1)
+    for power in range(int(math.log2(max(min(estimate, most), 1))), -1, -1):
+        yield 2**power, power > 0 and 2**power > _UNTESTED_SHARE * estimate
+
+
+def smaller_batches(run: ModelRun, effect: str, extra: list[Edit] | None = None) -> Iterator[Fix]:
+    """Edits whatever sets the batch size. `effect` may have a {rows}."""
+    for size, needs_proof in sizes(run):
+        yield Fix(
+            effect.format(rows=count_text(size, "row")),
+            [*_with_batch_size(run, size), *(extra or [])],
+            needs_proof,
+        )
+
+
+def setting_of(run: ModelRun) -> str:
+    if run.trainer is None:
+        return "the batch size"
+    return f"per_device_{'train' if run.trains else 'eval'}_batch_size"
+
+
+def _with_batch_size(run: ModelRun, size: int) -> list[Edit]:
+    scene = run.scene
+    if run.trainer is not None:
+        return with_trainer_argument(run, setting_of(run), size)
+    if run.call is None and (call := scene.operation) and isinstance(call.node, ast.Call):
+        takes_it = scene.library_frames("transformers.pipelines") or scene.library_frames(
+            "sentence_transformers"
+        )
+        if takes_it or argument(call.node, None, "batch_size"):
+            return [editing.with_keywords(call, batch_size=str(size))]
+    if loop := batch_loop(run):
+        return _with_loop_size(run, loop, size)
+    raise CannotEdit("nothing that sets the batch size was found")
+
+
+def batch_loop(run: ModelRun) -> Loop | None:
+    """Returns the loop that cuts the rows into this batch."""
+    for loop in reversed(running_loops(run.scene)):
+        items = loop.frame.value(loop.iterable)
+        if is_instance(items, "torch.utils.data", "DataLoader"):
+            return loop if (attribute(items, "batch_size") or 0) >= run.rows else None
+        if type(items) is range and items.step >= run.rows:
+            return loop
+    return None
+
+
+def _with_loop_size(run: ModelRun, loop: Loop, size: int) -> list[Edit]:
+    assert loop.iterable is not None
+    scene, items = run.scene, loop.frame.value(loop.iterable)
+    made = editing.origin(scene, loop.at(loop.iterable))
+    if type(items) is not range:
+        if isinstance(made.node, ast.Name):  # it is a function's argument
+            home = editing.running_statement(scene)
+            name = ast.Name(scene.name_of(items).strip("`"), lineno=home.frame.line)
+            made = editing.origin(scene, home.at(name))
+        if not (isinstance(made.node, ast.Call) and last_name(made.node) == "DataLoader"):
+            raise CannotEdit("the loader's own call was not found")
+        given = argument(made.node, 1, "batch_size")
+        return [
+            editing.swap(made.at(given), str(size))
+            if given
+            else editing.with_keywords(made, batch_size=str(size))
+        ]
+    step = loop.at(loop.iterable.args[2])  # type: ignore[attr-defined]
+    if isinstance(step.node, ast.Name):
+        made = editing.origin(scene, step)
+        if made.source is loop.source and isinstance(made.node, ast.Constant):
+            return [editing.swap(made, str(size))]
+        return [editing.before(loop, f"{step.code} = {size}")]
+    bounds = [each.upper for each in ast.walk(loop.node) if isinstance(each, ast.Slice) and each.upper]
+    same = [each for bound in bounds for each in ast.walk(bound) if ast.dump(each) == ast.dump(step.node)]
+    if not same:
+        raise CannotEdit("the loop's slices were not found")
+    return [editing.swap(loop.at(each), str(size)) for each in (step.node, *same)]
+
+
+def trainer_name(run: ModelRun) -> str:
+    names = (name for name, value in run.scene.namespace.items() if value is run.trainer and name[0] != "_")
+    if name := next(names, ""):
+        return name
+    raise CannotEdit("the Trainer has no name")
+
+
+def call_that_made(run: ModelRun, value: object) -> Site | None:
+    """Finds the one call of this value's class in the running cell or function."""
+    for frame in reversed(run.scene.frames_outside_models()):
+        if frame.source is not None and frame.statements:
+            scope = frame.source.scope(frame.statements[0])
+            calls = [each for each in frame.source.calls if frame.source.scope(each) is scope]
+            if len(found := [each for each in calls if frame.value(each.func) is type(value)]) == 1:
+                return Site(frame, found[0])
+    return None
+
+
+def with_trainer_argument(run: ModelRun, name: str, value: int) -> list[Edit]:
+    if call := call_that_made(run, attribute(run.trainer, "args")):
+        return [editing.with_keywords(call, **{name: str(value)})]
+    trainer = trainer_name(run)
+    lines = [f"{trainer}.args.{name} = {value}"]
+    if name == "per_device_train_batch_size":
+        lines.append(f"{trainer}._train_batch_size = {trainer}.args.train_batch_size  # its own copy of that")
+    return [editing.before(editing.running_statement(run.scene), *lines)]
+
+
+def without_gradients(run: ModelRun) -> list[Edit]:
+    """Puts the cell's statement under no_grad, or only the innermost loop where the rest of it trains."""
+    from_cell, loops = editing.running_statement(run.scene), running_loops(run.scene)
+    torch, imports = editing.imported(run.scene, "torch")
+    statement = loops[-1] if loops and not attribute(run.model, "training") else from_cell
+    return [*imports, *editing.under(statement, f"with {torch}.no_grad():")]
+
+
+def in_batches(run: ModelRun, need: float | None = None) -> Iterator[Fix]:
+    """Splits one call of the model on all the rows into several."""
+    if run.call is None:
+        return
+    if any(attribute(module, "batch_first") is False for module in submodules(run.model)):
+        return
+    extra = without_gradients(run) if run.may_keep_graphs else []
+    same = "Each row's output is the same up to rounding, unless the model mixes rows or has dropout on."
+    if run.phase == GENERATION:
+        same = "The output is padded to its longest row, as before. Sampled tokens will be other ones."
+    for size, needs_proof in sizes(run, need):
+        edits, note = _split(run, run.call, size)
+        kept = " and keeps no gradients" if extra else ""
+        yield Fix(
+            f"It takes {count_text(size, 'row')} at a time{kept}. {same}{note}", [*edits, *extra], needs_proof
+        )
+
+
+def _split(run: ModelRun, call: Site, size: int) -> tuple[list[Edit], str]:
+    scene = run.scene
+    hoisted, inner, loop = _sliced_arguments(run, call, size)
+    torch, imports = editing.imported(scene, "torch")
+    if run.phase == GENERATION:
+        settings = attribute(run.model, "generation_config")
+        given = argument(call.node, None, "pad_token_id")
+        known = (
+            call.frame.value(given),
+            attribute(settings, "pad_token_id"),
+            attribute(settings, "eos_token_id"),
+            0,
+        )
+        padding = call.at(given).code if given else next(each for each in known if type(each) is int)
+        if argument(call.node, None, "return_dict_in_generate"):
+            raise CannotEdit("its output is no tensor")
+        row = editing.fresh_name(scene, "row")
+        rows = f"[{row} {loop} for {row} in {editing.code_with(call, inner)}]"
+        joined = f"{torch}.nn.utils.rnn.pad_sequence({rows}, batch_first=True, padding_value={padding})"
+        return [*imports, *hoisted, editing.swap(call, joined)], ""
+    first, second = Chain(call, 2, is_torch=True), None
+    if any(is_instance(each, "transformers", "PreTrainedModel") for each in submodules(run.model)[:3]):
+        if field := _field_of(call):
+            first = Chain(field, 2, is_torch=True)
+        elif (use := row_wise.only_use(call)) and (field := _field_of(use)):
+            second = Chain(field, 2, is_torch=True, is_smaller=True)
+        else:
+            return [
+                *imports,
+                *hoisted,
+                *_joined_fields(run, call, f"[{editing.code_with(call, inner)} {loop}]", torch),
+            ], ""
+    found = row_wise.chunked(scene, first, inner, loop, second)
+    return [*hoisted, *found.edits], found.note
+
+
+def _field_of(output: Site) -> Site | None:
+    """Returns `output.logits` or `output[0]`, where the code goes on to that."""
+    match output.parent:
+        case ast.Attribute(_, name) if name not in ("loss", "hidden_states", "attentions", "past_key_values"):
+            return output.at(output.parent)
+        case ast.Subscript(_, ast.Constant()):
+            return output.at(output.parent)
+    return None
+
+
+def _joined_fields(run: ModelRun, call: Site, parts: str, torch: str) -> list[Edit]:
+    name = editing.assigned_name(call)
+    if not name or {"labels", "output_hidden_states"} & {
+        *run.inputs,
+        *(word.arg for word in call.node.keywords),
+    }:
+        raise CannotEdit("not all of the output can be joined")
+    joined = f"{torch}.cat([each[key] for each in {name}])"
+    fields = f"{{key: {joined} for key, value in {name}[0].items() if {torch}.is_tensor(value)}}"
+    indent = " " * call.statement.node.col_offset
+    return [editing.swap(call, f"{parts}\n{indent}{name} = type({name}[0])(**{fields})")]
+
+
+def _sliced_arguments(run: ModelRun, call: Site, size: int) -> tuple[list[Edit], list[Edit], str]:
+    """Returns statements that name the inputs, edits that slice each in the call, and the `for` over the slices."""
+    at = editing.fresh_name(run.scene, "at")
+    rows = f"[{at}:{at} + {size}]"
+    hoisted, inner, counts = [], [], []
+    given = [*enumerate(call.node.args), *((word.arg, word.value) for word in call.node.keywords)]
+    for key, node in given:
+        site, value = call.at(node), call.frame.value(node)
+        if run.phase == GENERATION and key in (0, "inputs"):
+            key = "input_ids"
+        if key is not None and not (key in run.inputs and run.inputs[key].shape[:1] == (run.rows,)):
+            continue
+        if key is None and value is not None and not all(map(is_tensor, entries_of(value).values())):
+            raise CannotEdit("not all of its inputs are tensors")
+        name = editing.tight(site)
+        if any(isinstance(each, ast.Call) for each in ast.walk(node)):  # it must not run again for each batch
+            name = editing.fresh_name(
+                run.scene, f"all_{key}" if isinstance(key, str) else f"all_rows{key or ''}"
+            )
+            hoisted.append(editing.before(call.statement, f"{name} = {site.code}"))
+        sliced = (
+            f"{name}{rows}" if key is not None else f"{{key: value{rows} for key, value in {name}.items()}}"
+        )
+        inner.append(editing.swap(site, sliced))
+        main = next(each for each, tensor in run.inputs.items() if tensor is run.batch)
+        counts.append(name if key is not None else f"{name}[{main!r}]")
+    if not inner:
+        raise CannotEdit("its rows were not found among the arguments")
+    return hoisted, inner, f"for {at} in range(0, len({counts[0]}), {size})"

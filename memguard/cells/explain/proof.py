@@ -1,0 +1,137 @@
+"""Try the drafts of a fix, the best first, and choose the one to offer. Nothing that they do reaches the kernel."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import inspect
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from memguard.cells.explain.editing import Draft
+from memguard.core.machine import cuda
+from memguard.core.process import native, seal
+from memguard.core.process.child import start_method
+from memguard.core.process.failure import Cause, Failure
+from memguard.core.process.meter import Meter
+from memguard.core.process.pool import Pool
+from memguard.core.process.serve import Setup
+from memguard.core.process.workers import request
+from memguard.core.units import MB, size_text
+
+SECONDS = 10.0  # for all the drafts together
+_LEAST_SECONDS = 0.5
+_LEAST_ROOM = 64 * MB  # a fork copies about this much of the kernel as it runs
+_SLIGHT = 10 * MB  # a reading says no more than that a trial took less
+_NO_ROOM = "the memory that it frees first is still in use, which leaves no room to try it"
+
+
+class Result(enum.Enum):
+    HOLDS = enum.auto()
+    FAILS = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+@dataclass(frozen=True)
+class Trial:
+    result: Result
+    text: str = ""  # what was checked, or why nothing could be
+
+    @property
+    def sentence(self) -> str:
+        return self.text if self.result is Result.HOLDS else f"Untested: {self.text}."
+
+
+# Traces a model's cell with no real memory, within so many seconds.
+Tracer = Callable[[Draft, float], Trial]
+
+
+def choose(
+    drafts: Sequence[Draft],
+    namespace: dict[str, Any],
+    limit: int | None,
+    tracer: Tracer | None,
+    *,
+    is_on_gpu: bool,
+) -> tuple[Draft, Trial] | None:
+    """Returns the first draft that holds, or that could not be tried and needs no proof."""
+    deadline = time.monotonic() + SECONDS
+    for draft in drafts:
+        trial = Trial(Result.UNKNOWN, "a cell that uses the GPU cannot run in a second process")
+        try:
+            if tracer is not None and _has_time(deadline):
+                trial = tracer(draft, deadline - time.monotonic())
+            if trial.result is Result.UNKNOWN and not _has_time(deadline):
+                trial = Trial(Result.UNKNOWN, f"trying it takes more than {SECONDS:.0f} s")
+            elif trial.result is Result.UNKNOWN and not is_on_gpu:
+                trial = _run(draft, namespace, limit, deadline)
+        except KeyboardInterrupt:
+            trial, deadline = Trial(Result.UNKNOWN, "its trial was interrupted"), 0
+        if trial.result is Result.HOLDS or (trial.result is Result.UNKNOWN and not draft.needs_proof):
+            return draft, trial
+    return None
+
+
+def _has_time(deadline: float) -> bool:
+    return deadline - time.monotonic() > _LEAST_SECONDS
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """Runs in the child, one statement for each request, so that the parent knows how far it got."""
+
+    statements: Sequence[CodeType]
+    namespace: dict[str, Any]
+
+    def begin(self, cursor: memoryview) -> None:
+        """Drops what the cell displays, such as a progress bar, which the seal would take for an effect."""
+        if session := sys.modules.get("jupyter_client.session"):
+            session.Session.send = lambda *_, **__: None
+
+    def run(self, number: int) -> None:
+        exec(self.statements[number], self.namespace)
+
+
+def _run(draft: Draft, namespace: dict[str, Any], limit: int | None, deadline: float) -> Trial:
+    if not seal.is_possible() or start_method() != "fork":
+        return Trial(Result.UNKNOWN, "this system cannot hold back a trial's effects")
+    body = ast.parse(draft.code).body
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    statements = [compile(ast.Module([each], []), "<fix>", "exec", flags, dont_inherit=True) for each in body]
+    if any(each.co_flags & inspect.CO_COROUTINE for each in statements):
+        return Trial(Result.UNKNOWN, "a cell that awaits cannot run in a second process")
+    meter = Meter(limit)
+    if meter.headroom < max(_LEAST_ROOM, draft.frees):
+        return Trial(Result.UNKNOWN, _NO_ROOM if draft.frees else "there is no room to try it")
+    setup = Setup(native.current_threads(), sealed=True)
+    with closing(Pool(_Cell(statements, namespace), setup, meter, lambda _: None)) as pool:
+        for number, statement in enumerate(body):
+            reply = pool.call(request(_Cell.run, number), timeout=max(deadline - time.monotonic(), 0.01))
+            if isinstance(reply.value, Failure):
+                is_past_the_error = number >= len(body) - draft.statements_after
+                return _judged(reply.value, draft, statement.lineno if is_past_the_error else 0)
+    taken = size_text(max(meter.peak - meter.baseline, _SLIGHT))
+    return Trial(Result.HOLDS, f"Run to its end in a sealed copy of the kernel, within about {taken}.")
+
+
+def _judged(failure: Failure, draft: Draft, later_line: int) -> Trial:
+    """`later_line` is where it ended, if that came after the statement that had run out of memory."""
+    if failure.cause.is_shortage:
+        return Trial(Result.UNKNOWN, _NO_ROOM) if draft.frees else Trial(Result.FAILS)
+    if failure.cause is Cause.EXCEPTION and not cuda.started():
+        return Trial(Result.FAILS)
+    why = "does not work in a second process"
+    if failure.cause is Cause.TIMEOUT:
+        why = f"ran within the limit until its {SECONDS:.0f} s were up"
+    elif failure.cause is Cause.NOT_PURE:
+        why = f"{failure.detail}, which a trial may not do"
+    if later_line:
+        return Trial(
+            Result.HOLDS, f"Run in a sealed copy of the kernel as far as line {later_line}, which {why}."
+        )
+    return Trial(Result.UNKNOWN, f"it {why}")

@@ -1,0 +1,162 @@
+"""Rewrite an expression to work on a few rows at a time, with the steps after it that treat each row by itself.
+
+`distances(X).argmin(axis=1)` then never holds more than a few rows of distances.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from memguard.cells.explain import editing
+from memguard.cells.explain.editing import Edit, Fix
+from memguard.cells.explain.scene import Scene, Site
+from memguard.cells.explain.values import argument, last_name
+from memguard.core.source.edits import CannotEdit
+from memguard.core.units import MB
+
+_ELEMENTWISE = frozenset("abs sqrt exp log square pow sigmoid tanh astype float cpu detach".split())
+_REDUCING = frozenset("sum mean std min max amin amax argmin argmax any all norm".split())
+_ALONG_AN_AXIS = frozenset("argsort sort argpartition partition softmax log_softmax topk".split())
+_PAIRS_IN_TORCH = frozenset("min max sort topk".split())  # they return values and indices
+_SECOND_IS_NO_AXIS = frozenset("norm argpartition partition topk".split())
+_LARGEST_SLICE = 32 * MB
+
+
+@dataclass(frozen=True)
+class Chain:
+    """An expression whose rows each come from one row of the input."""
+
+    site: Site
+    axes: int
+    is_torch: bool
+    is_smaller: bool = False  # than the expression that it began with
+    is_view: bool = False  # of a larger array, which it would keep alive
+
+    def extended(self) -> Chain:
+        longer = self._with_parent()
+        return self if longer is None else longer.extended()
+
+    def _with_parent(self) -> Chain | None:
+        outer = self.site.at(self.site.parent)
+        match outer.node:
+            case ast.UnaryOp(ast.USub()):
+                return replace(self, site=outer, is_view=False)
+            case ast.BinOp(left, _, right) | ast.Compare(left, [_], [right]):
+                other = right if left is self.site.node else left
+                is_number = type(outer.frame.value(other)) in (int, float)
+                return replace(self, site=outer, is_view=False) if is_number else None
+            case ast.Subscript(owner, ast.Tuple([ast.Slice(None, None, None), *rest])) if (
+                owner is self.site.node
+            ):
+                if not any(
+                    isinstance(each, ast.Name | ast.Call) and type(outer.frame.value(each)) is not int
+                    for each in rest
+                ):
+                    return replace(self, site=outer, is_smaller=True, is_view=True)
+            case ast.Attribute() if isinstance(outer.parent, ast.Call) and outer.parent.func is outer.node:
+                return self._with_call(outer.at(outer.parent), 0)
+            case ast.Call(ast.Attribute(owner), [first, *_]) if first is self.site.node:
+                if type(outer.frame.value(owner)).__name__ == "module":
+                    return self._with_call(outer, 1)
+        return None
+
+    def _with_call(self, call: Site, given: int) -> Chain | None:
+        """`given` is 1 where the rows are the first argument, and 0 where they own the method."""
+        name = last_name(call.node)
+        if name in _ELEMENTWISE:
+            return replace(self, site=call)
+        if name not in _REDUCING | _ALONG_AN_AXIS:
+            return None
+        word = argument(call.node, given + (name in _SECOND_IS_NO_AXIS), "axis", "dim")
+        axis = -1 if word is None and name in _ALONG_AN_AXIS else call.frame.value(word)
+        if type(axis) is not int or axis == 0 or self.axes + axis <= 0:
+            return None
+        if self.is_torch and name in _PAIRS_IN_TORCH:
+            if getattr(call.parent, "attr", "") not in ("values", "indices"):
+                return None
+            call = call.at(call.parent)
+        if name in _REDUCING or name == "topk":
+            return Chain(call, max(self.axes - (name != "topk"), 1), self.is_torch, is_smaller=True)
+        return replace(self, site=call, is_view=False)
+
+
+def only_use(site: Site) -> Site | None:
+    """Returns the one use of the name that gets this value, if the very next statement has it."""
+    name = editing.assigned_name(site)
+    reads = editing.later_reads(site, name) if name else []
+    if len(reads) != 1 or not isinstance(reads[0].statement.node, ast.Assign | ast.Expr | ast.Return):
+        return None
+    statement = site.statement
+    while True:
+        body = getattr(statement.parent, "body", [])
+        if statement.node in body[:-1]:
+            return reads[0] if body[body.index(statement.node) + 1] is reads[0].statement.node else None
+        if not isinstance(statement.parent, ast.With):
+            return None
+        statement = statement.at(statement.parent)
+
+
+@dataclass(frozen=True)
+class Chunking:
+    edits: list[Edit]
+    is_smaller: bool
+    dropped: str  # a name that is no longer bound
+
+    @property
+    def note(self) -> str:
+        return f" `{self.dropped}` is no longer made." if self.dropped else ""
+
+
+def chunked(
+    scene: Scene, first: Chain, inner: Sequence[Edit], loop: str, second: Chain | None = None
+) -> Chunking:
+    """`inner` makes the expression one for a few rows, and `loop` is the comprehension's `for` over them.
+
+    `second` is the only use of the expression's name. Its statement then takes the place of the first.
+    """
+    first = first.extended()
+    last, code = first, editing.code_with(first.site, inner)
+    if second is None and not first.is_smaller and (use := only_use(first.site)):
+        second = replace(first, site=use)
+    if second is not None and (longer := second.extended()).is_smaller:
+        is_tight = editing.tight(first.site) == first.site.code
+        use = next(each for each in editing.later_reads(first.site, editing.assigned_name(first.site)))
+        last, code = (
+            longer,
+            editing.code_with(longer.site, [editing.swap(use, code if is_tight else f"({code})")]),
+        )
+    if last.is_view:
+        code += ".clone()" if last.is_torch else ".copy()"
+    module, imports = editing.imported(scene, "torch" if last.is_torch else "numpy")
+    joined = editing.swap(last.site, f"{module}.{'cat' if last.is_torch else 'concatenate'}([{code} {loop}])")
+    if last is first:
+        return Chunking([*imports, joined], last.is_smaller, "")
+    moved = editing.swap(first.site.statement, editing.code_with(last.site.statement, [joined]))
+    start, stop = last.site.source.whole_lines(last.site.statement.node)
+    if last.site.source.text[start - 1] != "\n":
+        raise CannotEdit("the statement shares its line")
+    removed = Edit(last.site.source, start - 1, stop, "")
+    return Chunking([*imports, moved, removed], True, editing.assigned_name(first.site))
+
+
+def in_slices(
+    scene: Scene, chain: Chain, rows: Site, count: int, size: int, extra: Sequence[Edit] = ()
+) -> Iterator[Fix]:
+    """Offers a result of `size` bytes in slices, where the steps after it make it smaller. `rows` has `count` of them."""
+    step = max(int(count * min(_LARGEST_SLICE, scene.available / 16) / size), 1)
+    step = int(str(step)[0].ljust(len(str(step)), "0"))
+    at = editing.fresh_name(scene, "at")
+    match rows.node:
+        case ast.Subscript(owner, ast.Tuple([ast.Slice(None, None, None), *_])):
+            rows = rows.at(owner)
+    sliced = editing.swap(rows, f"{editing.tight(rows)}[{at}:{at} + {step}]")
+    found = chunked(
+        scene, chain, [sliced, *extra], f"for {at} in range(0, {editing.tight(rows)}.shape[0], {step})"
+    )
+    if found.is_smaller:
+        yield Fix(
+            f"It works on {step:,} rows at a time, and the result is the same up to rounding.{found.note}",
+            found.edits,
+        )

@@ -1,0 +1,156 @@
+"""Outputs or losses are kept with their autograd graphs, in a list or in a running sum."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+from memguard.cells.explain import editing
+from memguard.cells.explain.editing import Cause, Edit, Fix
+from memguard.cells.explain.loops import Growth, growths, running_loops
+from memguard.cells.explain.model_run import (
+    cell_needs_gradients,
+)
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.values import (
+    entries_of,
+    is_array,
+    is_tensor,
+    last_name,
+    length_of,
+    names_in,
+)
+from memguard.core.objects.footprints import Use
+from memguard.core.source.edits import CannotEdit
+from memguard.core.units import MB, size_text
+
+_SLIGHT = 50_000  # bytes beside each item, which are not worth a copy
+
+
+def check(scene: Scene) -> Cause | None:
+    if not scene.is_large(scene.held(Use.GRAPH)):
+        return None
+    for growth in growths(scene):
+        if scene.is_large(size := _piled_up(scene, growth)):
+            how = "sums" if growth.method == "+" and is_tensor(growth.value) else "keeps"
+            return Cause(
+                f"`{growth.name}` {how} each turn's tensor with its whole autograd graph, and those graphs hold "
+                f"{size_text(size)} by now.",
+                "Keep only the values, with .item() or .detach(), or run the model under torch.no_grad().",
+                _fixes(scene, growth),
+                is_of_a_model=True,
+            )
+    for name, value in scene.variables():
+        if (length_of(value) or 0) <= 2 or is_array(value) or not scene.is_large(scene.held_by(value)):
+            continue
+        if scene.is_enough(size := _graphs_between_the_ends(scene, value)):
+            return Cause(
+                f"`{name}` keeps tensors with their autograd graphs, which hold {size_text(size)}.",
+                "Keep only the values, with .item() or .detach(), or run the model under torch.no_grad().",
+                _detached_now(scene, name, value),
+                is_of_a_model=True,
+            )
+    return None
+
+
+def _piled_up(scene: Scene, growth: Growth) -> int:
+    """Returns the bytes of the graphs of earlier turns."""
+    if not is_tensor(growth.value):
+        return _graphs_between_the_ends(scene, growth.value)
+    # A backward pass in each turn frees that turn's graph. And a residual sum is one pass through a model.
+    is_freed = any(
+        last_name(each) == "backward" and not each.keywords
+        for each in ast.walk(growth.loops[-1].node)
+        if isinstance(each, ast.Call)
+    )
+    if is_freed or ast.unparse(growth.target) in names_in(growth.added):
+        return 0
+    return min(scene.size_of(growth.value, Use.GRAPH), scene.held(Use.GRAPH))
+
+
+def _graphs_between_the_ends(scene: Scene, items: Any) -> int:
+    """The layers' outputs of one pass share one graph, which the last of them holds. Those of many passes do not."""
+    ends = list(entries_of(items).values()) or (items if type(items) in (list, tuple) else [])
+    tensors = [each for each in (*ends[:1], *ends[-1:]) if is_tensor(each)]
+    beyond = scene.size_of(items, Use.GRAPH, beyond=tensors)
+    return min(scene.size_of(items, Use.GRAPH), scene.held(Use.GRAPH)) if beyond > MB else 0
+
+
+def _fixes(scene: Scene, growth: Growth) -> Iterator[Fix]:
+    added, outermost = growth.statement.at(growth.added), growth.loops[0]
+    roots = names_in(growth.target) | names_in(growth.target, context=ast.Store)
+    edits = _detaching(scene, growth.name, growth.value) if _lasts_from_before(scene, growth) else []
+    last: Any = growth.value[-1] if type(growth.value) is list else None
+    # A slice keeps the whole output alive, with or without its graph.
+    is_slice = (
+        is_tensor(last)
+        and last.untyped_storage().nbytes() > 2 * last.nbytes + _SLIGHT
+        and growth.method == "append"
+    )
+    copy = ".clone()" if is_slice else ""
+    again = " What it has already kept stays in it." if edits else ""
+    if not cell_needs_gradients(scene):
+        torch, imports = editing.imported(scene, "torch")
+        edits += [*imports, *editing.under(outermost, f"with {torch}.no_grad():")]
+        edits += [editing.swap(added, f"{editing.tight(added)}{copy}")] if copy else []
+        yield Fix(
+            f"No graphs are made, and the values are the same.{again}", edits, frees=scene.held(Use.GRAPH)
+        )
+    elif not _is_differentiated(growth, roots) and (
+        is_tensor(last) or is_tensor(growth.value) or is_tensor(added.frame.value(added.node))
+    ):
+        edits.append(editing.swap(added, f"{editing.tight(added)}.detach(){copy}"))
+        yield Fix(
+            f"`{growth.name}` gets the same values, without their graphs.{again}",
+            edits,
+            frees=scene.held(Use.GRAPH),
+        )
+
+
+def _is_differentiated(growth: Growth, roots: set[str]) -> bool:
+    """Tells whether the kept tensors go into a backward pass, through any later names."""
+    scope, reached = growth.statement.source.scope(growth.statement.node), set(roots)
+    for node in sorted(
+        (each for each in ast.walk(scope) if isinstance(each, ast.Assign)), key=lambda each: each.lineno
+    ):
+        if names_in(node.value) & reached:
+            reached |= names_in(*node.targets, context=ast.Store)
+    calls = [
+        each
+        for each in ast.walk(scope)
+        if isinstance(each, ast.Call) and last_name(each) in ("backward", "grad")
+    ]
+    return bool(names_in(*calls) & reached)
+
+
+def _lasts_from_before(scene: Scene, growth: Growth) -> bool:
+    root = growth.name.partition("[")[0].partition(".")[0]
+    home = editing.running_statement(scene)
+    assigned = [each for each in home.source.tree.body if isinstance(each, ast.Assign)]
+    return (
+        root in scene.namespace
+        and root not in names_in(*assigned, context=ast.Store)
+        and root not in growth.statement.frame.live.f_code.co_varnames
+    )
+
+
+def _detaching(scene: Scene, name: str, value: Any) -> list[Edit]:
+    if is_tensor(value):
+        return [editing.at_the_top(scene, f"{name} = {name}.detach()")]
+    if type(value) is list and all(map(is_tensor, value)):
+        return [editing.at_the_top(scene, f"{name}[:] = [each.detach() for each in {name}]")]
+    raise CannotEdit("what it holds cannot be detached")
+
+
+def _detached_now(scene: Scene, name: str, value: Any) -> Iterator[Fix]:
+    if (
+        scene.namespace.get(name) is value
+        and not running_loops(scene)
+        and name not in names_in(editing.running_statement(scene).source.tree)
+    ):
+        yield Fix(
+            f"`{name}` keeps its values, and loses their graphs.",
+            _detaching(scene, name, value),
+            frees=scene.held(Use.GRAPH),
+        )

@@ -1,0 +1,60 @@
+"""The weights fit, but not with the gradients and the optimizer's state that training adds."""
+
+from __future__ import annotations
+
+from memguard.cells.explain.editing import Cause
+from memguard.cells.explain.model_run import (
+    find_run,
+    inner_optimizer,
+    optimizer_in_step,
+    parameters,
+    trained_weights,
+    weight_bytes,
+)
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.values import (
+    attribute,
+)
+from memguard.core.objects.footprints import Use
+from memguard.core.units import size_text
+
+# The copies of each trained weight that an optimizer keeps.
+_COPIES = {
+    "Adam": 2,
+    "AdamW": 2,
+    "Adamax": 2,
+    "NAdam": 2,
+    "RAdam": 2,
+    "Adadelta": 2,
+    "RMSprop": 1,
+    "Adagrad": 1,
+}
+_MOST_OF_THE_ROOM = 0.85  # a step needs some for its own temporary values
+
+
+def check(scene: Scene) -> Cause | None:
+    run, optimizer = find_run(scene), optimizer_in_step(scene)
+    if optimizer is None and run is not None and run.trains:
+        ids = set(map(id, parameters(run.model)))
+        known = [run.trainer, *(value for _, value in scene.variables())]
+        optimizer = inner_optimizer(
+            next((each for each in known if ids & set(map(id, trained_weights(each)))), None)
+        )
+    trained = trained_weights(optimizer)
+    if not trained:
+        return None
+    size, name = weight_bytes(trained), type(optimizer).__name__
+    copies = _COPIES.get(name, int(name == "SGD" and bool(attribute(optimizer, "defaults")["momentum"])))
+    weights = max(size, weight_bytes(parameters(run.model)) if run else 0)
+    need = weights + size + copies * size
+    if optimizer_in_step(scene) is not None:
+        need += 2 * max(weight_bytes([each]) for each in trained)
+    room = scene.available + scene.held(Use.WEIGHTS, Use.GRADIENTS, Use.OPTIMIZER)
+    if need < _MOST_OF_THE_ROOM * room or not scene.is_large(need):
+        return None
+    state = f", and {name}'s state {size_text(copies * size)}" if copies else ""
+    return Cause(
+        f"Training needs about {size_text(need)} before any batch, and {size_text(room)} is there for it: the weights "
+        f"take {size_text(weights)}, their gradients {size_text(size)}{state}.",
+        "Train fewer weights, with LoRA or by freezing layers, or use an optimizer with less state, such as Adafactor.",
+    )
