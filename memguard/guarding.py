@@ -18,6 +18,7 @@ from memguard.mapping import pipeline
 from memguard.mapping.call.capture import capture_call
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.summary.display import Display
+from memguard.models.preflight import check_fit
 from memguard.report.report import Report
 
 _PREPROCESSING = ("tokenization_", "feature_extraction_", "image_processing_")
@@ -38,7 +39,7 @@ def explainer_for(
     *,
     is_script: bool = False,
 ) -> Explainer:
-    return Explainer(namespace, typed, options.memory_limit, show, is_script=is_script)
+    return Explainer(namespace, typed, options.memory_limit, show, check_fit, is_script=is_script)
 
 
 class Guarding:

@@ -54,6 +54,7 @@ def check_fit(
     memory_limit: int | None = None,
     seconds: float = 30,
     finds_batch: bool = True,
+    keeps_to_limit: bool = False,
 ) -> Fit:
     """Says whether a cell's models fit, within `seconds`. The user did not ask for this run, so it needs the seal."""
     if not seal.is_possible():
@@ -63,6 +64,8 @@ def check_fit(
     except (SyntaxError, ValueError):
         return Fit("unknown", reason="the cell is not plain Python")
     with closing(Session(job, read_target(gpu, gpu_memory_limit, memory_limit))) as session:
+        if keeps_to_limit:
+            session.keep_to_limit()
         explorer = Explorer(session, seconds)
         outcome, largest = explorer.written, explorer.largest_batch() if finds_batch else None
     if (need := outcome.binding) is None:

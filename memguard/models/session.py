@@ -39,6 +39,10 @@ class Session:
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._pool: Pool | None = None
 
+    def keep_to_limit(self) -> None:
+        """Lets a trace take only the RAM that is free under the target's limit."""
+        self._room = self.target.free_ram
+
     def _open(self) -> tuple[Pool, Path]:
         if self._pool is None or self._scratch is None:
             self._scratch = tempfile.TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True)

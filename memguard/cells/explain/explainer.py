@@ -12,13 +12,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from memguard.cells.explain import proof
 from memguard.cells.explain.card import Explanation
 from memguard.cells.explain.editing import Cause, Draft, draft_of
 from memguard.cells.explain.holders import Holder, find_holders, gpu_account, ram_account
 from memguard.cells.explain.loops import running_loops
 from memguard.cells.explain.model_run import find_run
-from memguard.cells.explain.proof import Result, Tracer
+from memguard.cells.explain.proof import Prover, Result
 from memguard.cells.explain.rules import find_cause
 from memguard.cells.explain.scene import Figures, Scene, read_frames
 from memguard.cells.explain.values import names_in, shape_of, shape_text
@@ -35,6 +34,7 @@ from memguard.core.source.edits import CannotEdit
 from memguard.core.source.fixes import Rewrite
 from memguard.core.store.store import default_folder
 from memguard.core.units import MB, parse_size, size_text
+from memguard.forecast.hollow.fit import CheckFit
 from memguard.report.report import Report, keep
 
 _SEEN = "_explained_by_memguard"
@@ -55,12 +55,12 @@ class Explainer:
         typed: str,
         memory_limit: int | None,
         show: Callable[[Report], None],
-        tracer: Tracer | None = None,
+        check_fit: CheckFit,
         *,
         is_script: bool = False,
     ) -> None:
         self._namespace, self._typed, self._limit = namespace, typed, memory_limit
-        self._show, self._tracer, self._is_script = show, tracer, is_script
+        self._show, self._check_fit, self._is_script = show, check_fit, is_script
         self._gpu_baselines = cuda.allocated()
         self._found: Explanation | None = None
         self._drafts: list[Draft] = []
@@ -145,10 +145,10 @@ class Explainer:
 
     def _finish(self) -> Explanation:
         assert self._found is not None
-        found, tracer = self._found, self._tracer if self._is_of_a_model else None
+        found, check_fit = self._found, self._check_fit if self._is_of_a_model else None
         with _never_failing():
-            if chosen := proof.choose(
-                self._drafts, self._namespace, self._limit, tracer, is_on_gpu=self._is_on_gpu
+            if chosen := Prover(self._namespace, self._limit, check_fit, self._is_on_gpu).choose(
+                self._drafts
             ):
                 draft, trial = chosen
                 rewrite = Rewrite(draft.cell, draft.diff, f"{draft.effect} {trial.sentence}", (found.rule,))

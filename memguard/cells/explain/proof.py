@@ -7,7 +7,7 @@ import enum
 import inspect
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from types import CodeType
@@ -23,6 +23,7 @@ from memguard.core.process.pool import Pool
 from memguard.core.process.serve import Setup
 from memguard.core.process.workers import request
 from memguard.core.units import MB, size_text
+from memguard.forecast.hollow.fit import CheckFit, Fit
 
 SECONDS = 10.0  # for all the drafts together
 _LEAST_SECONDS = 0.5
@@ -47,34 +48,62 @@ class Trial:
         return self.text if self.result is Result.HOLDS else f"Untested: {self.text}."
 
 
-# Traces a model's cell with no real memory, within so many seconds.
-Tracer = Callable[[Draft, float], Trial]
+@dataclass(frozen=True)
+class Prover:
+    namespace: dict[str, Any]
+    memory_limit: int | None
+    check_fit: CheckFit | None  # for the cell of a model
+    is_on_gpu: bool
 
+    def choose(self, drafts: Sequence[Draft]) -> tuple[Draft, Trial] | None:
+        """Returns the first draft that holds, or that could not be tried and needs no proof."""
+        deadline = time.monotonic() + SECONDS
+        for draft in drafts:
+            try:
+                trial = self._try(draft, deadline)
+            except KeyboardInterrupt:
+                trial, deadline = Trial(Result.UNKNOWN, "its trial was interrupted"), 0
+            if trial.result is Result.HOLDS or (trial.result is Result.UNKNOWN and not draft.needs_proof):
+                return draft, trial
+        return None
 
-def choose(
-    drafts: Sequence[Draft],
-    namespace: dict[str, Any],
-    limit: int | None,
-    tracer: Tracer | None,
-    *,
-    is_on_gpu: bool,
-) -> tuple[Draft, Trial] | None:
-    """Returns the first draft that holds, or that could not be tried and needs no proof."""
-    deadline = time.monotonic() + SECONDS
-    for draft in drafts:
+    def _try(self, draft: Draft, deadline: float) -> Trial:
+        if not seal.is_possible() or start_method() != "fork":
+            return Trial(Result.UNKNOWN, "this system cannot hold back a trial's effects")
+        if Meter(self.memory_limit).headroom < max(_LEAST_ROOM, 0 if self.is_on_gpu else draft.frees):
+            return Trial(Result.UNKNOWN, _NO_ROOM if draft.frees else "there is no room to try it")
         trial = Trial(Result.UNKNOWN, "a cell that uses the GPU cannot run in a second process")
-        try:
-            if tracer is not None and _has_time(deadline):
-                trial = tracer(draft, deadline - time.monotonic())
-            if trial.result is Result.UNKNOWN and not _has_time(deadline):
-                trial = Trial(Result.UNKNOWN, f"trying it takes more than {SECONDS:.0f} s")
-            elif trial.result is Result.UNKNOWN and not is_on_gpu:
-                trial = _run(draft, namespace, limit, deadline)
-        except KeyboardInterrupt:
-            trial, deadline = Trial(Result.UNKNOWN, "its trial was interrupted"), 0
-        if trial.result is Result.HOLDS or (trial.result is Result.UNKNOWN and not draft.needs_proof):
-            return draft, trial
-    return None
+        if self.check_fit is not None and _has_time(deadline):
+            seconds = deadline - time.monotonic()
+            fit = self.check_fit(
+                draft.code,
+                self.namespace,
+                memory_limit=self.memory_limit,
+                seconds=seconds,
+                finds_batch=False,
+                keeps_to_limit=True,
+            )
+            trial = self._traced(fit, draft)
+        if trial.result is not Result.UNKNOWN:
+            return trial
+        if not _has_time(deadline):
+            return Trial(Result.UNKNOWN, f"trying it takes more than {SECONDS:.0f} s")
+        return trial if self.is_on_gpu else _run(draft, self.namespace, Meter(self.memory_limit), deadline)
+
+    def _traced(self, fit: Fit, draft: Draft) -> Trial:
+        """In RAM a tight fit is left for a real run to settle."""
+        if fit.peak is None or fit.reason or (fit.device == "GPU") != self.is_on_gpu:
+            return Trial(Result.UNKNOWN, "the preflight could not trace all of it")
+        if fit.fits:
+            peak = size_text(fit.peak)
+            return Trial(
+                Result.HOLDS, f"Traced by the preflight: it needs about {peak} of {size_text(fit.room)}."
+            )
+        if draft.frees:
+            return Trial(Result.UNKNOWN, "the preflight counts the memory that it frees first as taken")
+        if fit.peak > fit.room or self.is_on_gpu:
+            return Trial(Result.FAILS)
+        return Trial(Result.UNKNOWN, "the preflight finds it tight")
 
 
 def _has_time(deadline: float) -> bool:
@@ -97,17 +126,12 @@ class _Cell:
         exec(self.statements[number], self.namespace)
 
 
-def _run(draft: Draft, namespace: dict[str, Any], limit: int | None, deadline: float) -> Trial:
-    if not seal.is_possible() or start_method() != "fork":
-        return Trial(Result.UNKNOWN, "this system cannot hold back a trial's effects")
+def _run(draft: Draft, namespace: dict[str, Any], meter: Meter, deadline: float) -> Trial:
     body = ast.parse(draft.code).body
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     statements = [compile(ast.Module([each], []), "<fix>", "exec", flags, dont_inherit=True) for each in body]
     if any(each.co_flags & inspect.CO_COROUTINE for each in statements):
         return Trial(Result.UNKNOWN, "a cell that awaits cannot run in a second process")
-    meter = Meter(limit)
-    if meter.headroom < max(_LEAST_ROOM, draft.frees):
-        return Trial(Result.UNKNOWN, _NO_ROOM if draft.frees else "there is no room to try it")
     setup = Setup(native.current_threads(), sealed=True)
     with closing(Pool(_Cell(statements, namespace), setup, meter, lambda _: None)) as pool:
         for number, statement in enumerate(body):

@@ -34,4 +34,5 @@ class CheckFit(Protocol):
         memory_limit: int | None = None,
         seconds: float = 30,
         finds_batch: bool = True,
+        keeps_to_limit: bool = False,
     ) -> Fit: ...
