@@ -22,6 +22,8 @@ class Card(stand_in_cuda.Card):
         self.reserved += megabytes * MB
 
     def take(self, size):
+        if not any(size <= block < size + stand_in_cuda.BLOCK for block in self.cached):
+            self.empty_cache()  # torch would split a larger block, and not waste its rest
         try:
             return super().take(size)
         except torch.OutOfMemoryError:

@@ -12,7 +12,15 @@ from memguard.cells.explain.loops import Loop, running_loops
 from memguard.cells.explain.model_run import GENERATION, ModelRun, parameters, submodules, weight_bytes
 from memguard.cells.explain.row_wise import Chain
 from memguard.cells.explain.scene import Site
-from memguard.cells.explain.values import argument, attribute, entries_of, is_tensor, last_name
+from memguard.cells.explain.values import (
+    argument,
+    attribute,
+    entries_of,
+    is_tensor,
+    last_name,
+    names_in,
+    shape_of,
+)
 from memguard.core.libraries import is_instance
 from memguard.core.objects.footprints import Use
 from memguard.core.source.edits import CannotEdit
@@ -72,7 +80,38 @@ def _with_batch_size(run: ModelRun, size: int) -> list[Edit]:
             return [editing.with_keywords(call, batch_size=str(size))]
     if loop := batch_loop(run):
         return _with_loop_size(run, loop, size)
+    if run.trains and run.call is not None:
+        return _in_steps(run, run.call, size)
     raise CannotEdit("nothing that sets the batch size was found")
+
+
+def _in_steps(run: ModelRun, call: Site, size: int) -> list[Edit]:
+    """Puts a loop over slices around a training step that takes all the rows at once."""
+    body = getattr(call.statement.parent, "body", [])
+    calls = [
+        {last_name(each) for each in ast.walk(statement) if isinstance(each, ast.Call)} for statement in body
+    ]
+    places = [place for place, names in enumerate(calls) if names & {"zero_grad", "backward", "step"}]
+    if call.statement.node not in body or not {"zero_grad", "backward", "step"} <= set().union(*calls):
+        raise CannotEdit("the step is not in one block")
+    places.append(body.index(call.statement.node))
+    step = body[min(places) : max(places) + 1]
+    if any(sum(name in names for names in calls) > 1 for name in ("step", "backward")):
+        raise CannotEdit("more than the optimizer steps here")
+    made, at = names_in(*step, context=ast.Store), editing.fresh_name(run.scene, "at")
+    inputs = [
+        call.at(each)
+        for statement in step
+        for each in ast.walk(statement)
+        if isinstance(each, ast.Name)
+        and each.id not in made
+        and shape_of(call.frame.value(each))[:1] == (run.rows,)
+    ]
+    if not names_in(call.node) & {each.code for each in inputs}:
+        raise CannotEdit("the model's rows are made in the step")
+    edits = [editing.swap(each, f"{each.code}[{at}:{at} + {size}]") for each in inputs]
+    header = f"for {at} in range(0, len({inputs[0].code}), {size}):"
+    return [*editing.under(call.at(step[0]), header, step[-1]), *edits]
 
 
 def batch_loop(run: ModelRun) -> Loop | None:

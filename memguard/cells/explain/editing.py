@@ -83,13 +83,14 @@ def before(statement: Site, *lines: str) -> Edit:
     return Edit(statement.source, start, start, "".join(f"{margin}{line}\n" for line in lines))
 
 
-def under(statement: Site, header: str) -> list[Edit]:
-    """Puts a statement into a block. The lines inside a string keep their spaces."""
-    source, (start, margin) = statement.source, _line_start(statement)
-    strings = [each for each in ast.walk(statement.node) if isinstance(each, ast.Constant | ast.JoinedStr)]
+def under(statement: Site, header: str, last: ast.stmt | None = None) -> list[Edit]:
+    """Puts a statement into a block, with those after it up to `last`. The lines inside a string keep their spaces."""
+    source, (start, _) = statement.source, _line_start(statement)
+    strings = [each for each in source.nodes() if isinstance(each, ast.Constant | ast.JoinedStr)]
     inside = {line for each in strings for line in range(each.lineno + 1, (each.end_lineno or 0) + 1)}
     edits = [before(statement, header)]
-    for number, line in enumerate((margin + statement.code).split("\n"), statement.node.lineno):
+    text = source.text[start : swap(statement.at(last or statement.node), "").stop]
+    for number, line in enumerate(text.split("\n"), statement.node.lineno):
         if line.strip() and number not in inside:
             edits.append(Edit(source, start, start, "\t" if line.startswith("\t") else _INDENT))
         start += len(line) + 1

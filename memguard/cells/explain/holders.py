@@ -24,7 +24,8 @@ _NOTABLE_USE = 1 / 10  # of one holder's memory
 
 class Scope(enum.Enum):
     VARIABLE = enum.auto()
-    CALL = enum.auto()  # a local variable of a function that was running
+    LOCAL = enum.auto()  # a variable of a function of the user's that was running
+    CALL = enum.auto()  # what a library or a model was working on
     IPYTHON = enum.auto()  # what `%memguard free` releases
 
 
@@ -58,8 +59,9 @@ def find_holders(
 
     found = [holder(name, Scope.VARIABLE, value) for name, value in variables_in(namespace)]
     for frame in own:
+        scope = Scope.CALL if frame.f_code.co_name == "forward" else Scope.LOCAL
         for name, value in variables_in(_locals_of(frame)):
-            found.append(holder(f"{name} in {frame.f_code.co_name}", Scope.CALL, value))
+            found.append(holder(f"{name} in {frame.f_code.co_name}", scope, value))
     inner = Usage()
     for frame in libraries:
         for value in _locals_of(frame).values():

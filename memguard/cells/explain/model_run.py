@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
-from memguard.cells.explain.loops import running_loops
+from memguard.cells.explain.loops import running_comprehension, running_loops
 from memguard.cells.explain.scene import Frame, Scene, Site
 from memguard.cells.explain.values import attribute, entries_of, is_module, is_tensor, last_name, shape_text
 from memguard.core.libraries import is_instance, is_library_file
@@ -126,19 +126,28 @@ class ModelRun:
         """The bytes that the work needs whatever its batch is."""
         return self.scene.held(Use.WEIGHTS, Use.GRADIENTS, Use.OPTIMIZER)
 
+    @functools.cached_property
+    def need(self) -> int:
+        """What this one pass had taken and asked for, without what its callers have gathered from earlier ones."""
+        scene, figures = self.scene, self.scene.figures
+        first = [*scene.library_frames("transformers.generation.utils", "generate"), *_module_frames(scene)][
+            :1
+        ]
+        if not first or self.phase == BACKWARD:
+            return scene.working
+        inside = [
+            list(frame.live.f_locals.values()) for frame in scene.frames[scene.frames.index(first[0]) :]
+        ]
+        held = scene.size_of(inside, beyond=(self.model, self.inputs))
+        # An unfinished list of outputs, in a comprehension or a pipeline, is freed with the pass's temporary values.
+        may_gather = running_comprehension(scene) or scene.library_frames("transformers.pipelines")
+        return min(
+            held + scene.unnamed + figures.request + (0 if may_gather else figures.temporary), scene.working
+        )
+
     @property
     def is_batch_large(self) -> bool:
-        scene, earlier = self.scene, 0
-        if _module_frames(
-            scene
-        ):  # a graph that a variable holds during a forward pass is that of an earlier one
-            named = {id(value) for _, value in scene.variables()}
-            earlier = sum(
-                each.usage.at(scene.figures.place, Use.GRAPH)
-                for each in scene.holders
-                if each.identity in named
-            )
-        return self.phase != STEP and self.rows > 1 and scene.is_large(scene.working - earlier, self.state)
+        return self.phase != STEP and self.rows > 1 and self.scene.is_large(self.need, self.state)
 
     @property
     def may_keep_graphs(self) -> bool:

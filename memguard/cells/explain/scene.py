@@ -207,20 +207,18 @@ class Scene:
         """The limit, less what Python and the libraries take."""
         return self.figures.limit - min(self._unexplained, self.figures.baseline)
 
+    @property
+    def unnamed(self) -> int:
+        """What the cell has taken on a GPU that no holder explains. In RAM that could be an import."""
+        return max(self._unexplained - self.figures.baseline, 0) if self.is_on_gpu else 0
+
     @functools.cached_property
     def working(self) -> int:
         """What the failed statement had taken for itself, with the request that was refused."""
         figures, state = self.figures, (Use.WEIGHTS, Use.GRADIENTS, Use.OPTIMIZER)
         in_calls = self.held(scope=Scope.CALL) - self.held(*state, scope=Scope.CALL)
-        # In RAM, growth that nothing explains may be an import.
-        unnamed = max(self._unexplained - figures.baseline, 0) if self.is_on_gpu else 0
-        return (
-            in_calls
-            + self.held(Use.GRAPH, scope=Scope.VARIABLE)
-            + unnamed
-            + figures.temporary
-            + figures.request
-        )
+        graphs = self.held(Use.GRAPH) - self.held(Use.GRAPH, scope=Scope.CALL)
+        return in_calls + graphs + self.unnamed + figures.temporary + figures.request
 
     @property
     def available(self) -> int:

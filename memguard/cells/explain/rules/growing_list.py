@@ -28,7 +28,7 @@ from memguard.cells.explain.values import (
 )
 from memguard.core.machine.disk import read_disk
 from memguard.core.source.edits import CannotEdit
-from memguard.core.units import MB, count_text, size_text
+from memguard.core.units import BOXED_NUMBER, MB, count_text, size_text
 
 _ADVICE = "Write each result to disk as it is made, or keep only what you need of it."
 _STACKING = ("array", "asarray", "stack")
@@ -142,14 +142,23 @@ def _on_disk(scene: Scene, growth: Growth, last: Any, whole: float) -> Iterator[
 
 
 def _comprehension(scene: Scene) -> Cause | None:
-    """Python frees an unfinished comprehension before its error can be seen, so its size is what has gone since."""
+    """Python frees an unfinished list before its error can be seen, so its size is what has gone since."""
     site, size = running_comprehension(scene), scene.figures.temporary
-    if site is None or not scene.is_large(size) or size < 4 * (scene.working - size):
+    if not scene.is_large(size) or size < 4 * (
+        scene.working - size - scene.figures.request + scene.figures.asked
+    ):
         return None
+    if site is None:
+        return _in_one_call(scene, size)
     loop = Loop(site.frame, site.node.generators[0])
     done, turns = _items_made(scene, loop), loop.turns
     # One item's own temporary values go the same way, so some items must have been made.
-    if (done is not None and done < 4) or find_run(scene) or is_building_a_model(scene):
+    run = find_run(scene)
+    if (
+        (done is not None and done < 4)
+        or (run and (done is None or run.has_graph))
+        or is_building_a_model(scene)
+    ):
         return None
     message = f"The comprehension on line {site.node.lineno} had built {size_text(size)}"
     if done and turns and len(site.node.generators) == 1:
@@ -157,6 +166,22 @@ def _comprehension(scene: Scene) -> Cause | None:
     elif turns:
         message += f" before the end of its {turns:,} items"
     return Cause(f"{message}.", _ADVICE, _lazily(site))
+
+
+def _in_one_call(scene: Scene, size: int) -> Cause | None:
+    call = scene.operation
+    if call is None or not isinstance(call.node, ast.Call) or call.frame is not scene.frames[-1]:
+        return None
+    if last_name(call.node) == "tolist" and (shape := shape_of(call.frame.value(call.node.func.value))):  # type: ignore[attr-defined]
+        whole = size_text(math.prod(shape) * BOXED_NUMBER)
+        message = f"tolist makes a Python object of each of {shape_text(shape)} values, which would take about {whole}."
+        return Cause(message, "Keep the array, or convert a slice of it at a time.")
+    if call.frame.value(call.node.func) is list:
+        message = f"list() had gathered {size_text(size)} of items, and there were more to come."
+        return Cause(
+            message, "Loop over the items without gathering them, or take only some with itertools.islice."
+        )
+    return None
 
 
 def _items_made(scene: Scene, loop: Loop) -> int | None:

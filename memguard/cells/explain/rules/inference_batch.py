@@ -19,7 +19,7 @@ def check(scene: Scene) -> Cause | None:
         return None
     effect = "A batch has {rows}. Each row's output is the same up to rounding and padding."
     return Cause(
-        f"A batch of {run.batch_text} is too large for {run.name}: it needed over {size_text(scene.working)}, "
+        f"A batch of {run.batch_text} is too large for {run.name}: it needed over {size_text(run.need)}, "
         f"and {size_text(scene.available)} was free for it.",
         f"Lower {batching.setting_of(run)} from {run.rows:,}.",
         batching.smaller_batches(

@@ -32,7 +32,9 @@ def check(scene: Scene) -> Cause | None:
     if not is_building_a_model(scene):
         return None
     place = "on the GPU" if scene.is_on_gpu else "in RAM"
-    taken = scene.held(scope=Scope.CALL) + scene.figures.temporary
+    taken = (
+        scene.held(scope=Scope.CALL) + scene.held(Use.WEIGHTS, scope=Scope.LOCAL) + scene.figures.temporary
+    )
     loading = scene.library_frames("transformers.modeling_utils", "from_pretrained")
     moving = scene.library_frames("torch.nn.modules.module", "_apply")
     model = loading[0].local("model") if loading else moving[0].local("self") if moving else None

@@ -18,7 +18,7 @@ def check(scene: Scene) -> Cause | None:
     setting = batching.setting_of(run)
     accumulate = "gradient_accumulation_steps" if run.trainer is not None else "Gradient accumulation"
     return Cause(
-        f"A training batch of {run.batch_text} is too large: its {run.phase} needed over {size_text(scene.working)}, "
+        f"A training batch of {run.batch_text} is too large: its {run.phase} needed over {size_text(run.need)}, "
         f"and {size_text(scene.available)} was free for it.",
         f"Lower {setting} from {run.rows:,}. {accumulate} can bring the effective batch back.",
         batching.smaller_batches(

@@ -40,6 +40,10 @@ def check(scene: Scene) -> Cause | None:
         optimizer = inner_optimizer(
             next((each for each in known if ids & set(map(id, trained_weights(each)))), None)
         )
+    is_stepping = any(module.startswith("torch.optim") for module, _ in scene.passed)
+    if optimizer is None and is_stepping:  # the guard has let the step finish
+        optimizers = [value for _, value in scene.variables() if trained_weights(value)]
+        optimizer = inner_optimizer(max(optimizers, key=scene.held_by, default=None))
     trained = trained_weights(optimizer)
     if not trained:
         return None
@@ -47,7 +51,7 @@ def check(scene: Scene) -> Cause | None:
     copies = _COPIES.get(name, int(name == "SGD" and bool(attribute(optimizer, "defaults")["momentum"])))
     weights = max(size, weight_bytes(parameters(run.model)) if run else 0)
     need = weights + size + copies * size
-    if optimizer_in_step(scene) is not None:
+    if is_stepping or optimizer_in_step(scene) is not None:
         need += 2 * max(weight_bytes([each]) for each in trained)
     room = scene.available + scene.held(Use.WEIGHTS, Use.GRADIENTS, Use.OPTIMIZER)
     if need < _MOST_OF_THE_ROOM * room or not scene.is_large(need):

@@ -17,7 +17,7 @@ def check(scene: Scene) -> Cause | None:
         return None
     return Cause(
         f"One call hands {run.name} all {run.rows_text} at once, as {run.batch_text}. It needed over "
-        f"{size_text(scene.working)}, and {size_text(scene.available)} was free for it.",
+        f"{size_text(run.need)}, and {size_text(scene.available)} was free for it.",
         "Call it on a batch of rows at a time, and join the outputs.",
         batching.in_batches(run),
         is_of_a_model=True,
