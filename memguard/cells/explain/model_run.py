@@ -20,6 +20,7 @@ from memguard.core.units import count_text
 FORWARD, BACKWARD, STEP, GENERATION = "forward pass", "backward pass", "optimizer's step", "generation"
 
 _NEED_GRADIENTS = frozenset({"backward", "grad", "zero_grad", "autograd"})
+_DROP_THE_GRAPH = {"detach", "item", "tolist", "numpy", "argmax", "data"}
 _MOST_SCANNED = 2 * 10**7  # tokens that are read to find the padding
 
 
@@ -117,9 +118,14 @@ class ModelRun:
 
     @property
     def has_graph(self) -> bool:
+        """Whether a graph was seen, or has gone with the unfinished comprehension that kept the model's outputs."""
         running = [frame.live.f_locals for frame in self.scene.frames if frame.function == "forward"]
         tensors = (each for names in running for each in names.values() if is_tensor(each))
-        return bool(self.scene.held(Use.GRAPH)) or any(each.grad_fn is not None for each in tensors)
+        if self.scene.held(Use.GRAPH) or any(each.grad_fn is not None for each in tensors):
+            return True
+        gathering = running_comprehension(self.scene)
+        steps = {last_name(each) for each in ast.walk(gathering.node)} if gathering else _DROP_THE_GRAPH
+        return self.may_keep_graphs and steps.isdisjoint(_DROP_THE_GRAPH)
 
     @property
     def state(self) -> int:
@@ -133,17 +139,17 @@ class ModelRun:
         first = [*scene.library_frames("transformers.generation.utils", "generate"), *_module_frames(scene)][
             :1
         ]
+        # An unfinished list of outputs, in a comprehension or a pipeline, is freed with the pass's temporary values.
+        may_gather = running_comprehension(scene) or scene.library_frames("transformers.pipelines")
+        temporary = 0 if may_gather else figures.temporary
+        most = scene.working - figures.temporary + temporary
         if not first or self.phase == BACKWARD:
-            return scene.working
+            return most
         inside = [
             list(frame.live.f_locals.values()) for frame in scene.frames[scene.frames.index(first[0]) :]
         ]
         held = scene.size_of(inside, beyond=(self.model, self.inputs))
-        # An unfinished list of outputs, in a comprehension or a pipeline, is freed with the pass's temporary values.
-        may_gather = running_comprehension(scene) or scene.library_frames("transformers.pipelines")
-        return min(
-            held + scene.unnamed + figures.request + (0 if may_gather else figures.temporary), scene.working
-        )
+        return min(held + scene.unnamed + figures.request + temporary, most)
 
     @property
     def is_batch_large(self) -> bool:
@@ -162,7 +168,11 @@ class ModelRun:
             for each in blocks
             for item in each.items
         )
-        return self.has_graph or (not is_off and any(each.requires_grad for each in parameters(self.model)))
+        is_off = is_off or bool(
+            self.scene.library_frames("torch.utils._contextlib")
+        )  # no_grad as a decorator
+        is_on = sys.modules["torch"].is_grad_enabled() and not is_off
+        return is_on and any(each.requires_grad for each in parameters(self.model))
 
     @property
     def share_of_layers(self) -> float:
@@ -215,7 +225,8 @@ def find_run(scene: Scene) -> ModelRun | None:
             scene, frame.local("model"), _tensors([], entries_of(frame.local("inputs"))), phase, None
         )
     if phase == FORWARD and not scene.is_large(scene.held(Use.GRAPH)):
-        return None
+        gathering, run = running_comprehension(scene), _finished_call(scene, phase)
+        return run if gathering and run and run.call and run.call.node in ast.walk(gathering.node) else None
     return _finished_call(scene, phase)
 
 

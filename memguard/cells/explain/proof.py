@@ -29,6 +29,8 @@ SECONDS = 10.0  # for all the drafts together
 _LEAST_SECONDS = 0.5
 _LEAST_ROOM = 64 * MB  # a fork copies about this much of the kernel as it runs
 _SLIGHT = 10 * MB  # a reading says no more than that a trial took less
+# A trace misses what malloc and a CPU's kernels keep, so in RAM a fit with less to spare is run for real too.
+_CLEAR_FIT = 4
 _NO_ROOM = "the memory that it frees first is still in use, which leaves no room to try it"
 
 
@@ -84,11 +86,16 @@ class Prover:
                 keeps_to_limit=True,
             )
             trial = self._traced(fit, draft)
-        if trial.result is not Result.UNKNOWN:
-            return trial
+            is_clear = self.is_on_gpu or _CLEAR_FIT * (fit.peak or 0) < fit.room
+            if trial.result is Result.FAILS or (trial.result is Result.HOLDS and is_clear):
+                return trial
         if not _has_time(deadline):
-            return Trial(Result.UNKNOWN, f"trying it takes more than {SECONDS:.0f} s")
-        return trial if self.is_on_gpu else _run(draft, self.namespace, Meter(self.memory_limit), deadline)
+            other = Trial(Result.UNKNOWN, f"trying it takes more than {SECONDS:.0f} s")
+        elif self.is_on_gpu:
+            other = trial
+        else:
+            other = _run(draft, self.namespace, Meter(self.memory_limit), deadline)
+        return trial if other.result is Result.UNKNOWN and trial.result is Result.HOLDS else other
 
     def _traced(self, fit: Fit, draft: Draft) -> Trial:
         """In RAM a tight fit is left for a real run to settle."""

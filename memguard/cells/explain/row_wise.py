@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,14 +15,16 @@ from memguard.cells.explain.editing import Edit, Fix
 from memguard.cells.explain.scene import Scene, Site
 from memguard.cells.explain.values import argument, last_name
 from memguard.core.source.edits import CannotEdit
-from memguard.core.units import MB
+from memguard.core.units import MB, count_text
 
 _ELEMENTWISE = frozenset("abs sqrt exp log square pow sigmoid tanh astype float cpu detach".split())
 _REDUCING = frozenset("sum mean std min max amin amax argmin argmax any all norm".split())
 _ALONG_AN_AXIS = frozenset("argsort sort argpartition partition softmax log_softmax topk".split())
 _PAIRS_IN_TORCH = frozenset("min max sort topk".split())  # they return values and indices
 _SECOND_IS_NO_AXIS = frozenset("norm argpartition partition topk".split())
-_LARGEST_SLICE = 32 * MB
+# malloc gives a block of over 32 MiB back at once. Smaller ones can leave a hole each, between the results.
+_SLICE = 34 * MB
+_SLICES_AT_ONCE = 12  # the steps after a slice copy it, and the results need room too
 
 
 @dataclass(frozen=True)
@@ -145,18 +148,18 @@ def in_slices(
     scene: Scene, chain: Chain, rows: Site, count: int, size: int, extra: Sequence[Edit] = ()
 ) -> Iterator[Fix]:
     """Offers a result of `size` bytes in slices, where the steps after it make it smaller. `rows` has `count` of them."""
-    step = max(int(count * min(_LARGEST_SLICE, scene.available / 16) / size), 1)
-    step = int(str(step)[0].ljust(len(str(step)), "0"))
     at = editing.fresh_name(scene, "at")
     match rows.node:
         case ast.Subscript(owner, ast.Tuple([ast.Slice(None, None, None), *_])):
             rows = rows.at(owner)
-    sliced = editing.swap(rows, f"{editing.tight(rows)}[{at}:{at} + {step}]")
-    found = chunked(
-        scene, chain, [sliced, *extra], f"for {at} in range(0, {editing.tight(rows)}.shape[0], {step})"
-    )
-    if found.is_smaller:
-        yield Fix(
-            f"It works on {step:,} rows at a time, and the result is the same up to rounding.{found.note}",
-            found.edits,
-        )
+    safe = min(_SLICE, scene.available / _SLICES_AT_ONCE)
+    for room in dict.fromkeys((_SLICE, safe)):
+        step = math.ceil(count * room / size)
+        step += -step % 10 ** max(len(str(step)) - 2, 0)
+        sliced = editing.swap(rows, f"{editing.tight(rows)}[{at}:{at} + {step}]")
+        loop = f"for {at} in range(0, {editing.tight(rows)}.shape[0], {step})"
+        if (found := chunked(scene, chain, [sliced, *extra], loop)).is_smaller:
+            effect = (
+                f"It works on {count_text(step, 'row')} at a time, and the result is the same up to rounding."
+            )
+            yield Fix(effect + found.note, found.edits, needs_proof=room > safe)

@@ -25,6 +25,7 @@ from memguard.cells.explain.values import (
     last_name,
     length_of,
     shape_of,
+    shape_text,
 )
 from memguard.core.machine.disk import read_disk
 from memguard.core.source.edits import CannotEdit
@@ -153,12 +154,9 @@ def _comprehension(scene: Scene) -> Cause | None:
     loop = Loop(site.frame, site.node.generators[0])
     done, turns = _items_made(scene, loop), loop.turns
     # One item's own temporary values go the same way, so some items must have been made.
-    run = find_run(scene)
-    if (
-        (done is not None and done < 4)
-        or (run and (done is None or run.has_graph))
-        or is_building_a_model(scene)
-    ):
+    if (done is not None and done < 4) or is_building_a_model(scene):
+        return None
+    if (run := find_run(scene)) and (run.has_graph or (done is None and run.is_batch_large)):
         return None
     message = f"The comprehension on line {site.node.lineno} had built {size_text(size)}"
     if done and turns and len(site.node.generators) == 1:

@@ -47,7 +47,9 @@ def check(scene: Scene) -> Cause | None:
     place, lengths = f"row {run.lengths.index(longest):,} of the batch", _lengths_in(_dataset(run))
     if lengths.count(longest) == 1:
         place = f"row {lengths.index(longest):,} of the data"
-    cut = max(2 ** math.ceil(math.log2(usual)), min(_SHORTEST_CUT, longest // _TIMES_LONGER))
+    cut = max(
+        2 ** math.ceil(math.log2(usual)), min(_SHORTEST_CUT, 2 ** int(math.log2(longest / _TIMES_LONGER)))
+    )
     return Cause(
         f"One long row pads the whole batch to {run.batch_text}, {min(run.padding, 0.99):.0%} of it padding: "
         f"{place} has {longest:,} tokens, and most have {usual:,} or fewer.",

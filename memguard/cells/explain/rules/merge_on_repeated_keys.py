@@ -37,16 +37,16 @@ def check(scene: Scene) -> Cause | None:
         return None
     merge = frames[0].local("self")
     sides = merge.orig_left, merge.orig_right
-    if not merge.left_join_keys or (left := _counts(merge.left_join_keys)) is None:
-        return None
-    if (right := _counts(merge.right_join_keys)) is None:
+    left = _counts(merge.left_join_keys or _levels(sides[0].index))
+    right = _counts(merge.right_join_keys or _levels(sides[1].index))
+    if left is None or right is None:
         return None
     pairs = (left * right).dropna()
     rows, longest = int(pairs.sum()), max(map(len, sides))
     width = sum(side.memory_usage(index=False).sum() / len(side) for side in sides) + 16  # with two indexers
     if rows < 2 * longest or not scene.is_large(rows * width):
         return None
-    keys = [each for each in merge.right_on if isinstance(each, str)]
+    keys = [each for each in merge.right_on or () if isinstance(each, str)]
     call = scene.caller_of(frames[0])
     if scene.library_frames("pandas.core.reshape.merge", "_cross_merge"):
         return Cause(
@@ -65,6 +65,10 @@ def check(scene: Scene) -> Cause | None:
     )
 
 
+def _levels(index: Any) -> list[Any]:
+    return [index.get_level_values(level) for level in range(index.nlevels)]
+
+
 def _counts(keys: list[Any]) -> Any:
     """Returns None for keys of the user's own classes, since counting them would call their `__hash__`."""
     pandas, step = sys.modules["pandas"], max(len(keys[0]) // _MOST_COUNTED, 1)
@@ -81,7 +85,7 @@ def _key_text(key: tuple[Any, ...]) -> str:
 
 
 def _fixes(call: Site | None, keys: list[str], count: int) -> Iterator[Fix]:
-    if call is None or last_name(call.node) != "merge" or len(keys) != count:
+    if call is None or last_name(call.node) != "merge" or not keys or len(keys) != count:
         return
     is_function = call.frame.value(call.node.func) is sys.modules["pandas"].merge
     if right := argument(call.node, int(is_function), "right"):
