@@ -49,7 +49,7 @@ class Plan:
     _arguments: dict[str, Any] = field(repr=False)
 
     def map_arguments(self) -> dict[str, Any]:
-        """The recommendation, as keyword arguments for plain `Dataset.map`."""
+        """Returns the recommendation, as keyword arguments for plain `Dataset.map`."""
         return dict(self._arguments)
 
 

@@ -94,7 +94,7 @@ def test_the_processes_that_a_call_names_are_kept_if_they_fit():
 def test_a_much_better_batch_size_comes_first_with_its_gain():
     found = assess(plan_call(AS_WRITTEN, profile(), MACHINE, Budget(8 * GB, None)))
     assert (found.plan.batch_size, found.plan.num_proc) == (1000, 1)
-    gain = r"batch_size=8 would take about 1\.0 GB and 1 min \d+ s, in place of 1\.0 GB and 33 min \d+ s\. The default"
+    gain = r"batch_size=8 would take about 7\d\d MB and 1 min \d+ s, in place of 1\.0 GB and 33 min \d+ s\. The default"
     assert re.match(gain, report_text(found).split("\n")[1]), report_text(found)
     assert assess(plan_call(CALL, profile(), MACHINE, Budget(8 * GB, None))).tip == ""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cached_property
 
 from memguard.core.machine import Machine
 from memguard.core.units import MB
@@ -90,19 +89,21 @@ class Planner:
         self._policy = policy_for(profile.traits, budget.terms)
         self.forecaster = Forecaster(call, profile, machine, self._policy.in_kernel)
         self._costs = self.forecaster.costs
+        self._written = PlainRun.of(call)
         self._rows = call.rows * call.times_longer
         self._regroups_freely = not call.batched or call.auto_batch or profile.dependence is Dependence.NONE
         self._may_shrink = self._regroups_freely or profile.dependence is Dependence.PADDING
 
     def schedule(self) -> Schedule:
-        return self._schedule_with(*self._choose_batch_size())
-
-    def _schedule_with(self, batch_size: int, obstacle: Obstacle | None = None) -> Schedule:
-        call, profile = self._call, self._profile
+        batch_size, obstacle = self._choose_batch_size()
         sort_by = None if obstacle else self._sort_column(batch_size)
         if sort_by is not None:
             batch_size = min(batch_size, self.efficient_batch_size())
-        workers = self._workers(batch_size)
+        workers = self._workers(batch_size, self._written)
+        return replace(self._schedule_with(batch_size, workers, sort_by), obstacle=obstacle)
+
+    def _schedule_with(self, batch_size: int, workers: int, sort_by: str | None) -> Schedule:
+        call, profile = self._call, self._profile
         estimates = self._estimates(batch_size, workers, is_sorted=sort_by is not None)
         return Schedule(
             batch_size=batch_size,
@@ -117,7 +118,6 @@ class Planner:
             sort_by=sort_by,
             max_batch_size=self._max_batch_size(batch_size, workers),
             result_in_ram=self._budget.keeps_in_ram(estimates.bytes_per_row * call.rows),
-            obstacle=obstacle,
         )
 
     def _estimates(self, batch_size: int, workers: int, *, is_sorted: bool) -> Estimates:
@@ -155,20 +155,16 @@ class Planner:
         need = workers * self.forecaster.worker_ram(batch_size) * margin
         return need <= self._room(batch_size) and not self._costs.overflows(batch_size, margin)
 
-    def _is_light(self, batch_size: int, workers: int) -> bool:
-        """Whether these workers take no more RAM than the call as written, or than a tenth of what is free.
+    def _light_ram(self, written: PlainRun) -> float:
+        """Returns what a run may take: as much as the call as written, or a tenth of what is free."""
+        need = self.forecaster.plain(written).extra_ram
+        return max(need.expected if need else 0, _ALWAYS_LIGHT * self._budget.ram)
 
-        The processes that the call names are its own, and so always light.
-        """
+    def _is_light(self, batch_size: int, workers: int, light_ram: float) -> bool:
+        """The processes that the call names are its own, and so always light."""
         return (
-            workers <= self._call.processes
-            or workers * self.forecaster.worker_ram(batch_size) <= self._light_ram
+            workers <= self._call.processes or workers * self.forecaster.worker_ram(batch_size) <= light_ram
         )
-
-    @cached_property
-    def _light_ram(self) -> float:
-        written = self.forecaster.plain(PlainRun.of(self._call)).extra_ram
-        return max(written.expected if written else 0, _ALWAYS_LIGHT * self._budget.ram)
 
     # The batch size.
 
@@ -198,11 +194,14 @@ class Planner:
         sizes = _sizes_up_to(min(call.batch_size, DEFAULT_BATCH_SIZE))
         if not self._profile.devices and self._profile.tensors is None:
             sizes = [size for size in sizes if costs.ram(size) - costs.ram(1) <= enough]
+        light_ram = self._light_ram(self._written)
         for workers in range(min(self._most_workers(1), self._machine.cpus), 0, -1):
             fitting = [size for size in sizes if self._fits(size, workers, _MARGIN)]
             # Below the largest size that fits, one more worker is not worth batches that are too short.
             long_enough = [size for size in fitting if not self._is_too_short(size)]
-            if light := [size for size in long_enough or fitting[:1] if self._is_light(size, workers)]:
+            if light := [
+                size for size in long_enough or fitting[:1] if self._is_light(size, workers, light_ram)
+            ]:
                 return light[0]
         return 1
 
@@ -218,9 +217,11 @@ class Planner:
             return None
         is_lighter = costs.ram(written) > max(_HEAVY_BATCH, 2 * costs.ram(size))
         work, new_work = (costs.seconds_per_row(each) * self._call.rows for each in (written, size))
-        is_faster = work / self._workers(written) > _MUCH_FASTER * new_work / self._workers(size)
+        # A size that the call names is not sorted, and sets the RAM that its workers may take.
+        workers = self._workers(size, replace(self._written, batch_size=size))
+        is_faster = work / schedule.workers > _MUCH_FASTER * new_work / workers
         if is_lighter or (is_faster and work > _WORTH_A_WORD_SECONDS):
-            return size, self.forecaster.tuned(self._schedule_with(size))
+            return size, self.forecaster.tuned(self._schedule_with(size, workers, None))
         return None
 
     def _max_batch_size(self, batch_size: int, workers: int) -> int:
@@ -264,9 +265,9 @@ class Planner:
 
     # Workers and threads.
 
-    def _workers(self, batch_size: int) -> int:
-        counts = range(self._most_workers(batch_size), 1, -1)
-        light = (count for count in counts if self._is_light(batch_size, count))
+    def _workers(self, batch_size: int, written: PlainRun) -> int:
+        counts, light_ram = range(self._most_workers(batch_size), 1, -1), self._light_ram(written)
+        light = (count for count in counts if self._is_light(batch_size, count, light_ram))
         return next((count for count in light if self._fits(batch_size, count, _MARGIN)), 1)
 
     def _most_workers(self, batch_size: int) -> int:

@@ -13,6 +13,7 @@ from datasets.table import Table
 from memguard.core import clock
 from memguard.core.machine.disk import Disk
 from memguard.mapping import planning
+from memguard.mapping.profile import session
 from memguard.mapping.rules import _reference, all_rules
 from tests.fake_clock import FakeClock
 from tests.mapping.ml.notebook import Notebook, finding, rules
@@ -29,6 +30,7 @@ class Case:
     near_miss: tuple[str, str]  # a replacement in the cell that makes it right
     room: int = 1000
     has_code: bool = True
+    budget: float = 0.5  # seconds of probes
     timed: bool = False  # by the fake clock, which only `clock.spend` and the charges below move
 
 
@@ -96,6 +98,7 @@ CASES = [
         "    clock.spend(1e-4 * ids.numel())\n    return {'v': (model(ids).sin() * (ids > 0)[..., None]).sum((1, 2))}\ndata.map(f, batched=True, batch_size=200)",
         "what the model computes is filler",
         ("batch_size=200", "batch_size=1"),
+        budget=1.0,
         timed=True,
     ),
     Case("mask-covers-padding", RAGGED + "\nspeech = transformers.SpeechT5FeatureExtractor()", HAND_PADDED, "all ones", ("speech(padded", "speech(clips")),
@@ -149,7 +152,7 @@ CASES = [
     Case("audio-truncated", CLIPS % "[1] * 7 + [34] + [1] * 9", whisper_cell("audio"), "for row 7, gets a clip of 34.0 s", ("audio = audio", "audio = audio[:480_000]"), has_code=False),
     Case("audio-values", RAGGED, whisper_cell("np.append(audio, np.nan)"), "NaN", ("np.nan", "0")),
     Case("audio-values", RAGGED, whisper_cell("(audio * 32767).astype(np.int16)"), "is int16", ("(audio * 32767).astype(np.int16)", "audio * 4")),
-    Case("unbatched-tokenizer", TEXTS % 20_000, tokenizing("", "batched=False"), "20,000 separate calls", ("batched=False", "batched=True"), timed=True),
+    Case("unbatched-tokenizer", TEXTS % 5000, tokenizing("", "batched=False"), "5,000 separate calls", ("batched=False", "batched=True"), timed=True),
     Case(
         "needless-decoding",
         "data = numbers(4000, image=synthetic.image_files(folder, [(90, 90)]) * 4000).cast_column('image', Image())",
@@ -229,14 +232,15 @@ def notebook(tmp_path, monkeypatch, bert):
 def fake(monkeypatch):
     """What the libraries cost, for the rules about speed."""
     fake = FakeClock(monkeypatch)
-    fake.charge(transformers.PreTrainedTokenizerBase, "__call__", 0.001)
+    fake.charge(transformers.PreTrainedTokenizerBase, "__call__", 0.004)
     fake.charge(Image, "decode_example", 0.01)
     fake.charge(Table, "fast_gather", lambda table, rows: 0.001 * len(rows))
     return fake
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.rule)
-def test_a_rule_fires_stays_quiet_on_a_near_miss_and_its_fix_works(notebook, case, request):
+def test_a_rule_fires_stays_quiet_on_a_near_miss_and_its_fix_works(notebook, case, request, monkeypatch):
+    monkeypatch.setattr(session, "LONGEST_BUDGET", case.budget)
     if case.timed:
         request.getfixturevalue("fake")
     notebook.room = case.room
