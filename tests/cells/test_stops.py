@@ -183,13 +183,15 @@ def second_kernel(tmp_path_factory):
         yield kernel
 
 
-@pytest.mark.parametrize("every", [1500, 10], ids=["one stretch", "many small stretches"])
+@pytest.mark.parametrize("every", [10, 1500], ids=["many small stretches", "one stretch"])
 def test_freed_memory_can_be_used_at_once_and_only_once(second_kernel, every):
+    """The first refusal moves the kernel to another of malloc's arenas, so the two cases use different ones."""
     kernel = emptied(second_kernel)
     fill = (
         f"rows = [b'a' * 10**5 for _ in range(1500)]; pin = rows[::{every}], [b'b' * 10**5 for _ in range(9)]"
     )
-    kernel.must_run(f"{fill}\ndel rows\nprint(len(np.ones(140 * 10**6, 'u1')))")
+    refusal = "with contextlib.suppress(MemoryError): np.ones(10**8)"
+    kernel.must_run(f"{fill}\n{refusal}\ndel rows\nprint(len(np.ones(140 * 10**6, 'u1')))")
     with Meter(kernel.pid) as meter:
         stopped(kernel, "np.ones(8_000_000).tolist()")
     assert meter.peak < kernel.limit + 80 * MB

@@ -17,6 +17,7 @@ from datasets.arrow_writer import ArrowWriter
 from memguard.core.patching import patched
 
 _COPIES = 3.3  # of the rows that it holds, at the peak of a write
+_PIECES = 2  # of a full buffer, since writing it whole would take all the room
 _SIZING_SECONDS = 0.002  # quick rows are sized now and then, and taken to be alike
 
 
@@ -46,14 +47,16 @@ class _Rows:
         self.file: IO[bytes] | None = None
 
     def spool(self, writer: Any) -> None:
+        rows = writer.current_examples
+        step = max(len(rows) // _PIECES, 1)
         try:
-            packed = pickle.dumps(writer.current_examples, protocol=5)
+            packed = [pickle.dumps(rows[at : at + step], protocol=5) for at in range(0, len(rows), step)]
         except Exception:  # such rows wait in memory, as they would have
             self.can_spool = False
             return
         self.file = self.file or tempfile.TemporaryFile()  # noqa: SIM115
-        self.file.write(packed)
-        self.spooled, self.pieces = self.spooled + len(writer.current_examples), self.pieces + 1
+        self.file.writelines(packed)
+        self.spooled, self.pieces = self.spooled + len(rows), self.pieces + len(packed)
         writer.current_examples = []
 
     def read(self, last: list[Any]) -> Iterator[list[Any]]:
@@ -76,9 +79,11 @@ def writing_within(room: float, size_of: Callable[[Any], int]) -> Iterator[None]
         is_due = rows.spooled and rows.spooled + len(writer.current_examples) >= (
             writer.writer_batch_size or 1e18
         )
-        if is_due or (rows.held.outgrows(room) and writer.schema):
+        if is_full := rows.held.outgrows(room / _PIECES if "_memguard_is_large" in vars(writer) else room):
+            writer._memguard_is_large = True
+        if is_due or (is_full and writer.schema):
             writer.write_examples_on_file()
-        elif rows.held.outgrows(room) and rows.can_spool:
+        elif is_full and rows.can_spool:
             rows.spool(writer)
             rows.held.size = 0
 

@@ -89,6 +89,8 @@ class MemoryGuard:
         self._largest, self._listed_size, self._list_after = "", 0, 0.0
         self._trimmed = 0.0  # CPU seconds in this cell
         self._limit = 0  # of the latest outermost block
+        if detached:
+            heap.prepare()
         self._usual_handler = signal.signal(CHECK, self._on_signal)
 
     @property

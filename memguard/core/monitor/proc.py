@@ -9,14 +9,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-_STATE, _PARENT, _FLAGS, _MINOR_FAULTS, _START_TIME, _HEAP_START = (
-    0,
-    1,
-    6,
-    7,
-    19,
-    44,
-)  # after the name, in stat
+_STATE, _PARENT, _FLAGS, _MINOR_FAULTS, _START_TIME = 0, 1, 6, 7, 19  # their places in stat, after the name
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
 
@@ -113,10 +106,6 @@ def page_faults(pid: int) -> int:
 def start_time(pid: int) -> int:
     """The time is in clock ticks since boot."""
     return _stat_number(pid, _START_TIME)
-
-
-def heap_start(pid: int) -> int:
-    return _stat_number(pid, _HEAP_START)
 
 
 def children(pid: int) -> list[int]:
