@@ -293,6 +293,8 @@ RECOVERING = {
     "    except MemoryError:\n        kept.clear()",
     "a thread": "with ThreadPoolExecutor(1) as pool:\n    try:\n        pool.submit(np.ones, 10**8).result()\n"
     "    except MemoryError:\n        pass",
+    "suppress on one line": "with contextlib.suppress(MemoryError): np.ones(10**8)\n"
+    "with contextlib.suppress(MemoryError): b'a' * 10**9\nend = 1",
     "an error that is only made": "errors = pickle.loads(pickle.dumps([RuntimeError('Cannot allocate memory')]))\nerrors",
 }
 

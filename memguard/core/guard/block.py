@@ -22,6 +22,7 @@ from memguard.core.errors import MemGuardError
 from memguard.core.guard import frames, refusals, threads, unfinished
 from memguard.core.guard.frames import Place, Tracer
 from memguard.core.guard.handlers import (
+    MEANT_ROLES,
     Role,
     has_meant_handler,
     is_batch_size_search,
@@ -135,8 +136,15 @@ class Block:
     def owe(self, error: BaseException, frame: FrameType) -> None:
         stack = frames.stack_of(frame)[0]
         self._note_owed(error, stack)
-        self._arrived_in = id(frame)
         self._tracer.follow(stack)
+        self._arrive_in(frame)
+
+    def _arrive_in(self, frame: FrameType) -> None:
+        self._arrived_in = id(frame)
+        if (
+            role_of(frame) is Role.SUPPRESSING
+        ):  # its handler is on this very line, so no new line will tell of it
+            self._recover()
 
     def acknowledge(self, error: BaseException) -> None:
         if not self._is_carried_by(error):
@@ -215,7 +223,7 @@ class Block:
         if not self.levels.is_in_force:
             return
         if event == "exception" and self._is_carried_by(argument[1]):
-            self._arrived_in = id(frame)
+            self._arrive_in(frame)
         elif event == "line":
             has_arrived = self._arrived_in == id(frame)
             if has_arrived:
@@ -229,7 +237,7 @@ class Block:
         role, error = role_of(frame), self._carriers[-1]
         if self._is_settled():
             self._forget()
-        elif role is Role.MEANT or (is_batch_size_search(frame) and isinstance(error, RuntimeError)):
+        elif role in MEANT_ROLES or (is_batch_size_search(frame) and isinstance(error, RuntimeError)):
             self._recover()
         elif role is Role.SWALLOWING and frames.is_users(frame):
             # Such a handler may delete the file that it takes for broken, so not even its first line runs.

@@ -19,10 +19,14 @@ _BROAD = frozenset({"Exception", "BaseException"})
 class Role(enum.Enum):
     ORDINARY = enum.auto()
     MEANT = enum.auto()  # the body of an `except MemoryError`
+    SUPPRESSING = enum.auto()  # the line of a `with suppress(MemoryError)`, which may hold its body too
     SWALLOWING = enum.auto()  # the body of any other handler that may raise nothing
     CLEAN_UP = enum.auto()  # an error raised here would skip a `finally` or a `with`'s exit
     BESIDE = enum.auto()  # in a loop, but outside its `try` that is meant for a stop
     UNKNOWN = enum.auto()
+
+
+MEANT_ROLES = (Role.MEANT, Role.SUPPRESSING)
 
 
 def is_batch_size_search(frame: FrameType) -> bool:
@@ -40,7 +44,7 @@ def has_meant_handler(frame: FrameType) -> bool:
     if not _names_the_error(frame):
         return False
     roles = _roles(_source_of(frame))
-    return roles is None or any(roles.get(line or 0) is Role.MEANT for *_, line in frame.f_code.co_lines())
+    return roles is None or any(roles.get(line or 0) in MEANT_ROLES for *_, line in frame.f_code.co_lines())
 
 
 def role_of(frame: FrameType) -> Role:
@@ -83,7 +87,7 @@ def _marks(node: ast.AST) -> Iterator[tuple[range, Role]]:
         # Python comes back to this line to leave the block, and contextlib.suppress does its work there.
         is_meant = _MEANT & _names(node.items[-1])
         lines = range(node.lineno, max(node.body[0].lineno, node.lineno + 1))
-        yield lines, Role.MEANT if is_meant else Role.CLEAN_UP
+        yield lines, Role.SUPPRESSING if is_meant else Role.CLEAN_UP
     elif isinstance(node, ast.For | ast.While) and any(map(_is_meant_try, node.body)):
         yield _lines([node]), Role.BESIDE
     elif isinstance(node, ast.Try):
