@@ -27,6 +27,8 @@ from tests.helpers import MB, numbers, sentences
 @pytest.fixture
 def fake(monkeypatch):
     monkeypatch.setenv("RUNPOD_CPU_COUNT", "1")  # a run's budget follows the job's time on all the CPUs
+    # Whether threads are timed must not follow the machine, or what an earlier test has set.
+    monkeypatch.setattr("memguard.core.process.native.current_threads", lambda: 2)
     return FakeClock(monkeypatch)
 
 

@@ -1,5 +1,7 @@
 """Real models on the CPU: each is forecast, may be regrouped, and is reused, whatever its first call does."""
 
+import os
+
 import numpy as np
 import pytest
 import soundfile
@@ -61,17 +63,17 @@ def generator(tokenizer):
 
 def lazily_loaded(tokenizer):
     model = own_tokenizer = None
-    (
-        transformers.AutoModel.from_pretrained(NAME),
-        transformers.AutoTokenizer.from_pretrained(NAME),
-    )  # into the cache
+    for kind in (transformers.AutoModel, transformers.AutoTokenizer):
+        kind.from_pretrained(NAME)  # into the cache
+    # By name, transformers asks the Hub for an adapter wherever peft is installed, even with local_files_only.
+    folder = os.path.dirname(transformers.utils.cached_file(NAME, "config.json"))
 
     @torch.no_grad()
     def embed(batch):
         nonlocal model, own_tokenizer
         if model is None:
-            model = transformers.AutoModel.from_pretrained(NAME, local_files_only=True)
-            own_tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, local_files_only=True)
+            model = transformers.AutoModel.from_pretrained(folder)
+            own_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         tokens = own_tokenizer(batch["text"], padding=True, return_tensors="pt")
         return {"v": model(**tokens).last_hidden_state[:, 0].numpy()}
 
