@@ -12,6 +12,7 @@ import tempfile
 import transformers
 
 from benchmarks.kernel import Kernel
+from benchmarks.meter import Meter
 from benchmarks.preflight_jobs import JOBS, SETUP, save_models
 
 MEDIAN_ERROR, MOST_SECONDS, MOST_RAM = 0.15, 15, 1.5e9
@@ -47,7 +48,8 @@ def is_cheap(folder):
     rows = "datasets.Dataset.from_dict({'text': ['w1 ' * (50 + n % 1000) for n in range(2000)]})"
     with Kernel(folder) as kernel:
         kernel.must_run(f"%load_ext memguard\nimport datasets\nFOLDER, rows = {folder!r}, {rows}")
-        execution, meter = kernel.metered(SEVEN_BILLION)
+        with Meter(kernel.pid, rest=20) as meter:
+            execution = kernel.must_run(SEVEN_BILLION)
     print(f"{execution.text}7b: {meter.seconds:.1f} s, {meter.extra / 1e6:,.0f} MB")
     return "Fits" in execution.text and meter.seconds < MOST_SECONDS and meter.extra < MOST_RAM
 

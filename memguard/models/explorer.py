@@ -86,7 +86,10 @@ class Explorer:
         other = next(card for card in CARDS if card.is_ampere_or_later != own)
         for card in (each for each in CARDS if each.is_common):
             differs = card.is_ampere_or_later != own and self.written.trace.facts.depends_on_generation
-            traced = self.outcome(Order(other)) if differs else self.written
+            is_too_small = (
+                own and self.written.gpu.peaks.allocated + card.context > card.memory
+            )  # older ones need more
+            traced = self.outcome(Order(other)) if differs and not is_too_small else self.written
             if traced.gpu is not None:
                 found.append(traced if card == traced.card else replace(traced, card=card))
         return found

@@ -6,6 +6,7 @@ import ast
 import io
 import linecache
 import pickle
+import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -62,11 +63,12 @@ class _Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = value if isinstance(value, type) else type(value)
         self.modules.add(str(kind.__module__))
+        if type(value) is weakref.ref:
+            return weakref.ref, (set() if value() is None else value(),)
         if is_instance(value, "torch", "Tensor"):
             return self._tensor(value)
-        if is_instance(value, "transformers.trainer_callback", "TrainerCallback") and is_library(
-            kind.__module__
-        ):
+        is_callback = is_instance(value, "transformers.trainer_callback", "TrainerCallback")
+        if is_callback and is_library(kind.__module__) and kind.__name__ != "CallbackHandler":
             return kind.__new__, (kind,)  # its bars and loggers cannot be sent, and it will not be called
         if is_instance(value, "accelerate.utils.operations", "ConvertOutputsToFp32"):
             return kind, (value.model_forward,)  # it refuses to be pickled

@@ -74,6 +74,15 @@ class _Scaled:
         return other
 
 
+def _can_scale(other: Outcome, written: Outcome) -> bool:
+    """A card that would take another path needs a trace of its own."""
+    generations = {each.card.is_ampere_or_later for each in (other, written) if each.card}
+    is_borrowed = (
+        other.trace is written.trace and len(generations) > 1 and other.trace.facts.depends_on_generation
+    )
+    return other.is_gpu_binding and not is_borrowed
+
+
 def _choices(usual: tuple[int, ...], most: int, own: int | None, *others: int | None) -> list[Any]:
     return (
         [None]
@@ -86,7 +95,7 @@ def sliders_html(written: Outcome, on_cards: list[Outcome], largest_batch: int |
     facts = written.trace.facts
     sizes = _choices(_BATCHES, most_rows, facts.batch_size, largest_batch)
     lengths = _choices(_LENGTHS, facts.longest_allowed or max(_LENGTHS), facts.length)
-    others = [each for each in on_cards if each.card != written.card and each.is_gpu_binding]
+    others = [each for each in on_cards if each.card != written.card and _can_scale(each, written)]
     places = sorted([written, *others], key=lambda each: each.binding.room if each.binding else 0)
     names = [each.card.name if each.card and each.is_gpu_binding else "RAM" for each in places]
     by_trace: dict[int, _Scaled] = {}

@@ -6,6 +6,7 @@ import builtins
 import os
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ import datasets
 import torch
 import tqdm
 
+from memguard.core.patching import replaced
 from memguard.core.process import audit_hook
 from memguard.core.process.reasons import NotPure, Reason, Why
 from memguard.forecast.hollow.patches import returning, when_imported, wrap
 from memguard.forecast.hollow.recorder import Recorder
-from memguard.forecast.hollow.trace import Kind
+from memguard.forecast.hollow.trace import Kind, Log
 from memguard.models import hub
 from memguard.models.job import Job
 from memguard.models.order import Order
@@ -26,10 +28,12 @@ from memguard.models.traced import pretrained, quantized, trainers
 from memguard.models.traced.loaders import Loaders
 from memguard.models.traced.user_loops import UserLoops
 
+_IN_MEMORY = "in-memory"
+
 
 def run(job: Job | Parcel, order: Order, recorder: Recorder, scratch: Path, held_on_card: int) -> None:
     _silence()
-    _keep_datasets_in(scratch)
+    _keep_datasets_in(scratch, recorder.trace.host)
     _stop_at_native_writers()
     hub.fetch_through_the_kernel(scratch)
     quantized.stand_in(recorder)
@@ -64,11 +68,11 @@ def _silence() -> None:
     vars(builtins).setdefault("display", returning(None))
 
 
-def _keep_datasets_in(scratch: Path) -> None:
+def _keep_datasets_in(scratch: Path, ram: Log) -> None:
     """What `datasets` has cached already is still read."""
     real, cache = Path(datasets.config.HF_DATASETS_CACHE), scratch / "datasets"
     if not cache.exists():
-        cache.mkdir()
+        (cache / _IN_MEMORY).mkdir(parents=True)
         builders = datasets.packaged_modules._PACKAGED_DATASETS_MODULES
         for folder in real.glob("*"):
             if folder.is_dir() and folder.name not in (*builders, "downloads", "generator"):
@@ -84,14 +88,28 @@ def _keep_datasets_in(scratch: Path) -> None:
     @wrap(datasets.Dataset, "_get_cache_file_path")
     def _(original: Any, dataset: Any, fingerprint: str) -> str:
         path = original(dataset, fingerprint)
-        return path if os.path.exists(path) else str(cache / os.path.basename(path))
+        return (
+            path
+            if os.path.exists(path) or path.startswith(str(cache))
+            else str(cache / os.path.basename(path))
+        )
+
+    real_files, stand_in = (
+        datasets.Dataset.cache_files.fget,
+        [{"filename": str(cache / _IN_MEMORY / "source")}],
+    )
 
     @wrap(datasets.Dataset, "map")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs.pop("num_proc", None)  # a pool would make shared memory
         if not kwargs.get("load_from_cache_file", True):  # it would write over a file that is there
             kwargs["cache_file_name"] = tempfile.mktemp(".arrow", dir=cache)
-        return original(*args, **kwargs)
+        # A result that would stay in RAM is counted there, but cached, so that later traces need not make it again.
+        with replaced(datasets.Dataset, "cache_files", property(lambda rows: real_files(rows) or stand_in)):
+            result = original(*args, **kwargs)
+        if result.data.nbytes and any(_IN_MEMORY in each["filename"] for each in result.cache_files):
+            weakref.finalize(result, ram.free, ram.allocate(result.data.nbytes, Kind.OTHER))
+        return result
 
 
 def _stop_at_native_writers() -> None:

@@ -15,6 +15,13 @@ IN_ORDER = {
         "Done: 4,000 rows",
         "memguard stopped it",
     ],
+    "preflight": [
+        "2,000 rows",
+        "Does not fit on the T4",
+        "32 x 1,024",
+        "gradient_accumulation_steps=",
+        "steps: 2",
+    ],
     "story_a_padded_clips": [
         "Too big",
         "mask-covers-padding",

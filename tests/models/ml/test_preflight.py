@@ -1,0 +1,221 @@
+import json
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import memguard
+from memguard.models.preflight import check_fit
+from memguard.models.traced.trainers import is_accumulation_neutral
+from tests.models.ml.conftest import SMALL, WORDS, pad
+
+MB = 10**6
+WORKSPACE = 8_519_680
+LOAD = 'model = AutoModelForCausalLM.from_pretrained("llama", device_map="auto")\n'
+TRAIN = (
+    LOAD
+    + 'args = TrainingArguments("out", per_device_train_batch_size=16)\nTrainer(model, args, pad, rows).train()\n'
+)
+FORWARD = LOAD + 'model(torch.ones(1, 8, dtype=torch.long, device="cuda"))\n'
+
+
+def test_a_loop_holds_what_arithmetic_says_and_changes_nothing():
+    layer, calls = torch.nn.Linear(2048, 2048, bias=False), []
+    weight, states = layer.weight.detach().clone(), (random.getstate(), torch.get_rng_state())
+
+    def train():
+        optimizer = torch.optim.AdamW(layer.cuda().parameters(), fused=True)
+        for _ in range(10**9):
+            calls.append(random.random())
+            layer(torch.randn(2, 2048, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    report = memguard.preflight(train, gpu="T4")
+    assert report.torch_peak.allocated == pytest.approx(4 * weight.nbytes + 2 * WORKSPACE, rel=0.001)
+    assert report.torch_peak.reserved < report.as_written.gpu.expected < report.as_written.gpu.high
+    assert (report.verdict, memguard.last_report()) == ("fits", report)
+    assert json.loads(json.dumps(report.to_dict()))["torch_peak"]["allocated"] == report.torch_peak.allocated
+    assert (calls, random.getstate(), layer.weight.grad) == ([], states[0], None)
+    assert torch.equal(layer.weight, weight) and torch.equal(torch.get_rng_state(), states[1])
+
+
+def test_a_trainer_gets_its_worst_batch_and_leaves_no_trace(forecast, names):
+    before = set(names)
+    report = forecast(TRAIN.replace('"out"', '"out", report_to="wandb", push_to_hub=True, fp16=True'))
+    assert "on a batch of 16 x 500" in repr(report) and "is padding" in repr(report)
+    assert (report.verdict, set(names), os.listdir()) == ("fits", before, ["llama"])
+
+
+def test_a_loop_that_makes_its_own_batches_is_followed_to_its_longest(forecast):
+    loop = "for start in range(0, 200, 4):\n    model(**{k: v.cuda() for k, v in pad(list(rows)[start:start + 4]).items()})"
+    assert "on a batch of 4 x 500" in repr(forecast(LOAD + loop))
+
+
+@pytest.mark.parametrize(
+    ("cell", "kept"),
+    [
+        ("outs = [model(x).logits.detach() for _ in range(1000)]", 1000 * 64 * WORDS * 4),
+        (
+            "outs = []\nfor _ in range(1000): outs.append(model(x).logits.detach())\ntorch.cat(outs)",
+            2000 * 64 * WORDS * 4,
+        ),
+        (
+            "model.half().generate(x.repeat(512, 1)[:, :1], max_new_tokens=2000)",
+            512 * 2000 * 5 * 128 * 2,
+        ),
+    ],
+    ids=["a list", "joined", "a cache"],
+)
+def test_growth_is_carried_to_the_end(forecast, cell, kept):
+    report = forecast(f"{LOAD}x = torch.ones(1, 64, dtype=torch.long).cuda()\n{cell}")
+    assert report.torch_peak.allocated == pytest.approx(kept, rel=0.05)
+
+
+def test_gathered_logits_are_found_and_the_fix_runs_with_the_same_metric(forecast, names):
+    cell = f"""{LOAD}def metrics(found):
+    return {{"top": float(np.argmax(found.predictions, axis=-1).mean())}}
+result = Trainer(model, TrainingArguments("out"), pad, None, rows, compute_metrics=metrics).evaluate()
+"""
+    names["np"] = np
+    report = forecast(cell, limit=2000 * MB, search=True)
+    assert report.torch_peak.allocated == pytest.approx(2 * 200 * 500 * WORDS * 4, rel=0.05)
+    assert (report.verdict, [each.rule for each in report.findings]) == ("too_big", ["gathered-logits"])
+    transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained("llama")).save_pretrained("llama")
+    names["rows"], results = names["rows"].select(range(4)), []
+    for text in (cell, report.rewrite):
+        exec(text, names)
+        results.append(names["result"]["eval_top"])
+    assert results[0] == results[1]
+
+
+def test_the_largest_batch_fits_and_the_fix_keeps_the_whole_step(forecast):
+    report = forecast(TRAIN, limit=1200 * MB, search=True)
+    size = report.plan.batch_size
+    assert report.verdict == "too_big" and report.tuned.gpu.high <= 1200 * MB
+    verdicts = [
+        forecast(TRAIN.replace("=16", f"={rows}"), limit=1200 * MB).verdict for rows in (size, size + 1)
+    ]
+    assert verdicts[0] == "fits" != verdicts[1]
+    assert (
+        "per_device_train_batch_size=8" in report.rewrite
+        and "gradient_accumulation_steps=2" in report.rewrite
+    )
+    assert "Would do: RTX 3060, T4" in repr(report)
+
+
+@pytest.mark.parametrize(
+    "kind", ["LlamaForCausalLM", "Qwen2ForCausalLM", "GPT2LMHeadModel", "LlamaForTokenClassification"]
+)
+def test_accumulation_is_called_neutral_only_where_it_is(kind, tmp_path):
+    make, updates = getattr(transformers, kind), []
+    quiet = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop", "classifier_dropout"), 0.0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = make.config_class(**sizes, **quiet, num_key_value_heads=2, vocab_size=9, num_labels=9)
+    rows = [{"input_ids": [1 + n] * (3 + n) + [2]} for n in range(4)]
+    for batch in (4, 1):
+        torch.manual_seed(0)
+        model = make(config)
+        settings = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 4 // batch}
+        args = transformers.TrainingArguments(
+            tmp_path,
+            max_steps=1,
+            optim="sgd",
+            learning_rate=1,
+            max_grad_norm=0,
+            save_strategy="no",
+            **settings,
+        )
+        (trainer := transformers.Trainer(model, args, pad, rows)).train()
+        updates.append(torch.nn.utils.parameters_to_vector(model.parameters()))
+    assert torch.allclose(*updates, atol=1e-5) == is_accumulation_neutral(trainer) == ("Token" not in kind)
+
+
+def test_only_an_older_card_holds_every_score_of_grouped_attention(forecast):
+    cell = (
+        f"{LOAD}with torch.inference_mode(): model.half().model(torch.ones(1, 2048, dtype=torch.long).cuda())"
+    )
+    older, newer = (forecast(cell, gpu).torch_peak.allocated for gpu in ("T4", "L4"))
+    assert newer < 4 * 2048**2 * 4 < older / 2
+
+
+def test_qlora_with_sft_needs_no_bitsandbytes(forecast, names, bert):
+    import peft
+    import trl
+
+    transformers.LlamaConfig(**SMALL, vocab_size=len(bert)).save_pretrained("llama")
+    names.update(peft=peft, trl=trl, tokenizer=bert)
+    cell = """four_bits = tf.BitsAndBytesConfig(load_in_4bit=True)
+model = AutoModelForCausalLM.from_pretrained("llama", quantization_config=four_bits)
+assert model.model.layers[0].mlp.up_proj.weight.nbytes == 256 * 512 // 2
+args = trl.SFTConfig("out", optim="paged_adamw_8bit")
+trl.SFTTrainer(model, args, None, rows, processing_class=tokenizer, peft_config=peft.LoraConfig()).train()
+"""
+    report = forecast(cell)
+    assert report.verdict == "fits" and "Triton" in repr(report), report
+    assert report.torch_peak.allocated < 8 * 500 * len(bert) * 4  # it never holds all the logits
+
+
+@pytest.mark.parametrize(
+    ("cell", "verdict", "has_figure", "reason"),
+    [
+        (FORWARD + "torch.save(model.state_dict(), 'made')", "fits", True, "line 3 writes to made"),
+        (FORWARD + "open('made', 'w')\nmodel.generate()", "unknown", True, "line 3 writes to made"),
+        (FORWARD + "import pyarrow\npyarrow.OSFile('made', 'w')", "unknown", True, "made"),
+        (LOAD + "model(nothing)", "unknown", False, "line 2 raised NameError"),
+        (
+            FORWARD.replace("\n", "\nmodel.lm_head.forward = torch.nonzero\n", 1),
+            "unknown",
+            False,
+            "`nonzero`",
+        ),
+        (LOAD.replace('"auto"', '"cuda:1"'), "unknown", False, "one GPU"),
+        ("x = 1", "unknown", False, "runs no torch model"),
+    ],
+    ids=["saves", "writes early", "native writer", "fails", "values", "two GPUs", "no model"],
+)
+def test_what_ends_a_trace_is_named_and_never_happens(forecast, cell, verdict, has_figure, reason):
+    report = forecast(cell)
+    assert (report.verdict, report.torch_peak is not None, Path("made").exists()) == (
+        verdict,
+        has_figure,
+        False,
+    )
+    assert reason in (repr(report) if has_figure else report.as_written.unmeasured["gpu"])
+
+
+def test_with_no_card_the_forecast_is_for_the_ram(forecast, names):
+    report = forecast(TRAIN, gpu=None)
+    assert (report.torch_peak, report.as_written.gpu) == (None, None)
+    assert report.as_written.extra_ram.expected > 3 * 16 * 500 * WORDS * 4
+    assert "Name a card" in repr(forecast(FORWARD, gpu=None))
+    fit = check_fit(TRAIN, names, gpu="L4", gpu_memory_limit=1200 * MB, seconds=200, finds_batch=False)
+    assert (fit.fits, fit.device, fit.batch_size, fit.is_accumulation_neutral) == (False, "GPU", 16, True)
+
+
+def test_a_trainer_of_an_earlier_cell_is_traced_alike_in_a_new_interpreter(forecast, names, monkeypatch):
+    """That is how it goes on a machine with a GPU."""
+    model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained("llama"))
+    names["trainer"] = transformers.Trainer(model, transformers.TrainingArguments("out"), pad, names["rows"])
+    forked = forecast("trainer.train()")
+    monkeypatch.setenv("MEMGUARD_START_METHOD", "spawn")
+    assert forecast("trainer.train()").torch_peak == forked.torch_peak, forked
+    assert forked.torch_peak.allocated > 3 * 8 * 500 * WORDS * 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((3,), "Pass a function"),
+        ((lambda rows: 0,), "no arguments"),
+        ((dict, "T5"), "not a card"),
+        ((dict, None, "x"), "size"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(memguard.MemGuardError, match=message):
+        memguard.preflight(*arguments)
