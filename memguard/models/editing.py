@@ -88,10 +88,10 @@ class Editor:
             lines += "\nTRAINER._train_batch_size = TRAINER.args.train_batch_size"
         return self.on_trainer(lines)
 
-    def checkpointing(self, has_trainer: bool, line: int) -> str | None:
+    def checkpointing(self, name: str, has_trainer: bool, line: int) -> str | None:
         if has_trainer and self._only(_ARGUMENTS):
-            return self.training_arguments(gradient_checkpointing=True)
-        enable = 'gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})'
+            return self.training_arguments(**{name: True})
+        enable = f'{name}_enable({{"use_reentrant": False}})'
         if has_trainer:
             return self.on_trainer(f"TRAINER.model.{enable}")
         owners = (getattr(call.func, "value", None) for call in self.calls("parameters|train"))

@@ -100,11 +100,16 @@ def _trim_padding(now: Outcome, edit: Editor) -> Change | None:
 
 def _checkpointing(now: Outcome, edit: Editor) -> Change | None:
     facts = now.trace.facts
-    if not (facts.trains and facts.can_checkpoint) or now.peak.phase == EVALUATION:
+    if not (facts.trains and facts.checkpointing) or now.peak.phase == EVALUATION:
         return None
     cause = f"Activations take {_held(now, Kind.ACTIVATIONS)} at the peak."
     effect = f"Compute them again in the backward pass, which makes a step slower. {_KEEPS}"
-    return Change("activations", edit.checkpointing(facts.has_trainer, facts.graph_line), cause, effect)
+    return Change(
+        "activations",
+        edit.checkpointing(facts.checkpointing, facts.has_trainer, facts.graph_line),
+        cause,
+        effect,
+    )
 
 
 def _smaller_batch(now: Outcome, edit: Editor, *, may_alter: bool = False) -> Change | None:

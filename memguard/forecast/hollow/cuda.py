@@ -132,6 +132,12 @@ def _move_tensors(mode: HollowMode) -> None:
     tensor.pin_memory = lambda self, *_, **__: self
     tensor.record_stream = returning(None)
 
+    torch.nn.DataParallel.forward = lambda self, *args, **kwargs: self.module(*args, **kwargs)
+
+    @wrap(torch.nn.Module, "to")
+    def _(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(module, *(device_of(each) if type(each) is int else each for each in args), **kwargs)
+
     @wrap(tensor, "to")
     def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], torch.Tensor):

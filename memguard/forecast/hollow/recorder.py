@@ -201,8 +201,9 @@ class Recorder:
         facts.is_float32 |= max(weights, key=torch.numel).dtype is torch.float32
         facts.is_quantized |= bool(getattr(model, "is_quantized", False))
         facts.has_adapters |= hasattr(model, "peft_config")
-        if getattr(model, "supports_gradient_checkpointing", False):
-            facts.can_checkpoint |= not model.is_gradient_checkpointing
+        for name in ("gradient_checkpointing", "activation_checkpointing"):  # transformers 5 has renamed it
+            if hasattr(model, f"{name}_enable") and getattr(model, "supports_gradient_checkpointing", False):
+                facts.checkpointing = "" if getattr(model, f"is_{name}") else name
         if hasattr(config := getattr(model, "config", None), "get_text_config"):
             text = config.get_text_config()  # type: ignore[union-attr]
             self.mode.vocabularies.add(getattr(text, "vocab_size", -1))

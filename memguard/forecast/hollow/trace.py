@@ -138,7 +138,7 @@ class Facts:
     longest_allowed: int | None = None
     padding: float | None = None  # the share of the input that its mask hides
     can_trim: bool = False  # whether cutting off the padding would leave the loss as it is
-    can_checkpoint: bool = False
+    checkpointing: str = ""  # what the model calls it, if it has it and it is off
     is_float32: bool = False
     is_quantized: bool = False
     has_adapters: bool = False

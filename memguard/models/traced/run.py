@@ -36,6 +36,10 @@ def run(job: Job | Parcel, order: Order, recorder: Recorder, scratch: Path, held
     _keep_datasets_in(scratch, recorder.trace.host)
     _stop_at_native_writers()
     hub.fetch_through_the_kernel(scratch)
+    modules = str(scratch / "modules")  # where trust_remote_code copies a model's code
+    when_imported(
+        {"transformers.dynamic_module_utils": lambda module: setattr(module, "HF_MODULES_CACHE", modules)}
+    )
     quantized.stand_in(recorder)
     pretrained.load_without_weights(recorder)
     loaders = Loaders(recorder, order.resize, scratch)
