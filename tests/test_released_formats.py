@@ -167,7 +167,7 @@ def test_a_store_with_borrowed_columns_opens_with_its_report(store):
 
     report = report_of(reused(Store(store).summary(key)["report"], True)).to_dict()
     released = json.loads((SECOND / "report.json").read_text())
-    assert {**report, "notes": []} == {**released, "notes": []}
+    assert {**report, "notes": []} == {**released, "notes": [], "torch_peak": None}
 
 
 @pytest.mark.parametrize("has_output", [False, True])

@@ -151,4 +151,4 @@ def test_the_profiles_plots_controls_and_status_reach_the_front_end(kernel):
     assert "data:image/png" in html
     assert (html.count('<input type="range"'), execution.of_type("comm_open")) == (3, [])
     kernel.must_run("bulky = np.ones(10**7)")
-    assert "bulky (ndarray) 80 MB" in kernel.must_run("%memguard status").text
+    assert "80 MB  bulky (ndarray)" in kernel.must_run("%memguard status").text
