@@ -16,6 +16,7 @@ from benchmarks.meter import Meter
 from benchmarks.preflight_jobs import JOBS, SETUP, save_models
 
 MEDIAN_ERROR, MOST_SECONDS, MOST_RAM = 0.15, 15, 1.5e9
+CPU_SECONDS = "sum(__import__('os').times()[:4])"
 SEVEN_BILLION = """%%memguard preflight --gpu L4
 import peft, torch, transformers as tf, trl
 model = tf.AutoModelForCausalLM.from_pretrained(f"{FOLDER}/7b", dtype=torch.bfloat16, device_map="auto")
@@ -48,9 +49,11 @@ def is_cheap(folder):
     rows = "datasets.Dataset.from_dict({'text': ['w1 ' * (50 + n % 1000) for n in range(2000)]})"
     with Kernel(folder) as kernel:
         kernel.must_run(f"%load_ext memguard\nimport datasets\nFOLDER, rows = {folder!r}, {rows}")
+        before = kernel.value(CPU_SECONDS)
         with Meter(kernel.pid, rest=20) as meter:
             execution = kernel.must_run(SEVEN_BILLION)
-    print(f"{execution.text}7b: {meter.seconds:.1f} s, {meter.extra / 1e6:,.0f} MB")
+        cpu = kernel.value(CPU_SECONDS) - before
+    print(f"{execution.text}7b: {meter.seconds:.1f} s, {cpu:.1f} CPU s, {meter.extra / 1e6:,.0f} MB")
     return "Fits" in execution.text and meter.seconds < MOST_SECONDS and meter.extra < MOST_RAM
 
 

@@ -136,6 +136,10 @@ class Editor:
             given = next((word.value for word in call.keywords if word.arg == "batch_size"), None)
             if given is not None and getattr(given, "value", old) == old and name_called(call) != "map":
                 return self._swapped(given, str(new))
+        for name in (node.id for node in self._source.nodes() if isinstance(node, ast.Name)):
+            value = self._job.namespace.get(name)  # of an earlier cell
+            if _BATCH_NAMES.fullmatch(name) and type(value) is int and value == old:
+                return f"{name} = {new}\n{self._job.text}"
         return None
 
     def argmax_first(self) -> tuple[str, bool] | None:

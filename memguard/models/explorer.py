@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from memguard.forecast.hollow.cards import CARDS
 from memguard.forecast.hollow.trace import Stop, Trace
+from memguard.models.editing import Editor
 from memguard.models.order import Order, Resize
 from memguard.models.outcome import Outcome
 from memguard.models.session import Session
@@ -47,8 +48,12 @@ class Explorer:
 
     def resized(self, rows: int) -> Outcome:
         facts = self.written.trace.facts
-        return self.outcome(
-            Order(self.card, None, Resize(rows, facts.batch_size, facts.has_loader, facts.trains))
+        # Without a loader, the batch is resized as it reaches the model, which labels that are kept apart do not follow.
+        if not facts.has_loader and (text := Editor(self.session.job).batch_size(facts.batch_size or 0, rows)):
+            edited = self.outcome(Order(self.card, text))
+            if edited.trace.facts.batch_size == rows:
+                return edited
+        return self.outcome(Order(self.card, None,, Resize(rows, facts.batch_size, facts.has_loader, facts.trains))
         )
 
     @property

@@ -97,7 +97,7 @@ def picture_html(outcome: Outcome) -> str:
         shapes.append(
             f'<path d="M0,{floor - scale * room:.0f}H{_WIDTH}" stroke="{markup.RED}" stroke-dasharray="5 3"/>'
         )
-    top_label = f"dashed line: the {size_text(level)} that there is" if shows_room else size_text(level)
+    top_label = f"{size_text(level)} free, at the dashed line" if shows_room else size_text(level)
     shapes.append(_text(0, _TOP - 4, top_label))
     svg = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(shapes)}</svg>'
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"

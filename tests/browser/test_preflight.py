@@ -24,6 +24,7 @@ def test_the_card_shows_its_picture_its_fix_and_working_sliders(tmp_path):
         expect(card).to_contain_text("Does not fit on the T4")
         assert card.get_by_alt_text("Memory through the step").evaluate("image => image.naturalWidth") > 0
         expect(card.locator("pre").first).to_contain_text("-batch_size = 64")
+        expect(card).to_contain_text("The largest batch that fits is")
         controls = card.locator(".memguard-sliders")
         for name, position, verdict in (
             ("card", None, "✓ Fits"),

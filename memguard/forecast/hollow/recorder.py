@@ -24,6 +24,7 @@ from memguard.forecast.hollow.tensors import HollowMode, block_of, is_hollow
 from memguard.forecast.hollow.trace import (
     BACKWARD,
     FORWARD,
+    GATHERING,
     GENERATION,
     LOADING,
     MARK,
@@ -82,7 +83,9 @@ class Recorder:
 
     def mark(self, phase: str, shape: tuple[int, ...] | None = None) -> None:
         last = self._mark
-        step = last.step + (phase in (FORWARD, LOADING) and phase != last.phase and self.stage != last.phase)
+        step = last.step + (
+            phase in (FORWARD, LOADING, GATHERING) and phase != last.phase and self.stage != last.phase
+        )
         self._mark = Mark(self.stage or phase, step, last.shape if shape is None else shape, self.line())
         self.trace.marks.append(self._mark)
         for log in (self.trace.gpu, self.trace.host):

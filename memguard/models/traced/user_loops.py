@@ -257,6 +257,8 @@ class UserLoops:
         count = 0
         try:
             for count, item in enumerate(items, 1):
+                if recorder.before_call is not before_call:  # the last turn ran, and its step is over
+                    recorder.mark(GATHERING)
                 recorder.before_call, starts, began = (
                     before_call,
                     [len(log) for log in logs],
