@@ -49,11 +49,14 @@ class Explorer:
     def resized(self, rows: int) -> Outcome:
         facts = self.written.trace.facts
         # Without a loader, the batch is resized as it reaches the model, which labels that are kept apart do not follow.
-        if not facts.has_loader and (text := Editor(self.session.job).batch_size(facts.batch_size or 0, rows)):
+        if not facts.has_loader and (
+            text := Editor(self.session.job).batch_size(facts.batch_size or 0, rows)
+        ):
             edited = self.outcome(Order(self.card, text))
             if edited.trace.facts.batch_size == rows:
                 return edited
-        return self.outcome(Order(self.card, None,, Resize(rows, facts.batch_size, facts.has_loader, facts.trains))
+        return self.outcome(
+            Order(self.card, None, Resize(rows, facts.batch_size, facts.has_loader, facts.trains))
         )
 
     @property

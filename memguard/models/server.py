@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import gc
 import importlib
 import importlib.util
 import os
@@ -47,10 +48,18 @@ class Server:
         self._import_libraries()
 
     def _import_libraries(self) -> None:
-        for node in ast.walk(ast.parse(self.job.text)):
+        gc.disable()  # it would walk the libraries again and again as they load; each trace turns it on
+        nodes = list(ast.walk(ast.parse(self.job.text)))
+        names = {} if isinstance(self.job, Parcel) else dict(self.job.namespace)
+        for node in nodes:
             if isinstance(node, ast.Import | ast.ImportFrom) and _is_installed(node):
                 with suppress(Exception):  # the trace will meet it again, on its line
-                    exec(compile(ast.Module([node], []), "<import>", "exec"), {})
+                    exec(compile(ast.Module([node], []), "<import>", "exec"), names)
+        for node in nodes:  # transformers and its like import a class when it is first named
+            owner = names.get(getattr(node.value, "id", "")) if isinstance(node, ast.Attribute) else None
+            if isinstance(node, ast.Attribute) and type(owner).__name__ == "_LazyModule":
+                with suppress(Exception):
+                    getattr(owner, node.attr)
         _import(["torch", "torch._dynamo"])
         if "transformers" in sys.modules:
             _import(["transformers.modeling_utils"])

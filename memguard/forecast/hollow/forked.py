@@ -33,6 +33,7 @@ def trace_in_a_fork(work: Callable[[Any], None], card: Card | None, moves_models
     if (pid := os.fork()) == 0:
         try:
             gc.freeze()
+            gc.enable()
             _trace(work, card, moves_models, path)
             sys.stdout.flush()
             os._exit(0)
