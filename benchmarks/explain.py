@@ -19,8 +19,9 @@ MB = 10**6
 KINDS = ("data", "model", "gpu")
 CASES = Path(__file__).with_name("explain_cases.txt")
 STAND_INS = Path(__file__).parents[1] / "tests" / "stand_in"
-DATA = """import gc, json, os, pickle, numpy as np, pandas as pd, scipy.sparse, scipy.spatial.distance
-import sklearn.linear_model, sklearn.metrics.pairwise, sklearn.neighbors, sklearn.preprocessing"""
+DATA = """import gc, json, os, pickle, numpy as np, pandas as pd
+with __import__("contextlib").suppress(ImportError):
+    import scipy.sparse, scipy.spatial.distance, sklearn.metrics.pairwise, sklearn.neighbors, sklearn.preprocessing"""
 MODELS = """import gc, os, numpy as np, torch, torch.nn as nn, torch.nn.functional as F, transformers
 from datasets import Dataset
 from torch.utils.data import DataLoader, TensorDataset

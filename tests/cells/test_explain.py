@@ -12,7 +12,6 @@ from memguard.cells.explain import rules
 from memguard.core.units import parse_size
 from tests.cells.explained import CASES, assert_explained, chosen
 
-pytest.importorskip("sklearn")
 MERGE = next(case for case in CASES if case.cause == "merge-on-repeated-keys")
 
 
@@ -29,6 +28,8 @@ def attempt(kernel, cell, *before):
 
 @pytest.mark.parametrize("case", chosen("data"), ids=lambda case: case.title)
 def test_a_cell_gets_its_cause_and_its_rewrite_gives_the_stated_result(kernel, case):
+    if re.search("sklearn|scipy", "".join(case.before)):
+        pytest.importorskip("sklearn")
     assert_explained(kernel, case)
 
 

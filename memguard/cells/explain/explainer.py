@@ -230,7 +230,10 @@ def _headline(figures: Figures | None, shortage: Shortage | None) -> str:
     free = max(figures.free - figures.fragments, 0)
     if figures.asked > free:
         return f"{place}: {size_text(figures.asked)} was asked for, and {size_text(free)} was free."
-    return f"{place}, with {size_text(figures.used)} in use of {size_text(figures.limit)}."
+    in_use = f"{size_text(figures.used)} in use of {size_text(figures.limit)}"
+    if figures.request > figures.limit / 10:
+        return f"{place}: a request for {size_text(figures.asked) if figures.asked else 'more'} was refused, with {in_use}."
+    return f"{place}, with {in_use}."
 
 
 def _running_text(scene: Scene) -> str:

@@ -13,6 +13,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from memguard.cells.explain.holders import Holder, Scope
+from memguard.cells.explain.positions import running_node
 from memguard.cells.explain.values import is_module, value_of
 from memguard.core.guard.frames import entries_of, is_users
 from memguard.core.machine.cuda import CudaUse
@@ -25,6 +26,7 @@ TIMED = ("<timed exec>", "<timed eval>")  # the files of the code under %time an
 # Memory is a cause only if it takes this share of the room. Less may just be the last straw.
 _LARGE_SHARE, _LEAST_CAUSE = 1 / 4, 16 * MB
 _SIZING_SECONDS = 0.3
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 @dataclass(eq=False)
@@ -68,18 +70,7 @@ class Frame:
         """The expression that was being evaluated, where that is known."""
         if self.source is None or self.offset is None:
             return None
-        nodes = [node for node in self.source.nodes() if isinstance(node, ast.expr)]
-        if sys.version_info < (3, 11):  # it knows only the line, so that must have one operation
-            found = [n for n in nodes if isinstance(n, ast.Call | ast.BinOp) and n.lineno == self.line]
-            return found[0] if len(found) == 1 else None
-        line, end_line, column, end_column = list(self.live.f_code.co_positions())[self.offset // 2]
-        ending = [node for node in nodes if (node.end_lineno, node.end_col_offset) == (end_line, end_column)]
-        exact = [node for node in ending if (node.lineno, node.col_offset) == (line, column)]
-        # In a chain over several lines, a method's call starts at the method's name.
-        return next(iter(exact or [node for node in ending if isinstance(node, ast.Call)][-1:]), None)
-
-
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+        return running_node(self.source, self.live.f_code, self.line, self.offset)
 
 
 @dataclass(frozen=True)

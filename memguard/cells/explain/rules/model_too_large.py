@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 
 from memguard.cells.explain import editing
 from memguard.cells.explain.editing import Cause, Edit, Fix
@@ -24,7 +25,7 @@ from memguard.cells.explain.values import (
 from memguard.core.objects.footprints import Use
 from memguard.core.units import size_text
 
-_MOST_OF_THE_ROOM = 0.8  # that narrower weights may take, since loading and running need some too
+_MOST_OF_THE_ROOM = 0.8  # that narrower weights may take untested, since loading and running need some too
 _QUANTIZED = "Quantize it to 8 or 4 bits as it loads, or choose a smaller model."
 
 
@@ -59,11 +60,15 @@ def check(scene: Scene) -> Cause | None:
     )
     if size < room:
         message += " Loading takes more than the weights themselves."
-    if largest.element_size() <= 2 or 2 * count > _MOST_OF_THE_ROOM * room:
+    if largest.element_size() <= 2:
         return Cause(message, _QUANTIZED)
+    if 2 * count > room:
+        return Cause(message, f"Even in float16 they take {size_text(2 * count)}. {_QUANTIZED}")
     fixes = _narrower(
         scene, scene.caller_of((loading or moving)[0]), size_text(2 * count), is_loading=bool(loading)
     )
+    if 2 * count > _MOST_OF_THE_ROOM * room:
+        fixes = (replace(fix, needs_proof=True) for fix in fixes)
     return Cause(
         message,
         f"In float16 or bfloat16 they take {size_text(2 * count)}.",
