@@ -1,4 +1,4 @@
-"""The public signatures."""
+"""Define the public functions."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def map(
     storage_options: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Dataset | DatasetDict:
-    """`data.map(function, *args, **kwargs)`: profiled, tuned, and run in chunks within a memory limit.
+    """Run `data.map(function, *args, **kwargs)`, profiled, tuned and in chunks, within a memory limit.
 
     data: a Dataset, a DatasetDict, a stream or a dict of streams, or any source that `memguard.load` takes.
     memory_limit: bytes or "4GB", for the kernel and its workers together.
@@ -89,7 +89,7 @@ def filter(
     storage_options: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Dataset | DatasetDict:
-    """`data.filter(function, *args, **kwargs)`, with the options of `memguard.map`."""
+    """Run `data.filter(function, *args, **kwargs)`, with the options of `memguard.map`."""
     options = read_options(
         memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout, storage_options
     )

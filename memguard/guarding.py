@@ -87,7 +87,10 @@ class Guarding:
         return result
 
     def _offer_one_cell(self, display: Display) -> None:
-        """An earlier card's cell would still hold this call as written, so each gets the latest."""
+        """Give earlier cards this call's rewrite.
+
+        An earlier card's cell would still hold this call as written, so each gets the latest.
+        """
         if display.assessment is not None and (rewrite := display.assessment.rewrite) is not None:
             for earlier in self._with_rewrites:
                 earlier.replace_rewrite(rewrite)

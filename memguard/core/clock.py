@@ -1,4 +1,4 @@
-"""The time that budgets and measurements go by. Tests replace `now`, and a fork inherits that."""
+"""Tell the time that budgets and measurements go by. Tests replace `now`, and a fork inherits that."""
 
 import time
 

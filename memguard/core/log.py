@@ -1,4 +1,4 @@
-"""The trace of each decision: `logging.getLogger("memguard").setLevel(logging.DEBUG)`, with a handler."""
+"""Trace each decision. To see that, add a handler and call `logging.getLogger("memguard").setLevel(logging.DEBUG)`."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""memguard's own options for one call, checked once."""
+"""Check memguard's own options for one call, once."""
 
 from __future__ import annotations
 

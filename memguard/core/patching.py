@@ -35,7 +35,7 @@ def guarded_calls_made() -> int:
 
 @contextmanager
 def patched(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None]:
-    """`handler(original, *args, **kwargs)` gets the calls made on this thread."""
+    """Patch a function for a while. `handler(original, *args, **kwargs)` gets the calls made on this thread."""
     member, thread = vars(owner)[name], threading.get_ident()
     is_wrapped = isinstance(member, classmethod | staticmethod)
     wrapper, handlers = _wrapper_of(member.__func__ if is_wrapped else member, name)

@@ -27,7 +27,10 @@ class Location:
 
 
 def _stand_in(location: Location) -> FrameType:
-    """A generator's frame keeps no caller alive. IPython reads its first line and its current one."""
+    """Make an empty frame at a location.
+
+    A generator's frame keeps no caller alive. IPython reads its first line and its current one.
+    """
     source = "def stand_in():" + "\n" * max(location.line - location.first_line, 0) + " return; yield"
     tree = ast.parse(source)
     for node in ast.walk(tree):  # with no columns, no display marks a part of the user's line

@@ -35,7 +35,7 @@ _BEARABLE = 2.0  # one more, to have three points or to follow a failure
 
 @dataclass(frozen=True)
 class Point:
-    """What one batch of `rows` rows took. A feature adds its own figures in a subclass."""
+    """A point is what one batch of `rows` rows took. A feature adds its own figures in a subclass."""
 
     rows: int
     peak: float  # growth in RAM since before the first call
@@ -83,7 +83,10 @@ class _Search(Generic[Measured]):
         return point is not None
 
     def grow(self) -> None:
-        """After a size that fails, one smaller is tried. With no point yet, larger ones are."""
+        """Tries ever larger batches.
+
+        After a size that fails, one smaller is tried. With no point yet, larger ones are.
+        """
         bounds, deadline = self._bounds, clock.now() + self._bounds.seconds
         rows: int | None = 1
         while rows is not None:
@@ -102,7 +105,7 @@ class _Search(Generic[Measured]):
                 return
 
     def settle_the_shape(self) -> None:
-        """Wherever time or a failure ended the growth, adds the points that tell a square from a line.
+        """Adds the points that tell a square from a line, wherever time or a failure ended the growth.
 
         The two differ many times over at a batch that is far beyond the probes, so the deadline does not hold here.
         """
@@ -115,7 +118,10 @@ class _Search(Generic[Measured]):
             self._try(rows)
 
     def _larger_size(self) -> int | None:
-        """A larger batch says most, since it stands further above the noise."""
+        """Returns a larger size to try, if one is worth it.
+
+        A larger batch says most, since it stands further above the noise.
+        """
         points, bounds, last = self.points, self._bounds, self.points[-1]
         too_large = min((rows for rows in self._failed if rows > last.rows), default=math.inf)
         failed_unforeseen = too_large < math.inf and _growth(points) < _CLEAR_GROWTH

@@ -42,7 +42,10 @@ def extend(points: Points, rows: int) -> float:
 
 
 def _line_slope(points: Points) -> float:
-    """The last step alone is noisy when it is short, so this reaches back to a point well before it."""
+    """Returns the slope at the last point.
+
+    The last step alone is noisy when it is short, so this reaches back to a point well before it.
+    """
     last, value = points[-1]
     anchor = max((index for index, (count, _) in enumerate(points) if 2 * count <= last), default=0)
     # A line may rise out of a flat stretch, whose points are not on it.
@@ -53,7 +56,7 @@ def _line_slope(points: Points) -> float:
 
 
 def steepens(points: Points, times: float = _STEEPER) -> bool:
-    """Whether the last step rises clearly, and faster than the one before."""
+    """Returns whether the last step rises clearly, and faster than the one before."""
     points = _spaced(points)
     if len(points) < FEWEST_POINTS:
         return False
@@ -62,7 +65,7 @@ def steepens(points: Points, times: float = _STEEPER) -> bool:
 
 
 def starts_to_bend(points: Points) -> bool:
-    """Whether only the last step has steepened, which a square and the start of a line both explain."""
+    """Returns whether only the last step has steepened, which a square and the start of a line both explain."""
     return steepens(points) and not steepens(_spaced(points)[:-1])
 
 
@@ -115,7 +118,7 @@ def _curvature(points: Points) -> float:
 
 
 def _square_curvature(points: Points) -> float:
-    """The last three points have to rise as a square alone would."""
+    """Returns the curvature if the last three points rise as a square alone would, and otherwise 0."""
     if not steepens(points) or points[-2][1] - points[-3][1] < _FLAT:
         return 0.0
     (a, _), (b, _), (c, _) = points[-3:]
@@ -125,7 +128,7 @@ def _square_curvature(points: Points) -> float:
 
 
 def _mild_curvature(points: Points) -> float:
-    """A square on top of a line bends less, so four points have to agree on it."""
+    """Returns a slight curvature, or 0. A square on top of a line bends less, so four points have to agree on it."""
     if len(points) <= FEWEST_POINTS:
         return 0.0
     (a, _), (b, _), (c, _), (d, peak) = points[-4:]

@@ -15,7 +15,7 @@ _FIXED_IN_A_MIXTURE = 3  # the shortest row, the longest and the repeat
 
 @dataclass(frozen=True)
 class Sample:
-    """The rows of one probe, with the mean and the largest of their sizes."""
+    """A sample is the rows of one probe, with the mean and the largest of their sizes."""
 
     split: int
     rows: Sequence[int]
@@ -25,7 +25,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Batch:
-    """The rows of one batch, or a fair part of them, from the smallest to the largest."""
+    """This holds the rows of one batch, or a fair share of them, from the smallest to the largest."""
 
     split: int
     start: int | None  # where the real batch begins, if it is one

@@ -124,7 +124,10 @@ def _unique_members(cursor: _Cursor) -> dict[str, _Holds]:
 
 
 def _is_keyed_by_id(members: dict[str, _Holds], fields: set[str]) -> bool:
-    """Most ids have a digit, and most fields' names have none. In a frame that pandas saved, it is the reverse."""
+    """Tell whether an object's keys are the ids of rows.
+
+    Most ids have a digit, and most fields' names have none. In a frame that pandas saved, it is the reverse.
+    """
 
     def look_like_ids(keys: Collection[str]) -> bool:
         return 2 * sum(any(map(str.isdigit, key)) for key in keys) > len(keys)

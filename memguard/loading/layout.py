@@ -137,7 +137,10 @@ def _is_spaced_throughout(rows: list[Row]) -> bool:
 
 
 def _has_spaced_rows(lines: list[str], delimiter: str, width: int) -> bool:
-    """Under a header with no spaces, it takes one after each delimiter of each row. Nobody types one after a tab."""
+    """Tell whether a space follows the rows' delimiters.
+
+    Under a header with no spaces, it takes one after each delimiter of each row. Nobody types one after a tab.
+    """
     rows = (_IN_QUOTES.sub("x", line).split(delimiter) for line in lines)
     return delimiter != "\t" and {cell[:1] for cells in rows for cell in cells[1:width]} - {""} == {" "}
 

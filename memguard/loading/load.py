@@ -1,4 +1,4 @@
-"""`memguard.load`: any source, as a Dataset in the store."""
+"""`memguard.load` turns any source into a Dataset in the store."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ def read_columns(columns: Mapping[Any, Any], reading: Reading) -> Iterator[pa.Ta
 
 
 def read_frame(frame: Any, reading: Reading) -> Iterator[pa.Table]:
-    """An index becomes a column only where it has a name."""
+    """Read a DataFrame in slices. An index becomes a column only where it has a name."""
     keeps_index = any(name is not None and name not in frame.columns for name in frame.index.names)
     start, step = 0, _FIRST_ROWS
     while not start or start < len(frame):

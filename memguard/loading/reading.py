@@ -1,4 +1,4 @@
-"""The options of one call of `load`, and what its readers learn on the way."""
+"""Hold the options of one call of `load`, and what its readers learn on the way."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Place = tuple[Any, ...]  # within a column's values: the keys that lead there, w
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The checked arguments of `load`, which documents them."""
+    """These are the checked arguments of `load`, which documents them."""
 
     format: str | None = None
     encoding: str | None = None
@@ -66,7 +66,7 @@ class Options:
 
 
 class Reading:
-    """The state that the readers of one source share with its writer."""
+    """A reading is the state that the readers of one source share with its writer."""
 
     def __init__(self, options: Options | None = None) -> None:
         self.options = options = options or Options()

@@ -1,4 +1,4 @@
-r"""The whole way of a call. The magics and the Python API both come through here.
+r"""Take a call through all its steps. The magics and the Python API both come through here.
 
 call -> read the function -> in the cache? -> Dataset
           \-> may be pure: first rows in a sealed worker -> they were all: a small job, done

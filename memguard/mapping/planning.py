@@ -73,7 +73,7 @@ class Planning:
 
     @property
     def policy(self) -> Policy:
-        """The policy by what is known before any probe."""
+        """Returns the policy by what is known before any probe."""
         return policy_for(self.traits, self.engine.terms)
 
     @property

@@ -53,7 +53,7 @@ def runs() -> list[Run]:
 
 @dataclass(frozen=True)
 class Cost:
-    """What a run took, and which of its rows it did not compute."""
+    """This says what a run took, and which of its rows it did not compute."""
 
     extra_ram: int
     seconds: float
@@ -62,7 +62,7 @@ class Cost:
 
 
 class Draft:
-    """The report of one call so far. Each call has its own, since calls on several threads may overlap."""
+    """A draft is the report of one call so far. Each call has its own, since calls on several threads may overlap."""
 
     assessment: Assessment  # from the first `show` on
 

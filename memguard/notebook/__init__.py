@@ -1,1 +1,1 @@
-"""The magics and their panels: the only code that knows IPython."""
+"""The magics and their panels are here, and no other code knows IPython."""

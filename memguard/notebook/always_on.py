@@ -91,7 +91,7 @@ class AlwaysOn:
         self.stop()
 
     def take_over(self, former: AlwaysOn) -> None:
-        """A reload is an unload and a load in one cell, and leaves the guard on."""
+        """Carry the guard over a reload. A reload is an unload and a load in one cell, and leaves the guard on."""
         line, count = former._unloaded or (None, None)
         if line is not None and count == self._shell.execution_count:
             self._switch_on(line)
@@ -178,7 +178,10 @@ class AlwaysOn:
 
 
 def _lead_in(error: BaseException) -> None:
-    """IPython shows a traceback without its first entry, which it expects to be its own."""
+    """Put an entry of IPython's before the traceback.
+
+    IPython shows a traceback without its first entry, which it expects to be its own.
+    """
     frame = sys._getframe()
     while frame.f_back and not frame.f_globals.get("__name__", "").startswith("IPython."):
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""The magic's first line. One parser gives both the options and the `?` help."""
+"""Parse the magic's first line. One parser gives both the options and the `?` help."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ _TAKES_VALUE = {action.option_strings[0]: action.nargs != 0 for action in PARSER
 
 @dataclass(frozen=True)
 class Line:
-    """A magic's first line, parsed."""
+    """This is a magic's first line, parsed."""
 
     command: str
     options: Options
@@ -66,7 +66,7 @@ class Line:
 
 
 def parse_line(line: str, defaults: Sequence[str] = ()) -> Line:
-    """`defaults` are the words of `%memguard on`, which a cell's own options override."""
+    """Parse a magic's first line. `defaults` are the words of `%memguard on`, which a cell's own options override."""
     command, words, rest, everything, gpu = None, [], line, False, None
     while match := _WORD.match(rest):
         word = match[1]

@@ -37,7 +37,7 @@ def free_text(shell: Any) -> str:
 
 
 def _forget_outputs(shell: Any) -> None:
-    """IPython's own flush would also clear a `_` that the user has assigned."""
+    """Drop IPython's cached outputs. IPython's own flush would also clear a `_` that the user has assigned."""
     names = shell.user_ns
     for name in [name for name in list(names) if type(name) is str and is_output_name(name, names)]:
         if name.strip("_"):

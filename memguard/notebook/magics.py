@@ -1,4 +1,4 @@
-"""`%memguard` and `%%memguard`: parse, call, display."""
+"""Parse a `%memguard` or `%%memguard` line, make its call, and display the outcome."""
 
 from __future__ import annotations
 

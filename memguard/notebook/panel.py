@@ -1,4 +1,4 @@
-"""The notebook's display. It is HTML that is redrawn in place, so a saved notebook keeps its last state.
+"""Show a call in a notebook. It is HTML that is redrawn in place, so a saved notebook keeps its last state.
 
 It is drawn from the cell's own thread, since Colab drops updates from others. It holds no widget: one
 shows only an error once its kernel is gone, and clicks wait while a cell runs, so Interrupt is the stop button.
@@ -35,7 +35,7 @@ _NO_NEWS = "No news for a while. If the kernel was restarted, run the cell again
 
 
 class _Output:
-    """One output of the cell, which can be replaced."""
+    """This is one output of the cell, which can be replaced."""
 
     def __init__(self) -> None:
         self._handle: Any = None

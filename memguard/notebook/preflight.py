@@ -15,7 +15,7 @@ from memguard.report.report import Report
 
 
 class ReportOutput:
-    """One output of the cell, which each call replaces."""
+    """This is one output of the cell, which each call replaces."""
 
     def __init__(self) -> None:
         self._handle: Any = None

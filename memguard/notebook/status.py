@@ -1,4 +1,4 @@
-"""What `%memguard status` and `%memguard clean` show."""
+"""Write what `%memguard status` and `%memguard clean` show."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Memory over time, as SVG: matplotlib is too slow to redraw during a run."""
+"""Draw memory over time as SVG, since matplotlib is too slow to redraw during a run."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Timeline:
         return max((used for _, used in self._points), default=0)
 
     def add(self, seconds: float, used: int) -> None:
-        """A long run keeps the highest reading of each stretch, so the drawing stays small."""
+        """Add a reading. A long run keeps the highest reading of each stretch, so the drawing stays small."""
         points, self._latest = self._points, used
         if len(points) > 1 and points[-1][0] - points[-2][0] < self._step:
             used = max(used, points.pop()[1])
@@ -74,7 +74,10 @@ class Timeline:
         )
 
     def image(self) -> str:
-        """Front ends strip inline SVG from a notebook that is not trusted, but show an image."""
+        """Return the drawing as an image.
+
+        Front ends strip inline SVG from a notebook that is not trusted, but show an image.
+        """
         source = "data:image/svg+xml;base64," + base64.b64encode(self.svg().encode()).decode()
         return markup.image(source, f"{self._title} over time", _WIDTH) if len(self._points) > 1 else ""
 

@@ -1,1 +1,1 @@
-"""What the user reads: the report, as data, text and HTML."""
+"""Make the report that the user reads, as data, text and HTML."""

@@ -1,4 +1,4 @@
-"""What the cards of all features share: a forecast's bars, the findings and the rewrite, as HTML and as text."""
+"""Draw what the cards of all features share, as HTML and as text: a forecast's bars, the findings and the rewrite."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _CODE_MARGIN = " " * 6
 
 @dataclass(frozen=True, kw_only=True)
 class Card:
-    """The report of anything that has no plan, such as a large call. It is its own view."""
+    """A card is the report of anything that has no plan, such as a large call. It is its own view."""
 
     verdict: str
     headline: str

@@ -1,4 +1,4 @@
-"""Small pieces of HTML. All text goes through `escape` here.
+"""Build small pieces of HTML. All text goes through `escape` here.
 
 Text takes the page's own colour, and fills are translucent or mid-toned, so both themes work.
 """
@@ -89,7 +89,7 @@ def diff(text: str) -> str:
 
 
 def source_line(number: str, text: str, *, is_code: bool, costs: Sequence[tuple[float, str, str]]) -> str:
-    """Each cost is a share of the largest, its figure and a colour."""
+    """Draws a line of code with its costs. Each cost is a share of the largest, its figure and a colour."""
     cells = "".join(
         f'<span style="{_CELL};width:9%;height:10px;position:relative;{_TINT}">'
         f"{_layer(100 * share, f'background-color:{colour}')}</span>"
@@ -170,7 +170,7 @@ def image(source: str, description: str, width: int) -> str:
 
 
 def bars(title: str, items: Sequence[Bar], limit: float | None = None, limit_text: str = "") -> str:
-    """A limit far beyond every bar is named but not drawn, since it would flatten them."""
+    """Draws bars against a limit. A limit far beyond every bar is named but not drawn, since it would flatten them."""
     longest = max(max(item.value, item.high) for item in items)
     drawn = limit if limit is not None and limit < FAR_LIMIT * longest else None
     scale = 100 / (1.02 * max(longest, drawn or 0) or 1)

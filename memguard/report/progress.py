@@ -1,4 +1,4 @@
-"""What a call shows while it works. The terminal and the notebook each draw it their own way."""
+"""Describe what a call shows while it works. The terminal and the notebook each draw it their own way."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Progress:
         return f"{self.done:,} rows" if self.is_open else f"{self.done:,} of {self.total:,} rows"
 
     def speed_text(self, split: SplitProgress) -> str:
-        """A split that has yet to start is timed by the one before it."""
+        """Says how fast a split goes. A split that has yet to start is timed by the one before it."""
         rate = split.rows_per_second
         if split.is_open:
             return "starting" if rate is None else _rate_text(rate)

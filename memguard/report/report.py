@@ -1,4 +1,4 @@
-"""What a feature tells the user: plain frozen data, and the view that draws it."""
+"""A report is what a feature tells the user: plain frozen data, and the view that draws it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Range:
-    """A forecast figure."""
+    """A range is a forecast figure."""
 
     low: float
     expected: float
@@ -39,7 +39,7 @@ def unmeasured(why: str) -> Forecast:
 
 @dataclass(frozen=True)
 class Plan:
-    """The recommended settings, with code that gives them to plain datasets."""
+    """A plan has the recommended settings, with code that gives them to plain datasets."""
 
     batch_size: int | None
     num_proc: int
@@ -55,7 +55,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause of a failure, a wrong result or waste, with what to do about it."""
+    """A finding is one cause of a failure, a wrong result or waste, with what to do about it."""
 
     rule: str
     message: str
@@ -69,7 +69,7 @@ LIBRARY_FUNCTION = "the function, outside your own code"
 
 @dataclass(frozen=True)
 class Line:
-    """One line of the user's code. Decoding and writing are lines too, with no file."""
+    """This is one line of the user's code. Decoding and writing are lines too, with no file."""
 
     file: str
     line: int
@@ -80,7 +80,7 @@ class Line:
 
 @dataclass(frozen=True)
 class SkippedRow:
-    """A row that `on_error="skip"` left out."""
+    """This is a row that `on_error="skip"` left out."""
 
     row: int
     error: str
@@ -99,7 +99,7 @@ class TorchPeak:
 
 
 class View(Protocol):
-    """Each feature lays out its own report."""
+    """A view lays out one feature's report."""
 
     def text(self) -> str: ...
 
@@ -150,7 +150,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Run:
-    """What `last_run()` returns."""
+    """A run is what `last_run()` returns."""
 
     report: Report = field(repr=False)
     extra_ram: int

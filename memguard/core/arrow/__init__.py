@@ -1,1 +1,1 @@
-"""Helpers for Arrow tables, which know nothing of a call."""
+"""These modules work on Arrow tables, and know nothing of a call."""

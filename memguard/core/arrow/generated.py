@@ -22,7 +22,7 @@ _SIZING_SECONDS = 0.002  # quick rows are sized now and then, and taken to be al
 
 
 class HeldRows:
-    """The size of the rows that wait for a write."""
+    """This counts the size of the rows that wait for a write."""
 
     def __init__(self, size_of: Callable[[Any], int]) -> None:
         self._size_of, self._sized_at = size_of, 0.0

@@ -1,4 +1,4 @@
-"""The decoded size of audio and images, from their headers. A silent FLAC is tiny until it is decoded."""
+"""Read the decoded size of audio and images from their headers. A silent FLAC is tiny until it is decoded."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ SizeReader = Callable[[Any], float]
 
 @dataclass(frozen=True)
 class AudioHeader:
-    """What an audio file says of itself."""
+    """A header is what an audio file says of itself."""
 
     frames: int
     rate: int

@@ -1,4 +1,4 @@
-"""The names that datasets keeps private. `lazy_rows.py` has those of its row and writer classes."""
+"""Reach the names that datasets keeps private. `lazy_rows.py` has those of its row and writer classes."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ def if_cached(plain_call: Callable[[], Dataset]) -> tuple[Dataset | None, str | 
         return files[-1]
 
     def note(original: Any, *given: Any) -> Any:
-        """It makes the fingerprint, or else checks the one that it was given."""
+        """Record the fingerprint that datasets makes, or else the one that it was given to check."""
         made = original(*given)
         fingerprints.append(made or given[0])
         return made

@@ -1,4 +1,4 @@
-"""datasets' lazy rows and its writer's conversions, which it does not document.
+"""Reach datasets' lazy rows and its writer's conversions, which it does not document.
 
 Each is looked up when it is first used, so a release that lacks one cannot break the import. Where the fast path
 would miss one, `usable` is false and that path is off.
@@ -113,7 +113,7 @@ def column_decoder(features: Features) -> Callable[[pa.Table], list[Any]]:
 
 
 class StoredBatch:
-    """The rows of one write. A column of immutable values is decoded once for all of them."""
+    """A stored batch holds the rows of one write. A column of immutable values is decoded once for all of them."""
 
     def __init__(self, table: pa.Table, features: Features) -> None:
         self.table, self.formatter = table, _formatting("PythonFormatter")(features, lazy=True)
@@ -182,7 +182,7 @@ def _row_class() -> type:
             return self._stored_batch.value(key, self._index)
 
         def __reduce__(self) -> tuple[Any, ...]:
-            """A deep copy must not take the whole batch along."""
+            """Copy the row alone, since a deep copy must not take the whole batch along."""
             state = {"data": self.data, "keys_to_format": self.keys_to_format}
             return lazy_row, (self.pa_table, self.formatter), state
 

@@ -1,4 +1,4 @@
-"""Each row's decoded size, from Arrow's offsets alone."""
+"""Work out each row's decoded size from Arrow's offsets alone."""
 
 from __future__ import annotations
 

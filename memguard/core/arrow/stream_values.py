@@ -60,13 +60,16 @@ class Storable:
     """Converts the values of one write."""
 
     def __init__(self, *, for_a_map: bool, features_are_named: bool = False) -> None:
-        """`load` has its own ways with mixtures and decoders."""
+        """Set up for a map or for `load`, which has its own ways with mixtures and decoders."""
         self._for_a_map, self._features_are_named = for_a_map, features_are_named
         self._mixtures = Mixtures(_JSON_ADVICE)
         self.saw_nanoseconds = False
 
     def of(self, value: Any, feature: Any, place: str) -> Any:
-        """`feature` is what the value was declared to be, if anything."""
+        """Return the value in a form that can be stored.
+
+        `feature` is what the value was declared to be, if anything.
+        """
         if value is None or value is pd.NaT:
             return None
         if type(feature).__name__ == "Json":  # its own encoder rounds floats, and takes "12" for a number

@@ -1,4 +1,4 @@
-"""What an IterableDataset keeps private, and its rows as bytes."""
+"""Reach what an IterableDataset keeps private, and read its rows as bytes."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ def armed_source(
 
 @contextmanager
 def ending_in_its_stop(guard: MemoryGuard, block: Block) -> Iterator[None]:
-    """Any error that memory did not cause passes through untouched."""
+    """End the block in its stop, if it has one. Any error that memory did not cause passes through untouched."""
     error = None
     try:
         yield

@@ -360,7 +360,10 @@ def _refusal_behind(error: BaseException) -> BaseException | None:
 
 
 def _with_inner(heard: list[Place], passed: list[Place]) -> list[Place]:
-    """Before Python 3.12, a refusal is first heard of at a handler, and its traceback has the frames below that."""
+    """Add the traceback's inner frames to the places that were heard of.
+
+    Before Python 3.12, a refusal is first heard of at a handler, and its traceback has the frames below that.
+    """
     ids = [place.frame_id for place in passed]
     if heard and heard[-1].frame_id in ids:
         return [*heard, *passed[len(ids) - ids[::-1].index(heard[-1].frame_id) :]]

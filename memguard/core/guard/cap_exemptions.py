@@ -54,7 +54,10 @@ _guards: list[Capped] = []
 
 @functools.cache
 def _hear_events() -> None:
-    """An audit hook covers functions that people import by name and pickle. It idles with no guard."""
+    """Install the audit hook.
+
+    An audit hook covers functions that people import by name and pickle. It idles with no guard.
+    """
 
     def hear(event: str, args: tuple[Any, ...]) -> None:
         if not _guards or event not in _EVENTS:
@@ -70,7 +73,10 @@ def _hear_events() -> None:
 
 @contextmanager
 def exempting(guard: Capped) -> Iterator[None]:
-    """The exemptions hold on every thread, since the cap is the whole process's."""
+    """Exempt the known calls from the cap for a while.
+
+    The exemptions hold on every thread, since the cap is the whole process's.
+    """
 
     def wrap(module: str) -> None:
         for _, owner_name, name in (entry for entry in _EXEMPT if entry[0] == module):

@@ -54,7 +54,10 @@ class CrashLog:
         self._note(clock=time.strftime("%Y-%m-%d %H:%M"), **facts)
 
     def note_line(self, file: str, line: int) -> None:
-        """The first file that is seen is the cell's own. Those of nested magics have other line numbers."""
+        """Record the cell's running line.
+
+        The first file that is seen is the cell's own. Those of nested magics have other line numbers.
+        """
         if self._facts["file"] in ("", file):
             self._note(file=file, line=line, seen=round(time.monotonic() - self._began, 1))
 
@@ -88,7 +91,7 @@ def _home() -> Path:
 
 
 def digest_of(cell: str) -> str:
-    """By this a cell is found again in IPython's history, so that the crash log holds no code."""
+    """Return the digest by which a cell is found again in IPython's history, so that the crash log holds no code."""
     return xxhash.xxh3_64_hexdigest(cell.strip().encode(errors="replace"))
 
 

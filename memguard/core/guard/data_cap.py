@@ -1,4 +1,4 @@
-"""The cap on this process's data, RLIMIT_DATA, and the page through which the guard and the monitor both set it."""
+"""Cap this process's data with RLIMIT_DATA, through a page in which the guard and the monitor both set it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _caps: weakref.WeakSet[DataCap] = weakref.WeakSet()
 
 
 class DataCap:
-    """The monitor notes each rise of the memory in `rise_file`."""
+    """This sets the cap, together with the monitor. The monitor notes each rise of the memory in `rise_file`."""
 
     def __init__(self, rise_file: int, *, detached: bool) -> None:
         self._file = tempfile.NamedTemporaryFile(prefix="memguard-")  # noqa: SIM115
@@ -41,7 +41,7 @@ class DataCap:
 
     @property
     def is_ours(self) -> bool:
-        """This is False in a fork."""
+        """Tell whether this process made the cap, as a fork did not."""
         return self._pid == os.getpid()
 
     @property

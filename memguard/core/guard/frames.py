@@ -26,7 +26,7 @@ def is_users(frame: FrameType) -> bool:
 
 
 def _is_users_file(path: str) -> bool:
-    """Cython names its sources by relative paths, which look like the user's."""
+    """Tell whether a file is the user's. Cython names its sources by relative paths, which look like the user's."""
     is_cythons = path.endswith((".pyx", ".pxi", ".pxd")) or path.startswith("zmq/")
     return not (is_cythons or is_library_file(path))
 
@@ -87,7 +87,9 @@ def entries_of(entry: TracebackType | None) -> list[TracebackType]:
 
 
 def free(errors: Iterable[BaseException]) -> None:
-    """IPython keeps the last error, and its frames would keep all that the failed functions had made.
+    """Free the variables in the errors' frames.
+
+    IPython keeps the last error, and its frames would keep all that the failed functions had made.
 
     Each is cleared, and gets a stand-in in the traceback, since IPython cannot show a cleared frame's arguments.
     """
@@ -109,7 +111,9 @@ def free(errors: Iterable[BaseException]) -> None:
 
 
 class Tracer:
-    """Tracing slows every line, so it is on only while a stop is on its way.
+    """A tracer finds a line at which a stop can be raised.
+
+    Tracing slows every line, so it is on only while a stop is on its way.
 
     `listener(frame, event, argument)` may raise. New frames are followed if they are the user's own.
     """

@@ -51,7 +51,10 @@ def missing_part() -> str:
 
 
 def current() -> MemoryGuard | None:
-    """There is no guard in a fork, or on any thread but the main one, whose code alone a signal can stop."""
+    """Return the guard.
+
+    There is no guard in a fork, or on any thread but the main one, whose code alone a signal can stop.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     return _guards[0] if _guards and is_main and _guards[0].is_ours else None
 
@@ -107,7 +110,7 @@ class MemoryGuard:
         return self._blocks[-1].levels.asked if self._blocks else None
 
     def reach_of(self, function: object) -> Reach:
-        """A cell reaches all that a call in it does."""
+        """Return what a call can reach. A cell reaches all that a call in it does."""
         if self._blocks:
             return self._blocks[-1].reach
         return Reach(None if function is None else "function", {"function": function})
@@ -116,7 +119,10 @@ class MemoryGuard:
     def holding(
         self, subject: str, limit: int | None, namespace: Mapping[str, Any], reach: Reach, **facts: Any
     ) -> Iterator[Block]:
-        """`subject` is "cell", "script" or "call". The outermost block's `facts` go into the crash log."""
+        """Hold a block of code under the limit.
+
+        `subject` is "cell", "script" or "call". The outermost block's `facts` go into the crash log.
+        """
         outer = self._blocks[-1] if self._blocks else None
         with ExitStack() as stack:
             if outer is None:
@@ -180,7 +186,7 @@ class MemoryGuard:
             return block.outcome(error)
 
     def _wait_for_threads(self, block: Block) -> None:
-        """Once the block has ended, nothing would stop its threads."""
+        """Wait for the block's threads to stop growing, since nothing would stop them once it has ended."""
         deadline = time.monotonic() + _THREAD_SECONDS
         while time.monotonic() < deadline:
             used = memory.resident(os.getpid())
@@ -211,7 +217,7 @@ class MemoryGuard:
                 block.levels.set_cap(block.reach.cap())
 
     def on_statement(self, code: CodeType) -> None:
-        """IPython runs a cell one statement at a time."""
+        """Note the start of a statement, since IPython runs a cell one at a time."""
         if (block := self.block) and current() and is_cell(code.co_filename):
             line = min((line for _, _, line in code.co_lines() if line), default=0)
             self._crash_log.note_line(code.co_filename, line)

@@ -30,7 +30,7 @@ MEANT_ROLES = (Role.MEANT, Role.SUPPRESSING)
 
 
 def is_batch_size_search(frame: FrameType) -> bool:
-    """accelerate's loop for auto_find_batch_size tries a smaller batch after a RuntimeError."""
+    """Tell whether the frame is accelerate's auto_find_batch_size loop, which tries a smaller batch after a RuntimeError."""
     return (
         frame.f_code.co_name == "decorator" and frame.f_globals.get("__name__") == "accelerate.utils.memory"
     )
@@ -48,7 +48,10 @@ def has_meant_handler(frame: FrameType) -> bool:
 
 
 def role_of(frame: FrameType) -> Role:
-    """Libraries' files are large, so one is read only where it may hold a handler that is meant for a stop."""
+    """Return the role of the frame's running line.
+
+    Libraries' files are large, so one is read only where it may hold a handler that is meant for a stop.
+    """
     names_it = _names_the_error(frame)
     if is_library_file(frame.f_code.co_filename) and not names_it:
         return Role.UNKNOWN
@@ -59,7 +62,10 @@ def role_of(frame: FrameType) -> Role:
 
 
 def _source_of(frame: FrameType) -> str:
-    """IPython keeps no source for the body of a %%time cell, but the magic holds it while it runs."""
+    """Return the frame's source.
+
+    IPython keeps no source for the body of a %%time cell, but the magic holds it while it runs.
+    """
     if frame.f_code.co_filename != "<timed exec>":
         return "".join(linecache.getlines(frame.f_code.co_filename))
     magic = next((each for each, _ in walk_stack(frame) if each.f_code.co_name == "time"), None)

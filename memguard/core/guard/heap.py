@@ -52,7 +52,9 @@ def _glibc() -> ctypes.CDLL | None:
 
 @functools.cache
 def _seeds(libc: ctypes.CDLL) -> list[int]:
-    """After its first refusal malloc moves a thread to another arena, and turns to the old one only when refused again.
+    """Allocate a few blocks in this thread's arena.
+
+    After its first refusal malloc moves a thread to another arena, and turns to the old one only when refused again.
 
     realloc stays in its block's own arena, so these small blocks from before any refusal are the way back into that one.
     """

@@ -93,7 +93,10 @@ class Levels:
         self._write()
 
     def is_over(self) -> bool:
-        """The monitor judges first, since it knows whether a child is to blame. Freed memory may still be held."""
+        """Tell whether the kernel is past the soft level.
+
+        The monitor judges first, since it knows whether a child is to blame. Freed memory may still be held.
+        """
         self.renew()
         if not self.data_cap.page.is_over or self.data_cap.used() <= self.soft:
             return False
@@ -101,7 +104,10 @@ class Levels:
         return self.data_cap.used() > self.soft
 
     def is_past_hard(self, work: Unfinished) -> bool:
-        """A broken import cannot be mended, so it is lent the most."""
+        """Tell whether the kernel is past the hard level, with what half-done work is lent.
+
+        A broken import cannot be mended, so it is lent the most.
+        """
         loan = 0
         if work.package:
             loan = _IMPORT_LOAN
@@ -117,7 +123,7 @@ class Levels:
         return self.data_cap.used() > max(self.limit, self.soft)
 
     def is_beyond_the_machine(self, size: int) -> bool:
-        """Linux itself refuses one request for more than its RAM and swap."""
+        """Tell whether one request is for more than the RAM and swap, which Linux itself refuses."""
         return size > self._allowance.host and size > self._allowance.host + psutil.swap_memory().total
 
     def note_stop(self) -> None:

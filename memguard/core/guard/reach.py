@@ -42,7 +42,10 @@ class Cap(enum.Enum):
 
 
 class Reach:
-    """`text` is a cell's source. Without one, the code may reach all that is imported."""
+    """A reach is the libraries that some code can get at.
+
+    `text` is a cell's source. Without one, the code may reach all that is imported.
+    """
 
     def __init__(self, text: str | None, namespace: Mapping[str, Any]) -> None:
         self._text, self._namespace = text, namespace

@@ -59,7 +59,7 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def _is_deliberate(error: BaseException, frame: FrameType) -> bool:
-    """A line may make such an error itself, as `raise MemoryError("the pool is full")` does."""
+    """Tell whether the line made the error itself, as `raise MemoryError("the pool is full")` does."""
     frame, line = [(frame, frame.f_lineno), *traceback.walk_tb(error.__traceback__)][-1]
     return bool(_RAISES_IT.search(linecache.getline(frame.f_code.co_filename, line or 0)))
 
@@ -72,7 +72,10 @@ def size_asked(error: BaseException) -> int:
 
 @contextmanager
 def hearing(listener: Listener) -> Iterator[None]:
-    """`listener(error, frame)` is called on the error's thread, at least once before any handler runs."""
+    """Listen for refused requests.
+
+    `listener(error, frame)` is called on the error's thread, at least once before any handler runs.
+    """
     is_busy = False
 
     def hear(error: BaseException) -> None:
@@ -135,7 +138,10 @@ def _wrap_init(stack: ExitStack, kind: Any, hear: Callable[[BaseException], None
 
 
 def _set_init(kind: Any, init: object) -> None:
-    """Python's own types refuse an assignment by one flag. Its place is fixed in 3.10 and 3.11, and checked here."""
+    """Set or remove the `__init__` of a built-in type.
+
+    Python's own types refuse an assignment by one flag. Its place is fixed in 3.10 and 3.11, and checked here.
+    """
     if sys.implementation.name != "cpython":
         return
     flags = ctypes.c_ulong.from_address(id(kind) + _FLAGS_WORD * ctypes.sizeof(ctypes.c_void_p))

@@ -25,7 +25,10 @@ class Stop(MemoryError):
 
 
 class RetryStop(Stop, RuntimeError):
-    """accelerate tries a smaller batch only after a RuntimeError that says " out of memory."."""
+    """This is the stop for accelerate's batch size search.
+
+    accelerate tries a smaller batch only after a RuntimeError that says " out of memory.".
+    """
 
 
 @dataclass

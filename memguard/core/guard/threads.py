@@ -21,7 +21,10 @@ def _queues() -> list[Any]:
 
 
 def busy_queues() -> list[Any]:
-    """A pool that is at work when a cell begins belongs to an earlier one."""
+    """List the thread pools' queues that hold tasks.
+
+    A pool that is at work when a cell begins belongs to an earlier one.
+    """
     return [tasks for tasks in _queues() if tasks.qsize()]
 
 

@@ -40,7 +40,7 @@ class Unfinished:
         )
 
     def has_open_file(self) -> bool:
-        """This costs far less than looking at every descriptor again."""
+        """Tell whether one of its files is still open, which costs far less than looking at every descriptor again."""
         for file, inode in self.descriptors:
             with suppress(OSError):
                 if os.fstat(file).st_ino == inode:
@@ -84,7 +84,10 @@ def _log_files() -> set[int]:
 
 
 def _being_written(before: Files) -> dict[str, tuple[int, int]]:
-    """A log loses nothing if it is appended to, or is `logging`'s. Nor does a database or a lock, at position 0."""
+    """List the files that have been opened for writing since `before`.
+
+    A log loses nothing if it is appended to, or is `logging`'s. Nor does a database or a lock, at position 0.
+    """
     found = {}
     for file, inode in sorted(open_files() - before):
         with suppress(OSError):
@@ -96,7 +99,10 @@ def _being_written(before: Files) -> dict[str, tuple[int, int]]:
 
 
 def unfinished_in(frames: Iterable[FrameType], before: Files | None) -> Unfinished:
-    """`frames` go from the outermost in. `before` has the files that were open already, or is None to skip files."""
+    """Find the work that is half done.
+
+    `frames` go from the outermost in. `before` has the files that were open already, or is None to skip files.
+    """
     package, is_stepping, is_saving, is_importing = "", False, False, False
     for frame in frames:
         code = frame.f_code
@@ -128,7 +134,10 @@ def _is_an_optimizers(frame: FrameType) -> bool:
 
 
 def mend_optimizer(frames: Iterable[FrameType]) -> None:
-    """A first step makes each weight's state entry by entry, and later ones take any state for a whole one."""
+    """Clear the state that an optimizer's first step left half made.
+
+    A first step makes each weight's state entry by entry, and later ones take any state for a whole one.
+    """
     for frame in frames:
         if frame.f_code.co_name in ("_init_group", "step") and _is_an_optimizers(frame):
             state = frame.f_locals.get("state")

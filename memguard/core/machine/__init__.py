@@ -31,7 +31,7 @@ class Machine:
 
 
 def read_machine(store: Path, kernel_ram: int | None = None) -> Machine:
-    """`kernel_ram` spares a slow reading, where the caller has just taken one."""
+    """Read the machine. `kernel_ram` spares a slow reading, where the caller has just taken one."""
     groups = cgroups.discover()
     allowance = memory.Allowance(groups)
     return Machine(

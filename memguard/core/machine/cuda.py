@@ -64,12 +64,18 @@ def started() -> Any | None:
 
 
 def _devices_in_use(cuda: Any) -> list[int]:
-    """Asking an unused device for its free memory would make a context there."""
+    """List the devices on which torch has reserved memory.
+
+    Asking an unused device for its free memory would make a context there.
+    """
     return [device for device in range(cuda.device_count()) if cuda.max_memory_reserved(device)]
 
 
 def is_spoiled() -> bool:
-    """After a device-side assert or an illegal access, every CUDA call in this process fails."""
+    """Tell whether CUDA is beyond use.
+
+    After a device-side assert or an illegal access, every CUDA call in this process fails.
+    """
     if cuda := started():
         try:
             for device in _devices_in_use(cuda):
@@ -115,7 +121,9 @@ def _counters(cuda: Any, device: int) -> _Counters:
 
 
 def _peaks_between(before: _Counters | None, now: _Counters) -> tuple[int, int]:
-    """torch's peaks are the user's, and are never reset. One that has risen is exact.
+    """Return the peaks of allocated and reserved memory between two readings.
+
+    torch's peaks are the user's, and are never reset. One that has risen is exact.
 
     Work that stayed below an earlier peak is measured by the blocks that it made the allocator reserve.
     """

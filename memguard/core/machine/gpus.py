@@ -21,7 +21,7 @@ class Gpu:
 
 
 def read_gpus(*, hidden_too: bool = False) -> tuple[Gpu, ...]:
-    """They come in CUDA's order. Any error gives none, since some drivers answer with broken text."""
+    """List the GPUs in CUDA's order. Any error gives none, since some drivers answer with broken text."""
     try:
         pynvml.nvmlInit()
         handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]

@@ -41,7 +41,10 @@ class Allowance:
 
 
 def resident(pid: int) -> int:
-    """This reading is cheap, but blind to the pages that a fork copies on write. It is 0 once the process is gone."""
+    """Return a process's resident size.
+
+    This reading is cheap, but blind to the pages that a fork copies on write. It is 0 once the process is gone.
+    """
     if sys.platform == "linux":
         return proc.resident(pid)
     if footprint := _physical_footprint(pid):
@@ -58,7 +61,10 @@ def _proc_pid_rusage() -> Any:
 
 
 def _physical_footprint(pid: int) -> int:
-    """On macOS the resident size counts mapped Arrow files. This is what Activity Monitor shows instead."""
+    """Return a process's footprint.
+
+    On macOS the resident size counts mapped Arrow files. This is what Activity Monitor shows instead.
+    """
     usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
     read = _proc_pid_rusage()
     return usage[_FOOTPRINT_WORD] if read and read(pid, _RUSAGE_INFO_V0, usage) == 0 else 0
@@ -70,7 +76,10 @@ def inheritable(pid: int) -> int:
 
 
 def shares_pages(pid: int) -> bool:
-    """Where no process of a tree does, their resident sizes add up to its memory."""
+    """Tell whether a process shares pages.
+
+    Where no process of a tree does, their resident sizes add up to its memory.
+    """
     return proc.is_fork(pid) or proc.sizes(pid).get(b"RssShmem", 0) > MB
 
 

@@ -1,4 +1,4 @@
-"""The kernel's side of the monitor: start it for its first user, talk to it, and end it after its last."""
+"""Start the monitor for its first user, talk to it, and end it after its last, all from the kernel's side."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class Monitor:
-    """A detached monitor is no child of the kernel's, so that code which waits for all its children ends.
+    """This is the kernel's handle on the monitor's process.
+
+    A detached monitor is no child of the kernel's, so that code which waits for all its children ends.
 
     Any other stays a child, since some containers have nothing that reaps an orphan.
     """
@@ -76,7 +78,7 @@ class Monitor:
 
 
 class PoolLink:
-    """One pool's connection to the monitor. `pool_watch.py` is its other side."""
+    """A link is one pool's connection to the monitor. `pool_watch.py` is its other side."""
 
     def __init__(self) -> None:
         self._monitor: Monitor | None = Monitor.acquire()
@@ -86,7 +88,7 @@ class PoolLink:
         self.has_spoken = self.has_ended = False
 
     def fileno(self) -> int:
-        """It is readable once the monitor is on watch, and then whenever that has frozen the workers."""
+        """Return the socket, which is readable once the monitor is on watch, and then whenever that has frozen the workers."""
         return self._socket.fileno()
 
     def has_frozen(self) -> bool:
@@ -134,7 +136,10 @@ def _forget_in_every_fork() -> None:
 
 
 def _forget() -> None:
-    """A fork that kept the sockets open would hide the kernel's death from the monitor."""
+    """Close the monitor's sockets in a fork.
+
+    A fork that kept the sockets open would hide the kernel's death from the monitor.
+    """
     global _lock
     _lock = threading.RLock()
     _monitors.clear()

@@ -1,4 +1,4 @@
-"""What the kernel's descendants hold, which of them is growing, and how the monitor ends that one."""
+"""Measure what the kernel's descendants hold, find which of them is growing, and end that one."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _RECENT = 32 * 2**20  # the latest growth, by which the blame is laid
 
 
 class Family:
-    """Between exact readings, which are slow, it follows each process's resident size."""
+    """A family is the kernel's descendants.
+
+    Between exact readings, which are slow, it follows each process's resident size.
+    """
 
     def __init__(self, kernel: int) -> None:
         self.kernel = kernel
@@ -114,13 +117,16 @@ class Family:
         return max(growth, key=growth.__getitem__)
 
     def command(self, pid: int) -> bytes:
-        """A fork has its parent's command, and a fork of the kernel has none."""
+        """Return a process's command line. A fork has its parent's command, and a fork of the kernel has none."""
         if pid in self.forks and self.parents[pid] != self.kernel:
             return self.command(self.parents[pid])
         return b"" if pid in self.forks else proc.read(pid, "cmdline")
 
     def end(self, pid: int, began: int) -> None:
-        """With the process goes the shell or script that this block started it through, which would go on or hang."""
+        """Kill a process and its descendants.
+
+        With the process goes the shell or script that this block started it through, which would go on or hang.
+        """
         while (parent := self.parents[pid]) != self.kernel and proc.start_time(parent) >= began:
             pid = parent
         branch = [pid]

@@ -1,4 +1,4 @@
-"""The monitor's watch on guarded code, which runs in the kernel and so has to be stopped and not killed.
+"""Watch guarded code from the monitor. It runs in the kernel, and so has to be stopped and not killed.
 
 It uses four means, since each alone misses some cells:
 
@@ -95,7 +95,7 @@ class KernelWatch:
         return min(max(room / _FASTEST_FILL / _POLLS_TO_FILL, _SHORTEST_POLL), _LONGEST_POLL)
 
     def _end(self, child: int, used: int) -> None:
-        """The kernel hears of it first, so that it never takes the death for the child's own."""
+        """End a child. The kernel hears of it first, so that it never takes the death for the child's own."""
         page = self._page
         if not page.ended_pid:
             page.ended_command = self._family.command(child).replace(b"\0", b" ")[:LONGEST_COMMAND]
@@ -120,7 +120,10 @@ class KernelWatch:
             resource.prlimit(self._kernel, resource.RLIMIT_DATA, (cap, hard))
 
     def _slack(self, mapped: int) -> int:
-        """A loop in native code gets little, since it would fill all of it if the next poll came late."""
+        """Return the room to leave under the cap.
+
+        A loop in native code gets little, since it would fill all of it if the next poll came late.
+        """
         page = self._page
         if page.changes != self._changes_at_signal:
             self._silent_growths = 0
@@ -130,7 +133,10 @@ class KernelWatch:
         return int(_SLACK_IN_A_LOOP * page.slack) if self._silent_growths >= _POLLS_OF_A_LOOP else page.slack
 
     def _raised_slowly(self, cap: int) -> int:
-        """Otherwise many small blocks, all reserved before any is filled, would each raise the cap for the next."""
+        """Return the lowest of the recent caps.
+
+        Otherwise many small blocks, all reserved before any is filled, would each raise the cap for the next.
+        """
         now, changes = time.monotonic(), self._page.changes
         self._caps = [each for each in self._caps if now - each[1] < _RISE_SECONDS and each[2] == changes]
         self._caps.append((cap, now, changes))

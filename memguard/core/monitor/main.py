@@ -1,4 +1,4 @@
-"""The monitor's own loop. Its stdin is a socket, which the kernel holds open for as long as it wants a monitor."""
+"""Run the monitor's loop. Its stdin is a socket, which the kernel holds open for as long as it wants a monitor."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _serve(kernel: int, watches: _Watches) -> None:
 
 
 def _raise_priority() -> None:
-    """Only root may do this. It helps where every core is busy."""
+    """Raise the monitor's priority. Only root may do this. It helps where every core is busy."""
     with suppress(OSError):
         os.nice(_NICENESS)
         # Linux may share time by session, and then only the session's niceness counts.

@@ -1,4 +1,4 @@
-"""The page of memory that a guard shares with the monitor, and the cap on the kernel's data that follows from it."""
+"""A guard shares a page of memory with the monitor, and the cap on the kernel's data follows from it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _EASED_ROOM = 16 * 2**20
 
 
 class Page(ctypes.Structure):
-    """Whoever sets the cap holds a lock on the page's file. Sizes are in bytes."""
+    """The page holds the figures that a guard and the monitor share.
+
+    Whoever sets the cap holds a lock on the page's file. Sizes are in bytes.
+    """
 
     # The kernel writes these.
     soft: int  # past this much memory in use, a stop looks for a safe line
@@ -47,7 +50,10 @@ class Page(ctypes.Structure):
         return bool(self.exempt_calls) or time.monotonic_ns() < self.exempt_until
 
     def cap_for(self, mapped: int, used: int, slack: int) -> int:
-        """The slack is for libraries that abort or hang when a thread's stack or buffer is refused."""
+        """Return the cap for these readings.
+
+        The slack is for libraries that abort or hang when a thread's stack or buffer is refused.
+        """
         if self.is_exempt or not self.hard or not mapped:
             return self.usual_cap
         if self.held_cap:

@@ -1,4 +1,4 @@
-"""The monitor's watch on one pool, whose kernel can be busy for a second at a time.
+"""Watch one pool from the monitor, since its kernel can be busy for a second at a time.
 
 Each message is the kernel's latest exact reading. Between readings it adds the workers' resident growth, and freezes them
 past the threshold. That sum is rough, so the kernel decides whether to kill or thaw them. All of this comes short of the

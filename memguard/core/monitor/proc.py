@@ -14,7 +14,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
 
 class Reading(NamedTuple):
-    """What a process holds that the OS cannot take back."""
+    """A reading is what a process holds that the OS cannot take back."""
 
     share: int  # pages shared between processes are divided among them
     resident: int  # the same memory undivided, at the same moment
@@ -50,12 +50,12 @@ def available() -> int:
 
 
 def resident(pid: int) -> int:
-    """This reading is cheap, but blind to the pages that a fork copies on write."""
+    """Return a process's resident size. This reading is cheap, but blind to the pages that a fork copies on write."""
     return resident_and_mapped(pid)[0]
 
 
 def resident_and_mapped(pid: int) -> tuple[int, int]:
-    """The second figure is what RLIMIT_DATA counts."""
+    """Return a process's resident size, and the size that RLIMIT_DATA counts."""
     status = sizes(pid)
     mapped = status.get(b"VmData", 0)
     if b"RssAnon" in status:
@@ -65,7 +65,10 @@ def resident_and_mapped(pid: int) -> tuple[int, int]:
 
 
 def exact(pid: int) -> Reading | None:
-    """This reading costs about 10 ms a GB, and is None where the OS does not give it."""
+    """Read a process's exact share of memory.
+
+    This reading costs about 10 ms a GB, and is None where the OS does not give it.
+    """
     rollup = sizes(pid, "smaps_rollup")
     if b"Pss_Anon" not in rollup:
         return None
@@ -91,7 +94,7 @@ def is_running(pid: int) -> bool:
 
 
 def is_fork(pid: int) -> bool:
-    """A fork has started no program of its own, and so shares its parent's pages."""
+    """Tell whether a process has started no program of its own, and so shares its parent's pages."""
     return bool(_stat_number(pid, _FLAGS) & _FORKED_WITHOUT_EXEC)
 
 
@@ -104,12 +107,12 @@ def page_faults(pid: int) -> int:
 
 
 def start_time(pid: int) -> int:
-    """The time is in clock ticks since boot."""
+    """Return when a process started, in clock ticks since boot."""
     return _stat_number(pid, _START_TIME)
 
 
 def children(pid: int) -> list[int]:
-    """This costs one read for each thread."""
+    """List a process's children, at the cost of one read for each thread."""
     with suppress(OSError):
         threads = os.listdir(f"/proc/{pid}/task")
         return [int(child) for thread in threads for child in read(pid, f"task/{thread}/children").split()]

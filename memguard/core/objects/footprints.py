@@ -1,4 +1,4 @@
-"""How much memory values hold, in RAM and on each GPU. It runs none of the user's code.
+"""Measure how much memory values hold, in RAM and on each GPU. It runs none of the user's code.
 
 Objects are followed as the garbage collector sees them, so no property or `__sizeof__` is called. Storage that
 several values share counts for the first that reaches it.
@@ -267,7 +267,7 @@ class Sizer:
         self._visit_all(gc.get_referents(value), use)
 
     def _nothing(self, value: Any, use: Use) -> None:
-        """Code and the kernel's own machinery hold nothing of the user's."""
+        """Count nothing, since code and the kernel's own machinery hold nothing of the user's."""
 
 
 @functools.lru_cache(maxsize=2048)

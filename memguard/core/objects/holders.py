@@ -33,7 +33,7 @@ def holds(root: object, is_old: Callable[[object], bool]) -> bool:
 
 
 def only_joins(node: ast.AST) -> bool:
-    """Such a statement calls nothing, `partial` aside, so running it again can lose or repeat nothing."""
+    """Tell whether a statement calls nothing, `partial` aside, so that running it again can lose or repeat nothing."""
     if isinstance(node, ast.Call) and not ast.unparse(node.func).endswith("partial"):
         return False
     return isinstance(node, ast.Lambda) or all(map(only_joins, ast.iter_child_nodes(node)))

@@ -34,7 +34,10 @@ def is_preprocessor(value: object) -> bool:
 
 
 def outline(tensor: Any) -> object:
-    """A tensor's outline is the same on any device, while that of one filled from the rows differs."""
+    """Return a tensor's shape and first values.
+
+    A tensor's outline is the same on any device, while that of one filled from the rows differs.
+    """
     first = None if tensor.is_meta else tensor.detach().reshape(-1)[:_TELLING_VALUES].cpu().tolist()
     return ("tensor", tuple(tensor.shape), first)
 
@@ -49,7 +52,10 @@ def weights_in_outline(model: Any) -> object:
 
 @contextmanager
 def without_idle_draws() -> Iterator[None]:
-    """A pipeline's DataLoader draws a seed for workers that it does not have. No output depends on it."""
+    """Keep needless random draws from counting as state.
+
+    A pipeline's DataLoader draws a seed for workers that it does not have. No output depends on it.
+    """
     loading = sys.modules.get("torch.utils.data.dataloader")
     if loading is None or "transformers.pipelines" not in sys.modules:
         yield

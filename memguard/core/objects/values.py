@@ -101,7 +101,7 @@ def is_immutable(value: Any) -> bool:
 
 
 def is_handle(value: object) -> bool:
-    """A handle is something live, whose buffers, offset or threads a second process cannot share."""
+    """Tell whether a value is something live, whose buffers, offset or threads a second process cannot share."""
     if isinstance(value, io.IOBase):
         return not isinstance(value, io.StringIO | io.BytesIO) and not value.closed
     return isinstance(value, socket.socket) or any(is_instance(value, *kind) for kind in _LIVE)

@@ -38,7 +38,9 @@ _LAST_WORDS = 2000  # characters, enough for what a dying library prints
 
 
 def start_method() -> str:
-    """A fork starts in 0.07 s and 8 MB, against 6 s and 390 MB for an interpreter that loads torch.
+    """Choose between a fork and a new interpreter.
+
+    A fork starts in 0.07 s and 8 MB, against 6 s and 390 MB for an interpreter that loads torch.
 
     It has none of the kernel's threads, so polars, JAX or a held lock can hang it. The function then runs as written.
     """
@@ -55,7 +57,7 @@ def plain_start_method() -> str:
 
 
 def starts_processes(num_proc: int | None) -> bool:
-    """From datasets 4.1, even num_proc=1 starts a process."""
+    """Tell whether plain datasets would start processes. From datasets 4.1, even num_proc=1 starts a process."""
     fewest = 1 if tuple(map(int, datasets_version.split(".")[:2])) >= (4, 1) else 2
     return (num_proc or 0) >= fewest
 
@@ -73,7 +75,9 @@ def ship_server(server: Any, folder: Path) -> Reason | None:
 
 
 def _interpreter() -> tuple[str, dict[str, str]]:
-    """In a Windows venv, sys.executable is a launcher, and we would meter that in place of its child.
+    """Return the interpreter to start, and its extra environment.
+
+    In a Windows venv, sys.executable is a launcher, and we would meter that in place of its child.
 
     multiprocessing starts the real one in the same way: https://bugs.python.org/issue35797
     """
@@ -141,7 +145,10 @@ class Child:
         self._far_end.close()
 
     def spawn(self) -> None:
-        """The server is read from the file `server`, beside this child's folder."""
+        """Start the child as a new interpreter.
+
+        The server is read from the file `server`, beside this child's folder.
+        """
         (self.folder / "setup").write_bytes(pickle.dumps(self._setup))
         handle = self._far_end.fileno()
         platform: dict[str, Any] = {"pass_fds": [handle], "start_new_session": True}
@@ -202,7 +209,10 @@ class Child:
                 self.listener = Listener(descriptor, self.pid, (self.folder, *self._setup.folders))
 
     def let_finish(self) -> None:
-        """A process of `num_proc` ends by itself, so its files are closed and the programs that it started live on."""
+        """Let an idle plain process end.
+
+        A process of `num_proc` ends by itself, so its files are closed and the programs that it started live on.
+        """
         if self._plain is not None and self.ticket is None:
             self._send(None)
             self._plain.join()
@@ -219,7 +229,10 @@ class Child:
             return []
 
     def has_exited(self) -> bool:
-        """The connection may outlive the child, in a process that the function started."""
+        """Ask the OS whether the child has ended.
+
+        The connection may outlive the child, in a process that the function started.
+        """
         try:
             return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
         except psutil.Error:

@@ -26,7 +26,10 @@ def dying_pids() -> set[int]:
 
 
 def reap() -> None:
-    """An exact reading needs this too: a dying fork still divides the kernel's pages, but shows no share of them."""
+    """Wait for the killed forks.
+
+    An exact reading needs this too: a dying fork still divides the kernel's pages, but shows no share of them.
+    """
     for child in list(_dying):
         child.wait()
         with suppress(ValueError):  # another thread's run has waited too
@@ -48,7 +51,10 @@ def pool_closed(close: _Close) -> None:
 
 @contextmanager
 def closing_stray_pools() -> Iterator[None]:
-    """An interrupt can land just as a pool passes from one owner to the next."""
+    """Close any pool that is still open at the end.
+
+    An interrupt can land just as a pool passes from one owner to the next.
+    """
     pools: list[_Close] = []
     outer = _open.set(pools)
     try:
@@ -61,7 +67,10 @@ def closing_stray_pools() -> Iterator[None]:
 
 @contextmanager
 def interrupts_postponed() -> Iterator[None]:
-    """Python prints and drops an exception in a fork's hooks, and one in a new child would run our caller twice."""
+    """Hold back an interrupt until the end.
+
+    Python prints and drops an exception in a fork's hooks, and one in a new child would run our caller twice.
+    """
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
         yield
         return

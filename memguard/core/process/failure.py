@@ -54,7 +54,7 @@ class Cause(enum.Enum):
 
     @property
     def is_raised(self) -> bool:
-        """The function raised this, as it might anywhere."""
+        """Tell whether the function raised this, as it might anywhere."""
         return self in (Cause.EXCEPTION, Cause.INTERRUPT)
 
     @property
@@ -101,7 +101,7 @@ class Failure:
 
     @property
     def summary(self) -> str:
-        """A list of skipped rows shows this."""
+        """Return the text that a list of skipped rows shows."""
         return f"{self.error_type}: {self.error_text}".rstrip(": ") if self.error_type else self.detail
 
     def exception(self, where: str, advice: str = "") -> BaseException:
@@ -306,13 +306,16 @@ def _errno(error: BaseException | None) -> int | None:
 
 
 def _is_offset_overflow(error: BaseException) -> bool:
-    """One Arrow array holds at most 2 GB. A smaller write cures that, just as it cures a lack of RAM."""
+    """Tell whether an Arrow array overflowed.
+
+    One Arrow array holds at most 2 GB. A smaller write cures that, just as it cures a lack of RAM.
+    """
     markers = ("smaller than 2GB", "offset overflow", "more than 2147483", "too large to fit in C integer")
     return isinstance(error, OverflowError | pa.ArrowException) and any(m in text_of(error) for m in markers)
 
 
 def _is_own(error: BaseException) -> bool:
-    """A plain out-of-memory error is ours to explain."""
+    """Tell whether the error is the user's own. A plain out-of-memory error is ours to explain."""
     is_plain = type(error) is MemoryError or is_instance(error, "torch.cuda", "OutOfMemoryError")
     return not is_plain and is_raised_by_the_user(error)
 

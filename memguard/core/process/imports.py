@@ -27,7 +27,7 @@ _imported_at: dict[str, float] = {}  # in the kernel
 
 
 def note_each(folder: Path, temporary: Path) -> None:
-    """The child calls this before it is sealed."""
+    """Note each import as it begins. The child calls this before it is sealed."""
     machinery: Any = sys.modules["importlib._bootstrap"]
     file, usual, depth = os.open(folder / _FILE, os.O_WRONLY | os.O_CREAT), machinery._find_and_load, 0
 
@@ -69,7 +69,10 @@ def finish_in_the_kernel(folder: Path, forked_at: float) -> bool:
 
 
 def _find_audio_decoders() -> str:
-    """librosa puts this part of its loading off until its first `load`, which then starts ffmpeg and ldconfig."""
+    """Have audioread find its decoders.
+
+    librosa puts this part of its loading off until its first `load`, which then starts ffmpeg and ldconfig.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         if not (audioread := importlib.import_module("audioread")).BACKENDS:

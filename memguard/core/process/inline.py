@@ -54,13 +54,16 @@ class Inline:
         return self._cursor[cursor.DONE]
 
     def tick(self) -> None:
-        """The server calls this between rows. Only the caller's own thread may draw."""
+        """Take a reading, and let the display draw.
+
+        The server calls this between rows. Only the caller's own thread may draw.
+        """
         if threading.get_ident() == self._thread:
             self._meter.is_over()
             self._on_tick("")
 
     def longest_call(self) -> None:
-        """A call in the kernel cannot be watched from the kernel."""
+        """Return None, since a call in the kernel cannot be watched from the kernel."""
 
     def submit(self, ticket: object, request: Request[Any], unlike: Any = None) -> None:
         cursor.clear(self._cursor)
@@ -98,10 +101,10 @@ class Inline:
         return replies
 
     def retire(self, child: Child | None) -> None:
-        """There is no process to end."""
+        """Do nothing, since there is no process to end."""
 
     def retire_idle(self, keep: int = 0) -> None:
-        """There is no process to end."""
+        """Do nothing, since there is no process to end."""
 
     def reset(self) -> None:
         self._replies = []

@@ -29,7 +29,7 @@ _URGENT_READING_COSTS = 3
 
 
 def margin_for(room: int) -> int:
-    """The margin is what a process can fill before it is stopped."""
+    """Return the margin, which is what a process can fill before it is stopped."""
     room = max(room, 0)
     return int(
         min(max(_MARGIN_SHARE * room, _SMALLEST_MARGIN), _LARGEST_MARGIN_SHARE * room, _LARGEST_MARGIN)
@@ -52,7 +52,10 @@ class Meter:
         self.first_headroom = self.headroom
 
     def _read_at_first(self) -> None:
-        """The first reading is rough where it can be, since an exact one would be much of a small job's cost."""
+        """Take the first reading.
+
+        It is rough where it can be, since an exact one would be much of a small job's cost.
+        """
         pids = [pid for pid in memory.tree_pids() if pid not in cleanup.dying_pids()]
         self._read(pids, self._rough)
         self.baseline = self.used
@@ -79,7 +82,7 @@ class Meter:
 
     @property
     def squeezed(self) -> bool:
-        """Other programs have taken much of what was free at the start."""
+        """Tell whether other programs have taken much of what was free at the start."""
         return self.headroom < _SQUEEZED * self.first_headroom
 
     @property
@@ -105,7 +108,7 @@ class Meter:
         self._follow_machine()
 
     def add_fork(self, pid: int, inherited: int) -> None:
-        """A new fork adds nothing to the sum, so no exact reading is needed."""
+        """Count a new fork. It adds nothing to the sum, so no exact reading is needed."""
         if self.is_outdated:
             self.refresh()
         self.forks[pid], self.readings[pid], self.faults[pid] = inherited, proc.Reading(0, inherited), 0

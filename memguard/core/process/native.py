@@ -59,7 +59,10 @@ def die_with_parent() -> None:
 
 @functools.lru_cache(maxsize=1)
 def _pools(modules: int) -> Any:
-    """Finding the pools reads every loaded library, so it is done again only after an import."""
+    """Return the native thread pools.
+
+    Finding the pools reads every loaded library, so it is done again only after an import.
+    """
     return threadpoolctl.ThreadpoolController()
 
 
@@ -71,7 +74,9 @@ def pause_openmp() -> None:
 
 
 def end_openblas_threads() -> None:
-    """Setting OpenBLAS's width starts a thread for every CPU, and each spins for a tenth of a second.
+    """End OpenBLAS's idle threads.
+
+    Setting OpenBLAS's width starts a thread for every CPU, and each spins for a tenth of a second.
 
     This is what OpenBLAS itself calls before a fork, so they start again if they are needed.
     """
@@ -90,7 +95,10 @@ def current_threads() -> int:
 
 
 def set_threads(count: int) -> None:
-    """Only a child may call this, since the variables reach libraries that it has yet to import."""
+    """Set the width of every native thread pool.
+
+    Only a child may call this, since the variables reach libraries that it has yet to import.
+    """
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))
     _pools(len(sys.modules)).limit(limits=count)
     if torch := sys.modules.get("torch"):

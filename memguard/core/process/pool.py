@@ -135,7 +135,7 @@ class Pool:
         return replies
 
     def _poll(self, timeout: float | None) -> None:
-        """Only a probe has a `timeout`."""
+        """Wait briefly for the children, and read the meter when that is due. Only a probe has a `timeout`."""
         link, pause = self._limit.link, self._limit.poll_seconds
         seconds = _PROBE_POLL_SECONDS if timeout else pause
         ready = wait_for(self._working(), [link] if link else [], seconds, self._on_effect)
@@ -219,7 +219,7 @@ class Pool:
         self._replies, self._waiting = [], []
 
     def close(self, *, in_haste: bool = False) -> None:
-        """`in_haste` is for children that hold nothing but RAM, which need not be free at once."""
+        """End the children. `in_haste` is for children that hold nothing but RAM, which need not be free at once."""
         with cleanup.interrupts_postponed():  # no one would close it again
             if in_haste and self.forks and not self.busy and not self._meter.is_near:
                 self._end(list(self._children), waits=False)

@@ -18,7 +18,10 @@ class PoolLimit:
 
     @property
     def link(self) -> PoolLink | None:
-        """The pool waits on this beside its children, and calls `hear` when it is readable."""
+        """Return the live link to the monitor.
+
+        The pool waits on this beside its children, and calls `hear` when it is readable.
+        """
         return None if self._link is None or self._link.has_ended else self._link
 
     @property
@@ -26,13 +29,16 @@ class PoolLimit:
         return max(self._meter.poll_seconds, _MONITORED_POLL_SECONDS if self.link else 0)
 
     def connect(self) -> None:
-        """A sealed process may start no program, and its own parent's monitor sees its children."""
+        """Link to the monitor, unless this process is sealed.
+
+        A sealed process may start no program, and its own parent's monitor sees its children.
+        """
         if IS_POSSIBLE and not seal.is_on and self.link is None:
             self.close()
             self._link, self._told = PoolLink(), None
 
     def await_monitor(self) -> None:
-        """Near the limit, no row may start before the monitor is on watch."""
+        """Wait for the monitor if memory is near the limit, where no row may start before it is on watch."""
         if self._meter.is_near and self.link is not None and not self.link.has_spoken:
             self.hear()
 

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 
 class Why(enum.Enum):
-    """Code compares the members. Their values are for the user, and read on from "the function"."""
+    """Each member is one reason why a function runs as written.
+
+    Code compares the members. Their values are for the user, and read on from "the function".
+    """
 
     # What reading the function shows.
     UNLISTED = "uses {}, which may have effects or keep state"

@@ -82,7 +82,10 @@ def is_possible() -> bool:
 
 @functools.cache
 def prepared_filter() -> Any:
-    """The filter is built in the kernel and loaded only in its children, since it can never be taken off again."""
+    """Build the seccomp filter.
+
+    The filter is built in the kernel and loaded only in its children, since it can never be taken off again.
+    """
     seccomp = library()
     rules = seccomp.SyscallFilter(seccomp.ALLOW)
     harmless = {seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) for name in _HARMLESS}
@@ -96,7 +99,10 @@ def prepared_filter() -> Any:
 
 
 def seal_this_process(to_parent: int, inherited: Iterable[int]) -> None:
-    """Any use of an `inherited` descriptor is held too, since a library could swallow the error of its stand-in."""
+    """Load the filter.
+
+    Any use of an `inherited` descriptor is held too, since a library could swallow the error of its stand-in.
+    """
     seccomp, rules = library(), prepared_filter()
     rules.add_rule(seccomp.NOTIFY, "sendmsg", seccomp.Arg(0, seccomp.NE, to_parent))
     # Runs of numbers collapse into a few masks, just as addresses do.
@@ -118,7 +124,10 @@ def seal_this_process(to_parent: int, inherited: Iterable[int]) -> None:
 
 
 def protect_shared_memory() -> None:
-    """A write to a map that was shared before the fork makes no system call, so it is made to fault."""
+    """Make shared maps read-only.
+
+    A write to a map that was shared before the fork makes no system call, so it is made to fault.
+    """
     protect = ctypes.CDLL(None).mprotect
     with open("/proc/self/maps") as maps:
         shared = [line.split()[0].split("-") for line in maps if " rw-s " in line]
@@ -135,7 +144,10 @@ def detach_all(keep: int) -> list[int]:
 
 
 def detach_sockets(keep: int) -> list[int]:
-    """Two processes cannot share a connection, and a held port would block a kernel's restart."""
+    """Detach the inherited sockets.
+
+    Two processes cannot share a connection, and a held port would block a kernel's restart.
+    """
     return _detach(keep, lambda descriptor: stat.S_ISSOCK(os.fstat(descriptor).st_mode))
 
 
@@ -151,7 +163,10 @@ def _detach(keep: int, is_chosen: Callable[[int], bool]) -> list[int]:
 
 
 def flush_own_files() -> None:
-    """A worker ends by SIGKILL, which flushes nothing. The files that a fork inherited are frozen, and not listed."""
+    """Flush the files that this worker opened.
+
+    A worker ends by SIGKILL, which flushes nothing. The files that a fork inherited are frozen, and not listed.
+    """
     for item in gc.get_objects():
         if issubclass(type(item), io.TextIOWrapper | io.BufferedIOBase):
             with suppress(OSError, ValueError):

@@ -148,6 +148,9 @@ def _path(thread: int, arguments: list[int], folder_at: int | None, name_at: int
 
 
 def _asks_a_name_cache(thread: int, arguments: list[int]) -> bool:
-    """glibc tries nscd's socket whenever it looks up a user, as `expanduser` may."""
+    """Tell whether a connection is to nscd.
+
+    glibc tries nscd's socket whenever it looks up a user, as `expanduser` may.
+    """
     address = _read(thread, arguments[1], _as_int(arguments[2]))
     return int.from_bytes(address[:2], sys.byteorder) == socket.AF_UNIX and b"/nscd/socket" in address

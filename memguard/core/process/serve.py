@@ -80,7 +80,10 @@ def _close_off(connection: int, setup: Setup, folder: Path) -> None:
 
 
 def serve_like_datasets(connection: Any, server: Any, folder: Path) -> None:
-    """As in a process of `num_proc`, it keeps the kernel's files, streams and threads, and ends when it is told to."""
+    """Answer requests in a plain process.
+
+    As in a process of `num_proc`, it keeps the kernel's files, streams and threads, and ends when it is told to.
+    """
     native.die_with_parent()
     _be_the_first_to_die()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -119,7 +122,7 @@ class Unusable:
 
 
 def detach_fork(parent: int) -> None:
-    """A fork calls this first."""
+    """Cut a fork's ties to the kernel, before it does anything else."""
     gc.freeze()  # a collection would touch, and so copy, every object of the kernel's
     os.setsid()  # Interrupt goes to the kernel's group; the kernel decides what becomes of us
     native.die_with_parent()
@@ -154,7 +157,10 @@ def _write(name: str, text: str) -> int:
 
 
 def _limit_absurd_requests() -> None:
-    """This is only a backstop: RLIMIT_DATA counts untouched pages and misses Arrow's, so the meter holds the limit."""
+    """Make the OS refuse a request far beyond the machine.
+
+    This is only a backstop: RLIMIT_DATA counts untouched pages and misses Arrow's, so the meter holds the limit.
+    """
     if sys.platform == "linux":
         import resource
 

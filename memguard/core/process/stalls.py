@@ -20,7 +20,7 @@ _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
 
 
 class StallWatch:
-    """A child that computes is never stalled, however long its row takes."""
+    """This notices a child that has stalled. A child that computes is never stalled, however long its row takes."""
 
     def __init__(self, child: Child) -> None:
         self._child = child
@@ -71,7 +71,10 @@ def _cpu_seconds(child: Child) -> float:
 
 
 def _waits_for_ever(pid: int) -> bool:
-    """A thread waits for ever if it is in a futex wait with no time-out, which is the call's fourth argument."""
+    """Tell whether every thread of a process waits for ever.
+
+    A thread waits for ever if it is in a futex wait with no time-out, which is the call's fourth argument.
+    """
     try:
         calls = [(task / "syscall").read_text().split() for task in Path(f"/proc/{pid}/task").iterdir()]
     except OSError:

@@ -40,7 +40,7 @@ class _Stream:
 
 @contextmanager
 def recording(row: Callable[[], int], other_threads: Collection[int | None]) -> Iterator[list[Said]]:
-    """What `other_threads` say passes as usual."""
+    """Record what is printed, warned and logged. What `other_threads` say passes as usual."""
     said: list[Said] = []
 
     def keep(channel: str, usual: Callable[..., Any], pack: Callable[..., Any], *given: Any) -> None:
@@ -61,7 +61,10 @@ def recording(row: Callable[[], int], other_threads: Collection[int | None]) -> 
 
 
 def cut_off_log_handlers() -> None:
-    """A sealed child's handlers write to the kernel's files, and what is worth hearing is recorded anyway."""
+    """Keep log records from their handlers.
+
+    A sealed child's handlers write to the kernel's files, and what is worth hearing is recorded anyway.
+    """
     logger: Any = logging.Logger
     logger.handle = lambda *_: None
 
@@ -83,7 +86,7 @@ def _packed_warning(message: Any, category: type, filename: str, line: int, *_: 
 
 
 def _packed_record(logger: logging.Logger, record: logging.LogRecord) -> tuple[str, dict[str, bytes]]:
-    """A record is pickled at once, since the function may go on to change what it has logged."""
+    """Pack a log record. A record is pickled at once, since the function may go on to change what it has logged."""
     text = logging.Formatter().formatException(record.exc_info) if record.exc_info else record.exc_text
     fields = {**vars(record), "exc_info": None, "exc_text": text}
     if _pickled((record.msg, record.args)) is None:
@@ -99,7 +102,10 @@ def _pickled(value: object) -> bytes | None:
 
 
 def replay(said: Iterable[Said], write: Callable[[str], None], warned: dict[Any, Any]) -> None:
-    """`write` takes what was printed. `warned` is the registry by which Python shows each warning once."""
+    """Print, warn and log what was recorded.
+
+    `write` takes what was printed. `warned` is the registry by which Python shows each warning once.
+    """
     for each in said:
         if each.channel == "stdout":
             write(each.content)

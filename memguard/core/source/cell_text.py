@@ -23,7 +23,10 @@ _as_typed: dict[str, list[tuple[str, str]]] = {}  # for the latest guarded cell:
 
 
 def note_typed(file: str, python: str, typed: str) -> None:
-    """IPython turns `!pip` and `%time` into calls. A rewrite gives them back as they were typed."""
+    """Remember a cell's text as the user typed it.
+
+    IPython turns `!pip` and `%time` into calls. A rewrite gives them back as they were typed.
+    """
     ours, theirs = python.split("\n"), typed.split("\n")
     changes = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
     pairs = [
@@ -35,7 +38,7 @@ def note_typed(file: str, python: str, typed: str) -> None:
 
 @dataclass(frozen=True)
 class Unit:
-    """A statement that is shown or run whole."""
+    """A unit is a statement that is shown or run whole."""
 
     source: Source
     statement: ast.stmt
@@ -45,7 +48,7 @@ class Unit:
 
     @property
     def names(self) -> set[str]:
-        """The names that it binds, if it can stand alone in another cell."""
+        """Return the names that it binds, if it can stand alone in another cell."""
         statement = self.statement
         if isinstance(statement, _DEFINITIONS):
             return {statement.name}
@@ -54,7 +57,7 @@ class Unit:
 
 
 class Draft:
-    """The user's code with `fixes`, whose edits to the call at `site` are among their `edits` by now."""
+    """A draft is the user's code with `fixes`, whose edits to the call at `site` are among their `edits` by now."""
 
     def __init__(self, site: Site | None, fixes: Sequence[Fix], reached: Iterable[str] = ()) -> None:
         """`reached` names the variables that the mapped function can get at."""
@@ -134,7 +137,7 @@ class Draft:
 
     @property
     def is_pasteable(self) -> bool:
-        """Whether one cell can hold the edits, and they would take effect.
+        """Tell whether one cell can hold the edits, and they would take effect.
 
         It cannot where one lies in an imported module, or deep in a statement of another cell.
         """
@@ -246,7 +249,7 @@ class Draft:
 
 
 def _is_from(units: list[Unit], objects: list[object], item: object) -> bool:
-    """Whether these statements made it."""
+    """Tell whether these statements made it."""
     if not isinstance(item, FunctionType):
         return item is not None and any(item is each for each in objects)
     code = item.__code__

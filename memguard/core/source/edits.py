@@ -219,7 +219,7 @@ class _Call:
 
 
 def _is_one(code: str) -> bool:
-    """Whether its first bracket closes at its end, unlike that of `(a) + (b)`."""
+    """Tell whether its first bracket closes at its end, unlike that of `(a) + (b)`."""
     return isinstance(ast.parse(f"({code}.x)", mode="eval").body, ast.Attribute)
 
 

@@ -1,4 +1,4 @@
-"""A fix, as edits to the user's own code, with the way in which it may change the output."""
+"""Describe a fix as edits to the user's own code, with the way in which it may change the output."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class Spot(NamedTuple):
-    """Where a piece of code is, as `ast` counts."""
+    """A spot is where a piece of code is, as `ast` counts."""
 
     file: str
     line: int
@@ -21,7 +21,7 @@ NOWHERE = Spot("", 0, 0, 0, 0)  # for a call whose text is given apart
 
 
 class Wrap(NamedTuple):
-    """Code to put on each side of an expression."""
+    """A wrap is code to put on each side of an expression."""
 
     before: str = ""
     after: str = ""
@@ -48,7 +48,7 @@ class CallEdit:
 
 @dataclass(frozen=True)
 class Swap:
-    """Other text for one expression or statement. With none, the statement goes."""
+    """A swap is other text for one expression or statement. With none, the statement goes."""
 
     spot: Spot
     text: str
@@ -56,7 +56,7 @@ class Swap:
 
 @dataclass(frozen=True)
 class Correction:
-    """What a preprocessor should have been given, worked out apart from the edit that is to be proven."""
+    """A correction is what a preprocessor should have been given, worked out apart from the edit to be proven."""
 
     spot: Spot
     keywords: Mapping[str, Any] = field(default_factory=dict)
@@ -66,7 +66,7 @@ class Correction:
 
 @dataclass(frozen=True)
 class Difference:
-    """How the output may differ from that of the call as written. By default, in no way."""
+    """This says how the output may differ from that of the call as written. By default, in no way."""
 
     padding: bool = False
     alone: bool = False  # each row comes out as it would in a batch of its own
@@ -82,7 +82,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Fix:
-    """One way to cure a finding, as edits and never as text, so that several can be joined and run."""
+    """A fix is one way to cure a finding, as edits and never as text, so that several can be joined and run."""
 
     why: str  # a sentence, which also states any difference
     difference: Difference = Difference()
@@ -100,7 +100,7 @@ class Fix:
 
     @property
     def names_columns(self) -> bool:
-        """Whether it may be wrong for another dataset, since it names columns of this one."""
+        """Tell whether it may be wrong for another dataset, since it names columns of this one."""
         return bool(
             self.data or self.instead or {"features", "remove_columns", "input_columns"} & set(self.arguments)
         )
@@ -112,7 +112,7 @@ class Fix:
 
 @dataclass(frozen=True)
 class Advice:
-    """A rule's answer, which becomes a `Finding`."""
+    """Advice is a rule's answer, which becomes a `Finding`."""
 
     message: str
     words: str  # what to do, for when there is no code to show
@@ -122,7 +122,7 @@ class Advice:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A cell to paste, with every fix that was proven."""
+    """A rewrite is a cell to paste, with every fix that was proven."""
 
     cell: str
     diff: str

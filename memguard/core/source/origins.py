@@ -95,7 +95,7 @@ def _add_unused(source: Source, gone: list[ast.AST], keep: str) -> None:
 
 
 def without_method(file: str, line: int, method: str) -> tuple[Swap, ...]:
-    """Each `value.method()` on that line becomes `value`."""
+    """Return the edits that turn each `value.method()` on that line into `value`."""
     source = source_of(file)
     return tuple(
         Swap(source.spot(node), source.code(node)[: source.code(node).rindex(".")].rstrip())
@@ -106,7 +106,7 @@ def without_method(file: str, line: int, method: str) -> tuple[Swap, ...]:
 
 
 def has_branches(file: str, line: int) -> bool:
-    """Whether the function on that line can take a path that a few rows would not show."""
+    """Tell whether the function on that line can take a path that a few rows would not show."""
     source = source_of(file)
     scopes = [n for n in source.nodes() if isinstance(n, Scope) and n.lineno <= line <= (n.end_lineno or 0)]
     return not scopes or any(

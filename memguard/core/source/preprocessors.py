@@ -30,7 +30,9 @@ _thread = threading.local()
 
 @contextmanager
 def watching_preprocessors(handler: Handler) -> Iterator[None]:
-    """`handler(kind, preprocessor, call, args, kwargs)` gets each outermost call.
+    """Watch the calls of tokenizers and extractors.
+
+    `handler(kind, preprocessor, call, args, kwargs)` gets each outermost call.
 
     A processor passes its input on to its own tokenizer or extractor, and is seen there.
     """

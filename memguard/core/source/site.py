@@ -1,4 +1,4 @@
-"""The place in the user's code where a guarded call is being made."""
+"""Find the place in the user's code where a guarded call is being made."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _REPEATING = Scope | ast.For | ast.While | ast.ListComp | ast.DictComp | ast.Set
 
 @dataclass(frozen=True)
 class Site:
-    """One call in the user's source."""
+    """A site is one call in the user's source."""
 
     spot: Spot
     text: str  # of its whole file, which may change or be forgotten
@@ -44,7 +44,7 @@ class Site:
 
     @property
     def is_whole_statement(self) -> bool:
-        """Whether nothing more is done to its result there."""
+        """Tell whether nothing more is done to its result there."""
         return isinstance(next(self.source.above(self.node)), ast.stmt)
 
     @property
@@ -53,12 +53,12 @@ class Site:
 
     @property
     def is_shared(self) -> bool:
-        """Whether other calls may come through the same line: it is in a loop, or in a function."""
+        """Tell whether other calls may come through the same line: it is in a loop, or in a function."""
         return any(isinstance(node, _REPEATING) for node in self.source.above(self.node))
 
     @property
     def has_one_function(self) -> bool:
-        """Whether each of those calls gets the same function and arguments, as far as the text shows."""
+        """Tell whether each of those calls gets the same function and arguments, as far as the text shows."""
         around = [node for node in self.source.above(self.node) if isinstance(node, _REPEATING)]
         if not around:
             return True

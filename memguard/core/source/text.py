@@ -1,4 +1,4 @@
-"""The text of a cell or a file, and the nodes in it."""
+"""Read the text of a cell or a file, and find the nodes in it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 class Source:
-    """A parsed cell or file. It is empty where the text is gone, or is no Python."""
+    """A source is a parsed cell or file. It is empty where the text is gone, or is no Python."""
 
     def __init__(self, file: str, text: str) -> None:
         self.file, self.text, self.tree = file, text, ast.Module([], [])
@@ -87,7 +87,10 @@ def parsed(file: str, text: str) -> Source:
 
 
 def is_cell(file: str) -> bool:
-    """IPython keeps a cell's text in linecache with no time of change, or before version 8 in a table of its own."""
+    """Tell whether a file name is a cell's.
+
+    IPython keeps a cell's text in linecache with no time of change, or before version 8 in a table of its own.
+    """
     if file in getattr(linecache, "_ipython_cache", ()):
         return True
     entry = linecache.cache.get(file, ())

@@ -1,1 +1,1 @@
-"""Chunks on disk, the keys under which they may be reused, and output folders."""
+"""Keep chunks on disk, under the keys by which they may be reused, and write output folders."""

@@ -49,7 +49,10 @@ def destination_for(output: Path | Url | None, names: Sequence[str | None]) -> D
 
 
 class Remote(Destination):
-    """A chunk's record goes up after its rows, and the index after all chunks, so no stop leaves a false whole."""
+    """This copies chunks to an `output` elsewhere.
+
+    A chunk's record goes up after its rows, and the index after all chunks, so no stop leaves a false whole.
+    """
 
     is_output = True
     ram = _TRANSFER_RAM
@@ -78,7 +81,10 @@ class Remote(Destination):
             self._transfers.commit()
 
     def _has_lost_its_marker(self) -> bool:
-        """A mount may upload files in any order, so a machine that is shut down can leave ours without it."""
+        """Tell whether the place is ours, though it has no marker.
+
+        A mount may upload files in any order, so a machine that is shut down can leave ours without it.
+        """
         layout = self._layout
         if self._there.get(MARKER):
             return False
@@ -257,7 +263,9 @@ class Remote(Destination):
 
 
 class GoogleDrive(Remote):
-    """Colab's mount keeps what is written on the machine's own disk, and uploads it up to half an hour later.
+    """This is an `output` on Google Drive.
+
+    Colab's mount keeps what is written on the machine's own disk, and uploads it up to half an hour later.
 
     Only unmounting waits for that (googlecolab/colabtools#659, #2607), which would break the user's open files, so
     it is left to them. The result is read from the store, and therefore outlives the mount.

@@ -163,7 +163,10 @@ class Attempt:
         (self.folder / "final").touch()
 
     def finish(self, summary: dict[str, Any] | None) -> None:
-        """`summary` lets the same call return at once. Without one, it is profiled and checked again."""
+        """Mark the attempt as finished.
+
+        `summary` lets the same call return at once. Without one, it is profiled and checked again.
+        """
         draft = self.scratch / "finished"
         draft.write_text("" if summary is None else json.dumps({"version": VERSION, **summary}))
         draft.replace(self.folder / "finished")

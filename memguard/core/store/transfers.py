@@ -207,7 +207,9 @@ class Transfers:
 
 
 class HubTransfers(Transfers):
-    """In a repository on the Hub, each file that fsspec writes is a commit. This gathers many changes into one.
+    """This copies files to and from the Hub.
+
+    In a repository on the Hub, each file that fsspec writes is a commit. This gathers many changes into one.
 
     The Hub takes up to 10,000 files in a folder, which is 5,000 chunks of one run.
     """

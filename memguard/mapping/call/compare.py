@@ -19,7 +19,7 @@ _DOUBLE_ROUNDING = 1e-9
 
 
 class Dependence(enum.Enum):
-    """How a row's output depends on the batch that it is in."""
+    """This says how a row's output depends on the batch that it is in."""
 
     NONE = enum.auto()
     PADDING = enum.auto()
@@ -29,7 +29,7 @@ class Dependence(enum.Enum):
 
 @dataclass(frozen=True)
 class Outputs:
-    """What a probe made of some rows."""
+    """This holds what a probe made of some rows."""
 
     files: list[Path] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)

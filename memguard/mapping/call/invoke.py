@@ -134,7 +134,7 @@ def _size_of(result: Any) -> int:
 
 @dataclass(frozen=True)
 class Allowance:
-    """How long a task may go on."""
+    """This says how long a task may go on."""
 
     until: float = math.inf  # on the monotonic clock; it then ends at the next row or batch
     batch_seconds: float = math.inf  # what a batch may take beyond `row_timeout`, for its other rows
@@ -164,7 +164,7 @@ class Function:
 
     @property
     def direct(self) -> Callable[..., Any] | None:
-        """The function as a call of its inputs alone, if nothing else has to be done around it."""
+        """Returns the function as a call of its inputs alone, if nothing else has to be done around it."""
         if not self._is_bare or self._stream is not None:
             return None
         return functools.partial(self._function, **self._keywords) if self._keywords else self._function
@@ -176,7 +176,7 @@ class Function:
         return time.monotonic() > self._allowance.until if points is None else points.is_due()
 
     def __call__(self, inputs: Sequence[Any], rows: Any) -> Any:
-        """`rows` is one row's number, or those of a batch."""
+        """Calls the function. `rows` is one row's number, or those of a batch."""
         if self._stream is not None:
             return self._on_stream(
                 StreamCall(

@@ -1,4 +1,4 @@
-"""One captured `map` or `filter` call, with its arguments normalised once."""
+"""Hold one captured `map` or `filter` call, with its arguments normalised once."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ RESULT = " (result)"  # after the name of an input column, or the writer would f
 
 @dataclass(frozen=True)
 class Split:
-    """One Dataset of a call, cut as plain datasets would cut it."""
+    """A split is one Dataset of a call, cut as plain datasets would cut it."""
 
     name: str | None  # None for a lone Dataset
     dataset: Dataset
@@ -60,7 +60,7 @@ class Split:
 
     @functools.cached_property
     def features(self) -> Features:
-        """Only to read. `Dataset.features` copies every column's on each use."""
+        """Returns the features, which must not be changed. `Dataset.features` copies every column's on each use."""
         return self.dataset.features
 
     def rank_of(self, row: int) -> int | None:
@@ -105,7 +105,7 @@ class Split:
 
 @dataclass(frozen=True)
 class MapCall:
-    """A `map` or `filter` with all its arguments."""
+    """This is a `map` or `filter` with all its arguments."""
 
     kind: str  # "map" or "filter"
     function: Callable[..., Any] | None
@@ -131,13 +131,16 @@ class MapCall:
 
     @property
     def is_a_librarys(self) -> bool:
-        """Whether an installed package makes the call, with a function of its own."""
+        """Returns whether an installed package makes the call, with a function of its own."""
         code = getattr(self.function, "__code__", None)
         return self.site is None and code is not None and is_library_file(code.co_filename)
 
     @property
     def times_longer(self) -> int:
-        """Than its rows in hand. A stream of unknown length is planned for as a long one."""
+        """Returns how many times longer the job is than its rows in hand.
+
+        A stream of unknown length is planned for as a long one.
+        """
         return 1 if self.stream is None or self.stream.is_whole else _LONG_STREAM
 
     @property
@@ -146,7 +149,7 @@ class MapCall:
 
     @property
     def batch_size_argument(self) -> str:
-        """The argument that sets how many rows are held at once."""
+        """Names the argument that sets how many rows are held at once."""
         return "batch_size" if self.batched or self.kind == "filter" else "writer_batch_size"
 
     @property
@@ -159,7 +162,7 @@ class MapCall:
 
     @property
     def has_processes(self) -> bool:
-        """Whether plain datasets would call the function outside the kernel. A stream's own map never does."""
+        """Returns whether plain datasets would call the function outside the kernel. A stream's own map never does."""
         return self.stream is None and starts_processes(self.arguments["num_proc"])
 
     @property
@@ -185,7 +188,7 @@ class MapCall:
 
     @property
     def title(self) -> str:
-        """The name that tells it from the other calls of its cell."""
+        """Returns the name that tells it from the other calls of its cell."""
         line = f", line {self.site.node.func.end_lineno}" if self.site else ""
         if self.desc:
             return self.desc + line
@@ -285,7 +288,7 @@ def split_of(kind: str, name: str | None, dataset: Dataset, arguments: Mapping[s
 
 @dataclass(frozen=True)
 class StreamTerms:
-    """What a worker must know to treat a segment's rows as their stream's own `map` would."""
+    """This is what a worker must know to treat a segment's rows as their stream's own `map` would."""
 
     is_filter: bool
     input_columns: tuple[str, ...] | None

@@ -34,7 +34,7 @@ _WHOLE_BATCHES = 2**30  # as writer_batch_size; in a batched map it only cuts ba
 
 @dataclass
 class Output:
-    """What one run of rows became."""
+    """An output is what one run of rows became."""
 
     done: int = 0  # how many of the rows it covers: fewer than all after an error, or once time is up
     error: BaseException | None = None  # what the next row raised

@@ -20,7 +20,7 @@ from memguard.mapping.call.map_call import KEPT, StreamTerms, result_column
 
 
 class StreamCall:
-    """One call, from a lazy row or batch of the segment to all the columns of the result."""
+    """This makes one call, from a lazy row or batch of the segment to all the columns of the result."""
 
     def __init__(
         self, terms: StreamTerms, stored: Features, inputs: Any, storable: Storable, *, batched: bool

@@ -1,1 +1,1 @@
-"""What a function reads and changes, and its source text."""
+"""Find what a function reads and changes, and so whether it is pure."""

@@ -1,4 +1,4 @@
-"""What a function's bytecode reads and imports, and whose code a module is."""
+"""Find what a function's bytecode reads and imports, and whose code a module is."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LONGEST_NAME = 80  # characters; a longer text is a prompt or a template
 
 @dataclass
 class Usage:
-    """The names that a function's bytecode uses."""
+    """These are the names that a function's bytecode uses."""
 
     globals: dict[str, None] = field(default_factory=dict)  # dicts, for a stable order
     attributes: dict[str, None] = field(default_factory=dict)

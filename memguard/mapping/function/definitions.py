@@ -185,7 +185,7 @@ def _is_the_users_own(name: str, member: object) -> bool:
 
 
 def _classes_in(annotations: Iterable[object]) -> list[object]:
-    """`list[Answer]` names the user's class, whose own fields then count."""
+    """Lists the classes in some annotations. `list[Answer]` names the user's class, whose own fields then count."""
     return [
         kind
         for annotation in annotations

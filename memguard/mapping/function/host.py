@@ -1,4 +1,4 @@
-"""What probes and workers share: the call, and the checks on what its function does."""
+"""Hold what probes and workers share: the call, and the checks on what its function does."""
 
 from __future__ import annotations
 
@@ -94,7 +94,10 @@ def _is_code(variable: Variable) -> bool:
 
 
 class Travelled:
-    """What the kernel's variables held. Pickle sends a module by name, so its settings would stay behind."""
+    """This records what the kernel's variables held.
+
+    Pickle sends a module by name, so its settings would stay behind.
+    """
 
     def __init__(self, call: MapCall, *, strict: bool) -> None:
         """With `strict`, what pickle does send by value must also arrive unchanged."""

@@ -1,4 +1,4 @@
-"""The one list of libraries that keep no state which a user reads afterwards.
+"""This is the one list of libraries that keep no state which a user reads afterwards.
 
 A function that stays within it, and whose effects on the world the seal can hold back, may be pure.
 A name that is missing here costs speed, and never data.

@@ -20,7 +20,7 @@ LONG = 10_000  # items
 
 @dataclass(frozen=True)
 class Known:
-    """A long list as it was when the kernel read it."""
+    """This records a long list as it was when the kernel read it."""
 
     original: list[object]  # held, so that its id stays its own
     items: list[object]

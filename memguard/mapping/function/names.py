@@ -28,7 +28,7 @@ _FROM_OUTSIDE = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 
 @dataclass(frozen=True)
 class DottedName:
-    """A name such as `np.random.rand`, as the bytecode uses it."""
+    """This is a name such as `np.random.rand`, as the bytecode uses it."""
 
     root: str  # a variable from outside the function; or a dotted name, if the function imports that itself
     attributes: tuple[str, ...]

@@ -42,7 +42,7 @@ _LINK = "_lru_list_elem"
 
 
 class Walk(Protocol):
-    """What describing a value needs of the walk that met it."""
+    """This is what describing a value needs of the walk that met it."""
 
     look: Look
     found: Captured
@@ -60,7 +60,7 @@ class Walk(Protocol):
 
 @dataclass(frozen=True)
 class _Way:
-    """How the objects of one type are read."""
+    """This says how the objects of one type are read."""
 
     by_attributes: bool  # the user's own way to pickle it may leave out the very thing that changes
     is_light: bool

@@ -1,4 +1,4 @@
-"""What a function was seen to do, and so whether it runs as written, or is tuned because it is pure."""
+"""Decide from what a function was seen to do whether it runs as written, or is tuned because it is pure."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NOT_RESUMED = (Why.PROGRAM, Why.SYSTEM_CALL, Why.INHERITED, Why.CALLBACK)
 
 @dataclass(frozen=True)
 class Terms:
-    """What an engine offers."""
+    """The terms are what an engine offers."""
 
     only_kernel: bool = False
     named_workers: bool = False  # the user's word that the function may run outside the kernel
@@ -25,7 +25,7 @@ class Terms:
 
 @dataclass(frozen=True)
 class Policy:
-    """Where a function runs, and what may be done with its rows."""
+    """A policy says where a function runs, and what may be done with its rows."""
 
     why_as_written: Reason | None  # None for a pure function
     in_kernel: bool
@@ -39,7 +39,7 @@ class Policy:
 
     @property
     def in_plain_processes(self) -> bool:
-        """Whether each shard has a process of its own, started as `datasets` would start it."""
+        """Returns whether each shard has a process of its own, started as `datasets` would start it."""
         return not (self.is_pure or self.in_kernel or self.named_workers)
 
 
@@ -116,7 +116,10 @@ def why_not_in_workers(traits: Traits, terms: Terms) -> Reason | None:
 
 @dataclass(frozen=True)
 class Traits:
-    """What a function was seen to capture and do, besides returning values. What follows from that is the `Policy`."""
+    """Traits are what a function was seen to capture and do, besides returning values.
+
+    What follows from that is the `Policy`.
+    """
 
     key: str = ""
     helpers: str = ""  # a digest of the user's imported code, which datasets' own hash leaves out

@@ -63,7 +63,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 
 class Reads:
-    """What the function reads during one task, and on which rows."""
+    """This records what the function reads during one task, and on which rows."""
 
     def __init__(
         self, cursor: memoryview, own_folders: Collection[Path], other_threads: Collection[int | None]

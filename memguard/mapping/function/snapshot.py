@@ -54,7 +54,7 @@ _NEVER_CHANGING = (
 
 
 class Snapshot:
-    """The contents of some variables, and of all that they hold. Large arrays are not copied."""
+    """A snapshot has the contents of some variables, and of all that they hold. Large arrays are not copied."""
 
     def __init__(self, variables: dict[str, Variable]) -> None:
         self._variables = variables

@@ -1,4 +1,4 @@
-"""The places outside a function where it can keep a value, and what a walk over them found."""
+"""Describe the places outside a function where it can keep a value, and what a walk over them found."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ MISSING = object()
 
 @dataclass(frozen=True)
 class Variable:
-    """A global, an enclosing variable or an attribute, with a way to read it and to set it."""
+    """This is a global, an enclosing variable or an attribute, with a way to read it and to set it."""
 
     name: str  # as the user knows it
     label: str  # the same in every process
@@ -98,7 +98,7 @@ def generators() -> list[Variable]:
 
 @dataclass(frozen=True)
 class Look:
-    """How closely a walk looks."""
+    """This says how closely a walk looks."""
 
     thorough: bool = False  # for the key. A quick look only has to notice changes
     read_gpu: bool = False
@@ -111,7 +111,7 @@ class Look:
 
 @dataclass
 class Captured:
-    """What a walk over a function found."""
+    """This holds what a walk over a function found."""
 
     variables: dict[str, Variable] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)

@@ -1,1 +1,1 @@
-"""From a Profile and a Machine to forecasts and a plan. Nothing here touches a process, file or clock."""
+"""Turn a Profile and a Machine into forecasts and a plan. Nothing here touches a process, file or clock."""

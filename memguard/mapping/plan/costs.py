@@ -1,4 +1,4 @@
-"""What one batch, and the whole job, cost at any batch size."""
+"""Work out what one batch, and the whole job, cost at any batch size."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Costs:
 
     @cached_property
     def leak(self) -> float:
-        """The bytes that stay behind after each row. A cache fills ever more slowly, and a leak does not."""
+        """Returns the bytes that stay behind after each row. A cache fills ever more slowly, and a leak does not."""
         plain = self._profile.long_runs or self._profile.plain
         gains = [later.kept - earlier.kept for earlier, later in itertools.pairwise(plain)]
         if len(gains) < 2 or min(gains) < _SMALLEST_LEAK or gains[-1] < self._steadiness * gains[0]:
@@ -83,7 +83,10 @@ class Costs:
         )
 
     def _flush(self, batch_size: int) -> float:
-        """In a short probe, one row's working memory hides the copies that a per-row map's write makes."""
+        """Returns the RAM that a write takes.
+
+        In a short probe, one row's working memory hides the copies that a per-row map's write makes.
+        """
         last = max((series.points[-1] for series in self._profile.worst), key=lambda point: point.rows)
         if self._call.batch_size_argument == "batch_size" or last.rows >= batch_size or not last.output:
             return 0.0
@@ -107,7 +110,10 @@ class Costs:
         return min(crowded, max(as_written, found))
 
     def _rows_in(self, series: Series, batch_size: int) -> int:
-        """As written, a series stands for its real batch, which may be a short last one."""
+        """Returns the rows that a series stands for.
+
+        As written, a series stands for its real batch, which may be a short last one.
+        """
         return batch_size if batch_size > self._call.batch_size else min(batch_size, series.rows)
 
     def _costliest(self, batch_size: int) -> Series:
@@ -115,7 +121,7 @@ class Costs:
 
     @property
     def _floor(self) -> float:
-        """The RAM that stays once the function has run, for imports and loaded models."""
+        """Returns the RAM that stays once the function has run, for imports and loaded models."""
         plain = self._profile.plain
         return max(plain[0].kept - self.leak * (plain[0].earlier_rows + plain[0].rows), 0) if plain else 0.0
 
@@ -136,12 +142,12 @@ class Costs:
 
     @cached_property
     def pads(self) -> bool:
-        """Whether a row costs more for sharing a batch with a long one."""
+        """Returns whether a row costs more for sharing a batch with a long one."""
         return self.padding_share > _CLEAR_PADDING
 
     @property
     def _is_never_padded(self) -> bool:
-        """Whether it only calls a tokenizer that is not asked to pad, and its rows are the same in any batch."""
+        """Returns whether it only calls a tokenizer that is not asked to pad, and its rows are the same in any batch."""
         profile = self._profile
         calls = profile.observed.calls
         unpadded = all(
@@ -218,14 +224,17 @@ class Costs:
         return self._profile.plain or self._profile.worst[0].points[-1:]
 
     def _sampled(self, figure: str) -> float:
-        """A probe's own cost and other programs only add to a time, so the long sample bounds the short ones."""
+        """Returns an ordinary row's figure.
+
+        A probe's own cost and other programs only add to a time, so the long sample bounds the short ones.
+        """
         usual = float(statistics.median(getattr(point, figure) / point.rows for point in self._ordinary))
         long_sample = self._profile.long_sample
         return min(usual, long_sample.seconds or usual) if long_sample and figure == "seconds" else usual
 
     @property
     def function_share(self) -> float:
-        """The share of a row's time that is the function's, with its decoding. The rest is datasets' own."""
+        """Returns the share of a row's time that is the function's, with its decoding. The rest is datasets' own."""
         best = self._profile.long_sample or self._ordinary[-1]
         return best.function_share
 
@@ -255,14 +264,14 @@ class Costs:
 
     @cached_property
     def waiting(self) -> float:
-        """The share of a row's time that needs no CPU. Only a clear share counts, since clocks are noisy."""
+        """Returns the share of a row's time that needs no CPU. Only a clear share counts, since clocks are noisy."""
         plain = self._profile.plain
         clearly = plain and min(point.waiting * point.function_share for point in plain) > _CLEARLY_WAITS
         return statistics.median(point.waiting for point in plain) if clearly else 0.0
 
     @cached_property
     def size_share(self) -> float:
-        """The share of an average row's time that follows its size."""
+        """Returns the share of an average row's time that follows its size."""
         ordinary, a_byte = self._by_size("seconds")
         return min(a_byte * self._sizes.mean / ordinary, 1) if ordinary else 0.0
 
@@ -303,7 +312,7 @@ class Costs:
         return seconds + a_batch * (1 / batch_size - 1 / probed)
 
     def overflows(self, batch_size: int, margin: float = 1.0) -> bool:
-        """Whether one write would hold more than Arrow's 32-bit offsets can point to."""
+        """Returns whether one write would hold more than Arrow's 32-bit offsets can point to."""
         return self.largest_offset(batch_size) * margin >= _MOST_OFFSET
 
     def largest_offset(self, batch_size: int) -> float:
@@ -316,7 +325,10 @@ class Costs:
         )
 
     def gpu(self, batch_size: int, device: Device | None = None) -> float | None:
-        """All that one process would hold there, weights included. By default, on the device that sets the batch."""
+        """Returns all that one process would hold on a GPU, weights included.
+
+        By default, on the device that sets the batch.
+        """
         profile, rows = self._profile, batch_size if self._call.batched else 1
         if profile.devices:
             index = (device or profile.devices[0]).index
@@ -326,7 +338,7 @@ class Costs:
         return None
 
     def padded_shape(self, batch_size: int) -> tuple[int, ...]:
-        """Of the model's input, in the costliest batch. Empty if its first axis is not the rows."""
+        """Returns the shape of the model's input in the costliest batch. Empty if its first axis is not the rows."""
         series = self._profile.tensors or self._profile.worst[0]
         last = series.points[-1]
         if not self._call.batched:

@@ -1,4 +1,4 @@
-"""Forecasts, as ranges, for plain datasets and for our own workers."""
+"""Make forecasts, as ranges, for plain datasets and for our own workers."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ _START_SECONDS = 0.3  # for starting and finishing, which rule a short job
 
 @dataclass(frozen=True)
 class PlainRun:
-    """The settings of a call of plain datasets."""
+    """These are the settings of a call of plain datasets."""
 
     batch_size: int
     processes: int | None
@@ -96,7 +96,10 @@ def measured(call: MapCall, profile: Profile, budget: Budget) -> tuple[Forecast,
 
 
 def _kept_output(call: MapCall, output: float, batch_size: int, processes: int | None) -> float:
-    """Arrow's buffer doubles as it fills, and holds the old bytes while it copies them."""
+    """Returns the peak RAM of a result that is kept in memory.
+
+    Arrow's buffer doubles as it fills, and holds the old bytes while it copies them.
+    """
     splits = [split.rows / call.rows * output for split in call.splits]
     one_write = batch_size >= max(split.rows for split in call.splits) / (processes or 1)
     growing = 1.0 if one_write else _GROWING_BUFFER
@@ -105,12 +108,12 @@ def _kept_output(call: MapCall, output: float, batch_size: int, processes: int |
 
 
 def _is_read_back(call: MapCall, profile: Profile) -> bool:
-    """Whether our run puts its result in RAM, if that is small enough."""
+    """Returns whether our run puts its result in RAM, if that is small enough."""
     return PlainRun.of(call).in_memory and not profile.traits.has_output
 
 
 def has_untimed_threads(call: MapCall, profile: Profile) -> bool:
-    """Whether a model on the CPU or a tokenizer will use threads, whose gain the probes did not measure."""
+    """Returns whether a model on the CPU or a tokenizer will use threads, whose gain the probes did not measure."""
     if profile.thread_speedup is not None or profile.traits.on_gpu:
         return False
     tokenizes = call.batched and any(
@@ -170,7 +173,10 @@ class Forecaster:
         return {FINGERPRINTING: hashing} if hashing > sum(uses.values()) else uses
 
     def _copies_on_a_gpu(self, processes: int) -> int:
-        """Each of datasets' processes holds a model, and one that asks for its rank picks its device by that."""
+        """Counts the models on one GPU.
+
+        Each of datasets' processes holds a model, and one that asks for its rank picks its device by that.
+        """
         devices = max(len(self._machine.gpus), 1) if self._call.arguments["with_rank"] else 1
         return math.ceil(processes / devices)
 
@@ -191,7 +197,10 @@ class Forecaster:
         return _parallel(min(workers, self._machine.cpus / max(1 - self.costs.waiting, 1 / workers)))
 
     def _sharded_speedup(self, processes: int) -> float:
-        """datasets gives each process an equal count of rows, and waits for the slowest."""
+        """Returns the gain from `num_proc`.
+
+        datasets gives each process an equal count of rows, and waits for the slowest.
+        """
         slowest = whole = 0.0
         for number, split in enumerate(self._call.splits):
             weights, edges = self.weights(number), np.linspace(0, split.rows, processes + 1).astype(int)
@@ -253,7 +262,7 @@ class Forecaster:
 
     @property
     def _thread_speedup(self) -> float:
-        """What the kernel's threads gain over the probes' one.
+        """Returns what the kernel's threads gain over the probes' one.
 
         Where they were not timed, a model or a tokenizer gains between nothing and every CPU. The square root
         is wrong by the least factor either way.

@@ -44,7 +44,10 @@ def costliest_lines(
 
 
 def _shares_of_time(lines: Sequence[Line], costs: Costs) -> list[float]:
-    """On a few traced rows, writing is mostly the opening of a file. It gets no more than the timed samples left it."""
+    """Returns each line's share of the time.
+
+    On a few traced rows, writing is mostly the opening of a file. It gets no more than the timed samples left it.
+    """
     is_writing = [line.code == WRITING and not line.file for line in lines]
     writing = sum(line.seconds for line, writes in zip(lines, is_writing) if writes)
     others = sum(line.seconds for line in lines) - writing

@@ -1,4 +1,4 @@
-"""From a profile to a schedule, with forecasts for it and for the call as written."""
+"""Turn a profile into a schedule, with forecasts for it and for the call as written."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from memguard.report.report import Forecast, unmeasured
 
 @dataclass(frozen=True)
 class Planned:
-    """A call with its profile, its schedule and its forecasts: all that the run and the report start from."""
+    """This is a call with its profile, schedule and forecasts: all that the run and the report start from."""
 
     call: MapCall
     profile: Profile
@@ -36,7 +36,7 @@ class Planned:
 
     @property
     def writes_to_ram(self) -> bool:
-        """Whether the result's files take the workers' own RAM, as they do on a tmpfs."""
+        """Returns whether the result's files take the workers' own RAM, as they do on a tmpfs."""
         return self.machine.disk.is_ram and self.schedule.claim is None
 
 
@@ -55,7 +55,7 @@ def plan(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> P
 
 
 def plan_first_rows(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Planned:
-    """Before anything is measured, one worker takes the call's own batches."""
+    """Plans for one worker that takes the call's own batches, before anything is measured."""
     planned = plan(call, profile, machine, budget)
     schedule = replace(_with_own_batch_size(planned.schedule), workers=1, threads=1)
     if not call.batched:

@@ -43,7 +43,7 @@ _MARGIN = 1.2  # on a size that we choose, for the forecast's own error
 
 
 def shards_shape_the_rows(call: MapCall, schedule: Schedule) -> bool:
-    """Whether another `num_proc` could change the result: each shard has its own batches, rank and state.
+    """Returns whether another `num_proc` could change the result: each shard has its own batches, rank and state.
 
     Our own run notices state on a late row. Code that is pasted for plain datasets cannot.
     """
@@ -53,7 +53,7 @@ def shards_shape_the_rows(call: MapCall, schedule: Schedule) -> bool:
 
 
 def plan_blind(call: MapCall, profile: Profile, machine: Machine, budget: Budget) -> Schedule:
-    """With nothing measured, batches stay as written. A pure function's writes start small, and grow."""
+    """Plans with nothing measured, so batches stay as written. A pure function's writes start small, and grow."""
     policy = policy_for(profile.traits, budget.terms)
     batch_size = max(call.batch_size, 1)
     if call.batched and not call.auto_batch:
@@ -161,7 +161,10 @@ class Planner:
         return max(need.expected if need else 0, _ALWAYS_LIGHT * self._budget.ram)
 
     def _is_light(self, batch_size: int, workers: int, light_ram: float) -> bool:
-        """The processes that the call names are its own, and so always light."""
+        """Returns whether the workers stay within `light_ram`.
+
+        The processes that the call names are its own, and so always light.
+        """
         return (
             workers <= self._call.processes or workers * self.forecaster.worker_ram(batch_size) <= light_ram
         )
@@ -225,7 +228,10 @@ class Planner:
         return None
 
     def _max_batch_size(self, batch_size: int, workers: int) -> int:
-        """Only batches that we may regroup follow the GPU's measured peaks during the run."""
+        """Returns the size to which batches may grow, or 0.
+
+        Only batches that we may regroup follow the GPU's measured peaks during the run.
+        """
         call = self._call
         if not (self._profile.devices and call.batched and self._regroups_freely and self._policy.is_pure):
             return 0

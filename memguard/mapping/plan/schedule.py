@@ -1,4 +1,4 @@
-"""What a plan may use, and what it has chosen."""
+"""Describe what a plan may use, and what it has chosen."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SMALLEST_HEADROOM = 30 * MB  # what an idle worker takes
 
 @dataclass(frozen=True)
 class Node:
-    """What one machine of a Ray cluster offers."""
+    """A node is what one machine of a Ray cluster offers."""
 
     cpus: int
     memory: int
@@ -33,7 +33,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Claim:
-    """What one Ray worker asks for."""
+    """A claim is what one Ray worker asks for."""
 
     cpus: int
     gpus: int
@@ -48,7 +48,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class Budget:
-    """What one call may use of this machine."""
+    """A budget is what one call may use of this machine."""
 
     ram: int
     gpu: int | None
@@ -86,14 +86,14 @@ def budget_for(
 
 
 class Obstacle(enum.Enum):
-    """What does not fit, whatever we may choose."""
+    """An obstacle is what does not fit, whatever we may choose."""
 
     ROW = enum.auto()
     BATCH = enum.auto()
 
 
 class Regrouping(enum.Enum):
-    """Whether rows may go in other batches than those of the call as written."""
+    """This says whether rows may go in other batches than those of the call as written."""
 
     FORBIDDEN = enum.auto()
     ALLOWED = enum.auto()
@@ -102,7 +102,7 @@ class Regrouping(enum.Enum):
 
 @dataclass(frozen=True)
 class Estimates:
-    """What a run expects of its rows, until its own tasks correct that. By default, nothing is known."""
+    """Estimates are what a run expects of its rows, until its own tasks correct that. By default, nothing is known."""
 
     seconds_per_row: float | None = None
     bytes_per_row: float = 0
@@ -115,7 +115,7 @@ class Estimates:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A run's starting choices. `Plan` is their public view, and `Pace` what becomes of them."""
+    """A schedule holds a run's starting choices. `Plan` is their public view, and `Pace` what becomes of them."""
 
     batch_size: int
     written_batch_size: int

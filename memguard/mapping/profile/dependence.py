@@ -52,7 +52,7 @@ def _rows_to_check(session: Session, row_seconds: float) -> int:
 
 
 def _with_empty_rows(prober: Prober, mixture: Sample) -> list[Sample]:
-    """Null, empty and NaN rows are the ones that get filled in from their neighbours."""
+    """Adds empty rows to a sample. Null, empty and NaN rows are the ones that get filled in from their neighbours."""
     samples = {mixture.split: list(mixture.rows)}
     found = prober.ask(request(Probe.empty_rows, prober.columns_read), timeout=None)
     for empty in [] if isinstance(found, Failure) else found:
@@ -65,7 +65,10 @@ def _with_empty_rows(prober: Prober, mixture: Sample) -> list[Sample]:
 
 
 def _check_a_cap(session: Session, checked: int) -> list[Verdict]:
-    """A function that keeps a batch's best so many rows keeps all of a small sample, so it gets a larger one."""
+    """Checks for a cap on the rows that a batch keeps.
+
+    A function that keeps a batch's best so many rows keeps all of a small sample, so it gets a larger one.
+    """
     if not (session.call.batched and session.found.worst):
         return []
     points = session.found.worst[0].points

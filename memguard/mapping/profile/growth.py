@@ -43,7 +43,10 @@ _NEAR_A_MISFIT = 1 / 2  # of the headroom
 
 
 def watch_state_grow(session: Session, everywhere: Batch, row_seconds: float) -> None:
-    """A set that gains 100 bytes a row shows in no small sample, yet takes a GB in ten million."""
+    """Measures a function's state over long runs.
+
+    A set that gains 100 bytes a row shows in no small sample, yet takes a GB in ten million.
+    """
     plain, batch_size = session.found.plain, session.call.batch_size
     if not session.found.traits.state or not plain:
         return
@@ -100,7 +103,10 @@ def _grow_each(session: Session, scanned: Scan, deadline: float) -> list[Series]
 
 
 def _from_one_row(session: Session, scanned: Scan) -> list[Series]:
-    """Where rows are dear and a whole write of their results is light, the longest row sets the peak alone."""
+    """Measures the longest row alone, where that is enough.
+
+    Where rows are dear and a whole write of their results is light, the longest row sets the peak alone.
+    """
     point = session.found.lone
     if point is None or not session.spares_rows:
         return []
@@ -113,7 +119,7 @@ def _from_one_row(session: Session, scanned: Scan) -> list[Series]:
 
 
 def doubts_a_misfit(session: Session) -> bool:
-    """Whether batches seem not to fit by probes that hardly grew, for a function whose rows depend on their batch.
+    """Returns whether batches seem not to fit by probes that hardly grew, for a function whose rows depend on their batch.
 
     A misfit then stops the call or changes its result, and no guess may decide that.
     """
@@ -151,7 +157,7 @@ def _trace_on_a_card(session: Session, batch: Batch, limit: int) -> None:
 
 
 def _lone_spike(session: Session, batch: Batch) -> Series | None:
-    """In a per-row map, a row far larger than the rest need not be run again with them."""
+    """Measures an outlier alone. In a per-row map, a row far larger than the rest need not be run again with them."""
     if session.call.batch_size_argument == "batch_size" or batch.longest < _OUTLIER * batch.mean:
         return None
     point = session.prober.measure(session.usable(batch).replica(1))
@@ -181,7 +187,7 @@ def _grow(session: Session, batch: Batch, typical: Batch, seconds: float) -> Ser
 
 
 def _leaves_much_behind(plain: tuple[Measurement, ...]) -> bool:
-    """Whether a batch's own input and output are a fair part of its peak, as they are not for a model."""
+    """Returns whether a batch's own input and output are a fair part of its peak, as they are not for a model."""
     return any(p.output + p.mean * p.rows > _FAIR_PART * (p.peak - p.kept) for p in plain[-1:])
 
 
@@ -196,7 +202,7 @@ def _is_all_spike(series: Series, plain: tuple[Measurement, ...]) -> bool:
 
 
 def is_cut_short(session: Session) -> bool:
-    """Whether a batch that matters is forecast from probes that time, and not memory, kept small."""
+    """Returns whether a batch that matters is forecast from probes that time, and not memory, kept small."""
     for series in session.found.worst:
         is_far = series.rows > _FAR_REACH * series.points[-1].rows
         most = could_reach(series.points, series.rows, noisy=session.call.batched)

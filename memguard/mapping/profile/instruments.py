@@ -1,4 +1,4 @@
-"""What a probe records around the function's calls: the changes to its variables, and its time."""
+"""Record the changes to the function's variables, and its time, around its calls in a probe."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from memguard.mapping.function.variables import Captured, Look
 
 @dataclass(frozen=True)
 class Effects:
-    """What the probes so far have done to the function's variables."""
+    """Effects are what the probes so far have done to the function's variables."""
 
     changes: dict[str, str]  # names by label
     set_up: tuple[str, ...] = ()
@@ -61,7 +61,10 @@ class WatchedHost(Host):
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
-        """After this process's first call, what that did to its models is no longer a change."""
+        """Surrounds a call of the function.
+
+        After this process's first call, what that did to its models is no longer a change.
+        """
         with self.guard():
             yield
         if cuda.is_spoiled():

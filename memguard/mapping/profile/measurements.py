@@ -1,4 +1,4 @@
-"""What profiling found: plain data, which is all that planning and the rules see."""
+"""Hold what profiling found as plain data, which is all that planning and the rules see."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from memguard.report.report import Line
 
 @dataclass(frozen=True)
 class Measurement(Point):
-    """One probe of a map: a single batch or write buffer.
+    """A measurement is one probe of a map: a single batch or write buffer.
 
     Its `gpu_allocated` is that of the device that sets the batch, or an estimate made on the CPU.
     """
@@ -40,7 +40,7 @@ class Measurement(Point):
 
 @dataclass(frozen=True)
 class Sizes:
-    """Decoded bytes a row, in the columns that the function reads."""
+    """Sizes are the decoded bytes of a row, in the columns that the function reads."""
 
     column: str  # the largest of those columns
     boxed: bool  # whether its numbers arrive as Python objects
@@ -59,7 +59,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Device:
-    """A GPU, as it was once the function had warmed up."""
+    """A device is a GPU, as it was once the function had warmed up."""
 
     index: int
     name: str
@@ -69,7 +69,7 @@ class Device:
 
 @dataclass(frozen=True)
 class Series:
-    """Growing replicas of one real batch, each with that batch's longest row."""
+    """A series measures growing replicas of one real batch, each with that batch's longest row."""
 
     rows: int  # in the real batch
     mean: float
@@ -79,7 +79,7 @@ class Series:
 
 @dataclass(frozen=True)
 class RowFailure:
-    """The first rows on which the function failed."""
+    """This names the first rows on which the function failed."""
 
     split: int
     start: int
@@ -91,7 +91,7 @@ class RowFailure:
 
 @dataclass(frozen=True)
 class Clips:
-    """Audio, as an extractor would read it."""
+    """This describes audio as an extractor would read it."""
 
     shape: tuple[int, ...]  # of the input as a whole; only the count, where clips differ in length
     lengths: tuple[int, ...]  # of the first clips
@@ -105,7 +105,7 @@ class Clips:
 
 @dataclass(frozen=True)
 class Seen:
-    """One call of a tokenizer, an extractor or a model."""
+    """This records one call of a tokenizer, an extractor or a model."""
 
     kind: str  # "text", "audio", "image" or "model"
     owner: str  # its class
@@ -127,7 +127,7 @@ class Seen:
 
 @dataclass(frozen=True)
 class Column:
-    """A column of flat sequences that came out all of one length."""
+    """This describes a column of flat sequences that came out all of one length."""
 
     name: str
     width: int
@@ -138,7 +138,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Returned:
-    """What one call of the function handed back, before datasets stored it."""
+    """This describes what one call of the function handed back, before datasets stored it."""
 
     split: int
     rows: int  # that it was given
@@ -151,7 +151,7 @@ class Returned:
 
 @dataclass(frozen=True)
 class Stored:
-    """What datasets made of some rows."""
+    """This describes what datasets made of some rows."""
 
     features: Any
     rows: int
@@ -160,7 +160,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Observations:
-    """What the probes saw pass through the function. Only the rules need it."""
+    """Observations are what the probes saw pass through the function. Only the rules need it."""
 
     calls: tuple[Seen, ...] = ()
     returned: tuple[Returned, ...] = ()
@@ -179,7 +179,7 @@ class Observations:
 
 @dataclass(frozen=True)
 class Profile:
-    """All that the probes showed of one call."""
+    """A profile is all that the probes showed of one call."""
 
     traits: Traits
     failure: RowFailure | None = None

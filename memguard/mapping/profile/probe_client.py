@@ -34,7 +34,7 @@ class Abort(Exception):
 
 
 class Prober:
-    """The kernel's side of a probe. It keeps the first real failure, and the rows known to be bad."""
+    """A prober is the kernel's side of a probe. It keeps the first real failure, and the rows known to be bad."""
 
     def __init__(self, call: MapCall, pool: Pool | Inline, skip_errors: bool, terms: Terms) -> None:
         self.call, self.pool, self.terms = call, pool, terms
@@ -150,7 +150,7 @@ class Prober:
         return next(failing_rows(rows, attempt), None)
 
     def _passes_in_company(self, number: int, row: int) -> bool:
-        """Whether a row that fails alone passes among its neighbours, or in its real batch."""
+        """Returns whether a row that fails alone passes among its neighbours, or in its real batch."""
         split = self.call.splits[number]
         start = row - row % split.batch_size
         stop = min(start + split.batch_size, split.rows)

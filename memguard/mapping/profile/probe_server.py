@@ -1,4 +1,4 @@
-"""The requests that a probe answers, in a child or, for a GPU function, in the kernel."""
+"""Answer a probe's requests, in a child or, for a GPU function, in the kernel."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _ALLOWANCE = Allowance(batch_seconds=10.0)  # no probe is meant to take so long
 
 @dataclass(frozen=True)
 class ProbeReply:
-    """A measurement, with what else the probe learned while it was taken."""
+    """A reply is a measurement, with what else the probe learned while it was taken."""
 
     point: Measurement
     base: int  # what the process held before its first call
@@ -171,7 +171,10 @@ class Probe(WatchedHost):
         )
 
     def _times_samples_apart(self, split: Split) -> bool:
-        """Only a plain batched map decodes inside the function's call, where the last sample's start shows."""
+        """Returns whether samples in one run can be timed apart.
+
+        Only a plain batched map decodes inside the function's call, where the last sample's start shows.
+        """
         call, dataset = self.call, split.dataset
         decodes_first = (
             call.columns("input_columns") or dataset.format["type"] or internals.is_reordered(dataset)
@@ -268,7 +271,7 @@ class Probe(WatchedHost):
         return symptoms.datasets_hashes(self._capture())
 
     def outputs(self, sample: Sample, batch_size: int, with_state: bool) -> Outputs:
-        """Each batch is written on its own, so that none is cast to another's types."""
+        """Returns what the rows become. Each batch is written on its own, so that none is cast to another's types."""
         caller = Caller(self.call, self.call.splits[sample.split], self.cursor, allowance=_ALLOWANCE)
         folder = self._folder / "compared"
         results = []

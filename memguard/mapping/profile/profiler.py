@@ -72,7 +72,7 @@ class Profiler:
 
     @property
     def _is_asked_for(self) -> bool:
-        """Whether the user asked to profile this very call."""
+        """Returns whether the user asked to profile this very call."""
         return self.effort is Effort.PROFILE and self.time_limit is None
 
     def _attempt(self, traits: Traits, folder: Path) -> Profile:
@@ -89,7 +89,10 @@ class Profiler:
             return self._unless_ours(self._probe(pool, traits, folder))
 
     def _in_the_kernel(self, probe: Probe, traits: Traits, folder: Path) -> Profile:
-        """CUDA cannot cross a fork, so these probes run between a snapshot of the variables and its restoring."""
+        """Probes in the kernel.
+
+        CUDA cannot cross a fork, so these probes run between a snapshot of the variables and its restoring.
+        """
         undo = Undo(self.call)
         kept: tuple[str, ...] = ()
         try:

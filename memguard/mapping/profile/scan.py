@@ -44,7 +44,7 @@ Rows = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Scan:
-    """The rows' sizes, and the batches that are worth a probe."""
+    """A scan has the rows' sizes, and the batches that are worth a probe."""
 
     sizes: Sizes
     worst: list[Batch]
@@ -55,7 +55,7 @@ class Scan:
 
 @dataclass(frozen=True)
 class _Measured:
-    """The sizes of one split's rows."""
+    """This holds the sizes of one split's rows."""
 
     number: int
     split: Split
@@ -163,7 +163,7 @@ def _measure(
 
 
 def _is_boxed(dataset: Dataset, column: str) -> bool:
-    """Whether the column's numbers reach the function as Python objects."""
+    """Returns whether the column's numbers reach the function as Python objects."""
     kind = dataset.data.schema.field(column).type if column else pa.null()
     is_list = hasattr(kind, "value_type")
     while hasattr(kind, "value_type"):

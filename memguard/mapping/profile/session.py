@@ -1,4 +1,4 @@
-"""What the steps of one profile share: the probe, the figures so far, and the time and room to spend."""
+"""Hold what the steps of one profile share: the probe, the figures so far, and the time and room to spend."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _LEAST_BUSY = 1 / 16  # of a CPU, for a worker that waits
 
 
 class Effort(enum.Enum):
-    """What a profile is for, which decides what it may cost."""
+    """This says what a profile is for, which decides what it may cost."""
 
     BEFORE_RUN = enum.auto()  # only to plan a run, so a short job gets a short profile
     PROFILE = enum.auto()  # its report is read for its own sake, so it makes every check
@@ -72,7 +72,7 @@ class Session:
 
     @property
     def spares_rows(self) -> bool:
-        """Whether the rows are so few and slow that the usual dozen probes of one would hold the run up.
+        """Returns whether the rows are so few and slow that the usual dozen probes of one would hold the run up.
 
         The function is then called only three times, and once more on a row that is clearly longer.
         """

@@ -1,4 +1,4 @@
-"""The order of the probes, and the short ones. `timing`, `growth` and `dependence` hold the long ones."""
+"""Put the probes in order, and run the short ones. `timing`, `growth` and `dependence` hold the long ones."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Measurements that only the rules need: what the function read, what it returned, and what was stored."""
+"""Measure what only the rules need: what the function read, what it returned, and what was stored."""
 
 from __future__ import annotations
 
@@ -186,7 +186,7 @@ def _is_flat(row: Any) -> bool:
 
 
 def describe_stored(table: pa.Table | None, features: Features, source: Dataset, rows: list[int]) -> Stored:
-    """`table` is what `rows` of `source` became."""
+    """Describes what datasets stored. `table` is what `rows` of `source` became."""
     if table is None:
         return Stored(features, 0)
     growth = {}

@@ -1,4 +1,4 @@
-"""What a probe learns about a function's model: the shape of its input, and what it would hold on a GPU."""
+"""Learn the shape of a model's input in a probe, and what the model would hold on a GPU."""
 
 from __future__ import annotations
 

@@ -107,7 +107,10 @@ def time_ordinary_rows(session: Session, everywhere: Batch) -> float:
 
 
 def time_typical_batch(session: Session, typical: Batch, row_seconds: float) -> None:
-    """A batch's time and output can follow its longest row, which a small sample lacks."""
+    """Times a batch whose longest row is of the usual length.
+
+    A batch's time and output can follow its longest row, which a small sample lacks.
+    """
     call, plain = session.call, session.found.plain
     if not call.batched or not plain or typical.longest < _CLEARLY_LONGER * plain[-1].longest:
         return
@@ -128,7 +131,10 @@ def time_typical_batch(session: Session, typical: Batch, row_seconds: float) -> 
 
 
 def time_rows_alike(session: Session, everywhere: Batch, row_seconds: float) -> None:
-    """A lone row overstates a model's time in sorted batches, and a mixed sample does too."""
+    """Times rows of about the mean size.
+
+    A lone row overstates a model's time in sorted batches, and a mixed sample does too.
+    """
     call, plain = session.call, session.found.plain
     if not (call.batched and session.found.traits.weights and plain):
         return
@@ -171,7 +177,10 @@ def _in_batches(session: Session, everywhere: Batch, rows: int, batch_size: int)
 
 
 def time_the_fast_path(session: Session, everywhere: Batch) -> None:
-    """Where most of a row's time is datasets' own, the other samples say little of the run's."""
+    """Times ordinary rows on the fast path.
+
+    Where most of a row's time is datasets' own, the other samples say little of the run's.
+    """
     call, found = session.call, session.found
     policy = policy_for(found.traits, session.prober.terms)
     if call.batched or not found.plain or not policy.is_pure or policy.in_kernel:
@@ -201,7 +210,10 @@ def timed(
 
 
 def _overlaps(session: Session, point: Measurement) -> bool:
-    """An async function's rows wait together, so more of them take hardly longer."""
+    """Returns whether rows overlap in time.
+
+    An async function's rows wait together, so more of them take hardly longer.
+    """
     lone = session.found.lone
     if lone is None or session.call.batched or not Caller.is_async(session.call):
         return False
@@ -209,7 +221,10 @@ def _overlaps(session: Session, point: Measurement) -> bool:
 
 
 def _needs_lead(session: Session, row_seconds: float) -> bool:
-    """A batch that follows another reuses its memory, which makes quick rows much quicker."""
+    """Returns whether another batch should go before the timed one.
+
+    A batch that follows another reuses its memory, which makes quick rows much quicker.
+    """
     return (
         session.call.batched and session.call.rows > 2 * session.call.batch_size and row_seconds < _QUICK_ROW
     )

@@ -23,7 +23,7 @@ _INLINE = ("<listcomp>", "<genexpr>", "<setcomp>", "<dictcomp>")  # edits add an
 
 @dataclass(frozen=True)
 class Fixed:
-    """The parts of a call. With no fix, they are those of the call as written."""
+    """This holds the pieces of a call. With no fix, they are those of the call as written."""
 
     fixes: Sequence[Fix]
     function: Any
@@ -90,7 +90,7 @@ def applied(call: MapCall, fixes: Sequence[Fix], reached: Sequence[str]) -> Fixe
 
 
 def _sets_an_object(unit: Unit, edits: Sequence[Edit]) -> bool:
-    """Whether an edit lies in the statement itself, and not in a function that it defines."""
+    """Returns whether an edit lies in the statement itself, and not in a function that it defines."""
     source, statement = unit.source, unit.statement
     nodes = (source.node(edit.spot) for edit in edits if edit.spot.file == source.file)
     return any(statement in source.statements(node) and source.scope(node) is source.tree for node in nodes)
@@ -134,7 +134,7 @@ def _blocks(text: str, file: str) -> list[CodeType]:
 
 
 def _swap_code(source: Source, text: str, fixes: Sequence[Fix]) -> None:
-    """Every live function from that source gets the code of the edited text, wherever it is held."""
+    """Gives every live function from that source the code of the edited text, wherever it is held."""
     remember(file := f"<fixed {source.file}>", text)
     old, new = _blocks(source.text, source.file), _blocks(text, file)
     if [code.co_name for code in old] != [code.co_name for code in new]:

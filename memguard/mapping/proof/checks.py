@@ -1,4 +1,4 @@
-"""The two checks of a set of fixes: its output on the probe rows, and the forecast of the fixed call."""
+"""Check a set of fixes in two ways: by its output on the probe rows, and by the forecast of the fixed call."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _THE_FIXS_FAULT = (Cause.EXCEPTION, Cause.CRASH, Cause.REFUSED)
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a short profile says of a fixed call."""
+    """A verdict is what a short profile says of a fixed call."""
 
     verdict: str
     written: Forecast
@@ -52,7 +52,7 @@ class Untested(Exception):
 
 
 class _Forecaster(Host):
-    """A fork that takes the kernel's part, with probes of its own."""
+    """This fork stands in for the kernel, with probes of its own."""
 
     def __init__(self, call: MapCall, trial: Trial, judge: Judge, room: int) -> None:
         super().__init__(call, folders=(trial.folder,))

@@ -127,7 +127,10 @@ class Prover:
         return chosen
 
     def _reaches_other_calls(self, fixes: Sequence[Fix]) -> bool:
-        """A proof covers one call, while an edit to a line in a loop or a helper covers them all."""
+        """Returns whether the fixes would change other calls too.
+
+        A proof covers one call, while an edit to a line in a loop or a helper covers them all.
+        """
         site = self._call.site
         if site is None or not site.is_shared:
             return False
@@ -165,7 +168,10 @@ class Prover:
 
 
 def _without_the_needless(chosen: Mapping[str, Fix]) -> dict[str, Fix]:
-    """A rule whose fix another one replaces or outdoes gets that one, so that its words agree with the code."""
+    """Drops needless fixes.
+
+    A rule whose fix another one replaces or outdoes gets that one, so that its words agree with the code.
+    """
     fixes, used = list(chosen.values()), arguments_of(list(chosen.values()))
 
     def serving(fix: Fix) -> Fix:
@@ -204,7 +210,10 @@ def judge_fully(
 
 
 def judge_briefly(options: Options, before: Planned, call: MapCall, meter: Meter, is_edited: bool) -> Verdict:
-    """Where the fix only names the size that the run has just used, the run's own probes will do."""
+    """Forecasts a fixed call.
+
+    Where the fix only names the size that the run has just used, the run's own probes will do.
+    """
     old = before.call
     changed = {name for name, value in call.arguments.items() if value is not old.arguments[name]}
     is_the_runs_size = changed == {old.batch_size_argument} and call.batch_size == before.schedule.batch_size

@@ -39,7 +39,7 @@ _NOT_IN_A_SAMPLE = ("cache_file_name", "cache_file_names", "new_fingerprint")
 
 @dataclass(frozen=True)
 class Trial:
-    """What the children of one proof share."""
+    """A trial is what the children of one proof share."""
 
     fixes: tuple[Fix, ...]
     rows: Mapping[int, Sequence[int]]  # by split
@@ -48,7 +48,7 @@ class Trial:
 
     @property
     def difference(self) -> Difference:
-        """The sum of all that the fixes state."""
+        """Returns the sum of all that the fixes state."""
         stated = [vars(fix.difference) for fix in self.fixes]
         joined = {
             name: sum((each[name] for each in stated), usual) for name, usual in vars(Difference()).items()
@@ -57,7 +57,10 @@ class Trial:
 
 
 class Rehearsal(Host):
-    """Each request gets a child of its own, since both change what the function can reach."""
+    """A rehearsal runs a call and its fixed form.
+
+    Each request gets a child of its own, since both change what the function can reach.
+    """
 
     def __init__(self, call: MapCall, trial: Trial) -> None:
         super().__init__(call, folders=(trial.folder,))
@@ -159,7 +162,10 @@ class Rehearsal(Host):
         return "" if next(kinds) == next(kinds) else "it changed a column's type"
 
     def _lazy_problem(self, lazy: Dataset, expected: list[_Rows] | None) -> str:
-        """Nothing is stored, so the rows are compared as they are read."""
+        """Says what is wrong with a lazy result, if anything.
+
+        Nothing is stored, so the rows are compared as they are read.
+        """
         got = [lazy[row] for row in range(len(lazy))]
         wanted = [row for each in expected or () for row in _decoded(each)]
         return "" if expected is None or _same(got, wanted) else "it gave other rows"

@@ -22,7 +22,10 @@ class Checks(Protocol):
 
 @dataclass
 class Search:
-    """`choices` has each rule's candidates, the best first. Those that fail are taken out as it goes."""
+    """A search finds the fixes that hold together.
+
+    `choices` has each rule's candidates, the best first. Those that fail are taken out as it goes.
+    """
 
     checks: Checks
     choices: dict[str, list[Fix]]
@@ -70,7 +73,10 @@ class Search:
         return kept
 
     def _take_more(self, after: Verdict, chosen: Mapping[str, Fix]) -> bool:
-        """The fixed call may need a smaller size yet, or show a cause that the first one hid."""
+        """Takes further fixes, and returns whether there were any.
+
+        The fixed call may need a smaller size yet, or show a cause that the first one hid.
+        """
         took = False
         for rule, advice in after.advice.items():
             fixes = [fix for fix in advice.fixes if not (fix.apart or fix.unprovable)]

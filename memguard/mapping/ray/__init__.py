@@ -1,1 +1,1 @@
-"""The engine for a Ray cluster."""
+"""Run a map on a Ray cluster."""

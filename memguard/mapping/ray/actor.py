@@ -1,4 +1,4 @@
-"""A Ray actor: the local worker and its meter, on another machine and with only the rows in hand."""
+"""A Ray actor is the local worker and its meter, on another machine and with only the rows in hand."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _MOST_PRINTED = 100_000  # characters for one task, far more than a cell shows
 
 
 class _PartialWorker(Worker):
-    """A worker that has only the rows of the task in hand."""
+    """This worker has only the rows of the task in hand."""
 
     def on_rows(self, rows: Rows, asked: Request[Any]) -> Any:
         """Answers a request on these rows. Here `rows.stream` is a file."""
@@ -58,7 +58,7 @@ class _PartialWorker(Worker):
 
 
 class RayWorker:
-    """The actor. It runs each task in a child of its own, under the limit, or in itself if it has a GPU."""
+    """This is the actor. It runs each task in a child of its own, under the limit, or in itself if it has a GPU."""
 
     def load(
         self, packed: Any, traits: Traits, policy: Policy, skip_errors: bool, setup: Setup, on_gpu: bool

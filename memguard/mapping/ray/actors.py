@@ -1,4 +1,4 @@
-"""Ray's workers. A task waits here until a worker is ready, so none waits on a lost node."""
+"""Hand tasks to Ray's workers. A task waits here until a worker is ready, so none waits on a lost node."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _ROOM_OVER_PEAK = 1.4  # a worker is stopped short of its room, and peaks vary
 
 @dataclass(frozen=True)
 class _Order:
-    """A request that has been submitted."""
+    """An order is a request that has been submitted."""
 
     ticket: object
     request: Request[Any]  # of a task, and a folder on this machine
@@ -51,7 +51,7 @@ class _Order:
 
 @dataclass(eq=False)
 class _Actor:
-    """One actor, and what it is doing."""
+    """This records one actor, and what it is doing."""
 
     handle: Any
     room: int

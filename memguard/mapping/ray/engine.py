@@ -1,4 +1,4 @@
-"""The engine for a Ray cluster. It connects to one, and never starts one."""
+"""This is the engine for a Ray cluster. It connects to one, and never starts one."""
 
 from __future__ import annotations
 

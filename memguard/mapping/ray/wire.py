@@ -1,4 +1,4 @@
-"""What travels between the notebook and a Ray worker: the function once, then each chunk's own rows."""
+"""Pack what travels between the notebook and a Ray worker: the function once, then each chunk's own rows."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _PATH = re.compile(r"""'([^']+)'|"([^"]+)"|(\S*[/\\.]\S*\w)""")
 
 @dataclass(frozen=True)
 class Rows:
-    """One task's input."""
+    """These rows are one task's input."""
 
     split: int
     first: int
@@ -45,7 +45,7 @@ class Rows:
 
 @dataclass
 class Answer:
-    """An actor's reply to one request."""
+    """An answer is an actor's reply to one request."""
 
     value: Any  # a Outcome, a Failure or None
     seconds: float

@@ -1,4 +1,4 @@
-"""Diagnoses, one a file. Each is a pure function from the evidence to advice, or to None.
+"""Each file here holds one diagnosis. Each is a pure function from the evidence to advice, or to None.
 
 To add one:
 

@@ -1,4 +1,4 @@
-"""What a rule sees."""
+"""Gather what a rule sees."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SHARE_THAT_MATTERS = 1 / 4  # of the free RAM, between those two
 
 @dataclass(frozen=True)
 class Evidence:
-    """All that is known of a call before it runs, with the judgements that several rules share."""
+    """Evidence is all that is known of a call before it runs, with the judgements that several rules share."""
 
     call: MapCall
     profile: Profile
@@ -42,7 +42,7 @@ class Evidence:
     lines: tuple[Line, ...]
 
     def matters(self, size: float) -> bool:
-        """Whether this much RAM is worth a finding."""
+        """Returns whether this much RAM is worth a finding."""
         return size > min(_ALWAYS_MATTERS, max(_SHARE_THAT_MATTERS * self.budget.ram, _NEVER_MATTERS))
 
     def is_slow(self, seconds: float) -> bool:
@@ -97,7 +97,7 @@ class Evidence:
 
     @property
     def has_branches(self) -> bool:
-        """Whether a change to what the function is handed may break a path that no probe took."""
+        """Returns whether a change to what the function is handed may break a path that no probe took."""
         lines = [line for line in self.profile.lines if line.file]
         return not lines or any(has_branches(line.file, line.line) for line in lines)
 
@@ -109,7 +109,7 @@ class Evidence:
 
     @property
     def is_one_batch(self) -> bool:
-        """Whether the call names a batch_size that holds every row."""
+        """Returns whether the call names a batch_size that holds every row."""
         call = self.call
         whole = call.batch_size >= max(len(split.shards[0]) for split in call.splits)
         return call.batched and whole and "batch_size" in call.named and not call.auto_batch

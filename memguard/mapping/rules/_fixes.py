@@ -1,4 +1,4 @@
-"""Fixes that several rules share."""
+"""Build the fixes that several rules share."""
 
 from __future__ import annotations
 

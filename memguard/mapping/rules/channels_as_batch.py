@@ -26,7 +26,7 @@ _MONO = """def mix_to_mono(clip):
 
 
 def _mixed(clip: Any, _rate: int | None) -> Any:
-    """The channels are the shorter axis, whichever way this clip lies."""
+    """Averages a clip's channels. The channels are the shorter axis, whichever way this clip lies."""
     return np.mean(clip, axis=int(np.argmin(np.shape(clip)))) if np.ndim(clip) == 2 else clip
 
 

@@ -37,6 +37,6 @@ def check(evidence: Evidence) -> Advice | None:
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:
-    """Whether the type has the field that holds an image's bytes. One that is a file has a path beside it."""
+    """Returns whether the type has the field that holds an image's bytes. One that is a file has a path beside it."""
     fields = [kind.field(number) for number in range(kind.num_fields)]
     return any(field.name == "bytes" or _holds_bytes(field.type) for field in fields)

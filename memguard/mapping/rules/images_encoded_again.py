@@ -40,6 +40,9 @@ def check(evidence: Evidence) -> Advice | None:
 
 
 def _only_converts(evidence: Evidence) -> bool:
-    """The fix does away with the function, so that must do nothing else, not even on a rare row."""
+    """Returns whether the function only converts an image.
+
+    The fix does away with the function, so that must do nothing else, not even on a rare row.
+    """
     code = getattr(evidence.call.function, "__code__", None)
     return code is not None and set(code.co_names) == {"convert"} and not evidence.has_branches

@@ -40,7 +40,10 @@ def check(evidence: Evidence) -> Advice | None:
 
 
 def _named(evidence: Evidence) -> tuple[Fix, ...]:
-    """The name follows the data, so that another split gets its own. In a loop or a helper the function may vary too."""
+    """Returns a fix that names the fingerprint.
+
+    The name follows the data, so that another split gets its own. In a loop or a helper the function may vary too.
+    """
     call, site = evidence.call, evidence.call.site
     owner = None if site is None or site.through or site.is_shared else getattr(site.node.func, "value", None)
     if site is None or not isinstance(owner, ast.Name | ast.Subscript | ast.Attribute):

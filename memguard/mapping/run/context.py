@@ -1,4 +1,4 @@
-"""What the pieces of one run share."""
+"""Hold what the pieces of one run share."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Restart(Exception):
 
 
 class Engine(Protocol):
-    """Where tasks run. Nothing outside an engine asks which one it is."""
+    """An engine is where tasks run. Nothing outside an engine asks which one it is."""
 
     terms: Terms
     shares_memory: bool  # its workers draw on this machine's RAM, so fewer of them leave more for each
@@ -66,7 +66,7 @@ class Engine(Protocol):
 
 @dataclass
 class Context:
-    """One run's plan, and what has come to pass in it."""
+    """A context has one run's plan, and what has come to pass in it."""
 
     planned: Planned
     engine: Engine
@@ -113,7 +113,7 @@ class Context:
 
     @property
     def has_lanes(self) -> bool:
-        """Whether each shard goes to one process of its own, in order, as with `num_proc` in plain datasets."""
+        """Returns whether each shard goes to one process of its own, in order, as with `num_proc` in plain datasets."""
         policy = self.policy
         is_named = policy.named_workers and self.call.is_sharded and self.engine.shares_memory
         return policy.in_plain_processes or (is_named and not policy.is_pure)
@@ -160,7 +160,10 @@ class Context:
             self.change("what it logged went to the notebook's own handlers, not to each process's copies.")
 
     def note_rows_not_called(self, rows: int, wrote: str | None = None) -> None:
-        """`wrote` is a file that it wrote for one of them, which this run's probes may have missed."""
+        """Tells the user that stored rows stood in for calls with effects.
+
+        `wrote` is a file that it wrote for one of them, which this run's probes may have missed.
+        """
         if why := self.policy.why_as_written or (wrote and Reason(Why.FILE, wrote)):
             self.change(
                 f"The function {why}. It was not called again for {count_text(rows, 'stored row')}, so what it did "

@@ -1,4 +1,4 @@
-"""Which rows of one split are done, and by which chunks."""
+"""Record which rows of one split are done, and by which chunks."""
 
 from __future__ import annotations
 

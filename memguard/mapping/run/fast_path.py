@@ -1,4 +1,4 @@
-"""Faster ways through a task. Each gives the chunk that `Dataset.map` would, or raises `Unusual`."""
+"""Take a faster way through a task. Each gives the chunk that `Dataset.map` would, or raises `Unusual`."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ _OBSERVED_ROWS = 64  # enough to show padding
 
 
 class FirstRows:
-    """One try at the whole job, within a limit of time and memory."""
+    """This is one try at the whole job, within a limit of time and memory."""
 
     def __init__(self, context: Context, stored_work: StoredWork) -> None:
         self._context, self._stored_work = context, stored_work

@@ -1,4 +1,4 @@
-"""One run, from taking up stored chunks to the last row of the last split."""
+"""Carry out one run, from taking up stored chunks to the last row of the last split."""
 
 from __future__ import annotations
 

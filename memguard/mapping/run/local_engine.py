@@ -1,4 +1,4 @@
-"""The engine for this machine: worker processes, or the kernel itself where the policy says so."""
+"""Run tasks on this machine: in worker processes, or in the kernel itself where the policy says so."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a run learns from its own tasks: how many rows to put in a batch and a task, and when it will end.
+"""Learn from a run's own tasks how many rows to put in a batch and a task, and when it will end.
 
 Tasks shrink towards the end, so that the workers finish together. One that takes twice its expected time hands back
 the rest, so slow rows are shared even where nothing foretold them.
@@ -42,7 +42,7 @@ _LATEST = 0.6  # of the rows' weight; after that it would be no forecast
 
 @dataclass
 class Pace:
-    """The schedule's choices, as the run's own tasks correct them."""
+    """The pace is the schedule's choices, as the run's own tasks correct them."""
 
     batch_size: int
     workers: int

@@ -28,7 +28,7 @@ _SCALE_ROWS = 1_000_000  # at most so many are read to see how large a column's 
 
 @dataclass(frozen=True)
 class StoredRows:
-    """What input rows `start` to `stop` became."""
+    """This holds what input rows `start` to `stop` became."""
 
     start: int
     stop: int

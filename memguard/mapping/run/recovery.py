@@ -1,4 +1,4 @@
-"""What to do when a task fails: retry it, shrink it, find the row to blame, or stop."""
+"""Decide what to do when a task fails: retry it, shrink it, find the row to blame, or stop."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ Helper = Callable[[Any, Setup], Workers]  # starts a process in which a server c
 
 @dataclass(frozen=True)
 class Name:
-    """The name under which a result is stored and recorded."""
+    """This is the name under which a result is stored and recorded."""
 
     file: Path
     fingerprint: str | None  # None for a result whose rows another run need not repeat
@@ -58,7 +58,7 @@ class Name:
 
 @dataclass(frozen=True)
 class Provenance:
-    """How a split's rows were made, which decides the name that they may have."""
+    """This says how a split's rows were made, which decides the name that they may have."""
 
     is_as_written: bool  # they are those of plain datasets
     is_whole: bool  # no row and no padding was left out, which the next call might be able to mend
@@ -68,7 +68,7 @@ class Provenance:
 
 @dataclass(frozen=True)
 class PlainEntry:
-    """One split's entry in the cache, as plain `datasets` would name it."""
+    """This is one split's entry in the cache, as plain `datasets` would name it."""
 
     name: Name | None  # before any shard's suffix; None where the function could not be hashed
     cached: Dataset | None = None

@@ -1,4 +1,4 @@
-"""The rows that `on_error="skip"` leaves out: list them, stop if nearly all fail, and put them back once they pass."""
+"""List the rows that `on_error="skip"` leaves out, stop if nearly all fail, and put them back once they pass."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One call's place in the store: what earlier runs left there, and what this one leaves."""
+"""Manage one call's place in the store: what earlier runs left there, and what this one leaves."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from memguard.report.report import SkippedRow
 
 @dataclass(frozen=True)
 class EarlierRun:
-    """A run of ours that finished the whole call."""
+    """This is a run of ours that finished the whole call."""
 
     report: Any  # as it was stored, and not yet checked
     has_same_splits: bool  # it may have had others beside these
@@ -69,12 +69,12 @@ class StoredWork:
 
     @property
     def folders(self) -> tuple[Path, ...]:
-        """The folders in which workers write."""
+        """Returns the folders in which workers write."""
         return tuple(done_rows.attempt.scratch for done_rows in self.done_by_split)
 
     @property
     def has_chunks(self) -> bool:
-        """Whether an earlier run of this call left any."""
+        """Returns whether an earlier run of this call left any."""
         return any(done_rows.attempt.stored for done_rows in self.done_by_split) or self.damaged > 0
 
     @property
@@ -131,7 +131,7 @@ class StoredWork:
                 self.ready[number] = cached
 
     def _open_finished_output(self) -> dict[str, Any] | None:
-        """If the output has every row from an earlier run, takes up its chunks, and returns its summary."""
+        """Takes up the output's chunks and returns its summary, if it has every row from an earlier run."""
         call = self.call
         if not self.is_output or not call.rows or not reuse.is_wanted(call):
             return None

@@ -1,4 +1,4 @@
-"""The work that goes to a worker, and what comes back.
+"""Describe the work that goes to a worker, and what comes back.
 
 | To                                         | The scheduler queues a | And the worker's method is |
 |--------------------------------------------|------------------------|----------------------------|
@@ -25,7 +25,7 @@ from memguard.core.store.chunk import Chunk
 
 @dataclass(frozen=True)
 class Task:
-    """A range of rows, sent out to a worker. It never crosses from one shard to the next."""
+    """A task is a range of rows, sent out to a worker. It never crosses from one shard to the next."""
 
     split: int
     start: int
@@ -64,7 +64,7 @@ class Task:
 
     @property
     def is_ordinary(self) -> bool:
-        """Whether nothing is lost by cutting its rows afresh."""
+        """Returns whether nothing is lost by cutting its rows afresh."""
         return type(self) is Task and not (self.shrunk or self.alone or self.infers_types or self.patient)
 
 
@@ -107,7 +107,7 @@ class Bisection(Task):
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of a task. Its chunks cover its first rows, and need not cover all."""
+    """An outcome is what became of a task. Its chunks cover its first rows, and need not cover all."""
 
     chunks: list[Chunk]
     failure: Failure | None = None  # of the row that came next

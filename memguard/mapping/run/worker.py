@@ -1,4 +1,4 @@
-"""The requests that a worker answers. They are the same in a child, in the kernel and on Ray."""
+"""Answer a worker's requests. They are the same in a child, in the kernel and on Ray."""
 
 from __future__ import annotations
 

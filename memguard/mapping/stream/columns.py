@@ -1,4 +1,4 @@
-"""The names and types of a mapped stream's columns, which no single write decides."""
+"""Settle the names and types of a mapped stream's columns, which no single write decides."""
 
 from __future__ import annotations
 

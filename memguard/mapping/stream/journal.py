@@ -1,4 +1,4 @@
-"""The finished segments of one stream: this run's, and those that an earlier run left."""
+"""Record the finished segments of one stream: this run's, and those that an earlier run left."""
 
 from __future__ import annotations
 

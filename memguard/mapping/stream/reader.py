@@ -34,7 +34,7 @@ START: Checkpoint = (0, None)
 
 @dataclass(frozen=True)
 class Segment:
-    """Some consecutive rows of a stream, as a small Dataset."""
+    """A segment is some consecutive rows of a stream, as a small Dataset."""
 
     start: int
     dataset: Dataset
@@ -103,7 +103,7 @@ class Reader:
 
     @property
     def has_ended(self) -> bool:
-        """It may read a step to tell."""
+        """Returns whether the stream has ended, which may take reading a step."""
         if self._held:
             return False
         with self.opened.watching():

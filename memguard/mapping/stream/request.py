@@ -1,4 +1,4 @@
-"""A `map` or `filter` over a stream, and the call that it becomes on each segment."""
+"""Hold a `map` or `filter` over a stream, and make the call that it becomes on each segment."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _TABLE_FORMATS = ("arrow", "pandas", "polars")
 
 @dataclass(frozen=True)
 class Request:
-    """A `map` or `filter` over a stream, or over a dict of them."""
+    """This is a `map` or `filter` over a stream, or over a dict of them."""
 
     kind: str
     function: Any

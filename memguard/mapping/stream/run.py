@@ -1,4 +1,4 @@
-"""A call over a stream or a dict of them: forecast from each one's first rows, and then run it."""
+"""Forecast a call over a stream, or a dict of them, from each one's first rows, and then run it."""
 
 from __future__ import annotations
 

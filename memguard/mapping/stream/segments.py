@@ -68,7 +68,7 @@ class Segments:
 
     @property
     def planned(self) -> Planned:
-        """As the report has it: for the first rows."""
+        """Returns the plan as the report has it, which is for the first rows."""
         return replace(self.context.planned, call=self._head)
 
     @property

@@ -1,4 +1,4 @@
-"""One stream, from its first row to its last: reuse each segment that is stored, and map the others."""
+"""Take one stream from its first row to its last: reuse each segment that is stored, and map the others."""
 
 from __future__ import annotations
 

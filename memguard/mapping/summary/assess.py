@@ -24,7 +24,7 @@ _CORRECTED_DOUBT = 1.3
 
 @dataclass(frozen=True)
 class Assessment:
-    """All that the renderers show. `Report` is its public face."""
+    """An assessment is all that the renderers show. `Report` is its public face."""
 
     verdict: str
     as_written: Forecast
@@ -198,7 +198,10 @@ def advice_on_failure(planned: Planned, found: Assessment, skip_errors: bool) ->
 
 
 def refuse_if_hopeless(planned: Planned, found: Assessment, skip_errors: bool) -> None:
-    """An exception is left for the run to meet, since plain `map` would first do the rows before it."""
+    """Raises if the run cannot succeed.
+
+    An exception is left for the run to meet, since plain `map` would first do the rows before it.
+    """
     failed = planned.profile.failure
     if failed is not None and not failed.tolerated and not planned.profile.traits.doubts:
         is_hopeless = skip_errors and planned.schedule.policy.is_pure

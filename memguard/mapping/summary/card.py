@@ -1,4 +1,4 @@
-"""A map's card: as static HTML, which a saved notebook keeps; as text; and as the public `Report`."""
+"""Lay out a map's card: as static HTML, which a saved notebook keeps; as text; and as the public `Report`."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def report_html(
 
 @dataclass(frozen=True)
 class RunView:
-    """What a run adds to its report."""
+    """This shows what a run adds to its report."""
 
     title: str
     state: str  # "running", "done", "interrupted" or "failed"
@@ -127,7 +127,10 @@ def _plan_html(report: Assessment) -> str:
 
 
 def _what_if_html(report: Assessment, with_sliders: bool) -> str:
-    """The table is for where sliders cannot move, as in a notebook that is not trusted."""
+    """Draws the forecasts at other batch sizes.
+
+    The table is for where sliders cannot move, as in a notebook that is not trusted.
+    """
     if (explorer := report.explorer) is None:
         return ""
     rows = []

@@ -1,4 +1,4 @@
-"""The display for scripts and terminals: text and a progress bar, on stderr."""
+"""Show a call in a script or a terminal, as text and a progress bar on stderr."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a call tells whatever shows it, from its first stage to its outcome."""
+"""Define what a call tells whatever shows it, from its first stage to its outcome."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The text of a fix: Python, with comments that say how far it was checked."""
+"""Write a fix as Python, with comments that say how far it was checked."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The report's two plots. No pyplot, so the notebook's own backend and figures are left alone."""
+"""Draw the report's two plots without pyplot, so that the notebook's own backend and figures are left alone."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sliders that show a profile's forecast and code at other settings.
+"""Draw sliders that show a profile's forecast and code at other settings.
 
 Every answer is worked out beforehand, and the browser only looks one up. So they need no kernel, and go on working
 in a saved or exported notebook, where a widget would show an error.

@@ -20,7 +20,7 @@ _TIMES_LARGER = 10  # than the call's own batch size; the probes say little abou
 
 @dataclass(frozen=True)
 class Scenario:
-    """The answer for one batch size and count of processes."""
+    """A scenario is the answer for one batch size and count of processes."""
 
     forecast: Forecast
     overflows: bool

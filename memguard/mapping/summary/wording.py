@@ -1,4 +1,4 @@
-"""The report's sentences: the figure, then the cause, then the next step."""
+"""Write the report's sentences: the figure, then the cause, then the next step."""
 
 from __future__ import annotations
 
