@@ -15,7 +15,7 @@ from memguard.loading.load import load
 from memguard.mapping.call.capture import capture_call
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.pipeline import report_on, run
-from memguard.mapping.stream.request import Request, capture_request
+from memguard.mapping.stream.request import StreamRequest, capture_request
 from memguard.mapping.summary.display import Display
 from memguard.models.job import of_function
 from memguard.models.preflight import preflight as run_preflight
@@ -115,7 +115,7 @@ def preflight(
     )
 
 
-def _capture(kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MapCall | Request:
+def _capture(kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MapCall | StreamRequest:
     if isinstance(data, IterableDataset | IterableDatasetDict):
         return capture_request(kind, data, args, kwargs)
     if isinstance(data, Dataset | DatasetDict):

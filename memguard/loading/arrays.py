@@ -16,7 +16,7 @@ from datasets import Features
 from memguard.core.arrow.files import BATCH_BYTES, empty
 from memguard.core.errors import MemGuardError
 from memguard.core.libraries import is_instance
-from memguard.loading import objects
+from memguard.loading import python_objects
 from memguard.loading.reading import Reading
 
 _MOST_PARQUET_ROWS = 4096  # its metadata counts a repeated value once
@@ -89,9 +89,9 @@ def read_pt(path: Path, reading: Reading) -> Iterator[pa.Table]:
     if isinstance(saved, Mapping):
         if all(map(is_array, saved.values())):
             return read_arrays(saved, reading)
-        return objects.read_columns(saved, reading)
+        return python_objects.read_columns(saved, reading)
     if isinstance(saved, tuple | list):
-        return objects.read_rows(saved, reading)
+        return python_objects.read_rows(saved, reading)
     return read_array(saved, reading)
 
 
@@ -117,7 +117,7 @@ def read_array(array: Any, reading: Reading) -> Iterator[pa.Table]:
         raise MemGuardError(f"The data is one {type(array).__name__} value, with no rows.")
     kind = array.dtype if isinstance(array, np.ndarray) else np.dtype(float)
     if kind.hasobject:
-        return objects.read_rows(array, reading)
+        return python_objects.read_rows(array, reading)
     if kind.names:
         return read_arrays({name: array[name] for name in kind.names}, reading)
     return read_arrays({"text" if kind.kind == "U" else "value": array}, reading)
@@ -128,7 +128,7 @@ def read_arrays(columns: Mapping[Any, Any], reading: Reading) -> Iterator[pa.Tab
     arrays = dict(zip(reading.named([str(name) for name in columns]), columns.values()))
     has_objects = any(getattr(array.dtype, "hasobject", False) for array in arrays.values())
     if has_objects or len(set(map(len, arrays.values()))) != 1:
-        yield from objects.read_columns(columns, reading)
+        yield from python_objects.read_columns(columns, reading)
         return
     rows = len(next(iter(arrays.values())))
     step = max(BATCH_BYTES * rows // max(sum(array.nbytes for array in arrays.values()), 1), 1)

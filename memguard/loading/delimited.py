@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from memguard.core.errors import MemGuardError
 from memguard.loading import media
-from memguard.loading.layout import Layout, find_layout, is_prose
+from memguard.loading.delimited_layout import Layout, find_layout, is_prose
 from memguard.loading.reading import QUOTED_NAMES, Reading
 from memguard.loading.text_file import LONGEST_LINE, TextFile
 

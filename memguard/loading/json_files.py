@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from memguard.core.errors import MemGuardError
-from memguard.loading import objects
+from memguard.loading import python_objects
 from memguard.loading.reading import QUOTED_NAMES, QUOTED_VALUE, Reading
 from memguard.loading.text_file import LONGEST_LINE, TextFile
 
@@ -46,7 +46,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
 def read_json(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
     reading.unused_options.discard("field")
     is_document = _is_named_json(file) or reading.options.field is not None or _is_one_array(file, reading)
-    return objects.read_rows((_document if is_document else _lines)(file, reading), reading)
+    return python_objects.read_rows((_document if is_document else _lines)(file, reading), reading)
 
 
 def _is_one_array(file: TextFile, reading: Reading) -> bool:

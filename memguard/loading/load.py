@@ -16,7 +16,7 @@ from memguard.core.arrow import internals, streams
 from memguard.core.errors import MemGuardError
 from memguard.core.process.failure import Cause, cause_of
 from memguard.core.store.store import Store, default_folder
-from memguard.loading.reading import Options, Reading
+from memguard.loading.reading import LoadOptions, Reading
 from memguard.loading.sources import read_source
 from memguard.loading.writer import write_tables
 
@@ -55,7 +55,7 @@ def load(
     media_folder: where the audio or images that a table names are, with or without their endings. It may be
         relative to the table, or to the working folder.
     """
-    options = Options(
+    options = LoadOptions(
         format,
         encoding,
         delimiter,

@@ -22,7 +22,7 @@ Place = tuple[Any, ...]  # within a column's values: the keys that lead there, w
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class LoadOptions:
     """These are the checked arguments of `load`, which documents them."""
 
     format: str | None = None
@@ -68,8 +68,8 @@ class Options:
 class Reading:
     """A reading is the state that the readers of one source share with its writer."""
 
-    def __init__(self, options: Options | None = None) -> None:
-        self.options = options = options or Options()
+    def __init__(self, options: LoadOptions | None = None) -> None:
+        self.options = options = options or LoadOptions()
         # The features that the caller asked for, and those that a reader found but an Arrow type does not tell.
         self.types = {name: _feature(name, kind) for name, kind in (options.types or {}).items()}
         self.features: dict[str, Any] = {}

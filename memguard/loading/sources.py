@@ -20,8 +20,8 @@ from memguard.core.arrow.files import empty
 from memguard.core.arrow.stream_values import Storable, common_media, decoder_feature
 from memguard.core.errors import MemGuardError
 from memguard.core.libraries import is_instance
-from memguard.loading import arrays, delimited, json_files, media, objects
-from memguard.loading.layout import is_manifest
+from memguard.loading import arrays, delimited, json_files, media, python_objects
+from memguard.loading.delimited_layout import is_manifest
 from memguard.loading.reading import FORMATS, QUOTED_PATH, Reading
 from memguard.loading.text_file import TextFile
 
@@ -53,15 +53,15 @@ def read_source(source: Any, reading: Reading) -> Iterator[pa.Table]:
     if isinstance(source, Dataset | DatasetDict):
         raise MemGuardError(f"The source is already a {type(source).__name__}. Use it as it is.")
     if is_instance(source, "pandas", "DataFrame"):
-        return objects.read_frame(source, reading)
+        return python_objects.read_frame(source, reading)
     if is_instance(source, "pandas", "Series"):
-        return objects.read_series(source, reading)
+        return python_objects.read_series(source, reading)
     if arrays.is_array(source):
         return arrays.read_array(source, reading)
     if isinstance(source, Mapping):
         if source and all(map(arrays.is_array, source.values())):
             return arrays.read_arrays(source, reading)
-        return objects.read_columns(source, reading)
+        return python_objects.read_columns(source, reading)
     if callable(source) and not isinstance(source, Iterable) and not inspect.isclass(source):
         source = source()
     if not isinstance(source, Iterable) or isinstance(source, bytes | str | set | frozenset | Mapping):
@@ -69,7 +69,7 @@ def read_source(source: Any, reading: Reading) -> Iterator[pa.Table]:
             f"The data is a {type(source).__name__}. Pass a Dataset, a path, a list, a frame, a dict of columns "
             "or a generator function."
         )
-    return objects.read_rows(source, reading)
+    return python_objects.read_rows(source, reading)
 
 
 def _read_stream(stream: IterableDataset, reading: Reading) -> Iterator[pa.Table]:
@@ -80,9 +80,9 @@ def _read_stream(stream: IterableDataset, reading: Reading) -> Iterator[pa.Table
     if streams.holds_tables(stream) and not streams.has_loaded_state(stream):  # a state counts single rows
         yield from streams.where_it_stands(stream, "arrow").iter(_STREAM_BATCH_ROWS)
     elif streams.yields_encoded_values(stream):
-        yield from objects.read_rows(streams.undecoded(stream), reading)
+        yield from python_objects.read_rows(streams.undecoded(stream), reading)
     else:
-        yield from objects.read_rows((_storable(row, reading) for row in stream), reading)
+        yield from python_objects.read_rows((_storable(row, reading) for row in stream), reading)
 
 
 def _storable(row: dict[str, Any], reading: Reading) -> dict[str, Any]:

@@ -26,22 +26,22 @@ from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.function import long_lists
 from memguard.mapping.planning import Planning
 from memguard.mapping.profile.session import RESUME_BUDGET, Effort
-from memguard.mapping.reporting import Draft, reporting, stored_form
+from memguard.mapping.reporting import ReportDraft, reporting, stored_form
 from memguard.mapping.run.context import Context
 from memguard.mapping.run.first_rows import FirstRows
 from memguard.mapping.run.job import Job
 from memguard.mapping.run.saving import ResultWriter
 from memguard.mapping.run.stored_work import StoredWork
-from memguard.mapping.stream.request import Request
+from memguard.mapping.stream.request import StreamRequest
 from memguard.mapping.stream.run import StreamRun, profile_stream
 from memguard.mapping.summary.display import Display
 from memguard.report.report import Report
 
 
-def report_on(call: MapCall | Request, options: Options, display: Display) -> Report:
+def report_on(call: MapCall | StreamRequest, options: Options, display: Display) -> Report:
     """Forecasts a call without running it."""
     with _guarded(call, display, runs=False) as draft:
-        if isinstance(call, Request):
+        if isinstance(call, StreamRequest):
             profile_stream(call, options, draft)
         else:
             planning = Planning(call, options, draft)
@@ -51,15 +51,15 @@ def report_on(call: MapCall | Request, options: Options, display: Display) -> Re
 
 
 def run(
-    call: MapCall | Request, options: Options, display: Display, earlier: list[Fix]
+    call: MapCall | StreamRequest, options: Options, display: Display, earlier: list[Fix]
 ) -> tuple[Dataset | DatasetDict, Report]:
     """Runs a call. `earlier` has the proven fixes of the cell's earlier calls, and gains those of this one."""
-    names = list(call.splits) if isinstance(call, Request) else [split.name for split in call.splits]
+    names = list(call.splits) if isinstance(call, StreamRequest) else [split.name for split in call.splits]
     with (
         _guarded(call, display, runs=True) as draft,
         closing(destination_for(options.output, names)) as destination,
     ):
-        if isinstance(call, Request):
+        if isinstance(call, StreamRequest):
             stream = StreamRun(call, options, draft, destination)
             result, rows = stream.run(), stream.rows_read
         else:
@@ -69,7 +69,7 @@ def run(
     return result, draft.report
 
 
-def _run_dataset(planning: Planning, draft: Draft) -> Dataset | DatasetDict:
+def _run_dataset(planning: Planning, draft: ReportDraft) -> Dataset | DatasetDict:
     with closing(planning.stored_work()) as stored_work:
         if earlier_run := stored_work.find_earlier_run(resumes=planning.policy.resumes):
             planning.show_earlier_run(earlier_run)
@@ -108,7 +108,7 @@ def _plan_run(planning: Planning, stored_work: StoredWork) -> Context:
 
 
 @contextmanager
-def _guarded(call: MapCall | Request, display: Display, *, runs: bool) -> Iterator[Draft]:
+def _guarded(call: MapCall | StreamRequest, display: Display, *, runs: bool) -> Iterator[ReportDraft]:
     try:
         with (
             reporting(call.title, call.desc, display, runs=runs) as draft,

@@ -30,7 +30,7 @@ from memguard.mapping.profile.profiler import Profiler
 from memguard.mapping.profile.session import Effort
 from memguard.mapping.proof.prove import Prover, judge_briefly, judge_fully
 from memguard.mapping.ray.engine import RayEngine
-from memguard.mapping.reporting import REUSED, Cost, Draft, reused
+from memguard.mapping.reporting import REUSED, Cost, ReportDraft, reused
 from memguard.mapping.run import skipped_rows
 from memguard.mapping.run.context import Context, Engine
 from memguard.mapping.run.local_engine import LocalEngine
@@ -51,7 +51,7 @@ class Planning:
         self,
         call: MapCall,
         options: Options,
-        draft: Draft,
+        draft: ReportDraft,
         destination: Destination | None = None,
         earlier: list[Fix] | None = None,
     ) -> None:

@@ -61,7 +61,7 @@ class Cost:
     skipped: tuple[SkippedRow, ...]
 
 
-class Draft:
+class ReportDraft:
     """A draft is the report of one call so far. Each call has its own, since calls on several threads may overlap."""
 
     assessment: Assessment  # from the first `show` on
@@ -99,12 +99,12 @@ class Draft:
 
 
 @contextmanager
-def reporting(title: str, desc: str, display: Display, *, runs: bool) -> Iterator[Draft]:
+def reporting(title: str, desc: str, display: Display, *, runs: bool) -> Iterator[ReportDraft]:
     """Gives a draft to fill in. In the end it goes to the display, to `last_report()` and to `last_run()`."""
     global _last_run
     if runs:
         _last_run = None
-    draft, ending = Draft(display, desc or title), "done"
+    draft, ending = ReportDraft(display, desc or title), "done"
     display.begin(title, desc, runs=runs)
     try:
         yield draft

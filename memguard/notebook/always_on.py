@@ -24,9 +24,9 @@ from memguard.core.units import size_text
 from memguard.guarding import Guarding, explainer_for
 from memguard.mapping.plan.schedule import check_room
 from memguard.models.watch import watching_trainers
-from memguard.notebook.arguments import Line
+from memguard.notebook.arguments import MagicLine
 from memguard.notebook.display import default_display
-from memguard.notebook.errors import show_card
+from memguard.notebook.error_card import show_card
 from memguard.notebook.history import facts_of, running_cells
 from memguard.notebook.preflight import ReportOutput
 
@@ -36,7 +36,7 @@ _ON_A_GPU = "In a cell that uses the GPU, growth is stopped, but one huge reques
 class AlwaysOn:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._line: Line | None = None
+        self._line: MagicLine | None = None
         self._memory: MemoryGuard | None = None
         self._block: Block | None = None
         self._while_on, self._while_cell = ExitStack(), ExitStack()
@@ -44,7 +44,9 @@ class AlwaysOn:
         self._suspensions = 0
         self._cell = ""
         self._shown: BaseException | None = None  # in place of the cell's own error
-        self._unloaded: tuple[Line, int] | None = None  # the line that was in force, and the cell's number
+        self._unloaded: tuple[MagicLine, int] | None = (
+            None  # the line that was in force, and the cell's number
+        )
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -54,7 +56,7 @@ class AlwaysOn:
     def is_on(self) -> bool:
         return self._line is not None
 
-    def start(self, line: Line) -> str:
+    def start(self, line: MagicLine) -> str:
         if line.options.output:
             raise MemGuardError("--output holds one result, so it is for one cell: %%memguard --output DIR.")
         self._while_cell.close()
@@ -69,7 +71,7 @@ class AlwaysOn:
         partly = missing_part() or (_ON_A_GPU if machine.gpus else "")
         return f"memguard is on from here, with a limit of {limit}. {partly}".rstrip()
 
-    def _switch_on(self, line: Line) -> None:
+    def _switch_on(self, line: MagicLine) -> None:
         if not self.is_on:
             self._memory = self._while_on.enter_context(guarding_memory())
             for event, callback in (("pre_run_cell", self._before), ("post_run_cell", self._after)):

@@ -53,7 +53,7 @@ _TAKES_VALUE = {action.option_strings[0]: action.nargs != 0 for action in PARSER
 
 
 @dataclass(frozen=True)
-class Line:
+class MagicLine:
     """This is a magic's first line, parsed."""
 
     command: str
@@ -65,7 +65,7 @@ class Line:
     gpu: str | None = None  # preflight's --gpu
 
 
-def parse_line(line: str, defaults: Sequence[str] = ()) -> Line:
+def parse_line(line: str, defaults: Sequence[str] = ()) -> MagicLine:
     """Parse a magic's first line. `defaults` are the words of `%memguard on`, which a cell's own options override."""
     command, words, rest, everything, gpu = None, [], line, False, None
     while match := _WORD.match(rest):
@@ -133,7 +133,7 @@ def with_units_joined(arguments: list[str]) -> list[str]:
     return joined + rest
 
 
-def line_of(given: argparse.Namespace, command: str, statement: str, words: Sequence[str] = ()) -> Line:
+def line_of(given: argparse.Namespace, command: str, statement: str, words: Sequence[str] = ()) -> MagicLine:
     options = read_options(
         given.memory_limit,
         given.gpu_memory_limit,
@@ -143,7 +143,7 @@ def line_of(given: argparse.Namespace, command: str, statement: str, words: Sequ
         not given.no_probe,
         given.row_timeout,
     )
-    return Line(command, options, given.batch_size, statement, tuple(words))
+    return MagicLine(command, options, given.batch_size, statement, tuple(words))
 
 
 def suggestion(word: str, choices: list[str]) -> str:

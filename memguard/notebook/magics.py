@@ -17,11 +17,11 @@ from memguard.mapping import pipeline
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.rules import removed_argument
 from memguard.notebook.always_on import AlwaysOn
-from memguard.notebook.arguments import COMMANDS, PARSER, Line, parse_line, suggestion
+from memguard.notebook.arguments import COMMANDS, PARSER, MagicLine, parse_line, suggestion
 from memguard.notebook.cell import Cell
 from memguard.notebook.cell_inputs import CellInputs
 from memguard.notebook.display import default_display
-from memguard.notebook.errors import free_text, show_card
+from memguard.notebook.error_card import free_text, show_card
 from memguard.notebook.history import facts_of, running_cells
 from memguard.notebook.preflight import run_preflight
 from memguard.notebook.status import clean_text, status_bundle
@@ -52,7 +52,7 @@ class _Profiled(BaseException):
 class _MagicCell(Guarding):
     """Runs a cell under a magic, which also tells of what it left alone."""
 
-    def __init__(self, line: Line, cell: Cell) -> None:
+    def __init__(self, line: MagicLine, cell: Cell) -> None:
         super().__init__(line.options, line.batch_size, default_display)
         self._profiles, self._cell = line.command == "profile", cell
         self._told: set[str] = set()
@@ -139,7 +139,7 @@ class MemGuardMagics(Magics):
 
     memguard.__doc__ = HELP
 
-    def _dispatch(self, line: Line, body: str | None, local_names: dict[str, Any] | None) -> Any:
+    def _dispatch(self, line: MagicLine, body: str | None, local_names: dict[str, Any] | None) -> Any:
         if line.command == "help":
             return print(HELP.replace("::\n\n", ""))
         if line.statement and (body is not None or line.command in ("", *_WITHOUT_CODE)):

@@ -9,7 +9,7 @@ from IPython.display import display
 from memguard.models.job import of_cell
 from memguard.models.preflight import preflight
 from memguard.models.target import read_target
-from memguard.notebook.arguments import Line
+from memguard.notebook.arguments import MagicLine
 from memguard.report import markup
 from memguard.report.report import Report
 
@@ -34,7 +34,7 @@ class ReportOutput:
             self._handle.update(bundle, raw=True)
 
 
-def run_preflight(shell: Any, line: Line, body: str | None, local_names: dict[str, Any] | None) -> None:
+def run_preflight(shell: Any, line: MagicLine, body: str | None, local_names: dict[str, Any] | None) -> None:
     text, names = line.statement if body is None else body, shell.user_global_ns
     if local_names is not None and local_names is not names:
         names = {**names, **local_names}

@@ -10,7 +10,7 @@ import pytest
 
 import memguard
 from memguard import MemGuardError
-from memguard.loading import json_files, objects, text_file
+from memguard.loading import json_files, python_objects, text_file
 from tests.helpers import MB
 from tests.loading.conftest import stored
 
@@ -60,7 +60,7 @@ def test_a_block_may_end_anywhere(load, monkeypatch):
 
 def test_a_large_array_is_not_held_and_only_a_row_has_a_limit(tmp_path, load, monkeypatch):
     monkeypatch.setattr(json_files, "LONGEST_LINE", 100_000)
-    monkeypatch.setattr(objects, "BATCH_BYTES", MB)
+    monkeypatch.setattr(python_objects, "BATCH_BYTES", MB)
     (tmp_path / "a.json").write_text(json.dumps([{"n": n, "text": "x" * 20_000} for n in range(1500)]))
     tracemalloc.start()
     loaded = memguard.load(tmp_path / "a.json")
@@ -155,14 +155,14 @@ def test_field_is_only_for_json(load):
     "rows", [CHATS, CHATS[::-1], [{"content": ["a"]}, {"content": "[1]"}], [{"m": [["a"]]}, {"m": ["bc"]}]]
 )
 def test_text_mixed_with_lists_reads_back_as_written(load, monkeypatch, rows, batch_rows):
-    monkeypatch.setattr(objects, "_MOST_ROWS", batch_rows)
+    monkeypatch.setattr(python_objects, "_MOST_ROWS", batch_rows)
     assert list(load("a.jsonl", "\n".join(map(json.dumps, rows)))) == rows
     assert list(memguard.load(rows)) == rows
 
 
 @needs_json
 def test_what_json_cannot_keep_is_said(monkeypatch):
-    monkeypatch.setattr(objects, "_MOST_ROWS", 1)
+    monkeypatch.setattr(python_objects, "_MOST_ROWS", 1)
     with pytest.warns(UserWarning, match="lack 'a' may have it as None"):
         memguard.load([{"content": [{"a": None}, {"b": 1}]}, {"content": "a"}])
     with pytest.warns(UserWarning, match="last digits"):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import memguard
 from memguard import MemGuardError
-from memguard.loading import objects, text_file
+from memguard.loading import python_objects, text_file
 from tests.helpers import MB
 from tests.loading.conftest import delimited, stored
 
@@ -229,7 +229,7 @@ def test_text_has_a_row_a_line(load):
 
 
 def test_json_lines_keep_their_types_and_late_columns(load, monkeypatch):
-    monkeypatch.setattr(objects, "_MOST_ROWS", 1)
+    monkeypatch.setattr(python_objects, "_MOST_ROWS", 1)
     rows = [
         {"day": "2024-01-02", "n": 1, "tags": [], "meta": {"a": 1}},
         {"n": 1.5, "tags": ["x"], "meta": {"b": "2"}, "late": True},

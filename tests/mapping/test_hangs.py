@@ -167,7 +167,7 @@ def test_the_meter_reads_exactly_only_now_and_then(monkeypatch):
     monkeypatch.setattr(memory, "tree_pids", lambda: [os.getpid()])
     monkeypatch.setattr(memory, "resident", lambda pid: 100 * MB)
     monkeypatch.setattr(
-        proc, "exact", lambda pid: readings.append(now[0]) or proc.Reading(100 * MB, 100 * MB)
+        proc, "exact", lambda pid: readings.append(now[0]) or proc.MemoryReading(100 * MB, 100 * MB)
     )
     meter = Meter(200 * MB)
     for step in range(1, 13):

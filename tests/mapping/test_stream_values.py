@@ -15,7 +15,7 @@ import memguard
 from memguard import MemGuardError
 from memguard.core.arrow import lazy_rows
 from memguard.core.arrow.stream_values import Storable
-from memguard.loading import objects
+from memguard.loading import python_objects
 from memguard.loading.reading import Reading
 
 NANOSECONDS = [pd.Timestamp(1700000000123456789), pd.Timestamp(1700000000000000000)]
@@ -41,7 +41,7 @@ def as_a_map_writes(values):
 
 
 def as_load_writes(values):
-    return pa.concat_tables(objects.read_rows([{"v": value} for value in values], Reading()))["v"]
+    return pa.concat_tables(python_objects.read_rows([{"v": value} for value in values], Reading()))["v"]
 
 
 def plain(value):

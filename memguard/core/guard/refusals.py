@@ -37,7 +37,7 @@ _RAISES_IT = re.compile(r"\braise\b|MemoryError\(")
 _FREE_TOOLS = (3, 4)  # the ids that sys.monitoring keeps for no kind of tool
 _FLAGS_WORD, _IMMUTABLE = 21, 1 << 8  # where tp_flags is in a type; Py_TPFLAGS_IMMUTABLETYPE
 
-Listener = Callable[[BaseException, FrameType], None]
+OnRefusal = Callable[[BaseException, FrameType], None]
 
 
 def _may_be_one(error: BaseException) -> bool:
@@ -71,7 +71,7 @@ def size_asked(error: BaseException) -> int:
 
 
 @contextmanager
-def hearing(listener: Listener) -> Iterator[None]:
+def hearing(listener: OnRefusal) -> Iterator[None]:
     """Listen for refused requests.
 
     `listener(error, frame)` is called on the error's thread, at least once before any handler runs.

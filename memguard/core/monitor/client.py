@@ -88,7 +88,7 @@ class PoolLink:
         self.has_spoken = self.has_ended = False
 
     def fileno(self) -> int:
-        """Return the socket, which is readable once the monitor is on watch, and then whenever that has frozen the workers."""
+        """Return the socket. It is readable once the monitor is on watch, and whenever that has frozen the workers."""
         return self._socket.fileno()
 
     def has_frozen(self) -> bool:

@@ -13,7 +13,7 @@ _STATE, _PARENT, _FLAGS, _MINOR_FAULTS, _START_TIME = 0, 1, 6, 7, 19  # their pl
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
 
-class Reading(NamedTuple):
+class MemoryReading(NamedTuple):
     """A reading is what a process holds that the OS cannot take back."""
 
     share: int  # pages shared between processes are divided among them
@@ -64,7 +64,7 @@ def resident_and_mapped(pid: int) -> tuple[int, int]:
     return sum(size for field, size in _sizes_in(read(pid, "smaps")) if field == b"Anonymous"), mapped
 
 
-def exact(pid: int) -> Reading | None:
+def exact(pid: int) -> MemoryReading | None:
     """Read a process's exact share of memory.
 
     This reading costs about 10 ms a GB, and is None where the OS does not give it.
@@ -72,7 +72,7 @@ def exact(pid: int) -> Reading | None:
     rollup = sizes(pid, "smaps_rollup")
     if b"Pss_Anon" not in rollup:
         return None
-    return Reading(
+    return MemoryReading(
         rollup[b"Pss_Anon"] + rollup[b"Pss_Shmem"],
         rollup[b"Anonymous"] + sizes(pid).get(b"RssShmem", 0),
         rollup.get(b"Private_Dirty", 0),

@@ -27,7 +27,7 @@ from memguard.core.errors import MemGuardError
 from memguard.core.machine import memory
 from memguard.core.process import cursor, native, seal, serve
 from memguard.core.process.reasons import Reason, Why
-from memguard.core.process.seal_listener import Listener
+from memguard.core.process.seal_listener import SealListener
 from memguard.core.process.workers import Request
 
 _MOST_OUTPUT_AT_ONCE = 64 * 1024
@@ -102,7 +102,7 @@ class Child:
         self._plain: Any = None  # the process, if it was started as datasets starts its own
         self.connection, self._far_end = (multiprocess if setup.like_datasets else multiprocessing).Pipe()
         self.awaits_listener = setup.has_listener
-        self.listener: Listener | None = None
+        self.listener: SealListener | None = None
         self.started_at = time.monotonic()
         self.request: Request[Any] | None = None
         self.pid = 0
@@ -206,7 +206,7 @@ class Child:
             channel.setblocking(True)  # a default timeout would leave the connection non-blocking
             for descriptor in socket.recv_fds(channel, len(seal.SEALED), 1)[1]:
                 os.set_inheritable(descriptor, False)
-                self.listener = Listener(descriptor, self.pid, (self.folder, *self._setup.folders))
+                self.listener = SealListener(descriptor, self.pid, (self.folder, *self._setup.folders))
 
     def let_finish(self) -> None:
         """Let an idle plain process end.

@@ -42,7 +42,7 @@ class Meter:
     def __init__(self, limit: int | None) -> None:
         self._asked_limit, self._began = limit, clock.now()
         self._allowance = memory.Allowance(cgroups.discover())
-        self.readings: dict[int, proc.Reading] = {}
+        self.readings: dict[int, proc.MemoryReading] = {}
         self.faults: dict[int, int] = {}
         self.read_at = self._read_cost = self._allowed_at = 0.0
         self.forks: dict[int, int] = {}  # what each forked child held at birth
@@ -96,7 +96,7 @@ class Meter:
         cleanup.reap()
         self._read(memory.tree_pids(), lambda pid: proc.exact(pid) or self._rough(pid))
 
-    def _read(self, pids: list[int], reading: Callable[[int], proc.Reading]) -> None:
+    def _read(self, pids: list[int], reading: Callable[[int], proc.MemoryReading]) -> None:
         self.is_outdated = False  # true once a process has ended, whose share of the pages is now others'
         began = clock.now()
         self.faults = {pid: proc.page_faults(pid) for pid in pids}
@@ -111,7 +111,7 @@ class Meter:
         """Count a new fork. It adds nothing to the sum, so no exact reading is needed."""
         if self.is_outdated:
             self.refresh()
-        self.forks[pid], self.readings[pid], self.faults[pid] = inherited, proc.Reading(0, inherited), 0
+        self.forks[pid], self.readings[pid], self.faults[pid] = inherited, proc.MemoryReading(0, inherited), 0
 
     def is_over(self) -> bool:
         if self.is_outdated:
@@ -139,9 +139,9 @@ class Meter:
         at_risk = min(faults * mmap.PAGESIZE, sum(self.forks.values()))
         return self.used + at_risk > self.threshold
 
-    def _rough(self, pid: int) -> proc.Reading:
+    def _rough(self, pid: int) -> proc.MemoryReading:
         resident = memory.resident(pid)
-        return proc.Reading(max(resident - self.forks.get(pid, 0), 0), resident)
+        return proc.MemoryReading(max(resident - self.forks.get(pid, 0), 0), resident)
 
     def _note(self, used: int) -> None:
         self.used = max(used, self.readings[os.getpid()].share) + self.files_in_ram

@@ -31,7 +31,7 @@ class Why(enum.Enum):
     INHERITED = "uses a file or connection that the kernel has open"
     STATE = "changes {}"
     CALLBACK = "reaches {}, a function of yours, through a library"
-    DRAWS = "draws random numbers"
+    DRAWS = "draws random numbers"  # STATE, where all that changed is a global random generator
     NONDETERMINISTIC = "gave another output when a row was computed again"
     CUDA = "uses CUDA"
     STARTS_CUDA = "starts CUDA itself"

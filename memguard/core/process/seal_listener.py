@@ -42,7 +42,7 @@ _OWN = ("/dev/null", "/proc/self/clear_refs", "/proc/self/oom_score_adj", "/proc
 _LONGEST_PATH = 4096
 
 
-class Listener:
+class SealListener:
     """A listener holds the descriptor on which one sealed child and all its descendants wait."""
 
     def __init__(self, descriptor: int, child: int, folders: Sequence[Path]) -> None:

@@ -66,7 +66,7 @@ class Correction:
 
 @dataclass(frozen=True)
 class Difference:
-    """This says how the output may differ from that of the call as written. By default, in no way."""
+    """This says how the output may differ from that of the call as written. By default it may not."""
 
     padding: bool = False
     alone: bool = False  # each row comes out as it would in a batch of its own

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from memguard.core.errors import StorageFailed
-from memguard.core.store.layout import CHUNKS, MARKER, Layout, Result
+from memguard.core.store.layout import CHUNKS, MARKER, OutputLayout, Result
 from memguard.core.store.leases import can_lock
 from memguard.core.store.store import Attempt, Store, default_folder
 
@@ -59,7 +59,7 @@ class Folder(Destination):
 
     is_output = True
 
-    def __init__(self, folder: Path, layout: Layout) -> None:
+    def __init__(self, folder: Path, layout: OutputLayout) -> None:
         super().__init__(folder)
         self._layout = layout
 

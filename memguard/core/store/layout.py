@@ -21,7 +21,7 @@ Result = tuple[Dataset, list[Path]]  # with the files that hold its rows
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputLayout:
     """A layout names an output's files. Its paths are relative to the output, with forward slashes."""
 
     names: tuple[str | None, ...]  # of the splits; None for a lone Dataset
@@ -60,7 +60,7 @@ class Layout:
                 )
         if is_file:
             raise MemGuardError(f"output is {shown!r}, but a file is in the way. Name a new or empty folder.")
-        other = Layout((None,) if self._is_dict else ())
+        other = OutputLayout((None,) if self._is_dict else ())
         if not is_empty and read(MARKER) == other.marker:
             raise MemGuardError(
                 f"output is {shown!r}, which holds memguard's result for a {json.loads(other.marker)['holds']}. "

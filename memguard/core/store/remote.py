@@ -21,7 +21,7 @@ from memguard.core.errors import StorageFailed
 from memguard.core.machine.disk import read_disk
 from memguard.core.options import Url
 from memguard.core.store.destination import Destination, Folder
-from memguard.core.store.layout import CHUNKS, MARKER, Layout, Result, chunk_path
+from memguard.core.store.layout import CHUNKS, MARKER, OutputLayout, Result, chunk_path
 from memguard.core.store.store import Attempt
 from memguard.core.store.transfers import size_of, transfers_for
 from memguard.core.units import MB, size_text
@@ -39,7 +39,7 @@ _OUR_CHUNK = rf"{CHUNKS}/v\d+/(?P<key>[0-9a-f]+)/(?P<run>run-\d+-[0-9a-f]+)/(?P<
 
 def destination_for(output: Path | Url | None, names: Sequence[str | None]) -> Destination:
     """Choose how to write to `output`, or raise if it cannot be used."""
-    layout = Layout(tuple(names))
+    layout = OutputLayout(tuple(names))
     if not isinstance(output, Path):
         return Destination() if output is None else Remote(output, layout)
     if read_disk(output).filesystem == _GOOGLE_DRIVE:
@@ -57,7 +57,7 @@ class Remote(Destination):
     is_output = True
     ram = _TRANSFER_RAM
 
-    def __init__(self, url: Url, layout: Layout) -> None:
+    def __init__(self, url: Url, layout: OutputLayout) -> None:
         super().__init__()
         self._layout, self._transfers = layout, transfers_for(url)
         self._claim()  # now, so that a missing right shows before any work

@@ -22,7 +22,7 @@ from memguard.core.arrow.convert import to_arrow
 from memguard.core.arrow.lazy_rows import StoredBatch
 from memguard.core.libraries import is_instance
 from memguard.core.process.cursor import DONE, HALT, INSIDE, START, STOP
-from memguard.mapping.call.invoke import Allowance, Function
+from memguard.mapping.call.invoke import Function, TaskLimits
 from memguard.mapping.call.map_call import MapCall, Split
 
 _UNTOUCHED: Any = object()
@@ -37,7 +37,12 @@ class FastCaller:
     """Hands the function the same lazy rows as `Dataset.map`, and converts their results in bulk."""
 
     def __init__(
-        self, call: MapCall, split: Split, cursor: memoryview, features: Features | None, allowance: Allowance
+        self,
+        call: MapCall,
+        split: Split,
+        cursor: memoryview,
+        features: Features | None,
+        allowance: TaskLimits,
     ) -> None:
         """Without `features`, each batch's are inferred as those of a first write."""
         self._call, self._cursor = call, cursor

@@ -133,7 +133,7 @@ def _size_of(result: Any) -> int:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class TaskLimits:
     """This says how long a task may go on."""
 
     until: float = math.inf  # on the monotonic clock; it then ends at the next row or batch
@@ -145,7 +145,7 @@ class Allowance:
 class Function:
     """Calls the user's function on one split's rows."""
 
-    def __init__(self, call: MapCall, split: Split, cursor: memoryview, allowance: Allowance) -> None:
+    def __init__(self, call: MapCall, split: Split, cursor: memoryview, allowance: TaskLimits) -> None:
         self._split, self._cursor, self._allowance = split, cursor, allowance
         self._function = (
             call.function or _DEFAULTS["filter" if call.stream and call.stream.is_filter else call.kind]

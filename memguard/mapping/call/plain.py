@@ -23,7 +23,7 @@ from memguard.core.process.cursor import DONE, INSIDE, START, STOP
 from memguard.core.process.failure import Cause, cause_of, summary_of
 from memguard.core.process.inline import Inline
 from memguard.core.process.meter import Meter
-from memguard.mapping.call.invoke import Allowance, Function, beside_a_running_loop, on_lasting_loop
+from memguard.mapping.call.invoke import Function, TaskLimits, beside_a_running_loop, on_lasting_loop
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.call.shapes import Shapes
 
@@ -64,7 +64,7 @@ class Caller:
         split: Split,
         cursor: memoryview,
         skip_errors: bool = False,
-        allowance: Allowance = Allowance(),
+        allowance: TaskLimits = TaskLimits(),
     ) -> None:
         is_held = call.kind == "map" and not call.batched and call.stream is None  # until a write
         self._write_points = allowance.write_points if is_held else None

@@ -19,7 +19,7 @@ _LONGEST_NAME = 80  # characters; a longer text is a prompt or a template
 
 
 @dataclass
-class Usage:
+class UsedNames:
     """These are the names that a function's bytecode uses."""
 
     globals: dict[str, None] = field(default_factory=dict)  # dicts, for a stable order
@@ -37,8 +37,8 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 @functools.lru_cache(maxsize=4096)
-def usage_of(code: CodeType) -> Usage:
-    usage = Usage()
+def usage_of(code: CodeType) -> UsedNames:
+    usage = UsedNames()
     for block in nested(code):
         usage.attributes.update(dict.fromkeys(block.co_names))
         # getattr(module, "name") reads an attribute too.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from memguard.core.process.reasons import Reason, Why
 
+# These are the names from `variables.generators`. A draw is noticed as a change to one, like any other state.
 _GENERATORS = ("random", "numpy.random", "torch.random", "torch.cuda.random")
 _OF_THE_KERNEL_ALONE = (Why.INHERITED, Why.NOT_SENT, Why.NOT_LOADED, Why.NOT_THE_SAME)
 # Skipping a row of such a function may lose what the row did.

@@ -85,6 +85,7 @@ def constant(name: str, value: object) -> Variable:
 
 
 def generators() -> list[Variable]:
+    """Returns the global random generators as variables of every function, so that a draw changes a digest."""
     sources: list[tuple[str, Any, Any]] = [
         ("random", random.getstate, random.setstate),
         ("numpy.random", np.random.get_state, np.random.set_state),

@@ -327,7 +327,7 @@ class Costs:
     def gpu(self, batch_size: int, device: Device | None = None) -> float | None:
         """Returns all that one process would hold on a GPU, weights included.
 
-        By default, on the device that sets the batch.
+        By default, that is the device that sets the batch.
         """
         profile, rows = self._profile, batch_size if self._call.batched else 1
         if profile.devices:
@@ -338,7 +338,7 @@ class Costs:
         return None
 
     def padded_shape(self, batch_size: int) -> tuple[int, ...]:
-        """Returns the shape of the model's input in the costliest batch. Empty if its first axis is not the rows."""
+        """Returns the shape of the model's input in the costliest batch. It is empty if its first axis is not the rows."""
         series = self._profile.tensors or self._profile.worst[0]
         last = series.points[-1]
         if not self._call.batched:

@@ -30,7 +30,9 @@ def plan_cluster(
     on_gpu = profile.traits.on_gpu or budget.gpu is not None
     nodes = [node for node in offered if node.gpus or not on_gpu] or offered
     if on_gpu and (rooms := [node.gpu_room for node in nodes if node.gpu_room]):
-        room = min(rooms) - CUDA_CONTEXT * bool(profile.devices)  # an estimate counts the context itself
+        room = min(rooms)
+        if profile.devices:  # an estimate counts the context itself
+            room -= CUDA_CONTEXT
         budget = replace(budget, gpu=min(budget.named_gpu or room, room))
     largest = max(nodes, key=lambda node: node.memory)
     loaded = _INTERPRETER + 2 * sum(profile.traits.captured.values())  # unpickling holds a copy

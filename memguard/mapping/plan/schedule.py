@@ -88,8 +88,8 @@ def budget_for(
 class Obstacle(enum.Enum):
     """An obstacle is what does not fit, whatever we may choose."""
 
-    ROW = enum.auto()
-    BATCH = enum.auto()
+    ROW = enum.auto()  # one row alone
+    BATCH = enum.auto()  # the call's own batch, where a smaller one could change the result
 
 
 class Regrouping(enum.Enum):

@@ -25,7 +25,7 @@ from memguard.core.units import MB
 from memguard.forecast.sampling import Sample
 from memguard.mapping.call.compare import Dependence, Outputs, compare
 from memguard.mapping.call.fast import FastCaller, Unusual
-from memguard.mapping.call.invoke import Allowance
+from memguard.mapping.call.invoke import TaskLimits
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.call.plain import Caller, Output
 from memguard.mapping.function.policy import Terms, Traits
@@ -40,7 +40,7 @@ SEEN_FILE, LINE_FILE = "seen", "line"
 _GIVEN_BACK = 4 * MB  # less may be the allocator's noise
 _ROWS_FOR_TYPES = 8
 _INDEX_BYTES = 8  # what a filter stores for each row that it keeps
-_ALLOWANCE = Allowance(batch_seconds=10.0)  # no probe is meant to take so long
+_ALLOWANCE = TaskLimits(batch_seconds=10.0)  # no probe is meant to take so long
 
 
 @dataclass(frozen=True)

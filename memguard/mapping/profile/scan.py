@@ -123,7 +123,7 @@ def empty_samples(call: MapCall, columns: Sequence[str] | None) -> list[Sample]:
             count = min(
                 rows, _MOST_GATHERED, _MOST_GATHERED_BYTES * len(table) // max(dataset.data.nbytes, 1) + 1
             )
-            gathered = [hollow_rows(part.select(names)) for part in split.batches(0, count, max(count, 1))]
+            gathered = [hollow_rows(batch.select(names)) for batch in split.batches(0, count, max(count, 1))]
             found = [
                 *(int(at) for place in found for at in np.flatnonzero(places == place)[:1]),
                 *itertools.chain(*gathered),

@@ -32,7 +32,7 @@ from memguard.mapping.proof.checks import Checker, Judge, Untested, Verdict
 from memguard.mapping.proof.search import Search
 from memguard.mapping.run.local_engine import LocalEngine
 from memguard.mapping.summary import assess
-from memguard.mapping.summary import fixes as wording
+from memguard.mapping.summary import fix_text as wording
 from memguard.mapping.summary.assess import Assessment
 from memguard.mapping.summary.display import Display
 from memguard.mapping.summary.what_if import fit

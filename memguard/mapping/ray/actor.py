@@ -30,7 +30,7 @@ from memguard.mapping.call.map_call import Split
 from memguard.mapping.call.plain import in_the_kernel
 from memguard.mapping.function.policy import Policy, Traits
 from memguard.mapping.ray import wire
-from memguard.mapping.ray.wire import Answer, Rows
+from memguard.mapping.ray.wire import Answer, TaskRows
 from memguard.mapping.run.tasks import Conversion, Outcome, Task
 from memguard.mapping.run.worker import Worker
 
@@ -40,7 +40,7 @@ _MOST_PRINTED = 100_000  # characters for one task, far more than a cell shows
 class _PartialWorker(Worker):
     """This worker has only the rows of the task in hand."""
 
-    def on_rows(self, rows: Rows, asked: Request[Any]) -> Any:
+    def on_rows(self, rows: TaskRows, asked: Request[Any]) -> Any:
         """Answers a request on these rows. Here `rows.stream` is a file."""
         whole, splits = self.call, list(self.call.splits)
         empty = splits[rows.split].dataset
@@ -81,7 +81,7 @@ class RayWorker:
             self._printed.write(text)
 
     def serve(
-        self, rows: Rows, method: Callable[..., Any], task: Task, room: int, patience: float | None
+        self, rows: TaskRows, method: Callable[..., Any], task: Task, room: int, patience: float | None
     ) -> Answer:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         try:

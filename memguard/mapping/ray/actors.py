@@ -21,7 +21,7 @@ from memguard.core.process.workers import Reply, Request, Result
 from memguard.core.units import count_text, size_text
 from memguard.mapping.ray import wire
 from memguard.mapping.ray.actor import RayWorker
-from memguard.mapping.ray.wire import Answer, Rows
+from memguard.mapping.ray.wire import Answer, TaskRows
 from memguard.mapping.run.context import Context
 from memguard.mapping.run.tasks import Conversion, Outcome, Task
 
@@ -174,9 +174,9 @@ class Actors:
         )
         self._actors.append(_Actor(handle, room, loading))
 
-    def _rows(self, task: Task) -> Rows:
+    def _rows(self, task: Task) -> TaskRows:
         if isinstance(task, Conversion):
-            return Rows(task.split, task.start, np.fromfile(str(task.chunk.file), np.uint8), None)
+            return TaskRows(task.split, task.start, np.fromfile(str(task.chunk.file), np.uint8), None)
         return wire.pack_rows(self._context.call, task.split, task.start, task.stop)
 
     def _welcome(self, actor: _Actor) -> None:

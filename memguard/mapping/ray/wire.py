@@ -34,7 +34,7 @@ _PATH = re.compile(r"""'([^']+)'|"([^"]+)"|(\S*[/\\.]\S*\w)""")
 
 
 @dataclass(frozen=True)
-class Rows:
+class TaskRows:
     """These rows are one task's input."""
 
     split: int
@@ -74,12 +74,12 @@ def pack_call(call: MapCall) -> Any:
         raise MemGuardError(f"The function cannot be sent to Ray ({error}). {LOCALLY}") from error
 
 
-def pack_rows(call: MapCall, number: int, start: int, stop: int) -> Rows:
+def pack_rows(call: MapCall, number: int, start: int, stop: int) -> TaskRows:
     split, sink = call.splits[number], pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, split.dataset.data.schema) as writer:
         writer.write_table(next(split.batches(start, stop, stop - start)))
     stored_at = internals.stored_places(split.dataset, start, stop) if call.kind == "filter" else None
-    return Rows(number, start, np.frombuffer(sink.getvalue(), np.uint8), stored_at)
+    return TaskRows(number, start, np.frombuffer(sink.getvalue(), np.uint8), stored_at)
 
 
 def write_file(content: Any, folder: Path) -> Path:

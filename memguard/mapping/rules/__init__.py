@@ -1,12 +1,6 @@
 """Each file here holds one diagnosis. Each is a pure function from the evidence to advice, or to None.
 
-To add one:
-
-1. Add `my_rule.py`. Its name, with hyphens, is the rule's public name, and its docstring is its entry in the manual.
-2. Write `check(evidence) -> Advice | None`, and list its fixes, the best first. If it needs a new fact, record that
-   in `profile/observer.py` or `profile/symptoms.py`.
-3. Add a faulty cell and a near miss to `tests/mapping/ml/test_rules.py`, and run
-   `python -m memguard.mapping.rules._reference`.
+docs/how-it-works.md has the steps for adding one.
 """
 
 from __future__ import annotations
@@ -24,7 +18,7 @@ from memguard.mapping.rules._evidence import WRONG_RESULT, Evidence
 __all__ = ["WRONG_RESULT", "Evidence", "all_rules", "diagnose"]
 
 
-# About how Dataset.map reads, writes and forks, none of which a stream does.
+# These rules are about how Dataset.map reads, writes and forks, none of which a stream does.
 _OF_DATASET_MAP = frozenset(
     "arrow-overflow cuda-in-fork disk-full floats-cast-back image-lost images-encoded-again needless-decoding "
     "output-in-memory rows-lost scattered-reads slow-lists state-in-processes too-many-workers unstable-fingerprint "

@@ -18,7 +18,7 @@ from memguard.core.arrow.internals import rebuilt
 from memguard.core.arrow.sizes import Floats, row_sizes
 from memguard.core.store.chunk import Chunk
 from memguard.mapping.call.fast import FastCaller, Unusual
-from memguard.mapping.call.invoke import Allowance
+from memguard.mapping.call.invoke import TaskLimits
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.call.plain import Caller
 from memguard.mapping.run.schema import same
@@ -33,7 +33,7 @@ class FastPath:
     """Does one task without `Dataset.map`, or in batches of similar length, or both."""
 
     def __init__(
-        self, call: MapCall, split: Split, task: Task, cursor: memoryview, folder: Path, allowance: Allowance
+        self, call: MapCall, split: Split, task: Task, cursor: memoryview, folder: Path, allowance: TaskLimits
     ) -> None:
         self._call, self._split, self._task, self._cursor, self._folder = call, split, task, cursor, folder
         self._features, self._stop = task.features, task.stop

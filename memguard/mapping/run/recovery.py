@@ -129,6 +129,7 @@ class Recovery:
         return [piece for piece in pieces if piece.rows]
 
     def _stop_if_final(self, task: Task, failure: Failure) -> None:
+        """Raises if no retry could help. An effect that the seal held back restarts the run as written."""
         if failure.cause is Cause.INTERRUPT:  # a real one never reaches a sealed worker
             self._confirm_as_written(task, failure)
         if failure.cause in (Cause.REFUSED, Cause.INTERRUPT, Cause.GPU_SPOILED):

@@ -26,7 +26,7 @@ from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.transcript import Said
 from memguard.core.store.chunk import Chunk
 from memguard.mapping.call.fast import Unusual
-from memguard.mapping.call.invoke import Allowance, WritePoints
+from memguard.mapping.call.invoke import TaskLimits, WritePoints
 from memguard.mapping.call.map_call import MapCall, Split
 from memguard.mapping.call.plain import Caller, Output
 from memguard.mapping.function import tokenizer_settings
@@ -101,7 +101,7 @@ class Worker(Host):
 
     def try_rows(self, task: Task, folder: Path) -> None:
         """Calls the function on one batch, only to see whether it fails."""
-        allowance = Allowance(batch_seconds=task.batch_seconds)
+        allowance = TaskLimits(batch_seconds=task.batch_seconds)
         caller = Caller(self.call, self.call.splits[task.split], self.cursor, allowance=allowance)
         rows = task.rows_to_call(range(task.start, task.stop))
         with self._trial():
@@ -140,7 +140,7 @@ class Worker(Host):
         return tuple(dict.fromkeys(changes.values()))
 
     def _tuned(self, task: Task, folder: Path) -> Outcome:
-        allowance, repeats = Allowance(time.monotonic() + task.seconds, task.batch_seconds), self._repeats
+        allowance, repeats = TaskLimits(time.monotonic() + task.seconds, task.batch_seconds), self._repeats
         with self._trial() as said, ExitStack() as also:
             if (
                 self._stands_for_the_kernel and self._from_kernel is None
@@ -170,7 +170,7 @@ class Worker(Host):
         resumes = self._policy.resumes
         until = time.monotonic() + task.seconds if resumes else math.inf
         points = WritePoints(task.room, until, lambda: bool(self._state()), self.on_tick)
-        allowance = Allowance(batch_seconds=task.batch_seconds, write_points=points, heard=task.heard)
+        allowance = TaskLimits(batch_seconds=task.batch_seconds, write_points=points, heard=task.heard)
         effects: dict[Reason, None] = {}
         read = Reads(self.cursor, self._folders, self._other_threads)
         with ExitStack() as watches:
@@ -194,7 +194,7 @@ class Worker(Host):
         )
 
     def _through_map(
-        self, task: Task, allowance: Allowance, folder: Path
+        self, task: Task, allowance: TaskLimits, folder: Path
     ) -> tuple[list[Chunk], Failure | None]:
         pieces: list[Piece] = []
         failure = None
@@ -206,7 +206,7 @@ class Worker(Host):
             failure = located(from_exception(error), self.cursor)
         return list(tidy(pieces, folder)), failure
 
-    def _fast(self, task: Task, allowance: Allowance, folder: Path) -> list[Chunk]:
+    def _fast(self, task: Task, allowance: TaskLimits, folder: Path) -> list[Chunk]:
         """Returns no chunk where the fast path gives up, and the rows have to be called again."""
         if not task.calls_every_row or self._given_up >= _MOST_GIVEN_UP:
             return []
@@ -226,7 +226,7 @@ class Worker(Host):
         self.cursor[DONE] = 0
         return []
 
-    def _pieces(self, task: Task, allowance: Allowance, folder: Path) -> Iterator[Piece]:
+    def _pieces(self, task: Task, allowance: TaskLimits, folder: Path) -> Iterator[Piece]:
         split = self.call.splits[task.split]
         caller = Caller(self.call, split, self.cursor, self._skip_errors, allowance)
         for span in self._spans(task, split):

@@ -14,7 +14,7 @@ from memguard.core.store.layout import Result
 from memguard.core.store.store import Attempt
 from memguard.mapping.run import schema
 from memguard.mapping.run.reuse import what_changed
-from memguard.mapping.stream import columns
+from memguard.mapping.stream import output_columns
 from memguard.mapping.stream.source import are_unchanged
 
 
@@ -71,7 +71,7 @@ class Journal:
     def _append(self, chunk: Chunk) -> None:
         if chunk.rows and chunk.features is not None:
             where = f"rows {chunk.start:,} to {chunk.stop - 1:,}"
-            self.features = columns.joined(self.features or chunk.features, chunk.features, where)
+            self.features = output_columns.joined(self.features or chunk.features, chunk.features, where)
         self.chunks.append(chunk)
 
     def forget(self, chunk: Chunk) -> None:
@@ -110,7 +110,7 @@ class Journal:
         if chunk.file is None or chunk.features is None or schema.same(chunk.features, features):
             return chunk
         rows = files.recast(
-            (columns.with_all(table, features) for table in files.read_batches(chunk.file)), features
+            (output_columns.with_all(table, features) for table in files.read_batches(chunk.file)), features
         )
         file = files.write(rows, features.arrow_schema, self.attempt.scratch)
         converted = replace(chunk, file=file, size=file.stat().st_size, features=features)

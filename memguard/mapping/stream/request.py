@@ -23,7 +23,7 @@ _TABLE_FORMATS = ("arrow", "pandas", "polars")
 
 
 @dataclass(frozen=True)
-class Request:
+class StreamRequest:
     """This is a `map` or `filter` over a stream, or over a dict of them."""
 
     kind: str
@@ -92,7 +92,7 @@ class Request:
         return xxhash.xxh3_128_hexdigest(repr(covered).encode())
 
 
-def capture_request(kind: str, data: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Request:
+def capture_request(kind: str, data: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> StreamRequest:
     splits = dict(data) if isinstance(data, IterableDatasetDict) else {None: data}
     if not splits or not all(isinstance(split, IterableDataset) for split in splits.values()):
         raise MemGuardError(
@@ -112,4 +112,4 @@ def capture_request(kind: str, data: Any, args: tuple[Any, ...], kwargs: Mapping
             f"The stream has the format {format!r}, which memguard cannot map. Pass stream.with_format(None) and "
             "a function of dicts, or write the mapped stream to disk with memguard.load(stream.map(...))."
         )
-    return Request(kind, given.pop("function", None), splits, given)
+    return StreamRequest(kind, given.pop("function", None), splits, given)

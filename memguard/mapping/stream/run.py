@@ -20,13 +20,13 @@ from memguard.core.store.store import Store, default_folder
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.planning import Planning
 from memguard.mapping.profile.session import Effort
-from memguard.mapping.reporting import Cost, Draft
+from memguard.mapping.reporting import Cost, ReportDraft
 from memguard.mapping.run import reuse, skipped_rows
 from memguard.mapping.run.saving import standing_alone
 from memguard.mapping.stream.journal import Journal
 from memguard.mapping.stream.progress import StreamProgress
 from memguard.mapping.stream.reader import Reader, Segment
-from memguard.mapping.stream.request import Request
+from memguard.mapping.stream.request import StreamRequest
 from memguard.mapping.stream.segments import SEGMENT_SECONDS, SMALLEST_BYTES, Segments
 from memguard.mapping.stream.source import Identity
 from memguard.mapping.stream.split_run import SplitRun
@@ -47,7 +47,7 @@ def _scratch_folder() -> Iterator[Path]:
         raise
 
 
-def _head(request: Request, name: str | None, reader: Reader) -> tuple[MapCall, Segment, str]:
+def _head(request: StreamRequest, name: str | None, reader: Reader) -> tuple[MapCall, Segment, str]:
     """Returns the call on the first rows, those rows, which are then put back, and the first row's digest."""
     first_row = reader.next_digest()
     head = reader.take(HEAD_ROWS, request.unit, SMALLEST_BYTES, SEGMENT_SECONDS)
@@ -58,7 +58,7 @@ def _head(request: Request, name: str | None, reader: Reader) -> tuple[MapCall, 
     return replace(call, stream=replace(call.stream, is_whole=is_whole)), head, first_row
 
 
-def profile_stream(request: Request, options: Options, draft: Draft) -> None:
+def profile_stream(request: StreamRequest, options: Options, draft: ReportDraft) -> None:
     """Forecasts the first split that has rows."""
     draft.display.stage("Reading the stream's first rows")
     with _scratch_folder() as folder:
@@ -72,7 +72,9 @@ def profile_stream(request: Request, options: Options, draft: Draft) -> None:
 class StreamRun:
     """Runs each stream of a call in turn."""
 
-    def __init__(self, request: Request, options: Options, draft: Draft, destination: Destination) -> None:
+    def __init__(
+        self, request: StreamRequest, options: Options, draft: ReportDraft, destination: Destination
+    ) -> None:
         self._request, self._options = request, options
         self._draft, self._destination = draft, destination
         self._progress = StreamProgress(draft.display, request.splits)

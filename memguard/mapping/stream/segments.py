@@ -25,9 +25,9 @@ from memguard.mapping.run import reuse
 from memguard.mapping.run.context import Restart
 from memguard.mapping.run.job import Job
 from memguard.mapping.run.pace import Pace
-from memguard.mapping.stream import columns
+from memguard.mapping.stream import output_columns
 from memguard.mapping.stream.reader import Segment
-from memguard.mapping.stream.request import Request
+from memguard.mapping.stream.request import StreamRequest
 from memguard.report.progress import Listener
 from memguard.report.report import SkippedRow
 
@@ -53,7 +53,7 @@ class Segments:
     """Maps each segment of one stream as a `Job`."""
 
     def __init__(
-        self, request: Request, name: str | None, head: MapCall, planning: Planning, listener: Listener
+        self, request: StreamRequest, name: str | None, head: MapCall, planning: Planning, listener: Listener
     ) -> None:
         self._request, self._name, self._planning = request, name, planning
         self._write_rows = min(head.arguments["writer_batch_size"] or DEFAULT_BATCH_SIZE, head.rows)
@@ -135,7 +135,9 @@ class Segments:
         try:
             if not again.features.keys() <= stored.features.keys():
                 return False
-            now = list(files.recast([columns.with_all(table_of(again), stored.features)], stored.features))
+            now = list(
+                files.recast([output_columns.with_all(table_of(again), stored.features)], stored.features)
+            )
             before = table_of(stored)
             found, _ = compare_tables(
                 [before.slice(0, again.rows)], now, self.context.traits.rounding, [before]
@@ -170,7 +172,7 @@ class Segments:
                 declared = (
                     None if self._request.given.get("features") else self._request.splits[self._name].features
                 )
-                file, rows, features = columns.write_result(mapped, declared or {}, folder)
+                file, rows, features = output_columns.write_result(mapped, declared or {}, folder)
                 skipped = [replace(each, row=each.row + segment.start) for each in stored_work.skipped]
                 touched = reuse.reads_and_writes(stored_work.done_by_split[0].chunks)
         finally:

@@ -12,7 +12,7 @@ from memguard.mapping.run.skipped_rows import is_nearly_all, nearly_all_failed
 from memguard.mapping.stream.journal import Journal
 from memguard.mapping.stream.progress import StreamProgress
 from memguard.mapping.stream.reader import START, Checkpoint, Reader, Segment
-from memguard.mapping.stream.request import Request
+from memguard.mapping.stream.request import StreamRequest
 from memguard.mapping.stream.segments import HiddenState, Segments
 from memguard.mapping.stream.source import Identity
 from memguard.report.report import SkippedRow
@@ -25,7 +25,7 @@ class SplitRun:
 
     def __init__(
         self,
-        request: Request,
+        request: StreamRequest,
         name: str | None,
         reader: Reader,
         identity: Identity,

@@ -15,7 +15,7 @@ from memguard.mapping.plan.line_forecast import costliest_lines
 from memguard.mapping.plan.plan import Planned
 from memguard.mapping.plan.snippet import make_plan
 from memguard.mapping.rules import WRONG_RESULT, Evidence, diagnose
-from memguard.mapping.summary import fixes, wording
+from memguard.mapping.summary import fix_text, wording
 from memguard.mapping.summary.what_if import Explorer, fit
 from memguard.report.report import Finding, Forecast, Line, Plan, Range
 
@@ -97,7 +97,8 @@ def assess(planned: Planned) -> Assessment:
         tuned=tuned,
         plan=plan,
         findings=tuple(
-            Finding(rule, each.message, fixes.untested(call, each, reached)) for rule, each in advice.items()
+            Finding(rule, each.message, fix_text.untested(call, each, reached))
+            for rule, each in advice.items()
         ),
         advice=advice,
         lines=lines,

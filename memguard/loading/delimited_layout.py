@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from memguard.loading.media import MEDIA_PATH, Ids, Row, kind_of
-from memguard.loading.reading import QUOTED_CELL, Options, Reading
+from memguard.loading.reading import QUOTED_CELL, LoadOptions, Reading
 from memguard.loading.text_file import TextFile
 
 _DELIMITERS = ",;\t|"
@@ -179,7 +179,7 @@ def _media_column(rows: list[Row]) -> int | None:
 
 
 def _without_title(
-    file: TextFile, rows: list[Row], delimiter: str, media: int | None, options: Options
+    file: TextFile, rows: list[Row], delimiter: str, media: int | None, options: LoadOptions
 ) -> list[Row]:
     count = _title_rows(rows) if media is None else _title_rows_above_media(rows, media, options)
     if not count:
@@ -198,7 +198,7 @@ def _without_title(
     return rows[count:]
 
 
-def _title_rows_above_media(rows: list[Row], media: int, options: Options) -> int:
+def _title_rows_above_media(rows: list[Row], media: int, options: LoadOptions) -> int:
     """Count the rows above the first path, less a header."""
     first = next(at for at, (_, cells) in enumerate(rows) if any(map(kind_of, cells)))
     above = rows[first - 1][1] if first else []
@@ -243,7 +243,7 @@ def _looks_like_names(cells: list[str], row: list[str]) -> bool:
     )
 
 
-def _has_header(file: TextFile, rows: list[Row], media: int | None, options: Options) -> bool:
+def _has_header(file: TextFile, rows: list[Row], media: int | None, options: LoadOptions) -> bool:
     """Decide, or refuse to. A first line of single words is taken for a header with no warning."""
     number, cells = rows[0]
     if options.header is not None:
