@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from jupyter_client import KernelManager
@@ -79,8 +80,15 @@ class Kernel:
             if message["parent_header"].get("msg_id") == self._request:
                 self._execution.messages.append(message)
                 if message["content"].get("execution_state") == "idle":
+                    self._await_reply()
                     break
         return self._execution
+
+    def _await_reply(self):
+        """ipykernel 7.3 never reads a request that arrives while it sends a reply (ipython/ipykernel#1554)."""
+        with suppress(queue.Empty):
+            while self._client.get_shell_msg(timeout=5)["parent_header"].get("msg_id") != self._request:
+                pass
 
     def run(self, code):
         self.start(code)
