@@ -20,7 +20,7 @@ from memguard.mapping.call.fast import FastCaller
 from memguard.mapping.function import listed
 from memguard.mapping.run import fast_path
 from tests.fake_clock import FakeClock
-from tests.helpers import assert_same, column, numbers, once, sentences
+from tests.helpers import assert_same, column, numbers, sentences
 
 ITEMS = st.sampled_from([0, 1, -7, 300, 2**31, 2**40, 0.5, 2.0, True, None, "3"])
 DTYPES = st.sampled_from(["int8", "int32", "int64", "float32", "float64"])
@@ -105,7 +105,7 @@ def test_the_fast_path_turns_off_if_datasets_lacks_a_name(
     find, table = lazy_rows._find, FastCaller.table
 
     def noted(*arguments):
-        once(tmp_path / "flag")
+        (tmp_path / "flag").mkdir(exist_ok=True)
         return table(*arguments)
 
     def function(row):
