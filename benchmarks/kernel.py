@@ -66,7 +66,7 @@ class Kernel:
 
     def finish(self, seconds=900, until=None):
         """Collect output until the cell ends, the kernel dies, or `until(execution)` holds."""
-        deadline = time.monotonic() + seconds
+        deadline, nudge_at = time.monotonic() + seconds, time.monotonic() + 2
         while until is None or not until(self._execution):
             if time.monotonic() > deadline:
                 raise TimeoutError(self._execution.text)
@@ -76,6 +76,10 @@ class Kernel:
                 if not self._manager.is_alive():
                     self._execution.died = True
                     break
+                if not self._execution.messages and time.monotonic() > nudge_at:
+                    # ipykernel 7 can sleep through a request, until another comes.
+                    self._client.kernel_info()
+                    nudge_at += 2
                 continue
             if message["parent_header"].get("msg_id") == self._request:
                 self._execution.messages.append(message)

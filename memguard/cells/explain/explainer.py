@@ -14,7 +14,7 @@ from typing import Any
 
 from memguard.cells.explain.card import Explanation
 from memguard.cells.explain.editing import Cause, Draft, draft_of
-from memguard.cells.explain.holders import Holder, find_holders, gpu_account, ram_account
+from memguard.cells.explain.holders import Holder, Scope, find_holders, gpu_account, ram_account
 from memguard.cells.explain.loops import running_loops
 from memguard.cells.explain.model_run import find_run
 from memguard.cells.explain.proof import Prover, Result
@@ -265,8 +265,9 @@ def _running_text(scene: Scene) -> str:
 
 
 def _largest_text(holders: Sequence[Holder]) -> str:
-    ranked = sorted(
-        (each for each in holders if each.usage.at(RAM) >= MB), key=lambda each: -each.usage.at(RAM)
-    )
-    listed = ", ".join(f"{each.label(RAM)} {size_text(each.usage.at(RAM))}" for each in ranked[:_MOST_LISTED])
-    return f"Largest holders: {listed}." if listed else ""
+    named = [
+        each for each in holders if each.scope in (Scope.VARIABLE, Scope.LOCAL) and each.usage.at(RAM) >= MB
+    ]
+    ranked = sorted(named, key=lambda each: -each.usage.at(RAM))[:_MOST_LISTED]
+    listed = ", ".join(f"{each.name} ({each.kind}, {size_text(each.usage.at(RAM))})" for each in ranked)
+    return f"Largest variables: {listed}." if listed else ""

@@ -72,7 +72,8 @@ class Sizer:
     def __init__(self, seconds: float = math.inf, *, as_copied: bool = False) -> None:
         """Nothing more is counted after `seconds`. `as_copied` counts a view's own elements, and not its storage."""
         self._deadline, self._as_copied = time.monotonic() + seconds, as_copied
-        self._budgets = _QUICK if as_copied else _THOROUGH
+        # Later values get smaller samples, so that they are reached at all.
+        self._hurry_at = 0 if as_copied else time.monotonic() + seconds / 3
         self._seen: dict[int, object] = {}
         self._buffers: dict[tuple[str, int], int] = {}
         self._estimated: list[Any] = []  # for each sampled list, the sorted identities of its items
@@ -116,7 +117,8 @@ class Sizer:
 
     def _sample(self, items: Iterable[Any], count: int, use: Use) -> bool:
         """Returns whether some were estimated. The later half of a sample shows what one more item adds."""
-        last_visit = self._visits + self._budgets[min(self._nesting, len(self._budgets) - 1)]
+        budgets = _QUICK if time.monotonic() > self._hurry_at else _THOROUGH
+        last_visit = self._visits + budgets[min(self._nesting, len(budgets) - 1)]
         at_start = at_half = self._usage.copy()
         self._nesting += 1
         try:

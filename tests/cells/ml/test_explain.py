@@ -28,7 +28,7 @@ def test_cells_in_ram_get_their_causes_and_then_those_on_a_card(kernel):
     kernel.must_run(f"{explain.GPU}\n_kept.update(device=device, stand_in_tensors=stand_in_tensors)")
     for case in chosen("gpu"):
         assert_explained(kernel, case)
-    explain.prepare(kernel, chosen("gpu")[0])
+    explain.prepare(kernel, next(case for case in chosen("gpu") if case.cause == "training-batch"))
     step = "model(torch.ones(90_000, 16).to(device))"
     handled = kernel.must_run(f"try:\n    {step}\nexcept torch.OutOfMemoryError:\n    print('handled')")
     assert handled.text == "handled\n"
