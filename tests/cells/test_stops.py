@@ -161,6 +161,18 @@ def test_a_child_that_takes_the_memory_is_ended_and_named(kernel):
     pool = "def task(n):\n    return len([time.sleep(0.005) or np.ones(500_000) for _ in range(200)])\n"
     pool += "with multiprocessing.get_context('fork').Pool(1) as pool:\n    pool.map(task, [1])"
     assert "Worker process" in stopped(kernel, pool)
+
+
+def test_a_pool_can_be_closed_though_its_worker_was_ended_while_it_held_a_lock(kernel):
+    cell = """import threading
+def grow():
+    held = [time.sleep(0.005) or np.ones(500_000) for _ in range(200)]
+def task(n):
+    threading.Timer(0.1, grow).start()  # by then the worker holds the lock, and waits for a task
+with multiprocessing.get_context('fork').Pool(1) as pool:
+    pool.map(task, [1])
+    time.sleep(20)"""
+    assert "Worker process" in stopped(kernel, cell)
     kernel.must_run("block = b'a' * 120 * 10**6")
 
 

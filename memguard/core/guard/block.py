@@ -38,6 +38,7 @@ from memguard.core.tracebacks import traceback_of
 _SHOWN = "_shown_by_memguard"
 # Spent on looking for a safe line after each signal, so that a long write is not slowed.
 _SEARCH_SECONDS = 0.01
+_POOL_SECONDS = 2.0  # after a child was ended, by when a pool that is not stuck has closed
 # For so long, an open file holds back the news of an ended child, which the code may be waiting for.
 _FILE_SECONDS = 3.0
 _SIGNALS_OF_GROWTH = 3
@@ -173,6 +174,8 @@ class Block:
                 self._owed = replace(self._shortage(stack), child=child, used=page.ended_total)
                 self._child_ended_at = time.monotonic()
             page.is_stop_owed, page.ended_pid = 1, 0
+        elif self._child_ended_at and time.monotonic() > self._child_ended_at + _POOL_SECONDS:
+            threads.unlock_closing_pool(stack)
 
     def _shortage(self, stack: list[FrameType]) -> Shortage:
         levels = self.levels

@@ -1,7 +1,7 @@
-"""Cancel the queued tasks of thread pools that go on taking memory after the main thread has been stopped.
+"""Wind down the user's pools after a stop, since they would go on taking memory, or hang.
 
-No signal reaches another thread, and an asynchronous exception can hang Python 3.11. So a task that has begun is left
-to end, or to be refused by the cap.
+A thread pool has its queued tasks cancelled. No signal reaches another thread, and an asynchronous exception can hang
+Python 3.11. So a task that has begun is left to end, or to be refused by the cap.
 """
 
 from __future__ import annotations
@@ -31,6 +31,18 @@ def busy_queues() -> list[Any]:
 def cancel_queued_tasks(spared: list[Any]) -> bool:
     """Return whether there were any."""
     return bool(sum(_cancel_queued(tasks) for tasks in _queues() if tasks not in spared))
+
+
+def unlock_closing_pool(stack: list[FrameType]) -> None:
+    """Free the queues of a process pool that is being terminated, since a killed worker may hold their locks."""
+    for frame in stack:
+        if frame.f_code.co_name != "_terminate_pool":
+            continue
+        for name, lock in (("inqueue", "_rlock"), ("outqueue", "_wlock")):
+            with suppress(
+                AttributeError, ValueError
+            ):  # a pool of threads has no such lock, or nobody holds it
+                getattr(frame.f_locals.get(name), lock).release()
 
 
 def _is_an_executors(frame: FrameType) -> bool:
