@@ -140,16 +140,35 @@ class Editor:
             value = self._job.namespace.get(name)  # of an earlier cell
             if _BATCH_NAMES.fullmatch(name) and type(value) is int and value == old:
                 return f"{name} = {new}\n{self._job.text}"
+        return self._slice_size(old, new)
+
+    def _slice_size(self, old: int, new: int) -> str | None:
+        """Changes both numbers of `for i in range(0, n, 64): ... rows[i:i + 64]`, if the loop has no other 64."""
+        for loop in (node for node in self._source.nodes() if isinstance(node, ast.For)):
+            numbers = [
+                node for node in ast.walk(loop) if isinstance(node, ast.Constant) and node.value == old
+            ]
+            ranges = (node for node in ast.walk(loop.iter) if node in self.calls("range"))
+            steps = [step for call in ranges if isinstance(call, ast.Call) for step in call.args[2:]]
+            ends = [
+                node.upper.right
+                for node in ast.walk(loop)
+                if isinstance(node, ast.Slice)
+                and isinstance(node.upper, ast.BinOp)
+                and ast.unparse(node) == f"{ast.unparse(loop.target)}:{ast.unparse(loop.target)} + {old}"
+            ]
+            if steps and ends and set(numbers) == {*steps, *ends}:
+                return edited(self._source, [Swap(self._source.spot(node), str(new)) for node in numbers])
         return None
 
     def argmax_first(self) -> tuple[str, bool] | None:
         """Also returns whether the argmax could be taken out of `compute_metrics`."""
         reduce = "lambda logits, labels: (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)"
         trainer = self._only(r"\w*Trainer")
-        name = getattr(self._argument(trainer, "compute_metrics"), "id", None)
-        inside = [
-            each for each in self.calls("argmax") if getattr(self._source.scope(each), "name", "") == name
-        ]
+        metrics = self._argument(trainer, "compute_metrics")
+        name = getattr(metrics, "id", None)
+        scopes = ((each, self._source.scope(each)) for each in self.calls("argmax"))
+        inside = [each for each, scope in scopes if scope is metrics or getattr(scope, "name", "") == name]
         if len(inside) == 1 and (logits := self._argmax_input(inside[0])) is not None:
             editor = Editor(Job(self._swapped(inside[0], logits), {}, self._job.function))
             text = editor._with_keywords(

@@ -138,7 +138,10 @@ def _smaller_batch(now: Outcome, edit: Editor, *, may_alter: bool = False) -> Ch
         )
         return Change("large-batch", text, cause, effect)
     if not facts.trains:
-        effect = f"Run {new} rows at a time. A row's output changes only by rounding."
+        effect = (
+            f"Run {new} rows at a time. A row's own output changes only by rounding, but what is computed over a "
+            "batch, such as its mean loss, changes with it."
+        )
         return Change("large-batch", edit.batch_size(old, new), cause, effect)
     text = (
         edit.training_arguments(per_device_train_batch_size=new)

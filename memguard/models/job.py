@@ -18,6 +18,7 @@ from memguard.core.source.edits import dedented
 _REPORTING = re.compile(
     r"(print|display|save|push_to_hub|write|dump|close|log|to_csv|to_json|add_scalar)(_\w+)?|savefig|plot|show|open"
     r"|info|makedirs|state_dict|format|len|round|str|float|item|append|mean|finish|time"
+    r"|(batch_)?decode|tolist|argmax|cpu|numpy|classification_report|confusion_matrix|(accuracy|f1|roc_auc)_score"
 )
 
 
@@ -44,8 +45,7 @@ class Job:
         left = [each for each in self.statements() if (each.end_lineno or 0) >= line]
         if not left or line < left[0].lineno:
             return False
-        is_simple = not hasattr(left[0], "body")
-        return not any(does_work(each) for each in left[1 if is_simple else 0 :])
+        return not any(map(does_work, left))  # the one that failed may not have reached its own work
 
 
 def name_called(call: ast.Call) -> str:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import os
+import random
+import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,8 +67,11 @@ class Session:
         path.unlink(missing_ok=True)
         pool.submit(order, request(Server.trace, order, path))
         try:
-            while not (replies := pool.ready()):
-                fetcher.answer()
+            while True:
+                with nullcontext() if self._is_in_background else _imports_draw_nothing():
+                    fetcher.answer()
+                    if replies := pool.ready():
+                        break
                 if time.monotonic() > deadline or self.cancelled.is_set():
                     return Trace(stop=Stop(f"was still running after {duration_text(seconds)}"))
         finally:
@@ -85,6 +92,17 @@ class Session:
             self._pool.close()
             self._scratch.cleanup()
         self._pool = self._scratch = None
+
+
+@contextmanager
+def _imports_draw_nothing() -> Iterator[None]:
+    """The kernel finishes an import that the seal has stopped, and some, such as rich's, draw a random number."""
+    modules, state = len(sys.modules), random.getstate()
+    try:
+        yield
+    finally:
+        if len(sys.modules) != modules:
+            random.setstate(state)
 
 
 def _log_output(text: str) -> None:

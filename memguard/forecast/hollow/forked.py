@@ -43,6 +43,8 @@ def trace_in_a_fork(work: Callable[[Any], None], card: Card | None, moves_models
             os._exit(1)
     if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
         ending = signal.Signals(-code).name if code < 0 else f"exit code {code}"
+        if code == -signal.SIGSEGV:
+            ending += ", as a write to shared memory or a mapped file does here. Leave any such write out"
         path.write_bytes(pickle.dumps(Trace(stop=Stop(f"ended its process with {ending}"))))
 
 

@@ -184,6 +184,10 @@ class Recorder:
         if self._has_moved:
             model.to(cuda.GPU)
             inputs = batches.changed(inputs, lambda tensor: tensor.to(cuda.GPU))
+        elif self.moves_models and self._is_on_gpu(given) and not self._is_on_gpu(model.parameters()):
+            # An earlier cell had no GPU to put the model on, and it can run only where its input is.
+            self.trace.notes[_MOVED] = 0
+            model.to(cuda.GPU)
         if self.rows and not self.activity.batches:  # a data loader resizes its own batches
             inputs = batches.resized(inputs, self.rows)
         shape = self.mode.input_shape = batches.shape_of(inputs)
@@ -196,6 +200,9 @@ class Recorder:
             facts.graph_line = facts.graph_line or self.line()
         self.mark(FORWARD, shape)
         return inputs
+
+    def _is_on_gpu(self, tensors: Iterable[Any]) -> bool:
+        return any(map(self.mode.is_on_gpu, tensors))
 
     def _meet(self, model: Any) -> None:
         self._models[model] = len(self.activity.calls) + 1

@@ -36,6 +36,9 @@ def load_without_weights(recorder: Recorder) -> None:
             lambda kind, *args, **kwargs: _from_pretrained(recorder, kind, *args, **kwargs)
         )
 
+        # On finding itself on a GPU, a model of an earlier cell would fetch CUDA kernels from the Hub.
+        module.PreTrainedModel.use_kernels = property(returning(False), returning(None))
+
         @wrap(module.PreTrainedModel, "_init_weights")
         def _(original: Any, model: Any, layer: Any) -> None:
             """Only a buffer's first values can matter."""

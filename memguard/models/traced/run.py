@@ -24,7 +24,7 @@ from memguard.models import hub
 from memguard.models.job import Job
 from memguard.models.order import Order
 from memguard.models.shipping import Parcel, unpack
-from memguard.models.traced import pretrained, quantized, trainers
+from memguard.models.traced import devices, pretrained, quantized, trainers
 from memguard.models.traced.loaders import Loaders
 from memguard.models.traced.user_loops import UserLoops
 
@@ -35,6 +35,7 @@ def run(job: Job | Parcel, order: Order, recorder: Recorder, scratch: Path, held
     _silence()
     _keep_datasets_in(scratch, recorder.trace.host)
     _stop_at_native_writers()
+    _stop_at_shell_commands()
     hub.fetch_through_the_kernel(scratch)
     modules = str(scratch / "modules")  # where trust_remote_code copies a model's code
     when_imported(
@@ -48,6 +49,8 @@ def run(job: Job | Parcel, order: Order, recorder: Recorder, scratch: Path, held
         job = unpack(job, recorder.mode)
     if order.card is not None and (others := held_on_card - recorder.trace.gpu.held) > 0:
         recorder.trace.gpu.allocate(others, Kind.OTHER)
+    if order.card is not None:
+        devices.choose_again(getattr(job.function, "__globals__", job.namespace))
     recorder.file = job.file
     recorder.rows = None if order.resize.has_loader else order.resize.rows
     work = UserLoops(recorder).prepared(job, order.text)
@@ -70,6 +73,16 @@ def _silence() -> None:
     if (session := getattr(getattr(shell, "kernel", None), "session", None)) is not None:
         type(session).send = returning(None)
     vars(builtins).setdefault("display", returning(None))
+
+
+def _stop_at_shell_commands() -> None:
+    """`!command` opens a terminal first, which the seal would report as a write to /dev/ptmx, on no line."""
+
+    def stop(*_: Any, **__: Any) -> None:
+        raise NotPure(Reason(Why.PROGRAM))
+
+    if "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()) is not None:
+        shell.system = stop
 
 
 def _keep_datasets_in(scratch: Path, ram: Log) -> None:

@@ -36,6 +36,8 @@ def test_a_long_training_is_warned_of_its_evaluation_and_the_magic_binds_nothing
         shown = kernel.must_run(BARS).text
         assert shown.startswith("Fits on the RTX 3060") and "torch.Size" not in shown
         assert kernel.value("{'model', 'step'} & set(globals())") == set()
+        assert "line 2 starts another program" in kernel.run("%%memguard preflight\n!touch made").text
+        assert not (tmp_path / "made").exists()
         for line, message in (
             ("profile --gpu T4", "is for %%memguard preflight"),
             ("preflight --no-probe", "is for a map"),

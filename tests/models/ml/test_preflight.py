@@ -1,6 +1,8 @@
 import json
+import linecache
 import os
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,10 @@ import torch
 import transformers
 
 import memguard
+from memguard.core.process.pool import Pool
+from memguard.core.source.text import remember
+from memguard.models.editing import Editor
+from memguard.models.job import of_cell
 from memguard.models.preflight import check_fit
 from memguard.models.traced.trainers import is_accumulation_neutral
 from tests.models.ml.conftest import SMALL, WORDS, pad
@@ -166,6 +172,7 @@ trl.SFTTrainer(model, args, None, rows, processing_class=tokenizer, peft_config=
         (FORWARD + "torch.save(model.state_dict(), 'made')", "fits", True, "line 3 writes to made"),
         (FORWARD + "open('made', 'w')\nmodel.generate()", "unknown", True, "line 3 writes to made"),
         (FORWARD + "import pyarrow\npyarrow.OSFile('made', 'w')", "unknown", True, "made"),
+        (FORWARD + "model(nothing)", "unknown", True, "line 3 raised NameError"),
         (LOAD + "model(nothing)", "unknown", False, "line 2 raised NameError"),
         (
             FORWARD.replace("\n", "\nmodel.lm_head.forward = torch.nonzero\n", 1),
@@ -176,7 +183,7 @@ trl.SFTTrainer(model, args, None, rows, processing_class=tokenizer, peft_config=
         (LOAD.replace('"auto"', '"cuda:1"'), "unknown", False, "one GPU"),
         ("x = 1", "unknown", False, "runs no torch model"),
     ],
-    ids=["saves", "writes early", "native writer", "fails", "values", "two GPUs", "no model"],
+    ids=["saves", "writes early", "native writer", "fails last", "fails", "values", "two GPUs", "no model"],
 )
 def test_what_ends_a_trace_is_named_and_never_happens(forecast, cell, verdict, has_figure, reason):
     report = forecast(cell)
@@ -219,3 +226,57 @@ def test_a_trainer_of_an_earlier_cell_is_traced_alike_in_a_new_interpreter(forec
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(memguard.MemGuardError, match=message):
         memguard.preflight(*arguments)
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        'device = "cuda" if torch.cuda.is_available() else "cpu"',
+        'has = torch.cuda.is_available()\nif has:\n    device = torch.device("cuda")\nelse:\n    device = "cpu"',
+    ],
+    ids=["at once", "by a flag"],
+)
+def test_what_an_earlier_cell_left_on_the_cpu_for_want_of_a_gpu_is_counted(forecast, names, earlier):
+    remember("<earlier>", earlier)
+    exec(earlier + "\nlayer = torch.nn.Linear(4096, 4096, bias=False).to(device)", names)
+    try:
+        report = forecast("rows = torch.ones(10**4, 4096).to(device)\nlayer(rows[:1])")
+    finally:
+        del linecache.cache["<earlier>"]
+    assert report.torch_peak.allocated == pytest.approx((10**4 + 4096) * 4096 * 4 + WORKSPACE, rel=0.001)
+    assert str(names["device"]) == "cpu"
+
+
+def test_a_model_that_was_loaded_earlier_fetches_no_kernels(forecast, names):
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9)
+    transformers.GPT2LMHeadModel(config).save_pretrained("gpt2")
+    names["model"] = transformers.AutoModelForCausalLM.from_pretrained("gpt2")
+    report = forecast("model.cuda().train()\nmodel(torch.ones(1, 8, dtype=torch.long).cuda())")
+    assert report.verdict == "fits", report
+
+
+@pytest.mark.parametrize(
+    ("body", "edited"),
+    [("f(rows[i : i + 64])", "f(rows[i : i + 8])"), ("f(rows[i : i + 64], i // 64)", None)],
+)
+def test_a_batch_that_is_sliced_by_a_number_is_made_smaller(body, edited):
+    text = Editor(of_cell(f"for i in tqdm(range(0, n, 64)): {body}", {})).batch_size(64, 8)
+    assert text == (edited and f"for i in tqdm(range(0, n, 8)): {edited}")
+
+
+def test_the_argmax_is_moved_out_of_a_lambda():
+    cell = "Trainer(model, compute_metrics=lambda p: score(p.predictions.argmax(-1), p.label_ids)).train()"
+    text, has_moved = Editor(of_cell(cell, {})).argmax_first()
+    assert has_moved and "score(p.predictions, p.label_ids)" in text
+
+
+def test_an_import_that_the_kernel_finishes_moves_no_random_state(forecast, monkeypatch):
+    ready, state = Pool.ready, random.getstate()
+
+    def ready_after_an_import(pool):
+        monkeypatch.setitem(sys.modules, f"drawing_{len(sys.modules)}_{random.getrandbits(24)}", random)
+        return ready(pool)
+
+    monkeypatch.setattr(Pool, "ready", ready_after_an_import)
+    forecast("x = 1")
+    assert random.getstate() == state
