@@ -2,7 +2,8 @@
 
     python -m benchmarks.explain [FILE ...] [--only WORD ...] [--show]
 
-The opening of explain_cases.txt, the default file, says how to write a case.
+The opening of explain_cases.txt, the default file, says how to write a case. explain_unseen.txt has cases that
+were written without sight of the rules.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from memguard.cells.explain.rules import ORDER
 MB = 10**6
 KINDS = ("data", "model", "gpu")
 CASES = Path(__file__).with_name("explain_cases.txt")
+UNSEEN = CASES.with_name("explain_unseen.txt")
 STAND_INS = Path(__file__).parents[1] / "tests" / "stand_in"
 DATA = """import gc, json, os, pickle, numpy as np, pandas as pd
 with __import__("contextlib").suppress(ImportError):

@@ -139,3 +139,20 @@ def test_a_script_gets_the_same_as_text_after_its_traceback(tmp_path):
     assert "MemoryError" in traceback
     assert "Cause (broadcast)" in card
     assert "+ gap = column.squeeze(-1) - flat" in card
+
+
+def test_a_rewrite_says_that_it_adds_to_an_earlier_list_again(kernel):
+    cell = "for turn in range(2):\n    counts.append(turn)\n    joined = orders.merge(events, on='customer')"
+    assert "`counts` keeps what was added before the error" in attempt(kernel, cell, "counts = []").shown
+    assert "keeps what was added" not in attempt(kernel, f"counts = []\n{cell}").shown
+
+
+def test_a_list_that_goes_with_its_function_leaves_room_for_the_proof(kernel):
+    loop = "for n in range(30):\n        kept.append(np.ones((1200, 1200))[:2])"
+    outcome = attempt(kernel, f"def corners():\n    kept = []\n    {loop}\ncorners()")
+    assert (outcome.rule, outcome.is_proven) == ("growing-list", True), outcome.shown
+
+
+def test_a_while_loop_may_never_end(kernel):
+    outcome = attempt(kernel, "pages = []\nwhile True:\n    pages.append(np.ones(500_000))")
+    assert "Check that the `while` on line 2 ever ends." in outcome.shown

@@ -137,6 +137,11 @@ def _with_loop_size(run: ModelRun, loop: Loop, size: int) -> list[Edit]:
         if not (isinstance(made.node, ast.Call) and last_name(made.node) == "DataLoader"):
             raise CannotEdit("the loader's own call was not found")
         given = argument(made.node, 1, "batch_size")
+        # Other code may count by the same constant, so it must not be left at the old size.
+        if given and made.source is editing.running_statement(scene).source:
+            constant = editing.origin(scene, made.at(given))
+            if constant.source is made.source and isinstance(constant.node, ast.Constant):
+                return [editing.swap(constant, str(size))]
         return [
             editing.swap(made.at(given), str(size))
             if given

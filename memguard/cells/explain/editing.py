@@ -6,9 +6,10 @@ import ast
 import difflib
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from memguard.cells.explain.repeats import repeated_changes
 from memguard.cells.explain.scene import TIMED, Scene, Site
 from memguard.cells.explain.values import names_in
 from memguard.core.source.cell_text import diff_of
@@ -18,6 +19,7 @@ from memguard.core.source.text import Source, cells, source_of
 
 _USUAL_NAMES = {"numpy": "np", "pandas": "pd"}
 _INDENT = "    "
+_OUTPUT_NAMES = {"Out", "_", "__", "___", "_oh"}
 
 
 @dataclass(frozen=True)
@@ -202,8 +204,10 @@ def draft_of(scene: Scene, fix: Fix, typed: str) -> Draft:
     if fix.first_line:
         if cell.startswith("%%"):
             raise CannotEdit("a cell magic must stay first")
+        if any(name in _OUTPUT_NAMES or name.lstrip("_").isdigit() for name in names_in(home.tree)):
+            raise CannotEdit("the cell reads an output that would be freed")
         cell = f"{fix.first_line}\n{cell}"
-    effect = " ".join([fix.effect, *_repeated_changes(running)])
+    effect = " ".join([fix.effect, *repeated_changes(scene, running)])
     after = len(home.tree.body) - home.tree.body.index(running.node) - 1
     return Draft(cell, code, diff_of(written, cell), effect, fix.needs_proof, fix.frees, after)
 
@@ -251,17 +255,3 @@ def _as_typed(code: str, home: Source, typed: str) -> str:
                 if "get_ipython()" in python:
                     code = code.replace(python.strip(), magic.strip())
     return code
-
-
-def _repeated_changes(running: Site) -> Iterator[str]:
-    """The statements before the failed one have run, and the pasted cell runs them again."""
-    bound: set[str] = set()
-    for statement in itertools.takewhile(lambda each: each is not running.node, running.source.tree.body):
-        if isinstance(statement, ast.Assign | ast.AugAssign):
-            targets = getattr(statement, "targets", None) or [statement.target]  # type: ignore[union-attr]
-            read = {ast.unparse(each) for each in ast.walk(statement.value)}
-            for target in targets:
-                is_updated = isinstance(statement, ast.AugAssign) or ast.unparse(target) in read
-                if is_updated and bound.isdisjoint(names_in(target) | names_in(target, context=ast.Store)):
-                    yield f"`{ast.unparse(target)}` was changed before the error, and pasting changes it again."
-        bound |= names_in(statement, context=ast.Store)

@@ -17,6 +17,22 @@ def kernel(tmp_path):
         yield kernel
 
 
+def assert_rewrites_do_no_harm(kernel):
+    unseen = {case.title.partition(":")[0]: case for case in explain.read_cases(explain.UNSEEN)}
+    assert_explained(kernel, unseen["a model for each trial"])
+    assert_explained(kernel, unseen["training batch too large"])
+    assert "pasting trains it further" in assert_explained(kernel, unseen["validation losses kept"]).shown
+    build = "model = nn.Linear(2500, 2500).to(device)"
+    for earlier, cell in (
+        ("best = {'model': model, 'score': 0.9}", build),
+        ("model", f"{build}\nprint(_)"),
+    ):
+        case = explain.Case(
+            "no rewrite", "built-again", kind="gpu", room=40, before=[build, earlier], cell=cell
+        )
+        assert_explained(kernel, case)
+
+
 def test_cells_in_ram_get_their_causes_and_then_those_on_a_card(kernel):
     """One test, since importing the libraries for a second kernel would take as long as the cases do."""
     cases = chosen("model")
@@ -28,6 +44,7 @@ def test_cells_in_ram_get_their_causes_and_then_those_on_a_card(kernel):
     kernel.must_run(f"{explain.GPU}\n_kept.update(device=device, stand_in_tensors=stand_in_tensors)")
     for case in chosen("gpu"):
         assert_explained(kernel, case)
+    assert_rewrites_do_no_harm(kernel)
     explain.prepare(kernel, next(case for case in chosen("gpu") if case.cause == "training-batch"))
     step = "model(torch.ones(90_000, 16).to(device))"
     handled = kernel.must_run(f"try:\n    {step}\nexcept torch.OutOfMemoryError:\n    print('handled')")

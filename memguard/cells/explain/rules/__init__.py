@@ -15,9 +15,10 @@ FOLDER = Path(__file__).parent
 # The first that applies is the cause. Memory that was taken before the failed line comes before that line's own,
 # since any request may be the last straw, and a specific rule comes before a general one.
 ORDER = """
-    gpu-taken gpu-fragmented built-again kept-graphs gathered-logits growing-list held-by-ipython
-    model-too-large training-state generate-cache long-row gradients-on training-batch inference-batch whole-corpus
-    merge-on-repeated-keys one-hot dense-from-sparse all-pairs broadcast file-read-whole huge-array
+    gpu-taken gpu-fragmented built-again kept-graphs gathered-logits growing-list kept-by-hook
+    held-by-ipython model-too-large training-state generate-cache long-row gradients-on training-batch
+    inference-batch whole-corpus merge-on-repeated-keys one-hot dense-from-sparse all-pairs broadcast
+    file-read-whole huge-array
 """.split()
 
 

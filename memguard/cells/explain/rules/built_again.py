@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from memguard.cells.explain import editing
 from memguard.cells.explain.editing import Cause, Fix
 from memguard.cells.explain.holders import Scope
+from memguard.cells.explain.loops import growths, running_loops
 from memguard.cells.explain.model_run import (
     is_building_a_model,
     parameters,
@@ -45,6 +47,9 @@ def _old_value(scene: Scene, statement: Site) -> Cause | None:
         if not (is_building_a_model(scene) if is_module(model) else _has_run_before(scene, statement)):
             continue
         names = _names_reaching(scene, parameters(model) if is_module(model) else [old])
+        # A list that gathers one on each turn holds many, and the last of them is only the last straw.
+        if any(names_in(growth.target) & names.keys() for growth in growths(scene) if growth.method != "+"):
+            continue
         size = _held_by(scene, names)
         # A new value that has outgrown the old one is no second copy of it.
         if name in names and scene.is_enough(size) and (is_module(model) or scene.working < 2 * size):
@@ -103,7 +108,14 @@ def _cause(scene: Scene, statement: Site, message: str, names: list[str], size: 
 
 
 def _fixes(scene: Scene, statement: Site, names: list[str], release: str, size: int) -> Iterator[Fix]:
+    loops = [loop.node for loop in running_loops(scene) if loop.frame is statement.frame]
     for name in names:
+        if name not in names_in(statement.node, context=ast.Store) and _is_a_collection(
+            scene.namespace[name]
+        ):
+            raise CannotEdit(f"{name} may hold results that cannot be made again")
+        if name in names_in(*loops) - names_in(*loops, context=ast.Store):
+            raise CannotEdit(f"the loop's next turn uses the old {name}")
         stores = [
             (each.lineno, each.col_offset)
             for each in statement.source.nodes()
@@ -121,6 +133,10 @@ def _fixes(scene: Scene, statement: Site, names: list[str], release: str, size: 
     else:
         effect = f"What {quoted} held before is lost, and IPython forgets the earlier outputs."
         yield Fix(effect, edits, first_line="%memguard free", frees=size)
+
+
+def _is_a_collection(value: object) -> bool:
+    return type(value) in (list, tuple, dict, set, defaultdict)
 
 
 def _is_an_output(scene: Scene, names: list[str]) -> bool:

@@ -68,6 +68,8 @@ def check(scene: Scene) -> Cause | None:
         if scene.is_on_gpu
         else _ADVICE
     )
+    if endless := [loop.node for loop in growth.loops if isinstance(loop.node, ast.While)]:
+        advice = f"Check that the `while` on line {endless[0].lineno} ever ends. {advice}"
     return Cause(f"{message}.", advice, _fixes(scene, growth, last, size / share if share else math.inf))
 
 
@@ -78,6 +80,11 @@ def _size(scene: Scene, growth: Growth) -> int:
     if held < MB or (growth.method == "=" and is_array(growth.value)):
         return 0
     return held if root is growth.target else min(held, scene.size_of(growth.value))
+
+
+def _lasting_size(scene: Scene, growth: Growth) -> int:
+    """Returns what outlasts the error. A function's own list goes with its frame."""
+    return min(_size(scene, growth), scene.held(scope=Scope.VARIABLE))
 
 
 def _made_here(scene: Scene, growth: Growth) -> Site:
@@ -93,7 +100,9 @@ def _made_here(scene: Scene, growth: Growth) -> Site:
 def _converted(scene: Scene, growth: Growth, method: str, effect: str) -> Iterator[Fix]:
     _made_here(scene, growth)
     added = growth.statement.at(growth.added)
-    yield Fix(effect, [editing.swap(added, editing.tight(added) + method)], frees=_size(scene, growth))
+    yield Fix(
+        effect, [editing.swap(added, editing.tight(added) + method)], frees=_lasting_size(scene, growth)
+    )
 
 
 def _fixes(scene: Scene, growth: Growth, last: Any, whole: float) -> Iterator[Fix]:
@@ -139,7 +148,7 @@ def _on_disk(scene: Scene, growth: Growth, last: Any, whole: float) -> Iterator[
                 return
             edits.append(editing.swap(use.at(use.parent), name))
     effect = f"`{name}` is one array with the same values, in the file {path} of {size_text(whole)}."
-    yield Fix(effect, edits, frees=_size(scene, growth))
+    yield Fix(effect, edits, frees=_lasting_size(scene, growth))
 
 
 def _comprehension(scene: Scene) -> Cause | None:

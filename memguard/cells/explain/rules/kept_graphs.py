@@ -8,6 +8,7 @@ from typing import Any
 
 from memguard.cells.explain import editing
 from memguard.cells.explain.editing import Cause, Edit, Fix
+from memguard.cells.explain.holders import Scope
 from memguard.cells.explain.loops import Growth, growths, running_loops
 from memguard.cells.explain.model_run import (
     cell_needs_gradients,
@@ -95,7 +96,7 @@ def _fixes(scene: Scene, growth: Growth) -> Iterator[Fix]:
         edits += [*imports, *editing.under(outermost, f"with {torch}.no_grad():")]
         edits += [editing.swap(added, f"{editing.tight(added)}{copy}")] if copy else []
         yield Fix(
-            f"No graphs are made, and the values are the same.{again}", edits, frees=scene.held(Use.GRAPH)
+            f"No graphs are made, and the values are the same.{again}", edits, frees=_in_variables(scene)
         )
     elif not _is_differentiated(growth, roots) and (
         is_tensor(last) or is_tensor(growth.value) or is_tensor(added.frame.value(added.node))
@@ -104,8 +105,13 @@ def _fixes(scene: Scene, growth: Growth) -> Iterator[Fix]:
         yield Fix(
             f"`{growth.name}` gets the same values, without their graphs.{again}",
             edits,
-            frees=scene.held(Use.GRAPH),
+            frees=_in_variables(scene),
         )
+
+
+def _in_variables(scene: Scene) -> int:
+    """Returns the graphs that outlast the error. Those of a function's locals go with its frame."""
+    return scene.held(Use.GRAPH, scope=Scope.VARIABLE)
 
 
 def _is_differentiated(growth: Growth, roots: set[str]) -> bool:
@@ -152,5 +158,5 @@ def _detached_now(scene: Scene, name: str, value: Any) -> Iterator[Fix]:
         yield Fix(
             f"`{name}` keeps its values, and loses their graphs.",
             _detaching(scene, name, value),
-            frees=scene.held(Use.GRAPH),
+            frees=_in_variables(scene),
         )
