@@ -89,9 +89,7 @@ def _lasting_size(scene: Scene, growth: Growth) -> int:
 
 def _made_here(scene: Scene, growth: Growth) -> Site:
     """Returns the empty list, which the pasted cell must make again to let go of the items so far."""
-    made = editing.origin(
-        scene, growth.loops[0].at(ast.Name(growth.name, lineno=growth.loops[0].node.lineno))
-    )
+    made = editing.origin(scene, growth.statement.at(growth.target))
     if made.source is not growth.statement.source or ast.unparse(made.node) not in ("[]", "list()"):
         raise CannotEdit("the list is made elsewhere")
     return made
