@@ -55,7 +55,14 @@ class Session:
             if self._parcel is None and (self.target.has_gpu_here or start_method() != "fork"):
                 self._parcel = pack(self.job)
             server = Server(self._parcel or self.job, self.target, scratch, self._is_in_background)
-            setup = Setup(1, sealed=True, folders=(scratch,), may_import=True, fresh=self._parcel is not None)
+            setup = Setup(
+                1,
+                sealed=True,
+                folders=(scratch,),
+                may_import=True,
+                only_libraries=True,
+                fresh=self._parcel is not None,
+            )
             self._pool = Pool(server, setup, Meter(Meter(None).baseline + self._room), _log_output)
         return self._pool, Path(self._scratch.name)
 

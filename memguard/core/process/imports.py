@@ -6,6 +6,7 @@ Libraries look for programs and write caches as they load, and many load parts o
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import os
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from typing import Any
 
 from datasets.config import TEMP_CACHE_DIR_PREFIX
 
+from memguard.core.libraries import is_library_file
 from memguard.core.log import log
 
 _FILE = "importing"
@@ -54,10 +56,18 @@ def left_by_the_function() -> list[str]:
     return sorted(name for name in names if not name.startswith(("memguard-", TEMP_CACHE_DIR_PREFIX)))
 
 
-def finish_in_the_kernel(folder: Path, forked_at: float) -> bool:
+def _is_installed(name: str) -> bool:
+    spec = importlib.util.find_spec(name.partition(".")[0])  # finding a top-level name runs no code
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return any(place and is_library_file(place) for place in places)
+
+
+def finish_in_the_kernel(folder: Path, forked_at: float, *, only_libraries: bool = False) -> bool:
     """Import what the child was importing when it was stopped. Return whether a new fork could get further."""
     with suppress(Exception):
         name = (folder / _FILE).read_text().strip()
+        if name and only_libraries and not _is_installed(name):
+            return False
         if name and name not in sys.modules:
             log.debug("importing %s in the kernel, since the seal held that back", name)
             importlib.import_module(name)

@@ -167,7 +167,9 @@ class Pool:
         if (
             may_import
             and child.request is not None
-            and imports.finish_in_the_kernel(child.folder, child.started_at)
+            and imports.finish_in_the_kernel(
+                child.folder, child.started_at, only_libraries=self.setup.only_libraries
+            )
         ):
             self.submit(child.ticket, child.request)
         else:

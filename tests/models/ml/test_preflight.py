@@ -280,3 +280,22 @@ def test_an_import_that_the_kernel_finishes_moves_no_random_state(forecast, monk
     monkeypatch.setattr(Pool, "ready", ready_after_an_import)
     forecast("x = 1")
     assert random.getstate() == state
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"),
+    [
+        ("open('made', 'w')", "unknown"),
+        ("import pyarrow; pyarrow.OSFile('made', 'w')", "unknown"),
+        ("x = 1", "fits"),
+    ],
+    ids=["writes", "writes natively", "plain"],
+)
+def test_a_module_of_the_users_never_runs_in_the_kernel(forecast, monkeypatch, text, verdict):
+    Path("users_own.py").write_text(text)
+    monkeypatch.syspath_prepend(Path.cwd())
+    report = forecast("import users_own\n" + FORWARD)
+    assert (report.verdict, "users_own" in sys.modules, Path("made").exists()) == (verdict, False, False), (
+        report
+    )
+    assert verdict == "fits" or "made" in repr(report)
