@@ -13,6 +13,7 @@ from memguard.core.guard.unfinished import Unfinished
 from memguard.core.objects.footprints import largest_variables
 from memguard.core.units import MB, size_text
 
+_NEARLY_ALL = 0.75
 _IF_ONLY_RESERVED = (
     "If it only reserves that memory and never fills it, give a higher --memory-limit or use %memguard off."
 )
@@ -58,6 +59,11 @@ class Shortage:
         if self.asked > left:
             return f"This line asked for {size_text(self.asked)} at once, when {size_text(left)} was free under {limit}."
         if self.asked > max(grown, _NOTABLE):
+            if self.asked < _NEARLY_ALL * left:  # the rest was unfilled, or went when the call failed
+                return (
+                    f"This line asked for {size_text(self.asked)} at once, which with what it had already "
+                    f"reserved would have passed {limit}."
+                )
             return (
                 f"This line asked for {size_text(self.asked)} at once, which is nearly all of the "
                 f"{size_text(left)} that was free under {limit}."
