@@ -61,7 +61,9 @@ class Explainer:
     ) -> None:
         self._namespace, self._typed, self._limit = namespace, typed, memory_limit
         self._show, self._check_fit, self._is_script = show, check_fit, is_script
-        self._gpu_baselines = cuda.allocated()
+        self._gpu_baselines: dict[int, int] = {}
+        with _never_failing():
+            self._gpu_baselines = cuda.allocated()
         self._found: Explanation | None = None
         self._drafts: list[Draft] = []
         self._is_of_a_model = self._is_on_gpu = False
