@@ -28,8 +28,12 @@ def costliest_lines(
     shares = _shares_of_time(profile.lines, costs)
     lines, alone = [], {(line.file, line.line, line.code): line.ram for line in profile.lines_alone}
     for line, share_of_time in zip(profile.lines, shares):
-        follows_rows = line.ram > _CLEARLY_MORE * alone.get((line.file, line.line, line.code), 0)
-        ram = line.ram * (growth if follows_rows else 1) if line.ram > _NOISE else 0
+        ram: float = line.ram if line.ram > _NOISE else 0
+        on_one_row = alone.get((line.file, line.line, line.code), 0)
+        if grows and ram > _CLEARLY_MORE * on_one_row:
+            # On a few rows a probe's fixed costs hide the whole's growth, but not this line's own.
+            per_row = (ram - on_one_row) / (profile.traced - 1) if alone else 0
+            ram = max(ram * growth, on_one_row + per_row * (call.batch_size - 1))
         if line.code == WRITING and not line.file and not grows:
             ram = costs.breakdown(call.batch_size)[WRITER_BUFFER]
         seconds = written.seconds.expected * share_of_time

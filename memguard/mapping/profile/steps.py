@@ -176,7 +176,8 @@ class Steps:
         if session.spares_rows and last.peak < session.meter.headroom / 2:
             return
         in_time = _TRACING_SHARE * session.budget / max(row_seconds, 1e-6)
-        count = int(max(min(in_time, last.rows, _MOST_TRACED), 1))
+        fewest = 2 if is_heavy and self._call.batched else 1  # one row alone cannot show growth
+        count = int(min(max(in_time, fewest), last.rows, _MOST_TRACED))
         batch = session.usable(scanned.worst[0] if is_heavy else scanned.typical)
         sample = replace(batch, start=None).replica(count)
         lines = prober.ask(request(Probe.trace, sample))
