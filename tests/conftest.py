@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import sys
 
 import datasets
 import psutil
@@ -29,6 +30,8 @@ def store(tmp_path, monkeypatch):
     """A store for each test, and a check that the test leaves no process behind."""
     monkeypatch.setenv("MEMGUARD_CACHE_DIR", str(tmp_path / "store"))
     monkeypatch.delenv("MEMGUARD_MEMORY_LIMIT", raising=False)
+    # An IPython shell's reset drops this, and spawn needs it.
+    vars(sys.modules["__main__"]).setdefault("__spec__", None)
     before = set(descendants(os.getpid()))
     yield tmp_path / "store"
     left = [psutil.Process(pid) for pid in set(descendants(os.getpid())) - before]

@@ -22,6 +22,8 @@ from memguard.core.libraries import is_library_file
 from memguard.core.log import log
 
 _FILE = "importing"
+# torch keeps compiled code in the last of these.
+_HARMLESS_FILES = ("memguard-", TEMP_CACHE_DIR_PREFIX, "torchinductor_")
 _LONGEST_NAME = 200
 
 _of_imports: set[str] = set()  # in a child
@@ -51,9 +53,9 @@ def note_each(folder: Path, temporary: Path) -> None:
 
 
 def left_by_the_function() -> list[str]:
-    """List the child's remaining temporary files, less those of imports, of memguard and of datasets."""
+    """List the child's remaining temporary files, less those of imports and of caches."""
     names = set(os.listdir(tempfile.gettempdir())) - _of_imports
-    return sorted(name for name in names if not name.startswith(("memguard-", TEMP_CACHE_DIR_PREFIX)))
+    return sorted(name for name in names if not name.startswith(_HARMLESS_FILES))
 
 
 def _is_installed(name: str) -> bool:
