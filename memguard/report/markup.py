@@ -166,7 +166,7 @@ def folded(title: str, inner: str, *, opened: bool = False) -> str:
 
 
 def image(source: str, description: str, width: int) -> str:
-    return f'<img src="{source}" alt="{escape(description)}" width="{width}" style="max-width:100%;margin:4px 8px 0 0">'
+    return f'<img src="{source}" alt="{escape(description)}" width="{width}" style="max-width:99%;margin:4px 1% 0 0">'
 
 
 def bars(title: str, items: Sequence[Bar], limit: float | None = None, limit_text: str = "") -> str:
