@@ -1,6 +1,7 @@
 """Against a real S3-compatible server."""
 
 import os
+import random
 import shutil
 import signal
 import threading
@@ -94,6 +95,7 @@ def test_nothing_is_lost_when_the_server_stops(server, monkeypatch, tmp_path, co
     def halfway():
         return (tmp_path / "calls").exists() and len((tmp_path / "calls").read_text().split()) > 50
 
+    generator = random.getstate()
     outage = when(halfway, lambda: (server.stop(), name == "during" and server.start()))
     if name != "during":
         with pytest.raises(memguard.MemGuardError, match="finished rows are kept"):
@@ -102,6 +104,7 @@ def test_nothing_is_lost_when_the_server_stops(server, monkeypatch, tmp_path, co
     run()
     outage.join()
     assert (tmp_path / "calls").read_text().split() == list(map(str, range(100)))
+    assert random.getstate() == generator
     result = load_from_disk(f"s3://bucket/{name}", storage_options=server.options)
     assert column(result, "m") == list(range(0, 200, 2))
 
