@@ -30,7 +30,7 @@ class Card:
     def __init__(self, number):
         self.uuid, self.fraction, self.others = f"GPU-{number}", 1.0, 0
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = self.refusals = 0
-        self.cached = []
+        self.ever_reserved, self.cached = 0, []
 
     @property
     def free(self):
@@ -46,6 +46,7 @@ class Card:
                 self.refusals += 1
                 raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size / 2**30:.2f} GiB")
             self.reserved += block
+            self.ever_reserved += block
         else:
             self.cached.remove(block)
         self.allocated += size
@@ -147,6 +148,7 @@ def install(count, assign):
         "memory_reserved": of_card(lambda card: card.reserved),
         "max_memory_allocated": of_card(lambda card: card.peak_allocated),
         "max_memory_reserved": of_card(lambda card: card.peak_reserved),
+        "memory_stats": of_card(lambda card: {"reserved_bytes.all.allocated": card.ever_reserved}),
         "reset_peak_memory_stats": of_card(Card.restart_peaks),
     }
     nvml = {

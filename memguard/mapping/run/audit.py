@@ -77,6 +77,9 @@ class Auditor:
         chunk = self._random.choice(chunks)
         seconds = max(_SHARE * reply.seconds, _CHECK_SECONDS)
         count = max(int(task.rows * seconds / max(reply.seconds, seconds)), 1)
+        if task.sort_by and context.pace.gpu.most and (sizes := context.planned.profile.sizes):
+            # A check is not sorted, so each of its rows may be padded to the longest of all.
+            count = min(count, max(int(task.batch_size * sizes.mean / max(sizes.longest, 1)), 1))
         spans = [(self._random.randrange(chunk.start, chunk.stop), count)]
         if self._credit > 0:
             spans += [(row, 1) for row in self._unusual(chunk)]

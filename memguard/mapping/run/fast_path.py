@@ -39,6 +39,7 @@ class FastPath:
         self._features, self._stop = task.features, task.stop
         self._allowance = allowance
         self._fast, self.repeats_rows = None, False
+        self.fullness = 1.0  # as in `Outcome`
         # A task whose rows did not fit the earlier types may hold several of its own.
         if (
             not task.infers_types
@@ -77,6 +78,8 @@ class FastPath:
         stored = next(self._split.batches(task.start, task.stop, task.rows)).combine_chunks()
         sizes = row_sizes(stored[column], self._split.dataset.features[column])
         batches, results = by_length(sizes, task.batch_size, task.heaviness), []
+        costliest = max(len(batch) * max(float(sizes[batch[0]]), 1) for batch in batches)
+        self.fullness = min(costliest / _budget(sizes, task.batch_size, task.heaviness), 1)
         for batch in batches:
             call = self._through_map if self._fast is None else self._fast.table
             results.append(call(stored.take(batch), (batch + task.start).tolist()))
@@ -125,6 +128,11 @@ def _taken(held: list[Item]) -> Iterator[Item]:
         yield held.pop()
 
 
+def _budget(sizes: Floats, batch_size: int, heaviness: float) -> float:
+    """Returns the padded size that a batch may have."""
+    return batch_size * float(np.maximum(sizes, 1).mean()) / heaviness
+
+
 def by_length(sizes: Floats, batch_size: int, heaviness: float = 1) -> list[NDArray[np.int64]]:
     """Returns batches of similar rows, longest first.
 
@@ -132,7 +140,7 @@ def by_length(sizes: Floats, batch_size: int, heaviness: float = 1) -> list[NDAr
     """
     order = np.argsort(-sizes, kind="stable")
     descending = np.maximum(sizes[order], 1)
-    negated, budget = -descending, batch_size * float(descending.mean()) / heaviness
+    negated, budget = -descending, _budget(sizes, batch_size, heaviness)
     batches, start = [], 0
     while start < len(order):
         longest = descending[start]

@@ -113,8 +113,10 @@ class Pace:
         self.most_rows = self.most_rows * _RECOVERY + 1
         self._last_rows = task.rows
         if self.gpu.most and outcome.gpu_strain is not None and task.rows >= task.batch_size:
+            # A short task may have too few long rows to fill a batch, where the next has enough.
+            strain = outcome.gpu_strain / outcome.fullness
             self.batch_size = self.gpu.after_task(
-                self.batch_size, task.batch_size, outcome.gpu_strain, is_sorted=bool(task.sort_by)
+                self.batch_size, task.batch_size, strain, is_sorted=bool(task.sort_by)
             )
         if self.learns_batch_size:
             fitting = min(_WRITE_BYTES / max(self.bytes_per_row, 1), TASK_SECONDS / row_seconds)

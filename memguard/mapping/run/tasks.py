@@ -118,6 +118,7 @@ class Outcome:
     seconds: float = 0.0  # in the worker, that look included
     repeated: bool = False  # some of its rows were called twice
     gpu_strain: float | None = None  # the share of a device's spare room that it took, on the fullest
+    fullness: float = 1  # the share of the budget of padded tokens that its costliest batch took
     wrote_early: bool = False  # as written: its results would not have fitted until plain map's next write
 
     @property

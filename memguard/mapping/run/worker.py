@@ -141,6 +141,7 @@ class Worker(Host):
 
     def _tuned(self, task: Task, folder: Path) -> Outcome:
         allowance, repeats = TaskLimits(time.monotonic() + task.seconds, task.batch_seconds), self._repeats
+        self._fullness = 1.0
         with self._trial() as said, ExitStack() as also:
             if (
                 self._stands_for_the_kernel and self._from_kernel is None
@@ -153,7 +154,7 @@ class Worker(Host):
             if not chunks and failure is None:
                 said.clear()
                 chunks, failure = self._through_map(task, allowance, folder)
-        return Outcome(chunks, failure, said=said, repeated=self._repeats > repeats)
+        return Outcome(chunks, failure, said=said, repeated=self._repeats > repeats, fullness=self._fullness)
 
     @contextmanager
     def _trial(self) -> Iterator[list[Said]]:
@@ -216,6 +217,7 @@ class Worker(Host):
         try:
             chunk = fast.run()
             self._repeats += fast.repeats_rows
+            self._fullness = fast.fullness
             return [chunk]
         except Exception as error:
             skippable = self._skip_errors and not self.call.batched

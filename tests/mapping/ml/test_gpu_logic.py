@@ -1,5 +1,6 @@
 """The GPU paths, against two stand-in cards of 15 GB."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -10,6 +11,10 @@ from datasets import Dataset
 from transformers.pytorch_utils import Conv1D
 
 import memguard
+from memguard.mapping.run import audit
+from memguard.mapping.run.job import Job
+from memguard.mapping.run.pace import Pace
+from tests.fake_clock import FakeClock
 from tests.helpers import MB, column, numbers, saved
 from tests.mapping.ml.notebook import Notebook, finding, rules
 
@@ -22,7 +27,14 @@ def gpus(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     import stand_in_cuda
 
+    FakeClock(monkeypatch)  # only memory then ends a search
     return stand_in_cuda.install(2, monkeypatch.setattr)
+
+
+def cut_tasks(monkeypatch, *batches):
+    """The tasks have so many batches in turn, however long those take."""
+    counts = itertools.cycle(batches)
+    monkeypatch.setattr(Pace, "task_rows", lambda self, batch_size, *_: next(counts) * batch_size)
 
 
 def model_using(megabytes, device=0):
@@ -70,7 +82,8 @@ def test_each_device_has_its_figure_and_the_fullest_sets_the_batch(gpus):
     assert "GPU 1 (Tesla T4): as written, 21 GB of 3.7 GB" in repr(report)
 
 
-def test_the_run_halves_its_batch_on_a_shortage_and_grows_it_again(gpus, blind_probes, capsys):
+def test_the_run_halves_its_batch_on_a_shortage_and_grows_it_again(gpus, blind_probes, monkeypatch, capsys):
+    cut_tasks(monkeypatch, 16)
     embed = model_using(lambda n: 300 if 1000 <= n < 1400 else 1)
     ours = memguard.map(numbers(30_000), embed, batched=True, batch_size=200)
     sizes = batch_sizes(capsys)
@@ -81,8 +94,14 @@ def test_the_run_halves_its_batch_on_a_shortage_and_grows_it_again(gpus, blind_p
     assert gpus.cards[0].allocated == 1000 * MB
 
 
-def test_short_rows_go_in_larger_batches_under_one_budget_of_padded_tokens(gpus, capsys):
-    weights = gpus.load(1000)
+@pytest.mark.parametrize("batches", [(16,), (1, 8)], ids=["long tasks", "some with few long rows"])
+def test_short_rows_go_in_larger_batches_under_one_budget_of_padded_tokens(
+    gpus, batches, monkeypatch, capsys
+):
+    cut_tasks(monkeypatch, *batches)
+    monkeypatch.setattr(audit, "_CHECK_SECONDS", 1000)  # each check is as large as it may be
+    weights, card, run, in_probes = gpus.load(1000), gpus.cards[0], Job.run, []
+    monkeypatch.setattr(Job, "run", lambda job: in_probes.append(card.refusals) or run(job))
 
     def embed(batch):
         lengths = list(map(len, batch["ids"]))
@@ -95,7 +114,7 @@ def test_short_rows_go_in_larger_batches_under_one_budget_of_padded_tokens(gpus,
     assert column(ours, "v") == lengths
     assert memguard.last_run().report.plan.batch_size < 28  # as many of the longest as fit
     assert max(batch_sizes(capsys)) > 200
-    assert gpus.cards[0].refusals < 4
+    assert card.refusals == in_probes[0] < 4
 
 
 def test_a_row_that_cannot_fit_is_named_or_skipped_after_a_few_tries(gpus, blind_probes):
