@@ -305,6 +305,8 @@ RECOVERING = {
     "    except MemoryError:\n        kept.clear()",
     "a thread": "with ThreadPoolExecutor(1) as pool:\n    try:\n        pool.submit(np.ones, 10**8).result()\n"
     "    except MemoryError:\n        pass",
+    "a thread whose result is read later": "task = ThreadPoolExecutor(1).submit(np.ones, 10**8)\ntime.sleep(0.3)\n"
+    "try:\n    task.result()\nexcept MemoryError:\n    pass\nend = 1",
     "suppress on one line": "with contextlib.suppress(MemoryError): np.ones(10**8)\n"
     "with contextlib.suppress(MemoryError): b'a' * 10**9\nend = 1",
     "an error that is only made": "errors = pickle.loads(pickle.dumps([RuntimeError('Cannot allocate memory')]))\nerrors",
@@ -314,6 +316,12 @@ RECOVERING = {
 @pytest.mark.parametrize("cell", RECOVERING.values(), ids=RECOVERING)
 def test_a_cell_that_has_lost_nothing_ends_well(kernel, cell):
     assert not kernel.run(cell).error
+
+
+@pytest.mark.parametrize("reading", ["pass", "task.result()"])
+def test_a_refusal_that_a_pool_keeps_is_not_lost(kernel, reading):
+    cell = "task = ThreadPoolExecutor(1).submit(np.ones, 10**8)\ntask.exception()\n"
+    assert "asked for 800 MB" in stopped(kernel, f"{cell}try:\n    {reading}\nexcept Exception:\n    pass")
 
 
 def test_an_error_from_another_process_quotes_the_right_line(kernel):

@@ -109,6 +109,8 @@ class Block:
         self._tracer.follow(stack)
         if stack[-1].f_globals.get("__name__", "").startswith(_WRAPPERS):
             return None
+        if not is_over and self._is_on_its_way():
+            return None
         if self._is_handling(sys.exc_info()[1]):
             # Its clean-up may be a wait for threads, which would be unguarded if we left them behind.
             is_due = is_forced and stack[-1].f_globals.get("__name__") != "threading"
@@ -131,8 +133,7 @@ class Block:
         if threading.current_thread() is threading.main_thread():
             self.owe(error, frame)
         elif self._owed is None and not any(map(has_meant_handler, stack := frames.stack_of(frame)[0])):
-            self._note_owed(error, stack)
-            self._is_from_a_thread = True
+            self._note_owed(error, stack, is_from_a_thread=True)
 
     def owe(self, error: BaseException, frame: FrameType) -> None:
         stack = frames.stack_of(frame)[0]
@@ -159,11 +160,16 @@ class Block:
         self._forget()
         self.levels.note_recovery()
 
-    def _note_owed(self, error: BaseException, stack: list[FrameType]) -> None:
+    def _note_owed(
+        self, error: BaseException, stack: list[FrameType], *, is_from_a_thread: bool = False
+    ) -> None:
         if self._owed is None:
-            self._owed = self._refused(error, [Place.of(each) for each in stack])
-            self._owed.unfinished = unfinished.unfinished_in(stack, self._files)
-        self._carriers.append(error)
+            found = self._refused(error, [Place.of(each) for each in stack])
+            found.unfinished = unfinished.unfinished_in(stack, self._files)
+            # In one step, since the main thread may take a signal while another is in here.
+            self._owed, self._carriers, self._is_from_a_thread = found, [error], is_from_a_thread
+        else:
+            self._carriers.append(error)
         self.levels.note_stop()
 
     def _hear_of_child(self, stack: list[FrameType]) -> None:
@@ -202,6 +208,12 @@ class Block:
 
     def _is_carried_by(self, error: BaseException | None) -> bool:
         return any(each is carrier for each in frames.linked(error) for carrier in self._carriers)
+
+    def _is_on_its_way(self) -> bool:
+        """Tell whether a thread's refusal may still reach a handler that is meant for it."""
+        return (
+            self._is_from_a_thread and len(self._carriers) == 1 and threads.is_on_its_way(self._carriers[0])
+        )
 
     def _is_settled(self) -> bool:
         """An error is settled if it was only made and never raised, or if a thread's error has been dealt with."""
@@ -249,6 +261,8 @@ class Block:
             raise self._stop(self.running(frame), Unfinished())
 
     def _on_users_line(self, frame: FrameType) -> None:
+        if self._is_on_its_way():
+            return
         began, stack = time.thread_time(), self.running(frame)
         if not stack or self._is_handling(sys.exc_info()[1]):
             return

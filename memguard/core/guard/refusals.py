@@ -11,6 +11,7 @@ import ctypes
 import linecache
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -76,20 +77,21 @@ def hearing(listener: OnRefusal) -> Iterator[None]:
 
     `listener(error, frame)` is called on the error's thread, at least once before any handler runs.
     """
-    is_busy = False
+    busy_threads: set[int] = set()
 
     def hear(error: BaseException) -> None:
-        nonlocal is_busy
-        if is_busy:  # with no memory at all, listening fails in its turn
+        if (
+            thread := threading.get_ident()
+        ) in busy_threads:  # with no memory at all, listening fails in its turn
             return
-        is_busy = True
+        busy_threads.add(thread)
         try:
             if is_refusal(error) and not _is_deliberate(error, sys._getframe(2)):
                 listener(error, sys._getframe(2))
         except Exception:  # the error that is on its way must not be replaced by one of ours
             pass
         finally:
-            is_busy = False
+            busy_threads.discard(thread)
 
     def wrap_librarys(module: str) -> None:
         # A module of the user's may have the same name.

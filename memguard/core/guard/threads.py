@@ -1,4 +1,4 @@
-"""Wind down the user's pools after a stop, since they would go on taking memory, or hang.
+"""Follow a refusal out of the user's pools, and wind them down after a stop, since they would go on taking memory, or hang.
 
 A thread pool has its queued tasks cancelled. No signal reaches another thread, and an asynchronous exception can hang
 Python 3.11. So a task that has begun is left to end, or to be refused by the cap.
@@ -12,7 +12,23 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from memguard.core.guard import refusals
 from memguard.core.guard.frames import stack_of
+
+_POOLS = ("concurrent.futures.", "multiprocessing.pool", "multiprocess.pool")
+
+
+def is_on_its_way(error: BaseException) -> bool:
+    """Tell whether a thread is still raising the error, or a pool keeps it for whoever asks for the task's result."""
+    entry = error.__traceback__
+    if entry is not None and entry.tb_frame.f_globals.get("__name__", "").startswith(_POOLS):
+        return True
+    # Before Python 3.12 these are triples.
+    handled = [each[1] if isinstance(each, tuple) else each for each in sys._current_exceptions().values()]
+    frames = (frame for top in sys._current_frames().values() for frame in stack_of(top)[0])
+    return any(each is error for each in handled) or any(
+        frame.f_globals is vars(refusals) for frame in frames
+    )
 
 
 def _queues() -> list[Any]:
