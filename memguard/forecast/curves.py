@@ -26,7 +26,7 @@ _MILD_SIGNAL, _MILD_SHARE = _CLEAR_SIGNAL / 2, 0.04  # noise has a floor, and gr
 _AGREEING = (0.6, 1.6)  # wide, since each is a difference of differences
 
 
-def extend(points: Points, rows: int) -> float:
+def extend(points: Points, rows: int, *, may_bend: bool = True) -> float:
     """Returns the value at `rows`: on a straight line between points, and beyond them on a line or a parabola."""
     counts, values = [count for count, _ in points], np.maximum.accumulate([value for _, value in points])
     if rows <= counts[-1]:
@@ -35,7 +35,7 @@ def extend(points: Points, rows: int) -> float:
         return float(values[0]) * rows / counts[0]
     rising = list(zip(counts, values))
     last, value = rising[-1]
-    if (curvature := _curvature(rising)) > 0:
+    if may_bend and (curvature := _curvature(rising)) > 0:
         before, last_step = _spaced(rising)[-2][0], _slopes(_spaced(rising))[-1]
         return float(value + (rows - last) * (last_step + curvature * (rows - before)))
     return float(value + _line_slope(rising) * (rows - last))

@@ -276,3 +276,11 @@ def test_a_node_with_other_code_is_refused_and_one_with_other_libraries_is_repor
     for name, words in (("datasets", "Install the same"), ("helpers", "other code in the module 'helpers'")):
         with pytest.raises(MemGuardError, match=words):
             wire.compare_versions(here, {**here, name: "other"}, "node")
+
+
+def test_a_bend_in_the_probes_of_a_row_by_row_map_is_not_carried_out_as_a_square():
+    call = capture_call("map", numbers(ROWS), (dict,), {})
+    points = tuple(Measurement(rows, rows**2 * MB / 4, rows * 0.01, rows * 100) for rows in (1, 4, 8, 16))
+    found = replace(profile(), worst=(Series(1000, 100, 100, points),))
+    written = plan_call(call, found, MACHINE, Budget(250 * GB, None)).written
+    assert written.extra_ram.expected == pytest.approx(6 * GB, rel=0.05)

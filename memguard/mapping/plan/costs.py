@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -97,16 +97,18 @@ class Costs:
         peaks = self._peaks(series)
         if series.rows == 1:  # one row's spike, on top of a write buffer that is half full
             return peaks[0][1] + self.output_per_row(batch_size) * (batch_size - 1) / 2
-        as_written = curves.extend(peaks, series.rows)
+        # A function that sees one row at a time has no cost in the square of the rows, so a bend is noise.
+        extend = partial(curves.extend, peaks, may_bend=self._call.batched)
+        as_written = extend(series.rows)
         if batch_size >= self._call.batch_size:
-            return curves.extend(peaks, self._rows_in(series, batch_size))
-        found = curves.extend(peaks, batch_size)
+            return extend(self._rows_in(series, batch_size))
+        found = extend(batch_size)
         if self.pads or not series.mean:
             return found
         # A small batch can be made of long rows alone, where a large one cannot.
         heaviest = curves.by_batch_size(self._sizes.heaviest_mean, batch_size) * batch_size
         mean_of_others = (heaviest - series.longest) / max(batch_size - 1, 1)
-        crowded = curves.extend(peaks, round(batch_size * max(mean_of_others / series.mean, 1)))
+        crowded = extend(round(batch_size * max(mean_of_others / series.mean, 1)))
         return min(crowded, max(as_written, found))
 
     def _rows_in(self, series: Series, batch_size: int) -> int:
