@@ -258,6 +258,7 @@ class Block:
             # Such a handler may delete the file that it takes for broken, so not even its first line runs.
             assert self._owed is not None
             self._owed.was_swallowed = True
+            frames.leave_handler(frame)
             raise self._stop(self.running(frame), Unfinished())
 
     def _on_users_line(self, frame: FrameType) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import dis
 import functools
 import gc
 import sys
@@ -84,6 +86,15 @@ def entries_of(entry: TracebackType | None) -> list[TracebackType]:
         entries.append(entry)
         entry = entry.tb_next
     return entries
+
+
+def leave_handler(frame: FrameType) -> None:
+    """End the frame's handling of an error, if an error that is raised at its next instruction would not.
+
+    From Python 3.11, a handler such as `pass` is only its own last step, and `sys.exc_info()` would stay set for good.
+    """
+    if sys.version_info >= (3, 11) and frame.f_code.co_code[frame.f_lasti] == dis.opmap["POP_EXCEPT"]:
+        ctypes.pythonapi.PyErr_SetHandledException(None)
 
 
 def free(errors: Iterable[BaseException]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -29,6 +30,7 @@ def test_a_refusal_by_torch_is_not_swallowed():
             torch.ones(200_000_000)
         except RuntimeError:
             pass
+    assert sys.exc_info() == (None, None, None)
 
 
 def test_an_optimizer_that_is_stopped_in_its_first_step_is_named_and_can_step_again():
