@@ -134,6 +134,17 @@ def slow_rows_of_the_same_size():
     return f"{plain:.1f} s", f"{ours:.1f} s", ours < 0.8 * plain
 
 
+def few_slow_rows():
+    data = numbers(32)
+
+    def function(row):
+        time.sleep(0.5)
+        return double(row)
+
+    plain, ours = timed(data.map, function, num_proc=8), timed(memguard.map, data, function, num_proc=8)
+    return f"{plain:.1f} s", f"{ours:.1f} s", ours < plain + 0.3
+
+
 def waiting_function():
     data = numbers(1000)
 
@@ -154,6 +165,7 @@ CASES = (
     tenfold_splits,
     slow_last_rows,
     slow_rows_of_the_same_size,
+    few_slow_rows,
     waiting_function,
 )
 

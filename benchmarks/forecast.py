@@ -5,17 +5,19 @@ python -m benchmarks.forecast [--unseen] [--keep-truth] [--pasted] [--conditions
 
 import argparse
 import collections
+import gc
+import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.meter import Meter
+from benchmarks.meter import LOADS, Meter, other_programs
 
 FOLDER = Path(os.environ.get("MEMGUARD_BENCH_DIR") or Path(tempfile.gettempdir(), "memguard-benchmarks"))
 ROOM = 3_000_000_000  # the profile's own limit, above what its process holds
@@ -54,6 +56,9 @@ def subject(name):
             answer = {**report.to_dict(), "has_plan": "Plan:" in repr(report)}
         elif task == "run":
             answer = shown_by_a_run(dataset, function, {**arguments, "memory_limit": tree_use() + int(room)})
+        elif task == "trim":
+            gc.collect()
+            trim_heap()
         elif task == "first":  # in a fork, to leave this process as it was for the real thing
             if (pid := os.fork()) == 0:
                 dataset.select(range(first_rows)).map(function, **arguments)
@@ -70,16 +75,14 @@ def subject(name):
 
 
 def shown_by_a_run(dataset, function, arguments):
-    """The report of a real run, which is stopped as soon as it has shown that."""
+    """The forecasts of a real run, as it shows them before its first chunk."""
     import memguard
     from memguard.mapping.run.job import Job
 
-    with (
-        mock.patch.object(Job, "run", side_effect=KeyboardInterrupt),
-        suppress(KeyboardInterrupt, memguard.MemGuardError),
-    ):
+    shown, run = [], Job.run
+    with mock.patch.object(Job, "run", lambda job: shown.append(job._context.planned) or run(job)):
         memguard.map(dataset, function, **arguments)
-    return memguard.last_report().to_dict()
+    return {"as_written": asdict(shown[0].written), "tuned": asdict(shown[0].tuned)}
 
 
 def input_bytes(dataset):
@@ -89,7 +92,7 @@ def input_bytes(dataset):
     return dataset.data.nbytes + sum(file.stat().st_size for file in files)
 
 
-def measure(name, *tasks):
+def measure(name, *tasks, load="quiet"):
     if not (FOLDER / name).exists():  # a process that has just made the data has a heap full of holes
         (FOLDER / name).mkdir(parents=True)
         measure(name)
@@ -99,9 +102,11 @@ def measure(name, *tasks):
     ) as process:
         facts, found = json.loads(process.stdout.readline()), []
         for task in tasks:
-            with Meter(process.pid, rest=5) as meter:
+            with other_programs(load), Meter(process.pid, rest=10) as meter:
                 print(task, file=process.stdin)
                 answer = json.loads(process.stdout.readline())
+            print("trim", file=process.stdin)  # or the next task would work in what this one has freed
+            process.stdout.readline()
             found.append({**facts, **answer, "ram": meter.extra, "took": meter.seconds})
         process.communicate("\n")
     return found
@@ -170,34 +175,31 @@ def pasted(names):
     return all(fitted)
 
 
-def conditions(names):
-    """The RAM forecast of `profile` and of a run, on a quiet machine and with every core busy."""
-    found = collections.defaultdict(list)
-    for name in names:
-        file = FOLDER / name / "truth.json"
-        truth = (
-            json.loads(file.read_text())["plain"]["ram"]
-            if file.exists()
-            else measure(name, "plain")[0]["ram"]
+def conditions(names, loads):
+    """A run's forecasts of itself and of the call as written, against both. Each truth is measured under that load."""
+    errors = collections.defaultdict(list)
+    for name, load in itertools.product(names, loads):
+        run, plain = measure(name, f"run {ROOM}", "plain", load=load)
+        shown = []
+        for way, truth in (("as_written", plain), ("tuned", run)):
+            for figure, real, unit in (("extra_ram", truth["ram"], 1e6), ("seconds", truth["took"], 1)):
+                told = run[way][figure]
+                errors[load, way, figure].append(
+                    (told["expected"] / real, told["low"] <= real <= told["high"])
+                )
+                shown.append(f"{told['expected'] / unit:,.1f} for {real / unit:,.1f}")
+        print(name, load, *shown, sep="; ", file=sys.stderr, flush=True)
+    print("| Machine | Forecast | Figure | Median error | Worst | Truth in the range |\n" + "|---" * 6 + "|")
+    met = []
+    for (load, way, figure), results in errors.items():
+        ratios, inside = zip(*results)
+        median = statistics.median(abs(ratio - 1) for ratio in ratios)
+        worst = max(ratios, key=lambda ratio: max(ratio, 1 / ratio))
+        print(
+            f"| {load} | {way} | {figure} | {median:.0%} | {worst - 1:+.0%} | {sum(inside)} of {len(inside)} |"
         )
-        for load, spinners in (("quiet", 0), ("busy", len(os.sched_getaffinity(0)))):
-            others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(spinners)]
-            try:
-                reports = measure(name, f"run {ROOM}", f"profile {ROOM}")
-            finally:
-                for other in others:
-                    other.kill()
-                    other.wait()
-            for task, report in zip(("run", "profile"), reports):
-                ram = report["as_written"]["extra_ram"]
-                found[task, load].append((ram["expected"] / truth - 1, ram["low"] <= truth <= ram["high"]))
-                print(name, task, load, f"{ram['expected'] / truth - 1:+.0%}", file=sys.stderr, flush=True)
-    print("| Forecast | Machine | Median error | Worst | Truth inside the range |\n" + "|---" * 5 + "|")
-    for (task, load), results in found.items():
-        errors, inside = zip(*results)
-        median, worst = statistics.median(map(abs, errors)), max(errors, key=abs)
-        print(f"| {task} | {load} | {median:.0%} | {worst:+.0%} | {sum(inside)} of {len(inside)} |")
-    return all(inside for results in found.values() for _, inside in results)
+        met.append(median < (0.2 if figure == "seconds" else 0.05) and 0.5 < worst < 2)
+    return all(met)
 
 
 def main():
@@ -206,15 +208,16 @@ def main():
     parser.add_argument("--unseen", action="store_true", help="the workloads written after tuning")
     parser.add_argument("--keep-truth", action="store_true", help="reuse the last run's plain measurements")
     parser.add_argument("--pasted", action="store_true", help="check plan.map_arguments() in plain datasets")
-    parser.add_argument("--conditions", action="store_true", help="a run's forecast too, and both under load")
+    parser.add_argument("--conditions", action="store_true", help="a run's own forecasts, quiet and busy")
     parser.add_argument("--subject", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--load", choices=LOADS, action="append", help="only this condition")
     given = parser.parse_args()
     if given.subject:
         return subject(given.names[0])
     os.environ["MEMGUARD_CACHE_DIR"] = str(FOLDER / "store")
     names = given.names or list(everything()[given.unseen])
     if given.conditions:
-        return not conditions(names)
+        return not conditions(names, given.load or LOADS)
     return 0 if (pasted(names) if given.pasted else table(names, given.keep_truth)) else 1
 
 

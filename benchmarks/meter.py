@@ -1,14 +1,33 @@
 """Meter a process tree from outside it. It shares no code with memguard's own meter."""
 
 import glob
+import os
 import re
+import subprocess
+import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _SHARE = re.compile(r"^Pss_(?:Anon|Shmem):\s+(\d+)", re.MULTILINE)
 _RESIDENT = re.compile(r"^Rss(?:Anon|Shmem):\s+(\d+)", re.MULTILINE)
+
+
+LOADS = ("quiet", "busy")
+
+
+@contextmanager
+def other_programs(load):
+    """On a busy machine, one program spins for each core."""
+    count = len(os.sched_getaffinity(0)) if load == "busy" else 0
+    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
 
 
 def _sum(pid, name, pattern):

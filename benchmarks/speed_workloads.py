@@ -48,6 +48,28 @@ def images(folder):
     )
 
 
+def photos(folder):
+    def shrink(batch):
+        return {"pixels": [np.asarray(image.resize((64, 64))) for image in batch["image"]]}
+
+    dataset = workloads.image_data(
+        folder, np.random.default_rng(4).integers((700, 500), (1100, 800), (500, 2))
+    )
+    arguments = {"batched": True, "batch_size": "auto", "remove_columns": "image"}
+    return Workload(repeated(dataset, 6000, folder), shrink, arguments, (2, 8, 32, 128), 8)
+
+
+def mfcc(folder):
+    import librosa
+
+    def features(row):
+        audio, rate = librosa.load(row["path"], sr=22_050)
+        return {"mfcc": librosa.feature.mfcc(y=audio, sr=rate, n_mfcc=40).T}
+
+    dataset = workloads.clip_paths(folder, np.random.default_rng(5).uniform(2, 8, 300))
+    return Workload(repeated(dataset, 4000, folder), features, {}, (20, 100, 1000), 100)
+
+
 def clean_up(folder):
     spaces = re.compile(r"\s+")
 
@@ -64,4 +86,4 @@ def repeated(dataset, rows, folder):
     return data.on_disk(folder / f"rows-{rows}", lambda: table, dataset.features)
 
 
-WORKLOADS = {call.__name__: call for call in (whisper, mbert, minilm, images, clean_up)}
+WORKLOADS = {call.__name__: call for call in (whisper, mbert, minilm, images, photos, mfcc, clean_up)}
