@@ -104,6 +104,8 @@ def _plan_run(planning: Planning, stored_work: StoredWork) -> Context:
             context.planned = planning.plan(small_job)
             return context
         planning.traits = first_rows.traits
+        if first_rows.are_few_and_slow:
+            return planning.ready_to_run(planning.unprobed())
     return planning.ready_to_run(planning.profile(Effort.BEFORE_RUN))
 
 

@@ -106,6 +106,12 @@ class Planning:
         )
         return profiler.profile(self.traits)
 
+    def unprobed(self) -> Profile:
+        """Returns the profile of a call whose few slow rows go straight to the processes that it names."""
+        return Profile(
+            self.traits, unmeasured="the rows are too few and slow to spare any", has_few_rows=True
+        )
+
     def plan(self, profile: Profile) -> Planned:
         """Makes a plan and shows it. For a run, this raises if there is no way to go on."""
         draft = self.draft

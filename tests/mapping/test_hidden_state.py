@@ -1,6 +1,7 @@
 """State that is hard to see gives the serial result, and ends up in the notebook."""
 
 import codecs
+import collections
 import ctypes
 import enum
 import functools
@@ -16,6 +17,7 @@ import queue
 import struct
 import threading
 import types
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -389,6 +391,40 @@ def test_a_callback_that_only_a_library_holds_runs_once_a_row_in_the_notebook(re
         found.append((column(result, "v"), noted))
     assert found[0] == found[1] and len(noted) == ROWS - first
     assert any("a function of yours, through a library" in note for note in notes())
+
+
+def a_queue():
+    box = queue.Queue()
+    return box, box.put, lambda: box.qsize()
+
+
+def a_list_in_a_dict():
+    stats = {"seen": []}
+    return stats, stats["seen"].append, lambda: len(stats["seen"])
+
+
+def a_counter():
+    counts = collections.Counter(x=0)
+    return counts, counts.update, lambda: counts["x"]
+
+
+def a_mock():
+    spy = mock.Mock()
+    return spy, spy, lambda: spy.call_count
+
+
+def a_text_buffer():
+    log = io.StringIO()
+    return log, log.write, lambda: len(log.getvalue())
+
+
+@pytest.mark.parametrize("make", [a_queue, a_list_in_a_dict, a_counter, a_mock, a_text_buffer])
+def test_an_objects_own_method_that_only_a_library_holds_gets_each_call_once(make, monkeypatch):
+    _variable, hook, calls = make()
+    monkeypatch.setattr(yaml.SafeLoader, "dispose", functools.partial(hook, "x"))
+    function = lambda row: {"v": yaml.safe_load("a") if row["n"] >= 41 else ""}  # noqa: E731
+    memguard.map(numbers(ROWS), function, writer_batch_size=10)
+    assert calls() == ROWS - 41
 
 
 def test_numpys_error_log_gets_each_row_once():

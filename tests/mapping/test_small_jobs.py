@@ -53,6 +53,15 @@ def no_probes(monkeypatch, unhurried):
     monkeypatch.setattr(Profiler, "profile", None)
 
 
+def test_a_few_slow_rows_go_to_the_processes_that_the_call_names_with_no_probe(monkeypatch):
+    monkeypatch.setattr(Profiler, "profile", None)
+    monkeypatch.setattr(first_rows, "_USUAL_SECONDS", -1)
+    ours = memguard.map(numbers(12), lambda row: {"v": row["n"] * 2}, num_proc=3)
+    assert column(ours, "v") == list(range(0, 24, 2))
+    assert memguard.last_report().plan.num_proc == 3
+    assert "too few and slow" in memguard.last_report().as_written.unmeasured["seconds"]
+
+
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_small_job_calls_each_row_once_in_a_child_and_says_one_line(no_probes, capsys, batched):
     def function(rows):

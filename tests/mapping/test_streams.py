@@ -28,6 +28,7 @@ from datasets import (
 )
 
 import memguard
+from memguard.core.process.pool import Pool
 from memguard.mapping.stream import reader, run, segments, source
 from tests.helpers import column, exists, limit, notes, numbers
 
@@ -545,3 +546,17 @@ def test_a_function_that_needs_its_whole_batch_maps_a_short_stream():
 def test_a_batch_of_uneven_columns_names_remove_columns():
     with pytest.raises(ValueError, match="remove_columns"):
         memguard.map(generated(), lambda batch: {"twice": batch["n"] * 2}, batched=True)
+
+
+def test_workers_that_are_slow_to_start_serve_every_segment(monkeypatch):
+    monkeypatch.setattr(segments, "_SLOW_START_SECONDS", -1)
+    monkeypatch.setattr("memguard.mapping.plan.planner.Planner._workers", lambda *_: 1)
+    started, start = [], Pool._start
+    monkeypatch.setattr(Pool, "_start", lambda pool, lane: started.append(pool._server) or start(pool, lane))
+    stream = generated(lambda n: {"n": n, **({"late": n} if n > 40 else {})})
+
+    def function(row, index):
+        return {"v": row["n"] + index, "late": row.get("late")}
+
+    assert_rows(memguard.map(stream, function, with_indices=True), stream.map(function, with_indices=True))
+    assert [type(server).__name__ for server in started].count("Worker") == 1

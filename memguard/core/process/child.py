@@ -36,6 +36,8 @@ _HASH_SEED = str(os.getpid())  # one for all fresh interpreters, so that their s
 _NEXT_CALL_SECONDS, _BURST_SECONDS = 0.0005, 0.004
 _LAST_WORDS = 2000  # characters, enough for what a dying library prints
 
+SERVER_FILE = "server"
+
 
 def start_method() -> str:
     """Choose between a fork and a new interpreter.
@@ -64,7 +66,7 @@ def starts_processes(num_proc: int | None) -> bool:
 
 def ship_server(server: Any, folder: Path) -> Reason | None:
     """Write the server once for a pool's fresh interpreters, or return why it cannot be sent."""
-    if not (path := folder / "server").exists():
+    if not (path := folder / SERVER_FILE).exists():
         try:
             with path.open("wb") as file:
                 cloudpickle.dump(server, file)

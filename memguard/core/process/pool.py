@@ -23,7 +23,14 @@ from typing import Any
 
 from memguard.core.log import log
 from memguard.core.process import cleanup, failure, imports, native, seal
-from memguard.core.process.child import Child, plain_start_method, ship_server, start_method, wait_for
+from memguard.core.process.child import (
+    SERVER_FILE,
+    Child,
+    plain_start_method,
+    ship_server,
+    start_method,
+    wait_for,
+)
 from memguard.core.process.cursor import DONE, HALT, INSIDE, START, STOP
 from memguard.core.process.failure import Cause, Failure, located
 from memguard.core.process.meter import Meter
@@ -107,6 +114,17 @@ class Pool:
     def call(self, request: Request[Result], timeout: float | None = None) -> Reply[Result]:
         self.submit(request, request)
         return self.wait(timeout)[0]
+
+    def update(self, request: Request[None]) -> None:
+        """Change the server, here and in each child. All must be idle, and one that fails is dropped."""
+        request.answer(self._server)
+        (self._folder / SERVER_FILE).unlink(missing_ok=True)
+        for child in self._children:
+            child.ask(request, request)
+        while self.busy:
+            for reply in self.wait():
+                if isinstance(reply.value, Failure):
+                    self.retire(reply.worker)
 
     def wait(self, timeout: float | None = None) -> list[Reply[Any]]:
         """Watch until a request ends, in whatever way."""

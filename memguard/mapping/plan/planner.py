@@ -63,6 +63,8 @@ def plan_blind(call: MapCall, profile: Profile, machine: Machine, budget: Budget
     else:
         regrouping = Regrouping.ALLOWED
     most_workers = machine.cpus if policy.is_pure else max(call.rows, 1)
+    if profile.has_few_rows and policy.is_pure:
+        batch_size, most_workers = 1, call.rows
     workers = 1 if policy.in_kernel else min(call.processes, most_workers)
     return Schedule(
         batch_size=batch_size,

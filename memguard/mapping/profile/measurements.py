@@ -185,6 +185,7 @@ class Profile:
     failure: RowFailure | None = None
     unmeasured: str | None = None  # why there are no measurements
     is_reused: bool = False  # datasets' own cache has the result
+    has_few_rows: bool = False  # so few that probes would cost more than they could save
     whole_run: Measurement | None = None  # for a job so small that it ended before any probe
 
     # Whether a row's output depends on its batch.

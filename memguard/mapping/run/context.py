@@ -14,6 +14,7 @@ from memguard.core.log import log
 from memguard.core.machine import Machine
 from memguard.core.process import transcript
 from memguard.core.process.meter import Meter
+from memguard.core.process.pool import Pool
 from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.serve import Setup
 from memguard.core.process.transcript import Said
@@ -81,6 +82,8 @@ class Context:
     departs: bool = False  # the rows may not be exactly those of the call as written
     left_out: dict[int, dict[int, str]] = field(default_factory=dict)  # by split: rows to leave out
     folders: tuple[Path, ...] = ()  # in which its workers write
+    keeps_workers: bool = False  # for a stream's next segment, in `idle_pool`. Its `folders` then last too
+    idle_pool: Pool | None = None
     advice: str = ""  # on an error that a probe has already met
     blamed: tuple[int, int] | None = None  # the split and the row that a worker's error was narrowed down to
     only_checks: bool = False  # its rows are computed only to be compared, so none may run as written

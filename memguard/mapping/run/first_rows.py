@@ -36,6 +36,7 @@ _SOON, _PLAINLY_LONG = 1.0, 5.0  # seconds of rows to come; the first is about w
 _WORTH_JUDGING = 0.05  # seconds since the first row, which also paid for imports
 _SMALL_JOB_ROWS = 1000  # so few may end soon even if the first is slow
 _FEW_ROWS = 4  # the probes would call the function as often, however slow it is
+_FEW_ROWS_EACH = 16  # for each process that the call names; probes would add a third to so few
 _TASK_SECONDS = 0.4  # short, since nothing yet says how much a row's result holds
 _MOST_GROWTH, _GROWTH_SHARE = 300 * MB, 1 / 4  # past either, of the headroom, the job is no small one
 _OBSERVED_ROWS = 64  # enough to show padding
@@ -47,6 +48,7 @@ class FirstRows:
     def __init__(self, context: Context, stored_work: StoredWork) -> None:
         self._context, self._stored_work = context, stored_work
         self.traits = context.traits  # with what stopped the rows, if the function is not pure
+        self.are_few_and_slow = False  # the call's own processes would end sooner than ours after probes
         self._to_do = {
             number: done_rows
             for number, done_rows in enumerate(stored_work.done_by_split)
@@ -104,6 +106,7 @@ class FirstRows:
         replies: list[Reply[Outcome]] = []
         while not replies:
             if time.monotonic() - self._began > self._time_limit(pool):
+                self.are_few_and_slow = self._has_few_rows_each
                 _give_up(self.traits, "they take too long for a small job")
             replies = pool.ready()
             for reply in replies:
@@ -122,9 +125,16 @@ class FirstRows:
         assert isinstance(outcome, Outcome)
         self._row_seconds += outcome.seconds
 
+    @property
+    def _has_few_rows_each(self) -> bool:
+        call = self._context.call
+        return not call.batched and call.processes > 1 and call.rows <= _FEW_ROWS_EACH * call.processes
+
     def _time_limit(self, pool: Pool) -> float:
         rows = sum(done_rows.split.rows for done_rows in self._to_do.values())
         done = sum(done_rows.done for done_rows in self._to_do.values()) + pool.rows_in_flight()
+        if self._has_few_rows_each and done < _FEW_ROWS:
+            return _USUAL_SECONDS
         if not self._context.call.batched and rows - done <= _FEW_ROWS:
             return math.inf
         seconds_left = self._seconds_left(done, rows)

@@ -12,6 +12,7 @@ from memguard.core.errors import MemGuardError, disk_full_error
 from memguard.core.log import log
 from memguard.core.machine.disk import read_disk
 from memguard.core.process.failure import Cause, cause_of
+from memguard.core.process.pool import Pool
 from memguard.core.process.workers import Workers
 from memguard.core.units import size_text
 from memguard.mapping.plan.plan import Planned
@@ -39,7 +40,8 @@ class Job:
         self._reporter = Reporter(context, stored_work.done_by_split, stored_work.ready)
         self._current = 0  # the number of the split in hand
         self._has_called_as_written = False
-        context.folders = stored_work.folders
+        if not context.keeps_workers:
+            context.folders = stored_work.folders
 
     def run(self) -> Dataset | DatasetDict:
         context, stored_work = self._context, self._stored_work
@@ -54,6 +56,8 @@ class Job:
                     self._restart(restart)
                 else:
                     self._next_split()
+            if context.keeps_workers and context.policy.is_pure and isinstance(self._workers, Pool):
+                context.idle_pool, self._workers = self._workers, None
             self._close_workers()
             self._cache_splits()
             result = self._writer.result(context.planned.budget.keeps_in_ram)

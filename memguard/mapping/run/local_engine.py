@@ -18,7 +18,7 @@ from memguard.core.process.inline import Inline
 from memguard.core.process.meter import Meter
 from memguard.core.process.pool import Pool
 from memguard.core.process.serve import Setup
-from memguard.core.process.workers import Request, Workers
+from memguard.core.process.workers import Request, Workers, request
 from memguard.forecast.sampling import Sample
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.call.plain import in_the_kernel
@@ -82,6 +82,11 @@ class LocalEngine:
             )
 
     def workers(self, context: Context, on_tick: Callable[[str], None]) -> Workers:
+        if (kept := context.idle_pool) is not None:
+            kept.on_tick = on_tick
+            kept.update(request(Worker.go_on_with, context.call.splits, context.call.stream))
+            context.idle_pool = None
+            return kept
         policy, threads = context.policy, context.schedule.threads
         arguments = (context.call, context.traits, policy, context.skip_errors, context.folders)
         worker = (

@@ -27,12 +27,13 @@ from memguard.core.process.transcript import Said
 from memguard.core.store.chunk import Chunk
 from memguard.mapping.call.fast import Unusual
 from memguard.mapping.call.invoke import TaskLimits, WritePoints
-from memguard.mapping.call.map_call import MapCall, Split
+from memguard.mapping.call.map_call import MapCall, Split, StreamTerms
 from memguard.mapping.call.plain import Caller, Output
 from memguard.mapping.function import tokenizer_settings
 from memguard.mapping.function.changes import ChangeWatch, SetUp, Undo
 from memguard.mapping.function.digest import capture_function
 from memguard.mapping.function.host import Host, as_sent_by_datasets
+from memguard.mapping.function.notebook_objects import NotebookObjects
 from memguard.mapping.function.policy import Policy, Traits
 from memguard.mapping.function.reads import Reads
 from memguard.mapping.function.variables import Look
@@ -79,8 +80,15 @@ class Worker(Host):
         if policy.is_pure or policy.resumes or policy.named_workers:
             self._watch = ChangeWatch(functools.partial(capture_function, self.call, self._look))
             self._set_up = SetUp(self.call, self._look, self._watch.latest) if self._may_set_up else None
+        # Only a fork has the notebook's objects, and only without `num_proc` would a change reach them.
+        is_a_fork = self._stands_for_the_kernel and self._from_kernel is None
+        self._notebook = NotebookObjects() if policy.is_pure and is_a_fork else None
         self._undo = Undo(self.call) if policy.is_pure and policy.in_kernel else None
         self._given_up = self._repeats = 0
+
+    def go_on_with(self, splits: tuple[Split, ...], stream: StreamTerms | None) -> None:
+        """Takes the next segment of a stream."""
+        self.call = replace(self.call, splits=splits, stream=stream)
 
     def run(self, task: Task, folder: Path) -> Outcome:
         """Computes a task's rows, writes them to `folder`, and then looks for state."""
@@ -137,15 +145,15 @@ class Worker(Host):
         if changes and self._set_up is not None:
             self._watch.forgive(self._set_up.among(changes))
             changes, self._set_up = self._watch.changes(), None
+        if self._notebook is not None and not changes:
+            return self._notebook.changed()
         return tuple(dict.fromkeys(changes.values()))
 
     def _tuned(self, task: Task, folder: Path) -> Outcome:
         allowance, repeats = TaskLimits(time.monotonic() + task.seconds, task.batch_seconds), self._repeats
         self._fullness = 1.0
         with self._trial() as said, ExitStack() as also:
-            if (
-                self._stands_for_the_kernel and self._from_kernel is None
-            ):  # only a fork has the kernel's tokenizers
+            if self._notebook is not None:  # and so the notebook's tokenizers too
                 also.enter_context(tokenizer_settings.recording(said, task.start))
             try:
                 chunks, failure = self._fast(task, allowance, folder), None

@@ -116,7 +116,8 @@ class StreamRun:
             run = SplitRun(request, name, reader, identity, segments, journal, self._progress)
             self._progress.begin(name, planning.meter)
             try:
-                run.run()
+                with closing(segments):
+                    run.run()
             finally:
                 self._conclude(planning, segments, run.skipped)
             self._progress.end()

@@ -32,21 +32,21 @@ from memguard.report.progress import Listener
 from memguard.report.report import SkippedRow
 
 SEGMENT_SECONDS = 10.0  # what a stop costs
-# For workers that are slow to start, since each segment has new ones.
+# For workers that are slow to start, where each segment has new ones.
 _LONGEST_SECONDS, _STARTS_IN_A_SEGMENT = 30.0, 10
 SMALLEST_BYTES, _LARGEST_BYTES = 16 * MB, 1 * GB
 _OF_THE_RESULT = (
     1 / 16
 )  # so far; for a segment's draft, and for its input on disk, which bounds the extra disk
 _OF_THE_HEADROOM, _MOST_IN_RAM = 1 / 5, 256 * MB
-_SLOW_START_SECONDS = 1.0
+_SLOW_START_SECONDS = 0.2  # below this, a new fork is the cheapest way to hand a worker its rows
 _FIRST_UNPROBED_ROWS, _FASTEST_GROWTH = 8, 8
 _RECHECKED_ROWS = 8
 _WORTH_MORE_WORKERS = 0.3  # seconds of work in a segment
 
 
 class HiddenState(Exception):
-    """The function keeps state that the rows so far were made without, since no worker outlives its segment."""
+    """The function keeps state that the rows so far were made without, since each worker saw only some of them."""
 
 
 class Segments:
@@ -77,7 +77,27 @@ class Segments:
         return profile.start_seconds + profile.warm_up_seconds
 
     @property
+    def _keeps_workers(self) -> bool:
+        """Returns whether this machine's workers are sent each segment's file, since new ones would be slow to start."""
+        context = self.context
+        is_slow = self._start_seconds > _SLOW_START_SECONDS or not context.engine.terms.quick_workers
+        return (
+            is_slow
+            and context.engine.shares_memory
+            and context.policy.is_pure
+            and not context.policy.in_kernel
+        )
+
+    @property
+    def _starts_slowly(self) -> bool:
+        """Returns whether each segment pays much for starting its workers."""
+        is_free = self._keeps_workers or self.context.policy.in_kernel
+        return not is_free and self._start_seconds > _SLOW_START_SECONDS
+
+    @property
     def _seconds(self) -> float:
+        if not self._starts_slowly:
+            return SEGMENT_SECONDS
         return min(max(_STARTS_IN_A_SEGMENT * self._start_seconds, SEGMENT_SECONDS), _LONGEST_SECONDS)
 
     @property
@@ -85,7 +105,7 @@ class Segments:
         """Forks share the kernel's RAM, so their input needs no disk. 0 for other workers, and for slow starters."""
         context, tuned = self.context, self.context.planned.tuned.extra_ram
         shares = context.engine.terms.quick_workers or context.policy.in_kernel
-        if not shares or self._start_seconds > _SLOW_START_SECONDS:
+        if not shares or self._keeps_workers or self._starts_slowly:
             return 0
         headroom = context.meter.headroom - context.destination.ram
         size = min(
@@ -96,9 +116,7 @@ class Segments:
     def limits(self) -> tuple[float, float, float]:
         """Returns the next segment's rows, its bytes, and the seconds for reading it."""
         on_disk = max(SMALLEST_BYTES, _OF_THE_RESULT * self._written_bytes)
-        on_disk = (
-            _LARGEST_BYTES if self._start_seconds > _SLOW_START_SECONDS else min(on_disk, _LARGEST_BYTES)
-        )
+        on_disk = _LARGEST_BYTES if self._starts_slowly else min(on_disk, _LARGEST_BYTES)
         rows = min(self._rows, on_disk / max(self._row_bytes, 1))
         return (
             max(rows, self._request.unit * self.context.pace.workers),
@@ -117,6 +135,12 @@ class Segments:
         fitting = rows * self._seconds / (time.monotonic() - began)
         self._rows = min(fitting, _FASTEST_GROWTH * max(rows, self._rows))
         return chunk
+
+    def close(self) -> None:
+        pool, self.context.idle_pool = self.context.idle_pool, None
+        if pool is not None:
+            pool.on_tick = self.context.display.write
+            pool.close()
 
     def agrees(self, segment: Segment, stored: Chunk, folder: Path) -> bool:
         """Returns whether its first rows still come out the same. Files and settings may have changed."""
@@ -161,9 +185,11 @@ class Segments:
             schedule=replace(context.schedule, estimates=replace(context.schedule.estimates, density={})),
         )
         context.left_out, context.blamed = {}, None
+        context.keeps_workers, context.folders = self._keeps_workers, (folder,)
         context.is_serial = False  # so that the audit looks for state that a new worker would lose
         pace, workers = context.pace, context.pace.workers
-        if is_brief := (pace.seconds_per_row or math.inf) * call.rows < _WORTH_MORE_WORKERS:
+        work = (pace.seconds_per_row or math.inf) * call.rows
+        if is_brief := work < _WORTH_MORE_WORKERS and context.idle_pool is None:
             pace.workers = 1
         try:
             with closing(self._planning.stored_work(call, Destination(draft))) as stored_work:
