@@ -6,7 +6,6 @@ import codecs
 import gzip
 import io
 import json
-import math
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,22 +13,34 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 from memguard.core.errors import MemGuardError
 from memguard.loading.reading import Reading
 
 LONGEST_LINE = 16_000_000  # characters: a file with no line breaks is refused before it fills the RAM
 _BLOCK = 2**18  # characters: most rows end within one
 _NUL = "it holds a NUL byte. If the file is text, name its encoding=."
-_NEWLINE_BYTES = 2**20  # enough to meet the end of any usual first line
-_SAMPLE_BYTES = 4096  # small, so that a later stray byte is an error and does not sway the guess
-_QUOTED = 12  # characters on each side: a word or two
-_WESTERN = "cp1252"
-# Windows' other code pages. Which of them a file is in cannot be told reliably, so they only serve to refuse it.
-_OTHER_PAGES = ["cp1250", "cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gb18030", "cp949"]
-_WORD = re.compile(rb"[A-Za-z\x80-\xff]{4,}")
+_HEAD_BYTES = 2**20  # enough to meet the end of any usual first line
+_QUOTED = 24  # characters: a word or two
 _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three by their byte-order mark
+# What Excel saves a plain CSV in. The same bytes are text in most of them, so only the user can choose.
+_CODE_PAGES = {
+    "cp1252": "Western European",
+    "cp1250": "Central European",
+    "cp1251": "Cyrillic",
+    "cp1253": "Greek",
+    "cp1254": "Turkish",
+    "cp1255": "Hebrew",
+    "cp1256": "Arabic",
+    "cp1257": "Baltic",
+    "cp1258": "Vietnamese",
+    "cp874": "Thai",
+    "cp932": "Japanese",
+    "cp936": "Simplified Chinese",
+    "cp949": "Korean",
+    "cp950": "Traditional Chinese",
+    "mac_roman": "Western, from a Mac",
+    "cp850": "Western, from DOS",
+}
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -42,13 +53,17 @@ class TextFile:
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path, self._reading = path, reading
-        self.encoding = reading.options.encoding or self._guess_encoding()
         with self._bytes() as file:
-            head = file.read(_NEWLINE_BYTES).decode(self.encoding, "ignore")
+            start = file.read(_HEAD_BYTES)
+        self.encoding = reading.options.encoding or self._unicode_form(start)
+        head = start.decode(self.encoding, "ignore")
         # Where lines end in \n, a stray \r is part of its line.
         self._newline = "\r" if "\r" in head and "\n" not in head.rstrip("\n") else "\n"
         if reading.options.encoding is None and self.encoding not in _CERTAIN:
-            self._note_guess()
+            self.note(
+                f"read as {self.encoding.upper()}, so it starts with {head[:_QUOTED]!r}. "
+                "If that is wrong, name its encoding=."
+            )
 
     def error(self, line: int, text: str) -> MemGuardError:
         return MemGuardError(f"{str(self.path)!r}, line {line:,}: {text}")
@@ -96,8 +111,11 @@ class TextFile:
             try:
                 yield io.TextIOWrapper(file, self.encoding, newline=self._newline)
             except UnicodeError as error:
+                advice = "Name another encoding=."
+                if self.encoding == "utf-8" and isinstance(error, UnicodeDecodeError):
+                    advice = _choice_of_code_pages(error)
                 raise self.error(
-                    line(), f"here or soon after, it is not {self.encoding}. Name another encoding=."
+                    line(), f"here or soon after, it is not {self.encoding}. {advice}"
                 ) from error
 
     @contextmanager
@@ -110,49 +128,24 @@ class TextFile:
                     f"{str(self.path)!r} is a damaged or unfinished gzip file: {error}"
                 ) from None
 
-    def _guess_encoding(self) -> str:
-        """Take Unicode at its word, and ask charset-normalizer about anything else.
+    def _unicode_form(self, start: bytes) -> str:
+        if kind := next((kind for mark, kind in _NOT_TEXT.items() if start.startswith(mark)), None):
+            raise MemGuardError(
+                f"{str(self.path)!r} is {kind}, not text. Save it as CSV, or give it its own ending."
+            )
+        encoding = json.detect_encoding(start)
+        # With no mark, a stray NUL passes for UTF-16 too, but then the line ends vanish.
+        keeps_lines = b"\n" not in start or "\n" in start.decode(encoding, "ignore")
+        return encoding if keeps_lines or encoding in _CERTAIN else "utf-8"
 
-        It tells other scripts from Windows-1252 well. Turkish, much Central European text, and UTF-8 with a damaged
-        byte in the sample may still pass for it, which is why the guess is quoted in a warning.
-        """
-        with self._bytes() as file:
-            sample = file.read(_SAMPLE_BYTES)
-            if kind := next((kind for start, kind in _NOT_TEXT.items() if sample.startswith(start)), None):
-                raise MemGuardError(
-                    f"{str(self.path)!r} is {kind}, not text. Save it as CSV, or give it its own ending."
-                )
-            if (encoding := json.detect_encoding(sample)) != "utf-8":
-                # With no mark, a stray NUL passes for UTF-16 too, but then the line ends vanish.
-                keeps_lines = b"\n" not in sample or "\n" in sample.decode(encoding, "ignore")
-                return encoding if keeps_lines or encoding in _CERTAIN else "utf-8"
-            while sample and sample.isascii():  # ASCII reads the same in all the rest
-                sample = file.read(_SAMPLE_BYTES)
-            sample += file.read(_SAMPLE_BYTES)
-            with suppress(UnicodeDecodeError):
-                codecs.getincrementaldecoder("utf-8")().decode(sample, final=not file.read(1))
-                return "utf-8"
-        words = b" ".join(_WORD.findall(sample))  # it takes figures, and signs such as £ and °, for noise
-        if words.isascii():
-            return _WESTERN
-        matches = charset_normalizer.from_bytes(
-            words, cp_isolation=[_WESTERN, *_OTHER_PAGES], threshold=math.inf, preemptive_behaviour=False
-        )
-        noise = {name: match.chaos for match in matches for name in match.could_be_from_charset}
-        if _WESTERN in noise and noise[_WESTERN] == min(noise.values()):
-            return _WESTERN
-        raise MemGuardError(
-            f"{str(self.path)!r} is not UTF-8, and does not look like Windows-1252. Name its encoding=, such as "
-            '"cp1251" (Cyrillic), "cp1250" (Central European), "cp1252" (Western), "shift_jis" or "gbk". '
-            'Excel can also save it as "CSV UTF-8".'
-        )
 
-    def _note_guess(self) -> None:
-        """Quote the text where a wrong guess shows: at its first character beyond ASCII."""
-        narrow = self.encoding == _WESTERN
-        number, line = next((pair for pair in self.lines() if not (narrow and pair[1].isascii())), (1, ""))
-        at = next((at for at, character in enumerate(line) if not character.isascii()), 0)
-        self.note(
-            f"read as {'Windows-1252' if narrow else self.encoding.upper()}, so line {number:,} has "
-            f"{line[max(at - _QUOTED, 0) : at + _QUOTED]!r}. If that is wrong, name its encoding=."
-        )
+def _choice_of_code_pages(error: UnicodeDecodeError) -> str:
+    """Show the words at which UTF-8 failed as each code page reads them."""
+    before = error.object[max(error.start - _QUOTED, 0) : error.start]
+    words = re.split(rb'[\s,;"]', before)[-1] + error.object[error.start :][:_QUOTED].splitlines()[0]
+    lines = ['Save it as "CSV UTF-8", or name the encoding in which these words are right:']
+    for page, name in _CODE_PAGES.items():
+        with suppress(UnicodeDecodeError):
+            text = codecs.getincrementaldecoder(page)().decode(words)  # they may end inside a character
+            lines.append(f'    encoding="{page}" ({name}): {text!r}')
+    return "\n".join(lines)

@@ -39,7 +39,6 @@ SAVED = {
     "a byte-order mark": CSV.encode("utf-8-sig"),
     "UTF-16": CSV.encode("utf-16"),
     "UTF-16 with no mark": CSV.encode("utf-16-be"),
-    "Windows-1252": CSV.encode("cp1252"),
     "CRLF": CSV.replace("\n", "\r\n"),
     "CR": CSV.replace("\n", "\r"),
     "no last newline": CSV.rstrip(),
@@ -76,7 +75,7 @@ def test_a_table_reads_the_same_however_it_was_saved(load, form):
 def test_each_guess_is_announced_and_a_clean_file_has_none(load):
     for form, words in (
         ("a title", "taken for a title"),
-        ("Windows-1252", "Café"),
+        ("UTF-16 with no mark", "starts with 'id,code"),
         ("the header again", "comes again"),
     ):
         with pytest.warns(UserWarning, match=words):
