@@ -88,8 +88,11 @@ def test_every_card_of_a_cell_offers_the_one_cell_with_all_its_fixes(run, monkey
         f"before = 1\n%time out = data.map({HALVE})\nafter = before + 1",
         f"if data:\n    %time out = data.select([0, 1]).map({HALVE})\nafter = 2",
         f"%%time\n\nbefore = 1\nout = data.map(\n    {HALVE}\n)\nafter = before + 1",
+        f"out = %time data.map(dict).map({HALVE})\nafter = 2",
+        f"é = {{}}\nif data:\n    é['a=b']=%time data.map({HALVE})\nout, after = é['a=b'], 2",
+        f"out = %time  data.select_columns(['n', ]).map({HALVE},  desc= 'a b')\nafter = 2",
     ],
-    ids=["line", "indented", "cell"],
+    ids=["line", "indented", "cell", "assigned", "assigned to an item", "spaces that IPython changes"],
 )
 def test_a_map_under_time_gets_its_whole_cell_with_the_magic(run, cell):
     run("%memguard on")
@@ -97,7 +100,7 @@ def test_a_map_under_time_gets_its_whole_cell_with_the_magic(run, cell):
         rewrite = run(cell).rewrite
     finally:
         run("%memguard off")
-    assert re.search("%?%time", cell)[0] in rewrite and "get_ipython" not in rewrite
+    assert re.search(".*%time", cell)[0] in rewrite and "get_ipython" not in rewrite
     del run.names["after"]
     run(rewrite)
     assert (repr(run.names["out"][1]["n"]), run.names["after"]) == ("1.0", 2)

@@ -138,11 +138,13 @@ def running_call(frame: FrameType, fits: Callable[[ast.Call], bool]) -> ast.Call
         return None
     source, lines_down, columns_right = origin
     line = frame.f_lineno + lines_down
+    calls: list[ast.Call] = []
     if sys.version_info >= (3, 11):
         _, last, _, column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
         end = ((last or 0) + lines_down, (column or 0) + columns_right)
         calls = [node for node in source.calls if (node.end_lineno, node.end_col_offset) == end]
-    else:
+    # IPython may change the spaces between the words of a %time line, and so its columns.
+    if sys.version_info < (3, 11) or (columns_right and not any(map(fits, calls))):
         calls = [node for node in source.calls if line in (node.lineno, node.func.end_lineno)]
     found = [node for node in calls if fits(node)]
     if len(found) > 1:

@@ -11,8 +11,9 @@ import re
 from contextlib import suppress
 
 FILES = ("<timed exec>", "<timed eval>")  # the names under which the code runs
-LINE_MARKER, CELL_MARKER = '"%time"; ', '"%%time"\n'
-_LINE = re.compile(r"^([ \t]*)get_ipython\(\)\.run_line_magic\('time', (.*)\)$", re.MULTILINE)
+CELL_MARKER = '"%%time"\n'
+_LINE_MARKER = re.compile(r'"%time (\d+)"; ')  # with the length of any `x = ` that comes before the magic
+_LINE = re.compile(r"^([ \t]*)(.*?=[ \t]*)??get_ipython\(\)\.run_line_magic\('time', (.*)\)$", re.MULTILINE)
 _CELL = re.compile(r"^get_ipython\(\)\.run_cell_magic\('time', '', (.*)\)$", re.MULTILINE)
 
 
@@ -26,12 +27,18 @@ def unwrapped(text: str) -> str:
             return indent + marker + code.rstrip("\n")
         return match[0]
 
-    text = _CELL.sub(lambda match: in_place(match, "", CELL_MARKER), text)
-    return _LINE.sub(lambda match: in_place(match, match[1], LINE_MARKER), text)
+    def line_in_place(match: re.Match[str]) -> str:
+        target = match[2] or ""
+        return in_place(match, match[1], f'"%time {len(target)}"; {target}')
+
+    return _LINE.sub(line_in_place, _CELL.sub(lambda match: in_place(match, "", CELL_MARKER), text))
 
 
 def as_typed(text: str) -> str:
-    return text.replace(LINE_MARKER, "%time ").replace(CELL_MARKER, "%%time\n")
+    while marker := _LINE_MARKER.search(text):
+        code = marker.end() + int(marker[1])
+        text = f"{text[: marker.start()]}{text[marker.end() : code]}%time {text[code:]}"
+    return text.replace(CELL_MARKER, "%%time\n")
 
 
 def offset(text: str, line: int) -> tuple[int, int] | None:
@@ -39,6 +46,6 @@ def offset(text: str, line: int) -> tuple[int, int] | None:
     typed = "".join(text.splitlines(keepends=True)[line - 1 : line])
     if typed == CELL_MARKER:
         return line, 0
-    if typed.lstrip().startswith(LINE_MARKER):
-        return line - 1, typed.index(LINE_MARKER) + len(LINE_MARKER)
+    if marker := _LINE_MARKER.match(typed, len(typed) - len(typed.lstrip())):
+        return line - 1, len(typed[: marker.end() + int(marker[1])].encode())
     return None
