@@ -1,3 +1,4 @@
+import importlib
 import os
 import re
 import signal
@@ -87,6 +88,26 @@ def pure_faults(monkeypatch):
     monkeypatch.setattr(listed, "_LISTED", listed._LISTED | set(faults))
     monkeypatch.setattr(listed, "_SETTER", re.compile(listed._SETTER.pattern.replace("(_|", "(?!rlimit)(_|")))
     monkeypatch.setattr(seal_listener, "_CACHES", (*seal_listener._CACHES, "/flag"))
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Writes and imports a stand-in that counts as an installed library."""
+    (folder := tmp_path / "site-packages").mkdir()
+    monkeypatch.syspath_prepend(folder)
+    packages = set()
+
+    def install(file, source):
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_text(source)
+        importlib.invalidate_caches()
+        name = file.removesuffix(".py").replace("/", ".")
+        packages.add(name.partition(".")[0])
+        return importlib.import_module(name)
+
+    yield install
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+        del sys.modules[name]
 
 
 @pytest.fixture(scope="session")

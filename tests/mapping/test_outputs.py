@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import pickle
+import random
 import shutil
 import time
 import warnings
@@ -179,6 +180,41 @@ def test_an_upload_that_hangs_is_tried_again(bucket, monkeypatch):
     Flaky.before_write = staticmethod(hang_once)
     assert_same(memguard.map(numbers(9), double, output="flaky://b/out"), uploaded())
     assert len(hung) == 1
+
+
+JITTERY = """
+import fsspec.asyn
+import fsspec.implementations.memory
+from jittery_sdk.retries import pause
+
+class Jittery(fsspec.implementations.memory.MemoryFileSystem):
+    store, pseudo_dirs, pauses = {}, [""], []
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return "/" + path.rpartition("://")[2].strip("/")
+
+    def _open(self, *arguments, **options):
+        self.pauses.append(fsspec.asyn.sync(fsspec.asyn.get_loop(), pause))
+        return super()._open(*arguments, **options)
+"""
+
+
+def test_a_clients_retries_leave_the_users_random_numbers_alone(install, small_chunks):
+    install("jittery_sdk/retries.py", "import random\nasync def pause(): return random.uniform(0, 1)")
+    client = install("jittery.py", JITTERY)
+    fsspec.register_implementation("jittery", client.Jittery, clobber=True)
+
+    def draw(row):
+        return {"v": random.random()}
+
+    random.seed(1)
+    plain, after = numbers(20).map(draw), random.getstate()
+    random.seed(1)
+    assert_same(memguard.map(numbers(20), draw, output="jittery://b/out", writer_batch_size=5), plain)
+    assert random.getstate() == after
+    assert client.Jittery.pauses
+    assert client.pause.__globals__["random"] is random
 
 
 def test_a_run_waits_for_uploads_that_fall_behind(bucket, monkeypatch, small_chunks, store):

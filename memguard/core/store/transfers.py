@@ -21,6 +21,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Hf
 from memguard.core.errors import MemGuardError, StorageFailed
 from memguard.core.log import log
 from memguard.core.options import Url
+from memguard.core.store.own_random import OwnRandom
 
 STALL_SECONDS = 60.0  # in which not one block has moved
 RETRY_SECONDS = 60.0  # once the run has begun: long enough for a server's restart
@@ -70,12 +71,8 @@ class _Threads:
 
 
 def transfers_for(url: Url) -> Transfers:
-    options = dict(url.storage_options)
-    if url.text.startswith(("s3://", "s3a://")):
-        # We retry ourselves. botocore would draw its pauses from the user's own `random`, in the middle of a map.
-        options["config_kwargs"] = {"retries": {"max_attempts": 0}, **(options.get("config_kwargs") or {})}
     try:
-        fs, root = fsspec.core.url_to_fs(url.text, **options)
+        fs, root = fsspec.core.url_to_fs(url.text, **url.storage_options)
     except Exception as error:
         raise MemGuardError(f"output is {str(url)!r}, which cannot be opened: {_why(url, error)}") from None
     has_commits = isinstance(fs, HfFileSystem) and not root.startswith("buckets/")
@@ -91,7 +88,7 @@ class Transfers:
         self.url, self._fs, self._root = url, fs, root.rstrip("/")
         self.news: deque[str] = deque()
         self.stopped = threading.Event()
-        self._threads = _Threads()
+        self._threads, self._random = _Threads(), OwnRandom(fs)
         self.is_patient = False  # a wrong address or key should be reported at once
 
     def commit(self) -> None:
@@ -196,7 +193,9 @@ class Transfers:
 
         def work() -> None:
             try:
-                result.set_result(transfer(heartbeat))
+                with self._random.in_use():
+                    value = transfer(heartbeat)
+                result.set_result(value)
             except BaseException as error:
                 result.set_exception(error)
 
