@@ -1,12 +1,16 @@
-"""Read the free space under a folder, and whether that space is really RAM."""
+"""Read the free space under a folder and whether it is really RAM, and delete scratch files."""
 
 from __future__ import annotations
 
+import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+_undeleted: set[Path] = set()
 
 
 @dataclass(frozen=True)
@@ -31,3 +35,13 @@ def read_disk(folder: Path) -> Disk:
     filesystem = "" if holder is None else holder.fstype
     is_ram = filesystem in ("tmpfs", "ramfs", "devtmpfs")
     return Disk(str(folder), shutil.disk_usage(existing).free, is_ram, filesystem)
+
+
+def discard(path: Path) -> None:
+    """Delete a scratch file or folder. Windows deletes no file that is still mapped, so the next call tries again."""
+    _undeleted.add(path)
+    for each in _undeleted.copy():
+        with suppress(OSError):
+            shutil.rmtree(each, ignore_errors=True) if each.is_dir() else each.unlink()
+        if not os.path.lexists(each):
+            _undeleted.discard(each)

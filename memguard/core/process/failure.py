@@ -26,6 +26,7 @@ from memguard.core.errors import (
 )
 from memguard.core.libraries import is_instance, is_library, is_library_file
 from memguard.core.machine import cuda
+from memguard.core.process import seal
 from memguard.core.process.cursor import INSIDE, START, STOP
 from memguard.core.process.reasons import NotPure, Reason, Why
 from memguard.core.tracebacks import Location, traceback_of
@@ -227,6 +228,8 @@ def from_exception(error: BaseException) -> Failure:
         return Failure.because(error.reason)
     if isinstance(error, NotTheSame):
         return Failure.because(Reason(Why.NOT_THE_SAME, str(error)))
+    if _is_refused_cuda(error):
+        return Failure.because(Reason(Why.FORK_REFUSED))
     found = replace(_named(error), place=_place(error), own=_is_own(error))
     # The frames of a call that ran short hold the memory that the next one needs.
     return replace(found, error=PackedError(error) if found.cause.is_shortage else LiveError(error))
@@ -281,6 +284,8 @@ def cause_of(error: BaseException) -> Cause:
         return Cause.ROW_TIMEOUT if isinstance(error, RowTimeout) else Cause.REFUSED
     if is_instance(error, "datasets.arrow_dataset", "DatasetTransformationNotAllowedError"):
         return Cause.REFUSED
+    if _is_refused_cuda(error):
+        return Cause.NOT_PURE
     if cuda.is_spoiled():
         return Cause.GPU_SPOILED
     if cuda.is_out_of_memory(error):
@@ -299,6 +304,17 @@ def cause_of(error: BaseException) -> Cause:
         if any(_errno(failed) in _NO_SPACE for failed in (error, *hidden))
         else Cause.EXCEPTION
     )
+
+
+def _is_refused_cuda(error: BaseException) -> bool:
+    """Tell whether a library could not start CUDA in a sealed child, which is no fault of the row's.
+
+    Each has its own words for that. A false match only sends the function to the kernel.
+    """
+    if not seal.is_on or is_raised_by_the_user(error):
+        return False
+    text = f"{type(error).__name__} {text_of(error)}".lower()
+    return "cuda" in text and "initiali" in text
 
 
 def _errno(error: BaseException | None) -> int | None:

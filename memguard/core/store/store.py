@@ -21,6 +21,7 @@ from typing import Any
 import datasets
 from datasets import Features
 
+from memguard.core.machine.disk import discard
 from memguard.core.store import leases
 from memguard.core.store.chunk import Chunk
 
@@ -78,7 +79,7 @@ class Store:
             yield attempt.scratch
         finally:
             attempt.close()
-            shutil.rmtree(attempt.folder, ignore_errors=True)
+            discard(attempt.folder)
 
     def size(self) -> int:
         return _size(self.root)
@@ -188,7 +189,7 @@ class Attempt:
             self.folder.parent.rmdir()
 
     def close(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        discard(self.scratch)
         leases.end_run(self.folder)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -98,7 +99,8 @@ class LocalEngine:
             inline = in_the_kernel(
                 worker, context.meter, on_tick, frees_gpu=context.traits.on_gpu and policy.is_pure
             )
-            worker.on_tick = inline.tick
+            # A cycle would keep each segment of a stream until the next collection.
+            worker.on_tick = partial(Inline.tick, weakref.proxy(inline))
             return inline
         lazy_rows.usable()  # once here, and not in every fork
         setup = Setup(

@@ -9,6 +9,7 @@ from datasets import Features, IterableDataset
 from datasets.table import MemoryMappedTable, concat_tables
 
 from memguard.core.arrow import files, streams
+from memguard.core.machine.disk import discard
 from memguard.core.store.chunk import Chunk
 from memguard.core.store.layout import Result
 from memguard.core.store.store import Attempt
@@ -91,7 +92,7 @@ class Journal:
     def _drop(self, chunk: Chunk) -> None:
         self.attempt.forget(chunk)
         if chunk.file is not None and self.attempt.is_private:
-            chunk.file.unlink()
+            discard(chunk.file)
 
     def result(self, without_rows: Features) -> Result:
         self.forget_the_rest()

@@ -21,6 +21,7 @@ from memguard.core.arrow import files, internals, streams
 from memguard.core.arrow.identity import ContentDigest
 from memguard.core.arrow.streams import PICKLED
 from memguard.core.errors import MemGuardError
+from memguard.core.machine.disk import discard
 from memguard.core.units import MB
 from memguard.mapping.stream.source import OpenedFiles
 
@@ -55,9 +56,8 @@ class Segment:
         )
 
     def delete(self) -> None:
-        with suppress(PermissionError):  # Windows, while it is still mapped
-            if self.file is not None:
-                self.file.unlink(missing_ok=True)
+        if self.file is not None:
+            discard(self.file)
 
 
 class Reader:

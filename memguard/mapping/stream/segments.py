@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shutil
 import time
 import uuid
 from contextlib import closing
@@ -11,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from memguard.core.arrow import files
+from memguard.core.machine.disk import discard
 from memguard.core.process.reasons import Why
 from memguard.core.store.chunk import Chunk, table_of
 from memguard.core.store.destination import Destination
@@ -170,7 +170,7 @@ class Segments:
         except (ValueError, TypeError, NotImplementedError):  # no longer of the stored types
             return False
         finally:
-            again.file.unlink()
+            discard(again.file)
 
     def _map(self, segment: Segment, folder: Path) -> tuple[Chunk, list[SkippedRow]]:
         context, draft = self.context, folder / uuid.uuid4().hex
@@ -202,7 +202,7 @@ class Segments:
                 skipped = [replace(each, row=each.row + segment.start) for each in stored_work.skipped]
                 touched = reuse.reads_and_writes(stored_work.done_by_split[0].chunks)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            discard(draft)
             pace.workers = workers if is_brief else pace.workers
             context.planned = self.planned  # which lets go of the segment
         size, reasons = file.stat().st_size if file else 0, {each.row: each.error for each in skipped}
