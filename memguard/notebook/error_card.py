@@ -9,7 +9,7 @@ from typing import Any
 from IPython.display import display
 
 from memguard.core.machine import cuda, memory
-from memguard.core.objects.footprints import is_output_name
+from memguard.core.objects.variables import is_output_name
 from memguard.core.process.native import trim_heap
 from memguard.core.units import MB, size_text
 from memguard.report.report import Report

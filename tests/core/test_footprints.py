@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 from datasets import Dataset
 
-from memguard.core.objects.footprints import RAM, Sizer, footprint, largest_variables
+from memguard.core.objects.footprints import RAM, Sizer, footprint
+from memguard.core.objects.variables import largest_variables
 from tests.helpers import MB, saved
 
 

@@ -12,7 +12,8 @@ from typing import Any
 
 from memguard.core.machine import cuda, memory
 from memguard.core.monitor import proc
-from memguard.core.objects.footprints import RAM, Sizer, Usage, Use, variables_in
+from memguard.core.objects.footprints import RAM, Sizer, Usage, Use
+from memguard.core.objects.variables import variables_in
 from memguard.core.units import MB, size_text
 from memguard.report import markup
 from memguard.report.markup import AMBER, BLUE, GREY, Bar

@@ -10,7 +10,7 @@ from memguard.cells.explain.loops import growths, running_loops
 from memguard.cells.explain.model_run import parameters, trained_weights
 from memguard.cells.explain.scene import Scene, Site
 from memguard.cells.explain.values import is_module, length_of, names_in
-from memguard.core.objects.footprints import variables_in
+from memguard.core.objects.variables import variables_in
 
 
 def repeated_changes(scene: Scene, running: Site) -> list[str]:

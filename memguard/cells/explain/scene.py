@@ -17,7 +17,8 @@ from memguard.cells.explain.positions import running_node
 from memguard.cells.explain.values import is_module, value_of
 from memguard.core.guard.frames import entries_of, is_users
 from memguard.core.machine.cuda import CudaUse
-from memguard.core.objects.footprints import RAM, Sizer, Usage, Use, variables_in
+from memguard.core.objects.footprints import RAM, Sizer, Usage, Use
+from memguard.core.objects.variables import variables_in
 from memguard.core.source.text import Source, is_cell, parsed, source_of
 from memguard.core.units import MB
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from memguard.core.guard.frames import Place
 from memguard.core.guard.unfinished import Unfinished
-from memguard.core.objects.footprints import largest_variables
+from memguard.core.objects.variables import largest_variables
 from memguard.core.units import MB, size_text
 
 _NEARLY_ALL = 0.75

@@ -15,11 +15,10 @@ import io
 import itertools
 import math
 import mmap
-import re
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -30,6 +29,7 @@ from datasets import table as tables
 
 from memguard.core.libraries import is_instance
 from memguard.core.machine.memory import filled_share
+from memguard.core.objects.values import package_of
 from memguard.core.units import MB
 
 RAM = "RAM"  # any other place is a device's name, such as "cuda:0"
@@ -40,15 +40,11 @@ _FEW_ITEMS, _FEW_ENTRIES = 4, 64  # so few are never sampled; a small dict's val
 _DEEPEST = 60
 _MOST_MARKED = 10**6  # items of a sampled list whose identities are kept, at 8 bytes each
 _WORTH_CHECKING = 2**18  # bytes; a smaller buffer is taken to be in RAM
-_LISTING_SECONDS = 0.3
-_MOST_LISTED = 5  # variables; the few largest are the ones worth deleting
 _FLAT = (str, bytes, bytearray, int, float, complex, array.array, io.BytesIO)
 # Their objects lead to the whole kernel.
 _PLUMBING = frozenset(
     "IPython ipykernel ipywidgets comm traitlets zmq tornado asyncio logging threading memguard _pytest".split()
 )
-_IPYTHONS_NAME = re.compile(r"In|Out|_[iod]h|_i+\d*|exit|quit|get_ipython|__\w+__")
-_OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
 
 
 class Use(enum.Enum):
@@ -60,7 +56,7 @@ class Use(enum.Enum):
 
 
 class Usage(Counter[tuple[str, Use]]):
-    """Bytes, by their place and their use."""
+    """A usage counts bytes by their place and their use."""
 
     def at(self, place: str, *uses: Use) -> int:
         return sum(size for (where, use), size in self.items() if where == place and use in (uses or Use))
@@ -149,12 +145,8 @@ class Sizer:
         before = self._usage.total()
         is_estimated = self._sample(_spread(items), len(items), use)
         is_large = self._usage.total() - before > 10 * MB
-        if (
-            is_estimated
-            and is_large
-            and not (self._nesting or self._as_copied)
-            and len(items) <= _MOST_MARKED
-        ):
+        can_be_marked = not (self._nesting or self._as_copied) and len(items) <= _MOST_MARKED
+        if is_estimated and is_large and can_be_marked:
             # A slice or a shuffled copy of the list holds the same items, which must not count again.
             self._estimated.append(np.sort(np.fromiter(map(id, items), np.int64, len(items))))
 
@@ -274,7 +266,7 @@ class Sizer:
 
 @functools.lru_cache(maxsize=2048)
 def _reader_of(kind: type) -> Callable[[Sizer, Any, Use], None]:
-    package = str(kind.__module__).partition(".")[0]
+    package = package_of(kind)
     if package in _PLUMBING or issubclass(kind, ModuleType | type | CodeType):
         return Sizer._nothing
     if package == "polars" and kind.__name__ in ("DataFrame", "Series"):
@@ -321,42 +313,3 @@ def _spread(items: Sequence[Any]) -> Iterator[Any]:
 def footprint(value: object) -> int:
     """Estimates quickly the RAM that a copy of the value would take."""
     return Sizer(as_copied=True).add(value).at(RAM)
-
-
-def is_output_name(name: str, namespace: Mapping[str, Any]) -> bool:
-    """Tells whether IPython bound this name, such as `_` or `_12`, to a cell's output."""
-    outputs = namespace.get("_oh")
-    if not _OUTPUT_NAME.fullmatch(name) or type(outputs) is not dict:
-        return False
-    return any(namespace[name] is output for output in outputs.values())
-
-
-def variables_in(namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Lists the user's variables in the order for sizing: a model before its optimizer, an array before its views."""
-
-    def rank(value: Any) -> int:
-        if is_instance(value, "torch.nn", "Module"):
-            return 0
-        if is_instance(value, "torch.optim", "Optimizer"):
-            return 1
-        if type(value) is np.ndarray and value.base is not None:
-            return 3
-        return (
-            3 if type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and value._is_view() else 2
-        )
-
-    named = [
-        (name, value)
-        for name, value in list(namespace.items())
-        if type(name) is str and not _IPYTHONS_NAME.fullmatch(name) and not is_output_name(name, namespace)
-    ]
-    return sorted(named, key=lambda item: rank(item[1]))
-
-
-def largest_variables(namespace: Mapping[str, Any]) -> list[tuple[str, str, int]]:
-    """Returns the name, the type and the RAM of each of the few largest."""
-    sizer = Sizer(_LISTING_SECONDS)
-    found = [
-        (name, type(value).__name__, sizer.add(value).at(RAM)) for name, value in variables_in(namespace)
-    ]
-    return sorted((item for item in found if item[2] >= MB), key=lambda item: -item[2])[:_MOST_LISTED]

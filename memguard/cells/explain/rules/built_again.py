@@ -11,19 +11,11 @@ from memguard.cells.explain import editing
 from memguard.cells.explain.editing import Cause, Fix
 from memguard.cells.explain.holders import Scope
 from memguard.cells.explain.loops import growths, running_loops
-from memguard.cells.explain.model_run import (
-    is_building_a_model,
-    parameters,
-    trained_weights,
-)
+from memguard.cells.explain.model_run import is_building_a_model, parameters, trained_weights
 from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import (
-    attribute,
-    entries_of,
-    is_module,
-    names_in,
-)
-from memguard.core.objects.footprints import Sizer, variables_in
+from memguard.cells.explain.values import attribute, entries_of, is_module, names_in
+from memguard.core.objects.footprints import Sizer
+from memguard.core.objects.variables import variables_in
 from memguard.core.source.edits import CannotEdit
 from memguard.core.units import MB, size_text
 
