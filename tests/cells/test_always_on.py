@@ -60,7 +60,7 @@ def doomed_kernel(tmp_path):
 def test_cells_that_pass_the_limit_are_stopped_at_their_line_and_give_the_memory_back(kernel):
     stopped = {
         GROW + "grow()": ("----> 4", "still growing", "clips in grow (list"),
-        "a = 1\nb = np.ones((20_000, 20_000))": ("----> 2", "asked for 3.2 GB", "%memguard off"),
+        "a = 1\nb = np.zeros((20_000, 20_000))": ("----> 2", "asked for 3.2 GB", "%memguard off"),
         "c = list(map(str, range(3 * 10**7)))": ("----> 1", "kept (ndarray, 24 MB)"),
         "import asyncio\nawait asyncio.sleep(0)\ngrow()": ("still growing",),
         f"%%memguard --memory-limit {kernel.limit - 150 * MB}\nd = np.ones(30_000_000)": (

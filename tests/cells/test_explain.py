@@ -156,3 +156,28 @@ def test_a_list_that_goes_with_its_function_leaves_room_for_the_proof(kernel):
 def test_a_while_loop_may_never_end(kernel):
     outcome = attempt(kernel, "pages = []\nwhile True:\n    pages.append(np.ones(500_000))")
     assert "Check that the `while` on line 2 ever ends." in outcome.shown
+
+
+def test_an_array_has_one_size_though_numpy_rounds_it(kernel):
+    shown = attempt(kernel, "table = np.ones((16_000, 16_000))").shown  # NumPy says 1.91 GiB, or 2.051 GB
+    assert "2.0 GB was asked for" in shown and "takes 2.0 GB" in shown
+
+
+@pytest.mark.parametrize(
+    ("cell", "rule", "may_only_reserve"),
+    [
+        ("orders.merge(events, on='customer')", "merge-on-repeated-keys", False),
+        ("np.ones((9000, 9000))", "huge-array", False),
+        ("np.zeros((9000, 9000))", "huge-array", True),
+        ("bytes(600_000_000)", None, True),
+    ],
+)
+def test_only_a_request_that_may_stay_unfilled_is_told_to_raise_the_limit(
+    kernel, cell, rule, may_only_reserve
+):
+    explain.prepare(kernel, MERGE)
+    (error,) = kernel.run(cell).of_type("error")
+    assert kernel.value("[each.rule for each in _memguard.last_report().findings]") == (
+        [rule] if rule else []
+    )
+    assert ("If it only reserves" in error["evalue"]) == may_only_reserve

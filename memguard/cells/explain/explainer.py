@@ -70,11 +70,13 @@ class Explainer:
 
     def on_stop(self, shortage: Shortage, errors: Sequence[BaseException]) -> str:
         """Frees the errors' frames, and returns the lines that the guard's own error ends with."""
+        largest = ""
         with _never_failing():
             largest = self._read(errors, shortage)
         frames.free(errors)
         with _never_failing():
             found = self._finish()
+            shortage.has_known_cause = bool(found.rule)
             cause = [f"Cause: {found.message}", f"Fix: {found.advice}"] if found.rule else []
             return "\n".join([*cause, largest]).strip()
         return ""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import linecache
+import math
 import re
 import sys
 import threading
@@ -67,6 +68,8 @@ def _is_deliberate(error: BaseException, frame: FrameType) -> bool:
 
 def size_asked(error: BaseException) -> int:
     """Return 0 where the error does not say."""
+    if type(error).__module__.startswith("numpy") and {"shape", "dtype"} <= vars(error).keys():
+        return math.prod(vars(error)["shape"]) * vars(error)["dtype"].itemsize  # its text rounds the size
     asked = _ASKED.search(text_of(error))
     return int(float(asked[1]) * 1024 ** " KMGTPE".index((asked[2] or " ")[0])) if asked else 0
 

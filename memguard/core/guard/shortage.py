@@ -14,7 +14,7 @@ from memguard.core.objects.variables import largest_variables
 from memguard.core.units import MB, size_text
 
 _NEARLY_ALL = 0.75
-_IF_ONLY_RESERVED = (
+IF_ONLY_RESERVED = (
     "If it only reserves that memory and never fills it, give a higher --memory-limit or use %memguard off."
 )
 _NOTABLE = 20 * MB  # of growth; with less, the cause is what the kernel held before
@@ -50,6 +50,7 @@ class Shortage:
     went_on_to: int | None = None  # the line before which it was stopped, if that came later; 0 for the end
     was_swallowed: bool = False
     has_cancelled_tasks: bool = False
+    has_known_cause: bool = False  # a rule has named it, with its own next step
 
     def cause(self) -> str:
         left, grown = max(self.limit - self.used, 0), self.used - self.baseline
@@ -103,8 +104,9 @@ class Shortage:
             lines.append(self.others)
         if explanation:
             lines.append(explanation)
-        if self.is_refusal and (self.asked > _NOTABLE or not (self.asked or self.was_growing)):
-            lines.append(_IF_ONLY_RESERVED)
+        may_be_large = self.asked > _NOTABLE or not (self.asked or self.was_growing)
+        if self.is_refusal and may_be_large and not self.has_known_cause:
+            lines.append(IF_ONLY_RESERVED)
         return "\n".join(lines)
 
 

@@ -6,6 +6,7 @@ import ast
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from memguard.cells.explain.values import (
     last_name,
     shape_text,
 )
+from memguard.core.guard.shortage import IF_ONLY_RESERVED
 from memguard.core.units import size_text
 
 _TAKES_A_DTYPE = (
@@ -40,6 +42,12 @@ _TAKES_A_DTYPE = (
 )
 _MAKES_A_TENSOR = ("zeros", "ones", "empty", "rand", "randn")
 _JOINING = ("array", "asarray", "stack", "vstack", "concatenate", "cat")
+_ONLY_RESERVING = (
+    "zeros",
+    "empty",
+    "zeros_like",
+    "empty_like",
+)  # their pages take no RAM until they are written
 _MOST_OF_THE_ROOM = 0.85
 
 
@@ -50,58 +58,54 @@ def check(scene: Scene) -> Cause | None:
     shape, dtype = _requested(scene, site)
     if not shape:
         return None
+    call = site if site and isinstance(site.node, ast.Call) else None
+    cause = _cause(call, shape, dtype, figures.free)
+    if call and last_name(call.node) in _ONLY_RESERVING and not scene.is_on_gpu:
+        return replace(cause, advice=f"{cause.advice} {IF_ONLY_RESERVED}")
+    return cause
+
+
+def _cause(call: Site | None, shape: tuple[int, ...], dtype: Any, free: int) -> Cause:
     size = math.prod(shape) * dtype.itemsize
     message = f"One array of {shape_text(shape)} values of {dtype_text(dtype)} takes {size_text(size)}."
-    copy = ""
-    call = site if site and isinstance(site.node, ast.Call) else None
-    if (
-        call
-        and last_name(call.node) in _JOINING
-        and call.node.args
-        and type(call.frame.value(call.node.args[0])) is list
-    ):
-        copy = f" It is a second copy of `{call.at(call.node.args[0]).code}`."
     if getattr(dtype, "kind", "") in ("U", "S"):
         return Cause(
             f"{message} NumPy gives every text the room of the longest.",
             "Keep the texts as objects, with dtype=object.",
             _with_dtype(call, "object", "The array holds the same texts, as Python's own strings."),
         )
-    message += copy
-    if (
-        dtype_text(dtype) == "float64"
-        and size / 2 < _MOST_OF_THE_ROOM * figures.free
-        and isinstance(dtype, np.dtype)
-    ):
-        effect = "The values are float32, with about 7 digits."
-        return Cause(
-            message, f"As float32 it takes {size_text(size / 2)}.", _with_dtype(call, '"float32"', effect)
-        )
+    if call and (joined := _list_joined_by(call)):
+        message += f" It is a second copy of `{joined.code}`."
+    if isinstance(dtype, np.dtype) and dtype == np.float64 and size / 2 < _MOST_OF_THE_ROOM * free:
+        fixes = _with_dtype(call, '"float32"', "The values are float32, with about 7 digits.")
+        return Cause(message, f"As float32 it takes {size_text(size / 2)}.", fixes)
     return Cause(
         message,
         "Check that this shape is what you meant. If it is, work on a part at a time, or keep it in a np.memmap.",
     )
 
 
+def _list_joined_by(call: Site) -> Site | None:
+    if last_name(call.node) not in _JOINING or not call.node.args:
+        return None
+    first = call.at(call.node.args[0])
+    return first if type(call.frame.value(first.node)) is list else None
+
+
 def _requested(scene: Scene, site: Site | None) -> tuple[tuple[int, ...], Any]:
     """NumPy's error has the shape. torch's has only the bytes, which the call's own arguments must bear out."""
     if type(scene.error).__module__.startswith("numpy"):
         return tuple(attribute(scene.error, "shape")), attribute(scene.error, "dtype")
-    if (
-        site is None
-        or not isinstance(site.node, ast.Call)
-        or last_name(site.node) not in _MAKES_A_TENSOR
-        or "torch" not in sys.modules
-    ):
+    is_a_factory = site and isinstance(site.node, ast.Call) and last_name(site.node) in _MAKES_A_TENSOR
+    if site is None or not is_a_factory or "torch" not in sys.modules:
         return (), None
     given = [site.frame.value(each) for each in site.node.args]
     shape = tuple(given[0] if len(given) == 1 and type(given[0]) is tuple else given)
     dtype = site.frame.value(argument(site.node, None, "dtype")) or sys.modules["torch"].get_default_dtype()
-    if all(type(each) is int for each in shape) and math.isclose(
-        math.prod(shape) * dtype.itemsize, scene.figures.asked, rel_tol=0.05
-    ):
-        return shape, dtype
-    return (), None
+    if not all(type(each) is int for each in shape):
+        return (), None
+    is_borne_out = math.isclose(math.prod(shape) * dtype.itemsize, scene.figures.asked, rel_tol=0.05)
+    return (shape, dtype) if is_borne_out else ((), None)
 
 
 def _with_dtype(call: Site | None, dtype: str, effect: str) -> Iterator[Fix]:
