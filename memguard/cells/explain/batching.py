@@ -1,4 +1,4 @@
-"""Fixes that give a model fewer rows at a time, and the sizes worth trying."""
+"""Write fixes that give a model fewer rows at a time, and choose the sizes that are worth trying."""
 
 from __future__ import annotations
 
@@ -7,23 +7,19 @@ import math
 from collections.abc import Iterator
 
 from memguard.cells.explain import editing, row_wise
-from memguard.cells.explain.editing import Edit, Fix
+from memguard.cells.explain.editing import Fix
 from memguard.cells.explain.loops import Loop, running_loops
 from memguard.cells.explain.model_run import GENERATION, ModelRun, parameters, submodules, weight_bytes
 from memguard.cells.explain.row_wise import Chain
-from memguard.cells.explain.scene import Site
-from memguard.cells.explain.values import (
-    argument,
-    attribute,
-    entries_of,
-    is_tensor,
-    last_name,
-    names_in,
-    shape_of,
-)
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.cells.explain.values import attribute, entries_of, is_tensor, shape_of
 from memguard.core.libraries import is_instance
 from memguard.core.objects.footprints import Use
+from memguard.core.source import splices
 from memguard.core.source.edits import CannotEdit
+from memguard.core.source.splices import Splice
+from memguard.core.source.syntax import argument, calls_in, last_name, names_bound, names_read
 from memguard.core.units import count_text
 
 _MOST_FOR_INFERENCE = 256  # rows; a larger batch is seldom faster
@@ -31,6 +27,7 @@ _UNSEEN = 2  # times what was seen, for the part of the pass that the error cut 
 _UNTESTED_SHARE = 1 / 4  # of the estimate, for a size that cannot be tried
 _BYTES_A_LOGIT = 12  # the logits, their softmax and its gradient, in float32
 _ADAM_COPIES = 3  # of the trained weights: their gradients, and two moments
+_OF_A_STEP = frozenset({"zero_grad", "backward", "step"})
 
 
 def sizes(run: ModelRun, need: float | None = None) -> Iterator[tuple[int, bool]]:
@@ -52,7 +49,7 @@ def sizes(run: ModelRun, need: float | None = None) -> Iterator[tuple[int, bool]
         yield 2**power, power > 0 and 2**power > _UNTESTED_SHARE * estimate
 
 
-def smaller_batches(run: ModelRun, effect: str, extra: list[Edit] | None = None) -> Iterator[Fix]:
+def smaller_batches(run: ModelRun, effect: str, extra: list[Splice] | None = None) -> Iterator[Fix]:
     """Edits whatever sets the batch size. `effect` may have a {rows}."""
     for size, needs_proof in sizes(run):
         yield Fix(
@@ -68,37 +65,33 @@ def setting_of(run: ModelRun) -> str:
     return f"per_device_{'train' if run.trains else 'eval'}_batch_size"
 
 
-def _with_batch_size(run: ModelRun, size: int) -> list[Edit]:
+def _with_batch_size(run: ModelRun, size: int) -> list[Splice]:
     scene = run.scene
     if run.trainer is not None:
         return with_trainer_argument(run, setting_of(run), size)
     if run.call is None and (call := scene.operation) and isinstance(call.node, ast.Call):
-        takes_it = scene.library_frames("transformers.pipelines") or scene.library_frames(
-            "sentence_transformers"
-        )
-        if takes_it or argument(call.node, None, "batch_size"):
-            return [editing.with_keywords(call, batch_size=str(size))]
+        is_in_a_pipeline = any(map(scene.library_frames, ("transformers.pipelines", "sentence_transformers")))
+        if is_in_a_pipeline or argument(call.node, None, "batch_size"):
+            return [splices.with_keywords(call, batch_size=str(size))]
     if loop := batch_loop(run):
-        return _with_loop_size(run, loop, size)
+        return _with_loop_size(scene, loop, size)
     if run.trains and run.call is not None:
         return _in_steps(run, run.call, size)
     raise CannotEdit("nothing that sets the batch size was found")
 
 
-def _in_steps(run: ModelRun, call: Site, size: int) -> list[Edit]:
+def _in_steps(run: ModelRun, call: Site, size: int) -> list[Splice]:
     """Puts a loop over slices around a training step that takes all the rows at once."""
     body = getattr(call.statement.parent, "body", [])
-    calls = [
-        {last_name(each) for each in ast.walk(statement) if isinstance(each, ast.Call)} for statement in body
-    ]
-    places = [place for place, names in enumerate(calls) if names & {"zero_grad", "backward", "step"}]
-    if call.statement.node not in body or not {"zero_grad", "backward", "step"} <= set().union(*calls):
+    calls = [set(map(last_name, calls_in(statement))) for statement in body]
+    places = [place for place, names in enumerate(calls) if names & _OF_A_STEP]
+    if call.statement.node not in body or _OF_A_STEP.difference(*calls):
         raise CannotEdit("the step is not in one block")
     places.append(body.index(call.statement.node))
     step = body[min(places) : max(places) + 1]
     if any(sum(name in names for names in calls) > 1 for name in ("step", "backward")):
         raise CannotEdit("more than the optimizer steps here")
-    made, at = names_in(*step, context=ast.Store), editing.fresh_name(run.scene, "at")
+    made, at = names_bound(*step), editing.fresh_name(run.scene, "at")
     inputs = [
         call.at(each)
         for statement in step
@@ -107,11 +100,11 @@ def _in_steps(run: ModelRun, call: Site, size: int) -> list[Edit]:
         and each.id not in made
         and shape_of(call.frame.value(each))[:1] == (run.rows,)
     ]
-    if not names_in(call.node) & {each.code for each in inputs}:
+    if not names_read(call.node) & {each.code for each in inputs}:
         raise CannotEdit("the model's rows are made in the step")
-    edits = [editing.swap(each, f"{each.code}[{at}:{at} + {size}]") for each in inputs]
+    edits = [splices.swap(each, f"{each.code}[{at}:{at} + {size}]") for each in inputs]
     header = f"for {at} in range(0, len({inputs[0].code}), {size}):"
-    return [*editing.under(call.at(step[0]), header, step[-1]), *edits]
+    return [*splices.under(call.at(step[0]), header, step[-1]), *edits]
 
 
 def batch_loop(run: ModelRun) -> Loop | None:
@@ -125,39 +118,42 @@ def batch_loop(run: ModelRun) -> Loop | None:
     return None
 
 
-def _with_loop_size(run: ModelRun, loop: Loop, size: int) -> list[Edit]:
+def _with_loop_size(scene: Scene, loop: Loop, size: int) -> list[Splice]:
     assert loop.iterable is not None
-    scene, items = run.scene, loop.frame.value(loop.iterable)
-    made = editing.origin(scene, loop.at(loop.iterable))
-    if type(items) is not range:
-        if isinstance(made.node, ast.Name):  # it is a function's argument
-            home = editing.running_statement(scene)
-            name = ast.Name(scene.name_of(items).strip("`"), lineno=home.frame.line)
-            made = editing.origin(scene, home.at(name))
-        if not (isinstance(made.node, ast.Call) and last_name(made.node) == "DataLoader"):
-            raise CannotEdit("the loader's own call was not found")
-        given = argument(made.node, 1, "batch_size")
-        # Other code may count by the same constant, so it must not be left at the old size.
-        if given and made.source is editing.running_statement(scene).source:
-            constant = editing.origin(scene, made.at(given))
-            if constant.source is made.source and isinstance(constant.node, ast.Constant):
-                return [editing.swap(constant, str(size))]
-        return [
-            editing.swap(made.at(given), str(size))
-            if given
-            else editing.with_keywords(made, batch_size=str(size))
-        ]
+    if type(loop.frame.value(loop.iterable)) is range:
+        return _with_range_step(scene, loop, size)
+    return [_with_loader_size(scene, loop.at(loop.iterable), size)]
+
+
+def _with_loader_size(scene: Scene, loader: Site, size: int) -> Splice:
+    home, made = editing.running_statement(scene), editing.origin(scene, loader)
+    if isinstance(made.node, ast.Name):  # it is a function's argument
+        name = scene.name_of(loader.frame.value(loader.node)).strip("`")
+        made = editing.origin(scene, home.at(ast.Name(name, lineno=home.frame.line)))
+    if not (isinstance(made.node, ast.Call) and last_name(made.node) == "DataLoader"):
+        raise CannotEdit("the loader's own call was not found")
+    if (given := argument(made.node, 1, "batch_size")) is None:
+        return splices.with_keywords(made, batch_size=str(size))
+    # Other code may count by the same constant, so it must not be left at the old size.
+    if made.source is home.source:
+        constant = editing.origin(scene, made.at(given))
+        if constant.source is made.source and isinstance(constant.node, ast.Constant):
+            return splices.swap(constant, str(size))
+    return splices.swap(made.at(given), str(size))
+
+
+def _with_range_step(scene: Scene, loop: Loop, size: int) -> list[Splice]:
     step = loop.at(loop.iterable.args[2])  # type: ignore[attr-defined]
     if isinstance(step.node, ast.Name):
         made = editing.origin(scene, step)
         if made.source is loop.source and isinstance(made.node, ast.Constant):
-            return [editing.swap(made, str(size))]
-        return [editing.before(loop, f"{step.code} = {size}")]
+            return [splices.swap(made, str(size))]
+        return [splices.before(loop, f"{step.code} = {size}")]
     bounds = [each.upper for each in ast.walk(loop.node) if isinstance(each, ast.Slice) and each.upper]
     same = [each for bound in bounds for each in ast.walk(bound) if ast.dump(each) == ast.dump(step.node)]
     if not same:
         raise CannotEdit("the loop's slices were not found")
-    return [editing.swap(loop.at(each), str(size)) for each in (step.node, *same)]
+    return [splices.swap(loop.at(each), str(size)) for each in (step.node, *same)]
 
 
 def trainer_name(run: ModelRun) -> str:
@@ -170,30 +166,27 @@ def trainer_name(run: ModelRun) -> str:
 def call_that_made(run: ModelRun, value: object) -> Site | None:
     """Finds the one call of this value's class in the running cell or function."""
     for frame in reversed(run.scene.frames_outside_models()):
-        if frame.source is not None and frame.statements:
-            scope = frame.source.scope(frame.statements[0])
-            calls = [each for each in frame.source.calls if frame.source.scope(each) is scope]
-            if len(found := [each for each in calls if frame.value(each.func) is type(value)]) == 1:
-                return Site(frame, found[0])
+        if len(found := [call for call in frame.calls if frame.value(call.func) is type(value)]) == 1:
+            return Site(frame, found[0])
     return None
 
 
-def with_trainer_argument(run: ModelRun, name: str, value: int) -> list[Edit]:
+def with_trainer_argument(run: ModelRun, name: str, value: int) -> list[Splice]:
     if call := call_that_made(run, attribute(run.trainer, "args")):
-        return [editing.with_keywords(call, **{name: str(value)})]
+        return [splices.with_keywords(call, **{name: str(value)})]
     trainer = trainer_name(run)
     lines = [f"{trainer}.args.{name} = {value}"]
     if name == "per_device_train_batch_size":
         lines.append(f"{trainer}._train_batch_size = {trainer}.args.train_batch_size  # its own copy of that")
-    return [editing.before(editing.running_statement(run.scene), *lines)]
+    return [splices.before(editing.running_statement(run.scene), *lines)]
 
 
-def without_gradients(run: ModelRun) -> list[Edit]:
+def without_gradients(run: ModelRun) -> list[Splice]:
     """Puts the cell's statement under no_grad, or only the innermost loop where the rest of it trains."""
     from_cell, loops = editing.running_statement(run.scene), running_loops(run.scene)
     torch, imports = editing.imported(run.scene, "torch")
     statement = loops[-1] if loops and not attribute(run.model, "training") else from_cell
-    return [*imports, *editing.under(statement, f"with {torch}.no_grad():")]
+    return [*imports, *splices.under(statement, f"with {torch}.no_grad():")]
 
 
 def in_batches(run: ModelRun, need: float | None = None) -> Iterator[Fix]:
@@ -214,26 +207,13 @@ def in_batches(run: ModelRun, need: float | None = None) -> Iterator[Fix]:
         )
 
 
-def _split(run: ModelRun, call: Site, size: int) -> tuple[list[Edit], str]:
-    scene = run.scene
+def _split(run: ModelRun, call: Site, size: int) -> tuple[list[Splice], str]:
+    """Returns the edits, and a sentence on any variable that they do away with."""
     hoisted, inner, loop = _sliced_arguments(run, call, size)
-    torch, imports = editing.imported(scene, "torch")
+    torch, imports = editing.imported(run.scene, "torch")
+    one_batch = splices.code_with(call, inner)
     if run.phase == GENERATION:
-        settings = attribute(run.model, "generation_config")
-        given = argument(call.node, None, "pad_token_id")
-        known = (
-            call.frame.value(given),
-            attribute(settings, "pad_token_id"),
-            attribute(settings, "eos_token_id"),
-            0,
-        )
-        padding = call.at(given).code if given else next(each for each in known if type(each) is int)
-        if argument(call.node, None, "return_dict_in_generate"):
-            raise CannotEdit("its output is no tensor")
-        row = editing.fresh_name(scene, "row")
-        rows = f"[{row} {loop} for {row} in {editing.code_with(call, inner)}]"
-        joined = f"{torch}.nn.utils.rnn.pad_sequence({rows}, batch_first=True, padding_value={padding})"
-        return [*imports, *hoisted, editing.swap(call, joined)], ""
+        return [*imports, *hoisted, _joined_tokens(run, call, one_batch, loop, torch)], ""
     first, second = Chain(call, 2, is_torch=True), None
     if any(is_instance(each, "transformers", "PreTrainedModel") for each in submodules(run.model)[:3]):
         if field := _field_of(call):
@@ -241,13 +221,25 @@ def _split(run: ModelRun, call: Site, size: int) -> tuple[list[Edit], str]:
         elif (use := row_wise.only_use(call)) and (field := _field_of(use)):
             second = Chain(field, 2, is_torch=True, is_smaller=True)
         else:
-            return [
-                *imports,
-                *hoisted,
-                *_joined_fields(run, call, f"[{editing.code_with(call, inner)} {loop}]", torch),
-            ], ""
-    found = row_wise.chunked(scene, first, inner, loop, second)
+            return [*imports, *hoisted, _joined_fields(run, call, f"[{one_batch} {loop}]", torch)], ""
+    found = row_wise.chunked(run.scene, first, inner, loop, second)
     return [*hoisted, *found.edits], found.note
+
+
+def _joined_tokens(run: ModelRun, call: Site, one_batch: str, loop: str, torch: str) -> Splice:
+    if argument(call.node, None, "return_dict_in_generate"):
+        raise CannotEdit("its output is no tensor")
+    if given := argument(call.node, None, "pad_token_id"):
+        padding = call.at(given).code
+    else:
+        settings = attribute(run.model, "generation_config")
+        tokens = (attribute(settings, name) for name in ("pad_token_id", "eos_token_id"))
+        padding = next((str(token) for token in tokens if type(token) is int), "0")
+    row = editing.fresh_name(run.scene, "row")
+    rows = f"[{row} {loop} for {row} in {one_batch}]"
+    return splices.swap(
+        call, f"{torch}.nn.utils.rnn.pad_sequence({rows}, batch_first=True, padding_value={padding})"
+    )
 
 
 def _field_of(output: Site) -> Site | None:
@@ -260,20 +252,17 @@ def _field_of(output: Site) -> Site | None:
     return None
 
 
-def _joined_fields(run: ModelRun, call: Site, parts: str, torch: str) -> list[Edit]:
-    name = editing.assigned_name(call)
-    if not name or {"labels", "output_hidden_states"} & {
-        *run.inputs,
-        *(word.arg for word in call.node.keywords),
-    }:
+def _joined_fields(run: ModelRun, call: Site, parts: str, torch: str) -> Splice:
+    name, given = editing.assigned_name(call), {*run.inputs, *(word.arg for word in call.node.keywords)}
+    if not name or given & {"labels", "output_hidden_states"}:
         raise CannotEdit("not all of the output can be joined")
     joined = f"{torch}.cat([each[key] for each in {name}])"
     fields = f"{{key: {joined} for key, value in {name}[0].items() if {torch}.is_tensor(value)}}"
     indent = " " * call.statement.node.col_offset
-    return [editing.swap(call, f"{parts}\n{indent}{name} = type({name}[0])(**{fields})")]
+    return splices.swap(call, f"{parts}\n{indent}{name} = type({name}[0])(**{fields})")
 
 
-def _sliced_arguments(run: ModelRun, call: Site, size: int) -> tuple[list[Edit], list[Edit], str]:
+def _sliced_arguments(run: ModelRun, call: Site, size: int) -> tuple[list[Splice], list[Splice], str]:
     """Returns statements that name the inputs, edits that slice each in the call, and the `for` over the slices."""
     at = editing.fresh_name(run.scene, "at")
     rows = f"[{at}:{at} + {size}]"
@@ -287,18 +276,18 @@ def _sliced_arguments(run: ModelRun, call: Site, size: int) -> tuple[list[Edit],
             continue
         if key is None and value is not None and not all(map(is_tensor, entries_of(value).values())):
             raise CannotEdit("not all of its inputs are tensors")
-        name = editing.tight(site)
-        if any(isinstance(each, ast.Call) for each in ast.walk(node)):  # it must not run again for each batch
-            name = editing.fresh_name(
-                run.scene, f"all_{key}" if isinstance(key, str) else f"all_rows{key or ''}"
-            )
-            hoisted.append(editing.before(call.statement, f"{name} = {site.code}"))
-        sliced = (
-            f"{name}{rows}" if key is not None else f"{{key: value{rows} for key, value in {name}.items()}}"
-        )
-        inner.append(editing.swap(site, sliced))
-        main = next(each for each, tensor in run.inputs.items() if tensor is run.batch)
-        counts.append(name if key is not None else f"{name}[{main!r}]")
+        name = splices.tight(site)
+        if calls_in(node):  # it must not run again for each batch
+            wanted = f"all_{key}" if isinstance(key, str) else f"all_rows{key or ''}"
+            name = editing.fresh_name(run.scene, wanted)
+            hoisted.append(splices.before(call.statement, f"{name} = {site.code}"))
+        if key is None:  # it is given as **name
+            main = next(each for each, tensor in run.inputs.items() if tensor is run.batch)
+            inner.append(splices.swap(site, f"{{key: value{rows} for key, value in {name}.items()}}"))
+            counts.append(f"{name}[{main!r}]")
+        else:
+            inner.append(splices.swap(site, f"{name}{rows}"))
+            counts.append(name)
     if not inner:
         raise CannotEdit("its rows were not found among the arguments")
     return hoisted, inner, f"for {at} in range(0, len({counts[0]}), {size})"

@@ -1,8 +1,7 @@
-"""From an out-of-memory error to its card. The frames are read first, then freed, and only then is a fix tried."""
+"""Take an out-of-memory error to its card. The frames are read first, then freed, and only then is a fix tried."""
 
 from __future__ import annotations
 
-import ast
 import itertools
 import re
 import traceback
@@ -12,15 +11,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from memguard.cells.explain.card import Explanation
-from memguard.cells.explain.editing import Cause, Draft, draft_of
-from memguard.cells.explain.holders import Holder, Scope, find_holders, gpu_account, ram_account
-from memguard.cells.explain.loops import running_loops
-from memguard.cells.explain.model_run import find_run
+from memguard.cells.explain.card import Explanation, headline, running_text
+from memguard.cells.explain.drafts import Draft, draft_of
+from memguard.cells.explain.editing import Cause
+from memguard.cells.explain.holders import Account, Holder, Scope, find_holders, gpu_account, ram_account
 from memguard.cells.explain.proof import Prover, Result
 from memguard.cells.explain.rules import find_cause
-from memguard.cells.explain.scene import Figures, Scene, read_frames
-from memguard.cells.explain.values import names_in, shape_of, shape_text
+from memguard.cells.explain.scene import Figures, Scene
+from memguard.cells.explain.stack import read_frames
 from memguard.core.errors import MemGuardError
 from memguard.core.guard import frames, refusals
 from memguard.core.guard.block import is_explained
@@ -28,18 +26,18 @@ from memguard.core.guard.shortage import Shortage
 from memguard.core.log import log
 from memguard.core.machine import cuda, gpus, memory, read_machine
 from memguard.core.objects.footprints import RAM
+from memguard.core.objects.variables import largest_of
 from memguard.core.process.failure import is_raised_by_the_user, text_of
 from memguard.core.process.native import trim_heap
 from memguard.core.source.edits import CannotEdit
 from memguard.core.source.fixes import Rewrite
 from memguard.core.store.store import default_folder
-from memguard.core.units import MB, parse_size, size_text
+from memguard.core.units import parse_size, size_text
 from memguard.forecast.hollow.fit import CheckFit
 from memguard.report.report import Report, keep
 
 _SEEN = "_explained_by_memguard"
 _MOST_DRAFTS = 16
-_MOST_LISTED = 5
 # torch's message has the figures of the moment, before the failed line's tensors were freed.
 _DEVICE = re.compile(r"\bGPU (\d+)\b")
 _ALLOCATED = re.compile(r"([\d.]+ \w+) is allocated by PyTorch")
@@ -93,9 +91,7 @@ class Explainer:
         """Explains a GPU's error, or a MemoryError where there is no guard. The error stays as it is."""
         with _never_failing():
             chain = list(frames.linked(error))
-            if any(
-                isinstance(each, MemGuardError) or is_explained(each) or _SEEN in vars(each) for each in chain
-            ):
+            if any(map(_has_its_own_account, chain)):
                 return
             short = [each for each in chain if cuda.is_out_of_memory(each)]
             if not short and refusals.is_refusal(error) and not is_raised_by_the_user(error):
@@ -118,27 +114,20 @@ class Explainer:
         figures = self._gpu_figures(error, ram) if error is not None and self._is_on_gpu else ram
         passed = [(str(place.names.get("__name__")), place.code.co_name) for place in places]
         scene = Scene(error, stack, self._namespace, holders, figures or ram, passed)
-        accounts = [ram_account(holders, ram.limit, ram.used)]
-        for use in cuda.read_use():
-            if figures is None or figures.gpu is None or figures.gpu.device != use.device:
-                accounts.append(gpu_account(holders, use))
-        if figures is not None and figures.gpu is not None:
-            accounts.insert(0, gpu_account(holders, figures.gpu, figures.used))
         self._found = Explanation(
-            headline=_headline(figures, shortage),
+            headline=headline(figures, shortage),
             running="",
-            accounts=tuple(accounts),
+            accounts=_accounts(holders, ram, figures),
             is_script=self._is_script,
             free_ram=ram.free,
         )
         with _never_failing():
-            self._found = replace(self._found, running=_running_text(scene))
+            self._found = replace(self._found, running=running_text(scene))
         # Where a child process took the memory, the kernel's frames say nothing of why.
         if figures is not None and not (shortage and shortage.child) and (found := find_cause(scene)):
-            self._found = replace(
-                self._found, rule=found[0], message=found[1].message, advice=found[1].advice
-            )
-            self._draft(scene, found[1])
+            rule, cause = found
+            self._found = replace(self._found, rule=rule, message=cause.message, advice=cause.advice)
+            self._draft(scene, cause)
         return _largest_text(holders)
 
     def _draft(self, scene: Scene, cause: Cause) -> None:
@@ -150,10 +139,9 @@ class Explainer:
     def _finish(self) -> Explanation:
         assert self._found is not None
         found, check_fit = self._found, self._check_fit if self._is_of_a_model else None
+        prover = Prover(self._namespace, self._limit, check_fit, self._is_on_gpu)
         with _never_failing():
-            if chosen := Prover(self._namespace, self._limit, check_fit, self._is_on_gpu).choose(
-                self._drafts
-            ):
+            if chosen := prover.choose(self._drafts):
                 draft, trial = chosen
                 rewrite = Rewrite(draft.cell, draft.diff, f"{draft.effect} {trial.sentence}", (found.rule,))
                 found = replace(found, rewrite=rewrite, is_proven=trial.result is Result.HOLDS)
@@ -170,7 +158,7 @@ class Explainer:
                 RAM, shortage.limit, used, shortage.asked, used - now, shortage.baseline, shortage.is_refusal
             )
         limit = now + read_machine(default_folder(), now).free_ram(self._limit)
-        return Figures(RAM, limit, now, refusals.size_asked(error) if error else 0, 0, now)
+        return Figures(RAM, limit, now, refusals.size_asked(error) if error else 0, temporary=0, baseline=now)
 
     def _gpu_figures(self, error: BaseException, ram: Figures) -> Figures | None:
         """Returns None for another framework's error, or a device whose memory cannot be read."""
@@ -212,6 +200,19 @@ def _never_failing() -> Iterator[None]:
         log.debug("explaining an error failed: %s", traceback.format_exc(chain=False))
 
 
+def _has_its_own_account(error: BaseException) -> bool:
+    return isinstance(error, MemGuardError) or is_explained(error) or _SEEN in vars(error)
+
+
+def _accounts(holders: Sequence[Holder], ram: Figures, short: Figures | None) -> tuple[Account, ...]:
+    """Returns an account of the RAM and of each GPU, and first that of the place that ran short."""
+    in_ram = ram_account(holders, ram.limit, ram.used)
+    if short is None or short.gpu is None:
+        return (in_ram, *(gpu_account(holders, use) for use in cuda.read_use()))
+    others = [gpu_account(holders, use) for use in cuda.read_use() if use.device != short.gpu.device]
+    return (gpu_account(holders, short.gpu, short.used), in_ram, *others)
+
+
 def _untouched(device: int) -> list[cuda.CudaUse]:
     """torch has no figures for a card on which its very first request failed."""
     cards = gpus.read_gpus()[device : device + 1]
@@ -225,53 +226,8 @@ def _size_in(pattern: re.Pattern[str], text: str) -> int | None:
     return parse_size(found[1], "torch's figure") if float(found[1].split()[0]) else 0
 
 
-def _headline(figures: Figures | None, shortage: Shortage | None) -> str:
-    if figures is None:
-        return "A device ran out of memory."
-    place = "Out of RAM" if figures.gpu is None else f"Out of memory on GPU {figures.gpu.device}"
-    if shortage is not None and shortage.child:
-        return f"{place}. {shortage.child}."
-    free = max(figures.free - figures.fragments, 0)
-    if figures.asked > free:
-        return f"{place}: {size_text(figures.asked)} was asked for, and {size_text(free)} was free."
-    in_use = f"{size_text(figures.used)} in use of {size_text(figures.limit)}"
-    if figures.request > figures.limit / 10:
-        return f"{place}: a request for {size_text(figures.asked) if figures.asked else 'more'} was refused, with {in_use}."
-    return f"{place}, with {in_use}."
-
-
-def _running_text(scene: Scene) -> str:
-    own = [frame for frame in scene.own_frames if frame.source and scene.is_editable(frame.source)]
-    if not own:
-        return ""
-    parts = [f"line {own[-1].line}" + ("" if own[-1].function.startswith("<") else f" in {own[-1].function}")]
-    parts += [
-        f"{loop.progress} of the loop on line {loop.node.lineno}"
-        for loop in running_loops(scene)
-        if loop.progress
-    ]
-    inner = scene.frames[scene.frames.index(own[-1]) + 1 :]
-    if run := find_run(scene):
-        parts.append(run.text())
-    elif public := [frame for frame in inner if frame.function[0].isalpha() and "wrap" not in frame.function]:
-        parts.append(f"in {public[0].function} of {public[0].module.partition('.')[0]}")
-    if not run and (site := scene.operation):
-        arrays = {
-            name: shape
-            for name in sorted(names_in(site.node))
-            if (shape := shape_of(site.frame.value(ast.Name(name))))
-        }
-        if arrays:
-            parts.append(
-                "on " + " and ".join(f"`{name}` of {shape_text(shape)}" for name, shape in arrays.items())
-            )
-    return f"It was running {', '.join(parts)}."
-
-
 def _largest_text(holders: Sequence[Holder]) -> str:
-    named = [
-        each for each in holders if each.scope in (Scope.VARIABLE, Scope.LOCAL) and each.usage.at(RAM) >= MB
-    ]
-    ranked = sorted(named, key=lambda each: -each.usage.at(RAM))[:_MOST_LISTED]
-    listed = ", ".join(f"{each.name} ({each.kind}, {size_text(each.usage.at(RAM))})" for each in ranked)
+    named = [each for each in holders if each.scope in (Scope.VARIABLE, Scope.LOCAL)]
+    largest = largest_of((each.name, each.kind, each.usage.at(RAM)) for each in named)
+    listed = ", ".join(f"{name} ({kind}, {size_text(size)})" for name, kind, size in largest)
     return f"Largest variables: {listed}." if listed else ""

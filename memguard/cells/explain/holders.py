@@ -1,4 +1,4 @@
-"""Who holds the memory, in RAM and on each GPU, in accounts that add up to what is in use."""
+"""Find who holds the memory, in RAM and on each GPU, in accounts that add up to what is in use."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Scope(enum.Enum):
 
 @dataclass(frozen=True)
 class Holder:
-    """What one name holds beyond the names before it. It has the value's id, and never the value."""
+    """A holder is what one name holds beyond the names before it. It has the value's id, and never the value."""
 
     name: str
     kind: str
@@ -89,7 +89,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Account:
-    """The shares add up to `used`."""
+    """An account splits what is in use in one place into shares, which add up to `used`."""
 
     title: str
     used: int
@@ -141,14 +141,10 @@ def _shares(holders: Sequence[Holder], place: str, most: int) -> list[Share]:
     """Large containers are sampled, so their sizes are scaled down if together they pass what is in use."""
     ranked = sorted(holders, key=lambda holder: -holder.usage.at(place))
     scale = min(most / max(sum(holder.usage.at(place) for holder in holders), 1), 1)
-    shares = [
-        Share(
-            each.label(place),
-            int(scale * each.usage.at(place)),
-            AMBER if each.scope is Scope.IPYTHON else BLUE,
-        )
-        for each in ranked[:_MOST_NAMED]
-    ]
+    shares = []
+    for holder in ranked[:_MOST_NAMED]:
+        colour = AMBER if holder.scope is Scope.IPYTHON else BLUE
+        shares.append(Share(holder.label(place), int(scale * holder.usage.at(place)), colour))
     rest = sum(holder.usage.at(place) for holder in ranked[_MOST_NAMED:])
     return [*shares, Share("smaller holders", int(scale * rest), BLUE)]
 

@@ -1,4 +1,4 @@
-"""The user's loops that were running: how far each had got, and what it adds to on every turn."""
+"""Read the user's loops that were running: how far each had got, and what it adds to on every turn."""
 
 from __future__ import annotations
 
@@ -7,26 +7,29 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import is_pandas, last_name, length_of, names_in
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.cells.explain.values import is_pandas, length_of
+from memguard.core.source.syntax import argument, calls_in, last_name, names_bound
 
 _WRAPPERS = ("tqdm", "enumerate", "zip", "list", "sorted", "reversed", "iter", "track")
-_ROW_BY_ROW = ("iterrows", "itertuples", "items", "values", "keys")
+_ROW_BY_ROW = ("iterrows", "itertuples")
+_ITEM_BY_ITEM = (*_ROW_BY_ROW, "items", "values", "keys")
 _ADDING = ("append", "extend", "add", "update", "insert", "appendleft")
 _JOINING = ("cat", "concat", "concatenate", "vstack", "hstack", "append")
 
 
 class Loop(Site):
-    """A `for` or a `while`, or one `for` of a comprehension."""
+    """A loop is a `for` or a `while`, or one `for` of a comprehension."""
 
     @property
     def iterable(self) -> ast.expr | None:
-        """What it goes over, without a progress bar or an `enumerate` around that."""
+        """Returns what it goes over, without a progress bar or an `enumerate` around that."""
         node = getattr(self.node, "iter", None)
         while isinstance(node, ast.Call):
             if last_name(node) in _WRAPPERS and node.args:
                 node = node.args[0]
-            elif last_name(node) in _ROW_BY_ROW and isinstance(node.func, ast.Attribute):
+            elif last_name(node) in _ITEM_BY_ITEM and isinstance(node.func, ast.Attribute):
                 node = node.func.value
             else:
                 break
@@ -36,21 +39,21 @@ class Loop(Site):
     def turns(self) -> int | None:
         items = self.frame.value(self.iterable)
         is_over_columns = (
-            is_pandas(items) and items.ndim == 2 and last_name(self.node.iter) not in _ROW_BY_ROW[:2]
+            is_pandas(items) and items.ndim == 2 and last_name(self.node.iter) not in _ROW_BY_ROW
         )
         return None if is_over_columns else length_of(items)
 
     @property
     def turn(self) -> int | None:
-        """The number of turns before this one, where its variable shows that."""
+        """Returns the number of turns before this one, where its variable shows that."""
         if not isinstance(self.node, ast.For):
             return None
         target, items = self.node.target, self.frame.value(self.iterable)
-        counters = [each for each in ast.walk(self.node.iter) if last_name(each) == "enumerate"]
+        counters = [call for call in calls_in(self.node.iter) if last_name(call) == "enumerate"]
         if counters and isinstance(target, ast.Tuple):
-            first = counters[0].args[1:] or [word.value for word in counters[0].keywords]  # type: ignore[attr-defined]
-            count, start = self.frame.value(target.elts[0]), self.frame.value(first[0]) if first else 0
-            return count - start if type(count) is type(start) is int else None
+            given = argument(counters[0], 1, "start")
+            count, start = self.frame.value(target.elts[0]), self.frame.value(given) if given else 0
+            return count - start if type(count) is int and type(start) is int else None
         current = self.frame.value(target)
         if type(items) is range and type(current) is int and current in items:
             return items.index(current)
@@ -67,7 +70,7 @@ class Loop(Site):
 
 
 def running_loops(scene: Scene) -> list[Loop]:
-    """Lists them from the outermost in."""
+    """Lists the loops from the outermost in."""
     return [
         Loop(frame, statement)
         for frame in scene.frames_outside_models()
@@ -77,7 +80,7 @@ def running_loops(scene: Scene) -> list[Loop]:
 
 
 def running_comprehension(scene: Scene) -> Site | None:
-    """Returns the outermost that builds a collection."""
+    """Returns the outermost comprehension that builds a collection."""
     for frame in scene.frames_outside_models():
         if frame.source is None or not frame.statements:
             continue
@@ -92,19 +95,22 @@ def running_comprehension(scene: Scene) -> Site | None:
 
 @dataclass(frozen=True)
 class Growth:
-    """A statement that adds to the same value on each turn."""
+    """A growth is a statement that adds to the same value on each turn."""
 
     statement: Site
     target: ast.expr
     added: ast.expr
-    method: (
-        str  # such as "append"; "=" for an entry that is set, "+" for a sum, "cat" for arrays that are joined
-    )
+    # A name such as "append"; or "=" for an entry that is set, "+" for a sum, and "cat" for arrays that are joined.
+    method: str
     loops: tuple[Loop, ...]  # over which the value lasts, from the outermost in
 
     @property
     def name(self) -> str:
         return self.statement.at(self.target).code
+
+    @property
+    def variable(self) -> str:
+        return _variable_of(self.target)
 
     @property
     def value(self) -> Any:
@@ -149,15 +155,25 @@ def _addition(node: ast.AST) -> tuple[ast.expr, ast.expr, str] | None:
             return target, added, "+"
         case ast.Assign([target], ast.BinOp(left, ast.Add(), added)) if _is_same(target, left):
             return target, added, "+"
-        case ast.Assign(
-            [target], ast.Call(function, [ast.List([first, added]) | ast.Tuple([first, added]), *_])
-        ) | ast.Assign([target], ast.Call(function, [first, added, *_])) if last_name(
-            function
-        ) in _JOINING and _is_same(target, first):
-            return target, added, "cat"
+        case ast.Assign([target], ast.Call() as call) if joined := _joined_to(target, call):
+            return target, joined, "cat"
         case ast.Assign([ast.Subscript(target)], added):
             return target, added, "="
     return None
+
+
+def _joined_to(target: ast.expr, call: ast.Call) -> ast.expr | None:
+    """Returns `more` for a call such as `np.concatenate([target, more])` or `np.append(target, more)`."""
+    match call.args:
+        case [ast.List([first, more]) | ast.Tuple([first, more]), *_] | [first, more, *_]:
+            if last_name(call) in _JOINING and _is_same(target, first):
+                return more
+    return None
+
+
+def _variable_of(target: ast.expr) -> str:
+    """Returns "history" for `history["loss"]` or `history.losses`."""
+    return ast.unparse(target).partition("[")[0].partition(".")[0]
 
 
 def _is_same(one: ast.AST, other: ast.AST) -> bool:
@@ -166,7 +182,5 @@ def _is_same(one: ast.AST, other: ast.AST) -> bool:
 
 def _makes_anew(loop: ast.AST, target: ast.expr) -> bool:
     """Tells whether each turn binds the value afresh, so that nothing piles up from one to the next."""
-    roots = names_in(target) | names_in(target, context=ast.Store)
-    binding = [each for each in ast.walk(loop) if isinstance(each, ast.Assign) and not _addition(each)]
-    root = ast.unparse(target).partition("[")[0].partition(".")[0]
-    return root in roots and root in names_in(*binding, context=ast.Store)
+    assignments = [each for each in ast.walk(loop) if isinstance(each, ast.Assign) and not _addition(each)]
+    return _variable_of(target) in names_bound(*assignments)

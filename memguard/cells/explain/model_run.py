@@ -1,20 +1,21 @@
-"""The model that was running: its phase, its batch, and whether anything trains it."""
+"""Find the model that was running: its phase, its batch, and whether anything trains it."""
 
 from __future__ import annotations
 
 import ast
 import functools
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from memguard.cells.explain.loops import running_comprehension, running_loops
-from memguard.cells.explain.scene import Frame, Scene, Site
-from memguard.cells.explain.values import attribute, entries_of, is_module, is_tensor, last_name, shape_text
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Frame, Site
+from memguard.cells.explain.values import attribute, entries_of, is_module, is_tensor, shape_text
 from memguard.core.libraries import is_instance, is_library_file
 from memguard.core.objects.footprints import Use
+from memguard.core.source.syntax import last_name, names_in_code
 from memguard.core.units import count_text
 
 FORWARD, BACKWARD, STEP, GENERATION = "forward pass", "backward pass", "optimizer's step", "generation"
@@ -25,7 +26,7 @@ _MOST_SCANNED = 2 * 10**7  # tokens that are read to find the padding
 
 
 def submodules(model: Any) -> list[Any]:
-    """Lists them as `modules()` would, which a subclass may have replaced."""
+    """Lists a model and its layers as `modules()` would, which a subclass may have replaced."""
     found = {id(model): model}
     for child in filter(is_module, attribute(model, "_modules").values()):
         found.update((id(each), each) for each in submodules(child))
@@ -60,16 +61,18 @@ class ModelRun:
 
     @functools.cached_property
     def batch(self) -> Any:
-        """The main input, or None where the inputs are not known."""
+        """Returns the main input, or None where the inputs are not known."""
         tensors = [each for each in self.inputs.values() if each.dim()]
         return self.inputs.get("input_ids", max(tensors, key=lambda each: each.numel(), default=None))
 
     @property
     def rows(self) -> int:
-        """0 where that is not known, as when a layer takes the positions first and the rows second."""
+        """Returns 0 where that is not known, as when a layer takes the positions first and the rows second."""
         if self.batch is None or self.batch.dim() < 2:
             return 0
-        return 0 if attribute(submodules(self.model)[:2][-1], "batch_first") is False else len(self.batch)
+        layers = submodules(self.model)
+        first_layer = layers[1] if len(layers) > 1 else self.model
+        return 0 if attribute(first_layer, "batch_first") is False else len(self.batch)
 
     @property
     def has_tokens(self) -> bool:
@@ -77,7 +80,7 @@ class ModelRun:
 
     @functools.cached_property
     def lengths(self) -> list[int]:
-        """Each row's length without its padding, by the mask, or else by the run of one token that ends most rows."""
+        """Lists each row's length without its padding, by the mask, or else by the run of one token that ends most rows."""
         mask = self.inputs.get("attention_mask")
         if self.batch is None or self.batch.is_meta or self.batch.numel() > _MOST_SCANNED:
             return []
@@ -95,7 +98,10 @@ class ModelRun:
 
     @property
     def padding(self) -> float:
-        return 1 - sum(self.lengths) / (len(self.lengths) * max(self.lengths) or 1) if self.lengths else 0
+        if not self.lengths:
+            return 0
+        padded = len(self.lengths) * max(self.lengths)
+        return 1 - sum(self.lengths) / max(padded, 1)
 
     @property
     def batch_text(self) -> str:
@@ -104,7 +110,7 @@ class ModelRun:
 
     @functools.cached_property
     def trains(self) -> bool:
-        """Whether a backward pass may follow. In evaluation mode only the innermost loop counts, as in validation."""
+        """Tells whether a backward pass may follow. In evaluation mode only the innermost loop counts, as in validation."""
         if self.phase != FORWARD:
             return self.phase != GENERATION
         if self.trainer is not None:
@@ -118,35 +124,33 @@ class ModelRun:
 
     @property
     def has_graph(self) -> bool:
-        """Whether a graph was seen, or has gone with the unfinished comprehension that kept the model's outputs."""
+        """Tells whether a graph was seen, or has gone with the unfinished comprehension that kept the model's outputs."""
         running = [frame.live.f_locals for frame in self.scene.frames if frame.function == "forward"]
         tensors = (each for names in running for each in names.values() if is_tensor(each))
         if self.scene.held(Use.GRAPH) or any(each.grad_fn is not None for each in tensors):
             return True
-        gathering = running_comprehension(self.scene)
-        steps = {last_name(each) for each in ast.walk(gathering.node)} if gathering else _DROP_THE_GRAPH
-        return self.may_keep_graphs and steps.isdisjoint(_DROP_THE_GRAPH)
+        if (gathering := running_comprehension(self.scene)) is None:
+            return False
+        return self.may_keep_graphs and _DROP_THE_GRAPH.isdisjoint(map(last_name, ast.walk(gathering.node)))
 
     @property
     def state(self) -> int:
-        """The bytes that the work needs whatever its batch is."""
+        """Returns the bytes that the work needs whatever its batch is."""
         return self.scene.held(Use.WEIGHTS, Use.GRADIENTS, Use.OPTIMIZER)
 
     @functools.cached_property
     def need(self) -> int:
-        """What this one pass had taken and asked for, without what its callers have gathered from earlier ones."""
+        """Returns what this one pass had taken and asked for, without what its callers have gathered from earlier ones."""
         scene, figures = self.scene, self.scene.figures
-        first = [*scene.library_frames("transformers.generation.utils", "generate"), *_module_frames(scene)][
-            :1
-        ]
+        entries = [*scene.library_frames("transformers.generation.utils", "generate"), *_module_frames(scene)]
         # An unfinished list of outputs, in a comprehension or a pipeline, is freed with the pass's temporary values.
         may_gather = running_comprehension(scene) or scene.library_frames("transformers.pipelines")
         temporary = 0 if may_gather else figures.temporary
         most = scene.working - figures.temporary + temporary
-        if not first or self.phase == BACKWARD:
+        if not entries or self.phase == BACKWARD:
             return most
         inside = [
-            list(frame.live.f_locals.values()) for frame in scene.frames[scene.frames.index(first[0]) :]
+            list(frame.live.f_locals.values()) for frame in scene.frames[scene.frames.index(entries[0]) :]
         ]
         held = scene.size_of(inside, beyond=(self.model, self.inputs))
         return min(held + scene.unnamed + figures.request + temporary, most)
@@ -157,26 +161,15 @@ class ModelRun:
 
     @property
     def may_keep_graphs(self) -> bool:
-        """Whether gradients may be on. An error in the first layer leaves no graph to show it."""
-        if self.phase == GENERATION or self.call is None:
+        """Tells whether gradients may be on. An error in the first layer leaves no graph to show it."""
+        if self.phase == GENERATION or self.call is None or _is_under_no_grad(self.scene):
             return False
-        blocks = [
-            each for frame in self.scene.own_frames for each in frame.statements if isinstance(each, ast.With)
-        ]
-        is_off = any(
-            last_name(item.context_expr) in ("no_grad", "inference_mode")
-            for each in blocks
-            for item in each.items
-        )
-        is_off = is_off or bool(
-            self.scene.library_frames("torch.utils._contextlib")
-        )  # no_grad as a decorator
-        is_on = sys.modules["torch"].is_grad_enabled() and not is_off
+        is_on = sys.modules["torch"].is_grad_enabled()
         return is_on and any(each.requires_grad for each in parameters(self.model))
 
     @property
     def share_of_layers(self) -> float:
-        """How far the forward pass had got, by the place of the innermost layer that was running."""
+        """Returns how far the forward pass had got, by the place of the innermost layer that was running."""
         order = [id(module) for module in submodules(self.model)]
         running = [id(frame.local("self")) for frame in _module_frames(self.scene)]
         places = [order.index(each) for each in running if each in order]
@@ -207,9 +200,8 @@ def find_run(scene: Scene) -> ModelRun | None:
         return None
     if generating := scene.library_frames("transformers.generation.utils", "generate"):
         frame = generating[0]
-        inputs = _tensors(
-            [], {**entries_of(frame.local("model_kwargs")), "input_ids": frame.local("inputs_tensor")}
-        )
+        given = {**entries_of(frame.local("model_kwargs")), "input_ids": frame.local("inputs_tensor")}
+        inputs = _tensors([], given)
         return ModelRun(scene, frame.local("self"), inputs, GENERATION, _direct_call(scene, frame))
     phase = FORWARD
     if scene.library_frames("torch.autograd", "backward", "grad"):
@@ -220,10 +212,9 @@ def find_run(scene: Scene) -> ModelRun | None:
         if parameters(model := frame.local("self")):  # a loss is a module too
             inputs = _tensors(frame.local("args") or (), frame.local("kwargs") or {})
             return ModelRun(scene, model, inputs, phase, _direct_call(scene, frame))
-    for frame in scene.library_frames("transformers.trainer", "training_step", "prediction_step"):
-        return ModelRun(
-            scene, frame.local("model"), _tensors([], entries_of(frame.local("inputs"))), phase, None
-        )
+    if steps := scene.library_frames("transformers.trainer", "training_step", "prediction_step"):
+        inputs = _tensors([], entries_of(steps[0].local("inputs")))
+        return ModelRun(scene, steps[0].local("model"), inputs, phase, None)
     if phase == FORWARD and not scene.is_large(scene.held(Use.GRAPH)):
         gathering, run = running_comprehension(scene), _finished_call(scene, phase)
         return run if gathering and run and run.call and run.call.node in ast.walk(gathering.node) else None
@@ -249,6 +240,14 @@ def optimizer_in_step(scene: Scene) -> Any:
     )
 
 
+def _is_under_no_grad(scene: Scene) -> bool:
+    """Reads the code, since the error has left any such block by now."""
+    blocks = [each for frame in scene.own_frames for each in frame.statements if isinstance(each, ast.With)]
+    contexts = {last_name(item.context_expr) for block in blocks for item in block.items}
+    has_a_decorator = bool(scene.library_frames("torch.utils._contextlib"))
+    return has_a_decorator or not contexts.isdisjoint({"no_grad", "inference_mode"})
+
+
 def _module_frames(scene: Scene) -> list[Frame]:
     return scene.library_frames("torch.nn.modules.module", "_call_impl")
 
@@ -258,11 +257,8 @@ def _direct_call(scene: Scene, frame: Frame) -> Site | None:
     if site is None:
         return None
     function = site.node.func
-    return (
-        site
-        if is_module(site.frame.value(function.value if last_name(function) == "generate" else function))
-        else None
-    )
+    model = function.value if last_name(function) == "generate" else function
+    return site if is_module(site.frame.value(model)) else None
 
 
 def inner_optimizer(owner: Any) -> Any:
@@ -285,14 +281,7 @@ def trained_weights(optimizer: Any) -> list[Any]:
 def _finished_call(scene: Scene, phase: str) -> ModelRun | None:
     """After the forward pass its frames are gone, but the variables that it was called with remain."""
     for frame in reversed(scene.frames_outside_models()):
-        if frame.source is None or not frame.statements:
-            continue
-        scope = frame.source.scope(frame.statements[0])
-        earlier = [
-            call
-            for call in frame.source.calls
-            if call.lineno <= frame.line and frame.source.scope(call) is scope
-        ]
+        earlier = [call for call in frame.calls if call.lineno <= frame.line]
         for call in sorted(earlier, key=lambda call: -call.lineno):
             if is_module(model := frame.value(call.func)) and parameters(model):
                 named: dict[Any, Any] = {}
@@ -311,8 +300,8 @@ def _tensors(args: Any, kwargs: Any) -> dict[int | str, Any]:
 
 
 def cell_needs_gradients(scene: Scene) -> bool:
-    frames = [frame for frame in scene.frames_outside_models() if frame.source and frame.statements]
-    return any(needs_gradients(Site(each, each.source.scope(each.statements[0]))) for each in frames)  # type: ignore[union-attr]
+    frames = scene.frames_outside_models()
+    return any(needs_gradients(Site(frame, frame.scope)) for frame in frames if frame.scope)
 
 
 def needs_gradients(site: Site) -> bool:
@@ -322,13 +311,6 @@ def needs_gradients(site: Site) -> bool:
     for name in pending:
         function = site.frame.live.f_globals.get(name)
         if type(function) is FunctionType and not is_library_file(function.__code__.co_filename):
-            pending += set(_names_used(function.__code__)) - names
+            pending += set(names_in_code(function.__code__)) - names
             names.update(pending)
     return not names.isdisjoint(_NEED_GRADIENTS)
-
-
-def _names_used(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_used(constant)

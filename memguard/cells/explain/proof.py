@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from memguard.cells.explain.editing import Draft
+from memguard.cells.explain.drafts import Draft
 from memguard.core.machine import cuda
 from memguard.core.process import native, seal
 from memguard.core.process.child import start_method
@@ -72,7 +72,8 @@ class Prover:
     def _try(self, draft: Draft, deadline: float) -> Trial:
         if not seal.is_possible() or start_method() != "fork":
             return Trial(Result.UNKNOWN, "this system cannot hold back a trial's effects")
-        if Meter(self.memory_limit).headroom < max(_LEAST_ROOM, 0 if self.is_on_gpu else draft.frees):
+        needed = _LEAST_ROOM if self.is_on_gpu else max(_LEAST_ROOM, draft.frees)
+        if Meter(self.memory_limit).headroom < needed:
             return Trial(Result.UNKNOWN, _NO_ROOM if draft.frees else "there is no room to try it")
         trial = Trial(Result.UNKNOWN, "a cell that uses the GPU cannot run in a second process")
         if self.check_fit is not None and _has_time(deadline):
@@ -119,7 +120,7 @@ def _has_time(deadline: float) -> bool:
 
 @dataclass(frozen=True)
 class _Cell:
-    """Runs in the child, one statement for each request, so that the parent knows how far it got."""
+    """This runs the cell in the child, one statement for each request, so that the parent knows how far it got."""
 
     statements: Sequence[CodeType]
     namespace: dict[str, Any]

@@ -11,10 +11,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from memguard.cells.explain import editing
-from memguard.cells.explain.editing import Edit, Fix
-from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import argument, last_name
+from memguard.cells.explain.editing import Fix
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.core.source import splices
 from memguard.core.source.edits import CannotEdit
+from memguard.core.source.splices import Splice
+from memguard.core.source.syntax import argument, last_name
 from memguard.core.units import MB, count_text
 
 _ELEMENTWISE = frozenset("abs sqrt exp log square pow sigmoid tanh astype float cpu detach".split())
@@ -29,7 +32,7 @@ _SLICES_AT_ONCE = 12  # the steps after a slice copy it, and the results need ro
 
 @dataclass(frozen=True)
 class Chain:
-    """An expression whose rows each come from one row of the input."""
+    """A chain is an expression whose rows each come from one row of the input."""
 
     site: Site
     axes: int
@@ -50,13 +53,9 @@ class Chain:
                 other = right if left is self.site.node else left
                 is_number = type(outer.frame.value(other)) in (int, float)
                 return replace(self, site=outer, is_view=False) if is_number else None
-            case ast.Subscript(owner, ast.Tuple([ast.Slice(None, None, None), *rest])) if (
-                owner is self.site.node
-            ):
-                if not any(
-                    isinstance(each, ast.Name | ast.Call) and type(outer.frame.value(each)) is not int
-                    for each in rest
-                ):
+            case ast.Subscript(owner, ast.Tuple([ast.Slice(None, None, None), *rest])):
+                computed = [each for each in rest if isinstance(each, ast.Name | ast.Call)]
+                if owner is self.site.node and all(type(outer.frame.value(each)) is int for each in computed):
                     return replace(self, site=outer, is_smaller=True, is_view=True)
             case ast.Attribute() if isinstance(outer.parent, ast.Call) and outer.parent.func is outer.node:
                 return self._with_call(outer.at(outer.parent), 0)
@@ -72,7 +71,7 @@ class Chain:
             return replace(self, site=call)
         if name not in _REDUCING | _ALONG_AN_AXIS:
             return None
-        word = argument(call.node, given + (name in _SECOND_IS_NO_AXIS), "axis", "dim")
+        word = argument(call.node, given + 1 if name in _SECOND_IS_NO_AXIS else given, "axis", "dim")
         axis = -1 if word is None and name in _ALONG_AN_AXIS else call.frame.value(word)
         if type(axis) is not int or axis == 0 or self.axes + axis <= 0:
             return None
@@ -81,7 +80,8 @@ class Chain:
                 return None
             call = call.at(call.parent)
         if name in _REDUCING or name == "topk":
-            return Chain(call, max(self.axes - (name != "topk"), 1), self.is_torch, is_smaller=True)
+            axes = self.axes if name == "topk" else max(self.axes - 1, 1)
+            return Chain(call, axes, self.is_torch, is_smaller=True)
         return replace(self, site=call, is_view=False)
 
 
@@ -103,7 +103,7 @@ def only_use(site: Site) -> Site | None:
 
 @dataclass(frozen=True)
 class Chunking:
-    edits: list[Edit]
+    edits: list[Splice]
     is_smaller: bool
     dropped: str  # a name that is no longer bound
 
@@ -113,39 +113,37 @@ class Chunking:
 
 
 def chunked(
-    scene: Scene, first: Chain, inner: Sequence[Edit], loop: str, second: Chain | None = None
+    scene: Scene, first: Chain, inner: Sequence[Splice], loop: str, second: Chain | None = None
 ) -> Chunking:
     """`inner` makes the expression one for a few rows, and `loop` is the comprehension's `for` over them.
 
     `second` is the only use of the expression's name. Its statement then takes the place of the first.
     """
     first = first.extended()
-    last, code = first, editing.code_with(first.site, inner)
+    last, code = first, splices.code_with(first.site, inner)
     if second is None and not first.is_smaller and (use := only_use(first.site)):
         second = replace(first, site=use)
     if second is not None and (longer := second.extended()).is_smaller:
-        is_tight = editing.tight(first.site) == first.site.code
-        use = next(each for each in editing.later_reads(first.site, editing.assigned_name(first.site)))
-        last, code = (
-            longer,
-            editing.code_with(longer.site, [editing.swap(use, code if is_tight else f"({code})")]),
-        )
+        if splices.tight(first.site) != first.site.code:
+            code = f"({code})"
+        use = editing.later_reads(first.site, editing.assigned_name(first.site))[0]
+        last, code = longer, splices.code_with(longer.site, [splices.swap(use, code)])
     if last.is_view:
         code += ".clone()" if last.is_torch else ".copy()"
     module, imports = editing.imported(scene, "torch" if last.is_torch else "numpy")
-    joined = editing.swap(last.site, f"{module}.{'cat' if last.is_torch else 'concatenate'}([{code} {loop}])")
+    joined = splices.swap(last.site, f"{module}.{'cat' if last.is_torch else 'concatenate'}([{code} {loop}])")
     if last is first:
         return Chunking([*imports, joined], last.is_smaller, "")
-    moved = editing.swap(first.site.statement, editing.code_with(last.site.statement, [joined]))
+    moved = splices.swap(first.site.statement, splices.code_with(last.site.statement, [joined]))
     start, stop = last.site.source.whole_lines(last.site.statement.node)
     if last.site.source.text[start - 1] != "\n":
         raise CannotEdit("the statement shares its line")
-    removed = Edit(last.site.source, start - 1, stop, "")
+    removed = Splice(last.site.source, start - 1, stop, "")
     return Chunking([*imports, moved, removed], True, editing.assigned_name(first.site))
 
 
 def in_slices(
-    scene: Scene, chain: Chain, rows: Site, count: int, size: int, extra: Sequence[Edit] = ()
+    scene: Scene, chain: Chain, rows: Site, count: int, size: int, extra: Sequence[Splice] = ()
 ) -> Iterator[Fix]:
     """Offers a result of `size` bytes in slices, where the steps after it make it smaller. `rows` has `count` of them."""
     at = editing.fresh_name(scene, "at")
@@ -154,12 +152,17 @@ def in_slices(
             rows = rows.at(owner)
     safe = min(_SLICE, scene.available / _SLICES_AT_ONCE)
     for room in dict.fromkeys((_SLICE, safe)):
-        step = math.ceil(count * room / size)
-        step += -step % 10 ** max(len(str(step)) - 2, 0)
-        sliced = editing.swap(rows, f"{editing.tight(rows)}[{at}:{at} + {step}]")
-        loop = f"for {at} in range(0, {editing.tight(rows)}.shape[0], {step})"
+        step = _to_two_digits(math.ceil(count * room / size))
+        sliced = splices.swap(rows, f"{splices.tight(rows)}[{at}:{at} + {step}]")
+        loop = f"for {at} in range(0, {splices.tight(rows)}.shape[0], {step})"
         if (found := chunked(scene, chain, [sliced, *extra], loop)).is_smaller:
             effect = (
                 f"It works on {count_text(step, 'row')} at a time, and the result is the same up to rounding."
             )
             yield Fix(effect + found.note, found.edits, needs_proof=room > safe)
+
+
+def _to_two_digits(number: int) -> int:
+    """Rounds up, so that 1,234 becomes 1,300."""
+    unit = 10 ** max(len(str(number)) - 2, 0)
+    return math.ceil(number / unit) * unit

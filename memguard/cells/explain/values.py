@@ -1,4 +1,4 @@
-"""What an expression stands for in a frame, found without running any of the user's code or copying any data."""
+"""Find what an expression stands for in a frame, without running any of the user's code or copying any data."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import inspect
 import math
 import operator
 import sys
-from collections import UserDict, deque
+from collections import UserDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import FrameType
@@ -84,9 +84,7 @@ def attribute(value: object, name: str) -> Any:
 
 def length_of(value: Any) -> int | None:
     """Returns None where the length would come from the user's own `__len__`."""
-    if type(value) in (list, tuple, dict, set, range, deque) or is_instance(
-        value, "collections", "defaultdict"
-    ):
+    if type(value) in (list, tuple, dict, set, range, deque) or issubclass(type(value), defaultdict):
         return len(value)
     if shape := shape_of(value):
         return shape[0]
@@ -119,9 +117,8 @@ def _evaluate(node: ast.AST | None, frame: FrameType) -> Any:
         case ast.Constant(value):
             return value
         case ast.Name(name):
-            return next(
-                each[name] for each in (frame.f_locals, frame.f_globals, vars(builtins)) if name in each
-            )
+            scopes = (frame.f_locals, frame.f_globals, vars(builtins))
+            return next(scope[name] for scope in scopes if name in scope)
         case ast.Tuple(items):
             return tuple(_evaluate(item, frame) for item in items)
         case ast.Slice(lower, upper, step):
@@ -165,54 +162,35 @@ def _item(owner: Any, index: Any) -> Any:
     if not all(type(part) in (int, str, slice, type(None), type(...)) for part in parts):
         raise LookupError
     if is_pandas(owner):
-        return owner[index] if owner.ndim == 2 and type(index) is str else _as_array(owner)[index]
+        is_a_column = owner.ndim == 2 and type(index) is str
+        return owner[index] if is_a_column else np.broadcast_to(0.0, owner.shape)[index]
     if is_array(owner) or type(owner) in (list, tuple, range):
         return owner[index]
     return entries_of(owner)[index]
 
 
-def _as_array(frame: Any) -> Any:
-    """Stands in for a frame's values, with their shape and no memory."""
-    return np.broadcast_to(0.0, frame.shape)
+def _without_values(array: Any) -> Any:
+    """Stands in for an array, a tensor or a frame, with its shape and no memory."""
+    if is_tensor(array):
+        return sys.modules["torch"].empty(array.shape, dtype=array.dtype, device="meta")
+    return np.broadcast_to(np.zeros((), getattr(array, "dtype", float)), array.shape)
 
 
 def _result(call: ast.Call, frame: FrameType) -> Any:
-    if isinstance(call.func, ast.Attribute) and call.func.attr in _KEEP_THE_SHAPE | _MAKE_A_VIEW:
-        owner = _evaluate(call.func.value, frame)
-        if call.func.attr in _KEEP_THE_SHAPE:
-            if shape_of(owner) or (call.func.attr == "to" and entries_of(owner)):
+    match call.func:
+        case ast.Attribute(receiver, method) if method in _KEEP_THE_SHAPE:
+            owner = _evaluate(receiver, frame)
+            if shape_of(owner) or (method == "to" and entries_of(owner)):
                 return owner
-        elif is_array(owner) or is_pandas(owner):
-            if is_tensor(owner):
-                owner = sys.modules["torch"].empty(owner.shape, dtype=owner.dtype, device="meta")
-            else:
-                owner = np.broadcast_to(np.zeros((), getattr(owner, "dtype", float)), owner.shape)
-            return getattr(owner, call.func.attr)(*(_number(each, frame) for each in call.args))
-        raise LookupError
-    function = _evaluate(call.func, frame)
-    if function is len:
-        return length_of(_evaluate(call.args[0], frame))
-    if function is range or function is attribute(sys.modules.get("tqdm"), "trange") is not None:
-        return range(*(_number(each, frame) for each in call.args))
+        case ast.Attribute(receiver, method) if method in _MAKE_A_VIEW:
+            owner = _evaluate(receiver, frame)
+            if is_array(owner) or is_pandas(owner):
+                return getattr(_without_values(owner), method)(*(_number(each, frame) for each in call.args))
+        case _:
+            function = _evaluate(call.func, frame)
+            if function is len:
+                return length_of(_evaluate(call.args[0], frame))
+            trange = attribute(sys.modules.get("tqdm"), "trange") or range
+            if function is range or function is trange:
+                return range(*(_number(each, frame) for each in call.args))
     raise LookupError
-
-
-def last_name(node: ast.AST | None) -> str:
-    """Returns "mean" for `np.mean` or `x.mean(0)`."""
-    node = node.func if isinstance(node, ast.Call) else node
-    return str(getattr(node, "attr", getattr(node, "id", "")))
-
-
-def argument(call: ast.Call, position: int | None, *names: str) -> ast.expr | None:
-    if position is not None and position < len(call.args):
-        return call.args[position]
-    return next((word.value for word in call.keywords if word.arg in names), None)
-
-
-def names_in(*nodes: ast.AST, context: type = ast.Load) -> set[str]:
-    return {
-        each.id
-        for node in nodes
-        for each in ast.walk(node)
-        if isinstance(each, ast.Name) and isinstance(each.ctx, context)
-    }

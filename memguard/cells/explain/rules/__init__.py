@@ -1,4 +1,4 @@
-"""The causes of running out of memory, one a file. Each `check` takes the scene, and returns its `Cause` or None."""
+"""Each file here is one cause of running out of memory. Its `check` takes the scene, and returns a `Cause` or None."""
 
 from __future__ import annotations
 

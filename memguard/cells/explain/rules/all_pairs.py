@@ -7,18 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from memguard.cells.explain import editing, row_wise
-from memguard.cells.explain.editing import Cause, Edit, Fix
+from memguard.cells.explain.editing import Cause, Fix
 from memguard.cells.explain.row_wise import Chain
-from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import (
-    argument,
-    dtype_text,
-    is_sparse,
-    is_tensor,
-    last_name,
-    shape_of,
-    shape_text,
-)
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.cells.explain.values import dtype_text, is_sparse, is_tensor, shape_of, shape_text
+from memguard.core.source import splices
+from memguard.core.source.syntax import argument, calls_in, last_name
 from memguard.core.units import MB, size_text
 
 _NEIGHBOURS = 10
@@ -35,6 +30,8 @@ _METRICS = {
     "rbf_kernel": "",
     "cos_sim": "",
 }
+_PAIRWISE = (*_METRICS, "pdist", "linkage", "pairwise_kernels")
+# Each library, and its names for the two sets of rows.
 _LIBRARIES = {
     "sklearn.metrics.pairwise": ("X", "Y"),
     "scipy.spatial": ("XA", "XB"),
@@ -48,15 +45,13 @@ _ADVICE = (
 
 
 def check(scene: Scene) -> Cause | None:
-    first: Any
-    second: Any
-    site, first, second = _in_a_library(scene) or _product(scene) or (None, None, None)
+    in_a_library = _in_a_library(scene)
+    if (found := in_a_library or _product(scene)) is None:
+        return None
+    site, first, second = found
     if len(shape_of(first)) != 2 or len(shape_of(second)) != 2:
         return None
-    is_product = (
-        site is not None and last_name(site.node) in ("", "dot", "matmul", "mm") and not _in_a_library(scene)
-    )
-    rows, columns = first.shape[0], second.shape[1 if is_product else 0]
+    rows, columns = first.shape[0], second.shape[0 if in_a_library else 1]
     item = 4 if dtype_text(getattr(first, "dtype", "")) == "float32" else 8
     size = rows * columns * item
     if 0.45 * size < scene.figures.asked < size:  # each pair only once, or a narrower dtype
@@ -74,16 +69,10 @@ def check(scene: Scene) -> Cause | None:
 def _in_a_library(scene: Scene) -> tuple[Site | None, Any, Any] | None:
     for frame in scene.frames:
         for package, names in _LIBRARIES.items():
-            if frame.module.startswith(package) and frame.function in (
-                *_METRICS,
-                "pdist",
-                "linkage",
-                "pairwise_kernels",
-            ):
+            if frame.module.startswith(package) and frame.function in _PAIRWISE:
                 first, second = map(frame.local, names)
-                first = next(
-                    (each for each in (first, frame.local("X"), frame.local("x")) if each is not None), None
-                )
+                candidates = (first, frame.local("X"), frame.local("x"))
+                first = next((each for each in candidates if each is not None), None)
                 second = next((each for each in (second, frame.local("y"), first) if shape_of(each)), None)
                 return scene.caller_of(frame), first, second
     return None
@@ -99,9 +88,9 @@ def _operands(site: Site) -> tuple[ast.expr, ast.expr] | None:
     match site.node:
         case ast.BinOp(left, ast.MatMult(), right):
             return left, right
-        case ast.Call(ast.Attribute(_, "dot" | "matmul" | "mm"), [left, right]) | ast.Call(
-            ast.Attribute(left, "dot" | "matmul" | "mm"), [right]
-        ):
+        case ast.Call(ast.Attribute(_, "dot" | "matmul" | "mm"), [left, right]):
+            return left, right
+        case ast.Call(ast.Attribute(left, "dot" | "matmul" | "mm"), [right]):
             return left, right
     return None
 
@@ -113,26 +102,19 @@ def _fixes(scene: Scene, site: Site, first: Any, size: int) -> Iterator[Fix]:
     elif name in _METRICS and site.node.args:
         rows, other = site.at(site.node.args[0]), argument(site.node, 1, "Y", "XB", "x2")
         if other is None:
-            extra.append(Edit(site.source, end := editing.swap(rows, "").stop, end, f", {rows.code}"))
+            extra.append(splices.after(rows, f", {rows.code}"))
     else:
         return
-    is_plain = not any(
-        isinstance(each, ast.Call) for part in (operands or site.node.args) for each in ast.walk(part)
-    )
-    if is_plain and not (operands and is_sparse(first)):
+    if calls_in(*(operands or site.node.args)):  # they would run again for each slice
+        return
+    if not (operands and is_sparse(first)):
         chain = Chain(site, 2, is_torch=is_tensor(first))
         yield from row_wise.in_slices(scene, chain, rows, first.shape[0], size, extra)
+    if operands or is_tensor(first):
+        return
     target = editing.assigned_name(site)
-    metric = (
-        _METRICS.get(name) or site.frame.value(argument(site.node, 2, "metric")) if not operands else None
-    )
-    if (
-        target
-        and not editing.later_reads(site, target)
-        and type(metric) is str
-        and is_plain
-        and not is_tensor(first)
-    ):
+    metric = _METRICS[name] or site.frame.value(argument(site.node, 2, "metric"))
+    if type(metric) is str and target and not editing.later_reads(site, target):
         yield _nearest(scene, site, rows.code, site.at(other).code if other else rows.code, metric)
 
 
@@ -147,8 +129,8 @@ def _nearest(scene: Scene, site: Site, rows: str, others: str, metric: str) -> F
         text, what = f"{text}\n{indent}{target}.data = 1 - {target}.data", "similarities"
     edits = [
         imports,
-        *editing.under(site.statement, f"with sklearn.config_context(working_memory={megabytes}):"),
-        editing.swap(site, text),
+        *splices.under(site.statement, f"with sklearn.config_context(working_memory={megabytes}):"),
+        splices.swap(site, text),
     ]
     return Fix(
         f"`{target}` is a sparse matrix, with only the {what} of each row's {_NEIGHBOURS} nearest.", edits

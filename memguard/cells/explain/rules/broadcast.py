@@ -9,19 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from memguard.cells.explain import editing, row_wise
+from memguard.cells.explain import row_wise
 from memguard.cells.explain.editing import Cause, Fix
 from memguard.cells.explain.row_wise import Chain
-from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import (
-    is_tensor,
-    last_name,
-    shape_of,
-    shape_text,
-)
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.cells.explain.values import is_tensor, shape_of, shape_text
+from memguard.core.source import splices
+from memguard.core.source.syntax import last_name
 from memguard.core.units import size_text
 
 _TIMES_LARGER = 8
+_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 
 
 def check(scene: Scene) -> Cause | None:
@@ -34,9 +33,8 @@ def check(scene: Scene) -> Cause | None:
     except ValueError:
         return None
     size = math.prod(shape) * max(getattr(getattr(each, "dtype", None), "itemsize", 8) for each in values)
-    if math.prod(shape) < _TIMES_LARGER * max(map(math.prod, shapes)) or not scene.is_large(
-        min(size, 2 * scene.working)
-    ):
+    is_far_larger = math.prod(shape) >= _TIMES_LARGER * max(map(math.prod, shapes))
+    if not is_far_larger or not scene.is_large(min(size, 2 * scene.working)):
         return None
     message = f"Shapes {shapes[0]} and {shapes[1]} broadcast to {shape_text(shape)} values, which take {size_text(size)}."
     is_meant = any(_adds_an_axis(site.at(node)) for node in nodes)
@@ -46,25 +44,23 @@ def check(scene: Scene) -> Cause | None:
         return Cause(
             f"{message} One is a column and the other is flat, so each value meets all the others.",
             "If they should pair up row by row, flatten the column with .squeeze(-1).",
-            [Fix(effect, [editing.swap(column, f"{editing.tight(column)}.squeeze(-1)")])],
+            [Fix(effect, [splices.swap(column, f"{splices.tight(column)}.squeeze(-1)")])],
         )
     advice = "Work through the first axis in slices, and reduce each before the next."
     return Cause(message, advice, _fixes(scene, site, nodes, values, size))
 
 
 def _in_an_operator(scene: Scene) -> tuple[Site, tuple[Any, ...], tuple[Any, ...]] | None:
-    match (site := scene.operation) and site.node:
-        case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]) if site and not isinstance(
-            sign, ast.MatMult
-        ):
+    if (site := scene.operation) is None or isinstance(getattr(site.node, "op", None), ast.MatMult):
+        return None
+    match site.node:
+        case ast.BinOp(left, _, right) | ast.Compare(left, [_], [right]):
             return site, (left, right), (site.frame.value(left), site.frame.value(right))
     return None
 
 
 def _in_a_loss(scene: Scene) -> tuple[Site, tuple[Any, ...], tuple[Any, ...]] | None:
-    for frame in scene.library_frames(
-        "torch.nn.functional", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"
-    ):
+    for frame in scene.library_frames("torch.nn.functional", *_LOSSES):
         if (call := scene.caller_of(frame)) and len(call.node.args) == 2:
             return call, tuple(call.node.args), (frame.local("input"), frame.local("target"))
     return None

@@ -12,11 +12,14 @@ from memguard.cells.explain.editing import Cause, Fix
 from memguard.cells.explain.holders import Scope
 from memguard.cells.explain.loops import growths, running_loops
 from memguard.cells.explain.model_run import is_building_a_model, parameters, trained_weights
-from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import attribute, entries_of, is_module, names_in
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.cells.explain.values import attribute, entries_of, is_module
 from memguard.core.objects.footprints import Sizer
 from memguard.core.objects.variables import variables_in
+from memguard.core.source import splices
 from memguard.core.source.edits import CannotEdit
+from memguard.core.source.syntax import names_bound, names_read
 from memguard.core.units import MB, size_text
 
 _SECONDS = 0.05  # for each variable, to find whether it leads to the old value
@@ -33,14 +36,14 @@ def _old_value(scene: Scene, statement: Site) -> Cause | None:
     """Python binds a name only once its new value is whole."""
     if not isinstance(statement.node, ast.Assign):
         return None
-    for name in sorted(names_in(*statement.node.targets, context=ast.Store) - names_in(statement.node)):
+    for name in sorted(names_bound(*statement.node.targets) - names_read(statement.node)):
         old = scene.namespace.get(name)
         model = old if is_module(old) else attribute(old, "model")
         if not (is_building_a_model(scene) if is_module(model) else _has_run_before(scene, statement)):
             continue
         names = _names_reaching(scene, parameters(model) if is_module(model) else [old])
         # A list that gathers one on each turn holds many, and the last of them is only the last straw.
-        if any(names_in(growth.target) & names.keys() for growth in growths(scene) if growth.method != "+"):
+        if any(names_read(growth.target) & names.keys() for growth in growths(scene) if growth.method != "+"):
             continue
         size = _held_by(scene, names)
         # A new value that has outgrown the old one is no second copy of it.
@@ -64,7 +67,7 @@ def _old_weights(scene: Scene, statement: Site) -> Cause | None:
         if not (weights := trained_weights(value)) or not _belongs_to_a_replaced_model(scene, weights):
             continue
         names = _names_reaching(scene, weights)
-        if scene.is_enough(size := _held_by(scene, names)) and names_in(statement.node).isdisjoint(names):
+        if scene.is_enough(size := _held_by(scene, names)) and names_read(statement.node).isdisjoint(names):
             message = (
                 f"`{name}` still holds {size_text(size)} for an old model that has since been built again."
             )
@@ -77,7 +80,7 @@ def _held_by(scene: Scene, names: dict[str, Any]) -> int:
 
 
 def _belongs_to_a_replaced_model(scene: Scene, weights: list[Any]) -> bool:
-    """A named model has weights of the same shapes, and none has these."""
+    """Tells whether a named model has weights of the same shapes, and none has these."""
     named = [each for _, value in scene.variables() if is_module(value) for each in parameters(value)]
     shapes = {each.shape for each in named}
     is_alike = all(each.shape in shapes for each in weights)
@@ -102,24 +105,20 @@ def _cause(scene: Scene, statement: Site, message: str, names: list[str], size: 
 def _fixes(scene: Scene, statement: Site, names: list[str], release: str, size: int) -> Iterator[Fix]:
     loops = [loop.node for loop in running_loops(scene) if loop.frame is statement.frame]
     for name in names:
-        if name not in names_in(statement.node, context=ast.Store) and _is_a_collection(
-            scene.namespace[name]
-        ):
+        if name not in names_bound(statement.node) and _is_a_collection(scene.namespace[name]):
             raise CannotEdit(f"{name} may hold results that cannot be made again")
-        if name in names_in(*loops) - names_in(*loops, context=ast.Store):
+        if name in names_read(*loops) - names_bound(*loops):
             raise CannotEdit(f"the loop's next turn uses the old {name}")
-        stores = [
-            (each.lineno, each.col_offset)
-            for each in statement.source.nodes()
-            if isinstance(each, ast.Name) and each.id == name and isinstance(each.ctx, ast.Store)
-            if each.lineno >= statement.node.lineno
+        later = [
+            each for each in editing.bindings(statement.source, name) if each.lineno >= statement.node.lineno
         ]
+        stores = [(each.lineno, each.col_offset) for each in later]
         reads = [(each.node.lineno, each.node.col_offset) for each in editing.later_reads(statement, name)]
         if reads and (not stores or min(reads) < min(stores)):
             raise CannotEdit(f"the cell goes on to use the old {name}")
     gc, imports = editing.imported(scene, "gc")
     quoted = ", ".join(f"`{name}`" for name in names)
-    edits = [*imports, editing.before(statement, release, f"{gc}.collect()")]
+    edits = [*imports, splices.before(statement, release, f"{gc}.collect()")]
     if scene.held(scope=Scope.IPYTHON) < MB and not _is_an_output(scene, names):
         yield Fix(f"What {quoted} held before is lost.", edits, frees=size)
     else:

@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterator
 
 from memguard.cells.explain import editing
-from memguard.cells.explain.editing import Cause, Edit, Fix
-from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import (
-    last_name,
-    shape_text,
-)
+from memguard.cells.explain.editing import Cause, Fix
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.cells.explain.values import shape_text
+from memguard.core.source import splices
+from memguard.core.source.syntax import last_name
 from memguard.core.units import size_text
 
 
@@ -38,15 +38,15 @@ def _fixes(call: Site) -> Iterator[Fix]:
     matrix, outer = call.at(call.node.func.value), call.at(call.parent)
     if isinstance(outer.node, ast.Call) and last_name(outer.node) == "DataFrame":
         maker = outer.at(outer.node.func)
-        edits = [editing.swap(maker, f"{maker.code}.sparse.from_spmatrix"), editing.swap(call, matrix.code)]
+        edits = [splices.swap(maker, f"{maker.code}.sparse.from_spmatrix"), splices.swap(call, matrix.code)]
         # pandas 3 fills a frame of floats with NaN where the matrix has zeros.
-        edits.append(Edit(call.source, end := editing.swap(outer, "").stop, end, ".fillna(0)"))
+        edits.append(splices.after(outer, ".fillna(0)"))
         yield Fix("The frame's columns are sparse, with the same values.", edits, needs_proof=True)
     else:
         name = editing.assigned_name(call)
         is_used = not name or bool(editing.later_reads(call, name))
         yield Fix(
             "The matrix stays sparse, with the same values.",
-            [editing.swap(call, matrix.code)],
+            [splices.swap(call, matrix.code)],
             needs_proof=is_used,
         )

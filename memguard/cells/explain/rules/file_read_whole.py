@@ -9,11 +9,10 @@ from typing import Any
 
 from memguard.cells.explain import editing
 from memguard.cells.explain.editing import Cause, Fix
-from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import (
-    argument,
-    last_name,
-)
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.core.source import splices
+from memguard.core.source.syntax import argument, calls_in, last_name
 from memguard.core.units import size_text
 
 # Each library's readers, and the names that they have for the file.
@@ -64,66 +63,74 @@ def _path_of(file: Any) -> str:
 
 def _in_a_library(scene: Scene) -> tuple[Site | None, str] | None:
     for package, functions in _READERS.items():
-        for frame in scene.library_frames(package, *functions)[:1]:
-            paths = (_path_of(frame.local(name)) for name in _FILE_ARGUMENTS)
-            return scene.caller_of(frame), next(filter(None, paths), "")
+        if frames := scene.library_frames(package, *functions):
+            paths = (_path_of(frames[0].local(name)) for name in _FILE_ARGUMENTS)
+            return scene.caller_of(frames[0]), next(filter(None, paths), "")
     return None
 
 
 def _in_the_cell(scene: Scene) -> tuple[Site, str] | None:
     """A file's own methods and pickle have no frames. What is chained to a read, such as a split, counts with it."""
-    site = scene.operation
-    for node in ast.walk(site.node) if site and isinstance(site.node, ast.Call) else ():
-        match node:
-            case ast.Call(ast.Attribute(file, "read" | "readlines"), []) | ast.Call(
-                ast.Attribute(_, "load"), [file]
-            ):
-                assert site is not None
-                if isinstance(file, ast.Call) and last_name(file) == "open":
-                    file = file.args[0]
-                return site, _path_of(site.frame.value(file))
+    if (site := scene.operation) is None or not isinstance(site.node, ast.Call):
+        return None
+    if (file := next(filter(None, map(_file_read_by, calls_in(site.node))), None)) is None:
+        return None
+    if isinstance(file, ast.Call) and last_name(file) == "open":
+        file = file.args[0]
+    return site, _path_of(site.frame.value(file))
+
+
+def _file_read_by(call: ast.Call) -> ast.expr | None:
+    match call:
+        case ast.Call(ast.Attribute(file, "read" | "readlines"), []):
+            return file
+        case ast.Call(ast.Attribute(_, "load"), [file]):
+            return file
     return None
 
 
 def _fixes(scene: Scene, call: Site, path: str) -> Iterator[Fix]:
     function, name = last_name(call.node), editing.assigned_name(call)
-    if function == "load" and path.endswith(".npy"):
-        yield Fix(
-            "The array is read from the file as it is used, and cannot be changed.",
-            [editing.with_keywords(call, mmap_mode='"r"')],
-        )
     uses = editing.later_reads(call, name) if name else [call]
-    if function == "readlines" and len(uses) == 1 and getattr(uses[0].parent, "iter", None) is uses[0].node:
-        file = call.at(call.node.func.value)
-        is_open = (
-            not name or isinstance(file.node, ast.Call) or uses[0].statement.parent is call.statement.parent
-        )
-        if is_open:
-            yield Fix("The lines are read one at a time, and only once.", [editing.swap(call, file.code)])
-    keyword = {"read_csv": "usecols", "read_parquet": "columns"}.get(function)
-    if (
-        keyword
-        and name
-        and (columns := _columns_used(uses))
-        and not argument(call.node, None, keyword, "index_col")
-    ):
-        edit = editing.with_keywords(call, **{keyword: repr(columns)})
+    if function == "load" and path.endswith(".npy"):
+        effect = "The array is read from the file as it is used, and cannot be changed."
+        yield Fix(effect, [splices.with_keywords(call, mmap_mode='"r"')])
+    elif function == "readlines":
+        yield from _line_by_line(call, uses)
+    elif name and uses:
+        yield from _fewer_columns(call, name, uses)
+    elif name and function.startswith("read_") and path.endswith(_LOADABLE):
+        yield from _as_a_dataset(scene, call, name)
+
+
+def _line_by_line(call: Site, uses: list[Site]) -> Iterator[Fix]:
+    if len(uses) != 1 or getattr(uses[0].parent, "iter", None) is not uses[0].node:
+        return
+    file = call.at(call.node.func.value)
+    is_still_open = isinstance(file.node, ast.Call) or uses[0].statement.parent is call.statement.parent
+    if is_still_open:
+        yield Fix("The lines are read one at a time, and only once.", [splices.swap(call, file.code)])
+
+
+def _fewer_columns(call: Site, name: str, uses: list[Site]) -> Iterator[Fix]:
+    keyword = {"read_csv": "usecols", "read_parquet": "columns"}.get(last_name(call.node))
+    if keyword is None or argument(call.node, None, keyword, "index_col"):
+        return
+    if columns := _columns_used(uses):
+        edit = splices.with_keywords(call, **{keyword: repr(columns)})
         yield Fix(f"`{name}` has only the columns that this cell uses.", [edit], needs_proof=True)
+
+
+def _as_a_dataset(scene: Scene, call: Site, name: str) -> Iterator[Fix]:
     options = {word.arg for word in call.node.keywords} - {"lines", "low_memory"}
-    if (
-        function.startswith("read_")
-        and name
-        and not uses
-        and not options
-        and len(call.node.args) == 1
-        and path.endswith(_LOADABLE)
-    ):
-        memguard, imports = editing.imported(scene, "memguard")
-        edit = editing.swap(call, f"{memguard}.load({call.at(call.node.args[0]).code})")
-        yield Fix(
-            f"`{name}` is a datasets.Dataset with the same rows, on disk. Its to_pandas() gives a frame of any selection.",
-            [*imports, edit],
-        )
+    if options or len(call.node.args) != 1:
+        return
+    memguard, imports = editing.imported(scene, "memguard")
+    edit = splices.swap(call, f"{memguard}.load({call.at(call.node.args[0]).code})")
+    yield Fix(
+        f"`{name}` is a datasets.Dataset with the same rows, on disk. Its to_pandas() gives a frame of any selection.",
+        [*imports, edit],
+    )
 
 
 def _columns_used(uses: list[Site]) -> list[str]:

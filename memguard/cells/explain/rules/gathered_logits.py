@@ -5,22 +5,19 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 from memguard.cells.explain import batching, editing
-from memguard.cells.explain.editing import Cause, Edit, Fix
-from memguard.cells.explain.model_run import (
-    FORWARD,
-    ModelRun,
-)
-from memguard.cells.explain.scene import Frame, Scene, Site
-from memguard.cells.explain.values import (
-    argument,
-    attribute,
-    last_name,
-    length_of,
-)
+from memguard.cells.explain.editing import Cause, Fix
+from memguard.cells.explain.model_run import FORWARD, ModelRun
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Frame, Site
+from memguard.cells.explain.values import attribute, length_of
+from memguard.core.source import splices
 from memguard.core.source.edits import CannotEdit
+from memguard.core.source.splices import Splice
+from memguard.core.source.syntax import argument, calls_in, last_name
 from memguard.core.source.text import source_of
 from memguard.core.units import size_text
 
@@ -58,25 +55,20 @@ def _fixes(run: ModelRun, frame: Frame, whole: float) -> Iterator[Fix]:
     reducing = "lambda logits, labels: logits.argmax(-1)"
     if is_tuple:
         reducing = "lambda logits, labels: (logits[0].argmax(-1),)"
-    edits, lines = [], []
     if metrics is None:
-        edits += _without_argmax(
-            home.at(home.source.tree),
-            required=bool(
-                editing.later_reads(home.at(home.node.value), editing.assigned_name(home.at(home.node.value)))
-            ),
-        )
+        result = home.at(home.node.value)
+        is_read = bool(editing.later_reads(result, editing.assigned_name(result)))
+        edits = _without_argmax(home.at(home.source.tree), required=is_read)
         effect = "`predictions` holds each position's most likely class, and no longer its logits."
     else:
-        definition = _definition(home, metrics)
-        edits += _without_argmax(definition, required=True)
+        edits = _without_argmax(_definition(home, metrics), required=True)
         effect = f"`{metrics.__name__}` gets the argmax that it took itself, so the metrics are the same."
     if call := batching.call_that_made(run, run.trainer):
-        edits.append(editing.with_keywords(call, preprocess_logits_for_metrics=reducing))
+        edits.append(splices.with_keywords(call, preprocess_logits_for_metrics=reducing))
     else:
         trainer = batching.trainer_name(run)
         lines = [f"{trainer}.compute_metrics = {metrics.__name__}"] if metrics else []
-        edits.append(editing.before(home, *lines, f"{trainer}.preprocess_logits_for_metrics = {reducing}"))
+        edits.append(splices.before(home, *lines, f"{trainer}.preprocess_logits_for_metrics = {reducing}"))
     yield Fix(effect, edits)
 
 
@@ -91,19 +83,17 @@ def _definition(home: Site, function: Any) -> Site:
     raise CannotEdit("the metrics' function was not found")
 
 
-def _without_argmax(scope: Site, *, required: bool) -> list[Edit]:
+def _without_argmax(scope: Site, *, required: bool) -> list[Splice]:
     """The code must take one argmax over the last axis, and use the logits for nothing else."""
-    calls = [
-        each for each in ast.walk(scope.node) if isinstance(each, ast.Call) and last_name(each) == "argmax"
-    ]
+    calls = [call for call in calls_in(scope.node) if last_name(call) == "argmax"]
     if not calls and not required:
         return []
     if len(calls) != 1 or not isinstance(calls[0].func, ast.Attribute):
         raise CannotEdit("the metrics need more than an argmax")
-    call = calls[0]
-    is_function = type(scope.frame.value(call.func.value)).__name__ == "module"  # type: ignore[attr-defined]
-    logits = call.args[0] if is_function else call.func.value  # type: ignore[attr-defined]
+    call, owner = calls[0], calls[0].func.value
+    is_function = type(scope.frame.value(owner)) is ModuleType
+    logits = call.args[0] if is_function else owner
     reads = [each for each in ast.walk(scope.node) if ast.dump(each) == ast.dump(logits)]
     if scope.frame.value(argument(call, int(is_function), "axis", "dim")) not in (-1, 2) or len(reads) > 1:
         raise CannotEdit("the metrics need more than an argmax")
-    return [editing.swap(scope.at(call), editing.tight(scope.at(logits)))]
+    return [splices.swap(scope.at(call), splices.tight(scope.at(logits)))]

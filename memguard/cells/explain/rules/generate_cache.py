@@ -6,15 +6,9 @@ from typing import Any
 
 from memguard.cells.explain import batching
 from memguard.cells.explain.editing import Cause
-from memguard.cells.explain.model_run import (
-    GENERATION,
-    find_run,
-)
+from memguard.cells.explain.model_run import GENERATION, find_run
 from memguard.cells.explain.scene import Scene
-from memguard.cells.explain.values import (
-    attribute,
-    entries_of,
-)
+from memguard.cells.explain.values import attribute, entries_of
 from memguard.core.libraries import is_instance
 from memguard.core.units import size_text
 

@@ -6,11 +6,7 @@ from collections.abc import Iterator
 
 from memguard.cells.explain import batching
 from memguard.cells.explain.editing import Cause, Fix
-from memguard.cells.explain.model_run import (
-    FORWARD,
-    ModelRun,
-    find_run,
-)
+from memguard.cells.explain.model_run import FORWARD, ModelRun, find_run
 from memguard.cells.explain.scene import Scene
 from memguard.core.objects.footprints import Use
 from memguard.core.units import size_text

@@ -14,21 +14,14 @@ from memguard.cells.explain import editing
 from memguard.cells.explain.editing import Cause, Fix
 from memguard.cells.explain.holders import Scope
 from memguard.cells.explain.loops import Growth, Loop, growths, running_comprehension
-from memguard.cells.explain.model_run import (
-    find_run,
-    is_building_a_model,
-)
-from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import (
-    is_array,
-    is_tensor,
-    last_name,
-    length_of,
-    shape_of,
-    shape_text,
-)
+from memguard.cells.explain.model_run import find_run, is_building_a_model
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.cells.explain.values import is_array, is_tensor, length_of, shape_of, shape_text
 from memguard.core.machine.disk import read_disk
+from memguard.core.source import splices
 from memguard.core.source.edits import CannotEdit
+from memguard.core.source.syntax import last_name
 from memguard.core.units import BOXED_NUMBER, MB, count_text, size_text
 
 _ADVICE = "Write each result to disk as it is made, or keep only what you need of it."
@@ -42,12 +35,9 @@ def check(scene: Scene) -> Cause | None:
     if growth is None or not scene.is_large(size) or (size < scene.working and growth.method != "cat"):
         return _comprehension(scene)
     share = growth.share_done()
-    if (
-        share
-        and size / share < size + scene.figures.free + (kept := scene.held(scope=Scope.IPYTHON))
-        and scene.is_large(kept)
-    ):
-        return None
+    in_ipython = scene.held(scope=Scope.IPYTHON)
+    if share and scene.is_large(in_ipython) and size / share < size + scene.figures.free + in_ipython:
+        return None  # all of it would fit, but for what IPython keeps
     message = f"`{growth.name}` grows on each turn of the loop, and holds {size_text(size)}"
     if count := length_of(growth.value) or 0:
         message += f" in {count_text(count, 'row' if shape_of(growth.value) else 'item')}"
@@ -99,7 +89,7 @@ def _converted(scene: Scene, growth: Growth, method: str, effect: str) -> Iterat
     _made_here(scene, growth)
     added = growth.statement.at(growth.added)
     yield Fix(
-        effect, [editing.swap(added, editing.tight(added) + method)], frees=_lasting_size(scene, growth)
+        effect, [splices.swap(added, splices.tight(added) + method)], frees=_lasting_size(scene, growth)
     )
 
 
@@ -107,9 +97,8 @@ def _fixes(scene: Scene, growth: Growth, last: Any, whole: float) -> Iterator[Fi
     if not is_array(last) or whole == math.inf:
         return
     is_used_later = bool(editing.later_reads(growth.loops[0], growth.name))
-    room = (scene.figures.free + _size(scene, growth)) / (
-        2.2 if is_used_later else 1.2
-    )  # a later use may copy it
+    copies = 2.2 if is_used_later else 1.2  # a later use may copy it
+    room = (scene.figures.free + _size(scene, growth)) / copies
     if scene.is_on_gpu:
         if 2 * whole < scene.figures.free_ram:
             yield from _converted(scene, growth, ".cpu()", "The items are kept in RAM, with the same values.")
@@ -135,16 +124,16 @@ def _on_disk(scene: Scene, growth: Growth, last: Any, whole: float) -> Iterator[
     target, items = loop.at(loop.node.target), loop.at(loop.node.iter)
     edits = [
         *imports,
-        editing.swap(made, f'{numpy}.lib.format.open_memmap("{path}", "w+", "{last.dtype}", {shape})'),
-        editing.swap(target, f"{row}, {editing.tight(target)}"),
-        editing.swap(items, f"enumerate({items.code})"),
-        editing.swap(growth.statement, f"{name}[{row}] = {growth.statement.at(growth.added).code}"),
+        splices.swap(made, f'{numpy}.lib.format.open_memmap("{path}", "w+", "{last.dtype}", {shape})'),
+        splices.swap(target, f"{row}, {splices.tight(target)}"),
+        splices.swap(items, f"enumerate({items.code})"),
+        splices.swap(growth.statement, f"{name}[{row}] = {growth.statement.at(growth.added).code}"),
     ]
     for use in editing.later_reads(loop, name):
         if isinstance(use.parent, ast.Call) and last_name(use.parent) != "len":
             if last_name(use.parent) not in _STACKING or len(use.parent.args) + len(use.parent.keywords) > 1:
                 return
-            edits.append(editing.swap(use.at(use.parent), name))
+            edits.append(splices.swap(use.at(use.parent), name))
     effect = f"`{name}` is one array with the same values, in the file {path} of {size_text(whole)}."
     yield Fix(effect, edits, frees=_lasting_size(scene, growth))
 
@@ -152,9 +141,8 @@ def _on_disk(scene: Scene, growth: Growth, last: Any, whole: float) -> Iterator[
 def _comprehension(scene: Scene) -> Cause | None:
     """Python frees an unfinished list before its error can be seen, so its size is what has gone since."""
     site, size = running_comprehension(scene), scene.figures.temporary
-    if not scene.is_large(size) or size < 4 * (
-        scene.working - size - scene.figures.request + scene.figures.asked
-    ):
+    still_held = scene.working - size - scene.figures.request
+    if not scene.is_large(size) or size < 4 * (still_held + scene.figures.asked):
         return None
     if site is None:
         return _in_one_call(scene, size)
@@ -177,7 +165,8 @@ def _in_one_call(scene: Scene, size: int) -> Cause | None:
     call = scene.operation
     if call is None or not isinstance(call.node, ast.Call) or call.frame is not scene.frames[-1]:
         return None
-    if last_name(call.node) == "tolist" and (shape := shape_of(call.frame.value(call.node.func.value))):  # type: ignore[attr-defined]
+    owner = call.frame.value(getattr(call.node.func, "value", None))
+    if last_name(call.node) == "tolist" and (shape := shape_of(owner)):
         whole = size_text(math.prod(shape) * BOXED_NUMBER)
         message = f"tolist makes a Python object of each of {shape_text(shape)} values, which would take about {whole}."
         return Cause(message, "Keep the array, or convert a slice of it at a time.")
@@ -214,4 +203,4 @@ def _lazily(site: Site) -> Iterator[Fix]:
         if name
         else "The result is the same."
     )
-    yield Fix(effect, [editing.swap(site, f"({site.code[1:-1]})")])
+    yield Fix(effect, [splices.swap(site, f"({site.code[1:-1]})")])

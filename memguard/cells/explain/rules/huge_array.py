@@ -11,18 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from memguard.cells.explain import editing
 from memguard.cells.explain.editing import Cause, Fix
 from memguard.cells.explain.holders import Scope
-from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import (
-    argument,
-    attribute,
-    dtype_text,
-    last_name,
-    shape_text,
-)
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.cells.explain.values import attribute, dtype_text, shape_text
 from memguard.core.guard.shortage import IF_ONLY_RESERVED
+from memguard.core.source import splices
+from memguard.core.source.syntax import argument, last_name
 from memguard.core.units import size_text
 
 _TAKES_A_DTYPE = (
@@ -113,6 +109,6 @@ def _with_dtype(call: Site | None, dtype: str, effect: str) -> Iterator[Fix]:
         return
     name = last_name(call.node)
     if name == "astype" and call.node.args:
-        yield Fix(effect, [editing.swap(call.at(call.node.args[0]), dtype)])
+        yield Fix(effect, [splices.swap(call.at(call.node.args[0]), dtype)])
     elif name in _TAKES_A_DTYPE and getattr(np, name) is call.frame.value(call.node.func):
-        yield Fix(effect, [editing.with_keywords(call, dtype=dtype)])
+        yield Fix(effect, [splices.with_keywords(call, dtype=dtype)])

@@ -7,25 +7,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from memguard.cells.explain import editing
-from memguard.cells.explain.editing import Cause, Edit, Fix
+from memguard.cells.explain.editing import Cause, Fix
 from memguard.cells.explain.holders import Scope
 from memguard.cells.explain.loops import Growth, growths, running_loops
-from memguard.cells.explain.model_run import (
-    cell_needs_gradients,
-)
+from memguard.cells.explain.model_run import cell_needs_gradients
 from memguard.cells.explain.scene import Scene
-from memguard.cells.explain.values import (
-    entries_of,
-    is_array,
-    is_tensor,
-    last_name,
-    length_of,
-    names_in,
-)
+from memguard.cells.explain.values import entries_of, is_array, is_tensor, length_of
 from memguard.core.objects.footprints import Use
+from memguard.core.source import splices
 from memguard.core.source.edits import CannotEdit
+from memguard.core.source.splices import Splice
+from memguard.core.source.syntax import all_names, calls_in, last_name, names_bound, names_read
 from memguard.core.units import MB, size_text
 
+_ADVICE = "Keep only the values, with .item() or .detach(), or run the model under torch.no_grad()."
 _SLIGHT = 50_000  # bytes beside each item, which are not worth a copy
 
 
@@ -38,7 +33,7 @@ def check(scene: Scene) -> Cause | None:
             return Cause(
                 f"`{growth.name}` {how} each turn's tensor with its whole autograd graph, and those graphs hold "
                 f"{size_text(size)} by now.",
-                "Keep only the values, with .item() or .detach(), or run the model under torch.no_grad().",
+                _ADVICE,
                 _fixes(scene, growth),
                 is_of_a_model=True,
             )
@@ -48,7 +43,7 @@ def check(scene: Scene) -> Cause | None:
         if scene.is_enough(size := _graphs_between_the_ends(scene, value)):
             return Cause(
                 f"`{name}` keeps tensors with their autograd graphs, which hold {size_text(size)}.",
-                "Keep only the values, with .item() or .detach(), or run the model under torch.no_grad().",
+                _ADVICE,
                 _detached_now(scene, name, value),
                 is_of_a_model=True,
             )
@@ -61,11 +56,9 @@ def _piled_up(scene: Scene, growth: Growth) -> int:
         return _graphs_between_the_ends(scene, growth.value)
     # A backward pass in each turn frees that turn's graph. And a residual sum is one pass through a model.
     is_freed = any(
-        last_name(each) == "backward" and not each.keywords
-        for each in ast.walk(growth.loops[-1].node)
-        if isinstance(each, ast.Call)
+        last_name(call) == "backward" and not call.keywords for call in calls_in(growth.loops[-1].node)
     )
-    if is_freed or ast.unparse(growth.target) in names_in(growth.added):
+    if is_freed or ast.unparse(growth.target) in names_read(growth.added):
         return 0
     return min(scene.size_of(growth.value, Use.GRAPH), scene.held(Use.GRAPH))
 
@@ -80,7 +73,6 @@ def _graphs_between_the_ends(scene: Scene, items: Any) -> int:
 
 def _fixes(scene: Scene, growth: Growth) -> Iterator[Fix]:
     added, outermost = growth.statement.at(growth.added), growth.loops[0]
-    roots = names_in(growth.target) | names_in(growth.target, context=ast.Store)
     edits = _detaching(scene, growth.name, growth.value) if _lasts_from_before(scene, growth) else []
     last: Any = growth.value[-1] if type(growth.value) is list else None
     # A slice keeps the whole output alive, with or without its graph.
@@ -91,17 +83,16 @@ def _fixes(scene: Scene, growth: Growth) -> Iterator[Fix]:
     )
     copy = ".clone()" if is_slice else ""
     again = " What it has already kept stays in it." if edits else ""
+    keeps_tensors = any(map(is_tensor, (last, growth.value, added.frame.value(added.node))))
     if not cell_needs_gradients(scene):
         torch, imports = editing.imported(scene, "torch")
-        edits += [*imports, *editing.under(outermost, f"with {torch}.no_grad():")]
-        edits += [editing.swap(added, f"{editing.tight(added)}{copy}")] if copy else []
+        edits += [*imports, *splices.under(outermost, f"with {torch}.no_grad():")]
+        edits += [splices.swap(added, f"{splices.tight(added)}{copy}")] if copy else []
         yield Fix(
             f"No graphs are made, and the values are the same.{again}", edits, frees=_in_variables(scene)
         )
-    elif not _is_differentiated(growth, roots) and (
-        is_tensor(last) or is_tensor(growth.value) or is_tensor(added.frame.value(added.node))
-    ):
-        edits.append(editing.swap(added, f"{editing.tight(added)}.detach(){copy}"))
+    elif keeps_tensors and not _is_differentiated(growth):
+        edits.append(splices.swap(added, f"{splices.tight(added)}.detach(){copy}"))
         yield Fix(
             f"`{growth.name}` gets the same values, without their graphs.{again}",
             edits,
@@ -114,34 +105,29 @@ def _in_variables(scene: Scene) -> int:
     return scene.held(Use.GRAPH, scope=Scope.VARIABLE)
 
 
-def _is_differentiated(growth: Growth, roots: set[str]) -> bool:
+def _is_differentiated(growth: Growth) -> bool:
     """Tells whether the kept tensors go into a backward pass, through any later names."""
-    scope, reached = growth.statement.source.scope(growth.statement.node), set(roots)
-    for node in sorted(
-        (each for each in ast.walk(scope) if isinstance(each, ast.Assign)), key=lambda each: each.lineno
-    ):
-        if names_in(node.value) & reached:
-            reached |= names_in(*node.targets, context=ast.Store)
-    calls = [
-        each
-        for each in ast.walk(scope)
-        if isinstance(each, ast.Call) and last_name(each) in ("backward", "grad")
-    ]
-    return bool(names_in(*calls) & reached)
+    scope, reached = growth.statement.source.scope(growth.statement.node), all_names(growth.target)
+    assignments = [each for each in ast.walk(scope) if isinstance(each, ast.Assign)]
+    for node in sorted(assignments, key=lambda each: each.lineno):
+        if names_read(node.value) & reached:
+            reached |= names_bound(*node.targets)
+    calls = [call for call in calls_in(scope) if last_name(call) in ("backward", "grad")]
+    return bool(names_read(*calls) & reached)
 
 
 def _lasts_from_before(scene: Scene, growth: Growth) -> bool:
-    root = growth.name.partition("[")[0].partition(".")[0]
+    root = growth.variable
     home = editing.running_statement(scene)
     assigned = [each for each in home.source.tree.body if isinstance(each, ast.Assign)]
     return (
         root in scene.namespace
-        and root not in names_in(*assigned, context=ast.Store)
+        and root not in names_bound(*assigned)
         and root not in growth.statement.frame.live.f_code.co_varnames
     )
 
 
-def _detaching(scene: Scene, name: str, value: Any) -> list[Edit]:
+def _detaching(scene: Scene, name: str, value: Any) -> list[Splice]:
     if is_tensor(value):
         return [editing.at_the_top(scene, f"{name} = {name}.detach()")]
     if type(value) is list and all(map(is_tensor, value)):
@@ -153,7 +139,7 @@ def _detached_now(scene: Scene, name: str, value: Any) -> Iterator[Fix]:
     if (
         scene.namespace.get(name) is value
         and not running_loops(scene)
-        and name not in names_in(editing.running_statement(scene).source.tree)
+        and name not in names_read(editing.running_statement(scene).source.tree)
     ):
         yield Fix(
             f"`{name}` keeps its values, and loses their graphs.",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,29 +9,22 @@ from typing import Any
 import numpy as np
 
 from memguard.cells.explain import batching, editing
-from memguard.cells.explain.editing import Cause, Edit, Fix
+from memguard.cells.explain.editing import Cause, Fix
 from memguard.cells.explain.loops import running_loops
-from memguard.cells.explain.model_run import (
-    GENERATION,
-    ModelRun,
-    find_run,
-)
-from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import (
-    argument,
-    attribute,
-    entries_of,
-    is_tensor,
-    length_of,
-    names_in,
-    shape_of,
-)
+from memguard.cells.explain.model_run import GENERATION, ModelRun, find_run
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.cells.explain.values import attribute, entries_of, is_tensor, length_of, shape_of
 from memguard.core.libraries import is_instance
+from memguard.core.source import splices
 from memguard.core.source.edits import CannotEdit
+from memguard.core.source.splices import Splice
+from memguard.core.source.syntax import argument, calls_in, names_bound
 from memguard.core.units import count_text
 
 _TIMES_LONGER = 4  # than nine in ten of the other rows
 _SHORTEST_CUT = 128
+_TOKENIZER = ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase")
 _MOST_ROWS = 10**6  # that are searched for the long one
 
 
@@ -47,9 +39,10 @@ def check(scene: Scene) -> Cause | None:
     place, lengths = f"row {run.lengths.index(longest):,} of the batch", _lengths_in(_dataset(run))
     if lengths.count(longest) == 1:
         place = f"row {lengths.index(longest):,} of the data"
-    cut = max(
-        2 ** math.ceil(math.log2(usual)), min(_SHORTEST_CUT, 2 ** int(math.log2(longest / _TIMES_LONGER)))
-    )
+    # Both are powers of two. The cut keeps the usual rows whole, and is no shorter than it need be.
+    above_the_usual = 2 ** math.ceil(math.log2(usual))
+    well_below_the_longest = 2 ** int(math.log2(longest / _TIMES_LONGER))
+    cut = max(above_the_usual, min(_SHORTEST_CUT, well_below_the_longest))
     return Cause(
         f"One long row pads the whole batch to {run.batch_text}, {min(run.padding, 0.99):.0%} of it padding: "
         f"{place} has {longest:,} tokens, and most have {usual:,} or fewer.",
@@ -91,7 +84,7 @@ def _fixes(run: ModelRun, cut: int, count: int) -> Iterator[Fix]:
     if run.trainer is not None:
         yield Fix(effect, _cut_dataset(run, cut))
     elif call := _tokenizer_call(run):
-        yield Fix(effect, [editing.with_keywords(call, truncation="True", max_length=str(cut))])
+        yield Fix(effect, [splices.with_keywords(call, truncation="True", max_length=str(cut))])
     else:
         yield Fix(effect, _cut_batch(run, cut))
 
@@ -99,38 +92,33 @@ def _fixes(run: ModelRun, cut: int, count: int) -> Iterator[Fix]:
 def _tokenizer_call(run: ModelRun) -> Site | None:
     """Finds the call in the running loop or cell that pads the batch."""
     loops = running_loops(run.scene)
-    scope = loops[-1] if loops else (home := editing.running_statement(run.scene)).at(home.source.tree)
-    calls = [
-        each
-        for each in ast.walk(scope.node)
-        if isinstance(each, ast.Call) and argument(each, None, "padding")
-        if is_instance(
-            scope.frame.value(each.func), "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"
-        )
-    ]
+    home = editing.running_statement(run.scene)
+    scope = loops[-1] if loops else home.at(home.source.tree)
+    padding = [call for call in calls_in(scope.node) if argument(call, None, "padding")]
+    calls = [call for call in padding if is_instance(scope.frame.value(call.func), *_TOKENIZER)]
     return scope.at(calls[0]) if len(calls) == 1 else None
 
 
-def _cut_dataset(run: ModelRun, cut: int) -> list[Edit]:
+def _cut_dataset(run: ModelRun, cut: int) -> list[Splice]:
     rows, field = _dataset(run), "train_dataset" if run.trains else "eval_dataset"
     cutting = f"{{key: value[:{cut}] for key, value in row.items() if isinstance(value, list)}}"
     if not is_instance(rows, "datasets", "Dataset") or rows.format["type"] is not None:
         raise CannotEdit("its rows may not be lists")
     call = batching.call_that_made(run, run.trainer)
     if call and (given := argument(call.node, None, field)):
-        return [editing.swap(call.at(given), f"{editing.tight(call.at(given))}.map(lambda row: {cutting})")]
+        return [splices.swap(call.at(given), f"{splices.tight(call.at(given))}.map(lambda row: {cutting})")]
     owner = f"{batching.trainer_name(run)}.{field}"
     return [
-        editing.before(editing.running_statement(run.scene), f"{owner} = {owner}.map(lambda row: {cutting})")
+        splices.before(editing.running_statement(run.scene), f"{owner} = {owner}.map(lambda row: {cutting})")
     ]
 
 
-def _cut_batch(run: ModelRun, cut: int) -> list[Edit]:
+def _cut_batch(run: ModelRun, cut: int) -> list[Splice]:
     loop, mask = batching.batch_loop(run), run.inputs.get("attention_mask")
     if loop is None or (mask is not None and not mask[:, 0].cpu().all()):
         raise CannotEdit("the batch is padded on the left, or is no loop's")
     lines = []
-    for name in sorted(names_in(loop.node.target, context=ast.Store)):
+    for name in sorted(names_bound(loop.node.target)):
         value = loop.frame.local(name)
         if shape_of(value)[:2] == run.batch.shape[:2]:
             lines.append(f"{name} = {name}[:, :{cut}]")
@@ -143,4 +131,4 @@ def _cut_batch(run: ModelRun, cut: int) -> list[Edit]:
             lines.append(f"{name} = {name}.clamp(max={cut})")
     if not lines:
         raise CannotEdit("the batch is not the loop's variable")
-    return [editing.before(loop.at(loop.node.body[0]), *lines)]
+    return [splices.before(loop.at(loop.node.body[0]), *lines)]

@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from memguard.cells.explain import editing
 from memguard.cells.explain.editing import Cause, Fix
-from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import (
-    argument,
-    last_name,
-)
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.core.source import splices
+from memguard.core.source.syntax import argument, last_name
 from memguard.core.units import size_text
 
 _MOST_COUNTED = 500_000  # rows of each side; a longer one is sampled
@@ -90,7 +88,7 @@ def _fixes(call: Site | None, keys: list[str], count: int) -> Iterator[Fix]:
     is_function = call.frame.value(call.node.func) is sys.modules["pandas"].merge
     if right := argument(call.node, int(is_function), "right"):
         subset = keys[0] if count == 1 else keys
-        edit = editing.swap(call.at(right), f"{editing.tight(call.at(right))}.drop_duplicates({subset!r})")
+        edit = splices.swap(call.at(right), f"{splices.tight(call.at(right))}.drop_duplicates({subset!r})")
         yield Fix(
             "Each row on the left meets only the first row of its key on the right. Check that this is what you mean.",
             [edit],

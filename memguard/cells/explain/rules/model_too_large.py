@@ -8,21 +8,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from memguard.cells.explain import editing
-from memguard.cells.explain.editing import Cause, Edit, Fix
+from memguard.cells.explain.editing import Cause, Fix
 from memguard.cells.explain.holders import Scope
-from memguard.cells.explain.model_run import (
-    is_building_a_model,
-    parameters,
-    weight_bytes,
-)
-from memguard.cells.explain.scene import Scene, Site
-from memguard.cells.explain.values import (
-    argument,
-    dtype_text,
-    is_module,
-    last_name,
-)
+from memguard.cells.explain.model_run import is_building_a_model, parameters, weight_bytes
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Site
+from memguard.cells.explain.values import dtype_text, is_module
 from memguard.core.objects.footprints import Use
+from memguard.core.source import splices
+from memguard.core.source.syntax import argument, last_name
 from memguard.core.units import size_text
 
 _MOST_OF_THE_ROOM = 0.8  # that narrower weights may take untested, since loading and running need some too
@@ -38,7 +32,9 @@ def check(scene: Scene) -> Cause | None:
     )
     loading = scene.library_frames("transformers.modeling_utils", "from_pretrained")
     moving = scene.library_frames("torch.nn.modules.module", "_apply")
-    model = loading[0].local("model") if loading else moving[0].local("self") if moving else None
+    model = None
+    if loading or moving:
+        model = loading[0].local("model") if loading else moving[0].local("self")
     if not is_module(model) or not (weights := parameters(model)):
         if not scene.is_large(size := taken + scene.figures.asked):
             return None
@@ -86,24 +82,23 @@ def _narrower(scene: Scene, call: Site | None, size: str, *, is_loading: bool) -
     effect = f"The weights are {dtype}, in {size}. They keep about 3 digits, and inputs of floats need that dtype too."
     if is_loading and last_name(call.node) in ("from_pretrained", "pipeline"):
         keyword = "torch_dtype" if argument(call.node, None, "torch_dtype") else "dtype"
-        yield Fix(effect, [*imports, editing.with_keywords(call, **{keyword: f"{torch}.{dtype}"})])
+        yield Fix(effect, [*imports, splices.with_keywords(call, **{keyword: f"{torch}.{dtype}"})])
     elif not is_loading and last_name(call.node) in ("to", "cuda") and scene.is_on_gpu:
         owner = call.at(call.node.func.value)
         # A model that is half moved has filled the card, and could not be converted there.
         back = ".cpu()" if isinstance(owner.node, ast.Name | ast.Attribute) else ""
         yield Fix(
-            effect, [editing.swap(owner, f"{owner.code}{back}.half()")], frees=scene.held(Use.WEIGHTS) // 2
+            effect, [splices.swap(owner, f"{owner.code}{back}.half()")], frees=scene.held(Use.WEIGHTS) // 2
         )
 
 
 def _built_narrower(scene: Scene) -> Iterator[Fix]:
     statement = editing.running_statement(scene)
     torch, imports = editing.imported(scene, "torch")
-    end = editing.swap(statement, "").stop
     edits = [
         *imports,
-        editing.before(statement, f"{torch}.set_default_dtype({torch}.bfloat16)"),
-        Edit(statement.source, end, end, f"\n{torch}.set_default_dtype({torch}.float32)"),
+        splices.before(statement, f"{torch}.set_default_dtype({torch}.bfloat16)"),
+        splices.after(statement, f"\n{torch}.set_default_dtype({torch}.float32)"),
     ]
     if dtype_text(sys.modules["torch"].get_default_dtype()) == "float32":
         yield Fix(

@@ -7,14 +7,11 @@ from collections.abc import Iterator
 
 from memguard.cells.explain import editing
 from memguard.cells.explain.editing import Cause, Fix
-from memguard.cells.explain.scene import Frame, Scene, Site
-from memguard.cells.explain.values import (
-    argument,
-    attribute,
-    is_sparse,
-    last_name,
-    shape_text,
-)
+from memguard.cells.explain.scene import Scene
+from memguard.cells.explain.stack import Frame, Site
+from memguard.cells.explain.values import attribute, is_sparse, shape_text
+from memguard.core.source import splices
+from memguard.core.source.syntax import argument, last_name
 from memguard.core.units import size_text
 
 _ID_SHARE = 1 / 10  # a column with more values than this share of its rows names rows, and is no category
@@ -27,22 +24,22 @@ def check(scene: Scene) -> Cause | None:
     inner = scene.library_frames("pandas.core.reshape.encoding", "_get_dummies_1d")
     if not frames or frames[0].local("sparse"):
         return None
-    done = {
+    counts = {  # of the values of each column that it had come to
         each.columns[0].rpartition("_")[0]: each.shape[1]
         for each in (frames[0].local("with_dummies") or [])[1:]
         if each.shape[1]
     }
-    name, rows = "", len(frames[0].local("data"))
     if inner and (levels := inner[0].local("levels")) is not None:
-        done[str(attribute(inner[0].local("data"), "_name") or "")] = len(levels)
-    if not done or not scene.is_large(size := max(rows * sum(done.values()), scene.figures.asked)):
+        counts[str(attribute(inner[0].local("data"), "_name") or "")] = len(levels)
+    rows = len(frames[0].local("data"))
+    if not counts or not scene.is_large(size := max(rows * sum(counts.values()), scene.figures.asked)):
         return None
-    name = max(done, key=lambda each: done[each])
+    name = max(counts, key=lambda each: counts[each])
     return Cause(
-        f"One-hot encoding {repr(name) if name else 'it'} makes a column for each of its {done[name]:,} values, "
+        f"One-hot encoding {repr(name) if name else 'it'} makes a column for each of its {counts[name]:,} values, "
         f"and with {rows:,} rows that takes at least {size_text(size)}.",
         "Leave that column out or encode it as one number, or pass sparse=True.",
-        _fixes(scene.caller_of(frames[0]), frames[0], name, is_id=done[name] > _ID_SHARE * rows),
+        _fixes(scene.caller_of(frames[0]), frames[0], name, is_id=counts[name] > _ID_SHARE * rows),
     )
 
 
@@ -50,19 +47,12 @@ def _fixes(call: Site | None, frame: Frame, name: str, *, is_id: bool) -> Iterat
     if call is None or last_name(call.node) != "get_dummies":
         return
     columns = list(getattr(frame.local("data_to_encode"), "columns", []))
-    if (
-        is_id
-        and name in columns
-        and not argument(call.node, 1, "prefix")
-        and all(type(each) is str for each in columns)
-    ):
-        others = [each for each in columns if each != name]
-        if others:
-            yield Fix(
-                f"{name!r} stays one column, and the others are encoded as before.",
-                [editing.with_keywords(call, columns=repr(others))],
-            )
-    yield Fix("The columns are sparse, with the same values.", [editing.with_keywords(call, sparse="True")])
+    others = [each for each in columns if each != name]
+    can_be_named = all(type(each) is str for each in columns) and not argument(call.node, 1, "prefix")
+    if is_id and name in columns and others and can_be_named:
+        effect = f"{name!r} stays one column, and the others are encoded as before."
+        yield Fix(effect, [splices.with_keywords(call, columns=repr(others))])
+    yield Fix("The columns are sparse, with the same values.", [splices.with_keywords(call, sparse="True")])
 
 
 def _of_sklearn(scene: Scene, frame: Frame) -> Cause | None:
@@ -82,5 +72,5 @@ def _sparse_output(scene: Scene, call: Site | None) -> Iterator[Fix]:
         if last_name(made.node) == "OneHotEncoder":
             yield Fix(
                 "The result is a sparse matrix, with the same values.",
-                [editing.with_keywords(made, sparse_output="True")],
+                [splices.with_keywords(made, sparse_output="True")],
             )

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from memguard.cells.explain import batching
 from memguard.cells.explain.editing import Cause
-from memguard.cells.explain.model_run import (
-    find_run,
-)
+from memguard.cells.explain.model_run import find_run
 from memguard.cells.explain.scene import Scene
 from memguard.core.units import size_text
 

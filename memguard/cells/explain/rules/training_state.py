@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from memguard.cells.explain.editing import Cause
 from memguard.cells.explain.model_run import (
+    ModelRun,
     find_run,
     inner_optimizer,
     optimizer_in_step,
@@ -12,9 +15,7 @@ from memguard.cells.explain.model_run import (
     weight_bytes,
 )
 from memguard.cells.explain.scene import Scene
-from memguard.cells.explain.values import (
-    attribute,
-)
+from memguard.cells.explain.values import attribute
 from memguard.core.objects.footprints import Use
 from memguard.core.units import size_text
 
@@ -33,22 +34,15 @@ _MOST_OF_THE_ROOM = 0.85  # a step needs some for its own temporary values
 
 
 def check(scene: Scene) -> Cause | None:
-    run, optimizer = find_run(scene), optimizer_in_step(scene)
-    if optimizer is None and run is not None and run.trains:
-        ids = set(map(id, parameters(run.model)))
-        known = [run.trainer, *(value for _, value in scene.variables())]
-        optimizer = inner_optimizer(
-            next((each for each in known if ids & set(map(id, trained_weights(each)))), None)
-        )
+    run = find_run(scene)
     is_stepping = any(module.startswith("torch.optim") for module, _ in scene.passed)
-    if optimizer is None and is_stepping:  # the guard has let the step finish
-        optimizers = [value for _, value in scene.variables() if trained_weights(value)]
-        optimizer = inner_optimizer(max(optimizers, key=scene.held_by, default=None))
+    optimizer = _optimizer(scene, run, is_stepping=is_stepping)
     trained = trained_weights(optimizer)
     if not trained:
         return None
     size, name = weight_bytes(trained), type(optimizer).__name__
-    copies = _COPIES.get(name, int(name == "SGD" and bool(attribute(optimizer, "defaults")["momentum"])))
+    has_momentum = name == "SGD" and attribute(optimizer, "defaults")["momentum"]
+    copies = 1 if has_momentum else _COPIES.get(name, 0)
     weights = max(size, weight_bytes(parameters(run.model)) if run else 0)
     need = weights + size + copies * size
     if is_stepping or optimizer_in_step(scene) is not None:
@@ -62,3 +56,18 @@ def check(scene: Scene) -> Cause | None:
         f"take {size_text(weights)}, their gradients {size_text(size)}{state}.",
         "Train fewer weights, with LoRA or by freezing layers, or use an optimizer with less state, such as Adafactor.",
     )
+
+
+def _optimizer(scene: Scene, run: ModelRun | None, *, is_stepping: bool) -> Any:
+    """Returns the one that was stepping, or else the one that trains the running model."""
+    if (optimizer := optimizer_in_step(scene)) is not None:
+        return optimizer
+    values = [value for _, value in scene.variables()]
+    if run is not None and run.trains:
+        weights = set(map(id, parameters(run.model)))
+        for value in (run.trainer, *values):
+            if not weights.isdisjoint(map(id, trained_weights(value))):
+                return inner_optimizer(value)
+    if is_stepping:  # the guard has let the step finish
+        return inner_optimizer(max(filter(trained_weights, values), key=scene.held_by, default=None))
+    return None
