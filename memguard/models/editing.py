@@ -1,140 +1,126 @@
-"""The edits that fixes make to a cell or a function. Each returns the new text, or None if it has no place."""
+"""Make the edits that fixes need in a cell or a function. Each returns the new text, or raises `CannotEdit`."""
 
 from __future__ import annotations
 
 import ast
 import re
-import textwrap
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from memguard.core.source.edits import CannotEdit, edited
-from memguard.core.source.fixes import CallEdit, Swap
+from memguard.core.source import splices
+from memguard.core.source.edits import CannotEdit
+from memguard.core.source.splices import Splice
+from memguard.core.source.syntax import argument, calls_in, last_name
 from memguard.core.source.text import Source
-from memguard.models.job import Job, name_called
+from memguard.models.job import Job
 
-_ARGUMENTS = re.compile(r"\w*TrainingArguments|SFTConfig")
+_TRAINER, _ARGUMENTS = r"\w*Trainer", r"\w*TrainingArguments|SFTConfig"
+_MODEL_CLASS = re.compile("Model|For[A-Z]")
 _BATCH_NAMES = re.compile(r"\w*batch(_?size)?|bs|bsz", re.IGNORECASE)
-_TRAINER_PARAMETERS = ("model", "args", "data_collator")
+_TRAINER_POSITIONS = {"model": 0, "args": 1}
+_ARGMAX = "lambda logits, labels: (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)"
+
+
+class _Place(NamedTuple):
+    source: Source
+    node: Any
 
 
 class Editor:
     def __init__(self, job: Job) -> None:
         self._job, self._source = job, Source("", job.text)
 
-    def calls(self, pattern: str | re.Pattern[str]) -> list[ast.Call]:
-        found = [call for call in self._source.calls if re.fullmatch(pattern, name_called(call))]
+    def _calls(self, pattern: str) -> list[ast.Call]:
+        found = [call for call in self._source.calls if re.fullmatch(pattern, last_name(call))]
         return sorted(found, key=lambda call: (call.lineno, call.col_offset))
 
-    def _only(self, pattern: str | re.Pattern[str]) -> ast.Call | None:
-        return found[0] if len(found := self.calls(pattern)) == 1 else None
+    def _only(self, pattern: str) -> ast.Call | None:
+        return found[0] if len(found := self._calls(pattern)) == 1 else None
 
-    def _with_keywords(self, call: ast.Call | None, keywords: Mapping[str, str | None]) -> str | None:
-        if call is None:
-            return None
-        try:
-            return edited(self._source, [CallEdit(self._source.spot(call), keywords)])
-        except CannotEdit:
-            return None
+    def _at(self, node: ast.AST | None) -> _Place:
+        if node is None:
+            raise CannotEdit("the code to change was not found")
+        return _Place(self._source, node)
 
-    def _swapped(self, node: ast.expr, text: str) -> str:
-        return edited(self._source, [Swap(self._source.spot(node), text)])
+    def _statement_of(self, node: ast.AST | None) -> _Place:
+        return self._at(node and self._source.statements(node)[0])
 
-    def _before(self, statement: ast.stmt | None, lines: str, text: str | None = None) -> str | None:
-        """`text` is the job's own, with any edits at or after the statement."""
-        if statement is None:
-            return None
-        start, text = self._source.whole_lines(statement)[0], text or self._job.text
-        if start and text[start - 1] != "\n":  # it shares its line
-            return None
-        margin = text[start : start + statement.col_offset]
-        return text[:start] + textwrap.indent(f"{lines}\n", margin) + text[start:]
-
-    def _statement_of(self, node: ast.AST | None) -> ast.stmt | None:
-        return None if node is None else self._source.statements(node)[0]
-
-    def _top_statement(self, line: int) -> ast.stmt | None:
+    def _top_statement(self, line: int) -> _Place:
         line -= self._job.first_line - 1
         statements = self._job.statements(self._source.tree)
-        return next((each for each in statements if each.lineno <= line <= (each.end_lineno or 0)), None)
-
-    def _argument(self, call: ast.Call | None, name: str) -> ast.expr | None:
-        if call is None:
-            return None
-        by_keyword = (word.value for word in call.keywords if word.arg == name)
-        return next(by_keyword, dict(zip(_TRAINER_PARAMETERS, call.args)).get(name))
-
-    def on_trainer(self, lines: str) -> str | None:
-        """Puts lines just before the Trainer is run. In them, TRAINER stands for it."""
-        runs = [call for call in self.calls("train|evaluate|predict") if isinstance(call.func, ast.Attribute)]
-        owners = [(call, self._source.code(call.func.value)) for call in runs]  # type: ignore[attr-defined]
-        named = [
-            (call, owner) for call, owner in owners if owner.isidentifier() and "model" not in owner.lower()
-        ]
-        return (
-            self._before(self._statement_of(named[0][0]), lines.replace("TRAINER", named[0][1]))
-            if named
-            else None
+        return self._at(
+            next((each for each in statements if each.lineno <= line <= (each.end_lineno or 0)), None)
         )
 
-    def training_arguments(self, **values: object) -> str | None:
-        if (call := self._only(_ARGUMENTS)) is not None:
-            return self._with_keywords(call, {name: _literal(value) for name, value in values.items()})
-        given = self._argument(trainer := self._only(r"\w*Trainer"), "args")
-        owner = given.id if isinstance(given, ast.Name) else "TRAINER.args"
-        lines = "\n".join(f"{owner}.{name} = {_literal(value)}" for name, value in values.items())
-        if isinstance(given, ast.Name):
-            return self._before(self._statement_of(trainer), lines)
-        if "per_device_train_batch_size" in values:  # a Trainer copies it when it is made
-            lines += "\nTRAINER._train_batch_size = TRAINER.args.train_batch_size"
-        return self.on_trainer(lines)
+    def _with(self, *edits: Splice) -> str:
+        return splices.applied(self._source, edits)
 
-    def checkpointing(self, name: str, has_trainer: bool, line: int) -> str | None:
+    def _swapped(self, node: ast.expr, text: str) -> str:
+        return self._with(splices.swap(self._at(node), text))
+
+    def _with_trainer_keywords(self, **keywords: str) -> str:
+        return self._with(splices.with_keywords(self._at(self._only(_TRAINER)), **keywords))
+
+    def _given_to_the_trainer(self, name: str) -> ast.expr | None:
+        trainer = self._only(_TRAINER)
+        return trainer and argument(trainer, _TRAINER_POSITIONS.get(name), name)
+
+    def _before_the_trainer(self, *lines: str) -> str:
+        return self._with(splices.before(self._statement_of(self._only(_TRAINER)), *lines))
+
+    def on_trainer(self, *lines: str) -> str:
+        """Puts lines just before the Trainer is run. In them, TRAINER stands for it."""
+        for call in self._calls("train|evaluate|predict"):
+            match call.func:
+                case ast.Attribute(ast.Name(owner)) if "model" not in owner.lower():
+                    named = [line.replace("TRAINER", owner) for line in lines]
+                    return self._with(splices.before(self._statement_of(call), *named))
+        raise CannotEdit("the Trainer is not run by its name")
+
+    def training_arguments(self, **values: object) -> str:
+        keywords = {name: _literal(value) for name, value in values.items()}
+        if (call := self._only(_ARGUMENTS)) is not None:
+            return self._with(splices.with_keywords(self._at(call), **keywords))
+        if isinstance(given := self._given_to_the_trainer("args"), ast.Name):
+            return self._before_the_trainer(
+                *(f"{given.id}.{name} = {code}" for name, code in keywords.items())
+            )
+        lines = [f"TRAINER.args.{name} = {code}" for name, code in keywords.items()]
+        if "per_device_train_batch_size" in values:  # a Trainer copies it when it is made
+            lines.append("TRAINER._train_batch_size = TRAINER.args.train_batch_size")
+        return self.on_trainer(*lines)
+
+    def checkpointing(self, name: str, has_trainer: bool, line: int) -> str:
         if has_trainer and self._only(_ARGUMENTS):
             return self.training_arguments(**{name: True})
         enable = f'{name}_enable({{"use_reentrant": False}})'
         if has_trainer:
             return self.on_trainer(f"TRAINER.model.{enable}")
-        owners = (getattr(call.func, "value", None) for call in self.calls("parameters|train"))
+        owners = (getattr(call.func, "value", None) for call in self._calls("parameters|train"))
         model = next((owner.id for owner in owners if isinstance(owner, ast.Name)), "model")
-        return self._before(self._top_statement(line), f"{model}.{enable}")
+        return self._with(splices.before(self._top_statement(line), f"{model}.{enable}"))
 
-    def without_gradients(self, line: int) -> str | None:
-        if (statement := self._top_statement(line)) is None:
-            return None
-        start, stop = self._source.whole_lines(statement)
-        text = (
-            self._job.text[:start]
-            + textwrap.indent(self._job.text[start:stop], "    ")
-            + self._job.text[stop:]
+    def without_gradients(self, line: int) -> str:
+        statement, names = (
+            self._top_statement(line),
+            getattr(self._job.function, "__globals__", self._job.namespace),
         )
-        has_long_string = any(
-            isinstance(node, ast.Constant | ast.JoinedStr) and node.lineno != node.end_lineno
-            for node in ast.walk(statement)
-        )
-        opening = "with torch.no_grad():" if self._knows("torch") else "import torch\nwith torch.no_grad():"
-        if has_long_string or (start and text[start - 1] != "\n"):
-            return None
-        return text[:start] + textwrap.indent(f"{opening}\n", " " * statement.col_offset) + text[start:]
-
-    def _knows(self, module: str) -> bool:
-        names = getattr(self._job.function, "__globals__", self._job.namespace)
-        return (
-            module in names or re.search(rf"^\s*import {module}$", self._job.text, re.MULTILINE) is not None
-        )
+        has_torch = "torch" in names or re.search(r"^\s*import torch$", self._job.text, re.MULTILINE)
+        imports = [] if has_torch else [splices.before(statement, "import torch")]
+        return self._with(*imports, *splices.under(statement, "with torch.no_grad():"))
 
     def batch_size(self, old: int, new: int) -> str | None:
-        """Changes the first variable, or else the first argument, that gives the batch its size."""
+        """Changes the first variable, or else the first argument, that gives the batch its size. None means neither."""
         for node in self._source.nodes():
-            if (
-                isinstance(node, ast.Assign)
-                and isinstance(node.value, ast.Constant)
-                and node.value.value == old
-                and _BATCH_NAMES.fullmatch(getattr(node.targets[0], "id", ""))
-            ):
-                return self._swapped(node.value, str(new))
-        for call in self.calls(".*"):
-            given = next((word.value for word in call.keywords if word.arg == "batch_size"), None)
-            if given is not None and getattr(given, "value", old) == old and name_called(call) != "map":
+            match node:
+                case ast.Assign([ast.Name(name), *_], ast.Constant(size)) if (
+                    size == old and _BATCH_NAMES.fullmatch(name)
+                ):
+                    return self._swapped(node.value, str(new))
+        for call in self._calls(".*"):
+            given = argument(call, None, "batch_size")
+            if given is not None and getattr(given, "value", old) == old and last_name(call) != "map":
                 return self._swapped(given, str(new))
         for name in (node.id for node in self._source.nodes() if isinstance(node, ast.Name)):
             value = self._job.namespace.get(name)  # of an earlier cell
@@ -148,8 +134,9 @@ class Editor:
             numbers = [
                 node for node in ast.walk(loop) if isinstance(node, ast.Constant) and node.value == old
             ]
-            ranges = (node for node in ast.walk(loop.iter) if node in self.calls("range"))
-            steps = [step for call in ranges if isinstance(call, ast.Call) for step in call.args[2:]]
+            steps = [
+                step for call in calls_in(loop.iter) if last_name(call) == "range" for step in call.args[2:]
+            ]
             ends = [
                 node.upper.right
                 for node in ast.walk(loop)
@@ -158,33 +145,28 @@ class Editor:
                 and ast.unparse(node) == f"{ast.unparse(loop.target)}:{ast.unparse(loop.target)} + {old}"
             ]
             if steps and ends and set(numbers) == {*steps, *ends}:
-                return edited(self._source, [Swap(self._source.spot(node), str(new)) for node in numbers])
+                return self._with(*(splices.swap(self._at(node), str(new)) for node in numbers))
         return None
 
-    def argmax_first(self) -> tuple[str, bool] | None:
+    def argmax_first(self) -> tuple[str, bool]:
         """Also returns whether the argmax could be taken out of `compute_metrics`."""
-        reduce = "lambda logits, labels: (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)"
-        trainer = self._only(r"\w*Trainer")
-        metrics = self._argument(trainer, "compute_metrics")
+        metrics = self._given_to_the_trainer("compute_metrics")
         name = getattr(metrics, "id", None)
-        scopes = ((each, self._source.scope(each)) for each in self.calls("argmax"))
+        scopes = ((each, self._source.scope(each)) for each in self._calls("argmax"))
         inside = [each for each, scope in scopes if scope is metrics or getattr(scope, "name", "") == name]
         if len(inside) == 1 and (logits := self._argmax_input(inside[0])) is not None:
-            editor = Editor(Job(self._swapped(inside[0], logits), {}, self._job.function))
-            text = editor._with_keywords(
-                editor._only(r"\w*Trainer"), {"preprocess_logits_for_metrics": reduce}
-            )
-            return (text, True) if text else None
-        text = self._with_keywords(trainer, {"preprocess_logits_for_metrics": reduce})
-        text = text or self.on_trainer(f"TRAINER.preprocess_logits_for_metrics = {reduce}")
-        return (text, False) if text else None
+            # A lambda lies inside the Trainer's call, so that call is edited in a second step.
+            editor = Editor(replace(self._job, text=self._swapped(inside[0], logits)))
+            return editor._with_trainer_keywords(preprocess_logits_for_metrics=_ARGMAX), True
+        try:
+            return self._with_trainer_keywords(preprocess_logits_for_metrics=_ARGMAX), False
+        except CannotEdit:
+            return self.on_trainer(f"TRAINER.preprocess_logits_for_metrics = {_ARGMAX}"), False
 
     def _argmax_input(self, call: ast.Call) -> str | None:
         """Returns the code of the logits, if the call is over their last axis and nothing else reads them."""
-        owner, values = (
-            getattr(call.func, "value", None),
-            [*call.args, *(word.value for word in call.keywords)],
-        )
+        owner = getattr(call.func, "value", None)
+        values = [*call.args, *(word.value for word in call.keywords)]
         logits = values.pop(0) if getattr(owner, "id", "") in ("np", "numpy") and values else owner
         if logits is None or [ast.unparse(value) for value in values] != ["-1"]:
             return None
@@ -192,25 +174,23 @@ class Editor:
         reads = [node for node in ast.walk(scope) if isinstance(getattr(node, "ctx", None), ast.Load)]
         return self._source.code(logits) if [ast.unparse(node) for node in reads].count(code) == 1 else None
 
-    def loading(self, keywords: Mapping[str, str | None], imports: str = "") -> str | None:
+    def loading(self, keywords: Mapping[str, str | None], *imports: str) -> str:
         """Changes the one `from_pretrained` of a model."""
         calls = [
-            call
-            for call in self.calls("from_pretrained")
-            if re.search("Model|For[A-Z]", ast.unparse(call.func))
+            call for call in self._calls("from_pretrained") if _MODEL_CLASS.search(ast.unparse(call.func))
         ]
-        text = self._with_keywords(calls[0], keywords) if len(calls) == 1 else None
-        return self._before(self._statement_of(calls[0]), imports, text) if text and imports else text
+        if len(calls) != 1:
+            raise CannotEdit("it does not load exactly one model")
+        above = [splices.before(self._statement_of(calls[0]), *imports)] if imports else []
+        return self._with(*above, splices.with_keywords(self._at(calls[0]), **keywords))
 
-    def with_lora(self) -> str | None:
-        model = self._argument(trainer := self._only(r"\w*Trainer"), "model")
-        if not isinstance(model, ast.Name):
-            return None
-        lines = (
-            "from peft import LoraConfig, get_peft_model\n"
-            f'{model.id} = get_peft_model({model.id}, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))'
+    def with_lora(self) -> str:
+        if not isinstance(model := self._given_to_the_trainer("model"), ast.Name):
+            raise CannotEdit("the Trainer's model has no name")
+        return self._before_the_trainer(
+            "from peft import LoraConfig, get_peft_model",
+            f'{model.id} = get_peft_model({model.id}, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))',
         )
-        return self._before(self._statement_of(trainer), lines)
 
 
 def _literal(value: object) -> str:

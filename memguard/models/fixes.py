@@ -5,14 +5,15 @@ from __future__ import annotations
 import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from memguard.core.source.edits import comment
+from memguard.core.source.edits import CannotEdit, comment
 from memguard.core.source.fixes import Rewrite
 from memguard.core.units import size_text
 from memguard.forecast.hollow.trace import EVALUATION, Kind
 from memguard.models.editing import Editor
 from memguard.models.explorer import Explorer
-from memguard.models.order import Order
+from memguard.models.job import Variant
 from memguard.models.outcome import Outcome
 from memguard.report.report import Finding
 
@@ -69,9 +70,9 @@ def _gathering(now: Outcome) -> str:
 
 
 def _reduce_logits(now: Outcome, edit: Editor, *, may_alter: bool = False) -> Change | None:
-    if not (cause := _gathering(now)) or (found := edit.argmax_first()) is None:
+    if not (cause := _gathering(now)):
         return None
-    text, has_moved_argmax = found
+    text, has_moved_argmax = edit.argmax_first()
     if has_moved_argmax:
         return Change(
             "gathered-logits", text, cause, f"Take the argmax of each batch before it is gathered. {_KEEPS}"
@@ -95,7 +96,7 @@ def _trim_padding(now: Outcome, edit: Editor) -> Change | None:
     effect = (
         "Pad each batch only to its longest row. The result stays the same, but for dropout's random draws."
     )
-    return Change("padding-waste", edit.on_trainer(_TRIM), cause, effect)
+    return Change("padding-waste", edit.on_trainer(*_TRIM.splitlines()), cause, effect)
 
 
 def _checkpointing(now: Outcome, edit: Editor) -> Change | None:
@@ -120,13 +121,19 @@ def _smaller_batch(now: Outcome, edit: Editor, *, may_alter: bool = False) -> Ch
     if not old or old == 1 or not (keeps or may_alter):
         return None
     new = now.guess_largest_batch(min(old, facts.most_rows or old), old - 1)
-    if not (new := new or int(is_evaluation)):
+    if is_evaluation:
+        new = max(new, 1)
+    if not new:
         return None
     cause = f"A batch of {old} holds {_held(now, Kind.ACTIVATIONS, Kind.LOGITS)} at the peak."
     if is_evaluation:
         effect = f"Evaluate {new} at a time. eval_loss is a mean over batches, so it can move a little."
         return Change(
-            "evaluation-batch", edit.training_arguments(per_device_eval_batch_size=new), cause, effect, True
+            "evaluation-batch",
+            edit.training_arguments(per_device_eval_batch_size=new),
+            cause,
+            effect,
+            alters=True,
         )
     if facts.is_accumulation_neutral:
         new = max(size for size in range(1, new + 1) if old % size == 0)
@@ -143,19 +150,19 @@ def _smaller_batch(now: Outcome, edit: Editor, *, may_alter: bool = False) -> Ch
             "batch, such as its mean loss, changes with it."
         )
         return Change("large-batch", edit.batch_size(old, new), cause, effect)
-    text = (
-        edit.training_arguments(per_device_train_batch_size=new)
-        if facts.has_trainer
-        else edit.batch_size(old, new)
-    )
     effect = (
         f"Train on {new} rows at a time. That alters the training: it takes more steps, each with a noisier gradient. "
         "Accumulation is not known to make up for it with this model and loss."
     )
-    return Change("large-batch", text, cause, effect, alters=True)
+    smaller = (
+        edit.training_arguments(per_device_train_batch_size=new)
+        if facts.has_trainer
+        else edit.batch_size(old, new)
+    )
+    return Change("large-batch", smaller, cause, effect, alters=True)
 
 
-def _half(now: Outcome) -> str:
+def _half_dtype(now: Outcome) -> str:
     return "bfloat16" if now.card is None or now.card.is_ampere_or_later else "float16"
 
 
@@ -163,8 +170,8 @@ def _mixed_precision(now: Outcome, edit: Editor) -> Change | None:
     facts = now.trace.facts
     if not (facts.has_trainer and facts.is_float32 and now.is_gpu_binding) or facts.is_mixed_precision:
         return None
-    text = edit.training_arguments(**{"bf16" if _half(now) == "bfloat16" else "fp16": True})
-    effect = f"Compute in {_half(now)}. That alters the rounding of every step."
+    text = edit.training_arguments(**{"bf16" if _half_dtype(now) == "bfloat16" else "fp16": True})
+    effect = f"Compute in {_half_dtype(now)}. That alters the rounding of every step."
     return Change(
         "float32", text, f"Activations in float32 take {_held(now, Kind.ACTIVATIONS)}.", effect, alters=True
     )
@@ -178,8 +185,8 @@ def _weights_are_frozen(now: Outcome) -> bool:
 def _half_weights(now: Outcome, edit: Editor) -> Change | None:
     if not (_weights_are_frozen(now) and now.trace.facts.is_float32):
         return None
-    text = edit.loading({"dtype": f'"{_half(now)}"', "torch_dtype": None})
-    effect = f"Load them in {_half(now)}. That alters the outputs by rounding."
+    text = edit.loading({"dtype": f'"{_half_dtype(now)}"', "torch_dtype": None})
+    effect = f"Load them in {_half_dtype(now)}. That alters the outputs by rounding."
     return Change(
         "float32-weights", text, f"Weights in float32 take {_held(now, Kind.WEIGHTS)}.", effect, alters=True
     )
@@ -187,12 +194,11 @@ def _half_weights(now: Outcome, edit: Editor) -> Change | None:
 
 def _lighter_optimizer(now: Outcome, edit: Editor) -> Change | None:
     facts, room = now.trace.facts, now.binding.room if now.binding else 0
-    # Gradients take as much as the weights, whatever the optimizer.
+    if not (facts.has_trainer and facts.trains) or facts.has_adapters:
+        return None
     if (
-        not (facts.has_trainer and facts.trains)
-        or facts.has_adapters
-        or 2.2 * now.at_peak[Kind.WEIGHTS] > room
-    ):
+        2.2 * now.at_peak[Kind.WEIGHTS] > room
+    ):  # gradients take as much as the weights, whatever the optimizer
         return None
     effect = "Use Adafactor, which keeps little state. It is another optimizer, and may need another learning rate."
     cause = f"The optimizer takes {_held(now, Kind.OPTIMIZER)}."
@@ -200,9 +206,8 @@ def _lighter_optimizer(now: Outcome, edit: Editor) -> Change | None:
 
 
 def _lora(now: Outcome, edit: Editor) -> Change | None:
-    if (
-        not now.trace.facts.is_accumulation_neutral or now.trace.facts.has_adapters
-    ):  # so a causal language model
+    is_a_causal_language_model = now.trace.facts.is_accumulation_neutral
+    if not is_a_causal_language_model or now.trace.facts.has_adapters:
         return None
     cause = f"Training every weight takes {_held(now, Kind.GRADIENTS, Kind.OPTIMIZER)} for gradients and the optimizer."
     effect = "Train LoRA adapters. The weights themselves then stay as they are, and it needs a higher learning rate."
@@ -212,7 +217,10 @@ def _lora(now: Outcome, edit: Editor) -> Change | None:
 def _four_bits(now: Outcome, edit: Editor) -> Change | None:
     if not (_weights_are_frozen(now) and now.is_gpu_binding):
         return None
-    settings = f'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="{_half(now)}")'
+    settings = (
+        'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", '
+        f'bnb_4bit_compute_dtype="{_half_dtype(now)}")'
+    )
     text = edit.loading({"quantization_config": settings}, "from transformers import BitsAndBytesConfig")
     effect = "Load them in 4 bits, which needs bitsandbytes. That alters the outputs, and costs some quality."
     return Change("large-weights", text, f"The weights take {_held(now, Kind.WEIGHTS)}.", effect, alters=True)
@@ -226,9 +234,9 @@ _RULES: tuple[Callable[[Outcome, Editor], Change | None], ...] = (
     _checkpointing,
     _smaller_batch,
     # From here on, each alters the result.
-    lambda now, edit: _reduce_logits(now, edit, may_alter=True),
+    partial(_reduce_logits, may_alter=True),
     _mixed_precision,
-    lambda now, edit: _smaller_batch(now, edit, may_alter=True),
+    partial(_smaller_batch, may_alter=True),
     _half_weights,
     _lighter_optimizer,
     _lora,
@@ -251,9 +259,12 @@ def _next_change(explorer: Explorer, now: Outcome) -> tuple[Change, Outcome] | N
     for rule in _RULES:
         if not explorer.has_time:
             break
-        change = rule(now, editor)
+        try:
+            change = rule(now, editor)
+        except CannotEdit:
+            continue
         if change is not None and change.text not in (None, now.job.text):
-            after = explorer.outcome(Order(explorer.card, change.text))
+            after = explorer.outcome(Variant(explorer.card, change.text))
             if _helps(now, after):
                 return change, after
     return None

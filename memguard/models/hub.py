@@ -1,4 +1,4 @@
-"""A sealed child has no network, so the kernel fetches a model's small files for it. Weights are never fetched."""
+"""Fetch a model's small files for a sealed child, which has no network. Weights are never fetched."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _LONGEST_MESSAGE = 200
 
 
 class Fetcher:
-    """The kernel's side."""
+    """This answers the child's requests, in the kernel."""
 
     def __init__(self, scratch: Path) -> None:
         self._path = scratch / _REQUEST
@@ -47,16 +47,15 @@ class Fetcher:
         except Exception as error:
             is_absent = type(error).__name__ in ("EntryNotFoundError", "RemoteEntryNotFoundError")
             if asked["filename"] == "config.json" and not is_absent:  # an adapter has none
-                cause = (
-                    error.__cause__ if type(error).__name__.startswith("Local") and error.__cause__ else error
-                )
+                is_wrapped = type(error).__name__.startswith("Local") and error.__cause__
+                cause = error.__cause__ if is_wrapped else error
                 text = " ".join(str(cause).split())[:_LONGEST_MESSAGE]
                 self.problem = f"needs the config of {asked['repo_id']}, which could not be fetched ({text})"
         self._path.unlink()
 
 
 def fetch_through_the_kernel(scratch: Path) -> None:
-    """The child's side. It works offline, on the cache that the kernel fills."""
+    """Makes the child work offline, on the cache that the kernel fills."""
     from huggingface_hub import constants, file_download, try_to_load_from_cache
 
     os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

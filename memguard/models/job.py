@@ -1,4 +1,4 @@
-"""The user's code: a cell with its namespace, or a function."""
+"""Describe what is traced: the user's cell or function, and each variant of it that the kernel asks about."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from typing import Any
 
 from memguard.core.errors import MemGuardError
 from memguard.core.source.edits import dedented
+from memguard.core.source.syntax import calls_in, last_name
+from memguard.forecast.hollow.cards import Card
 
 # Calls that show or store results. Code that is made only of these holds no memory worth a forecast.
 _REPORTING = re.compile(
@@ -40,7 +42,7 @@ class Job:
         return body[0].body if self.function is not None and body else body
 
     def only_reports_from(self, line: int) -> bool:
-        """Whether nothing of weight is left to run, once the statement on this line has failed."""
+        """Tells whether nothing of weight is left to run, once the statement on this line has failed."""
         line -= self.first_line - 1
         left = [each for each in self.statements() if (each.end_lineno or 0) >= line]
         if not left or line < left[0].lineno:
@@ -48,13 +50,27 @@ class Job:
         return not any(map(does_work, left))  # the one that failed may not have reached its own work
 
 
-def name_called(call: ast.Call) -> str:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+@dataclass(frozen=True)
+class Resize:
+    """This asks for other batches than the code's own."""
+
+    rows: int | None = None
+    written_rows: int | None = None  # of the batches that are meant
+    has_loader: bool = False
+    trains: bool = False  # then a Trainer's evaluation keeps its own size
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A variant is the job on one card, perhaps with other text or other batches."""
+
+    card: Card | None
+    text: str | None = None  # in place of the job's own
+    resize: Resize = Resize()
 
 
 def does_work(node: ast.AST) -> bool:
-    names = (name_called(call) for call in ast.walk(node) if isinstance(call, ast.Call))
-    return any(not _REPORTING.fullmatch(name) for name in names)
+    return any(not _REPORTING.fullmatch(last_name(call)) for call in calls_in(node))
 
 
 def of_cell(text: str, namespace: dict[str, Any], first_line: int = 1) -> Job:

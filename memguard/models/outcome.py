@@ -58,7 +58,7 @@ class Outcome:
 
     @property
     def is_gpu_binding(self) -> bool:
-        """Whether the verdict is the card's. It is the RAM's where that is worse, or where no GPU is used."""
+        """Tells whether the verdict is the card's. It is the RAM's where that is worse, or where no GPU is used."""
         if self.gpu is None or self.ram is None:
             return False
         is_ram_worse = _BY_SEVERITY.index(self.ram.verdict) > _BY_SEVERITY.index(self.gpu.verdict)
@@ -112,12 +112,9 @@ class Outcome:
 
         def fits(size: int) -> bool:
             scaled = self.log.rescaled(rows, size)
-            found = (
-                self._on_card(scaled, self.card)
-                if self.is_gpu_binding and self.card
-                else self._in_ram(scaled)
-            )
-            return found.verdict == "fits"
+            if self.is_gpu_binding and self.card:
+                return self._on_card(scaled, self.card).verdict == "fits"
+            return self._in_ram(scaled).verdict == "fits"
 
         a_row = sum(self.at_peak[kind] for kind in GROW_WITH_THE_BATCH) / rows
         spare = self.binding.room - self.binding.peaks.allocated

@@ -1,4 +1,4 @@
-"""The whole way of a preflight: trace the job, search for a batch, try the cards, and find a fix."""
+"""Take a preflight its whole way: trace the job, search for a batch, try the cards, and find a fix."""
 
 from __future__ import annotations
 
@@ -67,7 +67,8 @@ def check_fit(
         if keeps_to_limit:
             session.keep_to_limit()
         explorer = Explorer(session, seconds)
-        outcome, largest = explorer.written, explorer.largest_batch() if finds_batch else None
+        outcome = explorer.written
+        largest = explorer.largest_batch() if finds_batch else None
     if (need := outcome.binding) is None:
         return Fit("unknown", reason=outcome.reason)
     facts, device = outcome.trace.facts, "GPU" if outcome.is_gpu_binding else "RAM"
@@ -76,7 +77,6 @@ def check_fit(
         device,
         need.expected,
         need.room,
-        outcome.peak.phase,
         facts.batch_size,
         largest,
         facts.is_accumulation_neutral,

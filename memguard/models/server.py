@@ -1,4 +1,4 @@
-"""The sealed child's side of a session. It imports the libraries once, and forks for each trace."""
+"""Serve a session from the sealed child, which imports the libraries once and forks for each trace."""
 
 from __future__ import annotations
 
@@ -17,9 +17,8 @@ from typing import Any
 from memguard.core.libraries import is_library, is_library_file
 from memguard.core.machine import memory
 from memguard.forecast.hollow.forked import trace_in_a_fork
-from memguard.models.job import Job
-from memguard.models.order import Order
-from memguard.models.shipping import Parcel
+from memguard.models.job import Job, Variant
+from memguard.models.packing import PackedJob
 from memguard.models.target import Target
 
 _NEEDS_THE_STAND_IN = ("bitsandbytes", "bnb", "unsloth", "deepspeed", "flash_attn")
@@ -27,7 +26,7 @@ _IDLE_NICENESS = 19
 
 
 class Server:
-    def __init__(self, job: Job | Parcel, target: Target, scratch: Path, is_in_background: bool) -> None:
+    def __init__(self, job: Job | PackedJob, target: Target, scratch: Path, is_in_background: bool) -> None:
         self.job, self.target, self.scratch, self._is_in_background = job, target, scratch, is_in_background
         self._ram_at_birth = 0
 
@@ -37,7 +36,7 @@ class Server:
         if self._is_in_background:
             os.nice(_IDLE_NICENESS)
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        assert isinstance(self.job, Parcel)
+        assert isinstance(self.job, PackedJob)
         _import(self.job.modules)
         self._import_libraries()
         with suppress(ImportError):  # autograd counts the devices on its first use
@@ -50,7 +49,7 @@ class Server:
     def _import_libraries(self) -> None:
         gc.disable()  # it would walk the libraries again and again as they load; each trace turns it on
         nodes = list(ast.walk(ast.parse(self.job.text)))
-        names = {} if isinstance(self.job, Parcel) else dict(self.job.namespace)
+        names = {} if isinstance(self.job, PackedJob) else dict(self.job.namespace)
         for node in nodes:
             if isinstance(node, ast.Import | ast.ImportFrom) and _is_installed(node):
                 with suppress(Exception):  # the trace will meet it again, on its line
@@ -66,18 +65,18 @@ class Server:
         with suppress(ImportError):
             importlib.import_module("memguard.models.traced.run")
 
-    def trace(self, order: Order, path: Path) -> None:
+    def trace(self, variant: Variant, path: Path) -> None:
         imported = self.scratch / "imported"
         if imported.exists():  # by the last trace, so that no later one has to
             _import(imported.read_text().split())
-        trace_in_a_fork(partial(self._run, order, imported), order.card, self.target.is_asked_for, path)
+        trace_in_a_fork(partial(self._run, variant, imported), variant.card, self.target.is_asked_for, path)
 
-    def _run(self, order: Order, imported: Path, recorder: Any) -> None:
+    def _run(self, variant: Variant, imported: Path, recorder: Any) -> None:
         from memguard.models.traced.run import run
 
         recorder.ram_at_first, before = self._ram_at_birth, set(sys.modules)
         try:
-            run(self.job, order, recorder, self.scratch, self.target.held_on_card)
+            run(self.job, variant, recorder, self.scratch, self.target.held_on_card)
         finally:
             names = [name for name in list(sys.modules) if name not in before]
             imported.write_text(" ".join(name for name in names if is_library(name)))
@@ -92,9 +91,8 @@ def _is_installed(node: ast.Import | ast.ImportFrom) -> bool:
     names = [each.name for each in node.names] if isinstance(node, ast.Import) else [node.module or ""]
     with suppress(ValueError, ImportError):
         specs = [importlib.util.find_spec(name.partition(".")[0]) for name in names]
-        return all(map(_may_import, names)) and all(
-            spec and is_library_file(spec.origin or "") for spec in specs
-        )
+        are_libraries = all(spec and is_library_file(spec.origin or "") for spec in specs)
+        return are_libraries and all(map(_may_import, names))
     return False
 
 

@@ -1,4 +1,4 @@
-"""A sealed child that traces one job, as often as it is asked to."""
+"""Keep a sealed child that traces one job, as often as it is asked to."""
 
 from __future__ import annotations
 
@@ -24,21 +24,20 @@ from memguard.core.units import GB, duration_text
 from memguard.forecast.hollow.forked import read_trace
 from memguard.forecast.hollow.trace import Stop, Trace
 from memguard.models import hub
-from memguard.models.job import Job
-from memguard.models.order import Order
+from memguard.models.job import Job, Variant
+from memguard.models.packing import PackedJob, pack
 from memguard.models.server import Server
-from memguard.models.shipping import Parcel, pack
 from memguard.models.target import Target
 
 _LEAST_RAM = 2 * GB  # which a trace may take, however small the limit that it is asked about
 
 
 class Session:
-    def __init__(self, job: Job, target: Target, in_background: tuple[Parcel, int] | None = None) -> None:
+    def __init__(self, job: Job, target: Target, in_background: tuple[PackedJob, int] | None = None) -> None:
         """A session `in_background` works at idle priority, on the job as it was packed, within that much RAM."""
         self.job, self.target, self._is_in_background = job, target, in_background is not None
-        self._parcel = None if in_background is None else in_background[0]
-        self._room = max(target.free_ram, _LEAST_RAM) if in_background is None else in_background[1]
+        self._packed: PackedJob | None
+        self._packed, self._room = in_background or (None, max(target.free_ram, _LEAST_RAM))
         self.cancelled = threading.Event()
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._pool: Pool | None = None
@@ -52,27 +51,27 @@ class Session:
             self._scratch = tempfile.TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True)
             scratch = Path(self._scratch.name)
             # A fork of a process that has used CUDA can neither read its tensors nor run a backward pass.
-            if self._parcel is None and (self.target.has_gpu_here or start_method() != "fork"):
-                self._parcel = pack(self.job)
-            server = Server(self._parcel or self.job, self.target, scratch, self._is_in_background)
+            if self._packed is None and (self.target.has_gpu_here or start_method() != "fork"):
+                self._packed = pack(self.job)
+            server = Server(self._packed or self.job, self.target, scratch, self._is_in_background)
             setup = Setup(
                 1,
                 sealed=True,
                 folders=(scratch,),
                 may_import=True,
                 only_libraries=True,
-                fresh=self._parcel is not None,
+                fresh=self._packed is not None,
             )
             self._pool = Pool(server, setup, Meter(Meter(None).baseline + self._room), _log_output)
         return self._pool, Path(self._scratch.name)
 
-    def trace(self, order: Order, seconds: float) -> Trace:
+    def trace(self, variant: Variant, seconds: float) -> Trace:
         if not hasattr(os, "fork"):
             return Trace(stop=Stop("cannot be traced on Windows, except under WSL"))
         pool, scratch = self._open()
         path, deadline, fetcher = scratch / "trace", time.monotonic() + seconds, hub.Fetcher(scratch)
         path.unlink(missing_ok=True)
-        pool.submit(order, request(Server.trace, order, path))
+        pool.submit(variant, request(Server.trace, variant, path))
         try:
             while True:
                 with nullcontext() if self._is_in_background else _imports_draw_nothing():

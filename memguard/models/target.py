@@ -1,4 +1,4 @@
-"""The machine that a forecast is for."""
+"""Describe the machine that a forecast is for."""
 
 from __future__ import annotations
 
@@ -14,9 +14,7 @@ from memguard.forecast.hollow.cards import Card
 class Target:
     card: Card | None
     free_ram: int
-    is_asked_for: bool = (
-        False  # whether the user named the card or its memory, and so wants a figure for a GPU
-    )
+    is_asked_for: bool = False  # the user named the card or its memory, and so wants a figure for a GPU
     is_elsewhere: bool = False  # whether the card is in some other machine, whose RAM is not known
     held_on_card: int = 0  # by the kernel's tensors
     has_gpu_here: bool = False

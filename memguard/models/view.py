@@ -1,4 +1,4 @@
-"""A preflight's report, in words and as a card."""
+"""Put a preflight's report into words, and draw its card."""
 
 from __future__ import annotations
 
@@ -84,18 +84,18 @@ class PreflightView:
             lines.append(f"A batch of {count_text(self.most_rows, 'row')} fits, and no larger one was tried.")
         elif self.largest_batch is not None:
             lines.append(f"The largest batch that fits is {self.largest_batch:,}.")
-        groups = {
-            words: [
-                each.card.name
-                for each in self.on_cards
-                if each.card and each.gpu and each.gpu.verdict == verdict
-            ]
-            for verdict, words in (("fits", "Would do"), ("tight", "Tight"), ("too_big", "Too small"))
-        }
-        lines.append(" ".join(f"{words}: {', '.join(names)}." for words, names in groups.items() if names))
+        lines.append(self._cards_text())
         if self.has_sought_a_cure and self.cure is None:
             lines.append(f"No edit of the {outcome.job.noun} that was tried makes it fit.")
         return [line for line in lines if line]
+
+    def _cards_text(self) -> str:
+        verdicts = {each.card.name: each.gpu.verdict for each in self.on_cards if each.card and each.gpu}
+        sentences = []
+        for verdict, opening in (("fits", "Would do"), ("tight", "Tight"), ("too_big", "Too small")):
+            if names := [name for name in verdicts if verdicts[name] == verdict]:
+                sentences.append(f"{opening}: {', '.join(names)}.")
+        return " ".join(sentences)
 
     def _notes(self) -> tuple[str, ...]:
         outcome, notes = self.outcome, []

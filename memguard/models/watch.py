@@ -23,9 +23,9 @@ from memguard.core.store.store import default_folder
 from memguard.core.units import MB
 from memguard.models.explorer import Explorer
 from memguard.models.job import Job
+from memguard.models.packing import pack
 from memguard.models.preflight import FIRST_TRACE_SECONDS, explore
 from memguard.models.session import Session
-from memguard.models.shipping import pack
 from memguard.models.target import Target, read_target
 from memguard.models.view import PreflightView
 from memguard.report.report import Report, keep
@@ -53,9 +53,8 @@ def watching_trainers(
             return original(trainer, *args, **kwargs)
 
     def patch(_module: str = "") -> None:
-        if (
-            kind := getattr(sys.modules.get(_TRAINER), "Trainer", None)
-        ) is not None and not inside_guarded_call():
+        kind = getattr(sys.modules.get(_TRAINER), "Trainer", None)
+        if kind is not None and not inside_guarded_call():
             stack.enter_context(patched(kind, "train", train))
 
     with ExitStack() as stack:
@@ -95,15 +94,13 @@ class _Watch:
         spare = read_machine(default_folder()).free_ram(self._options.memory_limit)
         if spare < _LEAST_SPARE_RAM or self._trainer.state.global_step >= self._trainer.state.max_steps:
             return
-        own = (
-            name for name, value in self._names.items() if value is self._trainer and not name.startswith("_")
-        )
-        name = next(own, "trainer")
+        names = (name for name, value in self._names.items() if value is self._trainer)
+        name = next((name for name in names if not name.startswith("_")), "trainer")
         job = Job(f"{name}.train()\n", {name: self._as_it_began()})
-        parcel = pack(job, _LARGEST_SNAPSHOT)
-        if not parcel.problem:
+        packed = pack(job, _LARGEST_SNAPSHOT)
+        if not packed.problem:
             self._session = Session(
-                replace(job, namespace={}), target, (parcel, spare - _RAM_LEFT_TO_THE_RUN)
+                replace(job, namespace={}), target, (packed, spare - _RAM_LEFT_TO_THE_RUN)
             )
             self._thread.start()
 

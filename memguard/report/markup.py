@@ -199,16 +199,3 @@ def frame(inner: str, colour: str | None = None) -> str:
     style = f"{edge}max-width:66em;line-height:1.45;font-size:13px;overflow-wrap:anywhere"
     # The classes keep MathJax from reading a $ in the user's text as a formula.
     return f'<div class="memguard tex2jax_ignore mathjax_ignore" style="{style}">{inner}</div>'
-
-
-def slider(name: str, labels: list[str], start: int) -> str:
-    control = (
-        f'<input type="range" min="0" max="{len(labels) - 1}" value="{start}" aria-label="{name}" '
-        f'style="width:40%;vertical-align:middle"{"" if len(labels) > 1 else " disabled"}>'
-    )
-    return f'<div><span style="display:inline-block;width:10em">{name}</span>{control} {slot(labels[start])}</div>'
-
-
-def slot(text: str, style: str = "") -> str:
-    """Marks a text that a slider replaces."""
-    return f'<span data-slot style="{style}">{escape(text)}</span>'

@@ -143,7 +143,9 @@ def _with_loader_size(scene: Scene, loader: Site, size: int) -> Splice:
 
 
 def _with_range_step(scene: Scene, loop: Loop, size: int) -> list[Splice]:
-    step = loop.at(loop.iterable.args[2])  # type: ignore[attr-defined]
+    if not isinstance(loop.iterable, ast.Call) or len(loop.iterable.args) < 3:
+        raise CannotEdit("the range is made elsewhere")
+    step = loop.at(loop.iterable.args[2])
     if isinstance(step.node, ast.Name):
         made = editing.origin(scene, step)
         if made.source is loop.source and isinstance(made.node, ast.Constant):

@@ -121,7 +121,7 @@ class Scene:
         return top[-1] if top else None
 
     def is_editable(self, source: Source) -> bool:
-        home = self.home and self.home.source
+        home = self.home.source if self.home else None
         return is_cell(source.file) or (home is not None and source.file == home.file)
 
     @property

@@ -15,9 +15,8 @@ _LARGEST_SMALL, _SMALL_SEGMENT = _MIB, 2 * _MIB
 _SMALLEST_ALONE, _SHARED_SEGMENT, _SEGMENT_ROUNDING = 10 * _MIB, 20 * _MIB, 2 * _MIB
 # glibc maps a block of its own above a threshold, which rises to each such block that is freed, up to a limit.
 _FIRST_THRESHOLD, _LAST_THRESHOLD = 128 * 1024, 32 * _MIB
-_ROOM_TO_ALIGN = (
-    96  # posix_memalign asks for this much more, so a tensor does not fit the hole of its own size
-)
+# posix_memalign asks for this much more, so a tensor does not fit the hole of its own size.
+_ROOM_TO_ALIGN = 96
 _ENDLESS = 2**60
 
 
@@ -41,7 +40,7 @@ class _Block:
 
 
 class _Pool:
-    """Free blocks, which are chosen by best fit and merge with their free neighbours."""
+    """A pool holds free blocks, which are chosen by best fit and merge with their free neighbours."""
 
     def __init__(self, smallest_rest: int) -> None:
         self._smallest_rest = smallest_rest
@@ -110,7 +109,7 @@ class Allocator:
 
 
 class CudaAllocator(Allocator):
-    """torch's, with its default settings and one stream. Past `capacity` it notes the overflow, and goes on."""
+    """This is torch's, with its default settings and one stream. Past `capacity` it notes the overflow, and goes on."""
 
     def __init__(self, capacity: float) -> None:
         super().__init__()
@@ -148,7 +147,7 @@ class CudaAllocator(Allocator):
 
 
 class Malloc(Allocator):
-    """glibc's, whose heap stays resident up to the highest address that it has used."""
+    """This is glibc's, whose heap stays resident up to the highest address that it has used."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -61,7 +61,7 @@ def length_of(batch: Any) -> int | None:
 
 
 def resized(batch: Any, rows: int) -> Any:
-    """Rows are repeated or left out."""
+    """Repeats rows, or leaves some out."""
     shape = shape_of(batch)
 
     def resize(tensor: Any) -> Any:
@@ -80,12 +80,12 @@ def padding(batches: Sequence[Any]) -> float | None:
 
 
 def can_trim(batch: Any) -> bool:
-    """Whether a batch of text ends in columns that are all padding, and that no loss reads."""
+    """Tells whether a batch of text ends in columns that are all padding, and that no loss reads."""
     found = dict(_named(batch))
     mask, labels = found.get("attention_mask"), found.get("labels")
     if not isinstance(batch, Mapping) or mask is None or length_of(batch) is None or is_hollow(mask):
         return False
     is_by_token = labels is not None and labels.shape == mask.shape
-    if is_by_token and bool((labels[mask == 0] != _IGNORED_LABEL).any()):  # type: ignore[index]
+    if is_by_token and bool((found["labels"][mask == 0] != _IGNORED_LABEL).any()):
         return False
     return not bool(mask[:, -1].any())

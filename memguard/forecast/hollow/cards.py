@@ -1,4 +1,4 @@
-"""The cards that a forecast can name."""
+"""List the cards that a forecast can name, and find one by its name."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def named(name: object) -> Card:
 
 
 def installed(name: str, memory: int) -> Card:
-    """A card in this machine. One that is not in the table is taken for a recent one."""
+    """Describes a card in this machine. One that is not in the table is taken for a recent one."""
     return replace(_matching(name) or _UNKNOWN, name=name, memory=memory)
 
 

@@ -1,4 +1,4 @@
-"""A stand-in for CUDA, so that code written for a GPU runs on hollow tensors with or without one."""
+"""Stand in for CUDA, so that code written for a GPU runs on hollow tensors with or without one."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from memguard.forecast.hollow.cards import Card
+from memguard.forecast.hollow.mode import HollowMode
 from memguard.forecast.hollow.patches import returning, when_imported, wrap
-from memguard.forecast.hollow.tensors import HollowMode
 from memguard.forecast.hollow.trace import EMPTY_CACHE, RESET_PEAKS, Untraceable
 
 GPU = torch.device("cuda", 0)
@@ -27,7 +27,7 @@ _REMEMBER_ANSWERS = (
 
 
 class _Idle:
-    """Stands for a stream, an event or a device's context. None has any work to wait for."""
+    """This stands for a stream, an event or a device's context. None has any work to wait for."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self.record = self.wait = self.synchronize = self.wait_stream = self.wait_event = returning(None)
@@ -77,7 +77,7 @@ def _describe(mode: HollowMode, card: Card) -> None:
     vars(properties).update(memory_clock_rate=0, memory_bus_width=0, multi_processor_count=1, is_integrated=0)
 
     def capability(*_: Any, **__: Any) -> tuple[int, int]:
-        mode.trace.facts.depends_on_generation = True
+        mode.trace.facts.depends_on_architecture = True
         return card.capability
 
     def has_bfloat16(including_emulation: bool = True) -> bool:
@@ -203,10 +203,9 @@ def _share_autocast() -> None:
     """CUDA's switches become the CPU's, whose rules `kernels` has changed to match."""
 
     def on_the_cpu(original: Any, *args: Any) -> Any:
-        has_device = bool(args) and isinstance(args[0], str)
-        if has_device and args[0] != "cuda":
-            return original(*args)
-        return original("cpu", *args[has_device:])
+        if not (args and isinstance(args[0], str)):  # with no device named, CUDA is meant
+            return original("cpu", *args)
+        return original("cpu", *args[1:]) if args[0] == "cuda" else original(*args)
 
     for name in ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"):
         wrap(torch, name)(on_the_cpu)

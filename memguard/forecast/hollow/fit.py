@@ -1,4 +1,4 @@
-"""The short answer to whether a cell's models fit, for features that only need to prove a fix."""
+"""Describe the short answer to whether a cell's models fit, for features that only need to prove a fix."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ class Fit:
     device: str = "RAM"  # or "GPU"
     peak: float | None = None  # expected bytes on that device; in RAM, beyond what the kernel holds
     room: int = 0
-    phase: str = ""
     batch_size: int | None = None  # as written
     largest_batch: int | None = None  # 0 if not even one row fits
     is_accumulation_neutral: bool = False

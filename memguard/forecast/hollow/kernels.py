@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from memguard.forecast.hollow.tensors import HollowMode
+from memguard.forecast.hollow.mode import HollowMode
 
 aten = torch.ops.aten
 
@@ -130,7 +130,7 @@ def _attention(
     """The fused kernels never hold the matrix of scores. The math path holds it several times, in float32."""
     assert mode.card is not None
     older, newer = (_attention_kernel(query, key, mask, is_causal, is_ampere) for is_ampere in (False, True))
-    mode.trace.facts.depends_on_generation |= (older == "math") != (newer == "math")
+    mode.trace.facts.depends_on_architecture |= (older == "math") != (newer == "math")
     kernel = newer if mode.card.is_ampere_or_later else older
     if kernel == "flash":
         return aten._scaled_dot_product_flash_attention(query, key, value, dropout, is_causal, scale=scale)[0]

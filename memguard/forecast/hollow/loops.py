@@ -25,7 +25,7 @@ UNBOUNDED = 1.0  # by which the range widens for what may be of any size
 
 
 class Call(NamedTuple):
-    """One call of a model by the user's code."""
+    """This is one call of a model by the user's code."""
 
     model: int
     size: int  # of its inputs, in elements
@@ -34,7 +34,7 @@ class Call(NamedTuple):
 
 @dataclass
 class Activity:
-    """What the models have done so far."""
+    """This counts what the models have done so far."""
 
     trace: Trace
     calls: list[Call] = field(default_factory=list)
@@ -68,22 +68,19 @@ class Loop:
 
     @property
     def has_run_a_model(self) -> bool:
-        first = self._boundaries[0]
-        return (len(self._activity.calls), self._activity.backward_passes) != (
-            first.calls,
-            first.backward_passes,
-        )
+        return self._has_worked_since(self._boundaries[0])
+
+    def _has_worked_since(self, boundary: _Boundary) -> bool:
+        seen = self._activity
+        return len(seen.calls) != boundary.calls or seen.backward_passes != boundary.backward_passes
 
     def is_steady_after_a_turn(self) -> bool:
         self.turns += 1
         last, seen = self._boundaries[-1], self._activity
-        if (len(seen.calls), seen.backward_passes) == (last.calls, last.backward_passes):
+        if not self._has_worked_since(last):
             return False
-        if (
-            self._awaits_update
-            and seen.backward_passes > last.backward_passes
-            and seen.updates == last.updates
-        ):
+        is_accumulating = seen.backward_passes > last.backward_passes and seen.updates == last.updates
+        if self._awaits_update and is_accumulating:
             if self.turns - last.turns < _MOST_MICRO_BATCHES:
                 return False
             self._awaits_update = False
@@ -108,7 +105,9 @@ class Loop:
         if len(self._boundaries) <= _CYCLES_WHEN_STEADY:
             return False
         before, last = self._boundaries[-2:]
-        cycles_left = (self.total - self.turns) / (last.turns - before.turns) if self.total else _NEGLIGIBLE
+        if not self.total:
+            return last.held > before.held
+        cycles_left = (self.total - self.turns) / (last.turns - before.turns)
         return (last.held - before.held) * cycles_left >= _NEGLIGIBLE
 
     def working_memory(self) -> list[int]:
@@ -151,7 +150,7 @@ class Loop:
 
 
 class _Growth(NamedTuple):
-    """Of the block that is allocated at one place in each cycle."""
+    """This says how the block that is allocated at one place in each cycle grows."""
 
     size: int
     step: int

@@ -1,4 +1,4 @@
-"""From a trace to a range of bytes and a verdict, for a card or for the RAM."""
+"""Turn a trace into a range of bytes and a verdict, for a card or for the RAM."""
 
 from __future__ import annotations
 
@@ -60,5 +60,10 @@ def in_ram(events: Events, trace: Trace, room: int, widening: float = 0) -> Need
         + max(trace.real_ram, trace.real_ram_peak)
         + _RAM_ALLOWANCE
     )
-    verdict = "too_big" if expected > room else "tight" if high > room else "fits"
-    return Need(low, expected, high, room, verdict, peaks)
+    return Need(low, expected, high, room, verdict_of(expected, high, room), peaks)
+
+
+def verdict_of(expected: float, high: float, room: int) -> str:
+    if expected > room:
+        return "too_big"
+    return "tight" if high > room else "fits"

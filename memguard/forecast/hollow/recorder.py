@@ -19,8 +19,9 @@ from memguard.core.machine import memory
 from memguard.forecast.hollow import batches, cuda, kernels
 from memguard.forecast.hollow.cards import Card
 from memguard.forecast.hollow.loops import Activity, Call, Loop
+from memguard.forecast.hollow.mode import HollowMode
 from memguard.forecast.hollow.patches import returning, when_imported, wrap
-from memguard.forecast.hollow.tensors import HollowMode, block_of, is_hollow
+from memguard.forecast.hollow.tensors import block_of, is_hollow
 from memguard.forecast.hollow.trace import (
     BACKWARD,
     FORWARD,
@@ -83,10 +84,9 @@ class Recorder:
 
     def mark(self, phase: str, shape: tuple[int, ...] | None = None) -> None:
         last = self._mark
-        step = last.step + (
-            phase in (FORWARD, LOADING, GATHERING) and phase != last.phase and self.stage != last.phase
-        )
-        self._mark = Mark(self.stage or phase, step, last.shape if shape is None else shape, self.line())
+        begins_a_step = phase in (FORWARD, LOADING, GATHERING) and last.phase not in (phase, self.stage)
+        step = last.step + 1 if begins_a_step else last.step
+        self._mark = Mark(self.stage or phase, step, last.shape if shape is None else shape)
         self.trace.marks.append(self._mark)
         for log in (self.trace.gpu, self.trace.host):
             log.add(MARK, len(self.trace.marks) - 1)
@@ -221,7 +221,8 @@ class Recorder:
 
     def _follow_generation(self, module: Any) -> None:
         """A large batch goes on for as long as it is allowed, so no end-of-text token is believed."""
-        generating: list[tuple[Loop, int] | int] = []  # the tokens to make, and then the loop that makes them
+        new_tokens: int | None = None
+        loop: Loop | None = None  # which makes them
         if hasattr(module, "DeferredStopCheck"):  # it waits on CUDA's events, and holds nothing of any size
             module.DeferredStopCheck.is_supported = returning(False)
 
@@ -240,25 +241,24 @@ class Recorder:
 
         @wrap(module.GenerationMixin, "_validate_generated_length")
         def _(original: Any, model: Any, config: Any, length: int, *args: Any, **kwargs: Any) -> Any:
-            generating[:] = [config.max_length - length]
-            self.facts.new_tokens = max(self.facts.new_tokens, config.max_length - length)
+            nonlocal new_tokens, loop
+            new_tokens, loop = config.max_length - length, None
+            self.facts.new_tokens = max(self.facts.new_tokens, new_tokens)
             text = model.config.get_text_config()
-            if (
-                getattr(text, "use_sliding_window", True)
-                and 0 < (getattr(text, "sliding_window", 0) or 0) < config.max_length
-            ):
+            window = getattr(text, "sliding_window", 0) or 0
+            if getattr(text, "use_sliding_window", True) and 0 < window < config.max_length:
                 self.trace.notes[_WINDOW] = 0.1
             return original(model, config, length, *args, **kwargs)
 
         def has_unfinished_sequences(*_: Any, **__: Any) -> bool:
-            if isinstance(state := generating[0], int):
-                generating[0] = Loop(self.activity, state, is_fed_back=True), state
-                return state > 0
-            loop, total = state
-            if loop.is_steady_after_a_turn():
-                loop.carry_to_the_end(total - loop.turns)
+            nonlocal loop
+            assert new_tokens is not None
+            if loop is None:
+                loop = Loop(self.activity, new_tokens, is_fed_back=True)
+            elif loop.is_steady_after_a_turn():
+                loop.carry_to_the_end(new_tokens - loop.turns)
                 return False
-            return loop.turns < total
+            return loop.turns < new_tokens
 
         module.GenerationMixin._has_unfinished_sequences = has_unfinished_sequences
 
@@ -267,7 +267,10 @@ class Recorder:
             self.trace.notes[_COMPILED] = 0.15
             return compile if model is None else model
 
-        torch.compile, torch.nn.Module.compile = compile, lambda *_, **__: compile() and None
+        def compile_in_place(*_: Any, **__: Any) -> None:
+            compile()
+
+        torch.compile, torch.nn.Module.compile = compile, compile_in_place
         torch.jit._state.disable()
         if "torch._dynamo" in sys.modules:  # for a model that was compiled earlier
             torch.compiler.set_stance("force_eager")
@@ -280,9 +283,8 @@ class Recorder:
         torch.inference_mode.__enter__ = enter
         torch.inference_mode.__exit__ = lambda context, *_: torch._C._set_grad_enabled(context.had_gradients)
 
-        def deepcopy(
-            tensor: Any, memo: dict[int, Any]
-        ) -> Any:  # torch's copies the storage, which is not seen
+        # torch's own copies the storage, which is not seen.
+        def deepcopy(tensor: Any, memo: dict[int, Any]) -> Any:
             return memo.setdefault(id(tensor), tensor.detach().clone().requires_grad_(tensor.requires_grad))
 
         torch.Tensor.__deepcopy__ = deepcopy
@@ -317,8 +319,8 @@ def _bridge_numpy() -> None:
 
     def joined_by(join: Any) -> Callable[..., Any]:
         def handler(original: Any, arrays: Any, *args: Any, **kwargs: Any) -> Any:
-            is_hollow = isinstance(arrays, list | tuple) and all(id(each) in sources for each in arrays)
-            if is_hollow and arrays and kwargs.keys() <= {"axis"}:
+            are_hollow = isinstance(arrays, list | tuple) and all(id(each) in sources for each in arrays)
+            if are_hollow and arrays and kwargs.keys() <= {"axis"}:
                 return join([sources[id(each)] for each in arrays], *args, *kwargs.values()).numpy()
             return original(arrays, *args, **kwargs)
 

@@ -1,41 +1,26 @@
-"""Hollow tensors: plain CPU tensors over one empty mapping, whose shapes come from torch's meta kernels.
+"""A hollow tensor is a plain CPU tensor over one empty mapping, whose shape comes from torch's meta kernels.
 
 Fake CUDA tensors abort a CPU build at the first backward pass, and the meta device has no autocast and no `item()`.
-Here small tensors that depend on no weight, such as ids, masks and labels, are really computed, so that libraries
-branch as they would. A tensor is "on the GPU" if its storage is counted in the GPU's log.
+A tensor is "on the GPU" if its storage is counted in the GPU's log.
 """
 
 from __future__ import annotations
 
-import enum
-import math
 import mmap
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
-from memguard.forecast.hollow.cards import Card
-from memguard.forecast.hollow.temporaries import BLAS, temporaries, unchecked, workspace
-from memguard.forecast.hollow.trace import Kind, Log, Trace, Untraceable
+from memguard.forecast.hollow.trace import Kind, Log, Untraceable
 
 _MOST_REAL_INDICES, _MOST_REAL_VALUES = 2**22, 2**8  # elements
 _INDEX_TYPES = (torch.int64, torch.int32, torch.bool)
-_MOST_COMPUTED_BYTES = 2**28  # of the inputs of an operator that has no meta kernel, and so is run on zeros
-_ALIGNMENT = 512
-_META, _CPU = torch.device("meta"), torch.device("cpu")
-_SHAPED_BY_VALUES = set("nonzero masked_select index _unique2 unique_dim unique_consecutive bincount".split())
-_SHAPED_BY_VALUES |= {"repeat_interleave", "_unique"}
-_GUESSED_TOKENS = 64  # in generation, a number is a token or the length of a beam, and none may be empty
-_GUESSED = "A model reads a number that depends on its weights, and was given 0. Its figure is unchecked."
 
 
 class Block:
-    """Hangs on a storage, and so ends with it."""
+    """A block hangs on a storage, and so ends with it."""
 
     __slots__ = ("is_hollow", "log", "number")
 
@@ -57,17 +42,17 @@ def is_hollow(tensor: Any) -> bool:
     return (block := block_of(tensor)) is not None and block.is_hollow
 
 
-def _is_a_weight(tensor: Any) -> bool:
+def is_a_weight(tensor: Any) -> bool:
     if (block := block_of(tensor)) is None or block.number < 0:
         return isinstance(tensor, torch.nn.Parameter)
     return block.log.kinds[block.number] == Kind.WEIGHTS
 
 
-def _is_small(elements: int, dtype: Any) -> bool:
+def is_small(elements: int, dtype: Any) -> bool:
     return elements <= (_MOST_REAL_INDICES if dtype in _INDEX_TYPES else _MOST_REAL_VALUES)
 
 
-class _Shape(NamedTuple):
+class Shape(NamedTuple):
     size: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: Any
@@ -75,54 +60,14 @@ class _Shape(NamedTuple):
     is_small: bool
 
     @classmethod
-    def of(cls, tensor: Any) -> _Shape:
-        small = _is_small(tensor.numel(), tensor.dtype)
+    def of(cls, tensor: Any) -> Shape:
+        small = is_small(tensor.numel(), tensor.dtype)
         return cls(
             tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes(), small
         )
 
 
-class _Role(enum.Enum):
-    VIEWS = enum.auto()
-    WRITES = enum.auto()
-    READS = enum.auto()  # it returns a Python number
-    MAKES = enum.auto()
-
-
-def _role(op: Any, name: str) -> _Role:
-    is_view = op.is_view or torch.Tag.inplace_view in op.tags or name in ("_unsafe_view", "set_")
-    if (
-        is_view
-        or op.namespace in ("profiler", "prim")
-        or name.startswith(("_has_compatible", "is_same_size"))
-    ):
-        return _Role.VIEWS
-    if name in ("_local_scalar_dense", "equal", "allclose"):
-        return _Role.READS
-    return _Role.WRITES if all(result.alias_info for result in op._schema.returns) else _Role.MAKES
-
-
-def _signature(values: Any, tensors: list[Any]) -> tuple[Any, ...]:
-    """Returns all that decides an operator's output shapes, and collects the tensors among its arguments."""
-    key: list[Any] = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            tensors.append(value)
-            key.append((value.shape, value.stride() if value.layout is torch.strided else None, value.dtype))
-        elif isinstance(value, list | tuple):
-            key.append(_signature(value, tensors))
-        else:
-            key.append((type(value), value))
-    return tuple(key)
-
-
-def _on_meta(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
-    return _META if isinstance(value, torch.device) else value
-
-
-def _empty_mapping() -> Any:
+def empty_mapping() -> Any:
     """It is read-only, so it costs nothing, and a stray write ends this process instead of filling the RAM."""
     for bits in (44, 40, 37):
         with suppress(OSError, AttributeError), warnings.catch_warnings():
@@ -130,271 +75,3 @@ def _empty_mapping() -> Any:
             mapping = mmap.mmap(-1, 2**bits, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
             return torch.frombuffer(mapping, dtype=torch.uint8).untyped_storage()
     raise Untraceable("needs a large empty mapping of memory, which this system does not give")
-
-
-class HollowMode(TorchDispatchMode):
-    def __init__(self, trace: Trace, card: Card | None) -> None:
-        super().__init__()
-        self.trace, self.card, self.gpu, self.host = trace, card, trace.gpu, trace.host
-        self.depth = 0  # of the modules and backward passes that are running
-        self.is_generating = False
-        self.kind = Kind.ACTIVATIONS  # of new blocks
-        self.vocabularies: set[int] = set()
-        self.input_shape: tuple[int, ...] = ()
-        self.destination: Log | None = None  # of the copy that is being made between devices
-        self._mapping, self._offset = _empty_mapping(), 0
-        self._operators: dict[Any, tuple[_Role, str]] = {}
-        self._shapes: dict[Any, Any] = {}
-        self._latest = self.host
-        self._workspaces: set[bool] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch would import dynamo to wrap each call, and nothing is compiled here
-
-    def is_on_gpu(self, tensor: Any) -> bool:
-        return (block := block_of(tensor)) is not None and block.log is self.gpu
-
-    @contextmanager
-    def unrecorded(self) -> Iterator[None]:
-        host, self.host = self.host, Log()
-        try:
-            yield
-        finally:
-            self.host = self._latest = host
-
-    def storage(self, nbytes: int, log: Log, kind: int, scale: float = 1) -> Any:
-        """Each has an address of its own, since libraries find tied weights by theirs."""
-        if nbytes > self._mapping.nbytes():
-            raise Untraceable(f"asks for one tensor of {nbytes:,} bytes")
-        if self._offset + nbytes > self._mapping.nbytes():
-            self._offset = 0
-        storage = self._mapping[self._offset : self._offset + nbytes]
-        self._offset += nbytes + -nbytes % _ALIGNMENT
-        storage.block = Block(log, log.allocate(int(nbytes * scale), kind), True)
-        return storage
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if (known := self._operators.get(op)) is None:
-            name = op._schema.name.partition("::")[2]
-            known = self._operators[op] = _role(op, name), name
-        role, name = known
-        if role is _Role.VIEWS:
-            return op(*args, **kwargs)
-        if types and (strange := [kind for kind in types if kind is not torch.Tensor]):
-            raise Untraceable(f"uses {strange[0].__name__} tensors, whose kernels cannot be followed")
-        inputs: list[Any] = []
-        key = (op, _signature(args, inputs), tuple(kwargs), _signature(kwargs.values(), inputs))
-        device = kwargs.get("device")
-        if device == _META or (inputs and inputs[0].is_meta):
-            return op(*args, **kwargs)
-        log, is_known = self._place(inputs, device)
-        if device is not None:
-            kwargs = {**kwargs, "device": _CPU}
-        if kwargs.get("pin_memory"):
-            kwargs = {**kwargs, "pin_memory": False}
-        if role is _Role.READS:
-            return op(*args, **kwargs) if is_known else self._guess(name, args[0])
-        if role is _Role.WRITES:
-            result = self._write(op, name, args, kwargs, log, is_known)
-        else:
-            result = self._make(op, name, key, args, kwargs, inputs, log, is_known)
-        if not is_known:
-            self._add_hidden(name, args, result, log)
-        return result
-
-    def _place(self, inputs: list[Any], device: Any) -> tuple[Log, bool]:
-        """Returns the device of an operator's results, and whether all its inputs have values worth computing with."""
-        log, is_known = self.host, True
-        for tensor in inputs:
-            if tensor.layout is not torch.strided:
-                raise Untraceable("uses sparse tensors, whose size depends on their values")
-            if (block := getattr(tensor.untyped_storage(), "block", None)) is not None:
-                is_known = is_known and not block.is_hollow
-                if block.log is self.gpu:
-                    log = self.gpu
-            if is_known:
-                is_known = _is_small(tensor.numel(), tensor.dtype) and not isinstance(
-                    tensor, torch.nn.Parameter
-                )
-        if self.destination is not None:
-            log = self.destination
-        elif device is not None and device.type == "cuda":
-            log = self.gpu
-        elif not inputs and torch._C._current_graph_task_id() != -1:
-            log = (
-                self._latest
-            )  # a derivative asks for zeros beside its gradient, which seems to be on the CPU
-        self._latest = log
-        return log, is_known
-
-    def _guess(self, name: str, tensor: Any) -> Any:
-        if name != "_local_scalar_dense" or tensor.dtype is torch.bool:
-            return False
-        if tensor.is_floating_point():
-            return 1.0
-        if self.depth:
-            self.trace.notes[_GUESSED] = 0.25
-            return 0
-        return _GUESSED_TOKENS if self.is_generating else 0
-
-    def _write(self, op: Any, name: str, args: Any, kwargs: Any, log: Log, is_known: bool) -> Any:
-        """A write of unknown values is skipped."""
-        if is_known:
-            with suppress(NotImplementedError):  # some exist only for CUDA
-                return op(*args, **kwargs)
-        outs = [kwargs[each.name] for each in op._schema.arguments if each.is_out]
-        if len(outs) == 1 and isinstance(outs[0], torch.Tensor) and not outs[0].numel():
-            shape = _Shape.of(op(*tree_map(_on_meta, args), **tree_map(_on_meta, kwargs)))
-            outs[0].set_(self._hollow(shape, log, 1))
-        if not op._schema.returns:
-            return None
-        return tuple(outs) if len(outs) > 1 else (outs or args)[0]
-
-    def _make(
-        self,
-        op: Any,
-        name: str,
-        key: Any,
-        args: Any,
-        kwargs: Any,
-        inputs: list[Any],
-        log: Log,
-        is_known: bool,
-    ) -> Any:
-        if (shapes := self._shapes.get(key)) is None:
-            try:
-                shapes = self._shapes[key] = self._by_meta_kernel(op, args, kwargs)
-            except Exception as error:
-                if is_known:
-                    return self._adopt(op(*args, **kwargs), log)
-                return self._without_meta_kernel(op, name, args, kwargs, inputs, log, error)
-        each = [shapes] if isinstance(shapes, _Shape) or not isinstance(shapes, list | tuple) else shapes
-        if is_known and all(shape.is_small for shape in each if isinstance(shape, _Shape)):
-            with suppress(RuntimeError):  # some exist only for CUDA
-                return self._adopt(self._compute(op, name, args, kwargs), log)
-        result = self._hollow(shapes, log, 1 if self.depth else self._scale(name, inputs))
-        if isinstance(shapes, _Shape) and shapes.nbytes:
-            self._describe(result.untyped_storage().block, name, shapes.size, inputs)
-        return result
-
-    def _describe(self, block: Block, name: str, size: tuple[int, ...], inputs: list[Any]) -> None:
-        """Notes how a block would grow with the batch, the length and the turns of a loop."""
-        if not self.depth:
-            if name == "cat":
-                block.log.joined.add(block.number)
-        elif inputs and all(map(_is_a_weight, inputs)):  # autocast's copy of a weight, or an unpacked one
-            block.log.kinds[block.number] = Kind.WEIGHTS
-        elif (
-            len(size) > 2
-            and size[-2:] == self.input_shape[1:] * 2
-            and (len(size) > 3 or size[0] != self.input_shape[0])
-        ):
-            block.log.squares.add(block.number)
-            self.trace.facts.holds_scores |= "softmax" in name
-
-    def _compute(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
-        result = op(*args, **kwargs)
-        if "empty" in name:
-            result.zero_()  # a skipped write must not leave a wild index
-        elif name == "rand" and self.depth and not result.ndim:
-            result.fill_(1)  # LayerDrop skips no layer in its costliest step
-        return result
-
-    @staticmethod
-    def _by_meta_kernel(op: Any, args: Any, kwargs: Any) -> Any:
-        on_meta = tree_map(_on_meta, kwargs)
-        if any(each.name == "device" and each.kwarg_only for each in op._schema.arguments):
-            on_meta["device"] = _META
-        result = op(*tree_map(_on_meta, args), **on_meta)
-        return tree_map(lambda each: _Shape.of(each) if isinstance(each, torch.Tensor) else each, result)
-
-    def _without_meta_kernel(
-        self, op: Any, name: str, args: Any, kwargs: Any, inputs: list[Any], log: Log, error: Exception
-    ) -> Any:
-        if name in _SHAPED_BY_VALUES:
-            deciding = inputs[1:] if name in ("index", "masked_select") else inputs
-            if any(map(is_hollow, deciding)):
-                if self.depth:
-                    raise Untraceable(f"runs a model whose shapes depend on its weights' values, in `{name}`")
-                if not self.is_generating:  # there the zeros stand for tokens, and only text is made of them
-                    args = tree_map(_all_selected, args)
-            if name in ("index", "masked_select"):
-                return self._hollow(_Shape.of(_selection(name, *args)), log, 1)
-        elif not isinstance(error, NotImplementedError) and "meta" not in str(error).lower():
-            raise error
-        if sum(tensor.nbytes for tensor in inputs) > _MOST_COMPUTED_BYTES:
-            raise Untraceable(f"calls `{name}`, for which torch cannot work out shapes without values")
-        return self._adopt(op(*args, **kwargs), log)
-
-    def _adopt(self, result: Any, log: Log) -> Any:
-        """Counts real tensors on the GPU. Those on the host are part of this process's own memory."""
-        if log is self.gpu:
-            for tensor in result if isinstance(result, list | tuple) else (result,):
-                if isinstance(tensor, torch.Tensor) and block_of(tensor) is None:
-                    storage = tensor.untyped_storage()
-                    number = log.allocate(storage.nbytes(), self.kind) if storage.nbytes() else -1
-                    storage.block = Block(log, number, False)
-        return result
-
-    def _hollow(self, shape: Any, log: Log, scale: float) -> Any:
-        if not isinstance(shape, _Shape):
-            is_many = isinstance(shape, list | tuple)
-            return type(shape)(self._hollow(each, log, scale) for each in shape) if is_many else shape
-        if not shape.nbytes:
-            return self._adopt(torch.empty(shape.size, dtype=shape.dtype, device=_CPU), log)
-        kind = self.kind
-        if kind is Kind.ACTIVATIONS and shape.size and shape.size[-1] in self.vocabularies:
-            kind = Kind.LOGITS
-        storage = self.storage(shape.nbytes, log, kind, scale if shape.size else 1)
-        return torch.empty(0, dtype=shape.dtype, device=_CPU).set_(storage, 0, shape.size, shape.stride)
-
-    def _scale(self, name: str, inputs: list[Any]) -> float:
-        """What a shortened loop has gathered stands for much more, and so does what is made from it."""
-        sizes = []
-        for tensor in inputs:
-            real, block = tensor.untyped_storage().nbytes(), block_of(tensor)
-            if real and tensor.ndim:
-                sizes.append((real, max(block.log.counted(block.number), real) if block else real))
-        if name in ("cat", "stack") and sizes:
-            return sum(counted for _, counted in sizes) / sum(real for real, _ in sizes)
-        ratios = [counted / real for real, counted in sizes]
-        return math.prod(ratios) if name == "mm" else max(ratios, default=1)
-
-    def _add_hidden(self, name: str, args: Any, result: Any, log: Log) -> None:
-        """Counts what kernels allocate for themselves, which no dispatch mode sees."""
-        if log is self.gpu and self.card is not None:
-            if name in BLAS and (thread := torch._C._current_graph_task_id() != -1) not in self._workspaces:
-                self._workspaces.add(
-                    thread
-                )  # cuBLAS keeps one for each thread, and backward passes have their own
-                log.allocate(workspace(self.card), Kind.OTHER)
-            if name in unchecked:
-                self.trace.notes.update(unchecked[name])
-        if (sizes := temporaries[log is self.gpu].get(name)) is not None:
-            log.borrow(*sizes(args, result))
-
-
-def _all_selected(value: Any) -> Any:
-    """An unknown mask may select everything."""
-    is_mask = isinstance(value, torch.Tensor) and value.dtype is torch.bool and is_hollow(value)
-    return torch.ones(value.shape, dtype=torch.bool) if is_mask else value
-
-
-def _selection(name: str, tensor: Any, chosen: Any) -> Any:
-    """Returns the result of indexing by masks, on the meta device."""
-    if name == "masked_select":
-        count = (
-            int(chosen.sum())
-            * math.prod(torch.broadcast_shapes(tensor.shape, chosen.shape))
-            // chosen.numel()
-        )
-        return torch.empty(count, dtype=tensor.dtype, device=_META)
-    indices = []
-    for index in chosen:
-        if index is not None and index.dtype is torch.bool:
-            indices += [torch.empty(int(index.sum()), dtype=torch.long, device=_META)] * index.ndim
-        else:
-            indices.append(_on_meta(index))
-    return torch.ops.aten.index.Tensor(_on_meta(tensor), indices)

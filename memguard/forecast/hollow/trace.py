@@ -1,8 +1,9 @@
-"""What a run on hollow tensors records: each allocation and free, in order, and what was going on."""
+"""Describe what a run on hollow tensors records: each allocation and free, in order, and what was going on."""
 
 from __future__ import annotations
 
 import enum
+import math
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,17 +11,12 @@ from dataclasses import dataclass, field
 # An event is a block's number and its size, which is 0 for a free. These take the number's place in other events.
 MARK, EMPTY_CACHE, RESET_PEAKS = -1, -2, -3
 
-LOADING, FORWARD, BACKWARD, OPTIMIZER = (
-    "loading",
-    "the forward pass",
-    "the backward pass",
-    "the optimizer's step",
-)
-EVALUATION, GENERATION, GATHERING = "evaluation", "generation", "gathering the results"
+FORWARD, BACKWARD, OPTIMIZER = "the forward pass", "the backward pass", "the optimizer's step"
+LOADING, EVALUATION, GENERATION, GATHERING = "loading", "evaluation", "generation", "gathering the results"
 
 
 class Untraceable(BaseException):
-    """Ends a trace that could only give a wrong figure. It is no Exception, so that no library swallows it."""
+    """This ends a trace that could only give a wrong figure. It is no Exception, so that no library swallows it."""
 
 
 class Kind(enum.IntEnum):
@@ -36,7 +32,7 @@ GROW_WITH_THE_BATCH = (Kind.ACTIVATIONS, Kind.LOGITS)
 
 
 class Log:
-    """The events of one device."""
+    """A log holds the events of one device."""
 
     def __init__(self) -> None:
         self.numbers = array("q")
@@ -46,9 +42,8 @@ class Log:
         self.squares: set[int] = set()  # blocks whose last two axes are as long as the input
         self.kept: set[int] = set()  # blocks that stand for what a loop gathers, however it is batched
         self.joined: set[int] = set()  # blocks that a concatenation made outside any model
-        self.followers: dict[
-            int, list[int]
-        ] = {}  # blocks of a loop's untraced turns, freed with a traced one
+        # The blocks of a loop's untraced turns, by the traced block that they are freed with.
+        self.followers: dict[int, list[int]] = {}
 
     def __len__(self) -> int:
         return len(self.numbers) // 2
@@ -92,13 +87,11 @@ class Log:
 
     def rescaled(self, rows: int, new_rows: int) -> list[tuple[int, int]]:
         """Returns the events, as if each batch had `new_rows`. It is a guess that holds best near `rows`."""
-        return [
-            (
-                block,
-                -(-size * new_rows // rows) if block >= 0 and self.grows_with_the_batch(block) else size,
-            )
-            for block, size in self.events()
-        ]
+        events = []
+        for block, size in self.events():
+            grows = block >= 0 and self.grows_with_the_batch(block)
+            events.append((block, math.ceil(size * new_rows / rows) if grows else size))
+        return events
 
     def counted(self, block: int) -> int:
         return self.live.get(block, 0) + sum(map(self.counted, self.followers.get(block, ())))
@@ -109,12 +102,11 @@ class Mark:
     phase: str
     step: int = 0  # a forward pass shares its number with the backward pass and the update that follow it
     shape: tuple[int, ...] = ()  # of the model's input
-    line: int = 0  # of the user's code
 
 
 @dataclass(frozen=True)
 class Stop:
-    """Why a trace ended before the code did."""
+    """A stop says why a trace ended before the code did."""
 
     reason: str  # reads on from "it": "writes to model.pt"
     line: int = 0
@@ -124,7 +116,7 @@ class Stop:
 
 @dataclass
 class Facts:
-    """What the report and the fixes need to know about the job."""
+    """These are what the report and the fixes need to know about the job."""
 
     has_run_a_model: bool = False
     trains: bool = False
@@ -142,7 +134,7 @@ class Facts:
     is_float32: bool = False
     is_quantized: bool = False
     has_adapters: bool = False
-    depends_on_generation: bool = False  # whether an older or a newer card would take another path
+    depends_on_architecture: bool = False  # whether an older or a newer card would take another path
     loaded_bytes: int = 0  # of weights that were read into RAM
     # Of a Trainer.
     has_trainer: bool = False

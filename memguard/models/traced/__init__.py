@@ -1,1 +1,1 @@
-"""What runs the user's code in a throwaway process. These modules import torch, and patch libraries for good."""
+"""Run the user's code in a throwaway process. These modules import torch, and patch libraries for good."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from memguard.core.units import count_text
 from memguard.forecast.hollow import batches
@@ -18,7 +20,7 @@ from memguard.forecast.hollow.loops import Loop
 from memguard.forecast.hollow.patches import wrap
 from memguard.forecast.hollow.recorder import Recorder
 from memguard.forecast.hollow.trace import EVALUATION, GATHERING
-from memguard.models.order import Resize
+from memguard.models.job import Resize
 from memguard.models.traced import rows
 
 _SAMPLED_BATCHES = 8  # for the share of padding
@@ -82,12 +84,10 @@ class Loaders:
         is_plain = isinstance(loader.batch_sampler, BatchSampler)
         sampler = loader.batch_sampler.sampler if is_plain else None
         is_shuffled = "Random" in type(sampler).__name__
-        fetch = torch.utils.data._utils.fetch._MapDatasetFetcher(
-            dataset, True, loader.collate_fn, False
-        ).fetch
+        fetch = _MapDatasetFetcher(dataset, True, loader.collate_fn, False).fetch
         batch = fetch(rows.costliest(sizes, order, is_shuffled=is_shuffled))
         if not facts.trains and batches.padding([batch]) is not None:
-            step = -(-len(order) // _SAMPLED_BATCHES)
+            step = math.ceil(len(order) / _SAMPLED_BATCHES)
             facts.padding = batches.padding([fetch(each.tolist()) for each in order[::step]])
             facts.can_trim = batches.can_trim(batch)
         usual = rows.typical(sizes, order)
@@ -107,11 +107,8 @@ class Loaders:
         typical = None if self._recorder.stage == EVALUATION else worst.typical
         try:
             for turn in range(total):
-                if (
-                    turn == _BATCHES_WITHOUT_A_MODEL
-                    and batch is worst.batch
-                    and not (is_driven or loop.has_run_a_model)
-                ):
+                feeds_a_model = is_driven or loop.has_run_a_model
+                if turn == _BATCHES_WITHOUT_A_MODEL and batch is worst.batch and not feeds_a_model:
                     yield from itertools.islice(original(loader), turn, None)
                     return
                 activity.batches += 1
@@ -150,9 +147,8 @@ class Loaders:
             self._recorder.facts.padding = batches.padding(first)
         loop = Loop(activity, total)
         # A pipeline's batches say where each input ends, so a short stream keeps its order.
-        for batch in (
-            first if total == len(first) and not is_driven else itertools.repeat(worst, total or 2**62)
-        ):
+        keeps_order = total == len(first) and not is_driven
+        for batch in first if keeps_order else itertools.repeat(worst, total or 2**62):
             activity.batches += 1
             yield batches.changed(batch, torch.clone)
             if not is_driven and total != len(first) and loop.is_steady_after_a_turn():

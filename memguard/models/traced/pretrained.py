@@ -1,4 +1,4 @@
-"""`from_pretrained` from a config alone, with the allocations that loading the weights would make."""
+"""Follow `from_pretrained` from a config alone, with the allocations that loading the weights would make."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import copy
 import importlib
 import re
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -73,7 +72,8 @@ def _from_pretrained(
         )
     config.name_or_path = name
     settings = quantized.checked(getattr(config, "quantization_config", None) or settings)
-    if "flash" in str(attention := attention or config._attn_implementation):
+    attention = attention or config._attn_implementation
+    if "flash" in str(attention):
         attention, recorder.trace.notes[_FLASH] = "sdpa", 0.1
         if recorder.mode.card is None or not recorder.mode.card.is_ampere_or_later:
             raise Untraceable("asks for FlashAttention-2, which needs an Ampere card or a later one")
@@ -84,11 +84,8 @@ def _from_pretrained(
         with recorder.mode.unrecorded(), torch.device("cpu"):
             model = _built(kind, config, dtype, args, kwargs)
         _load(recorder, model, _device(recorder, device_map, settings is not None), dtype, settings)
-        if (
-            device_map == "auto"
-            and (card := recorder.mode.card)
-            and recorder.trace.gpu.held > 0.9 * card.memory
-        ):
+        card = recorder.mode.card
+        if device_map == "auto" and card and recorder.trace.gpu.held > 0.9 * card.memory:
             recorder.trace.notes[_SPILLS] = 0
     if model.can_generate():
         with suppress(OSError):  # it has no file of its own
@@ -162,7 +159,10 @@ def _load(recorder: Recorder, model: Any, device: Any, dtype: Any, settings: Any
         for name, weight in weights:
             is_kept = weight.is_floating_point() and any(part in name for part in kept)
             loaded = torch.empty_like(weight, dtype=torch.float32 if is_kept else weight.dtype)
-            packed.get(id(weight), partial(setattr, weight, "data"))(loaded)
+            if id(weight) in packed:
+                packed[id(weight)](loaded)
+            else:
+                weight.data = loaded
             del loaded
         for buffer in model.buffers():
             buffer.data = buffer.clone()

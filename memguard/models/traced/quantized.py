@@ -1,11 +1,13 @@
-"""A stand-in for bitsandbytes, whose kernels need a card: its layers and optimizers, with only their allocations."""
+"""Stand in for bitsandbytes, whose kernels need a card, with layers and optimizers that only allocate."""
 
 from __future__ import annotations
 
 import importlib
+import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import ModuleSpec
 from importlib.metadata import PackageNotFoundError
 from types import ModuleType, SimpleNamespace
@@ -56,13 +58,13 @@ class Linear4bit(torch.nn.Linear):
     compute_dtype: Any
 
     def pack(self, settings: Any, loaded: Any) -> None:
-        scales = _empty(loaded, -(-loaded.numel() // _WEIGHTS_A_SCALE), dtype=torch.float32)
+        scales = _empty(loaded, math.ceil(loaded.numel() / _WEIGHTS_A_SCALE), dtype=torch.float32)
         self.weight = Params4bit(
-            _empty(loaded, -(-loaded.numel() // 2), 1, dtype=torch.uint8), requires_grad=False
+            _empty(loaded, math.ceil(loaded.numel() / 2), 1, dtype=torch.uint8), requires_grad=False
         )
         nested = None
         if settings.bnb_4bit_use_double_quant:
-            nested = _empty(loaded, -(-len(scales) // _SCALES_A_SCALE), dtype=torch.float32)
+            nested = _empty(loaded, math.ceil(len(scales) / _SCALES_A_SCALE), dtype=torch.float32)
             scales = torch.empty_like(scales, dtype=torch.uint8)
         self.quant_state = SimpleNamespace(absmax=scales, state2=nested, dtype=loaded.dtype)
         self.compute_dtype = settings.bnb_4bit_compute_dtype
@@ -72,9 +74,8 @@ class Linear4bit(torch.nn.Linear):
         return _empty(scales, self.out_features, self.in_features, dtype=self.quant_state.dtype).to(dtype)
 
     def product(self, inputs: Any, bias: Any) -> Any:
-        if (
-            inputs.numel() == self.in_features and not inputs.requires_grad
-        ):  # one token has a kernel of its own
+        is_one_token = inputs.numel() == self.in_features
+        if is_one_token and not inputs.requires_grad:  # that has a kernel of its own
             return _empty(inputs, *inputs.shape[:-1], self.out_features, dtype=inputs.dtype)
         return torch.nn.functional.linear(inputs, self.unpacked(inputs.dtype), bias)
 
@@ -140,7 +141,7 @@ class _Optimizer(torch.optim.Optimizer):
             device, _notes[_PAGED] = "cpu", 0
         if self.bits > 8 or count < _SMALLEST_8BIT_STATE or id(weight) in GlobalOptimManager.in_32_bits:
             return [torch.empty(count, dtype=torch.float32, device=device)]
-        scales = _empty(weight, -(-count // _STATES_A_SCALE), dtype=torch.float32)
+        scales = _empty(weight, math.ceil(count / _STATES_A_SCALE), dtype=torch.float32)
         return [torch.empty(count, dtype=torch.uint8, device=device), scales]
 
 
@@ -200,10 +201,10 @@ def stand_in(recorder: Recorder) -> None:
 def settings_in(kwargs: dict[str, Any]) -> Any:
     """Takes the quantization out of `from_pretrained`'s arguments."""
     older = {name: kwargs.pop(name) for name in list(kwargs) if name.startswith(("load_in_", "bnb_4bit_"))}
+    if settings := kwargs.pop("quantization_config", None):
+        return settings
     is_asked = older.get("load_in_4bit") or older.get("load_in_8bit")
-    return kwargs.pop("quantization_config", None) or (
-        {**older, "quant_method": "bitsandbytes"} if is_asked else None
-    )
+    return {**older, "quant_method": "bitsandbytes"} if is_asked else None
 
 
 def checked(settings: Any) -> Any:
@@ -231,18 +232,18 @@ def convert(model: Any, settings: Any) -> dict[int, Callable[[Any], None]]:
     if skipped is None:
         skipped = [list(dict(model.named_parameters()))[-1].rpartition(".")[0]]
     skipped = [*skipped, *(model._keep_in_fp32_modules or ())]
-    packers = {}
+    packers: dict[int, Callable[[Any], None]] = {}
     for name, layer in model.named_modules():
         is_skipped = layer is head or any(each == name or each in name.split(".") for each in skipped)
         if type(layer).__name__ in ("Linear", "Conv1D") and not is_skipped:
             if not isinstance(layer, torch.nn.Linear):
                 layer.in_features, layer.out_features = layer.weight.shape
             layer.__class__ = Linear4bit if settings.load_in_4bit else Linear8bitLt
-            packers[id(layer.weight)] = lambda loaded, layer=layer: layer.pack(settings, loaded)
+            packers[id(layer.weight)] = partial(layer.pack, settings)
     model.config.quantization_config, model.quantization_method = settings, settings.quant_method
     model.is_loaded_in_4bit, model.is_loaded_in_8bit = settings.load_in_4bit, settings.load_in_8bit
     model.is_quantized = True
     model.hf_quantizer = SimpleNamespace(
         is_trainable=True, is_compileable=False, quantization_config=settings
     )
-    return packers  # type: ignore[return-value]
+    return packers

@@ -21,9 +21,8 @@ from memguard.forecast.hollow.patches import returning, when_imported, wrap
 from memguard.forecast.hollow.recorder import Recorder
 from memguard.forecast.hollow.trace import Kind, Log
 from memguard.models import hub
-from memguard.models.job import Job
-from memguard.models.order import Order
-from memguard.models.shipping import Parcel, unpack
+from memguard.models.job import Job, Variant
+from memguard.models.packing import PackedJob, unpack
 from memguard.models.traced import devices, pretrained, quantized, trainers
 from memguard.models.traced.loaders import Loaders
 from memguard.models.traced.user_loops import UserLoops
@@ -31,7 +30,7 @@ from memguard.models.traced.user_loops import UserLoops
 _IN_MEMORY = "in-memory"
 
 
-def run(job: Job | Parcel, order: Order, recorder: Recorder, scratch: Path, held_on_card: int) -> None:
+def run(job: Job | PackedJob, variant: Variant, recorder: Recorder, scratch: Path, held_on_card: int) -> None:
     _silence()
     _keep_datasets_in(scratch, recorder.trace.host)
     _stop_at_native_writers()
@@ -43,17 +42,17 @@ def run(job: Job | Parcel, order: Order, recorder: Recorder, scratch: Path, held
     )
     quantized.stand_in(recorder)
     pretrained.load_without_weights(recorder)
-    loaders = Loaders(recorder, order.resize, scratch)
+    loaders = Loaders(recorder, variant.resize, scratch)
     trainers.shorten(recorder, loaders, scratch)
-    if isinstance(job, Parcel):
+    if isinstance(job, PackedJob):
         job = unpack(job, recorder.mode)
-    if order.card is not None and (others := held_on_card - recorder.trace.gpu.held) > 0:
+    if variant.card is not None and (others := held_on_card - recorder.trace.gpu.held) > 0:
         recorder.trace.gpu.allocate(others, Kind.OTHER)
-    if order.card is not None:
+    if variant.card is not None:
         devices.choose_again(getattr(job.function, "__globals__", job.namespace))
     recorder.file = job.file
-    recorder.rows = None if order.resize.has_loader else order.resize.rows
-    work = UserLoops(recorder).prepared(job, order.text)
+    recorder.rows = None if variant.resize.has_loader else variant.resize.rows
+    work = UserLoops(recorder).prepared(job, variant.text)
     # The seal would end the whole session. This hook sees most effects first, and ends only the trace, on its line.
     try:
         with audit_hook.watching([scratch, Path(tempfile.gettempdir())], (), stops=True):
@@ -105,16 +104,12 @@ def _keep_datasets_in(scratch: Path, ram: Log) -> None:
     @wrap(datasets.Dataset, "_get_cache_file_path")
     def _(original: Any, dataset: Any, fingerprint: str) -> str:
         path = original(dataset, fingerprint)
-        return (
-            path
-            if os.path.exists(path) or path.startswith(str(cache))
-            else str(cache / os.path.basename(path))
-        )
+        if os.path.exists(path) or path.startswith(str(cache)):
+            return path
+        return str(cache / os.path.basename(path))
 
-    real_files, stand_in = (
-        datasets.Dataset.cache_files.fget,
-        [{"filename": str(cache / _IN_MEMORY / "source")}],
-    )
+    real_files = datasets.Dataset.cache_files.fget
+    stand_in = [{"filename": str(cache / _IN_MEMORY / "source")}]
 
     @wrap(datasets.Dataset, "map")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:

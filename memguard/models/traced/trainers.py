@@ -127,15 +127,13 @@ def is_accumulation_neutral(trainer: Any) -> bool:
     micro-batches give four times the gradient.
     """
     model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
-    is_causal = type(model).__name__.endswith(("ForCausalLM", "GPT2LMHeadModel")) and is_library(
-        model.__module__
-    )
+    has_a_causal_name = type(model).__name__.endswith(("ForCausalLM", "GPT2LMHeadModel"))
+    is_causal = has_a_causal_name and is_library(model.__module__)
     has_own_loss = trainer.compute_loss_func is not None or trainer.label_smoother is not None
     if not is_causal or has_own_loss or type(trainer).__name__ not in ("Trainer", "SFTTrainer"):
         return False
-    has_experts = hasattr(
-        model.config, "output_router_logits"
-    )  # their balancing loss is a mean over the batch
+    # The loss that balances experts is a mean over the batch.
+    has_experts = hasattr(model.config, "output_router_logits")
     return (
         trainer.model_accepts_loss_kwargs
         and not has_experts

@@ -19,11 +19,12 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from memguard.core.libraries import is_library, is_library_file
+from memguard.core.source.syntax import calls_in, last_name, names_in_code, nested_code
 from memguard.forecast.hollow.loops import Loop, rise
 from memguard.forecast.hollow.patches import returning
 from memguard.forecast.hollow.recorder import Recorder
 from memguard.forecast.hollow.trace import GATHERING
-from memguard.models.job import Job, does_work, name_called
+from memguard.models.job import Job, does_work
 from memguard.models.traced.loaders import UNSEEN_ROWS
 from memguard.models.traced.rows import SCAN_SECONDS
 
@@ -51,7 +52,7 @@ class _Rewriter(ast.NodeTransformer):
         self._depth = 0
 
     def _turns(self, iterable: ast.expr, line: int, can_skip: bool) -> ast.expr:
-        if isinstance(iterable, ast.Call) and name_called(iterable) in _WRAPPERS and iterable.args:
+        if isinstance(iterable, ast.Call) and last_name(iterable) in _WRAPPERS and iterable.args:
             if not isinstance(iterable.args[0], ast.Starred):
                 iterable.args[0] = self._turns(iterable.args[0], line, can_skip)
             return iterable
@@ -66,11 +67,8 @@ class _Rewriter(ast.NodeTransformer):
         self._visit_inside(node)
         if not _has(node, ast.Yield, ast.YieldFrom):  # a generator's turns belong to the loop that reads it
             node.iter = self._turns(node.iter, node.lineno, True)
-            node.body = [
-                ast.Try(
-                    node.body, [ast.ExceptHandler(_call("skip", node.lineno), None, [ast.Pass()])], [], []
-                )
-            ]
+            handler = ast.ExceptHandler(_call("skip", node.lineno), None, [ast.Pass()])
+            node.body = [ast.Try(node.body, [handler], [], [])]
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
@@ -91,7 +89,7 @@ class _Rewriter(ast.NodeTransformer):
         """`if step % 500 == 0: evaluate()` must run once, though the loop ends long before that step."""
         self.generic_visit(node)
         body = ast.Module(node.body, [])
-        steps = any(name_called(each) == "step" for each in ast.walk(body) if isinstance(each, ast.Call))
+        steps = "step" in map(last_name, calls_in(body))
         is_periodic = (
             _has(node.test, ast.Mod) and _has(node.test, ast.Eq) and not _has(body, ast.Break, ast.Continue)
         )
@@ -103,13 +101,6 @@ class _Rewriter(ast.NodeTransformer):
 def _compiled(text: str, file: str, first_line: int = 1) -> CodeType:
     tree = ast.increment_lineno(ast.parse(text), first_line - 1)
     return compile(ast.fix_missing_locations(_Rewriter().visit(tree)), file, "exec", dont_inherit=True)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
 
 
 def _reached(values: Iterable[Any]) -> list[FunctionType]:
@@ -124,10 +115,12 @@ def _reached(values: Iterable[Any]) -> list[FunctionType]:
         if kind is FunctionType:
             waiting.append(getattr(value, "__wrapped__", None))
             if not is_library_file(value.__code__.co_filename):
-                names = (name for code in _nested(value.__code__) for name in code.co_names)
+                names = names_in_code(value.__code__)
                 waiting += [*map(value.__globals__.get, names), *_closure(value).values()]
-        elif kind is MethodType or kind is partial:
-            waiting += [value.__func__, value.__self__] if kind is MethodType else [value.func, *value.args]
+        elif kind is MethodType:
+            waiting += [value.__func__, value.__self__]
+        elif kind is partial:
+            waiting += [value.func, *value.args]
         elif not issubclass(kind, type):
             waiting.append(kind)
         elif not is_library(value.__module__):
@@ -152,7 +145,7 @@ def _recompile(functions: Iterable[FunctionType]) -> None:
         if file not in files:
             files[file] = []
             with suppress(SyntaxError, ValueError):
-                files[file] = list(_nested(_compiled("".join(linecache.getlines(file)), file)))
+                files[file] = list(nested_code(_compiled("".join(linecache.getlines(file)), file)))
         place = (old.co_name, old.co_firstlineno, old.co_freevars)
         same = [new for new in files[file] if (new.co_name, new.co_firstlineno, new.co_freevars) == place]
         if len(same) == 1 and set(old.co_names) <= set(same[0].co_names):
@@ -172,12 +165,12 @@ class UserLoops:
         function: Any = job.function
         if function is None:
             code = _compiled(text or job.text, job.file, job.first_line)
-            _recompile(_reached(job.namespace.get(name) for each in _nested(code) for name in each.co_names))
+            _recompile(_reached(map(job.namespace.get, names_in_code(code))))
             return partial(exec, code, job.namespace)
         _recompile(_reached([function]))
         if text is None:
             return function
-        codes = _nested(_compiled(text, job.file, job.first_line))
+        codes = nested_code(_compiled(text, job.file, job.first_line))
         code = next(each for each in codes if each.co_name == function.__code__.co_name)
         function.__globals__.update(_closure(function))
         return FunctionType(code, function.__globals__, argdefs=function.__defaults__)
@@ -259,11 +252,8 @@ class UserLoops:
             for count, item in enumerate(items, 1):
                 if recorder.before_call is not before_call:  # the last turn ran, and its step is over
                     recorder.mark(GATHERING)
-                recorder.before_call, starts, began = (
-                    before_call,
-                    [len(log) for log in logs],
-                    time.monotonic(),
-                )
+                recorder.before_call = before_call
+                starts, began = [len(log) for log in logs], time.monotonic()
                 yield item
                 if recorder.before_call is not before_call:
                     deadline += time.monotonic() - began

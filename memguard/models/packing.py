@@ -14,17 +14,18 @@ from typing import Any
 import cloudpickle
 
 from memguard.core.libraries import is_instance, is_library
+from memguard.core.source.syntax import all_names, names_bound, names_read
 from memguard.core.source.text import cells, remember
 from memguard.core.units import MB, size_text
 from memguard.forecast.hollow.trace import Kind, Untraceable
 from memguard.models.job import Job
 
 _LARGEST_WITH_VALUES = 32 * MB  # of ids, masks or labels
-_LARGEST_PARCEL = 1000 * MB
+_MOST_PACKED = 1000 * MB
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedJob:
     text: str
     pickled: bytes = b""
     modules: tuple[str, ...] = ()  # the libraries that it needs
@@ -103,55 +104,53 @@ def _hollow(mode: Any, storage: _Storage, layout: Any, dtype: Any, kind: Any, ne
             log = mode.gpu if storage.is_on_gpu and mode.card else mode.host
             storage.hollow = mode.storage(max(storage.nbytes, 1), log, Kind.WEIGHTS)
     tensor.set_(storage.hollow, *layout)
-    return (
-        tensor.requires_grad_(needs_grad)
-        if kind is None
-        else torch.Tensor._make_subclass(kind, tensor, needs_grad)
-    )
+    if kind is None:
+        return tensor.requires_grad_(needs_grad)
+    return torch.Tensor._make_subclass(kind, tensor, needs_grad)
 
 
-def pack(job: Job, limit: int = _LARGEST_PARCEL) -> Parcel:
-    used = {node.id for node in ast.walk(ast.parse(job.text)) if isinstance(node, ast.Name)}
+def pack(job: Job, limit: int = _MOST_PACKED) -> PackedJob:
+    used = all_names(ast.parse(job.text))
     values = {name: job.namespace[name] for name in sorted(used & job.namespace.keys())}
     try:
-        return _packed(job, values, limit)
+        return _pickled(job, values, limit)
     except Exception as error:
         problem = str(error)
     # A name may be one that the cell only sets, whose old value does not matter.
     for name in [name for name in values if _is_set_first(job.text, name)]:
         del values[name]
     with suppress(Exception):
-        return _packed(job, values, limit)
-    return Parcel(job.text, problem=f"uses something that cannot be sent to a new process ({problem})")
+        return _pickled(job, values, limit)
+    return PackedJob(job.text, problem=f"uses something that cannot be sent to a new process ({problem})")
 
 
 def _is_set_first(text: str, name: str) -> bool:
     for statement in ast.parse(text).body:
-        if uses := [node for node in ast.walk(statement) if isinstance(node, ast.Name) and node.id == name]:
-            return hasattr(statement, "body") or all(isinstance(node.ctx, ast.Store) for node in uses)
+        if name in all_names(statement):
+            return hasattr(statement, "body") or name in names_bound(statement) - names_read(statement)
     return False
 
 
-def _packed(job: Job, values: dict[str, Any], limit: int) -> Parcel:
+def _pickled(job: Job, values: dict[str, Any], limit: int) -> PackedJob:
     packer = _Packer(file := _Limited(limit))
     # The functions of earlier cells must see what this cell binds, so they get the same globals as it does.
     shared = packer.globals_ref[id(job.namespace)] = {"__name__": "__main__"}
     packer.dump((replace(job, namespace=shared), values))
     sources = {cell: "".join(linecache.getlines(cell)) for cell in cells()}
-    return Parcel(job.text, file.getvalue(), tuple(sorted(filter(is_library, packer.modules))), sources)
+    return PackedJob(job.text, file.getvalue(), tuple(sorted(filter(is_library, packer.modules))), sources)
 
 
-def unpack(parcel: Parcel, mode: Any) -> Job:
+def unpack(packed: PackedJob, mode: Any) -> Job:
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, _name: Any) -> Any:
             return mode
 
-    if parcel.problem:
-        raise Untraceable(parcel.problem)
-    for file, text in parcel.cells.items():
+    if packed.problem:
+        raise Untraceable(packed.problem)
+    for file, text in packed.cells.items():
         remember(file, text)
     try:
-        job, values = Unpacker(io.BytesIO(parcel.pickled)).load()
+        job, values = Unpacker(io.BytesIO(packed.pickled)).load()
     except Exception as error:
         raise Untraceable(f"uses something that cannot be loaded in a new process ({error})") from error
     job.namespace.update(values)
