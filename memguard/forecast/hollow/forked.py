@@ -68,11 +68,11 @@ def _trace(work: Callable[[Any], None], card: Card | None, moves_models: bool, p
         frames = list(traceback.walk_tb(error.__traceback__))
         lines = [line for frame, line in frames if recorder and frame.f_code.co_filename == recorder.file]
         own = sum(not is_library_file(frame.f_code.co_filename) for frame, _ in frames)
-        is_amid = recorder is None or recorder.unfinished > 0 or isinstance(error, Untraceable)
+        is_amid_work = recorder is None or recorder.unfinished > 0
+        spoils = is_amid_work or (isinstance(error, Untraceable) and error.spoils)
         traceback.print_exc()
-        save(
-            Stop(_reason(error, frames[-1][0].f_code.co_filename), lines[0] if lines else 0, is_amid, own > 1)
-        )
+        reason = _reason(error, frames[-1][0].f_code.co_filename)
+        save(Stop(reason, lines[0] if lines else 0, spoils, is_nested=own > 1))
     else:
         save(None)
 

@@ -18,6 +18,11 @@ LOADING, EVALUATION, GENERATION, GATHERING = "loading", "evaluation", "generatio
 class Untraceable(BaseException):
     """This ends a trace that could only give a wrong figure. It is no Exception, so that no library swallows it."""
 
+    def __init__(self, reason: str, *, spoils: bool = True) -> None:
+        """`spoils` is False where what was seen before it still holds."""
+        super().__init__(reason)
+        self.spoils = spoils
+
 
 class Kind(enum.IntEnum):
     WEIGHTS = 0

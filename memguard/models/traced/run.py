@@ -17,9 +17,10 @@ import tqdm
 from memguard.core.patching import replaced
 from memguard.core.process import audit_hook
 from memguard.core.process.reasons import NotPure, Reason, Why
+from memguard.forecast.hollow.batches import tensors_in
 from memguard.forecast.hollow.patches import returning, when_imported, wrap
 from memguard.forecast.hollow.recorder import Recorder
-from memguard.forecast.hollow.trace import Kind, Log
+from memguard.forecast.hollow.trace import Kind, Log, Untraceable
 from memguard.models import hub
 from memguard.models.job import Job, Variant
 from memguard.models.packing import PackedJob, unpack
@@ -28,12 +29,15 @@ from memguard.models.traced.loaders import Loaders
 from memguard.models.traced.user_loops import UserLoops
 
 _IN_MEMORY = "in-memory"
+_CHECKPOINTS = "A loop's torch.save was left out."
 
 
 def run(job: Job | PackedJob, variant: Variant, recorder: Recorder, scratch: Path, held_on_card: int) -> None:
     _silence()
     _keep_datasets_in(scratch, recorder.trace.host)
+    loops = UserLoops(recorder)
     _stop_at_native_writers()
+    _leave_out_checkpoints(recorder, loops)
     _stop_at_shell_commands()
     hub.fetch_through_the_kernel(scratch)
     modules = str(scratch / "modules")  # where trust_remote_code copies a model's code
@@ -52,7 +56,7 @@ def run(job: Job | PackedJob, variant: Variant, recorder: Recorder, scratch: Pat
         devices.choose_again(getattr(job.function, "__globals__", job.namespace))
     recorder.file = job.file
     recorder.rows = None if variant.resize.has_loader else variant.resize.rows
-    work = UserLoops(recorder).prepared(job, variant.text)
+    work = loops.prepared(job, variant.text)
     # The seal would end the whole session. This hook sees most effects first, and ends only the trace, on its line.
     try:
         with audit_hook.watching([scratch, Path(tempfile.gettempdir())], (), stops=True):
@@ -134,9 +138,28 @@ def _stop_at_native_writers() -> None:
         return original(value, *args, **kwargs)
 
     wrap(torch.serialization, "save")(stop)
-    torch.save = torch.serialization.save
     when_imported({"safetensors.torch": lambda module: wrap(module, "serialize_file")(stop)})
 
+
+def _leave_out_checkpoints(recorder: Recorder, loops: UserLoops) -> None:
+    """A loop's `torch.save` is skipped, as a Trainer's saving is, so that the later epochs can be traced."""
+    skipped: set[str] = set()
+
+    @wrap(torch.serialization, "save")
+    def _(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (loops.running and isinstance(f, str | os.PathLike)):
+            return original(obj, f, *args, **kwargs)
+        skipped.add(os.path.abspath(f))
+        recorder.trace.notes[_CHECKPOINTS] = 0
+        # Saving copies one tensor at a time from the GPU.
+        on_gpu = [tensor.nbytes for tensor in tensors_in(obj) if recorder.mode.is_on_gpu(tensor)]
+        recorder.trace.host.borrow(max(on_gpu, default=0), kind=Kind.OTHER)
+        return None
+
+    torch.save = torch.serialization.save
+
     @wrap(torch, "load")
-    def _(original: Any, file: Any, *_: Any, **kwargs: Any) -> Any:
-        return original(file, **{**kwargs, "map_location": "cpu"})
+    def _(original: Any, f: Any, *_: Any, **kwargs: Any) -> Any:
+        if isinstance(f, str | os.PathLike) and os.path.abspath(f) in skipped:
+            raise Untraceable(f"reads {os.fspath(f)}, which a preflight does not save", spoils=False)
+        return original(f, **{**kwargs, "map_location": "cpu"})

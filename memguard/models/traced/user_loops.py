@@ -155,6 +155,7 @@ def _recompile(functions: Iterable[FunctionType]) -> None:
 class UserLoops:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self.running = 0  # loops that have begun and not ended
         self._skipping = 0  # the line of the loop whose turn is being abandoned
         self._branches: Counter[int] = Counter()
         self._taken: set[int] = set()
@@ -197,7 +198,14 @@ class UserLoops:
         is_few = total is not None and total <= _FEW and not isinstance(iterable, range)
         if mode.depth or mode.is_generating or is_few:
             return iterable
-        return self._turns(iterable, total, line, can_skip)
+        return self._counted(self._turns(iterable, total, line, can_skip))
+
+    def _counted(self, turns: Iterator[Any]) -> Iterator[Any]:
+        self.running += 1
+        try:
+            yield from turns
+        finally:
+            self.running -= 1
 
     def _turns(self, iterable: Any, total: int | None, line: int, can_skip: bool) -> Iterator[Any]:
         activity, items = self._recorder.activity, iter(iterable)

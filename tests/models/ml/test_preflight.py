@@ -299,3 +299,21 @@ def test_a_module_of_the_users_never_runs_in_the_kernel(forecast, monkeypatch, t
         report
     )
     assert verdict == "fits" or "made" in repr(report)
+
+
+def test_a_loop_that_saves_each_epoch_is_traced_to_its_end_and_saves_nothing(forecast):
+    cell = """layer = torch.nn.Linear(2048, 2048).cuda()
+optimizer = torch.optim.AdamW(layer.parameters())
+for epoch in range(20):
+    for batch in torch.utils.data.DataLoader(torch.ones(40, 2048), 4):
+        layer(batch.cuda()).sum().backward()
+        optimizer.step()
+    torch.save(layer.state_dict(), "made")
+"""
+    saving, plain = forecast(cell), forecast(cell.rpartition("    torch.save")[0])
+    assert (saving.verdict, saving.torch_peak) == ("fits", plain.torch_peak), saving
+    assert "torch.save was left out" in repr(saving)
+    loading = forecast(cell + 'layer.load_state_dict(torch.load("made"))')
+    assert (loading.verdict, loading.torch_peak) == ("unknown", plain.torch_peak)
+    assert "line 8 reads made, which a preflight does not save" in repr(loading)
+    assert not Path("made").exists()
