@@ -11,13 +11,15 @@ _OPENING = """# Findings
 
 <!-- Generated from memguard/mapping/rules by `python -m memguard.mapping.rules._reference`. -->
 
-Each finding has one of these names in `.rule`, its evidence in `.message`, and what to do in `.fix`.
-`.proven` says whether that fix was run on your rows and held; see [the guide](guide.md#the-cell-to-paste).
-Failures come first, then wrong results, then the largest waste. Waste is reported only when it matters: over
-500 MB or a quarter of the free RAM, or over 5 s. Rules see only the rows that were probed.
+These are the findings of a map. Each has one of these names in `.rule`, its evidence in `.message`, and what to do in
+`.fix`. `.proven` says whether that fix [was run on your rows](guide.md#the-cell-to-paste) and held.
 
-A cell with no map can get three more: `large-call` for a tokenizer or extractor that is handed too much at
-once, `whole-list-each-turn` for a loop that does so on every turn, and `large-file` for `torch.load`.
+Rules see only the rows that were probed. A report lists failures, then wrong results, then the largest waste. Waste
+counts from 5 s, or from a quarter of the free RAM (at least 50 MB, at most 500 MB).
+
+Outside a map there are three more: `large-call` for a tokenizer or extractor that is handed too much at once,
+`whole-list-each-turn` for a loop that does so on every turn, and `large-file` for `torch.load`. A cell that ran out of
+memory has [its own causes](errors.md#causes).
 """
 
 

@@ -1,7 +1,6 @@
 """One write is too large for Arrow's 32-bit offsets.
 
-A column can hold 2 GB of text or bytes, or 2 billion list items, in one write. Past that, `map` fails
-with an overflow, however much RAM there is.
+A column holds at most 2 GB of text, or 2 billion list items, in one write, however much RAM there is.
 
 Fix: fewer rows in each write.
 """

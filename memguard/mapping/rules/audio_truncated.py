@@ -1,9 +1,8 @@
 """Clips are longer than the extractor takes, and are cut.
 
-Whisper keeps the first 30 s. The transcript stays whole, so the model is taught words that it never
-hears.
+Whisper keeps the first 30 s but the whole transcript, so it is taught words that it never hears.
 
-Fix: split long clips together with their transcripts, or leave them out.
+Fix: split long clips with their transcripts, or leave them out.
 """
 
 from __future__ import annotations

@@ -1,9 +1,8 @@
 """Audio holds NaN, or integers that were never scaled.
 
-One NaN makes every feature of its clip NaN. Extractors expect samples between -1 and 1, so raw int16
-shifts every log-mel value.
+One NaN spoils every feature of its clip. Extractors expect samples between -1 and 1.
 
-Fix: clean or scale the samples. The features change, to the right ones.
+Fix: clean or scale the samples, which corrects the features.
 """
 
 from __future__ import annotations

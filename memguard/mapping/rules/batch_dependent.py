@@ -1,8 +1,7 @@
 """A row's values depend on the other rows of its batch.
 
-Normalising over a batch does it, and so does padding by hand before an extractor that normalises. The
-result then changes with `batch_size` and `num_proc`. Packing, which makes new rows, is reported only
-where its batches do not fit.
+Normalising over a batch does it, as does padding by hand before an extractor that normalises. The result then changes
+with `batch_size` and `num_proc`. Packing is reported only where its batches do not fit.
 
 Fix: compute each row from that row alone. The values change.
 """

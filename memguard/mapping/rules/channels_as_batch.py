@@ -1,8 +1,7 @@
 """An extractor reads the channels of a clip as a batch.
 
-Audio shaped (n, 1) or (n, 2), as `soundfile` gives it, is read as n clips; Whisper pads each to 30 s,
-and the kernel dies with no message. Audio shaped (2, n) is read as two clips, and `[0]` then keeps
-only the left channel.
+Audio shaped (n, 2) is read as n clips, and Whisper pads each to 30 s. Audio shaped (2, n) is read as two, and `[0]`
+keeps only the left channel.
 
 Fix: mix the channels down to mono.
 """

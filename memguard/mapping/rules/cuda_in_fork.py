@@ -1,10 +1,8 @@
 """A function that uses CUDA is given to `num_proc`.
 
-`datasets` forks its workers, and CUDA cannot be used in a fork of a process that has touched it. Even
-`torch.cuda.is_available()` does.
+`datasets` forks its workers, and a fork cannot use CUDA once its parent has, even for `torch.cuda.is_available()`.
 
-Fix: leave out `num_proc`, since one process with batches keeps a GPU busy. A function that picks a GPU by its rank
-needs `multiprocess.set_start_method("spawn")` instead.
+Fix: leave out `num_proc`. For a GPU to each rank, use `multiprocess.set_start_method("spawn")`.
 """
 
 from __future__ import annotations

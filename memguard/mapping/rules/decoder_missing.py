@@ -1,9 +1,8 @@
 """An Audio column cannot be decoded, because a library is missing.
 
-`datasets` 4 and later decode through torchcodec, which needs FFmpeg's libraries and a matching torch.
-The last line of its error often hides that.
+`datasets` 4 and later need torchcodec, with FFmpeg and a matching torch.
 
-Fix: install them, or decode with soundfile instead. soundfile does not resample.
+Fix: install them, or decode with soundfile, which does not resample.
 """
 
 from __future__ import annotations

@@ -1,10 +1,9 @@
 """The result is larger than the free disk.
 
-Every map writes a full copy of the columns that it keeps, changed or not.
+A map copies every column that it keeps, changed or not.
 
-Fix: `with_transform`, which computes rows as they are read and stores nothing. The new columns are then not in
-`column_names`, and a later `set_format` or `with_format` drops the transform. Or store a narrower type, or free some
-disk.
+Fix: free some disk, store a narrower type, or use `with_transform`, which stores nothing. Its columns are not in
+`column_names`, and a later `with_format` or `set_format` drops it.
 """
 
 from __future__ import annotations

@@ -1,9 +1,8 @@
 """Floats that replace a column of integers are stored as integers again.
 
-`map` tries a column's old type first, and whole floats fit it. A loss that needs float labels then fails, far from the
-cause.
+`map` tries the old type first, and whole floats fit it. A loss that needs floats fails later.
 
-Fix: `try_original_type=False`, which only a batched map honours; or else `features`.
+Fix: `try_original_type=False` in a batched map, or else `features`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """A batch does not fit on the GPU.
 
-Activations grow with the rows of a batch times its longest row.
+Activations grow with its rows times its longest row.
 
 Fix: a smaller `batch_size`. Floats may move by rounding.
 """

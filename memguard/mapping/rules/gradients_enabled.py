@@ -1,7 +1,6 @@
 """A model runs with gradients on, though nothing trains it.
 
-Every layer's activations are then kept for a backward pass that never comes, which can take several
-times the memory.
+Every layer's activations are kept for a backward pass that never comes.
 
 Fix: `torch.no_grad()`. No value changes.
 """

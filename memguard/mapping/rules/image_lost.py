@@ -1,9 +1,8 @@
 """An image inside a chat message is stored without its pixels.
 
-Where the parts of a message have different keys, `datasets` 5 stores each as JSON, which holds no pixels.
+`datasets` 5 stores a message's parts as JSON where their keys differ.
 
-Fix: keep images in a column of their own, and put them into the messages in the collator. `on_mixed_types=None`
-at least keeps the bytes.
+Fix: keep images in their own column, and add them in the collator. `on_mixed_types=None` at least keeps the bytes.
 """
 
 from __future__ import annotations

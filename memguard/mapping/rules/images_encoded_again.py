@@ -1,9 +1,8 @@
 """Images are decoded, and then encoded again as PNG.
 
-An image that the function has converted or resized has no file behind it, so `map` compresses it anew. From a JPEG,
-that takes many times the disk, and most of the time.
+A converted or resized image has no file behind it. As PNG it takes many times a JPEG's disk, and most of the time.
 
-Fix: for a change of mode, `cast_column` with `Image(mode=...)`. For the rest, `with_transform`, or return JPEG bytes.
+Fix: `cast_column` with `Image(mode=...)` for a change of mode. Otherwise use `with_transform`, or return JPEG bytes.
 """
 
 from __future__ import annotations

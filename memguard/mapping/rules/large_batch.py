@@ -1,9 +1,8 @@
-"""A batch is simply too large.
+"""A batch is too large.
 
-The default of 1,000 rows suits text. A thousand decoded images or clips, and the arrays made from them, take
-gigabytes.
+The default of 1,000 rows suits text. So many decoded images or clips take gigabytes.
 
-Fix: a smaller `batch_size`. It changes the result only if a row's output depends on its batch.
+Fix: a smaller `batch_size`. The result changes only if a row's output depends on its batch.
 """
 
 from __future__ import annotations

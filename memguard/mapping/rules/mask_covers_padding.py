@@ -1,9 +1,8 @@
-"""The attention mask is all ones over rows that are padded.
+"""The attention mask is all ones over padded rows.
 
-The rows were padded by hand before the tokenizer or extractor saw them, so it took the padding for
-data. The model then attends to filler, and nothing raises.
+They were padded by hand, so the tokenizer or extractor took the padding for data, and so will the model.
 
-Fix: pass the rows as they are, and let the extractor pad. The mask changes, to the right one.
+Fix: let the extractor pad, which corrects the mask.
 """
 
 from __future__ import annotations

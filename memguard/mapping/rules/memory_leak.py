@@ -1,10 +1,9 @@
 """Memory stays behind after each row.
 
-The function appends to a list in the notebook, fills an unbounded cache, or calls a library that
-leaks. No batch size helps, since the growth follows the rows.
+A list, a cache or a library keeps it, so no batch size helps.
 
-Fix: return the values instead of keeping them. For a leak in a library, memguard's own run replaces
-a pure function's workers as they grow.
+Fix: return the values instead of keeping them. If a library leaks, memguard replaces a pure function's workers as
+they grow.
 """
 
 from __future__ import annotations

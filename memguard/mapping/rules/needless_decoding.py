@@ -1,6 +1,6 @@
-"""Images or audio are decoded for a function that never looks at them.
+"""Images or audio are decoded for a function that never reads them.
 
-A per-row `filter`, and any call on a formatted dataset, decodes every column first.
+A per-row `filter`, and any call on a formatted dataset, decodes every column.
 
 Fix: `input_columns`. No value changes.
 """

@@ -1,8 +1,8 @@
 """One row, far larger than the rest, sets the peak.
 
-It costs that much alone, or every row of its batch is padded to it. Random samples miss it.
+It costs that much alone, or its batch is padded to it.
 
-Fix: cut the row short, or leave it out, which changes the result.
+Fix: cut the row short, or leave it out. The result changes.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The whole result is kept in RAM.
 
-`keep_in_memory=True` does it, and so does any dataset with no file behind it, such as one from
-`from_dict`. The buffer doubles as it fills, so the peak is well above the result's size.
+`keep_in_memory=True` does it, as does a dataset with no file, such as one from `from_dict`. The buffer doubles as it
+fills.
 
 Fix: name a cache file. No value changes.
 """

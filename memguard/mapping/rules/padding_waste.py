@@ -1,10 +1,8 @@
 """Much of what is stored or computed is padding.
 
-Rows are padded to a fixed length, or to the longest of a large batch. Training pads each small batch
-anyway, so stored padding costs disk and time for nothing. A model run on such a batch computes it all.
+Training pads each batch anyway, so stored padding is wasted. A model in the map computes all of it.
 
-Fix: store rows unpadded and pad in a collator; or, for a model, sort by length. Stored rows become
-ragged, and sorting changes their order.
+Fix: store rows unpadded, and pad in a collator. For a model, sort by length, which changes the order.
 """
 
 from __future__ import annotations

@@ -1,10 +1,8 @@
-"""Numbers are held as Python lists, at 32 bytes each.
+"""Numbers are held as Python lists, at eight times the size of float32.
 
-An unformatted list column arrives that way, and `.tolist()` returns that way. As float32 arrays the
-same numbers take an eighth of the room.
+An unformatted list column arrives that way, and `.tolist()` returns that way.
 
-Fix: the NumPy format for input, and arrays for output. Arrays keep float32, where lists are stored as
-float64.
+Fix: the NumPy format for input, and arrays for output. Arrays are stored as float32, where lists were float64.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
-"""The code uses a tokenizer method or argument that transformers has removed.
+"""The code uses something that transformers 5 has removed.
 
-`batch_encode_plus` and `encode_plus` are gone in transformers 5. `pad_to_max_length` is ignored
-there, so rows come out ragged; in 4.57 it raises.
+`batch_encode_plus` and `encode_plus` are gone. `pad_to_max_length` is ignored, so rows come out ragged; in 4.57 it
+raises.
 
 Fix: call the tokenizer itself, with `padding="max_length"`.
 """

@@ -1,6 +1,6 @@
-"""The function returns more or fewer rows than it was given, beside columns that keep the old count.
+"""The function changes the number of rows, beside columns that keep the old number.
 
-Chunking, packing and overflowing tokens all do it, and `map` then fails with "expected length".
+Chunking and packing do it, and `map` fails with "expected length".
 
 Fix: `remove_columns` for the columns that the function does not return.
 """

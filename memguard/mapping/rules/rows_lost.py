@@ -1,9 +1,9 @@
 """A batch becomes no rows, with no error.
 
-A function that returns `{}` while every column is removed does it, and so does one that returns an empty list for a
-column of lists. Packing does it when no batch fills a block.
+The function returns `{}` while every column is removed, or returns empty lists, as packing does when no batch fills a
+block.
 
-Fix: return the new columns, with a value for each row that should be kept.
+Fix: return a value for each row that should be kept.
 """
 
 from __future__ import annotations

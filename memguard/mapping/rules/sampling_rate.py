@@ -1,9 +1,8 @@
-"""Audio reaches an extractor at the wrong sampling rate, or at one that nothing checks.
+"""Audio reaches an extractor at the wrong sampling rate, or at an unchecked one.
 
-Extractors do not resample. Saying `sampling_rate=16000` over 44.1 kHz samples passes their check, and
-the model hears slowed speech.
+Extractors do not resample: `sampling_rate=16000` over 44.1 kHz samples passes their check.
 
-Fix: resample first. The features change, to the right ones.
+Fix: resample first, which corrects the features.
 """
 
 from __future__ import annotations

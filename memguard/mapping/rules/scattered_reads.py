@@ -2,7 +2,7 @@
 
 For a cheap function, that costs more than the work.
 
-Fix: map first and shuffle afterwards. `flatten_indices` pays the cost once, for all later calls.
+Fix: map first and shuffle afterwards, or pay once with `flatten_indices`.
 """
 
 from __future__ import annotations

@@ -1,10 +1,8 @@
 """One row asks for an array of an impossible shape.
 
-The finding says what each axis is, and whether the request is for host RAM or the GPU. The best-known
-case is a Whisper extractor with `feature_size=1`, which is wav2vec2's setting: it pads both axes of a
-clip, and asks for 779 GiB. No batch size helps.
+No batch size helps. A Whisper extractor with `feature_size=1` pads both axes of a clip, and asks for 779 GiB.
 
-Fix: correct the setting, or the broadcast, that makes the shape.
+Fix: correct the setting or the broadcast. The finding says what each axis is.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """Long lists of numbers are handed to the function as Python lists.
 
-Making a Python number of each, only for a library to turn them into an array again, can take a third of the time.
+Making them can take a third of the time.
 
-Fix: `with_format("numpy")` for that column. Floats that the function computes may then be float32.
+Fix: `with_format("numpy")` for that column. Computed floats may then be float32.
 """
 
 from __future__ import annotations

@@ -1,8 +1,7 @@
 """A function that keeps state is given to `num_proc`.
 
-Each process has its own copy of what the function changes, and none of them reaches the notebook. A set of rows
-already seen then lets a duplicate through from each shard, a list that collects stays empty, and NumPy's generator
-gives every process the same draws. memguard gives the result that plain `datasets` does.
+As in plain `datasets`, each process changes its own copy. Duplicates pass a set of seen rows, the notebook's list
+stays empty, and NumPy repeats its draws.
 
 Fix: leave out `num_proc`, or return the values as a column.
 """

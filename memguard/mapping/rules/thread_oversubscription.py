@@ -1,7 +1,6 @@
-"""The function is slower on the kernel's threads than on one.
+"""The same rows were slower on the kernel's threads than on one.
 
-In a container, libraries size their pools by the host's cores, not by the quota. The threads then spin
-for CPUs that they do not have. The slowdown is measured, by timing the same rows both ways.
+In a container, libraries size their pools by the host's cores, and not by the quota.
 
 Fix: one thread for each process. Floats may move by rounding.
 """

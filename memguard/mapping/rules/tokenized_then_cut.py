@@ -1,8 +1,8 @@
 """Long texts are tokenized whole, and then cut to a few tokens.
 
-Truncation comes after tokenizing, so nearly all the time and memory goes to tokens that are thrown away.
+Truncation comes last, so most of the work is thrown away.
 
-Fix: hand the tokenizer only each text's beginning. No value changes.
+Fix: tokenize only each text's beginning. No value changes.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """`num_proc` is more than the RAM or the CPUs can carry.
 
-Each process has its own batch, write buffer and copy of the function. A worker that the OS kills
-leaves only "one of the subprocesses has abruptly died".
+Each process has its own batch, write buffer and function. If the OS kills one, `datasets` says only that it "abruptly
+died".
 
 Fix: fewer processes. Batches restart in each shard, so padding and packing can change.
 """

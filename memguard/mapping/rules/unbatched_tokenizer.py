@@ -1,8 +1,8 @@
 """A fast tokenizer is called one row at a time.
 
-Each call has a fixed cost, and only a batch can use more than one core.
+Each call has a fixed cost, and only a batch can use several cores.
 
-Fix: `batched=True`, with the function taking lists. No value changes, unless it pads to the longest.
+Fix: `batched=True`. No value changes, unless it pads to the longest.
 """
 
 from __future__ import annotations

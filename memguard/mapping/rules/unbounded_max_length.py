@@ -1,7 +1,7 @@
 """Nothing bounds the length that a tokenizer pads or truncates to.
 
-Some tokenizers have no `model_max_length`, so `truncation=True` and `padding="max_length"` do nothing.
-Others have a huge one, and pad every row to it. And padding with no truncation follows the longest text.
+With no `model_max_length`, `truncation=True` and `padding="max_length"` do nothing. With a huge one, every row is
+padded to it. Without truncation, padding follows the longest text.
 
 Fix: give `max_length`. Longer texts are then cut.
 """

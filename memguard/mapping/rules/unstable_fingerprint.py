@@ -1,10 +1,8 @@
-"""Plain `datasets` will not find its cached result, and maps again each time.
+"""Plain `datasets` will miss its cached result, and map again each time.
 
-It hashes the function with everything that it captures. A value that cannot be pickled gives a random
-hash, and one that changes when used gives a new hash after the first run.
+It hashes all that the function captures, and something there cannot be pickled or changes when used.
 
-Fix: name the fingerprint, and change that name whenever the function changes. memguard's own key does
-not need this.
+Fix: name the fingerprint, and change the name with the function. memguard's own cache does not need this.
 """
 
 from __future__ import annotations

@@ -1,9 +1,8 @@
 """Every row is in one batch.
 
-`batch_size=None`, or a size above the row count, makes memory grow with the dataset. A trial on a
-thousand rows passes, and the full run dies.
+With `batch_size=None`, or one above the row count, a small trial passes and the full run dies.
 
-Fix: a smaller `batch_size`. It changes the result only if a row's output depends on its batch.
+Fix: a smaller `batch_size`. The result changes only if a row's output depends on its batch.
 """
 
 from __future__ import annotations

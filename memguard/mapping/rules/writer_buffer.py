@@ -1,10 +1,8 @@
 """A per-row map holds too many results before it writes them.
 
-`writer_batch_size` counts rows, not bytes, and a write peaks at about three times its rows. With
-1 MB of features a row, the default of 1,000 costs 3 GB in each process.
+`writer_batch_size` counts rows, and a write peaks at about three times their size: 3 GB for 1,000 rows of 1 MB.
 
-Fix: a smaller `writer_batch_size`. Plain `datasets` takes column types from the first write, so give
-`features=` as well if early rows hold only None.
+Fix: a smaller `writer_batch_size`. Types come from the first write, so add `features=` if early rows hold only None.
 """
 
 from __future__ import annotations
