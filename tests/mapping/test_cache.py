@@ -1,18 +1,23 @@
 """A result stands alone, and lives in the cache of `datasets` by that library's rules."""
 
 import importlib
+import itertools
 import pickle
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pytest
 from datasets import Dataset, concatenate_datasets, load_from_disk
 
 import memguard
 from memguard.cells.building import watching_builders
+from memguard.core.arrow.files import read_batches, write
+from memguard.core.arrow.joining import Join
 from tests.helpers import MB, assert_same, column, limit, numbers, saved, sentences
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -183,3 +188,42 @@ def test_no_other_file_of_a_like_name_is_deleted(data):
     sharded = memguard.map(data, double, num_proc=2)
     memguard.map(data, double, load_from_cache_file=False)
     assert_same(pickle.loads(pickle.dumps(sharded)), sharded)
+
+
+@pytest.mark.parametrize("widens", [False, True], ids=["one type", "a late row widens the type"])
+@pytest.mark.parametrize("num_proc", [None, 2])
+def test_a_result_that_is_joined_during_the_run_is_plains(
+    tmp_path, monkeypatch, small_chunks, widens, num_proc
+):
+    monkeypatch.setattr("memguard.mapping.run.saving._WORTH_JOINING_AHEAD", 0)
+    monkeypatch.setattr("memguard.core.process.pool._TICK_SECONDS", 0)
+    ahead, finish = [], Join.finish
+    monkeypatch.setattr(
+        Join, "finish", lambda join, *given: ahead.append(len(join._begun)) or finish(join, *given)
+    )
+    data = saved(numbers(200), tmp_path / "data")
+
+    def function(row):
+        return {"v": row["n"] + 0.5 if widens and row["n"] == 150 else row["n"]}
+
+    ours = memguard.map(data, function, writer_batch_size=10, num_proc=num_proc)
+    assert column(ours, "v") == [function({"n": n})["v"] for n in range(200)]
+    assert len(ours.cache_files) == (num_proc or 1)
+    assert widens or ahead[0]
+    assert not list(tmp_path.rglob("tmp-*"))
+
+
+def test_a_join_can_stop_and_go_on_at_any_record_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr("memguard.core.arrow.files.BATCH_BYTES", 1)
+    monkeypatch.setattr(
+        "memguard.core.arrow.joining.time", SimpleNamespace(monotonic=itertools.count().__next__)
+    )
+    tables = [pa.table({"word": pa.array([str(n)] * 3).dictionary_encode(), "n": [n] * 3}) for n in range(6)]
+    sources = [write(tables[at : at + 2], tables[0].schema, tmp_path) for at in (0, 2, 4)]
+    for steps in range(12):
+        join = Join(tables[0].schema, tmp_path)
+        for _ in range(steps):
+            join.copy(sources[:2], seconds=1.5)
+        join.finish(sources, tmp_path / "whole")
+        whole = pa.concat_tables(read_batches(tmp_path / "whole"))
+        assert whole.to_pydict() == pa.concat_tables(tables).to_pydict()

@@ -72,9 +72,15 @@ def plan(found, ram=250 * GB, call=CALL):
 
 
 def test_every_cpu_gets_a_worker_and_batches_shrink_to_make_room():
-    ample, short = plan(profile()), plan(profile(), ram=80 * GB)
+    ample, short = plan(profile()), plan(profile(), ram=25 * GB)
     assert (ample.workers, ample.threads, short.workers) == (64, 1, 64)
     assert short.batch_size < ample.batch_size
+
+
+@pytest.mark.parametrize(("call_seconds", "weights", "size"), [(0, 0, 24), (0.03, 0, 100), (0, MB, 200)])
+def test_auto_takes_a_heavy_batch_only_for_a_model_or_a_costly_call(call_seconds, weights, size):
+    lone = Measurement(1, MB, 0.01 + call_seconds, 100, mean=100, longest=100)
+    assert plan(replace(profile(lone=lone), traits=Traits(weights=weights))).batch_size == size
 
 
 @pytest.mark.parametrize("call", [CALL, AS_WRITTEN], ids=["auto", "as written"])

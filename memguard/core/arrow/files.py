@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,22 +37,6 @@ def read_batches(file: Path, without: Iterable[int] = ()) -> Iterator[pa.Table]:
 def schema_in(file: Path) -> pa.Schema:
     with pa.memory_map(str(file)) as source:
         return pa.ipc.open_stream(source).schema
-
-
-def join(sources: Sequence[Path], schema: pa.Schema, target: Path, consumed: Collection[Path] = ()) -> None:
-    """Copies their record batches into one file, which appears only once it is whole. Each of `consumed` then goes."""
-    draft = target.with_name(f"tmp-{uuid.uuid4().hex}")
-    try:
-        with pa.OSFile(str(draft), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
-            for source in sources:
-                for table in read_batches(source):
-                    writer.write_table(table if table.schema.equals(schema) else table.cast(schema))
-                    del table
-                if source in consumed:
-                    source.unlink()
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def names_media(dataset: Dataset) -> bool:

@@ -25,6 +25,7 @@ _FILE = "importing"
 # torch keeps compiled code in the last of these.
 _HARMLESS_FILES = ("memguard-", TEMP_CACHE_DIR_PREFIX, "torchinductor_")
 _LONGEST_NAME = 200
+_SLOW_SECONDS = 0.1
 
 _of_imports: set[str] = set()  # in a child
 _imported_at: dict[str, float] = {}  # in the kernel
@@ -78,6 +79,21 @@ def finish_in_the_kernel(folder: Path, forked_at: float, *, only_libraries: bool
             name = _find_audio_decoders()
         return _imported_at.get(name, 0) > forked_at
     return False
+
+
+def share_if_slow(folder: Path) -> None:
+    """Do a child's slow import in the kernel too, so that later forks inherit it.
+
+    It must be a lazy part of a library that the kernel has loaded, as `librosa.feature` is.
+    """
+    with suppress(Exception):
+        name, seconds = (folder / _FILE).read_text().strip(), time.time() - (folder / _FILE).stat().st_mtime
+        is_a_part = name.partition(".")[0] in sys.modules and name not in sys.modules
+        if is_a_part and seconds > _SLOW_SECONDS and name not in _imported_at and _is_installed(name):
+            log.debug("importing %s in the kernel, since each child would be slow to", name)
+            _imported_at[name] = 0  # so that one which fails is not tried again
+            importlib.import_module(name)
+            _imported_at[name] = time.monotonic()
 
 
 def _find_audio_decoders() -> str:

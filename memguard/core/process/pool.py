@@ -315,6 +315,9 @@ class Pool:
         if now - self._ticked_at < _TICK_SECONDS:
             return
         self._ticked_at = now
+        if self.setup.shares_imports and self.forks and not self._meter.is_near:
+            for child in self._working():
+                imports.share_if_slow(child.folder)
         if now - self._stalls_checked_at > _STALL_CHECK_SECONDS:
             self._stalls_checked_at = now
             for child in self._working():

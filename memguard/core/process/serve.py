@@ -39,6 +39,7 @@ class Setup:
     sealed: bool  # whether its effects on the world are held back, by the OS where that is possible
     folders: tuple[Path, ...] = ()  # in which a sealed child may write
     may_import: bool = False  # whether the kernel may do an import for it, which the seal holds back
+    shares_imports: bool = False  # whether the kernel repeats its slow imports, for the forks that follow it
     only_libraries: bool = False  # whether such an import must not be of the user's own modules
     parallel_tokenizers: bool = False
     fresh: bool = False  # a fresh interpreter, even where a fork is the rule

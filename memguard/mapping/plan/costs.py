@@ -304,6 +304,13 @@ class Costs:
         """Returns a row's time on one thread."""
         return self._per_row(batch_size, "seconds")
 
+    @cached_property
+    def call_seconds(self) -> float:
+        """Returns what a call of the function takes, whatever its rows."""
+        lone = self._profile.lone or self._profile.worst[0].points[0]
+        inside = lone.seconds * lone.function_share
+        return max(inside - self.seconds_per_row(1) * self.function_share, 0)
+
     def seconds_per_plain_row(self, batch_size: int) -> float:
         """Returns a row's time with datasets' own cost for each batch, if batches are smaller than the probes'."""
         seconds = self.seconds_per_row(batch_size)

@@ -34,7 +34,7 @@ def costliest_lines(
             # On a few rows a probe's fixed costs hide the whole's growth, but not this line's own.
             per_row = (ram - on_one_row) / (profile.traced - 1) if alone else 0
             ram = max(ram * growth, on_one_row + per_row * (call.batch_size - 1))
-        if line.code == WRITING and not line.file and not grows:
+        if line.code == WRITING and not line.file:  # on a few rows, its peak is mostly fixed
             ram = costs.breakdown(call.batch_size)[WRITER_BUFFER]
         seconds = written.seconds.expected * share_of_time
         lines.append(replace(line, ram=round(min(ram, costs.ram(call.batch_size))), seconds=seconds))

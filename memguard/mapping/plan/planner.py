@@ -20,7 +20,8 @@ SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 100, 128, 200, 256, 384, 500, 750, 
 
 # The batch size.
 _ENOUGH_FOR_A_BATCH = 200 * MB  # past this a larger batch is no faster on a CPU
-_ENOUGH_FOR_A_WRITE = 24 * MB  # past this a larger write is no faster
+_ALWAYS_WORTH_IT = 24 * MB  # for a batch or a write; past this a larger write is no faster
+_CALLS_IN_A_BATCH = 25  # a batch is long enough once it takes this many times the cost of a call
 _SHORTEST_BATCH = 8  # rows; with fewer, a model loses much of what batching gains
 _SHORTEST_BATCH_SECONDS = 0.01  # a shorter one loses a tenth of its time to datasets' cost of a batch
 _HEAVY_BATCH = 500 * MB  # worth a word, if half of it could be saved
@@ -194,11 +195,9 @@ class Planner:
 
     def efficient_batch_size(self) -> int:
         """Returns the largest size that is still light, and leaves room for a worker on every CPU if any does."""
-        call, costs = self._call, self._costs
-        enough = _ENOUGH_FOR_A_BATCH if call.batched else _ENOUGH_FOR_A_WRITE
-        sizes = _sizes_up_to(min(call.batch_size, DEFAULT_BATCH_SIZE))
+        sizes = _sizes_up_to(min(self._call.batch_size, DEFAULT_BATCH_SIZE))
         if not self._profile.devices and self._profile.tensors is None:
-            sizes = [size for size in sizes if costs.ram(size) - costs.ram(1) <= enough]
+            sizes = [size for size in sizes if self._is_worth_its_ram(size)]
         light_ram = self._light_ram(self._written)
         for workers in range(min(self._most_workers(1), self._machine.cpus), 0, -1):
             fitting = [size for size in sizes if self._fits(size, workers, _MARGIN)]
@@ -209,6 +208,16 @@ class Planner:
             ]:
                 return light[0]
         return 1
+
+    def _is_worth_its_ram(self, batch_size: int) -> bool:
+        """Returns whether a size gains enough speed on a CPU for what it takes beyond one row."""
+        costs, ram = self._costs, self._costs.ram(batch_size) - self._costs.ram(1)
+        if ram <= _ALWAYS_WORTH_IT or not self._call.batched or ram > _ENOUGH_FOR_A_BATCH:
+            return ram <= _ALWAYS_WORTH_IT
+        smaller = max(size for size in SIZES if size < batch_size)
+        # Outside a model, a larger batch only spreads the cost of a call over more rows.
+        has_spread_it = smaller * costs.seconds_per_row(smaller) > _CALLS_IN_A_BATCH * costs.call_seconds
+        return bool(self._profile.traits.weights) or self._is_too_short(smaller) or not has_spread_it
 
     def _is_too_short(self, batch_size: int) -> bool:
         seconds = batch_size * self._costs.seconds_per_row(batch_size)
@@ -266,10 +275,11 @@ class Planner:
         if profile.traits.weights and padding > _MUCH_PADDING:
             return True
         times_faster = row_seconds / max(costs.seconds_per_sorted_row(), 1e-12)
-        if batch_size < self._call.batch_size:
+        may_pad = bool(profile.traits.weights or profile.observed.calls)
+        if may_pad and batch_size < self._call.batch_size:
             # Rows are regrouped anyway, so any sign of padding will do: short timings are noisy.
             return times_faster > 1 or costs.pads
-        return times_faster > _MUCH_FASTER
+        return times_faster > _MUCH_FASTER and (may_pad or costs.pads)
 
     # Workers and threads.
 

@@ -84,7 +84,10 @@ class Profiler:
         probe = Probe(self.call, traits, self.terms, folder, self.options.skip_errors)
         if traits.uses_cuda:
             return self._in_the_kernel(probe, traits, folder)
-        setup = Setup(1, sealed=True, folders=(folder,), may_import=not traits.doubts, fresh=is_fresh)
+        is_listed = not traits.doubts
+        setup = Setup(
+            1, sealed=True, folders=(folder,), may_import=is_listed, shares_imports=is_listed, fresh=is_fresh
+        )
         with closing(Pool(probe, setup, self.meter, lambda _: None)) as pool:
             return self._unless_ours(self._probe(pool, traits, folder))
 

@@ -198,3 +198,7 @@ class Job:
 
     def _tick(self, printed: str) -> None:
         self._reporter.tick(self._workers, printed)
+        context, workers = self._context, self._workers
+        if workers is not None and workers.busy and context.policy.is_pure and not context.policy.in_kernel:
+            rows = context.call.splits[self._current].rows
+            self._writer.join_ahead(self._current, context.pace.bytes_per_row * rows)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -12,6 +14,7 @@ import pyarrow as pa
 from datasets import Dataset, DatasetDict
 
 from memguard.core.arrow import files, internals
+from memguard.core.arrow.joining import Join
 from memguard.core.errors import disk_full_error
 from memguard.core.machine.disk import read_disk
 from memguard.core.process.failure import Cause, Failure
@@ -20,6 +23,7 @@ from memguard.core.process.workers import request
 from memguard.core.store.chunk import Chunk
 from memguard.core.store.layout import Result
 from memguard.core.store.store import Attempt
+from memguard.core.units import MB
 from memguard.mapping.run import assemble, schema
 from memguard.mapping.run.done_rows import DoneRows
 from memguard.mapping.run.result_cache import Helper, Provenance
@@ -27,6 +31,9 @@ from memguard.mapping.run.stored_work import StoredWork
 
 _ROWS_FILE = "rows.arrow"
 _DISK_MARGIN = 1.1
+_WORTH_JOINING_AHEAD = 100 * MB  # a smaller result is joined in a tenth of a second
+_ROOM_FOR_JOINING_AHEAD = 3  # times the result: its chunks, its copy, and the forecast's error
+_JOINING_SECONDS = 0.025  # at a time, since a worker may be waiting for its next task
 
 
 class ResultWriter:
@@ -36,6 +43,32 @@ class ResultWriter:
         self._stored_work, self._call, self._cache = stored_work, stored_work.call, stored_work.cache
         self._is_output = stored_work.is_output
         self._joined: dict[int, Dataset] = {}  # by number: the splits that are in their final files
+        self._begun: dict[Path, Join] = {}  # by the first chunk's file
+
+    def join_ahead(self, number: int, expected_bytes: float) -> None:
+        """Copies a little of a large result while the workers are busy, so that the end does not wait for all of it."""
+        done_rows = self._stored_work.done_by_split[number]
+        if expected_bytes < _WORTH_JOINING_AHEAD or self._is_output or not self._cache.holds(number):
+            return
+        scratch, until = done_rows.attempt.scratch, time.monotonic() + _JOINING_SECONDS
+        disk = read_disk(scratch)
+        if disk.is_ram or disk.free < _ROOM_FOR_JOINING_AHEAD * expected_bytes:
+            while self._begun:
+                self._begun.popitem()[1].discard()
+            return
+        if not _is_cached_beside(done_rows):
+            return
+        first_gap = min((start for start, _ in done_rows.gaps()), default=math.inf)
+        for shard in done_rows.split.shards:
+            chunks = [chunk for chunk in done_rows.chunks_in(shard) if chunk.stop <= first_gap]
+            if sources := assemble.chunk_files(chunks):
+                if sources[0] not in self._begun:
+                    self._begun[sources[0]] = Join(
+                        assemble.schema_of(self._call, done_rows.split, chunks), scratch
+                    )
+                join = self._begun[sources[0]]
+                if join.leads_to(sources, join.schema):
+                    join.copy(sources, until - time.monotonic())
 
     def cache_split(self, number: int, made: Provenance) -> None:
         """Caches a finished split where plain `map` would. An output that can be resumed is a cache of its own."""
@@ -75,7 +108,7 @@ class ResultWriter:
             is_finished = sum(chunk.stop - chunk.start for chunk in chunks) == len(shard)
             if is_finished and all(schema.same(kinds[0], kind) for kind in kinds):
                 target.parent.mkdir(parents=True, exist_ok=True)
-                _copy(done_rows, chunks, assemble.schema_of(self._call, done_rows.split, chunks), target)
+                self._copy(done_rows, chunks, assemble.schema_of(self._call, done_rows.split, chunks), target)
                 written.append(target)
         if written and cache.is_plain(number, name):
             cache.note(number, name, written, "", is_pure=False)
@@ -125,16 +158,35 @@ class ResultWriter:
         written = self._cache.shard_files(number, file)
         columns = assemble.schema_of(call, done_rows.split, done_rows.chunks)
         for shard, target in zip(done_rows.split.shards, written):
-            _copy(done_rows, done_rows.chunks_in(shard), columns, target)
+            self._copy(done_rows, done_rows.chunks_in(shard), columns, target)
         self._note_joined(
             number, assemble.opened(call, done_rows.split, written, fingerprint), is_whole=is_whole
         )
         return written
 
+    def _copy(self, done_rows: DoneRows, chunks: Sequence[Chunk], columns: pa.Schema, target: Path) -> None:
+        """Copies chunks into one file. They stay until the whole is there, unless the disk cannot hold both."""
+        sources, attempt = assemble.chunk_files(chunks), done_rows.attempt
+        join = self._begun.pop(sources[0], None) if sources else None
+        if join is not None and not join.leads_to(sources, columns):
+            join.discard()
+            join = None
+        is_tight = read_disk(target.parent).free < _DISK_MARGIN * sum(chunk.size for chunk in chunks)
+        own = [file for file in sources if file.parent == attempt.folder]
+        consumed = own if is_tight and attempt.is_private else ()
+        (join or Join(columns, target.parent)).finish(sources, target, consumed)
+
     def _note_joined(self, number: int, result: Dataset, *, is_whole: bool) -> None:
         self._joined[number] = result
         if is_whole and not self._is_output:
             self._stored_work.spent.add(number)
+
+
+def _is_cached_beside(done_rows: DoneRows) -> bool:
+    """Returns whether the result goes to the disk that its chunks are on, so that a draft can be moved there."""
+    split = done_rows.split
+    folder = Path(split.cache_file or split.dataset.cache_files[0]["filename"]).parent
+    return folder.exists() and folder.stat().st_dev == done_rows.attempt.scratch.stat().st_dev
 
 
 def _has_room(done_rows: DoneRows, folder: Path) -> bool:
@@ -144,14 +196,6 @@ def _has_room(done_rows: DoneRows, folder: Path) -> bool:
         folder.stat().st_dev == done_rows.attempt.folder.stat().st_dev
     )  # each chunk can go once copied
     return is_same_disk or read_disk(folder).free > sum(chunk.size for chunk in done_rows.chunks)
-
-
-def _copy(done_rows: DoneRows, chunks: Sequence[Chunk], columns: pa.Schema, target: Path) -> None:
-    """Copies chunks into one file. They stay until the whole is there, unless the disk cannot hold both."""
-    sources, attempt = assemble.chunk_files(chunks), done_rows.attempt
-    is_tight = read_disk(target.parent).free < _DISK_MARGIN * sum(chunk.size for chunk in chunks)
-    own = [file for file in sources if file.parent == attempt.folder]
-    files.join(sources, columns, target, consumed=own if is_tight and attempt.is_private else ())
 
 
 def _own_files(done_rows: DoneRows) -> list[Path]:
