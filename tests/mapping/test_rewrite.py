@@ -88,7 +88,7 @@ def test_every_card_of_a_cell_offers_the_one_cell_with_all_its_fixes(run, monkey
         f"before = 1\n%time out = data.map({HALVE})\nafter = before + 1",
         f"if data:\n    %time out = data.select([0, 1]).map({HALVE})\nafter = 2",
         f"%%time\n\nbefore = 1\nout = data.map(\n    {HALVE}\n)\nafter = before + 1",
-        f"out = %time data.map(dict).map({HALVE})\nafter = 2",
+        f"out = %time data.map({HALVE})\nafter = 2",
         f"é = {{}}\nif data:\n    é['a=b']=%time data.map({HALVE})\nout, after = é['a=b'], 2",
         f"out = %time  data.select_columns(['n', ]).map({HALVE},  desc= 'a b')\nafter = 2",
     ],

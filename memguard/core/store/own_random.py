@@ -1,6 +1,6 @@
 """Keep a storage client's retries from drawing on the user's `random`.
 
-Clients such as botocore and gcsfs draw their pauses from it. In the middle of a map that would shift a seeded sequence,
+Clients such as gcsfs draw their pauses from it. In the middle of a map that would shift a seeded sequence,
 and look like the function's own state, so that the run could not be resumed.
 """
 

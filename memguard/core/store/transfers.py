@@ -71,8 +71,12 @@ class _Threads:
 
 
 def transfers_for(url: Url) -> Transfers:
+    options = dict(url.storage_options)
+    if url.text.startswith(("s3://", "s3a://")):
+        # We retry ourselves. botocore binds `random.random` at its import, where `OwnRandom` cannot reach it.
+        options["config_kwargs"] = {"retries": {"max_attempts": 0}, **(options.get("config_kwargs") or {})}
     try:
-        fs, root = fsspec.core.url_to_fs(url.text, **url.storage_options)
+        fs, root = fsspec.core.url_to_fs(url.text, **options)
     except Exception as error:
         raise MemGuardError(f"output is {str(url)!r}, which cannot be opened: {_why(url, error)}") from None
     has_commits = isinstance(fs, HfFileSystem) and not root.startswith("buckets/")
