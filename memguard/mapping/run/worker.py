@@ -338,13 +338,13 @@ def tidy(pieces: list[Piece], folder: Path) -> Iterator[Chunk]:
 
 def _one_file(outputs: list[Output], folder: Path) -> Path | None:
     first = outputs[0]
-    if len(outputs) == 1 and first.file is not None and not first.stand_ins:
+    schema = files.INDEX_SCHEMA if first.dataset is None else first.dataset.data.schema
+    # With disable_nullable, datasets' file has another schema than its Dataset, and than the joined chunks.
+    if len(outputs) == 1 and first.file and not first.stand_ins and files.schema_in(first.file) == schema:
         batches = 1 if first.dataset is None else len(first.dataset.data.to_batches())
         if batches == 1 or first.file.stat().st_size >= batches * _WELL_SIZED_BATCH:
             return first.file
     tables = (
         table for o in outputs if o.file is not None for table in files.read_batches(o.file, o.stand_ins)
     )
-    return files.write(
-        tables, files.INDEX_SCHEMA if first.dataset is None else first.dataset.data.schema, folder
-    )
+    return files.write(tables, schema, folder)
