@@ -1,8 +1,11 @@
+import gc
 import importlib
+import math
 import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import datasets
 import psutil
@@ -10,7 +13,14 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.meter import descendants
+from memguard.core.machine import cpus, memory
+from memguard.core.process import pool, stalls
 from memguard.mapping.function import listed
+from memguard.mapping.plan import planner
+from memguard.mapping.profile import session, steps, timing
+from memguard.mapping.run import first_rows, pace
+from tests.fake_clock import FakeClock
+from tests.helpers import MB
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -19,6 +29,15 @@ settings.load_profile("seeded")
 datasets.disable_progress_bars()
 listed._LISTED |= {"_pytest.assertion"}  # pytest puts its own calls into each assert of a mapped function
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+
+_TESTS = Path(__file__).parent
+_UNHURRIED = (_TESTS, _TESTS / "core", _TESTS / "forecast", _TESTS / "mapping")
+
+
+def pytest_collection_finish():
+    """Each map would otherwise search all the imported libraries, and set a trap in every test's function."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -40,21 +59,59 @@ def store(tmp_path, monkeypatch):
     assert [process for process in left if "resource_tracker" not in str(process.cmdline())] == []
 
 
+@pytest.fixture(autouse=True)
+def no_garbage():
+    """Memory that a test leaves in a cycle, as `pytest.raises` does, would be freed in the middle of a later one."""
+    before = memory.resident(os.getpid())
+    yield
+    if memory.resident(os.getpid()) > before + 10 * MB:
+        gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def unhurried(request, monkeypatch):
+    """A job is small on a machine of any speed, unless it needs much memory. That has two CPUs, and never pauses."""
+    if request.path.parent in _UNHURRIED:
+        monkeypatch.setattr(first_rows.FirstRows, "_time_limit", lambda self, pool: 100)
+        monkeypatch.setattr(first_rows, "_TASK_SECONDS", 100)
+        monkeypatch.setattr(steps, "_SMALL_JOB_SECONDS", 100)
+        monkeypatch.setattr(cpus.Waits, "seconds", lambda self: 0)
+        monkeypatch.setenv("RUNPOD_CPU_COUNT", "2")
+
+
+@pytest.fixture
+def untimed_probes(monkeypatch):
+    """Probes take no time, so memory alone ends them. Their samples are kept small, to spare real time."""
+    monkeypatch.setattr(session, "LONGEST_BUDGET", 0.5)
+    monkeypatch.setattr(timing, "_MOST_ROWS", 16)
+    monkeypatch.setattr(session, "_MOST_SEARCH_RAM", 100 * MB)
+    return FakeClock(monkeypatch)
+
+
+@pytest.fixture
+def quick_stall_checks(monkeypatch):
+    monkeypatch.setattr(stalls, "DEADLOCK_SECONDS", 0.2)
+    monkeypatch.setattr(pool, "_STALL_CHECK_SECONDS", 0.05)
+
+
+@pytest.fixture
+def without_torch(monkeypatch):
+    """datasets would import torch for each stream, and that makes every later fork slower."""
+    monkeypatch.setattr(datasets.config, "TORCH_AVAILABLE", False)
+
+
 @pytest.fixture
 def no_small_jobs(monkeypatch):
     """Each call is probed and planned, as a long job would be."""
-    from memguard.mapping.run.first_rows import FirstRows
-
-    monkeypatch.setattr(FirstRows, "run", lambda self: None)
+    monkeypatch.setattr(first_rows.FirstRows, "run", lambda self: None)
 
 
 @pytest.fixture
 def small_chunks(monkeypatch, no_small_jobs):
     """Several workers and one batch a chunk, as a long job would have."""
-    from memguard.mapping.plan import planner
-    from memguard.mapping.run.pace import Pace
-
-    monkeypatch.setattr(Pace, "task_rows", lambda self, batch_size, remaining, divisible: batch_size)
+    monkeypatch.setattr(pace.Pace, "task_rows", lambda self, batch_size, remaining, divisible: batch_size)
+    monkeypatch.setattr(pace, "_OVERDUE", math.inf)  # or a pause would cut a chunk in two
+    monkeypatch.setattr(pace, "_FEWEST_SECONDS", math.inf)  # and add a corrected forecast to the notes
     monkeypatch.setattr(planner.Planner, "_worthwhile_workers", lambda self, batch_size: 64)
 
 

@@ -5,6 +5,7 @@ import itertools
 import mmap
 
 from memguard.core import clock
+from memguard.core.machine import cpus
 from memguard.core.process import seal
 from memguard.mapping.function import listed
 
@@ -24,6 +25,7 @@ class FakeClock:
         readings = itertools.count()
         monkeypatch.setattr(clock, "now", lambda: self.spent + _TICK * next(readings))
         monkeypatch.setattr(clock, "spend", self.spend, raising=False)
+        monkeypatch.setattr(cpus.Waits, "seconds", lambda self: 0)  # real waits are no part of these times
         monkeypatch.setattr(listed, "_LISTED", listed._LISTED | {"memguard.core.clock", __name__})
         monkeypatch.setattr(seal, "protect_shared_memory", lambda: None)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import time
 from pathlib import Path
@@ -27,6 +28,7 @@ def saved(dataset, folder):
 
 def limit(megabytes):
     """A memory limit that leaves this much above what the test process holds."""
+    gc.collect()
     trim_heap()
     return tree_use() + megabytes * MB
 

@@ -147,7 +147,7 @@ def test_a_second_run_resumes_from_the_named_store(tmp_path, monkeypatch):
     assert list((tmp_path / "named").glob("v1/results/*.json"))
 
 
-def test_every_attribute_of_a_report():
+def test_every_attribute_of_a_report(untimed_probes):
     def hungry(batch):
         return {"v": [len(block) for block in [b"x" * (10**6 + n) for n in batch["n"]]]}
 

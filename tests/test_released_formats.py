@@ -138,7 +138,7 @@ def json_types(value, path=""):
             yield from json_types(item, f"{path}.{'*' if path.endswith('breakdown') else key}")
 
 
-def test_a_report_has_every_released_key_with_its_type():
+def test_a_report_has_every_released_key_with_its_type(untimed_probes):
     def hungry(batch):
         return {"v": [len(block) for block in [b"x" * (10**6 + n) for n in batch["n"]]]}
 

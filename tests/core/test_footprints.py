@@ -1,19 +1,36 @@
 """Who holds how much, without torch."""
 
+import ctypes
+import mmap
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 from datasets import Dataset
 
+from memguard.core.objects import footprints
 from memguard.core.objects.footprints import RAM, Sizer, footprint
 from memguard.core.objects.variables import largest_variables
 from tests.helpers import MB, saved
 
 
+@pytest.fixture(autouse=True)
+def no_time_passes(monkeypatch):
+    monkeypatch.setattr(footprints, "time", SimpleNamespace(monotonic=lambda: 0.0))
+
+
 def sizes(**namespace):
     return {name: round(size / MB) for name, _, size in largest_variables(namespace)}
+
+
+def untouched(zeros):
+    """Gives its pages back, since malloc clears them by hand in a hole that an earlier test has left."""
+    start = ctypes.c_void_p(zeros.ctypes.data + -zeros.ctypes.data % mmap.PAGESIZE)
+    size = ctypes.c_size_t((zeros.nbytes // mmap.PAGESIZE - 1) * mmap.PAGESIZE)
+    assert ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED) == 0
+    return zeros
 
 
 def test_shared_storage_counts_once_and_for_its_owner():
@@ -35,9 +52,8 @@ def test_what_takes_no_ram_counts_for_nothing(tmp_path):
     rows = Dataset.from_dict({"text": ["word " * 200] * 5000})
     np.save(tmp_path / "table.npy", np.ones(10**6))
     mapped = np.load(tmp_path / "table.npy", mmap_mode="r")
-    assert sizes(rows=rows, on_disk=saved(rows, tmp_path / "rows"), mapped=mapped, zeros=np.zeros(10**7)) == {
-        "rows": 5
-    }
+    zeros = untouched(np.zeros(10**7))
+    assert sizes(rows=rows, on_disk=saved(rows, tmp_path / "rows"), mapped=mapped, zeros=zeros) == {"rows": 5}
 
 
 def test_objects_closures_and_generators_are_followed_without_running_their_code():

@@ -1,4 +1,5 @@
 import os
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,9 +12,10 @@ from memguard.core.machine import cgroups, cpus, cuda, disk, gpus, memory
 from memguard.core.monitor import proc
 from memguard.core.process.meter import Meter
 from memguard.core.units import duration_text, parse_size, size_text
-from tests.helpers import MB
+from tests.helpers import MB, limit
 
 GB = 10**9
+WAITED = cpus.Waits.seconds  # which the fixture `unhurried` replaces
 V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n"
 
 
@@ -78,6 +80,7 @@ def test_no_cgroups_and_no_limits_are_ordinary(tmp_path):
 
 
 def test_cpus_follow_affinity_and_runpod(monkeypatch):
+    monkeypatch.delenv("RUNPOD_CPU_COUNT")
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     assert cpus.allowed_cpus(cgroups.Cgroups()) == 16
@@ -85,9 +88,18 @@ def test_cpus_follow_affinity_and_runpod(monkeypatch):
     assert cpus.allowed_cpus(cgroups.Cgroups()) == 6
 
 
+def test_sleeping_counts_as_waiting_and_computing_does_not():
+    began, waits = time.perf_counter(), cpus.Waits()
+    until = time.process_time() + 0.1
+    while time.process_time() < until:
+        pass
+    time.sleep(0.2)
+    assert 0.1 < WAITED(waits) <= time.perf_counter() - began - 0.09
+
+
 def test_memory_counts_arrays_but_not_mapped_files(tmp_path):
     np.ones(10**7).tofile(tmp_path / "file")
-    before = memory.tree_use()
+    before = limit(0)
     mapped = np.memmap(tmp_path / "file", np.float64, "r")
     assert mapped.sum() == 10**7
     assert memory.tree_use() - before < 10**7
@@ -193,7 +205,8 @@ def test_figures_are_written_plainly():
     ]
 
 
-def test_the_meter_relaxes_only_in_a_long_job_far_from_its_limit():
+def test_the_meter_relaxes_only_in_a_long_job_far_from_its_limit(monkeypatch):
+    monkeypatch.setattr(clock, "now", lambda: 100.0)
     meter = Meter(None)
 
     def pause(room, age):
@@ -236,7 +249,7 @@ def test_mapped_files_are_not_ram_where_proc_is_gvisors(monkeypatch, tmp_path):
         "sizes",
         lambda pid, name="status": {b"VmRSS": real(pid, name)[b"VmRSS"]} if name == "status" else {},
     )
-    before = memory.tree_use()
+    before = limit(0)
     mapped = np.memmap(tmp_path / "file", mode="r")
     assert mapped.sum() == 200 * MB
     assert memory.tree_use() - before < 20 * MB

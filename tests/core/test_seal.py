@@ -20,7 +20,6 @@ import memguard
 from memguard.core.process import seal
 from tests.helpers import column, numbers
 
-pytestmark = pytest.mark.usefixtures("small_chunks")
 needs_a_seal = pytest.mark.skipif(not seal.is_possible(), reason="this system cannot seal a process")
 
 
@@ -91,7 +90,9 @@ def test_a_profile_changes_no_file_even_if_the_function_swallows_errors(name, fo
 
 @pytest.mark.parametrize("is_sealed", [pytest.param(True, marks=needs_a_seal), False])
 @pytest.mark.parametrize("first", [0, 25], ids=["every row", "late rows"])
-def test_a_native_writer_writes_each_row_once(is_sealed, first, folder, blind_probes, monkeypatch):
+def test_a_native_writer_writes_each_row_once(
+    is_sealed, first, folder, blind_probes, monkeypatch, small_chunks
+):
     if not is_sealed:
         monkeypatch.setattr(seal, "library", lambda: None)
 
@@ -113,7 +114,7 @@ def test_without_a_seal_each_effect_still_happens_once(name, folder, monkeypatch
     assert len(contents(folder)) == {"append": 1, "libc": 13, "sqlite": 2}[name]
 
 
-def test_without_a_seal_a_listed_function_is_still_tuned(monkeypatch):
+def test_without_a_seal_a_listed_function_is_still_tuned(monkeypatch, small_chunks):
     monkeypatch.setattr(seal, "library", lambda: None)
     ours = memguard.map(numbers(40), lambda row: {"v": np.sqrt(row["n"] ** 2)}, writer_batch_size=4)
     assert (column(ours, "v"), memguard.last_run().report.plan.num_proc) == (list(range(40)), 2)
@@ -138,7 +139,7 @@ def test_no_signal_leaves_a_trial_call():
     assert other.returncode == 0
 
 
-def test_what_a_pure_function_says_is_shown_once_and_in_order(capsys):
+def test_what_a_pure_function_says_is_shown_once_and_in_order(capsys, small_chunks):
     memguard.map(numbers(300), lambda row: print("row", row["n"]), writer_batch_size=10)
     assert memguard.last_run().report.plan.num_proc == 2
     assert capsys.readouterr().out.splitlines() == [f"row {n}" for n in range(300)]
@@ -172,7 +173,7 @@ def test_a_file_that_stands_for_stdout_gets_its_buffer_once(folder):
     assert (folder / "printed").read_text() == "once"
 
 
-def test_a_log_file_gets_each_row_once_and_stops_no_probe(folder):
+def test_a_log_file_gets_each_row_once_and_stops_no_probe(folder, small_chunks):
     logger, handler = logging.getLogger("sealed rows"), logging.FileHandler(folder / "log")
     logger.addHandler(handler)
     memguard.map(numbers(40), lambda row: logger.warning(row["n"]), writer_batch_size=4)

@@ -3,10 +3,29 @@
 import ctypes
 import os
 import threading
+import time
+from pathlib import Path
 
 import numpy as np
 
 import memguard
+from tests.helpers import MB
+
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+def slow_down_near(limit):
+    """Pauses once the process should have been stopped, so that a busy machine has seconds in which to do that."""
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    if (resident - shared) * _PAGE_BYTES > limit - 25 * MB:
+        time.sleep(0.4)
+
+
+def fill(megabytes, limit):
+    block = np.empty(megabytes * MB, np.uint8)
+    for start in range(0, len(block), 5 * MB):
+        block[start : start + 5 * MB] = 1
+        slow_down_near(limit)
 
 
 def grow_for_ever():

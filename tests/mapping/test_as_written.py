@@ -16,7 +16,6 @@ from memguard.mapping.plan import planner
 from memguard.mapping.run import assemble
 from tests.helpers import assert_same, column, limit, numbers, saved
 
-pytestmark = pytest.mark.usefixtures("small_chunks")
 needs_json = pytest.mark.skipif(not hasattr(datasets, "Json"), reason="older releases refuse mixed values")
 
 
@@ -38,7 +37,7 @@ def describe(batch, indices, rank):
         {"num_proc": 2, "batch_size": 4, "probe": False},
     ],
 )
-def test_a_named_num_proc_gives_datasets_batches_and_ranks(arguments):
+def test_a_named_num_proc_gives_datasets_batches_and_ranks(arguments, small_chunks):
     common = {"with_indices": True, "with_rank": True, "batched": True, **arguments}
     ours = memguard.map(numbers(29), describe, **common)
     common.pop("probe", None)
@@ -59,7 +58,7 @@ def test_a_shard_with_no_whole_batch_is_not_left_unmapped():
 
 
 @pytest.mark.parametrize("probe", [True, False])
-def test_a_shard_of_nulls_takes_the_type_of_the_next(probe):
+def test_a_shard_of_nulls_takes_the_type_of_the_next(probe, small_chunks):
     def function(row):
         return {"v": None if row["n"] < 10 else "text"}
 
@@ -72,7 +71,7 @@ def test_a_shard_of_nulls_takes_the_type_of_the_next(probe):
     "order", [lambda data: data, lambda data: data.shuffle(seed=0)], ids=["plain", "shuffled"]
 )
 @pytest.mark.parametrize("probe", [True, False])
-def test_a_filter_skips_the_failing_rows_alone(order, probe):
+def test_a_filter_skips_the_failing_rows_alone(order, probe, small_chunks):
     data = order(numbers(60))
     ours = memguard.filter(
         data, lambda row: 1 / (row["n"] % 25) and row["n"] % 2, on_error="skip", probe=probe
@@ -93,7 +92,7 @@ TYPES = {
 
 @pytest.mark.parametrize("value", TYPES.values(), ids=TYPES)
 @pytest.mark.parametrize("probe", [True, False])
-def test_types_are_those_of_one_write(value, probe, monkeypatch):
+def test_types_are_those_of_one_write(value, probe, monkeypatch, small_chunks):
     monkeypatch.setattr(planner.Planner, "efficient_batch_size", lambda self: 4)
 
     def function(row):
@@ -112,7 +111,7 @@ def test_types_are_those_of_one_write(value, probe, monkeypatch):
     ],
     ids=["NaN then text", "text then ints", "other keys in each shard"],
 )
-def test_mixed_values_become_what_they_do_in_plain_map(value, arguments, monkeypatch):
+def test_mixed_values_become_what_they_do_in_plain_map(value, arguments, monkeypatch, small_chunks):
     if not arguments:
         monkeypatch.setattr(planner.Planner, "efficient_batch_size", lambda self: 4)
 
@@ -150,7 +149,7 @@ def only_changes_its_row(row):
     ids=["new", "all", "none"],
 )
 @pytest.mark.parametrize("remove", [None, "m"])
-def test_some_rows_may_return_the_lazy_row_and_others_a_dict(other, remove, monkeypatch):
+def test_some_rows_may_return_the_lazy_row_and_others_a_dict(other, remove, monkeypatch, small_chunks):
     monkeypatch.setattr(planner.Planner, "efficient_batch_size", lambda self: 4)
 
     def function(row):
@@ -226,7 +225,7 @@ def test_a_crashed_worker_is_a_runtime_error_too(pure_faults):
 
 @pytest.mark.parametrize("hollow", [None, float("nan"), []], ids=["null", "NaN", "empty"])
 @pytest.mark.parametrize("shuffled", [False, True])
-def test_the_check_of_batches_finds_one_hollow_row(hollow, shuffled):
+def test_the_check_of_batches_finds_one_hollow_row(hollow, shuffled, untimed_probes):
     values = [[1.0] if hollow == [] else 1.0] * 3000
     values[1777] = hollow
     data = Dataset.from_dict({"x": values})
@@ -247,7 +246,7 @@ def test_a_small_result_stays_in_ram_where_plain_map_keeps_it_and_a_large_one_sa
 
 
 @pytest.mark.parametrize("kind", ["map", "filter"])
-def test_many_small_chunks_are_joined_into_few_files(kind, tmp_path, monkeypatch):
+def test_many_small_chunks_are_joined_into_few_files(kind, tmp_path, monkeypatch, small_chunks):
     monkeypatch.setattr(assemble, "MOST_FILES", 4)
     data, function = (
         saved(numbers(100), tmp_path / "data"),
@@ -260,7 +259,7 @@ def test_many_small_chunks_are_joined_into_few_files(kind, tmp_path, monkeypatch
     assert memguard.last_run().resumed_rows == 100
 
 
-def test_an_output_folder_holds_class_labels_and_the_rows_that_were_returned(tmp_path):
+def test_an_output_folder_holds_class_labels_and_the_rows_that_were_returned(tmp_path, small_chunks):
     from datasets import load_from_disk
 
     data, cache = (

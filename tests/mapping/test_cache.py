@@ -20,8 +20,6 @@ from memguard.core.arrow.files import read_batches, write
 from memguard.core.arrow.joining import Join
 from tests.helpers import MB, assert_same, column, limit, numbers, saved, sentences
 
-pytestmark = pytest.mark.usefixtures("small_chunks")
-
 
 def double(row):
     return {"v": 2 * row["n"]}
@@ -42,7 +40,7 @@ def data(tmp_path):
 
 @pytest.mark.parametrize(("kind", "function"), [("map", double), ("filter", is_even)])
 @pytest.mark.parametrize("num_proc", [None, 2])
-def test_plain_datasets_finds_our_result_and_we_find_its(data, kind, function, num_proc):
+def test_plain_datasets_finds_our_result_and_we_find_its(data, kind, function, num_proc, small_chunks):
     ours = getattr(memguard, kind)(data, function, num_proc=num_proc, writer_batch_size=7)
     written = {file: file.stat().st_mtime_ns for file in files(ours)}
     plain = getattr(data, kind)(function, num_proc=num_proc, writer_batch_size=7)
@@ -122,7 +120,7 @@ def test_a_result_with_rows_left_out_never_stands_under_the_name_of_the_call(dat
         data.map(invert)
 
 
-def test_a_result_with_less_padding_never_stands_under_the_name_of_the_call(tmp_path):
+def test_a_result_with_less_padding_never_stands_under_the_name_of_the_call(tmp_path, untimed_probes):
     data = saved(numbers(400), tmp_path / "data")
 
     def pad(batch):
@@ -136,7 +134,7 @@ def test_a_result_with_less_padding_never_stands_under_the_name_of_the_call(tmp_
 
 
 @pytest.mark.parametrize("output", [False, True])
-def test_a_result_outlives_its_input_and_the_store(data, tmp_path, store, output):
+def test_a_result_outlives_its_input_and_the_store(data, tmp_path, store, output, small_chunks):
     options = {"output": tmp_path / "out"} if output else {"cache_file_name": str(tmp_path / "out.arrow")}
     ours, plain = memguard.map(data, double, writer_batch_size=7, **options), sentences(60).map(double)
     sent = pickle.dumps(ours)

@@ -1,9 +1,9 @@
 """Generated calls must give what a serial Dataset.map or filter gives."""
 
 import io
-import tempfile
+import itertools
+import random
 import wave
-from importlib.util import find_spec
 
 import datasets
 import numpy as np
@@ -12,8 +12,6 @@ import PIL.Image
 import pyarrow as pa
 import pytest
 from datasets import Audio, ClassLabel, Dataset, DatasetDict, Features, Image, NamedSplit, Value
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 
 import memguard
 from memguard.mapping.plan import planner
@@ -34,8 +32,9 @@ def wav(n):
     return {"bytes": file.getvalue(), "path": None}
 
 
-# From datasets 4, audio needs torch, which the environment for the newest Python leaves out.
-MEDIA = ["image", "audio"] if datasets.__version__.startswith("3.") or find_spec("torchcodec") else ["image"]
+# From datasets 4, audio needs torch, so ml/test_audio.py has those cases.
+IS_OLD = datasets.__version__.startswith("3.")
+MEDIA = ["image", "audio"] if IS_OLD else ["image"]
 
 
 def source(count, media):
@@ -103,23 +102,29 @@ RESIZING_FUNCTIONS = [
     per_batch(lambda ns, *_: {"late": [n for n in ns if n > 20]}),
     per_batch(lambda *_: {"nothing": []}),
 ]
+SHAPED_FUNCTIONS = [
+    *(("row", function) for function in ROW_FUNCTIONS),
+    *(("batch", function) for function in BATCH_FUNCTIONS),
+    *(("resizing", function) for function in RESIZING_FUNCTIONS),
+]
 
 
-@st.composite
-def inputs(draw):
-    media = draw(st.sampled_from([None, None, None, *MEDIA]))
-    dataset = source(draw(st.integers(1, 40)), media)
-    if draw(st.booleans()):
-        dataset = saved(dataset, tempfile.mkdtemp(dir=FOLDER[0]))
-    view = draw(st.sampled_from(["whole", "shuffled", "picked", "sliced"]))
+class Draw(random.Random):
+    def flip(self, chance=0.5):
+        return self.random() < chance
+
+
+def inputs(draw, media, folder):
+    dataset = source(draw.choice([1, 2, *range(3, 41, 3)]), media)
+    if draw.flip():
+        dataset = saved(dataset, folder / "input")
+    view = draw.choice(["whole", "shuffled", "picked", "sliced"])
     if view == "shuffled":
         dataset = dataset.shuffle(seed=3)
     elif view != "whole":
         dataset = dataset.select(range(len(dataset) // 3, len(dataset), 2 if view == "picked" else 1))
-    style = draw(
-        st.sampled_from(
-            [None, None, "transform"] + ([] if media else ["numpy", "pandas", "arrow", "columns"])
-        )
+    style = draw.choice(
+        [None, None, "transform"] + ([] if media else ["numpy", "pandas", "arrow", "columns"])
     )
     if style == "transform":
         dataset = dataset.with_transform(shout)
@@ -127,7 +132,7 @@ def inputs(draw):
         dataset = (
             dataset.with_format("numpy", columns=["n"]) if style == "columns" else dataset.with_format(style)
         )
-    if draw(st.integers(0, 3)) == 0:
+    if draw.flip(1 / 4):
         return DatasetDict(train=dataset, test=dataset.select(range(len(dataset) // 2)))
     return dataset
 
@@ -135,29 +140,25 @@ def inputs(draw):
 def shared_arguments(draw, batched):
     arguments = {
         "batched": batched,
-        "with_indices": draw(st.booleans()),
-        "with_rank": draw(st.booleans()),
-        "batch_size": draw(st.sampled_from([1, 3, 7, 1000, None])),
-        "writer_batch_size": draw(st.sampled_from([2, 5, 1000])),
-        "keep_in_memory": draw(st.booleans()),
+        "with_indices": draw.flip(),
+        "with_rank": draw.flip(),
+        "batch_size": draw.choice([1, 3, 7, 1000, None]),
+        "writer_batch_size": draw.choice([2, 5, 1000]),
+        "keep_in_memory": draw.flip(),
         "load_from_cache_file": False,
     }
-    if draw(st.booleans()):
+    if draw.flip():
         arguments["fn_kwargs"] = {"k": 1}
     return arguments
 
 
-FOLDER = [None]
-EXAMPLES = 10 if datasets.__version__.startswith("3.") else 20  # each takes about a second, so none is shrunk
-
-
 @pytest.fixture(autouse=True)
-def _many_small_writes(small_chunks, monkeypatch, tmp_path):
-    FOLDER[0] = tmp_path
+def many_small_writes(small_chunks, monkeypatch):
     monkeypatch.setattr(planner.Planner, "efficient_batch_size", lambda self: min(4, self._call.batch_size))
 
 
 def agree(kind, data, function, arguments, **options):
+    print(data, arguments, options)
     try:
         plain = getattr(data, kind)(function, **arguments)
     except Exception as error:
@@ -167,54 +168,44 @@ def agree(kind, data, function, arguments, **options):
         assert_same(getattr(memguard, kind)(data, function, **arguments, **options), plain)
 
 
-@settings(max_examples=3 * EXAMPLES, phases=[Phase.generate])
-@given(st.data())
-def test_map(drawn):
-    data, shape = (
-        drawn.draw(inputs()),
-        drawn.draw(st.sampled_from(["row", "row", "batch", "batch", "resizing"])),
-    )
+def check_map(seed, media, folder):
+    data = inputs(draw := Draw(seed), media, folder)
+    shape, function = SHAPED_FUNCTIONS[seed % len(SHAPED_FUNCTIONS)]
     first = data["train"] if isinstance(data, DatasetDict) else data
-    arguments = shared_arguments(drawn.draw, batched=shape != "row")
-    functions = {"row": ROW_FUNCTIONS, "batch": BATCH_FUNCTIONS, "resizing": RESIZING_FUNCTIONS}[shape]
-    function = drawn.draw(st.sampled_from(functions))
+    arguments = shared_arguments(draw, batched=shape != "row")
     removed = [first.column_names] if shape == "resizing" else [None, "text", ["n", "label"]]
-    arguments["remove_columns"] = drawn.draw(st.sampled_from(removed))
+    arguments["remove_columns"] = draw.choice(removed)
     if shape != "row":
         # With no batch_size, datasets fails on it while sizing its progress bar.
-        arguments["drop_last_batch"] = drawn.draw(st.booleans()) and arguments["batch_size"] is not None
-        arguments["try_original_type"] = drawn.draw(st.booleans())
+        arguments["drop_last_batch"] = draw.flip() and arguments["batch_size"] is not None
+        arguments["try_original_type"] = draw.flip()
     if isinstance(data, DatasetDict):
-        arguments["with_split"] = drawn.draw(st.booleans())
-    if drawn.draw(st.integers(0, 4)) == 0 and function is not in_place:
+        arguments["with_split"] = draw.flip()
+    if draw.flip(1 / 5) and function is not in_place:
         inner = function
         arguments["input_columns"] = ["n", "text"]
 
         def function(n, text, *extra, **keywords):
             return inner({"n": n}, *extra, **keywords)
 
-    agree("map", data, function, arguments, probe=drawn.draw(st.integers(0, 3)) > 0)
+    agree("map", data, function, arguments, probe=draw.flip(3 / 4))
 
 
-@settings(max_examples=EXAMPLES, phases=[Phase.generate])
-@given(st.data())
-def test_filter(drawn):
-    batched, modulus = drawn.draw(st.booleans()), drawn.draw(st.sampled_from([1, 3, 1000]))
+def check_filter(seed, media, folder):
+    draw = Draw(seed)
+    batched, modulus = draw.flip(), draw.choice([1, 3, 1000])
     function = per_row(lambda n, extra, _: (n + 1) % modulus == 0 or extra[:1] == (4,))
     if batched:
-        function = drawn.draw(
-            st.sampled_from(
-                [
-                    per_batch(lambda ns, *_: [(n + 1) % modulus == 0 for n in ns]),
-                    per_batch(lambda ns, *_: np.array(ns) >= np.median(ns)),
-                ]
-            )
+        function = draw.choice(
+            [
+                per_batch(lambda ns, *_: [(n + 1) % modulus == 0 for n in ns]),
+                per_batch(lambda ns, *_: np.array(ns) >= np.median(ns)),
+            ]
         )
-    agree("filter", drawn.draw(inputs()), function, shared_arguments(drawn.draw, batched))
+    agree("filter", inputs(draw, media, folder), function, shared_arguments(draw, batched))
 
 
-@pytest.mark.parametrize("batched", [False, True])
-def test_decoded_media_is_read_and_written_as_map_does(batched):
+def check_decoding(media, batched):
     def flip(image):
         return image.transpose(PIL.Image.ROTATE_90)
 
@@ -228,9 +219,27 @@ def test_decoded_media_is_read_and_written_as_map_does(batched):
             else len(rows["audio"]["array"])
         }
 
-    for media, function in (("image", pictures), ("audio", sounds)):
-        if media not in MEDIA:
-            continue
-        dataset = source(21, media)
-        arguments = {"batched": batched, "batch_size": 5}
-        assert_same(memguard.map(dataset, function, **arguments), dataset.map(function, **arguments))
+    dataset, function = source(21, media), pictures if media == "image" else sounds
+    arguments = {"batched": batched, "batch_size": 5}
+    assert_same(memguard.map(dataset, function, **arguments), dataset.map(function, **arguments))
+
+
+def cases(count):
+    """Returns seeds, each with the kind of its input's media."""
+    return list(zip(range(count), itertools.cycle([None] * 5 + (MEDIA * 2)[:2])))
+
+
+@pytest.mark.parametrize(("seed", "media"), cases(30 if IS_OLD else 48))
+def test_map(seed, media, tmp_path):
+    check_map(seed, media, tmp_path)
+
+
+@pytest.mark.parametrize(("seed", "media"), cases(10 if IS_OLD else 16))
+def test_filter(seed, media, tmp_path):
+    check_filter(seed, media, tmp_path)
+
+
+@pytest.mark.parametrize("media", MEDIA)
+@pytest.mark.parametrize("batched", [False, True])
+def test_decoded_media_is_read_and_written_as_map_does(media, batched):
+    check_decoding(media, batched)

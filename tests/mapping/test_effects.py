@@ -17,8 +17,6 @@ from datasets import DatasetDict
 import memguard
 from tests.helpers import assert_same, column, limit, numbers, saved, sentences
 
-pytestmark = pytest.mark.usefixtures("small_chunks")
-
 
 def test_a_seen_set_is_filled_in_order_across_splits_and_left_in_the_notebook():
     seen, calls = set(), 0
@@ -62,7 +60,7 @@ def test_an_object_with_state_ends_as_map_leaves_it_and_is_not_resumed(tmp_path)
     assert (memguard.last_run().resumed_rows, again.ids) == (0, plain.ids)
 
 
-def test_state_that_only_a_late_row_touches_is_not_lost(blind_probes):
+def test_state_that_only_a_late_row_touches_is_not_lost(blind_probes, small_chunks):
     marks = []
 
     def function(row):
@@ -97,7 +95,7 @@ def test_seeded_augmentation_matches_and_leaves_the_generator_advanced(module, b
     assert module.random() == after
 
 
-def test_a_dict_is_state_whatever_its_name():
+def test_a_dict_is_state_whatever_its_name(small_chunks):
     word_cache = {}
     memguard.map(sentences(60), lambda row: {"v": word_cache.setdefault(row["text"], 1)}, writer_batch_size=5)
     assert (len(word_cache), memguard.last_run().report.plan.num_proc) == (23, 1)
@@ -126,13 +124,13 @@ def test_async_functions_run_under_a_running_event_loop(engine):
 
     async def cell():
         mapped = memguard.map(numbers(30), function, writer_batch_size=7, engine=engine)
-        return memguard.filter(mapped, odd, engine=engine)
+        return memguard.filter(mapped, odd, engine=engine, probe=engine == "auto")
 
     assert column(asyncio.run(cell()), "v") == list(range(2, 60, 4))
 
 
 @pytest.mark.parametrize("first", [0, 25], ids=["every row", "late rows"])
-def test_a_function_that_appends_to_a_file_does_so_once_a_row(tmp_path, blind_probes, first):
+def test_a_function_that_appends_to_a_file_does_so_once_a_row(tmp_path, blind_probes, first, small_chunks):
     log = tmp_path / "log"
 
     def function(row):
@@ -205,7 +203,7 @@ def test_no_probe_calls_the_function_once_a_row_and_keeps_its_state():
 
 @pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
 @pytest.mark.parametrize("first", [0, 25], ids=["every row", "late rows"])
-def test_the_answers_so_far_are_still_there_after_an_error(error, first, blind_probes):
+def test_the_answers_so_far_are_still_there_after_an_error(error, first, blind_probes, small_chunks):
     answers = {}
 
     def ask(row):
@@ -259,7 +257,7 @@ def test_a_function_that_runs_as_written_is_stopped_at_the_limit_and_no_row_is_r
     assert calls == list(range(8))
 
 
-def test_a_function_with_state_gets_smaller_batches_only_where_its_rows_cannot_tell():
+def test_a_function_with_state_gets_smaller_batches_only_where_its_rows_cannot_tell(untimed_probes):
     calls = []
 
     def hungry(batch):
@@ -279,13 +277,18 @@ def test_named_workers_refuse_a_function_with_state():
 
 @pytest.mark.parametrize("num_proc", [None, 2])
 def test_the_limit_holds_over_the_programs_that_a_function_starts(num_proc, tmp_path):
-    fill = (
-        f"x = []\nwhile len(x) < 150: x.append(b'x' * 10**7); open({str(tmp_path / 'n')!r}, 'a').write('x')"
-    )
+    fill = f"""
+import time
+blocks = []
+while len(blocks) < 60:
+    blocks.append(b"x" * 10**7)
+    open({str(tmp_path / "n")!r}, "a").write("x")
+    time.sleep(0.01 if len(blocks) < 30 else 0.4)  # past the limit, a busy machine gets seconds to stop it
+"""
 
     def start(row):
         if row["n"] == 3:
-            subprocess.run([sys.executable, "-c", f"import time\n{fill}; time.sleep(0.01)"])
+            subprocess.run([sys.executable, "-c", fill])
 
     with pytest.raises(MemoryError):
         memguard.map(numbers(6), start, num_proc=num_proc, memory_limit=limit(300))

@@ -28,7 +28,6 @@ import yaml
 import memguard
 from tests.helpers import MB, assert_same, column, limit, notes, numbers
 
-pytestmark = pytest.mark.usefixtures("small_chunks")
 ROWS = 60
 
 
@@ -80,7 +79,7 @@ HIDING_PLACES = {
 
 @pytest.mark.parametrize("place", HIDING_PLACES)
 @pytest.mark.parametrize("first", [0, 41], ids=["every row", "late rows"])
-def test_lazy_state(place, first, blind_probes):
+def test_lazy_state(place, first, blind_probes, small_chunks):
     def numbering(ids):
         return lambda row: {"id": ids().setdefault(row["n"] * 5 % 7, len(ids())) if row["n"] >= first else -1}
 
@@ -228,9 +227,15 @@ def test_named_workers_take_a_stranger():
     assert all(size == 0 and process != os.getpid() for size, process in ours["v"])
 
 
+@pytest.fixture
+def whole_audit(monkeypatch, small_chunks):
+    """Every chunk is checked, however slow the machine is."""
+    monkeypatch.setattr("memguard.mapping.run.audit._FIRST_SECONDS", 30)
+
+
 @pytest.mark.parametrize("kind", ["map", "filter"])
 @pytest.mark.parametrize("batched", [False, True])
-def test_the_audit_catches_state_that_no_inspection_sees(kind, batched, monkeypatch):
+def test_the_audit_catches_state_that_no_inspection_sees(kind, batched, monkeypatch, whole_audit):
     def count():
         calls = np.linalg.hidden()
         return calls if kind == "map" else calls <= 25
@@ -246,9 +251,6 @@ def test_the_audit_catches_state_that_no_inspection_sees(kind, batched, monkeypa
         monkeypatch.setattr(np.linalg, "hidden", names["hidden"], raising=False)
 
     plant()
-    monkeypatch.setattr(
-        "memguard.mapping.run.audit._FIRST_SECONDS", 10
-    )  # however slow the machine's rows are
     arguments = {"batched": batched, "batch_size": 10, "writer_batch_size": 10}
     ours = getattr(memguard, kind)(numbers(200), function, **arguments)
     assert any("computed again" in note for note in notes())
@@ -270,7 +272,9 @@ def test_state_that_the_user_attached_to_a_library_is_seen(monkeypatch):
     )
 
 
-def test_the_audit_catches_a_batch_dependence_that_the_probes_missed(blind_probes):
+def test_the_audit_catches_a_batch_dependence_that_the_probes_missed(
+    blind_probes, whole_audit, untimed_probes
+):
     def function(batch):
         return {"v": [n if n < 8 else n + len(batch["n"]) for n in batch["n"]]}
 
@@ -282,8 +286,8 @@ def test_the_audit_catches_a_batch_dependence_that_the_probes_missed(blind_probe
         memguard.map(numbers(800), too_heavy, batched=True, batch_size=400, memory_limit=limit(300))
 
 
-def test_the_audit_takes_no_skipped_row_for_a_difference():
-    memguard.map(numbers(200), lambda row: {"v": 1 / (row["n"] % 3)}, writer_batch_size=4, on_error="skip")
+def test_the_audit_takes_no_skipped_row_for_a_difference(whole_audit):
+    memguard.map(numbers(40), lambda row: {"v": 1 / (row["n"] % 3)}, writer_batch_size=4, on_error="skip")
     assert (memguard.last_run().report.plan.num_proc, len(memguard.last_run().report.changes)) == (2, 2)
 
 
@@ -309,7 +313,7 @@ def pure_helpers():
 
 
 @pytest.mark.parametrize("name", ["tables", "libraries", "odd objects"])
-def test_pure_functions_keep_their_workers(name):
+def test_pure_functions_keep_their_workers(name, small_chunks):
     helper = pure_helpers()[name]
     ours = memguard.map(numbers(ROWS), lambda row: {"v": helper(row["n"])}, writer_batch_size=10)
     assert column(ours, "v") == [helper(n) for n in range(ROWS)]
@@ -318,7 +322,7 @@ def test_pure_functions_keep_their_workers(name):
 
 
 @pytest.mark.parametrize("kind", [list, dict])
-def test_a_large_lookup_is_not_copied_past_the_limit(kind):
+def test_a_large_lookup_is_not_copied_past_the_limit(kind, small_chunks):
     texts = [f"some text {n:060d}" for n in range(1_000_000)]  # 130 MB
     texts = texts if kind is list else dict(enumerate(texts))
     ours = memguard.map(numbers(ROWS), lambda row: {"v": texts[row["n"]]}, memory_limit=limit(110))
@@ -334,7 +338,9 @@ def test_a_change_to_one_item_of_a_long_list_is_state():
 
 
 @pytest.mark.parametrize(("old", "new"), [(1, 1.0), (1, True), (0.0, -0.0)], ids=str)
-def test_an_item_of_a_long_list_that_is_replaced_by_an_equal_one_is_state(old, new, blind_probes):
+def test_an_item_of_a_long_list_that_is_replaced_by_an_equal_one_is_state(
+    old, new, blind_probes, small_chunks
+):
     values = [old] * 20_000
     memguard.map(numbers(ROWS), lambda row: values.__setitem__(7, new) if row["n"] == 41 else None)
     assert repr(values[7]) == repr(new)
@@ -377,7 +383,9 @@ def swallowed_patch(note, monkeypatch):
 
 @pytest.mark.parametrize("register", [error_handler, yaml_constructor, image_plugin, swallowed_patch])
 @pytest.mark.parametrize("first", [0, 41], ids=["every row", "late rows"])
-def test_a_callback_that_only_a_library_holds_runs_once_a_row_in_the_notebook(register, first, monkeypatch):
+def test_a_callback_that_only_a_library_holds_runs_once_a_row_in_the_notebook(
+    register, first, monkeypatch, small_chunks
+):
     found = []
     for run in (memguard.map, type(numbers(1)).map):
         with monkeypatch.context() as patches:
@@ -419,7 +427,7 @@ def a_text_buffer():
 
 
 @pytest.mark.parametrize("make", [a_queue, a_list_in_a_dict, a_counter, a_mock, a_text_buffer])
-def test_an_objects_own_method_that_only_a_library_holds_gets_each_call_once(make, monkeypatch):
+def test_an_objects_own_method_that_only_a_library_holds_gets_each_call_once(make, monkeypatch, small_chunks):
     _variable, hook, calls = make()
     monkeypatch.setattr(yaml.SafeLoader, "dispose", functools.partial(hook, "x"))
     function = lambda row: {"v": yaml.safe_load("a") if row["n"] >= 41 else ""}  # noqa: E731

@@ -5,13 +5,10 @@ import json
 import pickle
 import re
 
-import pytest
 from datasets import Dataset
 
 import memguard
 from tests.helpers import assert_same, column, limit, numbers
-
-pytestmark = pytest.mark.usefixtures("no_small_jobs")
 
 
 def widen(batch):
@@ -36,7 +33,7 @@ def test_the_arguments_name_no_file_that_two_calls_could_share():
     assert [len(pickle.loads(pickle.dumps(result))) for result in results] == [300, 50]
 
 
-def test_code_that_moves_a_result_to_disk_may_be_run_in_a_loop(tmp_path, monkeypatch):
+def test_code_that_moves_a_result_to_disk_may_be_run_in_a_loop(tmp_path, monkeypatch, untimed_probes):
     monkeypatch.chdir(tmp_path)
     data = numbers(100_000)
     code = memguard.profile(data, widen, batched=True, memory_limit=limit(300)).plan.code
@@ -54,7 +51,7 @@ def test_a_num_proc_that_shapes_the_rows_is_kept():
     assert_same(pasted(plan.code, data=data), plain)
 
 
-def test_the_sliders_start_at_the_call_as_written_reach_above_it_and_warn_only_away_from_it():
+def test_the_sliders_start_at_the_call_as_written_reach_above_it_and_warn_only_away_from_it(untimed_probes):
     card = memguard.profile(numbers(50), place, batched=True, batch_size=20, num_proc=2)._repr_html_()
     table = json.loads(html.unescape(re.search("data-table='([^']*)'", card)[1]))
     (sizes, counts, _), answers = table["labels"], table["answers"]

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import shutil
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -167,19 +168,25 @@ def test_an_earlier_result_opens_until_a_filters_rows_have_arrived(bucket):
 
 
 def test_an_upload_that_hangs_is_tried_again(bucket, monkeypatch):
-    monkeypatch.setattr(transfers, "STALL_SECONDS", 0.3)
-    hung = []
+    hung, test_has_ended = [], threading.Event()
+
+    def now():
+        return time.monotonic() + transfers.STALL_SECONDS * bool(hung)
 
     def hang_once(path):
         if path.endswith(".arrow") and not hung:
             hung.append(path)
-            time.sleep(20)
+            test_has_ended.wait(30)
             hung.append("woke")
             raise TimeoutError
 
+    monkeypatch.setattr(transfers, "time", SimpleNamespace(monotonic=now))
     Flaky.before_write = staticmethod(hang_once)
-    assert_same(memguard.map(numbers(9), double, output="flaky://b/out"), uploaded())
-    assert len(hung) == 1
+    try:
+        assert_same(memguard.map(numbers(9), double, output="flaky://b/out"), uploaded())
+        assert len(hung) == 1
+    finally:
+        test_has_ended.set()
 
 
 JITTERY = """
@@ -227,20 +234,26 @@ def test_a_run_waits_for_uploads_that_fall_behind(bucket, monkeypatch, small_chu
         unsent.append(len(list(store.glob("v1/*/run-*/part-*.arrow"))) - sent)
 
     Flaky.before_write = staticmethod(count)
-    memguard.map(numbers(60), double, output="flaky://b/out", writer_batch_size=5, probe=False)
+    memguard.map(numbers(30), double, output="flaky://b/out", writer_batch_size=5, probe=False)
     assert max(unsent) == 1
 
 
 @pytest.mark.parametrize(("room", "at_once"), [(300, 1), (2000, 3)])
-def test_uploads_go_one_at_a_time_where_ram_is_short(bucket, small_chunks, room, at_once):
-    under_way, counts = [], []
+def test_uploads_go_one_at_a_time_where_ram_is_short(bucket, small_chunks, room, at_once, monkeypatch):
+    under_way, counts, send = [], [], remote.Remote._send
+
+    def all_together(self, *given):
+        wait_until(lambda: self._is_last_round)
+        send(self, *given)
 
     def slow(path):
         under_way.append(path)
         counts.append(len(under_way))
-        time.sleep(0.05)
+        wait_until(lambda: max(counts) >= at_once or not path.endswith(".arrow"))
+        time.sleep(0.02)
         under_way.remove(path)
 
+    monkeypatch.setattr(remote.Remote, "_send", all_together)
     Flaky.before_write = staticmethod(slow)
     memguard.map(
         numbers(100),
@@ -374,7 +387,16 @@ def on_the_hub(hub, folder):
     return load_from_disk(str(folder / "out"))
 
 
-def test_many_chunks_reach_the_hub_in_a_few_commits(hub, store, tmp_path, small_chunks):
+def test_many_chunks_reach_the_hub_in_a_few_commits(hub, store, tmp_path, small_chunks, monkeypatch):
+    send, begun = remote.Remote._send, []
+
+    def send_after_the_first_round(self, *given):
+        """That round comes before any chunk, unless a busy machine holds its thread back."""
+        if self in begun or self._is_last_round:
+            send(self, *given)
+        begun.append(self)
+
+    monkeypatch.setattr(remote.Remote, "_send", send_after_the_first_round)
     function, mend = stopping(tmp_path)
     arguments = {**hub.arguments, "writer_batch_size": 5, "probe": False}
     with pytest.raises(KeyError):

@@ -114,7 +114,7 @@ def scratch_files(store):
 
 
 @pytest.fixture
-def segments_on_disk(monkeypatch):
+def segments_on_disk(monkeypatch, without_torch):
     monkeypatch.setattr(run, "HEAD_ROWS", 10)
     monkeypatch.setattr(segments.Segments, "limits", lambda self: (10, 1e9, 1e9))
     monkeypatch.setattr(segments.Segments, "ram_for_input", 0)

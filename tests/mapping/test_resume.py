@@ -30,7 +30,7 @@ from memguard.mapping.run import job
 from memguard.notebook.status import clean_text
 from tests.helpers import MB, assert_same, column, exists, limit, numbers, saved
 
-pytestmark = [pytest.mark.usefixtures("small_chunks", "blind_probes", "pure_faults")]
+pytestmark = pytest.mark.usefixtures("pure_faults")
 
 
 def double(row):
@@ -64,7 +64,9 @@ def breaks_until(path, error):
     ],
     ids=["exception", "full disk"],
 )
-def test_a_stopped_run_resumes_and_redoes_only_the_chunks_in_flight(tmp_path, error, raised, capsys):
+def test_a_stopped_run_resumes_and_redoes_only_the_chunks_in_flight(
+    tmp_path, error, raised, capsys, small_chunks, blind_probes
+):
     function = breaks_until(str(tmp_path / "mended"), error)
     with pytest.raises(raised):
         resumed(numbers(100), function)
@@ -74,7 +76,7 @@ def test_a_stopped_run_resumes_and_redoes_only_the_chunks_in_flight(tmp_path, er
     assert "Resumed" in capsys.readouterr().err
 
 
-def test_a_write_that_the_os_refuses_is_a_full_disk_and_resumes(tmp_path):
+def test_a_write_that_the_os_refuses_is_a_full_disk_and_resumes(tmp_path, small_chunks, blind_probes):
     import resource
     import signal
 
@@ -144,7 +146,7 @@ def test_rows_skipped_earlier_are_tried_again_without_skip(data):
 
 
 @pytest.mark.parametrize("damage", ["cut between batches", "missing", "bad record"])
-def test_a_damaged_chunk_is_redone(data, store, damage, tmp_path):
+def test_a_damaged_chunk_is_redone(data, store, damage, tmp_path, small_chunks, blind_probes):
     function = breaks_until(str(tmp_path / "mended"), ValueError("x"))
     with pytest.raises(ValueError, match="x"):
         resumed(data, function)
@@ -251,7 +253,7 @@ def test_clean_spares_a_view_of_a_live_result(store, monkeypatch):
     assert Store(store).attempts() == []
 
 
-def test_records_are_written_in_version_one(data, store):
+def test_records_are_written_in_version_one(data, store, small_chunks, blind_probes):
     """The record's fields are the documented format: changing them needs a new version."""
     with pytest.raises(ValueError, match="x"):
         resumed(data, breaks_until("/nowhere", ValueError("x")))
@@ -271,14 +273,14 @@ def test_records_are_written_in_version_one(data, store):
     }
 
 
-def test_too_little_disk_is_refused_up_front(monkeypatch, store):
+def test_too_little_disk_is_refused_up_front(monkeypatch, store, no_small_jobs, untimed_probes):
     monkeypatch.setattr(job, "read_disk", lambda folder: disk.Disk(str(folder), 2 * MB, False))
     with pytest.raises(memguard.MemGuardError, match=r"needs about 8\.0 MB of disk; 2\.0 MB is free"):
         memguard.map(numbers(100), lambda row: {"v": np.ones(10_000)})
     assert not list(store.rglob("*.arrow"))
 
 
-def test_a_store_on_tmpfs_counts_as_ram(monkeypatch):
+def test_a_store_on_tmpfs_counts_as_ram(monkeypatch, no_small_jobs, untimed_probes):
     real = planning.read_machine
     monkeypatch.setattr(
         planning, "read_machine", lambda *given: replace(real(*given), disk=disk.Disk("", 10**12, True))
@@ -288,7 +290,7 @@ def test_a_store_on_tmpfs_counts_as_ram(monkeypatch):
 
 
 class TestOutput:
-    def test_load_from_disk_opens_it_even_after_a_move_and_a_clean(self, data, tmp_path):
+    def test_load_from_disk_opens_it_even_after_a_move_and_a_clean(self, data, tmp_path, small_chunks):
         both = DatasetDict(train=data.with_format("numpy"), test=data.select([]))
         ours = memguard.map(both, double, output=tmp_path / "out", writer_batch_size=30)
         assert_same(ours, both.map(double))

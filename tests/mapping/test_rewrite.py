@@ -17,7 +17,7 @@ from memguard.mapping.profile import session
 from memguard.mapping.rules import floats_cast_back
 from memguard.notebook import magics, panel
 from tests.fake_clock import FakeClock
-from tests.helpers import column, limit, numbers
+from tests.helpers import MB, column, limit, numbers
 from tests.notebook.test_magics import shell  # noqa: F401
 
 WIDEN = """def widen(batch):
@@ -28,8 +28,7 @@ HALVE = "lambda row: {'n': float(row['n'])}"
 
 
 @pytest.fixture
-def run(shell, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(session, "LONGEST_BUDGET", 0.5)
+def run(shell, monkeypatch, untimed_probes):  # noqa: F811
     monkeypatch.setattr(planning, "_SHORTEST_PROOF", 90.0)  # a busy machine must not leave a fix untested
     shell.user_ns.update(np=np, many=numbers(3000), memguard=memguard)
 
@@ -39,6 +38,12 @@ def run(shell, monkeypatch):  # noqa: F811
 
     run.names = shell.user_ns
     return run
+
+
+@pytest.fixture
+def rough_probes(untimed_probes, monkeypatch):
+    """These are quicker, and enough where no figure is asserted."""
+    monkeypatch.setattr(session, "_MOST_SEARCH_RAM", 40 * MB)
 
 
 def test_the_rewrite_is_the_users_cell_with_only_the_fix_changed(run):
@@ -169,7 +174,7 @@ def test_a_call_with_no_source_has_a_fix_and_no_rewrite():
     assert (report.rewrite, report.findings[0].rule) == (None, "floats-cast-back")
 
 
-def test_a_line_that_other_calls_share_is_not_rewritten_for_one_of_them(run):
+def test_a_line_that_other_calls_share_is_not_rewritten_for_one_of_them(run, rough_probes):
     run(WIDEN + "\ndef apply(rows, function):\n    return rows.map(function, batched=True, batch_size=None)")
     for cell in ("out = apply(many, widen)", f"out = [part.map({HALVE}) for part in (data, many)]"):
         report = run(f"%%memguard profile --memory-limit {limit(300)}\n{cell}")
@@ -177,7 +182,7 @@ def test_a_line_that_other_calls_share_is_not_rewritten_for_one_of_them(run):
         assert "may be wrong for them" in report.findings[0].fix.replace("\n#", "")
 
 
-def test_a_cap_on_a_batchs_rows_keeps_a_smaller_batch_out_of_the_rewrite(run):
+def test_a_cap_on_a_batchs_rows_keeps_a_smaller_batch_out_of_the_rewrite(run, rough_probes):
     run(WIDEN + "\ndef best(batch):\n    return {'n': np.sort(widen(batch)['v'])[-100:]}")
     report = run(f"%%memguard profile --memory-limit {limit(300)}\nout = many.map(best, batched=True)")
     assert (report.verdict, report.rewrite) == ("too_big", None)
@@ -192,7 +197,7 @@ LISTS = """class Maker:
         return {'v': np.full(20_000, self.fill).tolist()}"""
 
 
-def test_an_object_from_another_cell_is_not_made_again(run, tmp_path):
+def test_an_object_from_another_cell_is_not_made_again(run, tmp_path, rough_probes):
     run.names["made"] = tmp_path / "made"
     for cell in (LISTS, "maker = Maker()\nconfig = {'function': Maker()}", "maker.fill = 2.0"):
         run(cell)
@@ -204,7 +209,7 @@ def test_an_object_from_another_cell_is_not_made_again(run, tmp_path):
     assert (run.names["out"][0]["v"][0], (tmp_path / "made").read_text()) == (2.0, "xx")
 
 
-def test_arrays_keep_doubles_whole_and_are_not_proven_past_a_branch(run):
+def test_arrays_keep_doubles_whole_and_are_not_proven_past_a_branch(run, rough_probes):
     run.names["times"] = Dataset.from_dict({"x": [1.7e9 + np.arange(20_000.0) + 7]}).select([0] * 300)
     profile = f"%%memguard profile --memory-limit {limit(500)}\n"
     profile += "out = times.map(lambda b: {'x': [%s for x in b['x']]}, batched=True)"

@@ -11,11 +11,9 @@ import memguard
 from memguard.mapping.plan import planner
 from tests.helpers import assert_same, column, limit, numbers, saved, sentences
 
-pytestmark = [pytest.mark.usefixtures("small_chunks")]
-
 
 @pytest.fixture
-def small_writes(monkeypatch):
+def small_writes(monkeypatch, small_chunks):
     monkeypatch.setattr(planner.Planner, "efficient_batch_size", lambda self: min(5, self._call.batch_size))
 
 
@@ -25,12 +23,12 @@ def pack(batch):
 
 
 @pytest.mark.parametrize("arguments", [{}, {"batch_size": 7}, {"batch_size": 7, "num_proc": 2}])
-def test_packing_keeps_the_batches_of_plain_map(arguments):
+def test_packing_keeps_the_batches_of_plain_map(arguments, small_chunks):
     data, common = sentences(90), {"batched": True, "remove_columns": ["n", "text"]}
     assert_same(memguard.map(data, pack, **common, **arguments), data.map(pack, **common, **arguments))
 
 
-def test_indices_are_global_and_positional_arguments_bind_as_in_datasets():
+def test_indices_are_global_and_positional_arguments_bind_as_in_datasets(small_chunks):
     data = numbers(50).shuffle(seed=1)
     ours = memguard.map(
         data, lambda n, indices, rank: {"i": indices, "r": [rank] * len(n)}, True, True, "n", True, 8
@@ -66,7 +64,7 @@ def test_small_writes_infer_the_types_of_one_large_write(small_writes, value, pr
 
 
 @pytest.mark.parametrize("name", ["none then text", "empty then integers", "int then float"])
-def test_types_that_break_a_serial_map_are_promoted_and_reported(name):
+def test_types_that_break_a_serial_map_are_promoted_and_reported(name, small_chunks):
     def function(row):
         return {"v": LATE_TYPES[name](row["n"])}
 
@@ -83,7 +81,7 @@ def test_types_that_break_a_serial_map_are_promoted_and_reported(name):
     ],
     ids=["rounded to float32", "whole floats stay int", "ints become text"],
 )
-def test_later_writes_are_cast_to_the_first_as_in_a_serial_map(value):
+def test_later_writes_are_cast_to_the_first_as_in_a_serial_map(value, small_chunks):
     def function(row):
         return {"v": value(row["n"])}
 
@@ -109,25 +107,31 @@ def test_narrowed_token_columns_widen_when_a_later_id_overflows(small_writes):
     assert_same(memguard.map(numbers(30), function), numbers(30).map(function))
 
 
-def test_declared_features_and_disable_nullable_are_passed_on():
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_declared_features_and_disable_nullable_are_passed_on(on_disk, tmp_path):
     arguments = {"features": Features(n=Value("int16"), v=Value("float32")), "disable_nullable": True}
     function = lambda row: {"v": row["n"]}  # noqa: E731
-    plain = numbers(20).map(function, **arguments)
-    assert_same(memguard.map(numbers(20), function, writer_batch_size=3, **arguments), plain)
+    data = saved(numbers(20), tmp_path / "data") if on_disk else numbers(20)
+    ours, plain = (
+        memguard.map(data, function, writer_batch_size=3, **arguments),
+        data.map(function, **arguments),
+    )
+    assert_same(ours, plain)
+    assert ours.data.schema == plain.data.schema
 
 
 @pytest.mark.parametrize("row", [0, 13, 14, 29])
-def test_none_for_only_some_rows_stops_the_run(blind_probes, row):
+def test_none_for_only_some_rows_stops_the_run(blind_probes, row, small_chunks):
     with pytest.raises(memguard.MemGuardError, match="returned None for row"):
         memguard.map(numbers(30), lambda r: None if r["n"] == row else {"v": 1}, writer_batch_size=7)
 
 
-def test_none_for_one_whole_chunk_stops_the_run(blind_probes):
+def test_none_for_one_whole_chunk_stops_the_run(blind_probes, small_chunks):
     with pytest.raises(memguard.MemGuardError, match="returned None for rows 10 to 19"):
         memguard.map(numbers(30), lambda b: None if b["n"][0] == 10 else b, batched=True, batch_size=10)
 
 
-def test_a_column_that_only_later_rows_have_stops_the_run(blind_probes):
+def test_a_column_that_only_later_rows_have_stops_the_run(blind_probes, small_chunks):
     with pytest.raises(memguard.MemGuardError, match="'extra' for only one of"):
         memguard.map(numbers(30), lambda row: {"extra": 1} if row["n"] == 20 else {})
 
@@ -181,6 +185,7 @@ def centred(batch):
     return {"v": (np.array(batch["n"]) - np.mean(batch["n"])).tolist()}
 
 
+@pytest.mark.usefixtures("untimed_probes")
 class TestPromiseThree:
     def test_independent_rows_are_regrouped_when_they_do_not_fit(self):
         ours = memguard.map(
@@ -233,7 +238,7 @@ class TestPromiseThree:
         assert any("may depend on its batch" in change for change in memguard.last_run().report.changes)
 
     @pytest.mark.parametrize("rows_needed", [2, 30])
-    def test_an_error_only_in_regrouped_batches_is_not_a_failure(self, rows_needed):
+    def test_an_error_only_in_regrouped_batches_is_not_a_failure(self, rows_needed, no_small_jobs):
         def function(batch):
             assert len(batch["n"]) >= rows_needed
             return lengths(batch)

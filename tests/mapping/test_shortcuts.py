@@ -100,7 +100,7 @@ def uncached_names():
     [None, "LazyRow", "LazyBatch", "PythonFormatter", "OptimizedTypedSequence", "cast_array_to_feature"],
 )
 def test_the_fast_path_turns_off_if_datasets_lacks_a_name(
-    small_chunks, pure_faults, uncached_names, monkeypatch, tmp_path, missing
+    pure_faults, uncached_names, monkeypatch, tmp_path, missing
 ):
     find, table = lazy_rows._find, FastCaller.table
 

@@ -18,7 +18,8 @@ from datasets import Dataset, DatasetDict
 from threadpoolctl import ThreadpoolController
 
 import memguard
-from memguard.core.machine import memory
+from memguard.core import clock
+from memguard.core.machine import cpus, memory
 from memguard.core.process import cleanup
 from memguard.core.process.child import Child
 from memguard.core.process.meter import Meter
@@ -29,14 +30,12 @@ from memguard.mapping.plan.planner import Planner
 from memguard.mapping.profile.profiler import Profiler
 from memguard.mapping.run import first_rows
 from memguard.mapping.run.stored_work import StoredWork
+from tests.fake_clock import FakeClock
 from tests.helpers import MB, assert_same, column, exists, limit, notes, numbers, once, saved
+from tests.mapping.faults import fill
 
-
-@pytest.fixture
-def unhurried(monkeypatch):
-    """However busy the machine, the first rows get all the time that they need."""
-    monkeypatch.setattr(first_rows.FirstRows, "_time_limit", lambda self, pool: 100)
-    monkeypatch.setattr(first_rows, "_TASK_SECONDS", 100)
+TIME_LIMIT = first_rows.FirstRows._time_limit  # which the fixture `unhurried` replaces
+USUAL, LONGEST = first_rows._USUAL_SECONDS, first_rows._LONGEST_SECONDS
 
 
 @pytest.fixture
@@ -49,12 +48,13 @@ def given_up_halfway(monkeypatch):
 
 
 @pytest.fixture
-def no_probes(monkeypatch, unhurried):
+def no_probes(monkeypatch):
     monkeypatch.setattr(Profiler, "profile", None)
 
 
 def test_a_few_slow_rows_go_to_the_processes_that_the_call_names_with_no_probe(monkeypatch):
     monkeypatch.setattr(Profiler, "profile", None)
+    monkeypatch.setattr(first_rows.FirstRows, "_time_limit", TIME_LIMIT)
     monkeypatch.setattr(first_rows, "_USUAL_SECONDS", -1)
     ours = memguard.map(numbers(12), lambda row: {"v": row["n"] * 2}, num_proc=3)
     assert column(ours, "v") == list(range(0, 24, 2))
@@ -81,11 +81,11 @@ def test_a_small_job_calls_each_row_once_in_a_child_and_says_one_line(no_probes,
 @pytest.mark.parametrize(
     ("rows", "done", "batched", "expected"),
     [
-        (3000, 2000, False, 1.5),
-        (3000, 200, False, 0.3),
+        (3000, 2000, False, LONGEST),
+        (3000, 200, False, USUAL),
         (3000, 5, False, 0),
-        (3000, 0, False, 0.3),
-        (500, 0, True, 1.5),
+        (3000, 0, False, USUAL),
+        (500, 0, True, LONGEST),
         (4, 0, False, math.inf),
     ],
     ids=["on course", "longer", "plainly long", "no row yet", "a first batch", "fewer rows than probes"],
@@ -99,7 +99,7 @@ def test_the_first_rows_go_on_while_the_job_may_end_sooner_than_its_probes(
     done_rows = SimpleNamespace(split=SimpleNamespace(rows=rows), done=0)
     trial = first_rows.FirstRows(context, SimpleNamespace(done_by_split=[done_rows], ready={}))
     for now[0], in_flight in ((0.1, min(done, 1)), (0.25, done)):
-        found = trial._time_limit(SimpleNamespace(rows_in_flight=lambda count=in_flight: count))
+        found = TIME_LIMIT(trial, SimpleNamespace(rows_in_flight=lambda count=in_flight: count))
     assert found == expected
 
 
@@ -109,7 +109,7 @@ def test_rows_that_leave_the_fast_path_print_once(no_probes, capsys, result):
     assert capsys.readouterr().out == "row 0\nrow 1\nrow 2\nrow 3\n"
 
 
-def test_what_a_function_printed_before_it_failed_is_shown(unhurried, capsys):
+def test_what_a_function_printed_before_it_failed_is_shown(capsys):
     with pytest.raises(ZeroDivisionError):
         memguard.map(numbers(6), lambda row: print("row", row["n"]) or {"v": 1 / (2 - row["n"])})
     assert capsys.readouterr().out.startswith("row 0\nrow 1\nrow 2\n")
@@ -152,12 +152,14 @@ def test_a_small_job_that_skips_a_row_fails_as_written(no_probes):
     assert memguard.last_run().report.verdict == "fails"
 
 
-def test_first_rows_that_take_much_memory_give_way_to_a_profile(unhurried):
+def test_first_rows_that_take_much_memory_give_way_to_a_profile(untimed_probes):
+    room = limit(300)
+
     def function(batch):
-        np.ones((len(batch["n"]), 250_000)).sum()
+        fill(2 * len(batch["n"]), room)
         return {"v": batch["n"]}
 
-    assert len(memguard.map(numbers(400), function, batched=True, memory_limit=limit(300))) == 400
+    assert len(memguard.map(numbers(400), function, batched=True, memory_limit=room)) == 400
     assert (memguard.last_run().report.verdict, memguard.last_run().extra_ram < 300 * MB) == ("too_big", True)
 
 
@@ -263,12 +265,13 @@ def test_a_cached_function_that_reaches_outside_is_not_called_to_check_it(tmp_pa
     assert "no row was computed again" in notes()[0]
 
 
-def test_a_function_that_waits_gets_more_workers_than_cores(monkeypatch):
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_function_that_waits_gets_more_workers_than_cores(monkeypatch, waits):
     monkeypatch.setenv("RUNPOD_CPU_COUNT", "1")
-    monkeypatch.setattr("memguard.mapping.profile.session.LONGEST_BUDGET", 0.5)
-    waits = memguard.profile(numbers(5000), lambda row: time.sleep(0.05))
-    computes = memguard.profile(numbers(5000), lambda row: {"v": sum(range(500_000))})
-    assert (waits.plan.num_proc > 4, computes.plan.num_proc) == (True, 1)
+    FakeClock(monkeypatch)
+    monkeypatch.setattr(cpus.Waits, "seconds", lambda self: math.inf if waits else 0)
+    workers = memguard.profile(numbers(5000), lambda row: clock.spend(0.05)).plan.num_proc
+    assert workers > 4 if waits else workers == 1
 
 
 def test_a_childs_openblas_threads_start_only_once_they_are_needed():

@@ -22,7 +22,7 @@ from memguard.mapping.run.done_rows import DoneRows
 from memguard.mapping.run.pace import Pace
 from tests.helpers import assert_same, column, exists, numbers, saved
 
-pytestmark = pytest.mark.usefixtures("blind_probes")
+pytestmark = pytest.mark.usefixtures("without_torch")
 
 
 @pytest.fixture
@@ -125,7 +125,7 @@ def test_an_output_folder_knows_its_input_by_content(data, tmp_path):
 
 @pytest.mark.parametrize("kind", ["map", "filter"])
 @pytest.mark.parametrize("edited", [False, True])
-def test_a_resume_computes_some_stored_rows_again(data, tmp_path, small_chunks, kind, edited):
+def test_a_resume_computes_some_stored_rows_again(data, tmp_path, small_chunks, kind, edited, blind_probes):
     def function(row):
         assert row["n"] != 55 or exists(tmp_path / "mended")
         value = (row["n"] + exists(tmp_path / "edited")) % 2
@@ -171,7 +171,9 @@ def test_running_a_cell_again_deletes_no_earlier_result(data):
 @pytest.mark.parametrize(
     ("kind", "batched"), [("map", False), ("map", True), ("filter", False), ("filter", True)]
 )
-def test_a_task_hands_back_its_rows_when_time_is_up(data, monkeypatch, kind, batched, formatted):
+def test_a_task_hands_back_its_rows_when_time_is_up(
+    data, monkeypatch, kind, batched, formatted, blind_probes
+):
     monkeypatch.setattr("memguard.mapping.run.pace._LONGEST_TASK_SECONDS", 0)
     monkeypatch.setattr(Pace, "task_rows", lambda *_: 1000)
     chunks, add = [], DoneRows.add

@@ -18,6 +18,7 @@ from memguard.core.arrow.stream_values import Storable
 from memguard.loading import python_objects
 from memguard.loading.reading import Reading
 
+pytestmark = pytest.mark.usefixtures("without_torch")
 NANOSECONDS = [pd.Timestamp(1700000000123456789), pd.Timestamp(1700000000000000000)]
 VALUES = [
     *(3, -1, 2**53 + 1, 0.1, True, decimal.Decimal("1.5"), "a", b"a"),

@@ -28,10 +28,12 @@ from datasets import (
 )
 
 import memguard
+from memguard.core import clock
 from memguard.core.process.pool import Pool
 from memguard.mapping.stream import reader, run, segments, source
 from tests.helpers import column, exists, limit, notes, numbers
 
+pytestmark = pytest.mark.usefixtures("without_torch")
 ROWS = 60
 
 
@@ -39,6 +41,7 @@ ROWS = 60
 def small_segments(monkeypatch):
     monkeypatch.setattr(run, "HEAD_ROWS", 10)
     monkeypatch.setattr(reader, "_STEP_ROWS", 4)
+    monkeypatch.setattr(reader, "_STEP_SECONDS", 1e9)
     monkeypatch.setattr(segments.Segments, "limits", lambda self: (25, 1e9, 1e9))
 
 
@@ -267,8 +270,8 @@ def test_a_late_row_cannot_pass_the_limit():
         )
 
 
-def test_a_profile_reads_only_the_first_rows_and_says_so():
-    report = memguard.profile(generated(rows=10**12), lambda row: {"m": len(b"x" * 10**8)})
+def test_a_profile_reads_only_the_first_rows_and_says_so(untimed_probes):
+    report = memguard.profile(generated(rows=10**12), lambda row: clock.spend(1) or {"m": len(b"x" * 10**8)})
     assert 0.8e8 < report.as_written.extra_ram.expected < 1.3e8
     assert "first 10 rows" in report.to_dict()["summary"]
     assert report.tuned.seconds is None

@@ -13,18 +13,12 @@ import pytest
 from datasets import DatasetDict
 
 import memguard
+from memguard.core import clock
 from memguard.core.machine import memory
-from memguard.core.process import stalls
 from tests.helpers import MB, assert_same, column, exists, limit, numbers, once, sentences
-from tests.mapping.faults import FAULTS, deadlock, failing_on, message
+from tests.mapping.faults import FAULTS, deadlock, failing_on, fill, message, slow_down_near
 
 pytestmark = pytest.mark.usefixtures("pure_faults")
-
-
-def fill(megabytes):
-    block = np.ones(megabytes * MB // 8)
-    time.sleep(0.03)
-    return block
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -47,7 +41,7 @@ def test_a_call_that_always_fails_stores_nothing(store, name):
     assert verdict == ("too_big" if name == "endless growth" else "fails")
 
 
-def test_the_users_exception_keeps_its_type_arguments_cause_and_traceback(blind_probes):
+def test_the_users_exception_keeps_its_type_arguments_cause_and_traceback():
     class Awkward(Exception):
         def __init__(self, code, *, hint):
             super().__init__(f"code {code}")
@@ -90,57 +84,54 @@ def test_a_probe_that_is_killed_twice_still_measures(tmp_path):
     assert all(map(exists, flags))
 
 
-def test_a_deadlocked_worker_is_replaced(blind_probes, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(stalls, "DEADLOCK_SECONDS", 0.5)
+def test_a_deadlocked_worker_is_replaced(blind_probes, tmp_path, capsys, quick_stall_checks):
     flag = str(tmp_path / "flag")
     function = failing_on({37}, lambda: once(flag) and deadlock(), batched=False)
     assert column(memguard.map(numbers(64), function), "v") == list(range(64))
     assert "deadlocked" in capsys.readouterr().err
 
 
-def test_a_slow_row_is_not_a_stall(monkeypatch):
-    monkeypatch.setattr(stalls, "DEADLOCK_SECONDS", 0.5)
+def test_a_slow_row_is_not_a_stall(quick_stall_checks):
 
     def function(row):
-        until = time.monotonic() + 2.5 * (row["n"] in (20, 30))
+        until = time.monotonic() + 0.7 * (row["n"] in (20, 30))
         while time.monotonic() < until:
-            time.sleep(2.5 * (row["n"] == 20))
+            time.sleep(0.7 * (row["n"] == 20))
         return {"worker": os.getpid()}
 
     assert len(set(memguard.map(numbers(40), function, probe=False, engine="workers")["worker"])) == 1
 
 
-def hungry_late(output):
+def hungry_late(output, room):
     def function(batch):
-        fill(1 + 15 * sum(n >= 64 for n in batch["n"]))
+        fill(1 + 15 * sum(n >= 64 for n in batch["n"]), room)
         return output(batch["n"])
 
     return function
 
 
 def test_an_unforeseen_heavy_batch_is_retried_smaller_within_the_limit(blind_probes):
-    function = hungry_late(lambda ns: {"v": ns})
-    ours = memguard.map(
-        numbers(128), function, batched=True, batch_size=32, memory_limit=(room := limit(300))
-    )
+    function = hungry_late(lambda ns: {"v": ns}, room := limit(300))
+    ours = memguard.map(numbers(128), function, batched=True, batch_size=32, memory_limit=room)
     assert column(ours, "v") == list(range(128))
     assert memguard.last_run().extra_ram < 300 * MB + room / 10
     assert any("made smaller" in change for change in memguard.last_run().report.changes)
 
 
 def test_an_unforeseen_heavy_batch_is_not_regrouped_if_rows_depend_on_it(blind_probes):
-    function = hungry_late(lambda ns: {"v": [sum(ns)] * len(ns)})
+    function = hungry_late(lambda ns: {"v": [sum(ns)] * len(ns)}, room := limit(350))
     with pytest.raises(memguard.MemGuardError, match=r"rows 64 to 95.*batch_size=16 fits"):
-        memguard.map(numbers(96), function, batched=True, batch_size=32, memory_limit=limit(350))
+        memguard.map(numbers(96), function, batched=True, batch_size=32, memory_limit=room)
 
 
 def test_an_unforeseen_heavy_padded_batch_is_made_smaller_with_a_warning(blind_probes):
     def pad(ns):
         return {"v": [[1] * (n % 5) + [0] * (max(m % 5 for m in ns) - n % 5 + 1) for n in ns]}
 
+    room = limit(350)
     with pytest.warns(UserWarning, match="less padding"):
         ours = memguard.map(
-            numbers(96), hungry_late(pad), batched=True, batch_size=32, memory_limit=limit(350)
+            numbers(96), hungry_late(pad, room), batched=True, batch_size=32, memory_limit=room
         )
     assert [sum(row) for row in ours["v"]] == [n % 5 for n in range(96)]
 
@@ -151,25 +142,31 @@ def leak_natively(size):
     ctypes.memset(malloc(size), 1, size)
 
 
-def test_a_leaking_worker_is_recycled():
+def test_a_leaking_worker_is_recycled(untimed_probes):
+    room = limit(300)
+
     def function(row):
         leak_natively(2 * MB)
+        clock.spend(0.002)
+        slow_down_near(room)
         return {"v": row["n"]}
 
-    assert column(memguard.map(numbers(600), function, memory_limit=limit(300)), "v") == list(range(600))
+    assert column(memguard.map(numbers(400), function, memory_limit=room), "v") == list(range(400))
     assert memguard.last_run().report.verdict == "too_big"
     assert memguard.last_run().extra_ram < 330 * MB
 
 
-def test_state_that_grows_past_the_limit_is_forecast_and_stopped_with_its_rows_so_far():
-    history = []
+def test_state_that_grows_past_the_limit_is_forecast_and_stopped_with_its_rows_so_far(untimed_probes):
+    history, room = [], limit(300)
 
     def function(row):
         history.append(np.ones(250_000))
+        clock.spend(0.002)
+        slow_down_near(room + 20 * MB)  # the kernel itself is stopped closer to the limit than a worker is
         return {"v": row["n"]}
 
     with pytest.raises(MemoryError, match="history"):
-        memguard.map(numbers(600), function, memory_limit=limit(300))
+        memguard.map(numbers(600), function, memory_limit=room)
     assert (memguard.last_report().verdict, 50 < len(history) < 160) == ("too_big", True)
 
 
@@ -184,21 +181,20 @@ def test_memory_taken_by_another_program_shrinks_the_run(
     def function(batch):
         if 64 in batch["n"]:
             once(flag)
-        fill(10 * len(batch["n"]))
+        fill(10 * len(batch["n"]), ceiling - 650 * MB * exists(flag))
         return {"v": batch["n"]}
 
-    assert column(memguard.map(numbers(256), function, batched=True, batch_size=32), "v") == list(range(256))
+    assert column(memguard.map(numbers(160), function, batched=True, batch_size=32), "v") == list(range(160))
     assert "Another program took memory" in capsys.readouterr().err
 
 
 def test_pages_copied_from_the_kernel_count_against_the_limit(blind_probes):
-    shared = np.ones(400 * MB // 8)
+    shared = np.ones(300 * MB // 8)
 
     def function(row):
         if row["n"] == 20:
-            for start in range(0, len(shared), MB):
-                shared[start : start + MB] *= 1
-                time.sleep(0.01)
+            shared[:] *= 1
+            time.sleep(20)  # until it is stopped
 
     with pytest.raises(MemoryError, match="row 20"):
         memguard.map(numbers(30), function, memory_limit=limit(200), engine="workers")

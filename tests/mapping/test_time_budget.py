@@ -1,5 +1,6 @@
 """How long profiling takes, by a clock that only the mapped function moves."""
 
+import math
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -17,7 +18,7 @@ from memguard.core.process.serve import Setup
 from memguard.mapping.call.plain import Caller
 from memguard.mapping.call.shapes import Shapes
 from memguard.mapping.function.policy import Traits
-from memguard.mapping.profile import scan, timing
+from memguard.mapping.profile import probe_server, scan, timing
 from memguard.mapping.profile.measurements import Measurement, Profile
 from memguard.mapping.profile.steps import Steps
 from tests.fake_clock import FakeClock
@@ -29,6 +30,9 @@ def fake(monkeypatch):
     monkeypatch.setenv("RUNPOD_CPU_COUNT", "1")  # a run's budget follows the job's time on all the CPUs
     # Whether threads are timed must not follow the machine, or what an earlier test has set.
     monkeypatch.setattr("memguard.core.process.native.current_threads", lambda: 2)
+    monkeypatch.setattr(
+        probe_server, "_GIVEN_BACK", math.inf
+    )  # or the state of the heap could repeat a probe
     return FakeClock(monkeypatch)
 
 

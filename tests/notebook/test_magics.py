@@ -67,7 +67,7 @@ def test_a_cell_with_no_map_is_told_so(shell, capsys):
     assert "called no Dataset.map" in capsys.readouterr().out
 
 
-def test_datasets_own_nested_threaded_and_streaming_calls_pass_through(shell, capsys):
+def test_datasets_own_nested_threaded_and_streaming_calls_pass_through(shell, capsys, without_torch):
     body = """
 from concurrent.futures import ThreadPoolExecutor
 encoded = data.class_encode_column("n")
