@@ -58,9 +58,13 @@ data.map(lambda batch: processor(batch['image'], return_tensors='np'), batched=T
     "label filter": IMAGES + "data.filter(lambda label: label == 1, input_columns='label')",
 }
 
+SLOW_ROWS = ("sentence vectors", "whisper features", "wav2vec2 inputs", "image features")
+
 
 @pytest.mark.parametrize("name", PIPELINES)
-def test_no_finding(name, bert, tmp_path):
+def test_no_finding(name, bert, fake, tmp_path):
+    if name in SLOW_ROWS:
+        fake.row_seconds = 0.01
     notebook = Notebook(
         folder=tmp_path / "data", bert=bert, soundfile=soundfile, torch=torch, transformers=transformers
     )

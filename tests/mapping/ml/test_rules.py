@@ -7,15 +7,12 @@ import pytest
 import soundfile
 import torch
 import transformers
-from datasets import Image
-from datasets.table import Table
 
 from memguard.core import clock
 from memguard.core.machine.disk import Disk
 from memguard.mapping import planning
 from memguard.mapping.profile import session
 from memguard.mapping.rules import _reference, all_rules
-from tests.fake_clock import FakeClock
 from tests.mapping.ml.notebook import Notebook, finding, rules
 
 OLD_TRANSFORMERS = transformers.__version__.startswith("4.")
@@ -31,9 +28,10 @@ class Case:
     room: int = 1000
     has_code: bool = True
     budget: float = 0.5  # seconds of probes
-    timed: bool = False  # by the fake clock, which only `clock.spend` and the charges below move
+    row_seconds: float = 0.05  # on the fake clock; slow rows keep the probes small
 
 
+QUICK = 0.0005  # seconds a row, where the probes must grow until memory shows
 TEXTS = "data = saved(Dataset.from_dict({'text': synthetic.texts(synthetic.heavy_tail(%d, 20, 0.6, 200))}), folder)"
 CLIPS = "data = Dataset.from_dict({'path': synthetic.audio_files(folder, %s)})"
 IMAGES = "data = Dataset.from_dict({'image': synthetic.image_files(folder, [%s]) * %d}).cast_column('image', Image())"
@@ -62,17 +60,18 @@ RAGGED = CLIPS % "np.linspace(0.5, 3, 12)"
 GRADIENTS = "model = torch.nn.Linear(8, 8)\ndata = numbers(50)"
 
 CASES = [
-    Case("whole-dataset-batch", "data = numbers(3000)", HUNGRY + "data.map(f, batched=True, batch_size=None)", "all 3,000 rows", ("250_000", "25")),
-    Case("output-in-memory", "data = numbers(2000)", WIDE + "data.map(f, writer_batch_size=10)", "no file behind it", ("data.map", "saved(data, folder).map")),
-    Case("writer-buffer", "data = saved(numbers(2000), folder)", WIDE + "data.map(f)", "1,000 rows of 1.0 MB", ("map(f)", "map(f, writer_batch_size=20)")),
-    Case("too-many-workers", "data = saved(numbers(3000), folder)", HUNGRY + "data.map(f, batched=True, batch_size=150, num_proc=8)", "8 processes", ("=8", "=2")),
-    Case("memory-leak", "data = numbers(3000)\nhistory = []", "data.map(lambda row: history.append(np.ones(50_000)))", "in history", ("50_000", "5"), has_code=False),
+    Case("whole-dataset-batch", "data = numbers(3000)", HUNGRY + "data.map(f, batched=True, batch_size=None)", "all 3,000 rows", ("250_000", "25"), row_seconds=QUICK),
+    Case("output-in-memory", "data = numbers(2000)", WIDE + "data.map(f, writer_batch_size=10)", "no file behind it", ("data.map", "saved(data, folder).map"), row_seconds=QUICK),
+    Case("writer-buffer", "data = saved(numbers(2000), folder)", WIDE + "data.map(f)", "1,000 rows of 1.0 MB", ("map(f)", "map(f, writer_batch_size=20)"), row_seconds=QUICK),
+    Case("too-many-workers", "data = saved(numbers(3000), folder)", HUNGRY + "data.map(f, batched=True, batch_size=150, num_proc=8)", "8 processes", ("=8", "=2"), row_seconds=QUICK),
+    Case("memory-leak", "data = numbers(3000)\nhistory = []", "data.map(lambda row: history.append(np.ones(50_000)))", "in history", ("50_000", "5"), has_code=False, row_seconds=QUICK),
     Case(
         "outlier-row",
         "data = Dataset.from_dict({'text': ['x' * (50_000 if n == 1234 else 50 + n % 9) for n in range(3000)]})",
         "data.map(lambda row: {'v': np.ones(len(row['text']) * 1000).sum()})",
         "row 1,234: its 'text'",
         ("row['text']", "row['text'][:100]"),
+        row_seconds=QUICK,
     ),
     Case(
         "python-list-blowup",
@@ -80,8 +79,9 @@ CASES = [
         "data.map(lambda batch: {'first': [row[0] for row in batch['x']]}, batched=True)",
         "'x', which arrives as Python lists",
         ("batched=True", "batched=True, batch_size=20"),
+        row_seconds=QUICK,
     ),
-    Case("python-list-blowup", "data = numbers(2000)", "data.map(lambda row: {'v': np.ones(20_000).tolist()})", "'v', which is returned", (".tolist()", "")),
+    Case("python-list-blowup", "data = numbers(2000)", "data.map(lambda row: {'v': np.ones(20_000).tolist()})", "'v', which is returned", (".tolist()", ""), row_seconds=QUICK),
     Case(
         "arrow-overflow",
         "data = saved(numbers(2000), folder)",
@@ -89,8 +89,9 @@ CASES = [
         "2,147,483,647",
         ("3_000_000", "1_500_000"),
         room=50_000,
+        row_seconds=QUICK,
     ),
-    Case("padding-waste", TEXTS % 30_000 + "\ndata = data.select(list(range(30_000)) * 3).flatten_indices()", tokenizing(", padding='max_length', max_length=512, truncation=True"), "(1000, 512)", ("512", "24")),
+    Case("padding-waste", TEXTS % 30_000 + "\ndata = data.select(list(range(30_000)) * 3).flatten_indices()", tokenizing(", padding='max_length', max_length=512, truncation=True"), "(1000, 512)", ("512", "24"), row_seconds=QUICK),
     Case(
         "padding-waste",
         TEXTS % 6000 + "\nmodel = torch.nn.Sequential(torch.nn.Embedding(31_000, 64), torch.nn.Linear(64, 1024))",
@@ -99,7 +100,7 @@ CASES = [
         "what the model computes is filler",
         ("batch_size=200", "batch_size=1"),
         budget=1.0,
-        timed=True,
+        row_seconds=0,
     ),
     Case("mask-covers-padding", RAGGED + "\nspeech = transformers.SpeechT5FeatureExtractor()", HAND_PADDED, "all ones", ("speech(padded", "speech(clips")),
     Case(
@@ -152,14 +153,14 @@ CASES = [
     Case("audio-truncated", CLIPS % "[1] * 7 + [34] + [1] * 9", whisper_cell("audio"), "for row 7, gets a clip of 34.0 s", ("audio = audio", "audio = audio[:480_000]"), has_code=False),
     Case("audio-values", RAGGED, whisper_cell("np.append(audio, np.nan)"), "NaN", ("np.nan", "0")),
     Case("audio-values", RAGGED, whisper_cell("(audio * 32767).astype(np.int16)"), "is int16", ("(audio * 32767).astype(np.int16)", "audio * 4")),
-    Case("unbatched-tokenizer", TEXTS % 5000, tokenizing("", "batched=False"), "5,000 separate calls", ("batched=False", "batched=True"), timed=True),
+    Case("unbatched-tokenizer", TEXTS % 5000, tokenizing("", "batched=False"), "5,000 separate calls", ("batched=False", "batched=True"), row_seconds=0),
     Case(
         "needless-decoding",
         "data = numbers(4000, image=synthetic.image_files(folder, [(90, 90)]) * 4000).cast_column('image', Image())",
         "data.filter(lambda row: row['n'] % 2, batch_size=20)",
         "40 s goes to decoding 'image'",
         ("row['n'] % 2", "row['n'] % row['image'].width"),
-        timed=True,
+        row_seconds=0,
     ),
     Case(
         "scattered-reads",
@@ -167,7 +168,7 @@ CASES = [
         "data.map(lambda batch: {'v': batch['n']}, batched=True)",
         "20,000 rows one by one",
         ("data.map", "data.select(range(500)).map"),
-        timed=True,
+        row_seconds=0,
     ),
     Case(
         "unstable-fingerprint",
@@ -175,11 +176,11 @@ CASES = [
         "data.map(lambda row: {'v': clock.spend(5) or bool(lock)})",
         "lock cannot be pickled",
         ("bool(lock)", "bool(other)"),
-        timed=True,
+        row_seconds=0,
     ),
     Case("gradients-enabled", GRADIENTS, "def f(row):\n    out = model(torch.ones(8))\n    return {'v': out.detach()}\ndata.map(f)", "line 2 (f)", ("    return", "    torch.autograd.grad(out.sum(), model.bias)\n    return")),
     Case("removed-argument", TEXTS % 50, tokenizing(", max_length=64, truncation=True, pad_to_max_length=True"), "is ignored", ("pad_to_max_length=True", "padding='max_length'")),
-    Case("large-batch", "data = numbers(3000)", HUNGRY + "data.map(f, batched=True)", "a batch of 1,000 rows, most of it on line 2", ("250_000", "25")),
+    Case("large-batch", "data = numbers(3000)", HUNGRY + "data.map(f, batched=True)", "a batch of 1,000 rows, most of it on line 2", ("250_000", "25"), row_seconds=QUICK),
     Case("row-count-changed", "data = numbers(50)", "data.map(lambda batch: {'v': batch['n'] * 2}, batched=True)", "while 'n' kept", (" * 2", "")),
     Case("rows-lost", "data = numbers(50)", "data.map(lambda batch: {}, batched=True, remove_columns='n')", "no rows at all", ("{}", "{'v': batch['n']}"), has_code=False),
     Case("floats-cast-back", "data = numbers(50)", "data.map(lambda row: {'n': float(row['n'])})", "floats in 'n'", ("{'n'", "{'v'")),
@@ -197,6 +198,7 @@ CASES = [
         "data.map(lambda row: {'image': row['image'].convert('RGBA')}, writer_batch_size=20)",
         "encoding 'image' again, as PNG",
         ("'image': row['image'].convert('RGBA')", "'width': row['image'].convert('RGBA').width"),
+        row_seconds=0.02,
     ),
     Case(
         "tokenized-then-cut",
@@ -204,7 +206,7 @@ CASES = [
         tokenizing(", truncation=True, max_length=16", "batched=True, batch_size=1"),
         "truncated to 16 tokens",
         ("max_length=16", "max_length=512"),
-        timed=True,
+        row_seconds=0,
     ),
     Case(
         "slow-lists",
@@ -212,12 +214,13 @@ CASES = [
         "data.map(lambda row: {'v': len(row['x'])}, remove_columns='x')",
         "100,000 numbers a row",
         ("data.map", "data.with_format('numpy').map"),
+        row_seconds=QUICK,
     ),
 ]  # fmt: skip
 
 
 @pytest.fixture
-def notebook(tmp_path, monkeypatch, bert):
+def notebook(tmp_path, monkeypatch, bert, fake):
     monkeypatch.setattr(bert, "model_max_length", bert.model_max_length)  # one case changes it
     return Notebook(
         folder=tmp_path / "data",
@@ -228,22 +231,10 @@ def notebook(tmp_path, monkeypatch, bert):
     )
 
 
-@pytest.fixture
-def fake(monkeypatch):
-    """What the libraries cost, for the rules about speed."""
-    fake = FakeClock(monkeypatch)
-    fake.charge(transformers.PreTrainedTokenizerBase, "__call__", 0.004)
-    fake.charge(Image, "decode_example", 0.01)
-    fake.charge(Table, "fast_gather", lambda table, rows: 0.001 * len(rows))
-    return fake
-
-
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.rule)
-def test_a_rule_fires_stays_quiet_on_a_near_miss_and_its_fix_works(notebook, case, request, monkeypatch):
+def test_a_rule_fires_stays_quiet_on_a_near_miss_and_its_fix_works(notebook, case, fake, monkeypatch):
     monkeypatch.setattr(session, "LONGEST_BUDGET", case.budget)
-    if case.timed:
-        request.getfixturevalue("fake")
-    notebook.room = case.room
+    notebook.room, fake.row_seconds = case.room, case.row_seconds
     notebook.run(case.setup)
     assert case.near_miss[0] in case.cell
     assert case.rule not in rules(notebook.diagnose(case.cell.replace(*case.near_miss)))
@@ -283,7 +274,7 @@ def test_decoder_missing(notebook, monkeypatch):
     assert notebook.names["result"][0]["samples"] == 8000
 
 
-def test_thread_oversubscription_is_measured(notebook, fake):
+def test_thread_oversubscription_is_measured(notebook):
     """Two threads on one CPU: they count only against a function that starts them, and is slower for it."""
     cpus, threads = os.sched_getaffinity(0), torch.get_num_threads()
     notebook.run("data, matrix = numbers(2000), torch.ones(300, 300)")
@@ -309,7 +300,7 @@ def test_a_removed_method_is_named(notebook):
     assert rules(report) == ([] if OLD_TRANSFORMERS else ["removed-argument"])
 
 
-def test_findings_come_most_costly_first(notebook, fake):
+def test_findings_come_most_costly_first(notebook):
     notebook.run(CLIPS % "np.linspace(0.5, 6, 40)" + "\ndata = data.select(list(range(40)) * 100)")
     notebook.run("speech = transformers.SpeechT5FeatureExtractor()")
     found = rules(notebook.diagnose(HAND_PADDED.replace("batched=True", "batched=True, batch_size=None")))
