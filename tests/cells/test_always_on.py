@@ -15,6 +15,7 @@ from benchmarks.any_cell import DELETE
 from benchmarks.kernel import Kernel
 from benchmarks.meter import Meter, descendants
 from memguard.cells.building import watching_builders
+from tests.cells.explained import PATIENT
 from tests.helpers import MB, assert_same, is_running, wait_until
 
 SETUP = """%load_ext memguard
@@ -22,7 +23,12 @@ import os, resource, sys, threading, time, numpy as np, memguard, datasets
 from datasets import Dataset
 from memguard.core.machine.memory import tree_use
 kept = np.ones(3_000_000)"""
-GROW = "def grow():\n    clips = []\n    for _ in range(3000):\n        clips.append(np.ones(100_000))\n"
+# Slowly enough for a monitor that has to wait for a CPU to see it grow.
+GROW = """def grow():
+    clips = []
+    for _ in range(3000):
+        clips.append(time.sleep(0.001) or np.ones(100_000))
+"""
 
 
 def switch_on(kernel):
@@ -34,6 +40,7 @@ def switch_on(kernel):
 def guarded_kernel(folder, **environment):
     kernel = Kernel(folder, IPYTHONDIR=str(folder / "ipython"), **environment)
     kernel.loading = kernel.must_run(SETUP).text
+    kernel.must_run(PATIENT)
     return switch_on(kernel)
 
 
@@ -132,6 +139,7 @@ def test_the_next_kernel_tells_once_how_this_one_died(doomed_kernel, tmp_path, s
         "time.sleep(0.3); print('up', flush=True); time.sleep(60)"
     )
     kernel.finish(until=lambda execution: "up" in execution.text)
+    wait_until(lambda: any(path.stat().st_size for path in (store / "kernels").rglob("rise")))
     monitor = next(each.pid for each in psutil.process_iter(["cmdline"]) if is_monitor_of(kernel, each))
     files = [path for path in (store / "kernels").rglob("*") if path.is_file()]
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
@@ -161,7 +169,7 @@ def test_a_modest_cell_is_not_blamed_for_another_programs_memory(kernel):
 def test_a_script_is_guarded_and_keeps_its_arguments_and_exit_code(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(
-        f"import sys, numpy as np\n{GROW}print(sys.argv[1:], __name__)\n"
+        f"import sys, time, numpy as np\n{GROW}print(sys.argv[1:], __name__)\n"
         "sys.exit(7) if sys.argv[2:] else grow()"
     )
 

@@ -10,14 +10,14 @@ from benchmarks import explain
 from benchmarks.explain import Case
 from memguard.cells.explain import rules
 from memguard.core.units import parse_size
-from tests.cells.explained import CASES, assert_explained, chosen
+from tests.cells.explained import CASES, assert_explained, chosen, start_kernel
 
 MERGE = next(case for case in CASES if case.cause == "merge-on-repeated-keys")
 
 
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
-    with explain.start_kernel("data", folder := tmp_path_factory.mktemp("explain")) as kernel:
+    with start_kernel("data", folder := tmp_path_factory.mktemp("explain")) as kernel:
         kernel.folder = folder
         yield kernel
 
@@ -66,9 +66,7 @@ def test_a_rewrite_that_fails_its_proof_is_not_offered(kernel):
 
 
 def test_a_proof_that_runs_out_of_time_leaves_the_cell_marked_untested(kernel):
-    kernel.must_run(
-        "import memguard.cells.explain.proof as _proof; _proof.SECONDS = 1; _kept['_proof'] = _proof"
-    )
+    kernel.must_run("_proof.SECONDS = 1")
     try:
         explain.prepare(kernel, MERGE)
         kernel.must_run("import time; kernel_pid = os.getpid()")
@@ -76,7 +74,7 @@ def test_a_proof_that_runs_out_of_time_leaves_the_cell_marked_untested(kernel):
             "time.sleep(60 * (os.getpid() != kernel_pid))\norders.merge(events, on='customer')"
         ).text
     finally:
-        kernel.must_run("_proof.SECONDS = 10")
+        kernel.must_run("_proof.SECONDS = 120")
     assert "Untested: " in text
     assert kernel.value("_memguard.last_report().findings[0].proven") is False
 

@@ -117,7 +117,8 @@ def test_an_import_finishes_before_the_stop(kernel):
     install(
         kernel,
         "heavy",
-        "import time\ntable = [time.sleep(0.002) or b'a' * 10**6 for _ in range(120)]\nready = True",
+        "import sys, time\ntable = [time.sleep(0.002) or b'a' * 10**6 for _ in range(120)]\n"
+        "while not sys.gettrace(): time.sleep(0.01)  # until the stop is on its way\nready = True",
     )
     text = stopped(kernel, "filler = b'a' * 120 * 10**6\nimport heavy\nafter = 1")
     assert (arrows(text), "before line 3" in text, "half done" in text) == (
@@ -130,8 +131,11 @@ def test_an_import_finishes_before_the_stop(kernel):
 
 
 def test_a_file_is_finished_or_named(kernel):
-    cell = "held = []\nfor n in range(400):\n    with open(f'{n %% %d}.txt', 'w') as file:\n        for _ in range(%d):\n"
-    cell += "            held.append(b'a' * 10**5); time.sleep(0.0005)\n        file.write('whole')"
+    cell = "held = []\nheld += (b'a' * 10**5 for _ in range(1300))\n"
+    cell += (
+        "for n in range(400):\n    with open(f'{n %% %d}.txt', 'w') as file:\n        for _ in range(%d):\n"
+    )
+    cell += "            held.append(b'a' * 10**5); time.sleep(0.002)\n        file.write('whole')"
     assert "incomplete" not in stopped(kernel, cell % (3, 20))
     assert [(kernel.folder / f"{n}.txt").read_text() for n in range(3)] == ["whole"] * 3
     assert re.search(r"incomplete: \S+/0\.txt", stopped(kernel, cell % (1, 9000)))
@@ -179,8 +183,9 @@ with multiprocessing.get_context('fork').Pool(1) as pool:
 def test_threads_that_go_on_growing_are_stopped_too(kernel):
     stopped(
         kernel,
-        "held, pool = [], ThreadPoolExecutor(2)\n"
-        "tasks = [pool.submit(lambda: time.sleep(0.004) or held.append(b'a' * 10**6)) for _ in range(900)]\n"
+        "import threading\nheld, pool, go = [], ThreadPoolExecutor(2), threading.Event()\n"
+        "def grow(): go.wait(); time.sleep(0.004); held.append(b'a' * 10**6)\n"
+        "tasks = [pool.submit(grow) for _ in range(900)]\ngo.set()\n"
         "[task.result() for task in tasks]",
     )
     assert kernel.value("(pool.submit(len, held).result() < 400, tasks[-1].cancelled())") == (True, True)
@@ -227,7 +232,7 @@ def test_the_arrows_and_figures_are_those_of_the_line_that_asked(kernel):
 def test_a_gpus_error_and_an_interrupt_show_only_the_users_frames(kernel):
     text = kernel.run("def forward(batch):\n    raise RuntimeError('CUDA out of memory.')\nforward(1)").text
     assert ([line for line, _ in arrows(text)], "failed resolving" in text) == ([3, 2], False)
-    kernel.start("Dataset.from_dict({'n': range(999)}).map(lambda row: time.sleep(0.1))")
+    kernel.start("Dataset.from_dict({'n': range(9999)}).map(lambda row: time.sleep(0.1))")
     kernel.finish(until=lambda execution: execution.of_type("display_data", "stream"))
     kernel.interrupt()
     execution = kernel.finish()

@@ -13,7 +13,9 @@ from tests.helpers import is_running, wait_until
 SETUP = """
 %load_ext memguard
 import asyncio, ctypes, os, signal, subprocess, time, memguard, numpy as np
-from memguard.mapping.plan import planner
+from unittest.mock import patch
+from memguard.mapping.plan.planner import Planner
+from memguard.mapping.run.pace import Pace
 from datasets import Dataset
 data, plain_map, precious = Dataset.from_dict({"n": list(range(1200))}), Dataset.map, 42
 def slow(row):
@@ -32,7 +34,7 @@ def shared_kernel(tmp_path_factory):
 
 @pytest.fixture
 def kernel(shared_kernel, store):
-    shared_kernel.must_run(f"os.environ['MEMGUARD_CACHE_DIR'] = {str(store)!r}")
+    shared_kernel.must_run(f"patch.stopall(); os.environ['MEMGUARD_CACHE_DIR'] = {str(store)!r}")
     return shared_kernel
 
 
@@ -43,9 +45,12 @@ def doomed_kernel(tmp_path):
         yield kernel
 
 
-def allow_workers(kernel, count):
-    """With the usual 32, the sleeping function could end before a busy machine has seen it under way."""
-    kernel.must_run(f"planner._MOST_WAITING_WORKERS = {count}")
+def pin_the_pace(kernel):
+    """On any machine, the sleeping function then stores its first chunks at once, and goes on for four seconds."""
+    kernel.must_run(
+        "patch.object(Planner, '_workers', return_value=3).start()\n"
+        "patch.object(Pace, 'task_rows', return_value=20).start()"
+    )
 
 
 def has_chunks(store):
@@ -63,7 +68,7 @@ def finishes_by_resuming(kernel):
 
 
 def test_interrupt_leaves_no_process_and_the_rerun_resumes_under_a_live_panel(kernel, store):
-    allow_workers(kernel, 4)
+    pin_the_pace(kernel)
     kernel.start(SLOW_CELL)
     wait_until(lambda: has_chunks(store))
     kernel.interrupt()
@@ -71,7 +76,6 @@ def test_interrupt_leaves_no_process_and_the_rerun_resumes_under_a_live_panel(ke
     assert descendants(kernel.pid) == []
     assert kernel.value("(Dataset.map is plain_map, 'out' in globals())") == (True, False)
 
-    allow_workers(kernel, 2)
     execution = finishes_by_resuming(kernel)
     updates = [content["data"]["text/html"] for content in execution.of_type("update_display_data")]
     assert len({text for text in updates if " of 1,200" in text and "left" in text}) > 2
@@ -92,7 +96,7 @@ def test_an_interrupt_during_a_fork_stops_the_cell(kernel):
 
 
 def test_a_killed_kernel_leaves_no_orphan_and_a_new_one_resumes(doomed_kernel, store, tmp_path):
-    allow_workers(kernel := doomed_kernel, 4)
+    pin_the_pace(kernel := doomed_kernel)
     kernel.start(SLOW_CELL)
     wait_until(lambda: has_chunks(store))
     children = descendants(kernel.pid)

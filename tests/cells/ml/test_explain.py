@@ -6,14 +6,14 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks import explain
 from memguard.core.objects.footprints import RAM, Sizer, Use
-from tests.cells.explained import assert_explained, chosen
+from tests.cells.explained import assert_explained, chosen, start_kernel
 
 MB = 10**6
 
 
 @pytest.fixture
 def kernel(tmp_path):
-    with explain.start_kernel("model", tmp_path) as kernel:
+    with start_kernel("model", tmp_path) as kernel:
         yield kernel
 
 
@@ -33,12 +33,13 @@ def assert_rewrites_do_no_harm(kernel):
         assert_explained(kernel, case)
 
 
+@pytest.mark.timeout(900)
 def test_cells_in_ram_get_their_causes_and_then_those_on_a_card(kernel):
     """One test, since importing the libraries for a second kernel would take as long as the cases do."""
     cases = chosen("model")
     assert assert_explained(kernel, next(case for case in cases if case.cause == "long-row")).is_proven
     # Pasting each rewrite checks it, and a proof of each would double the time.
-    kernel.must_run("import memguard.cells.explain.proof as proof; proof.SECONDS = 0")
+    kernel.must_run("_proof.SECONDS = 0")
     for case in cases:
         assert_explained(kernel, case)
     kernel.must_run(f"{explain.GPU}\n_kept.update(device=device, stand_in_tensors=stand_in_tensors)")

@@ -11,6 +11,7 @@ from IPython.core.error import UsageError
 import memguard
 from benchmarks import data
 from benchmarks.kernel import Kernel
+from memguard.cells import sizing
 from tests.helpers import column, limit
 from tests.notebook.test_magics import shell  # noqa: F401
 
@@ -18,7 +19,8 @@ pytestmark = pytest.mark.usefixtures("shell")
 
 
 @pytest.fixture
-def guarded(shell, bert):  # noqa: F811
+def guarded(shell, bert, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(sizing, "_SECONDS", 100)  # only memory then ends a search
     shell.user_ns.update(bert=bert, torch=torch, np=np, transformers=transformers)
 
     def run(body, room=300, command=""):
