@@ -41,8 +41,9 @@ test: system minio test-light test-ml
 test-light: .venv-dev/ready
 	.venv-dev/bin/$(PYTEST) tests --ignore-glob='*/ml' $(addprefix --ignore=tests/,browser bucket ray)
 
+# The longest tests come first, so that both processes end together.
 test-ml: .venv-dev/ready
-	.venv-dev/bin/$(PYTEST) $(wildcard tests/*/ml)
+	.venv-dev/bin/$(PYTEST) tests/notebook/ml $(filter-out tests/notebook/ml,$(wildcard tests/*/ml))
 
 test-browser: .venv-dev/ready
 	.venv-dev/bin/pytest -q -rs tests/browser
@@ -70,9 +71,12 @@ NEWEST = tests/test_api.py $(addprefix tests/mapping/test_,hidden_state.py stale
 test-newest: .venv-newest/ready
 	.venv-newest/bin/$(PYTEST) $(NEWEST)
 
-test-transformers4: .venv-dev/ready
-	.venv-dev/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-transformers4 \
-		-r requirements/transformers4.txt
+# Only the older packages, which go in front of the usual environment.
+.venv-transformers4/ready: requirements/transformers4.txt .venv-dev/ready
+	.venv-dev/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-transformers4 -r $<
+	touch $@
+
+test-transformers4: .venv-transformers4/ready
 	PYTHONPATH=$(CURDIR)/.venv-transformers4 .venv-dev/bin/$(PYTEST) -p no:huggingface_hub \
 		tests/cells/ml/test_large_calls.py tests/mapping/ml/test_rules.py \
 		-k "large_calls or mask or shape or channels or audio or removed or unbounded"
