@@ -26,9 +26,16 @@ def late_file(row):
     if row["n"] == 3000:
         file = open("pid")
         time.sleep(2)
+        while os.getpid() == KERNEL and os.path.exists("hold"):
+            time.sleep(0.05)
     return row
-file = None
+file, KERNEL = None, os.getpid()
 open("pid", "w").write(str(os.getpid()));"""
+# Which jobs are small, and whether a fix is proven in time, must not follow the machine's speed.
+PATIENT = """from unittest.mock import patch
+from memguard.mapping.run.first_rows import FirstRows
+patch.object(FirstRows, "_time_limit", lambda self, pool: 0 if self._context.call.function in (slow, late_file) else 60).start()
+patch("memguard.mapping.planning._SHORTEST_PROOF", 60).start();"""
 ON_A_GPU = f"""sys.path.append({str(STAND_IN)!r})
 import stand_in_cuda, torch
 weights = stand_in_cuda.install(2, setattr).load(1000)

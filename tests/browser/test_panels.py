@@ -9,7 +9,10 @@ from tests.browser.lab import open_lab
 MARKUP = "<img src=x onerror=document.title=1>$x$"
 SETUP = f"""%load_ext memguard
 import time, numpy as np
+from unittest.mock import patch
 from datasets import Dataset, DatasetDict
+# The slow job then takes ten seconds on any machine, which leaves time to interrupt it.
+patch("memguard.mapping.plan.planner.Planner._workers", return_value=2).start()
 data = Dataset.from_dict({{"n": list(range(2400))}})
 named = DatasetDict({{{MARKUP!r}: data}})
 def slow(row):

@@ -8,14 +8,15 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.lab import open_lab
-from tests.browser.states import NUMBER, SETUP, STATES
+from tests.browser.states import NUMBER, PATIENT, SETUP, STATES
 
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     with open_lab(tmp_path_factory.mktemp("lab"), width=600) as lab:
-        lab.create("a.ipynb", [SETUP, *STATES.values()])
+        lab.create("a.ipynb", [SETUP, *STATES.values(), PATIENT])
         lab.run(0)
+        assert lab.run(len(STATES) + 1).inner_text() == ""
         yield lab
 
 
@@ -86,9 +87,13 @@ def test_an_interrupt_says_when_a_rerun_starts_afresh(lab):
 
 
 def test_why_a_function_runs_as_written_is_shown_before_its_rows_run_and_in_the_report(lab):
-    output = lab.run(NUMBER["fallback"], wait=False)
-    expect(output).to_contain_text("Runs as written", use_inner_text=True)
-    assert "Done" not in output.inner_text()
+    (hold := lab.folder / "hold").touch()
+    try:
+        output = lab.run(NUMBER["fallback"], wait=False)
+        expect(output).to_contain_text("Runs as written", use_inner_text=True)
+        assert "Done" not in output.inner_text()
+    finally:
+        hold.unlink()
     expect(output).to_contain_text(
         re.compile("Done: 3,500 rows.*changes file", re.DOTALL), use_inner_text=True
     )

@@ -1,10 +1,12 @@
 """Against a real S3-compatible server."""
 
+import itertools
 import os
 import random
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 
 import fsspec
@@ -22,21 +24,22 @@ from notebooks.execute import execute, shown
 from tests.helpers import column, numbers, wait_until
 
 CELL = """
-import time
+import itertools, os, time
 import memguard
 from datasets import IterableDataset
 from memguard.mapping.stream import segments
-segments.Segments.limits = lambda self: (200, 1e9, 1e9)
+
+def limits(self, counts=itertools.count()):
+    if next(counts) == 4 and os.environ.get("AWAITS_ITS_END"):
+        time.sleep(600)
+    return 600, 1e9, 1e9
+segments.Segments.limits = limits
 
 def rows(shards):
     yield from ({"n": 100 * shard + n} for shard in shards for n in range(100))
 
-def slow(row):
-    time.sleep(0.004)
-    return {"m": 2 * row["n"]}
-
 stream = IterableDataset.from_generator(rows, gen_kwargs={"shards": list(range(40))})
-result = memguard.map(stream, slow, output="s3://bucket/killed")
+result = memguard.map(stream, lambda row: {"m": 2 * row["n"]}, output="s3://bucket/killed")
 print("reused", memguard.last_run().resumed_rows)
 """
 
@@ -47,7 +50,10 @@ def records(server, name):
 
 
 def when(condition, action):
-    thread = threading.Thread(target=lambda: (wait_until(condition, 60), action()))
+    """The condition is looked at rarely, since each look makes a client."""
+    thread = threading.Thread(
+        target=lambda: (wait_until(lambda: time.sleep(0.3) or condition(), 120), action())
+    )
     thread.start()
     return thread
 
@@ -60,8 +66,8 @@ def test_a_stream_ten_times_the_limit_goes_to_the_bucket(server, tmp_path):
 
 
 def test_a_killed_kernel_resumes_with_its_disk_wiped(server, tmp_path, store):
-    with Kernel(tmp_path) as kernel:
-        killer = when(lambda: records(server, "killed") >= 9, lambda: os.kill(kernel.pid, signal.SIGKILL))
+    with Kernel(tmp_path, AWAITS_ITS_END="1") as kernel:
+        killer = when(lambda: records(server, "killed") >= 3, lambda: os.kill(kernel.pid, signal.SIGKILL))
         assert kernel.run(CELL).died
         killer.join()
     with pytest.raises(FileNotFoundError):
@@ -78,10 +84,16 @@ def test_a_killed_kernel_resumes_with_its_disk_wiped(server, tmp_path, store):
 
 @pytest.mark.parametrize("comes_back", ["during the run", "afterwards"])
 def test_nothing_is_lost_when_the_server_stops(server, monkeypatch, tmp_path, comes_back):
-    name = comes_back.split()[0]
-    monkeypatch.setattr(segments.Segments, "limits", lambda self: (10, 1e9, 1e9))
-    monkeypatch.setattr(transfers, "RETRY_SECONDS", 60 if name == "during" else 0)
-    monkeypatch.setattr(transfers, "STALL_SECONDS", 2)
+    name, restart, counts = comes_back.split()[0], threading.Thread(target=server.start), itertools.count()
+
+    def limits(self):
+        if next(counts) == 5:  # halfway
+            server.stop()
+            if name == "during":
+                restart.start()
+        return 10, 1e9, 1e9
+
+    monkeypatch.setattr(segments.Segments, "limits", limits)
 
     def called(row):
         with open(tmp_path / "calls", "a") as calls:
@@ -92,17 +104,20 @@ def test_nothing_is_lost_when_the_server_stops(server, monkeypatch, tmp_path, co
         stream = IterableDataset.from_generator(lambda: ({"n": n} for n in range(100)))
         memguard.map(stream, called, output=f"s3://bucket/{name}", storage_options=server.options)
 
-    def halfway():
-        return (tmp_path / "calls").exists() and len((tmp_path / "calls").read_text().split()) > 50
-
     generator = random.getstate()
-    outage = when(halfway, lambda: (server.stop(), name == "during" and server.start()))
-    if name != "during":
-        with pytest.raises(memguard.MemGuardError, match="finished rows are kept"):
+    with monkeypatch.context() as patch:
+        patch.setattr(transfers, "STALL_SECONDS", 2)
+        if name == "during":
             run()
+        else:
+            patch.setattr(transfers, "RETRY_SECONDS", 0)
+            with pytest.raises(memguard.MemGuardError, match="finished rows are kept"):
+                run()
+    if name == "during":
+        restart.join()
+    else:
         server.start()
-    run()
-    outage.join()
+        run()
     assert (tmp_path / "calls").read_text().split() == list(map(str, range(100)))
     assert random.getstate() == generator
     result = load_from_disk(f"s3://bucket/{name}", storage_options=server.options)
