@@ -24,9 +24,9 @@ ROOM = 3_000_000_000  # the profile's own limit, above what its process holds
 
 
 def everything():
-    from benchmarks import unseen_workloads, workloads
+    from benchmarks import short_workloads, unseen_workloads, workloads
 
-    return workloads.WORKLOADS, unseen_workloads.WORKLOADS
+    return {**workloads.WORKLOADS, **short_workloads.WORKLOADS}, unseen_workloads.WORKLOADS
 
 
 def subject(name):

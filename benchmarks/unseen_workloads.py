@@ -1,8 +1,7 @@
 """Calls written after the forecast was tuned. Never tune on these: write new ones first."""
 
-import hashlib
-import json
-import zlib
+import collections
+import re
 
 import numpy as np
 from datasets import Audio, Dataset
@@ -11,130 +10,124 @@ from benchmarks import data
 from benchmarks.workloads import clip_paths, image_data, text_data, tokenizer
 
 
-def summary_pairs(folder):
-    t5 = tokenizer("google-t5/t5-small")
+def sentence_pairs(folder):
+    xlm = tokenizer("FacebookAI/xlm-roberta-base")
 
     def encode(batch):
-        inputs = t5(["summarize: " + text for text in batch["text"]], max_length=512, truncation=True)
-        inputs["labels"] = t5(text_target=[text[:200] for text in batch["text"]])["input_ids"]
-        return inputs
+        return xlm(batch["text"], batch["text"][::-1], truncation=True, padding="max_length", max_length=192)
 
-    dataset = text_data(folder, data.heavy_tail(12_000, 200, 0.6, 1500, seed=21))
-    return dataset, encode, {"batched": True, "batch_size": 4000, "remove_columns": "text"}
+    dataset = data.on_disk(folder / "data", lambda: {"text": data.many_texts(36_000, median=28, most=150)})
+    return dataset, encode, {"batched": True, "batch_size": 12_000}
 
 
-def shuffled_reviews(folder):
-    roberta = tokenizer("FacebookAI/roberta-base")
+def prompts_and_labels(folder):
+    gpt2 = tokenizer("distilbert/distilgpt2")
 
     def encode(batch):
-        return roberta(batch["text"], padding="max_length", truncation=True, max_length=256)
+        ids = gpt2([f"### Task\n{text}\n### Answer\n{text[:80]}" for text in batch["text"]])["input_ids"]
+        return {"input_ids": ids, "labels": [[-100] * (len(row) // 2) + row[len(row) // 2 :] for row in ids]}
 
-    dataset = data.on_disk(folder / "data", lambda: {"text": data.many_texts(40_000, median=50, most=300)})
-    return dataset.shuffle(seed=22), encode, {"batched": True, "batch_size": 8000}
-
-
-def word_labels(folder):
-    bert = tokenizer("distilbert/distilbert-base-uncased")
-
-    def align(batch):
-        found = bert([text.split() for text in batch["text"]], is_split_into_words=True, truncation=True)
-        rows = range(len(batch["text"]))
-        found["labels"] = [[-100 if word is None else word % 9 for word in found.word_ids(n)] for n in rows]
-        return found
-
-    dataset = data.on_disk(folder / "data", lambda: {"text": data.many_texts(45_000, median=25)})
-    return dataset, align, {"batched": True, "batch_size": 15_000}
+    dataset = text_data(folder, data.heavy_tail(15_000, 100, 0.5, 600, seed=31))
+    return dataset.shuffle(seed=31), encode, {"batched": True, "batch_size": 7500, "remove_columns": "text"}
 
 
-def spectrograms(folder):
-    from scipy import signal
+def choices(folder):
+    bert = tokenizer()
 
-    def spectrogram(row):
-        power = signal.spectrogram(row["audio"]["array"], nperseg=400, noverlap=240)[2]
-        return {"log_power": np.log(power + 1e-9).T}
+    def encode(batch):
+        found = bert([f"{text} {end}" for text in batch["text"] for end in "abcd"], truncation=True)
+        return {name: [rows[n : n + 4] for n in range(0, len(rows), 4)] for name, rows in found.items()}
+
+    dataset = data.on_disk(folder / "data", lambda: {"text": data.many_texts(20_000, median=22)})
+    return dataset, encode, {"batched": True, "batch_size": 5000, "num_proc": 2}
+
+
+def framed_audio(folder):
+    def frames(row):
+        windows = np.lib.stride_tricks.sliding_window_view(row["audio"]["array"], 256)[::200]
+        return {"magnitude": np.abs(np.fft.rfft(windows)).astype(np.float32)}
 
     def clips():
-        return {"audio": data.audio_files(folder / "clips", data.heavy_tail(1100, 3, 0.4, 12, seed=23))}
+        return {"audio": data.audio_files(folder / "clips", data.heavy_tail(1400, 3, 0.3, 9, seed=32))}
 
-    dataset = data.on_disk(folder / "data", clips, {"audio": Audio()})
-    return dataset, spectrogram, {"remove_columns": "audio"}
+    return data.on_disk(folder / "data", clips, {"audio": Audio()}), frames, {"remove_columns": "audio"}
 
 
-def resampled_clips(folder):
+def fixed_length_clips(folder):
     import soundfile
-    from scipy import signal
 
-    def resample(batch):
-        clips = [soundfile.read(path, dtype="float32")[0] for path in batch["path"]]
-        return {"speech": [signal.resample_poly(clip, 3, 2) for clip in clips]}
+    def cut(batch):
+        clips = [np.resize(soundfile.read(path)[0], 64_000) for path in batch["path"]]
+        return {"input_values": [((clip - clip.mean()) / clip.std()).astype(np.float32) for clip in clips]}
 
-    dataset = clip_paths(folder, np.random.default_rng(24).uniform(2, 6, 1500))
-    return dataset, resample, {"batched": True, "batch_size": 500}
-
-
-def normalised_crops(folder):
-    def crop(row):
-        pixels = np.asarray(row["image"].resize((192, 192)).crop((16, 16, 176, 176)), np.float32)
-        return {"pixel_values": (pixels / 127.5 - 1).transpose(2, 0, 1)}
-
-    sizes = np.random.default_rng(25).integers(250, 600, (1600, 2))
-    return image_data(folder, sizes), crop, {"remove_columns": "image"}
+    dataset = clip_paths(folder, np.random.default_rng(33).uniform(1, 5, 2000))
+    return dataset, cut, {"batched": True, "batch_size": 400}
 
 
-def colour_histograms(folder):
-    def histograms(batch):
-        return {"histogram": [image.convert("HSV").histogram() for image in batch["image"]]}
+def blurred_photos(folder):
+    from PIL import ImageFilter
 
-    sizes = np.random.default_rng(26).integers(200, 520, (1500, 2))
-    return image_data(folder, sizes), histograms, {"batched": True, "batch_size": 750}
+    def blur(row):
+        return {"target": np.asarray(row["image"].filter(ImageFilter.GaussianBlur(2)).resize((256, 256)))}
 
-
-def bags_of_words(folder):
-    def count(batch):
-        counts = np.zeros((len(batch["text"]), 8192), np.float32)
-        for row, text in enumerate(batch["text"]):
-            np.add.at(counts[row], [zlib.crc32(word.encode()) % 8192 for word in text.split()], 1)
-        return {"projected": np.log1p(counts).reshape(len(counts), 64, -1).sum(axis=2)}
-
-    dataset = data.on_disk(folder / "data", lambda: {"text": data.many_texts(60_000, median=30)})
-    return dataset, count, {"batched": True, "batch_size": 6000, "num_proc": 2}
+    sizes = np.random.default_rng(34).integers(260, 420, (1200, 2))
+    return image_data(folder, sizes), blur, {"remove_columns": "image"}
 
 
-def parsed_logs_in_memory(folder):
-    def parse(batch):
-        events = [json.loads(line) for line in batch["line"]]
-        return {"user": [each["user"] for each in events], "words": [each["text"].split() for each in events]}
+def grey_thumbnails(folder):
+    def shrink(batch):
+        return {"grey": [np.asarray(image.convert("L").resize((48, 48))).ravel() for image in batch["image"]]}
 
-    texts = data.many_texts(500_000).to_pylist()
-    lines = [json.dumps({"user": n % 977, "text": text}) for n, text in enumerate(texts)]
-    return Dataset.from_dict({"line": lines}), parse, {"batched": True, "batch_size": 100_000}
+    sizes = np.random.default_rng(35).integers(300, 640, (2400, 2))
+    return image_data(folder, sizes), shrink, {"batched": True, "batch_size": 600, "remove_columns": "image"}
 
 
-def shingles_seen(folder):
-    seen = set()
+def random_features(folder):
+    weights = np.random.default_rng(36).standard_normal((64, 4096), np.float32)
 
-    def novelty(row):
+    def vectors():
+        return {"vector": list(np.random.default_rng(37).standard_normal((100_000, 64), np.float32))}
+
+    def project(batch):
+        return {
+            "pooled": np.cos(np.array(batch["vector"], np.float32) @ weights).reshape(-1, 32, 128).max(axis=2)
+        }
+
+    return data.on_disk(folder / "data", vectors), project, {"batched": True, "batch_size": 10_000}
+
+
+def paragraphs_in_memory(folder):
+    def split(batch):
+        return {"sentence": [each for text in batch["text"] for each in re.split(r"[.,] ", text.title())]}
+
+    dataset = Dataset.from_dict({"text": data.many_texts(300_000, median=70, most=300).to_pylist()})
+    return dataset, split, {"batched": True, "batch_size": 60_000, "remove_columns": "text"}
+
+
+def inverted_index(folder):
+    rows_by_pair = collections.defaultdict(list)
+
+    def index(row, number):
         words = row["text"].split()
-        hashes = {hashlib.md5(" ".join(words[n : n + 5]).encode()).digest() for n in range(len(words))}
-        new = len(hashes - seen)
-        seen.update(hashes)
-        return {"novelty": new / len(hashes)}
+        for place, pair in enumerate(zip(words, words[1:], words[2:])):
+            rows_by_pair[pair[:2]].append((number, place, pair[2]))
+        return {"words": len(words)}
 
-    return text_data(folder, data.heavy_tail(30_000, 80, 0.5, 400, seed=27)), novelty, {}
+    return text_data(folder, data.heavy_tail(40_000, 60, 0.5, 300, seed=38)), index, {"with_indices": True}
 
 
 WORKLOADS = {
     call.__name__: call
     for call in (
-        summary_pairs,
-        shuffled_reviews,
-        word_labels,
-        spectrograms,
-        resampled_clips,
-        normalised_crops,
-        colour_histograms,
-        bags_of_words,
-        parsed_logs_in_memory,
-        shingles_seen,
+        sentence_pairs,
+        prompts_and_labels,
+        choices,
+        framed_audio,
+        fixed_length_clips,
+        blurred_photos,
+        grey_thumbnails,
+        random_features,
+        paragraphs_in_memory,
+        inverted_index,
     )
 }
