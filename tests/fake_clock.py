@@ -24,6 +24,7 @@ class FakeClock:
         self._spent = memoryview(mmap.mmap(-1, 8)).cast("d")
         readings = itertools.count()
         monkeypatch.setattr(clock, "now", lambda: self.spent + _TICK * next(readings))
+        monkeypatch.setattr(clock, "queued", lambda process=None: 0)
         monkeypatch.setattr(clock, "spend", self.spend, raising=False)
         monkeypatch.setattr(cpus.Waits, "seconds", lambda self: 0)  # real waits are no part of these times
         monkeypatch.setattr(listed, "_LISTED", listed._LISTED | {"memguard.core.clock", __name__})

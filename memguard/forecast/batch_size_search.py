@@ -73,9 +73,9 @@ class _Search(Generic[Measured]):
         self._took = 0.0  # the latest probe
 
     def _try(self, rows: int) -> bool:
-        began = clock.now()
+        began = clock.for_budgets()
         point = self._measure(rows)
-        self._took = clock.now() - began
+        self._took = clock.for_budgets() - began
         if point is None:
             self._failed.append(rows)
         else:
@@ -87,11 +87,11 @@ class _Search(Generic[Measured]):
 
         After a size that fails, one smaller is tried. With no point yet, larger ones are.
         """
-        bounds, deadline = self._bounds, clock.now() + self._bounds.seconds
+        bounds, deadline = self._bounds, clock.for_budgets() + self._bounds.seconds
         rows: int | None = 1
         while rows is not None:
             if self._try(rows):
-                rows = _next_size(self.points, bounds, self._took, deadline - clock.now())
+                rows = _next_size(self.points, bounds, self._took, deadline - clock.for_budgets())
             elif self.points:
                 last = self.points[-1].rows
                 between = int((last * rows) ** 0.5)

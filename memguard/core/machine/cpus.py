@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import os
 import time
-from contextlib import suppress
-from pathlib import Path
 
+from memguard.core import clock
 from memguard.core.machine.cgroups import Cgroups
 
 
@@ -38,8 +37,6 @@ class Waits:
 
 
 def _busy_seconds() -> float:
-    """Count the time on a CPU, or queued for one. https://docs.kernel.org/scheduler/sched-stats.html"""
-    times, queued = os.times(), 0.0
-    with suppress(OSError, IndexError):
-        queued = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
-    return time.process_time() + times.children_user + times.children_system + queued
+    """Count the time on a CPU, or queued for one."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system + clock.queued()

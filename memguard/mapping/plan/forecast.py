@@ -141,7 +141,7 @@ class Forecaster:
         speedup = self._sharded_speedup(processes) if processes > 1 else self._thread_speedup
         hashing = sum(profile.traits.captured.values()) / _HASHED_A_SECOND * len(call.splits)
         work = costs.seconds_per_plain_row(batch_size) * call.rows / speedup
-        seconds = hashing + profile.warm_up_seconds + work
+        seconds = (hashing + profile.warm_up_seconds) * self._slowdown(1) + work * self._slowdown(speedup)
         forecast = self._forecast(batch_size, uses, seconds, 0 if run.in_memory else output)
         if forecast.gpu is not None and (copies := self._copies_on_a_gpu(processes)) > 1:
             together = (copies * size + (copies - 1) * CUDA_CONTEXT for size in astuple(forecast.gpu))
@@ -258,7 +258,18 @@ class Forecaster:
             profiling = short_profile_seconds(work / self._machine.cpus) + profile.warm_up_seconds
         starting = profile.warm_up_seconds + self.worker_seconds * workers
         thread_speedup = min(max(self._thread_speedup, 1), schedule.threads)
-        return profiling + starting + work / (self._speedup(workers) * thread_speedup)
+        speedup = self._speedup(workers) * thread_speedup
+        return profiling + starting * self._slowdown(1) + work / speedup * self._slowdown(speedup)
+
+    def _slowdown(self, speedup: float) -> float:
+        """Returns how much other programs lengthen work that keeps so many processes busy, as they did the probes.
+
+        The more CPUs it wants, the less it can make up for them on an idle one.
+        """
+        crowding, cpus = self._profile.crowding, self._machine.cpus
+        wanted = min(speedup * (1 - self.costs.waiting), cpus)
+        others = min(2 * crowding, math.ceil(crowding)) * cpus
+        return max(1 + crowding, (others + wanted) / cpus)
 
     @property
     def _thread_speedup(self) -> float:

@@ -71,7 +71,7 @@ def measure_memory(session: Session, scanned: Scan, extra_seconds: float = 0) ->
     session.prober.ask(request(Probe.pin_heap))
     share = _SHARE_IF_BATCHED if session.call.batched else _SHARE_IF_PER_ROW
     left, budget = session.time_left() + extra_seconds, session.budget + extra_seconds
-    deadline = clock.now() + max(share * left, _LEAST_SHARE * budget)
+    deadline = clock.for_budgets() + max(share * left, _LEAST_SHARE * budget)
     found = _from_one_row(session, scanned) or _grow_each(session, scanned, deadline)
     if (real := session.prober.real_batch) is not None:
         found.append(Series(real.rows, 0, 0, (real,)))
@@ -87,7 +87,7 @@ def _grow_each(session: Session, scanned: Scan, deadline: float) -> list[Series]
     batches = list(scanned.worst)
     while batches:
         batch = batches.pop(0)
-        seconds = (deadline - clock.now()) * (_FIRST_BATCH_SHARE if batches else 1)
+        seconds = (deadline - clock.for_budgets()) * (_FIRST_BATCH_SHARE if batches else 1)
         spike = None if found else _lone_spike(session, batch)
         series = spike or _grow(session, batch, scanned.typical, seconds)
         if not series.points:

@@ -20,6 +20,8 @@ from memguard.mapping.function.inspection import rounding_of
 from memguard.mapping.function.policy import Terms, Traits
 from memguard.mapping.function.variables import Captured, Look
 
+_LEAST_SHARE = 0.01  # of a sample's time, since the two clocks are not read at the same instant
+
 
 @dataclass(frozen=True)
 class Effects:
@@ -77,28 +79,37 @@ class WatchedHost(Host):
 
 
 class TimedCaller(Caller):
-    """Tells the function's time from datasets' and from our own. It counts from `began`, the last sample's start."""
+    """Tells the function's time from datasets' and from our own. It counts from the last sample's start."""
 
     def __init__(self, last_begins: int, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._last_begins = last_begins
         self._entered_at = self._left_at = 0.0
-        self.began = clock.now()
+        self.start_timing()
         self.columns: set[str] = set()
         self.in_function = 0
-        self.function_seconds = 0.0
-        self.own_seconds = 0.0  # around each call, which a plain map would not spend
+
+    def start_timing(self) -> None:
+        self._queued, self._began = clock.queued(), clock.now()
+        self._function_seconds = 0.0
+        self._own_seconds = 0.0  # around each call, which a plain map would not spend
+
+    def times(self) -> tuple[float, float]:
+        """Returns a plain map's seconds so far, and the function's part of them, less the wait for a CPU."""
+        seconds = clock.now() - self._began
+        share = max(1 - (clock.queued() - self._queued) / max(seconds, 1e-9), _LEAST_SHARE)
+        return (seconds - self._own_seconds) * share, self._function_seconds * share
 
     def wrapped(self, *arguments: Any) -> Any:
         called, position = clock.now(), arguments[-1][0] if self._call.batched else arguments[-1]
         if self._last_begins and self._last_begins == position:
-            self.began, self.function_seconds, self.own_seconds = called, 0.0, 0.0
+            self.start_timing()
         result = super().wrapped(*arguments)
         self.columns |= lazy_rows.read_columns(arguments[0])
         if self._call.batched or not self.in_function:
             self.in_function = memory.own_peak()
         if not self._call.batched:  # around a batch, it is too little to matter
-            self.own_seconds += self._entered_at - called + clock.now() - self._left_at
+            self._own_seconds += self._entered_at - called + clock.now() - self._left_at
         return result
 
     def _call_function(self, inputs: Any, rows: Any) -> Any:
@@ -107,4 +118,4 @@ class TimedCaller(Caller):
             return super()._call_function(inputs, rows)
         finally:
             self._left_at = clock.now()
-            self.function_seconds += self._left_at - self._entered_at
+            self._function_seconds += self._left_at - self._entered_at

@@ -215,6 +215,7 @@ class Profile:
     fast_row_seconds: float | None = None  # of an ordinary row on the run's fast path, for a quick function
     start_seconds: float = 0  # for a child to start, and to read the function
     warm_up_seconds: float = 0
+    crowding: float = 0  # the wait for a CPU in each second of work; the times above leave it out
     kernel_threads: int = 1
     thread_speedup: float | None = None  # of the kernel's thread setting, over one thread
     threaded: bool = True  # until a probe shows that it starts no threads

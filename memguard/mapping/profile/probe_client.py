@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from memguard.core import clock
 from memguard.core.process.failure import Cause, Failure
 from memguard.core.process.inline import Inline
 from memguard.core.process.pool import Pool
-from memguard.core.process.workers import Request, Result, request
+from memguard.core.process.workers import Reply, Request, Result, request
 from memguard.forecast.sampling import Sample
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.function.host import failing_rows
@@ -48,14 +49,35 @@ class Prober:
         self.needs_its_batch = False  # it raised only when its rows were regrouped
         self.real_batch: Measurement | None = None
         self.in_any_order = True  # false once it is known to keep state
+        self._queued: dict[int, float] = {}  # by a child's pid
+        self._seconds = self._lost = 0.0
 
     @property
     def columns_read(self) -> tuple[str, ...] | None:
         return self.latest.columns if self.latest else None
 
+    @property
+    def crowding(self) -> float:
+        """Returns how long the probes waited for a CPU, for each second that they did not."""
+        return self._lost / (self._seconds - self._lost) if self._seconds > self._lost else 0.0
+
+    def _call(self, asked: Request[Result], timeout: float | None) -> Reply[Result]:
+        began, own = clock.now(), clock.queued()
+        reply = self.pool.call(asked, timeout=timeout)
+        if reply.worker is None:
+            lost = clock.queued() - own
+        else:
+            before = self._queued.get(reply.worker.pid, 0)
+            self._queued[reply.worker.pid] = after = max(clock.queued(reply.worker.pid), before)
+            lost = after - before
+        seconds = clock.now() - began
+        clock.note_lost(lost := min(lost, seconds))
+        self._seconds, self._lost = self._seconds + seconds, self._lost + lost
+        return reply
+
     def ask(self, asked: Request[Result], timeout: float | None = CALL_SECONDS) -> Result | Failure:
         for _ in range(_TRIES):
-            value = self.pool.call(asked, timeout=timeout).value
+            value = self._call(asked, timeout).value
             if not (isinstance(value, Failure) and value.cause is Cause.CRASH):
                 break
         self._abort_if_final(value)
@@ -77,7 +99,7 @@ class Prober:
             timeout = max(timeout, self.first_call_seconds)
         timeout = min(timeout, self.longest_call)
         for _ in range(_TRIES):
-            reply = self.pool.call(request(Probe.measure, samples), timeout=timeout)
+            reply = self._call(request(Probe.measure, samples), timeout)
             if not (isinstance(reply.value, Failure) and reply.value.killed):
                 break
         self._abort_if_final(reply.value)

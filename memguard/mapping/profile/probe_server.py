@@ -132,10 +132,10 @@ class Probe(WatchedHost):
         waits = cpus.Waits()
         with self._calling(), tensors.noting_model_input(self._wants_shape) as shape, watching:
             output = caller.run(rows, len(last.rows), self._folder, self.call.arguments.get("features"), view)
-            spent, peak = clock.now() - caller.began - caller.own_seconds, memory.own_peak()
+            (spent, spent_inside), peak = caller.times(), memory.own_peak()
             waited, gpus = waits.seconds() / len(samples), cuda.read_use()
         timed_samples = 1 if is_apart else len(samples)
-        seconds, inside = spent / timed_samples, caller.function_seconds / timed_samples
+        seconds, inside = spent / timed_samples, spent_inside / timed_samples
         if not lead:
             seconds = max(seconds - self._overhead, seconds / 4)
         keeps_rows = output.dataset is not None and len(output.dataset.data) == len(rows)
@@ -202,11 +202,12 @@ class Probe(WatchedHost):
         caller = TimedCaller(0, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
         run, rows = self._ready(sample, batch_size, caller), len(sample.rows)
         with self.guard():
-            began = clock.now()
+            caller.start_timing()
             mapped = run().dataset
-            seconds = max(clock.now() - began - self._overhead - caller.own_seconds, 0)
+            spent, inside = caller.times()
+        seconds = max(spent - self._overhead, 0)
         written = 0 if mapped is None else mapped.data.nbytes
-        share = min(caller.function_seconds / seconds, 1) if seconds else 1
+        share = min(inside / seconds, 1) if seconds else 1
         return Measurement(1, 0, seconds / rows, written / rows, function_share=share)
 
     def on_the_fast_path(self, sample: Sample) -> float | None:
@@ -217,23 +218,26 @@ class Probe(WatchedHost):
         with self.guard(), suppress(Unusual):
             first = FastCaller(self.call, split, self.cursor, self.call.arguments.get("features"), _ALLOWANCE)
             first.table(stored.slice(0, _ROWS_FOR_TYPES), rows[:_ROWS_FOR_TYPES])
-            caller, began = FastCaller(self.call, split, self.cursor, first.features, _ALLOWANCE), clock.now()
+            caller, began = (
+                FastCaller(self.call, split, self.cursor, first.features, _ALLOWANCE),
+                clock.unqueued(),
+            )
             caller.table(stored, rows)
-            return (clock.now() - began) / len(rows)
+            return max(clock.unqueued() - began, 0) / len(rows)
         return None
 
     def _call_overhead(self) -> float:
         """Times a Dataset.map call with no work in it. Every probe pays that; a real batch does not."""
         one_row, times = Dataset.from_dict({"n": [0]}), []
         for name in "ab":
-            began = clock.now()
+            began = clock.unqueued()
             one_row.map(
                 dict,
                 cache_file_name=str(self._folder / f"{name}.arrow"),
                 new_fingerprint=name,
                 load_from_cache_file=False,
             )
-            times.append(clock.now() - began)
+            times.append(clock.unqueued() - began)
         return min(times)
 
     def _observer(self, sample: Sample) -> Observer:

@@ -148,4 +148,6 @@ class Profiler:
             else:
                 found = replace(found, worst=(), unmeasured=f"in a probe, the function {failure.detail}")
                 found = replace(found, lines=fatal_line(prober, folder, self.meter.headroom), traced=1)
-        return replace(found, failure=prober.failure, rows_called=prober.rows_called)
+        return replace(
+            found, failure=prober.failure, rows_called=prober.rows_called, crowding=prober.crowding
+        )

@@ -59,7 +59,7 @@ class Session:
         self.options, self.machine, self.meter = options, machine, meter
         self.effort, self.is_repeat = effort, time_limit is not None
         self.budget = self._longest = min(time_limit or math.inf, LONGEST_BUDGET)
-        self._began = clock.now()
+        self._began = clock.for_budgets()
 
     def note(self, **figures: Any) -> None:
         self.found = replace(self.found, **figures)
@@ -84,7 +84,7 @@ class Session:
 
     def time_left(self) -> float:
         """Returns what is left of the budget. The first call's imports and loading are not charged."""
-        return self.budget - (clock.now() - self._began - self.found.warm_up_seconds)
+        return self.budget - (clock.for_budgets() - self._began - self.found.warm_up_seconds)
 
     def usable(self, batch: Batch) -> Batch:
         return batch.without(self.prober.bad_rows)

@@ -52,9 +52,9 @@ class Steps:
     def run(self, announce: Callable[[str], None]) -> None:
         session = self._session
         announce("Trying the first rows")
-        began = clock.now()
+        began = clock.for_budgets()
         self._note_state()  # with no time limit, since a fresh interpreter has yet to start
-        session.note(start_seconds=clock.now() - began)
+        session.note(start_seconds=clock.for_budgets() - began)
         if self._is_a_small_job():
             return
         self._warm_up()
