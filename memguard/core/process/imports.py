@@ -81,19 +81,26 @@ def finish_in_the_kernel(folder: Path, forked_at: float, *, only_libraries: bool
     return False
 
 
-def share_if_slow(folder: Path) -> None:
-    """Do a child's slow import in the kernel too, so that later forks inherit it.
+def slow_import(folder: Path, *, only_parts: bool) -> str | None:
+    """Return the library's module that a child is slow to import, if the kernel has not tried it.
 
-    It must be a lazy part of a library that the kernel has loaded, as `librosa.feature` is.
+    With `only_parts`, it must be a lazy part of a library that the kernel has loaded, as `librosa.feature` is.
     """
     with suppress(Exception):
         name, seconds = (folder / _FILE).read_text().strip(), time.time() - (folder / _FILE).stat().st_mtime
-        is_a_part = name.partition(".")[0] in sys.modules and name not in sys.modules
-        if is_a_part and seconds > _SLOW_SECONDS and name not in _imported_at and _is_installed(name):
-            log.debug("importing %s in the kernel, since each child would be slow to", name)
-            _imported_at[name] = 0  # so that one which fails is not tried again
-            importlib.import_module(name)
-            _imported_at[name] = time.monotonic()
+        is_new = name and name not in sys.modules and name not in _imported_at
+        is_allowed = not only_parts or name.partition(".")[0] in sys.modules
+        if is_new and is_allowed and seconds > _SLOW_SECONDS and _is_installed(name):
+            return name
+    return None
+
+
+def import_for_forks(name: str) -> None:
+    log.debug("importing %s in the kernel, since each child would be slow to", name)
+    _imported_at[name] = 0  # so that one which fails is left to the children
+    with suppress(Exception):
+        importlib.import_module(name)
+        _imported_at[name] = time.monotonic()
 
 
 def _find_audio_decoders() -> str:

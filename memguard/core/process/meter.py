@@ -49,6 +49,7 @@ class Meter:
         self.files_in_ram = 0  # our own files on a tmpfs
         self.used = self.peak = self.limit = 0
         self._read_at_first()
+        self.own_baseline = memory.resident(os.getpid())
         self.first_headroom = self.headroom
 
     def _read_at_first(self) -> None:

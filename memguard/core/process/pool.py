@@ -36,7 +36,7 @@ from memguard.core.process.failure import Cause, Failure, located
 from memguard.core.process.meter import Meter
 from memguard.core.process.pool_limit import PoolLimit
 from memguard.core.process.reasons import Reason
-from memguard.core.process.serve import Setup
+from memguard.core.process.serve import Setup, SharedImports
 from memguard.core.process.stalls import StallWatch
 from memguard.core.process.workers import LongCall, Reply, Request, Result
 from memguard.core.units import size_text
@@ -193,6 +193,17 @@ class Pool:
         else:
             self._answer(child, Failure.because(reason))
 
+    def _take_over_imports(self) -> None:
+        """Do a child's slow import once, in the kernel, and give its request to a fork that inherits the module."""
+        for child in self._working() if self.setup.shared_imports is not SharedImports.NONE else ():
+            name = imports.slow_import(
+                child.folder, only_parts=self.setup.shared_imports is SharedImports.PARTS
+            )
+            if name and child.request is not None:
+                self.retire(child)
+                imports.import_for_forks(name)
+                self.submit(child.ticket, child.request)
+
     def _tell_monitor(self) -> None:
         self._limit.tell([child.pid for child in self._children])
 
@@ -315,9 +326,8 @@ class Pool:
         if now - self._ticked_at < _TICK_SECONDS:
             return
         self._ticked_at = now
-        if self.setup.shares_imports and self.forks and not self._meter.is_near:
-            for child in self._working():
-                imports.share_if_slow(child.folder)
+        if self.setup.may_import and self.forks and not self._meter.is_near:
+            self._take_over_imports()
         if now - self._stalls_checked_at > _STALL_CHECK_SECONDS:
             self._stalls_checked_at = now
             for child in self._working():

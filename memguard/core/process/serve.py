@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import faulthandler
 import gc
 import os
@@ -33,13 +34,21 @@ _TIMES_THE_HOST, _SMALLEST_ABSURD_REQUEST = 4, 64 * 2**30
 _kernels_streams: list[object] = []
 
 
+class SharedImports(enum.Enum):
+    """These are the slow imports that the kernel takes over from a sealed fork, so that no other fork repeats them."""
+
+    NONE = enum.auto()
+    PARTS = enum.auto()  # of libraries that the kernel has loaded
+    ALL = enum.auto()  # where the call as written would load them in the kernel too
+
+
 @dataclass(frozen=True)
 class Setup:
     threads: int
     sealed: bool  # whether its effects on the world are held back, by the OS where that is possible
     folders: tuple[Path, ...] = ()  # in which a sealed child may write
     may_import: bool = False  # whether the kernel may do an import for it, which the seal holds back
-    shares_imports: bool = False  # whether the kernel repeats its slow imports, for the forks that follow it
+    shared_imports: SharedImports = SharedImports.NONE
     only_libraries: bool = False  # whether such an import must not be of the user's own modules
     parallel_tokenizers: bool = False
     fresh: bool = False  # a fresh interpreter, even where a fork is the rule

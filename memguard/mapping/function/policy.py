@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from memguard.core.process.reasons import Reason, Why
+from memguard.core.process.serve import SharedImports
 
 # These are the names from `variables.generators`. A draw is noticed as a change to one, like any other state.
 _GENERATORS = ("random", "numpy.random", "torch.random", "torch.cuda.random")
@@ -149,6 +150,12 @@ class Traits:
     @property
     def on_gpu(self) -> bool:
         return self.uses_cuda or self.fork_refused or self.was_stopped_by(Why.STARTS_CUDA)
+
+    @property
+    def shared_imports(self) -> SharedImports:
+        if self.doubts:
+            return SharedImports.NONE
+        return SharedImports.PARTS if self.has_processes else SharedImports.ALL
 
     def doubt(self, *kinds: Why) -> Reason | None:
         return next((reason for reason in self.doubts if reason.why in kinds), None)

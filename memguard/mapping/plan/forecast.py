@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from memguard.core.machine import Machine
 from memguard.core.units import MB
 from memguard.forecast.curves import ALLOCATOR_STEP
 from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.function.policy import policy_for
 from memguard.mapping.plan.costs import (
     CUDA_CONTEXT,
     FINGERPRINTING,
@@ -22,7 +24,7 @@ from memguard.mapping.plan.costs import (
     Costs,
 )
 from memguard.mapping.plan.schedule import USUAL_SIZE_SHARE, Budget, Schedule, Weights
-from memguard.mapping.profile.measurements import Profile
+from memguard.mapping.profile.measurements import Measurement, Profile
 from memguard.mapping.profile.session import short_profile_seconds
 from memguard.report.report import Forecast, Range
 
@@ -130,6 +132,13 @@ class Forecaster:
         self._call, self._profile, self._machine = call, profile, machine
         self.costs = Costs(call, profile)
 
+    @cached_property
+    def _own_costs(self) -> Costs:
+        """Returns the costs in our own run. On the fast path, one batch is gone before the next begins."""
+        call, profile = self._call, self._profile
+        is_fast = policy_for(profile.traits).is_pure and all(map(call.is_simple, call.splits))
+        return Costs(call, _without_carried(profile)) if is_fast else self.costs
+
     def plain(self, run: PlainRun) -> Forecast:
         """Forecasts `Dataset.map` itself. With processes, each takes a contiguous shard."""
         call, profile, costs = self._call, self._profile, self.costs
@@ -217,9 +226,11 @@ class Forecaster:
 
     def worker_ram(self, batch_size: int) -> float:
         if self._in_kernel:
-            return self.costs.ram(batch_size)
+            return self._own_costs.ram(batch_size)
         writing = min(self.costs.output_per_row(batch_size) * self._call.rows * _WRITING_SHARE, _WRITING)
-        return self.costs.ram(batch_size) + max(self._profile.worker_overhead, _SMALLEST_WORKER) + writing
+        return (
+            self._own_costs.ram(batch_size) + max(self._profile.worker_overhead, _SMALLEST_WORKER) + writing
+        )
 
     def worker_row_seconds(self, batch_size: int, *, is_pure: bool, is_sorted: bool) -> float:
         """Returns a row's time in one of our workers, whose fast path spares most of datasets' own cost."""
@@ -233,9 +244,14 @@ class Forecaster:
 
     def tuned(self, schedule: Schedule) -> Forecast:
         """Forecasts our own run, with its profile and its workers' start."""
-        costs, batch_size, workers = self.costs, schedule.batch_size, schedule.workers
-        uses = {name: size * workers for name, size in costs.breakdown(batch_size).items()}
-        uses[WORKER_COPIES] = workers * (self.worker_ram(batch_size) - costs.ram(batch_size))
+        costs, batch_size, workers = self._own_costs, schedule.batch_size, schedule.workers
+        held, sizes = batch_size, self._profile.sizes
+        if (
+            schedule.sort_by and sizes is not None and costs.pads
+        ):  # the longest rows then go in smaller batches
+            held = max(round(batch_size * sizes.mean / sizes.longest), 1)
+        uses = {name: size * workers for name, size in costs.breakdown(held).items()}
+        uses[WORKER_COPIES] = workers * (self.worker_ram(held) - costs.ram(held))
         uses[LEAK] = schedule.estimates.leak
         output = schedule.estimates.bytes_per_row * self._call.rows
         if self._machine.disk.is_ram:
@@ -246,6 +262,9 @@ class Forecaster:
             and output > sum(uses.values())
         ):
             uses = {KEPT_OUTPUT: output}  # it is read into RAM once the workers have ended
+        if self._profile.before_run and not self._in_kernel:
+            uses[WORKING_MEMORY] = uses.get(WORKING_MEMORY, 0) + self._profile.kernel_growth
+            uses[WORKING_MEMORY] += max(self._profile.peak - sum(uses.values()), 0)  # its probes count too
         seconds = self._tuned_seconds(schedule)
         return self._forecast(batch_size, uses, seconds, output, _PEAKS_APART / workers**0.5)
 
@@ -309,6 +328,17 @@ class Forecaster:
             breakdown=breakdown,
             unmeasured={} if gpu is not None else {"gpu": _why_no_gpu(profile)},
         )
+
+
+def _without_carried(profile: Profile) -> Profile:
+    """Takes from each peak what the batch before had left, but for one copy of the output, which a first write makes."""
+
+    def alone(point: Measurement) -> Measurement:
+        return replace(point, peak=point.peak - max(point.carried - point.output, 0))
+
+    return replace(
+        profile, worst=tuple(replace(each, points=tuple(map(alone, each.points))) for each in profile.worst)
+    )
 
 
 def _parallel(workers: float) -> float:

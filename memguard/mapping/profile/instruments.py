@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -87,7 +88,7 @@ class TimedCaller(Caller):
         self._entered_at = self._left_at = 0.0
         self.start_timing()
         self.columns: set[str] = set()
-        self.in_function = 0
+        self.in_function = self.lead_peak = self.after_lead = 0
 
     def start_timing(self) -> None:
         self._queued, self._began = clock.queued(), clock.now()
@@ -103,6 +104,7 @@ class TimedCaller(Caller):
     def wrapped(self, *arguments: Any) -> Any:
         called, position = clock.now(), arguments[-1][0] if self._call.batched else arguments[-1]
         if self._last_begins and self._last_begins == position:
+            self.lead_peak, self.after_lead = memory.own_peak(), memory.resident(os.getpid())
             self.start_timing()
         result = super().wrapped(*arguments)
         self.columns |= lazy_rows.read_columns(arguments[0])

@@ -24,6 +24,7 @@ class Measurement(Point):
     output: float  # bytes written
     kept: float = 0  # growth that was still there afterwards
     in_function: float = 0  # the peak before anything was written
+    carried: float = 0  # the part of the peak that the batch before had left, which our workers let go of
     earlier_rows: int = 0  # rows that the same process had already been through
     mean: float = 0  # the sizes of its rows
     longest: float = 0
@@ -229,6 +230,8 @@ class Profile:
     # What the profile itself cost.
     before_run: bool = False
     rows_called: int = 0
+    peak: float = 0  # of the kernel and its children, since the call began
+    kernel_growth: float = 0  # which stays, such as imports
     seconds: float = 0
 
     @property

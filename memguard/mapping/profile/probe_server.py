@@ -145,6 +145,7 @@ class Probe(WatchedHost):
         self._device = gpus[0].device if gpus else None
         columns = self.call.columns("input_columns") or caller.columns
         in_function, failed = caller.in_function, output.failed
+        carried = max(min(caller.after_lead - held, peak - caller.lead_peak), 0)
         del caller, output, view  # so that what stays behind is the function's alone
         self._clear_folder()
         point = Measurement(
@@ -155,6 +156,7 @@ class Probe(WatchedHost):
             output=written,
             kept=self._settle() - base,
             in_function=in_function - base,
+            carried=carried,
             earlier_rows=earlier + lead,
             mean=last.mean,
             longest=last.longest,

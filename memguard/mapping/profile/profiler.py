@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from memguard.core.errors import disk_full_error
-from memguard.core.machine import Machine
+from memguard.core.machine import Machine, memory
 from memguard.core.options import Options
 from memguard.core.process import native, transcript
 from memguard.core.process.child import start_method
@@ -68,6 +69,8 @@ class Profiler:
             observed=observed,
             before_run=self.effort is Effort.BEFORE_RUN,
             seconds=time.monotonic() - began,
+            peak=max(self.meter.peak - self.meter.baseline, 0),
+            kernel_growth=max(memory.resident(os.getpid()) - self.meter.own_baseline, 0),
         )
 
     @property
@@ -84,10 +87,8 @@ class Profiler:
         probe = Probe(self.call, traits, self.terms, folder, self.options.skip_errors)
         if traits.uses_cuda:
             return self._in_the_kernel(probe, traits, folder)
-        is_listed = not traits.doubts
-        setup = Setup(
-            1, sealed=True, folders=(folder,), may_import=is_listed, shares_imports=is_listed, fresh=is_fresh
-        )
+        setup = Setup(1, sealed=True, folders=(folder,), may_import=not traits.doubts, fresh=is_fresh)
+        setup = replace(setup, shared_imports=traits.shared_imports)
         with closing(Pool(probe, setup, self.meter, lambda _: None)) as pool:
             return self._unless_ours(self._probe(pool, traits, folder))
 

@@ -108,7 +108,7 @@ class LocalEngine:
             sealed=policy.is_pure,
             folders=context.folders,
             may_import=True,
-            shares_imports=policy.is_pure,
+            shared_imports=context.traits.shared_imports,
             parallel_tokenizers=threads > 1,
             like_datasets=policy.in_plain_processes,
         )

@@ -45,6 +45,7 @@ _ROW_FAULTS = (Cause.EXCEPTION, Cause.ROW_TIMEOUT)
 _MOST_GIVEN_UP = 2  # each time repeats a task's rows
 Piece = tuple[Chunk, Output]
 _WELL_SIZED_BATCH = 2**20  # bytes; smaller record batches cost the kernel memory, and are joined
+_WORTH_TRIMMING = 16 * 2**20
 _WORTH_ITS_OWN_FILE = 4 * 2**20  # copying a larger file would cost more than one more file does
 
 
@@ -162,6 +163,9 @@ class Worker(Host):
             if not chunks and failure is None:
                 said.clear()
                 chunks, failure = self._through_map(task, allowance, folder)
+        is_heavy = sum(chunk.size for chunk in chunks) > _WORTH_TRIMMING
+        if is_heavy and task.features is None and not self._policy.in_kernel:
+            native.trim_heap()  # finding the types takes Arrow's memory, which the later batches would not reuse
         return Outcome(chunks, failure, said=said, repeated=self._repeats > repeats, fullness=self._fullness)
 
     @contextmanager
