@@ -13,6 +13,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.meter import descendants
+from memguard.core import frozen
 from memguard.core.machine import cpus, memory
 from memguard.core.process import pool, stalls
 from memguard.mapping.function import listed
@@ -38,6 +39,7 @@ def pytest_collection_finish():
     """Each map would otherwise search all the imported libraries, and set a trap in every test's function."""
     gc.collect()
     gc.freeze()
+    frozen._PYTHONS_OWN += gc.get_freeze_count()
 
 
 def pytest_make_parametrize_id(val, argname):

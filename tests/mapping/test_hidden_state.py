@@ -26,6 +26,7 @@ import pytest
 import yaml
 
 import memguard
+from memguard.core.store import leases
 from tests.helpers import MB, assert_same, column, limit, notes, numbers
 
 ROWS = 60
@@ -458,3 +459,13 @@ def test_a_late_write_in_the_kernel_repeats_no_row(tmp_path, blind_probes, monke
         )
         == ROWS
     )
+
+
+def test_nothing_is_taken_for_pure_or_unused_while_the_heap_is_frozen(monkeypatch, store):
+    monkeypatch.setattr("memguard.core.frozen._PYTHONS_OWN", -1)
+    memguard.map(numbers(ROWS), lambda row: {"v": 1})
+    assert any("gc.freeze()" in note for note in notes())
+    (folder := store / "result").mkdir()
+    leases.take(store, folder)
+    leases.end_run(folder)
+    assert leases.unused(store, [folder]) == []

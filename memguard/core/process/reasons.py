@@ -21,6 +21,7 @@ class Why(enum.Enum):
     HEAVY = "uses {}, which a worker has no room to check for changes"
     WRITER = "uses {}, whose writes cannot be held back here"
     ASKS = "asks for input"
+    FROZEN = "may reach a hook of yours, which gc.freeze() hides"
     THREAD = "shares the kernel with a thread of yours"
     IN_PLACE = "may change {} in a way that could not be undone"
     # What calling it shows.

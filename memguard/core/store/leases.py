@@ -11,6 +11,8 @@ from pathlib import Path
 from datasets.table import MemoryMappedTable
 from filelock import BaseFileLock, FileLock
 
+from memguard.core import frozen
+
 _owners: dict[tuple[int, Path], tuple[str, BaseFileLock]] = {}
 _running: list[Path] = []
 
@@ -81,6 +83,8 @@ def unused(root: Path, folders: list[Path]) -> list[Path]:
     mapped = {
         Path(item.path).resolve().parent for item in gc.get_objects() if type(item) is MemoryMappedTable
     }
+    if frozen.hides_objects():  # any result that this process has had may still be in use
+        mapped |= {folder.resolve() for folder in folders if (folder / f"{mine}.lease").exists()}
     free = []
     for folder in folders:
         if folder not in _running and folder.resolve() not in mapped:

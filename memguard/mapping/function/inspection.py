@@ -8,9 +8,11 @@ import traceback
 from contextlib import closing
 from dataclasses import replace
 
+from memguard.core import frozen
 from memguard.core.libraries import is_library_file
 from memguard.core.log import log
 from memguard.core.options import Options
+from memguard.core.process import seal
 from memguard.core.process.child import start_method
 from memguard.core.process.failure import Failure
 from memguard.core.process.meter import Meter
@@ -61,6 +63,8 @@ def inspect(call: MapCall, options: Options, terms: Terms, meter: Meter) -> Trai
         traits = reader.read(look) if read.uses_cuda else read
     elif found.deferred:
         traits = reader.read(look)
+    if frozen.hides_objects() and not seal.in_child:  # a child's freezing is our own
+        traits = replace(traits, doubts=(*traits.doubts, Reason(Why.FROZEN)))
     log.debug("read the function: %s", traits)
     # Plain datasets fails where it forks with a model on the GPU, so there the kernel runs it.
     has_processes = call.has_processes and not (traits.uses_cuda and call.plain_forks)
