@@ -95,7 +95,7 @@ def test_the_first_rows_go_on_while_the_job_may_end_sooner_than_its_probes(
 ):
     now = [0.0]
     monkeypatch.setattr(first_rows, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    context = SimpleNamespace(traits=None, call=SimpleNamespace(batched=batched))
+    context = SimpleNamespace(traits=None, call=SimpleNamespace(batched=batched, processes=1))
     done_rows = SimpleNamespace(split=SimpleNamespace(rows=rows), done=0)
     trial = first_rows.FirstRows(context, SimpleNamespace(done_by_split=[done_rows], ready={}))
     for now[0], in_flight in ((0.1, min(done, 1)), (0.25, done)):
