@@ -17,6 +17,7 @@ from memguard.forecast.batch_size_search import Bounds, Point, search_batch_size
 from memguard.forecast.sampling import blocks
 from memguard.mapping.profile import growth
 from memguard.mapping.profile.measurements import Series
+from memguard.mapping.profile.probe_server import Probe
 from tests.fake_clock import FakeClock
 from tests.helpers import MB, assert_same, limit, numbers
 
@@ -198,3 +199,9 @@ def test_sampled_runs_reach_both_ends_and_never_overlap(rows, most):
     chosen = blocks(rows, most)
     assert (chosen[0], chosen[-1]) == (0, rows - 1)
     assert (np.diff(chosen) > 0).all()
+
+
+def test_memory_that_a_probe_inherits_and_gives_back_is_no_part_of_its_peak(monkeypatch):
+    held, begin = [np.ones(100 * MB, np.uint8)], Probe.begin
+    monkeypatch.setattr(Probe, "begin", lambda probe, cursor: held.clear() or begin(probe, cursor))
+    assert memguard.profile(numbers(100), lambda row: {"v": 1}).as_written.extra_ram.expected < 30 * MB

@@ -114,7 +114,7 @@ class Prober:
         if len(measured.failed) == len(set(samples[-1].rows)):
             return Failure(Cause.TIMEOUT, "") if self.latest else Failure(Cause.EXCEPTION, "", start=-1)
         self.latest = measured
-        if reply.worker is None:
+        if reply.worker is None or not reply.peak:  # a fork that has given memory back shows no growth
             return measured.point
         # The high-water mark reads low when files are mapped late; polling misses short spikes.
         return replace(
