@@ -57,6 +57,7 @@ def subject(name):
         elif task == "run":
             answer = shown_by_a_run(dataset, function, {**arguments, "memory_limit": tree_use() + int(room)})
         elif task == "trim":
+            function = {**tuned_on, **unseen}[name](FOLDER / name)[1]  # without the state that it has gained
             gc.collect()
             trim_heap()
         elif task == "first":  # in a fork, to leave this process as it was for the real thing
@@ -105,8 +106,9 @@ def measure(name, *tasks, load="quiet"):
             with other_programs(load), Meter(process.pid, rest=10) as meter:
                 print(task, file=process.stdin)
                 answer = json.loads(process.stdout.readline())
-            print("trim", file=process.stdin)  # or the next task would work in what this one has freed
-            process.stdout.readline()
+            if task.startswith("run"):  # or the next task would work in what this one has freed
+                print("trim", file=process.stdin)
+                process.stdout.readline()
             found.append({**facts, **answer, "ram": meter.extra, "took": meter.seconds})
         process.communicate("\n")
     return found

@@ -40,7 +40,7 @@ class Meter:
     """Exact readings are slow, so between them the meter adds each process's resident growth."""
 
     def __init__(self, limit: int | None) -> None:
-        self._asked_limit, self._began = limit, clock.now()
+        self._asked_limit, self.began = limit, clock.now()
         self._allowance = memory.Allowance(cgroups.discover())
         self.readings: dict[int, proc.MemoryReading] = {}
         self.faults: dict[int, int] = {}
@@ -90,7 +90,7 @@ class Meter:
     def poll_seconds(self) -> float:
         """Wait half as long as the fastest fill would need to reach the threshold."""
         room = self.threshold - self.used
-        relaxed = min(room / _RELAXED_FILL, (clock.now() - self._began) / _POLLS_SO_FAR, _LONGEST_POLL)
+        relaxed = min(room / _RELAXED_FILL, (clock.now() - self.began) / _POLLS_SO_FAR, _LONGEST_POLL)
         return max(min(max(room / _TWICE_THE_FASTEST_FILL, _SHORTEST_POLL), _USUAL_POLL), relaxed)
 
     def refresh(self) -> None:

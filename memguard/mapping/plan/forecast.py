@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from memguard.core.arrow import files
 from memguard.core.machine import Machine
 from memguard.core.units import MB
 from memguard.forecast.curves import ALLOCATOR_STEP
@@ -38,6 +39,8 @@ _RIVAL_OVER_USUAL = 1.2  # the worst of a shard is above its mean
 # Pickling a captured object, to hash it or to send it to a worker, peaks at a multiple of its size.
 _HASHING_COPIES, _SENDING_COPIES, _RECEIVING_COPIES = 2.0, 2.0, 2.0
 _HASHED_A_SECOND = 300 * MB  # a rough rate for pickling, which probes do not time
+_JOINED_A_SECOND = 1000 * MB  # a rough rate for joining the chunks, which probes do not time either
+_ENDING_SECONDS = 0.3  # for the last checks, and a brief proof
 _PARALLEL_EFFICIENCY = 0.92  # of each of two workers, which share caches and the disk
 _SKIPPED_OVERHEAD = 0.8  # the share of Dataset.map's own time that the fast path saves
 
@@ -227,7 +230,12 @@ class Forecaster:
     def worker_ram(self, batch_size: int) -> float:
         if self._in_kernel:
             return self._own_costs.ram(batch_size)
-        writing = min(self.costs.output_per_row(batch_size) * self._call.rows * _WRITING_SHARE, _WRITING)
+        row_bytes = self.costs.output_per_row(batch_size)
+        writing = min(row_bytes * self._call.rows * _WRITING_SHARE, _WRITING)
+        if (
+            self._call.batched and row_bytes * batch_size > files.BATCH_BYTES / 4
+        ):  # it is written with no copy
+            writing = 0
         return (
             self._own_costs.ram(batch_size) + max(self._profile.worker_overhead, _SMALLEST_WORKER) + writing
         )
@@ -272,13 +280,14 @@ class Forecaster:
         profile, workers = self._profile, schedule.workers
         work = (schedule.estimates.seconds_per_row or 0) * self._call.rows
         if profile.before_run:
-            profiling = profile.seconds
+            profiling = profile.elapsed
         else:  # this profile is no part of a run, which makes a short one of its own
             profiling = short_profile_seconds(work / self._machine.cpus) + profile.warm_up_seconds
         starting = profile.warm_up_seconds + self.worker_seconds * workers
         thread_speedup = min(max(self._thread_speedup, 1), schedule.threads)
         speedup = self._speedup(workers) * thread_speedup
-        return profiling + starting * self._slowdown(1) + work / speedup * self._slowdown(speedup)
+        ending = _ENDING_SECONDS + schedule.estimates.bytes_per_row * self._call.rows / _JOINED_A_SECOND
+        return profiling + (starting + ending) * self._slowdown(1) + work / speedup * self._slowdown(speedup)
 
     def _slowdown(self, speedup: float) -> float:
         """Returns how much other programs lengthen work that keeps so many processes busy, as they did the probes.

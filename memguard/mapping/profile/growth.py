@@ -20,6 +20,7 @@ from memguard.mapping.profile.timing import EQUAL_RUNS
 
 # One long run of a function with state. Longer ones show slower leaks, and cost more.
 _LONG_RUN_SHARE = 1 / 20  # of the budget
+_SHORTEST_LONG_RUN = 0.1  # seconds
 _LONG_RUNS_IN_A_JOB = 30  # at the least, so that all the runs together redo a tenth of it at most
 _MOST_LONG_RUN_ROWS = 12_000
 _PLAIN_LEAK = 20 * MB  # so much would have shown in the short samples already
@@ -50,9 +51,9 @@ def watch_state_grow(session: Session, everywhere: Batch, row_seconds: float) ->
     plain, batch_size = session.found.plain, session.call.batch_size
     if not session.found.traits.state or not plain:
         return
-    in_time = _LONG_RUN_SHARE * session.budget / row_seconds
+    in_time = max(_LONG_RUN_SHARE * session.budget, _SHORTEST_LONG_RUN) / row_seconds
     most = int(min(in_time, _MOST_LONG_RUN_ROWS, session.call.rows // _LONG_RUNS_IN_A_JOB))
-    rows = most - most % batch_size
+    rows = most - most % batch_size or most
     if rows < 2 * plain[0].rows or plain[-1].kept > _PLAIN_LEAK:
         return
     pool = session.usable(everywhere)

@@ -230,7 +230,9 @@ class Profile:
     # What the profile itself cost.
     before_run: bool = False
     rows_called: int = 0
-    peak: float = 0  # of the kernel and its children, since the call began
+    # What the call has cost so far, with its first rows and the reading of its function.
+    elapsed: float = 0
+    peak: float = 0  # of the kernel and its children
     kernel_growth: float = 0  # which stays, such as imports
     seconds: float = 0
 

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from memguard.core import clock
 from memguard.core.errors import disk_full_error
 from memguard.core.machine import Machine, memory
 from memguard.core.options import Options
@@ -69,6 +70,7 @@ class Profiler:
             observed=observed,
             before_run=self.effort is Effort.BEFORE_RUN,
             seconds=time.monotonic() - began,
+            elapsed=clock.now() - self.meter.began,
             peak=max(self.meter.peak - self.meter.baseline, 0),
             kernel_growth=max(memory.resident(os.getpid()) - self.meter.own_baseline, 0),
         )
