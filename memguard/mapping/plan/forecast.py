@@ -41,6 +41,11 @@ _HASHING_COPIES, _SENDING_COPIES, _RECEIVING_COPIES = 2.0, 2.0, 2.0
 _HASHED_A_SECOND = 300 * MB  # a rough rate for pickling, which probes do not time
 _JOINED_A_SECOND = 1000 * MB  # a rough rate for joining the chunks, which probes do not time either
 _ENDING_SECONDS = 0.3  # for the last checks, and a brief proof
+# The scheduler favours a probe's short bursts, so a slight wait already means that others want every CPU.
+_OWN_CROWDING, _FULL_CROWDING = (
+    0.05,
+    0.2,
+)  # what the kernel's own polls cause, and what a program on each CPU adds
 _PARALLEL_EFFICIENCY = 0.92  # of each of two workers, which share caches and the disk
 _SKIPPED_OVERHEAD = 0.8  # the share of Dataset.map's own time that the fast path saves
 
@@ -296,7 +301,7 @@ class Forecaster:
         """
         crowding, cpus = self._profile.crowding, self._machine.cpus
         wanted = min(speedup * (1 - self.costs.waiting), cpus)
-        others = min(2 * crowding, math.ceil(crowding)) * cpus
+        others = min(max(crowding - _OWN_CROWDING, 0) / _FULL_CROWDING, math.ceil(crowding)) * cpus
         return max(1 + crowding, (others + wanted) / cpus)
 
     @property
