@@ -40,7 +40,7 @@ HEADINGS = (
     "Best hand-tuned",
     "memguard",
     "Gain",
-    "Over the floor",
+    "Most possible",
     "First forecast",
     "Corrected",
     "Audit",
@@ -237,7 +237,7 @@ def show(name, settings, rounds, rival_ram, ram):
     if accounts:
         least, *forecasts, audit = accounts
         cells += [
-            f"{seconds / least - 1:+.0%}",
+            f"{rival / least:.2f}",
             *(f"{each / seconds - 1:+.0%}" for each in forecasts),
             f"{audit / seconds:.1%}",
         ]

@@ -56,7 +56,7 @@ def photos(folder):
         folder, np.random.default_rng(4).integers((700, 500), (1100, 800), (500, 2))
     )
     arguments = {"batched": True, "batch_size": "auto", "remove_columns": "image"}
-    return Workload(repeated(dataset, 6000, folder), shrink, arguments, (2, 8, 32, 128), 8)
+    return Workload(repeated(dataset, 6000, folder), shrink, arguments, (2, 8, 32, 128), 2)
 
 
 def mfcc(folder):
