@@ -142,7 +142,7 @@ def few_slow_rows():
         return double(row)
 
     plain, ours = timed(data.map, function, num_proc=8), timed(memguard.map, data, function, num_proc=8)
-    return f"{plain:.1f} s", f"{ours:.1f} s", ours < plain + 0.3
+    return f"{plain:.1f} s", f"{ours:.1f} s", ours <= plain
 
 
 def waiting_function():

@@ -66,6 +66,8 @@ def seconds_by_cell(cells, load, *, is_guarded):
     first = f"{DATA}\n%load_ext memguard\n%memguard on" if is_guarded else DATA
     with tempfile.TemporaryDirectory() as folder:
         environment = {"MEMGUARD_CACHE_DIR": folder, "PYTHONPATH": str(Path(__file__).parents[1])}
+        # Or on a busy machine torch's threads spin for each other, and the same steps take from 10 to 30 s.
+        environment["OMP_WAIT_POLICY"] = "PASSIVE"
         with Kernel(folder, **environment) as kernel, other_programs(load):
             times = [time.perf_counter()]
             for cell in (first, *cells):

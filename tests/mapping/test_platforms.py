@@ -10,6 +10,7 @@ import pytest
 from datasets import IterableDataset
 
 import memguard
+from memguard.core.process.meter import Meter
 from memguard.mapping.function import listed
 from memguard.mapping.stream import run, segments
 from tests.helpers import column, numbers, saved
@@ -145,3 +146,20 @@ def test_a_map_on_windows_leaves_no_scratch_file(windows, store, tmp_path, small
     arguments = {"probe": probe, "writer_batch_size": 10, "output": output and tmp_path / output}
     assert column(memguard.map(data, lambda row: {"m": row["n"]}, **arguments), "m") == list(range(30))
     assert scratch_files(tmp_path) == []
+
+
+@pytest.mark.parametrize(("num_proc", "is_shared"), [(None, True), (2, False)])
+def test_a_slow_import_is_done_once_in_the_kernel_where_plain_map_would_do_it_there(
+    install, monkeypatch, num_proc, is_shared
+):
+    seconds = 30 if is_shared else 0.5
+    install(
+        "slow_to_load.py", f"import os, time\ntime.sleep(0 if os.getpid() == {os.getpid()} else {seconds})"
+    )
+    library = install("lazy_library.py", "def double(n):\n    import slow_to_load\n    return 2 * n")
+    del sys.modules["slow_to_load"]
+    monkeypatch.setattr(listed, "_LISTED", listed._LISTED | {"lazy_library"})
+    monkeypatch.setattr(Meter, "is_near", False)
+    ours = memguard.map(numbers(40), lambda row: {"v": library.double(row["n"])}, num_proc=num_proc)
+    assert column(ours, "v") == list(range(0, 80, 2))
+    assert ("slow_to_load" in sys.modules) == is_shared

@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import functools
 import gc
+import itertools
 import signal
 import sys
 import threading
@@ -40,18 +41,36 @@ def enclosing({cells}):
 _functions: WeakValueDictionary[int, FunctionType] = WeakValueDictionary()  # by id, which a fork shares
 
 
-def user_functions() -> frozenset[int]:
-    """Returns the ids of all that are alive, which takes about 40 ms with torch and transformers loaded."""
+def unreached(reached: frozenset[int] | None) -> frozenset[int]:
+    """Returns the ids of the user's other functions. There are none for one in doubt, which runs as written."""
+    return frozenset() if reached is None else _user_functions() - reached
+
+
+def forget() -> None:
+    """Has the next trial search afresh, since the user's code has run."""
+    _user_functions.cache_clear()
+
+
+@functools.cache
+def _user_functions() -> frozenset[int]:
+    """Returns the ids of all that are alive, which takes about 60 ms with torch and transformers loaded."""
+    referrers = gc.get_referrers(vars(builtins))  # which every function refers to
+    functions = [each for each in referrers if type(each) is FunctionType]
     found = set()
-    is_the_users = functools.cache(
-        lambda module: not is_library(module) and listed.doubt_of(module) is not None
-    )
-    for each in gc.get_referrers(vars(builtins)):  # which every function refers to
-        module = each.__globals__.get("__name__") if type(each) is FunctionType else None
-        if type(module) is str and is_the_users(module) and not is_library_file(each.__code__.co_filename):
-            _functions[id(each)] = each
-            found.add(id(each))
+    # A module's functions mostly lie together, so each run of them is judged once.
+    for module, group in itertools.groupby(functions, lambda each: each.__globals__.get("__name__")):
+        if type(module) is str and _is_the_users(module, id(sys.modules.get(module))):
+            for each in group:
+                if not is_library_file(each.__code__.co_filename):
+                    _functions[id(each)] = each
+                    found.add(id(each))
     return frozenset(found)
+
+
+@functools.cache
+def _is_the_users(module: str, _identity: int) -> bool:
+    """The identity is part of the cache's key, since a name may come to stand for another module."""
+    return not is_library(module) and listed.doubt_of(module) is not None
 
 
 class Traps:

@@ -48,9 +48,8 @@ def inspect(call: MapCall, options: Options, terms: Terms, meter: Meter) -> Trai
         return Traits()
     look = Look(thorough=True, read_gpu=True, portable=options.output is not None)
     found = capture_function(call, replace(look, cautious=True))
-    # A function in doubt runs as written, and its callbacks with it.
-    functions = frozenset() if found.doubts else callbacks.user_functions()
-    reader, traits = _Reader(call, meter.headroom, functions), _traits(found, meter.headroom, functions)
+    callbacks.forget()
+    reader, traits = _Reader(call, meter.headroom), _traits(found, meter.headroom)
     if found.deferred and not found.on_gpu and start_method() == "fork" and not terms.only_kernel:
         with closing(Pool(reader, Setup(1, sealed=True), meter, lambda _: None)) as pool:
             read = pool.call(
@@ -89,17 +88,17 @@ def _doubts_of_threads() -> tuple[Reason, ...]:
 class _Reader:
     """Reads the function whole, in a fork or in the kernel."""
 
-    def __init__(self, call: MapCall, headroom: int, functions: frozenset[int]) -> None:
-        self._call, self._headroom, self._functions = call, headroom, functions
+    def __init__(self, call: MapCall, headroom: int) -> None:
+        self._call, self._headroom = call, headroom
 
     def begin(self, cursor: memoryview) -> None:
         """Does nothing, since it calls no function and so has no position to report."""
 
     def read(self, look: Look) -> Traits:
-        return _traits(capture_function(self._call, look), self._headroom, self._functions)
+        return _traits(capture_function(self._call, look), self._headroom)
 
 
-def _traits(found: Captured, headroom: int, functions: frozenset[int]) -> Traits:
+def _traits(found: Captured, headroom: int) -> Traits:
     heavy, touched = [], sum(found.touched.values())
     for label in sorted(found.touched, key=found.touched.__getitem__, reverse=True):
         if touched > _HEAVY_SHARE * headroom:
@@ -117,7 +116,7 @@ def _traits(found: Captured, headroom: int, functions: frozenset[int]) -> Traits
         writers=tuple(found.writers),
         mutable=(*found.mutable, *sorted(found.assigned)),
         doubts_in_kernel=tuple(Reason(Why.IN_PLACE, name) for name in irreversible),
-        unreached=functions - found.functions,
+        reached=None if found.doubts else frozenset(found.functions),
         heavy=tuple(heavy),
         uses_cuda=found.on_gpu,
         captured=found.sizes,

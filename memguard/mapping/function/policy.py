@@ -129,7 +129,7 @@ class Traits:
     doubts: tuple[Reason, ...] = ()  # what reading it shows that a pure function would not
     writers: tuple[str, ...] = ()  # native writers that it names, which Python's audit hook cannot see
     doubts_in_kernel: tuple[Reason, ...] = ()  # why a trial call in the kernel could not be undone
-    unreached: frozenset[int] = field(default=frozenset(), repr=False)  # ids of the user's other functions
+    reached: frozenset[int] | None = field(default=None, repr=False)  # ids of its functions; None if in doubt
     state: tuple[str, ...] = ()  # variables that it changes, random generators included
     mutable: tuple[str, ...] = ()  # those that it could change on a row that was not probed
     stopped_by: Reason | None = None  # what ended a trial call, or showed that it was not pure

@@ -14,6 +14,7 @@ from memguard.core.arrow import lazy_rows
 from memguard.core.machine import cuda, memory
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.call.plain import Caller
+from memguard.mapping.function import callbacks
 from memguard.mapping.function.changes import ChangeWatch, SetUp
 from memguard.mapping.function.digest import capture_function
 from memguard.mapping.function.host import Host
@@ -42,7 +43,8 @@ class WatchedHost(Host):
     """
 
     def __init__(self, call: MapCall, traits: Traits, terms: Terms, folder: Path) -> None:
-        unreached = traits.unreached if traits.uses_cuda else ()  # in a child, a callback can do no harm
+        # In a child, a callback can do no harm.
+        unreached = callbacks.unreached(traits.reached) if traits.uses_cuda else ()
         super().__init__(call, folders=(folder,), strict=not terms.named_workers, unreached=unreached)
         self._folder, self._in_kernel = folder, traits.uses_cuda
         self._look = Look(read_gpu=traits.on_gpu, skip=() if self._in_kernel else traits.heavy)

@@ -151,7 +151,9 @@ def time_a_long_sample(session: Session, everywhere: Batch) -> None:
         return
     sampled, largest = found.plain[-1].rows, found.worst[0].points[-1]
     row_seconds = min(point.seconds / point.rows for point in (*found.plain, largest))
-    # A busy machine makes the call's own cost larger. It is at most the time of the quickest probe.
+    if found.sizes is not None and found.plain[-1].mean:  # a longer sample has its share of the long rows
+        row_seconds *= max(found.sizes.mean / found.plain[-1].mean, 1)
+    # The call's own cost is at most the time of the quickest probe.
     own_cost = min(point.seconds for point in (*found.plain, *found.worst[0].points))
     seconds = min(max(_TIMES_OWN_COST * own_cost, _LONG_SAMPLE), _LONGEST_SAMPLE)
     rows = int(min(seconds / row_seconds, call.rows // EQUAL_RUNS, _MOST_ROWS))

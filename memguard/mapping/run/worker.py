@@ -29,7 +29,7 @@ from memguard.mapping.call.fast import Unusual
 from memguard.mapping.call.invoke import TaskLimits, WritePoints
 from memguard.mapping.call.map_call import MapCall, Split, StreamTerms
 from memguard.mapping.call.plain import Caller, Output
-from memguard.mapping.function import tokenizer_settings
+from memguard.mapping.function import callbacks, tokenizer_settings
 from memguard.mapping.function.changes import ChangeWatch, SetUp, Undo
 from memguard.mapping.function.digest import capture_function
 from memguard.mapping.function.host import Host, as_sent_by_datasets
@@ -55,7 +55,8 @@ class Worker(Host):
     def __init__(
         self, call: MapCall, traits: Traits, policy: Policy, skip_errors: bool, folders: Collection[Path]
     ) -> None:
-        super().__init__(call, folders=folders, strict=not policy.named_workers, unreached=traits.unreached)
+        unreached = callbacks.unreached(traits.reached) if policy.is_pure else ()
+        super().__init__(call, folders=folders, strict=not policy.named_workers, unreached=unreached)
         self._policy, self._skip_errors, self._on_gpu = policy, skip_errors, traits.on_gpu
         self._look = Look(read_gpu=traits.on_gpu, skip=traits.heavy)
         # With num_proc or an engine, plain datasets too would set a model up in each process.
