@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,6 +82,12 @@ class WatchedHost(Host):
                 self._watch.forgive(self._set_up_labels)
 
 
+def _queued_for_others() -> float:
+    """Counts the wait for a CPU, less what the function's own threads may have caused, which is its own cost."""
+    queued = clock.queued()
+    return queued and queued - (time.process_time() - time.thread_time())
+
+
 class TimedCaller(Caller):
     """Tells the function's time from datasets' and from our own. It counts from the last sample's start."""
 
@@ -93,14 +100,14 @@ class TimedCaller(Caller):
         self.in_function = self.lead_peak = self.after_lead = 0
 
     def start_timing(self) -> None:
-        self._queued, self._began = clock.queued(), clock.now()
+        self._queued, self._began = _queued_for_others(), clock.now()
         self._function_seconds = 0.0
         self._own_seconds = 0.0  # around each call, which a plain map would not spend
 
     def times(self) -> tuple[float, float]:
         """Returns a plain map's seconds so far, and the function's part of them, less the wait for a CPU."""
         seconds = clock.now() - self._began
-        share = max(1 - (clock.queued() - self._queued) / max(seconds, 1e-9), _LEAST_SHARE)
+        share = max(1 - max(_queued_for_others() - self._queued, 0) / max(seconds, 1e-9), _LEAST_SHARE)
         return (seconds - self._own_seconds) * share, self._function_seconds * share
 
     def wrapped(self, *arguments: Any) -> Any:

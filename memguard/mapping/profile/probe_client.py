@@ -64,6 +64,8 @@ class Prober:
     def _call(self, asked: Request[Result], timeout: float | None) -> Reply[Result]:
         began, own = clock.now(), clock.queued()
         reply = self.pool.call(asked, timeout=timeout)
+        if isinstance(self.pool, Pool) and self.pool.setup.threads > 1:  # they may wait for each other
+            return reply
         if reply.worker is None:
             lost = clock.queued() - own
         else:

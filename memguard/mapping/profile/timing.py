@@ -280,6 +280,7 @@ def as_in_the_kernel(
     prober.pool.reset()
     prober.pool.setup = replace(prober.pool.setup, threads=found.kernel_threads, parallel_tokenizers=True)
     rows = found.plain[0].rows
+    row_seconds *= 1 + prober.crowding  # as threads are timed, with their wait for a CPU
     timeout = found.warm_up_seconds + max(_SLOWEST * row_seconds * rows, _SHORTEST_TIMEOUT)
     hashes = prober.ask(request(Probe.datasets_hashes)) if with_hashes else None
     threaded, times = False, []
