@@ -12,6 +12,8 @@ from typing import Any
 from datasets import DatasetDict
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_CONTAINERS = (list, set, dict, DatasetDict)
+_MOST_COPIED = 100_000  # items; a copy of more would take RAM that the forecast counts as in use
 
 
 class CellInputs:
@@ -20,9 +22,11 @@ class CellInputs:
     def __init__(self, tree: ast.Module, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._values = {name: namespace[name] for name in _read_first(tree) if name in namespace}
-        # A split is replaced in place, as in `data["train"] = data["train"].select(...)`.
-        self._splits = {
-            name: dict(value) for name, value in self._values.items() if isinstance(value, DatasetDict)
+        # These may be changed in place, as by `columns.remove("id")` or `data["train"] = data["train"].select(...)`.
+        self._copies = {
+            name: dict(value) if isinstance(value, dict) else value.copy()
+            for name, value in self._values.items()
+            if type(value) in _CONTAINERS and len(value) <= _MOST_COPIED
         }
 
     def restore(self) -> list[str]:
@@ -30,16 +34,24 @@ class CellInputs:
         changed = [name for name, value in self._values.items() if not self._is_unchanged(name, value)]
         for name in changed:
             value = self._namespace[name] = self._values[name]
-            if name in self._splits:
+            if name in self._copies:
                 value.clear()
-                value.update(self._splits[name])
+                refill = value.extend if isinstance(value, list) else value.update
+                refill(self._copies[name])
         return changed
 
     def _is_unchanged(self, name: str, value: Any) -> bool:
         if name not in self._namespace or self._namespace[name] is not value:
             return False
-        # Datasets are equal only to themselves.
-        return name not in self._splits or dict(value) == self._splits[name]
+        return name not in self._copies or _identities(value) == _identities(self._copies[name])
+
+
+def _identities(container: Any) -> list[int] | set[int]:
+    """Returns what tells a container's items apart without their own `==`, which an array cannot answer."""
+    if isinstance(container, set):
+        return set(map(id, container))
+    items = (*container, *container.values()) if isinstance(container, dict) else container
+    return list(map(id, items))
 
 
 def _read_first(tree: ast.Module) -> list[str]:
