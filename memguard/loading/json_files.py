@@ -134,6 +134,8 @@ def _is_keyed_by_id(members: dict[str, _Holds], fields: set[str]) -> bool:
 
     if set(members.values()) != {_Holds.OBJECT} or not 0 < len(fields) < _MOST_FIELDS:
         return False
+    if all(map(str.isdigit, members)):  # beside these, a name such as sentence1 is no id
+        return not all(map(str.isdigit, fields))
     return look_like_ids(members) and not look_like_ids(fields)
 
 

@@ -126,6 +126,9 @@ def test_records_keyed_by_id_are_rows(load):
             "a": [1, None],
             "id": [None, 9],
         }
+    with pytest.warns(UserWarning, match="its key in 'id'"):
+        pairs = load("a.json", '{"17": {"sentence1": "a", "sentence2": "b"}}')
+    assert pairs.to_list() == [{"id": "17", "sentence1": "a", "sentence2": "b"}]
 
 
 @pytest.mark.parametrize(
