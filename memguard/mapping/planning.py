@@ -206,11 +206,17 @@ class Planning:
         draft.assessment = assess.concluded(draft.assessment, planned, context.changes, context.audited_rows)
         if context.eta is not None and context.eta.ends_at is not None:
             draft.assessment = assess.corrected(draft.assessment, planned, context.eta.ends_at - self._began)
-        self.note_cost(stored_work)
+        # A small job's worker may end before the meter has looked.
+        if (small_job := planned.profile.whole_run) is not None:
+            self.meter.peak = max(self.meter.peak, self.meter.baseline + round(small_job.peak))
+        cost = self.note_cost(stored_work)
+        if small_job is not None:
+            draft.assessment = assess.timed(draft.assessment, planned, cost.seconds)
 
-    def note_cost(self, stored_work: StoredWork) -> None:
+    def note_cost(self, stored_work: StoredWork) -> Cost:
         extra_ram, seconds = self.meter.peak - self.meter.baseline, time.monotonic() - self._began
         self.draft.cost = Cost(extra_ram, seconds, stored_work.resumed_rows, stored_work.skipped)
+        return self.draft.cost
 
     def prove(self) -> None:
         """Tries the report's fixes. After a run that is brief, since someone is waiting for the result."""

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import time
 from html import escape
 
 import numpy as np
@@ -10,11 +11,13 @@ from datasets import Dataset
 
 import memguard
 from memguard.core import clock
+from memguard.core.process import pool
 from memguard.core.source.fixes import Advice, Fix
 from memguard.core.units import duration_text
 from memguard.mapping import planning
 from memguard.mapping.profile import session
 from memguard.mapping.rules import floats_cast_back
+from memguard.mapping.run import first_rows, pace
 from memguard.notebook import magics, panel
 from tests.fake_clock import FakeClock
 from tests.helpers import MB, column, limit, numbers
@@ -117,10 +120,12 @@ def test_a_map_under_time_gets_its_whole_cell_with_the_magic(run, cell):
         "data = data.rename_column('n', 'm')\nrows = data",
         "splits['a'] = splits['a'].rename_column('n', 'm')\nrows = splits['a']",
         "rows = splits.pop('a').rename_column('n', 'm')\ndel data",
+        "names.remove('n')\nsizes.pop('n')\nseen.remove(1)\nrows = data.rename_column('n', 'm')",
     ],
 )
 def test_a_profiles_rewrite_runs_although_the_statements_before_the_map_have_run(run, before, capsys):
     run("splits, rows = DatasetDict(a=data), None")
+    run("names, sizes, seen = ['n', np.ones(2)], {'n': np.ones(2)}, {1}")
     report = run(f"%%memguard profile\n{before}\nout = rows.map(lambda row: {{'m': float(row['m'])}})")
     assert "put back" in capsys.readouterr().out
     assert run.names["rows"].column_names == ["m"]  # which the cell only binds
@@ -142,6 +147,21 @@ def test_a_card_gives_one_time(run, monkeypatch, no_small_jobs):
     seconds, bars = duration_text(memguard.last_run().seconds), shown[-1].partition(">Time<")[2]
     assert f"rows in {seconds}" in shown[-1]
     assert re.search(r">Actual<.*?>([\d.]+ s)<", bars)[1] == seconds
+
+
+def test_a_small_jobs_card_counts_its_whole_run(run, monkeypatch):
+    """Its worker may have ended before the kernel's meter has looked."""
+    monkeypatch.setattr(first_rows.FirstRows, "_time_limit", lambda self, pool: 60)
+    monkeypatch.setattr(pool.Pool, "growth", lambda self: 70 * MB)
+    report, done = run("%%memguard\nout = data.map(double)"), memguard.last_run()
+    assert done.extra_ram >= report.tuned.extra_ram.expected >= 70 * MB
+    assert report.tuned.seconds.expected == done.seconds > report.as_written.seconds.expected
+
+
+def test_a_forecast_that_the_run_has_corrected_says_so(run, monkeypatch, no_small_jobs, capsys):
+    monkeypatch.setattr(pace.Eta, "note", lambda self, *_: setattr(self, "ends_at", time.monotonic()))
+    run("%%memguard\nout = many.map(double)")
+    assert re.search(r"\(forecast: .* s after the first chunks, ", capsys.readouterr().err)
 
 
 def test_a_fix_that_changes_the_rows_is_not_shown_as_code(run, monkeypatch):

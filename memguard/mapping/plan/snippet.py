@@ -58,6 +58,8 @@ def make_plan(call: MapCall, profile: Profile, schedule: Schedule, plain: PlainR
 
 
 def _why_fewer_processes(call: MapCall, profile: Profile, schedule: Schedule) -> str:
+    if profile.threaded and profile.thread_speedup is None:
+        return "could hang if the function starts threads, which was not checked"
     if profile.threaded:
         return "could hang after the function's threads"
     if schedule.traits.mutable:

@@ -48,6 +48,7 @@ class Assessment:
     tip: str = ""  # the note that comes first: a much better batch size
     cautions: tuple[str, ...] = ()  # the notes that must not be folded away
     has_wrong_result: bool = False  # by a finding: the call's own result is not what its author meant
+    is_corrected: bool = False  # the tuned time is by the run's first chunks
     is_done: bool = False  # it was made after the fact, so one line may say all
 
     @property
@@ -169,13 +170,23 @@ def corrected(found: Assessment, planned: Planned, seconds: float) -> Assessment
     if (before := found.tuned.seconds) is None:
         return found
     span = Range(seconds / _CORRECTED_DOUBT, seconds, seconds * _CORRECTED_DOUBT)
-    tuned, notes = replace(found.tuned, seconds=span), found.notes
+    notes = found.notes
     if not span.low < before.expected < span.high:
         times = f"from {duration_text(before.expected)} to {duration_text(seconds)}"
         notes += (f"The first chunks corrected the forecast of this run {times}.",)
-    return replace(
-        found, tuned=tuned, plan_text=wording.plan_text(planned.call, planned.schedule, tuned), notes=notes
-    )
+    return replace(_with_time(found, planned, span), notes=notes, is_corrected=True)
+
+
+def timed(found: Assessment, planned: Planned, seconds: float) -> Assessment:
+    """Gives a small job the time of its whole run, where the plan had only that of its rows."""
+    if found.tuned.seconds is None:
+        return found
+    return _with_time(found, planned, Range(seconds, seconds, seconds))
+
+
+def _with_time(found: Assessment, planned: Planned, span: Range) -> Assessment:
+    tuned = replace(found.tuned, seconds=span)
+    return replace(found, tuned=tuned, plan_text=wording.plan_text(planned.call, planned.schedule, tuned))
 
 
 def in_words_only(found: Assessment) -> Assessment:

@@ -87,7 +87,8 @@ def outcome_text(run: Run, rows: int, rows_out: int, found: Assessment) -> str:
         and (seconds := run.report.tuned.seconds)
         and not (run.resumed_rows or found.is_done)
     ):
-        text += f" (forecast: {duration_text(seconds.expected)}, {size_text(ram.expected)})"
+        when = " after the first chunks" if found.is_corrected else ""
+        text += f" (forecast: {duration_text(seconds.expected)}{when}, {size_text(ram.expected)})"
     if run.resumed_rows:
         text += f"; {count_text(run.resumed_rows, 'row')} reused"
     if run.skipped:

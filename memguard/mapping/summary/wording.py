@@ -39,7 +39,7 @@ def headline(
         where = call.splits[failed.split].describe(failed.start, failed.stop)
         return f"{opening}: on {where}, the function {failed.failure.detail.rstrip('.')}."
     if profile.whole_run is not None and KEPT_OUTPUT not in written.breakdown:
-        return f"{opening}: it took {size_text(profile.whole_run.peak)} more RAM; {size_text(budget.ram)} is free."
+        return f"{opening}: needs about {size_text(profile.whole_run.peak)} more RAM; {size_text(budget.ram)} is free."
     if (ram := written.extra_ram) is None:
         return f"No forecast: {profile.unmeasured}."
     text = f"{opening}: needs {_about(ram)} more RAM "
