@@ -9,6 +9,7 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
+from memguard.core.guard.guard import current
 from memguard.core.options import read_options
 from memguard.core.source.quote import name_of
 from memguard.loading.load import load
@@ -40,7 +41,7 @@ def profile(
     machine's, to see what another would do. A stream is forecast from its first rows.
     """
     call = _capture("map", data, (function, *args), kwargs)
-    return report_on(call, read_options(memory_limit, gpu_memory_limit), Display())
+    return report_on(call, read_options(_limit(memory_limit), gpu_memory_limit), Display())
 
 
 def map(
@@ -60,7 +61,7 @@ def map(
     """Run `data.map(function, *args, **kwargs)`, profiled, tuned and in chunks, within a memory limit.
 
     data: a Dataset, a DatasetDict, a stream or a dict of streams, or any source that `memguard.load` takes.
-    memory_limit: bytes or "4GB", for the kernel and its workers together.
+    memory_limit: bytes or "4GB", for the kernel and its workers together. In a guarded cell, the default is its limit.
     output: a folder or an fsspec URL for the result, which `datasets.load_from_disk` opens.
     storage_options: for that URL's filesystem, such as its keys.
     on_error: "skip" leaves out the rows that fail, and lists them in `last_run().skipped`.
@@ -69,7 +70,7 @@ def map(
     row_timeout: seconds after which a row has failed.
     """
     options = read_options(
-        memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout, storage_options
+        _limit(memory_limit), gpu_memory_limit, output, on_error, engine, probe, row_timeout, storage_options
     )
     result, _ = run(_capture("map", data, (function, *args), kwargs), options, default_display(), [])
     return result
@@ -91,7 +92,7 @@ def filter(
 ) -> Dataset | DatasetDict:
     """Run `data.filter(function, *args, **kwargs)`, with the options of `memguard.map`."""
     options = read_options(
-        memory_limit, gpu_memory_limit, output, on_error, engine, probe, row_timeout, storage_options
+        _limit(memory_limit), gpu_memory_limit, output, on_error, engine, probe, row_timeout, storage_options
     )
     result, _ = run(_capture("filter", data, (function, *args), kwargs), options, default_display(), [])
     return result
@@ -113,6 +114,12 @@ def preflight(
     return run_preflight(
         of_function(function), read_target(gpu, options.gpu_memory_limit, options.memory_limit)
     )
+
+
+def _limit(named: Size) -> Size:
+    """Returns the call's own limit, or else that of the guarded cell or script that makes it."""
+    guard = current()
+    return guard.asked_limit if named is None and guard is not None else named
 
 
 def _capture(kind: str, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MapCall | StreamRequest:

@@ -133,6 +133,21 @@ def test_a_profiles_rewrite_runs_although_the_statements_before_the_map_have_run
     assert repr(run.names["out"][1]["m"]) == "1.0"
 
 
+@pytest.mark.parametrize("function", ["map", "filter", "profile"])
+def test_a_call_through_the_api_has_its_cells_limit(run, rough_probes, function):
+    call = f"%%memguard --memory-limit {limit(300)}\nmemguard.{function}(data, lambda row: row"
+    assert run(f"{call})").to_dict()["free_ram"] < 400 * MB
+    own = f"memory_limit={limit(700)!r}, load_from_cache_file=False"
+    assert run(f"{call}, {own})").to_dict()["free_ram"] > 400 * MB
+
+
+def test_a_smaller_batch_is_not_tried_as_the_cure_for_values_that_depend_on_it(run, rough_probes):
+    run(WIDEN.replace("wide.max(1)", "wide.max(1) - ids.min()"))
+    cell = f"%%memguard profile --memory-limit {limit(300)}\nout = many.map(widen, batched=True)"
+    fixes = {finding.rule: finding.fix for finding in run(cell).findings}
+    assert "over the whole dataset" in fixes["batch-dependent"] and "batch_size=" in fixes["large-batch"]
+
+
 def test_a_call_is_named_by_its_desc(run, capsys):
     run("%%memguard\na = data.map(double, desc='Doubling')\nb = data.filter(bool)")
     assert "memguard: Doubling: Done: 20 rows" in capsys.readouterr().err

@@ -73,7 +73,7 @@ class Prover:
                 together = self._prove(checker, self._candidates(advice, apart=False), {})
                 for rule, fixes in self._candidates(advice, apart=True).items():
                     if not apart_too:
-                        raise Untested("after a run, only the rewrite is tried. profile tries this too")
+                        raise Untested("a run tries only the cell to paste; profile tries this too")
                     self._prove(checker, {rule: fixes}, together)
         except Untested as untested:
             self._label_the_rest(str(untested))

@@ -39,7 +39,7 @@ def check(evidence: Evidence) -> Advice | None:
         fixes = without_hand_padding(
             by_hand, "Each clip comes out as it would alone, unpadded.", padding="False", return_tensors=None
         )
-    elif blocked:
+    elif blocked and not shows:  # a smaller batch cures no difference in the values
         why, words = (
             f", and batches of {evidence.call.batch_size:,} do not fit",
             "Choose a batch_size that fits.",
