@@ -20,11 +20,23 @@ counts from 5 s, or from a quarter of the free RAM (at least 50 MB, at most 500 
 Outside a map there are three more: `large-call` for a tokenizer or extractor that is handed too much at once,
 `whole-list-each-turn` for a loop that does so on every turn, and `large-file` for `torch.load`. A cell that ran out of
 memory has [its own causes](errors.md#causes).
+
+Each rule's [own file](../memguard/mapping/rules) opens with why it matters.
+
+| Rule | Cause | Fix |
+|---|---|---|
 """
 
 
 def page() -> str:
-    return _OPENING + "".join(f"\n## {name}\n\n{rule.__doc__}" for name, rule in all_rules().items())
+    return _OPENING + "".join(_row(name, rule.__doc__ or "") for name, rule in all_rules().items())
+
+
+def _row(name: str, docstring: str) -> str:
+    """Takes the first paragraph and the last. The one between them stays beside the rule."""
+    cause, *_, fix = (" ".join(part.split()) for part in docstring.split("\n\n"))
+    fix = fix.removeprefix("Fix: ")
+    return f"| `{name}` | {cause} | {fix[0].upper()}{fix[1:]} |\n"
 
 
 if __name__ == "__main__":

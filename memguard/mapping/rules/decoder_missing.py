@@ -2,7 +2,7 @@
 
 `datasets` 4 and later need torchcodec, with FFmpeg and a matching torch.
 
-Fix: install them, or decode with soundfile, which does not resample.
+Fix: install FFmpeg and a torchcodec that matches torch, or decode with soundfile, which does not resample.
 """
 
 from __future__ import annotations
