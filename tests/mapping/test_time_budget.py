@@ -116,7 +116,7 @@ def test_a_threaded_probe_that_gives_nothing_counts_as_slow_only_if_it_ran_out_o
         fake.spend(share_of_timeout * timeout)
 
     found = Profile(Traits(), plain=(Measurement(2, 0, 2.0, 0),), kernel_threads=8)
-    prober = SimpleNamespace(pool=Mock(Pool, setup=Setup(1, sealed=True)), latest=None)
+    prober = SimpleNamespace(pool=Mock(Pool, setup=Setup(1, sealed=True)), latest=None, crowding=0)
     assert timing.as_in_the_kernel(prober, found, timed, 1.0, 2, with_hashes=False).thread_speedup == speedup
 
 
