@@ -17,6 +17,7 @@ import queue
 import struct
 import threading
 import types
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -427,13 +428,63 @@ def a_text_buffer():
     return log, log.write, lambda: len(log.getvalue())
 
 
-@pytest.mark.parametrize("make", [a_queue, a_list_in_a_dict, a_counter, a_mock, a_text_buffer])
+def a_list_in_a_class():
+    class Stats:
+        seen = []  # noqa: RUF012
+
+    return Stats, Stats.seen.append, lambda: len(Stats.seen)
+
+
+def a_list_on_a_function():
+    def calls():
+        return len(calls.seen)
+
+    calls.seen = []
+    return None, calls.seen.append, calls
+
+
+def a_user_list():
+    seen = collections.UserList()
+    return seen, seen.append, lambda: len(seen)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(a_queue, a_list_in_a_dict, a_counter, a_mock, a_text_buffer),
+        *(a_list_in_a_class, a_list_on_a_function, a_user_list),
+    ],
+)
 def test_an_objects_own_method_that_only_a_library_holds_gets_each_call_once(make, monkeypatch, small_chunks):
     _variable, hook, calls = make()
     monkeypatch.setattr(yaml.SafeLoader, "dispose", functools.partial(hook, "x"))
     function = lambda row: {"v": yaml.safe_load("a") if row["n"] >= 41 else ""}  # noqa: E731
     memguard.map(numbers(ROWS), function, writer_batch_size=10)
     assert calls() == ROWS - 41
+
+
+def test_odd_objects_beside_a_pure_function_leave_it_pure():
+    class Unbound:
+        @property
+        def __dict__(self):
+            raise RuntimeError("outside of a request")
+
+    class HalfMade(io.StringIO):
+        def __init__(self):
+            pass
+
+    _odd, _nameless = [Unbound(), HalfMade(), eval("type('Homeless', (), {})()", {})], types.ModuleType("m")
+    del _nameless.__name__
+    memguard.map(numbers(ROWS), lambda row: {"v": row["n"]})
+    assert not any("as written" in note for note in notes())
+
+
+@pytest.mark.filterwarnings("ignore:odd")
+def test_a_warning_is_no_change_to_a_variable_that_holds_the_namespace():
+    _namespace = globals()
+    _namespace.pop("__warningregistry__", None)
+    memguard.map(numbers(ROWS), lambda row: {"v": warnings.warn("odd", stacklevel=1)})
+    assert not any("as written" in note for note in notes())
 
 
 def test_numpys_error_log_gets_each_row_once():

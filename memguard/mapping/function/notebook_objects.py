@@ -14,8 +14,9 @@ import operator
 import sys
 import traceback
 from argparse import Namespace
-from collections import deque
-from collections.abc import Iterator
+from array import array
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -27,7 +28,8 @@ from memguard.mapping.function import listed
 # A fork copies each page that it reads. The smallest objects come first, and the rest are compared by their length.
 _MOST_ITEMS = 10_000
 _CONTAINERS = (dict, list, tuple, set, deque)
-_BUFFERS = (io.StringIO, io.BytesIO, bytearray)
+_BUFFERS = (io.StringIO, io.BytesIO, bytearray, array)
+_WRAPPERS = (SimpleNamespace, Namespace, UserDict, UserList, ChainMap)
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,15 @@ class NotebookObjects:
     def __init__(self) -> None:
         self._watched: list[_Watched] = []
         self._waiting: list[tuple[int, int, str, object, bool]] = []
-        self._seen: set[int] = set()
+        spaces = _namespaces()
+        self._seen = {id(sys.modules), *spaces}  # an import or a warning adds to these
         self._order, room = itertools.count(), _MOST_ITEMS
-        for name, value in _variables():
+        for name, value in _variables(spaces.values()):
             self._add(name, value, is_inside_a_library=False)
         while self._waiting:
             length, _, name, value, is_inside_a_library = heapq.heappop(self._waiting)
-            if type(value) not in _CONTAINERS:
-                with suppress(AttributeError):  # Python makes this dict on its first use, which is no change
+            with suppress(Exception):  # Python makes this dict on its first use, which is no change
+                if type(value) not in _CONTAINERS:
                     object.__getattribute__(value, "__dict__")
             items = gc.get_referents(value) if length <= room else None
             self._watched.append(_Watched(name, value, length, items))
@@ -68,11 +71,15 @@ class NotebookObjects:
                 self._add(name, item, is_inside_a_library=is_inside_a_library)
 
     def _add(self, name: str, value: object, *, is_inside_a_library: bool) -> None:
+        with suppress(Exception):  # a half-made object, or an odd class, says nothing of the function
+            self._queue(name, value, is_inside_a_library=is_inside_a_library)
+
+    def _queue(self, name: str, value: object, *, is_inside_a_library: bool) -> None:
         """Queues an object. A library's is followed only to its own containers, and a listed one keeps no state."""
         kind = type(value)
         if id(value) in self._seen or issubclass(kind, type | ModuleType | FunctionType):
             return
-        is_plain = issubclass(kind, (*_CONTAINERS, *_BUFFERS, SimpleNamespace, Namespace))
+        is_plain = issubclass(kind, (*_CONTAINERS, *_BUFFERS, *_WRAPPERS))
         if not is_plain and is_library(kind.__module__):
             if is_inside_a_library or listed.doubt_of(f"{kind.__module__}.{kind.__qualname__}") is None:
                 return
@@ -84,15 +91,27 @@ class NotebookObjects:
         return tuple(dict.fromkeys(each.name for each in self._watched if each.has_changed()))
 
 
-def _variables() -> Iterator[tuple[str, object]]:
-    """Yields those of the user's running code, which a fork inherits, and those of the user's modules among them."""
+def _namespaces() -> dict[int, dict[str, Any]]:
+    """Returns those of the user's running code, which a fork inherits, by id."""
     frames = [each for each, _ in traceback.walk_stack(sys._getframe())]
     own = [each for each in frames if not is_library_file(each.f_code.co_filename)]
-    spaces = {id(space): space for each in own for space in (each.f_locals, each.f_globals)}
-    for name, value in (item for space in spaces.values() for item in _named(space)):
-        if type(value) is ModuleType and not is_library(value.__name__):
-            yield from ((f"{name}.{inner}", each) for inner, each in _named(vars(value)))
+    return {id(space): space for each in own for space in (each.f_locals, each.f_globals)}
+
+
+def _variables(spaces: Iterable[dict[str, Any]]) -> Iterator[tuple[str, object]]:
+    for name, value in (item for space in spaces for item in _named(space)):
+        yield from ((f"{name}.{inner}", each) for inner, each in _attributes(value))
         yield name, value
+
+
+def _attributes(value: Any) -> list[tuple[str, object]]:
+    """Returns those of a module, a class or a function of the user's own."""
+    with suppress(Exception):
+        if type(value) is ModuleType and not is_library(value.__name__):
+            return _named(vars(value))
+        if issubclass(type(value), type | FunctionType) and not is_library(value.__module__):
+            return _named(vars(value))
+    return []
 
 
 def _named(space: dict[str, Any]) -> list[tuple[str, object]]:
@@ -102,7 +121,7 @@ def _named(space: dict[str, Any]) -> list[tuple[str, object]]:
 
 def _length(value: Any) -> int:
     """Asks the built-in type, since a subclass's own method is code that the user did not call."""
-    for kind in (*_CONTAINERS, bytearray):
+    for kind in (*_CONTAINERS, bytearray, array):
         if issubclass(type(value), kind):
             return kind.__len__(value)
     for stream in (io.StringIO, io.BytesIO):
