@@ -563,3 +563,21 @@ def test_workers_that_are_slow_to_start_serve_every_segment(monkeypatch):
 
     assert_rows(memguard.map(stream, function, with_indices=True), stream.map(function, with_indices=True))
     assert [type(server).__name__ for server in started].count("Worker") == 1
+
+
+@pytest.mark.parametrize("head_rows", [10, ROWS], ids=["after the first rows", "within them"])
+def test_a_table_that_the_stream_fills_reaches_kept_workers_with_a_warning(monkeypatch, head_rows):
+    monkeypatch.setattr(segments, "_SLOW_START_SECONDS", -1)
+    monkeypatch.setattr(run, "HEAD_ROWS", head_rows)
+    monkeypatch.setattr("memguard.mapping.run.audit.Auditor.next_check", lambda *_, **__: None)
+    names = {}
+
+    def make(n):
+        if n >= 30:
+            names[n] = n
+        return {"n": n}
+
+    with pytest.warns(UserWarning, match="reading the stream changes names") as heard:
+        ours = memguard.map(generated(make), lambda row: {"v": names.get(row["n"], -1)})
+    assert column(ours, "v") == [*[-1] * 30, *range(30, ROWS)]
+    assert len(heard) == 1

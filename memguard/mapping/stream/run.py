@@ -28,7 +28,7 @@ from memguard.mapping.stream.progress import StreamProgress
 from memguard.mapping.stream.reader import Reader, Segment
 from memguard.mapping.stream.request import StreamRequest
 from memguard.mapping.stream.segments import SEGMENT_SECONDS, SMALLEST_BYTES, Segments
-from memguard.mapping.stream.source import Identity
+from memguard.mapping.stream.source import Identity, SharedVariables
 from memguard.mapping.stream.split_run import SplitRun
 from memguard.mapping.summary import assess
 from memguard.report.report import SkippedRow
@@ -105,15 +105,18 @@ class StreamRun:
             self._draft.display.stage("Reading the stream's first rows")
         with _scratch_folder() as folder:
             identity, reader = Identity(stream), Reader(stream, folder, self._progress.while_reading)
+            shared = SharedVariables(request.function, request.given.get("fn_kwargs"))
             head, first_rows, first_row = _head(request, name, reader)
+            changed = shared.after_reading()
             planning = Planning(head, self._options, self._draft, self._destination)
             segments = Segments(request, name, head, planning, self._progress)
+            segments.note_changed(changed)
             first_rows.delete()
             context, key = segments.context, request.key(name, planning.traits.key, first_row)
             resume = context.policy.resumes and reuse.is_wanted(head)
             attempt = self._destination.open(name, key, resume=resume, reuse_finished=True)
             self._journals.append(journal := Journal(opened.enter_context(closing(attempt)), stream))
-            run = SplitRun(request, name, reader, identity, segments, journal, self._progress)
+            run = SplitRun(request, name, reader, identity, shared, segments, journal, self._progress)
             self._progress.begin(name, planning.meter)
             try:
                 with closing(segments):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 import uuid
+import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -127,6 +128,20 @@ class Segments:
     def note(self, chunk: Chunk) -> None:
         self._written_bytes += chunk.size
         self._row_bytes = chunk.size / (chunk.stop - chunk.start)
+
+    def note_changed(self, names: list[str]) -> None:
+        """Hears which of the function's variables the stream has changed. Kept workers have the old values."""
+        if names:
+            self.close()
+        for name in names:
+            text = (
+                f"reading the stream changes {name}, which the function uses. Rows are read ahead, so it sees "
+                "later values than in the stream's own map. If that matters, yield the value with each row, or use "
+                "memguard.load(stream.map(...))."
+            )
+            if text not in self.context.changes:
+                self.context.change(text)
+                warnings.warn(f"memguard: {text}", stacklevel=2)
 
     def run(self, segment: Segment, folder: Path) -> Chunk:
         began, rows = time.monotonic(), len(segment.dataset)

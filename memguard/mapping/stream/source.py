@@ -68,6 +68,24 @@ def _stamp(path: str) -> list[int] | None:
     return [found.st_size, found.st_mtime_ns]
 
 
+class SharedVariables:
+    """Notices that reading the stream changes what the function holds. It is made before the first row is read."""
+
+    def __init__(self, function: object, keywords: object) -> None:
+        self._roots = {"the function": function, "fn_kwargs": keywords}
+        self.before_reading()
+
+    def before_reading(self) -> None:
+        self._before = capture(self._roots, Look(cautious=True)).digests
+
+    def after_reading(self) -> list[str]:
+        """Returns the names of those that have changed. The stream's own random draws do not count."""
+        now = capture(self._roots, Look(cautious=True))
+        changed = [now.variables[label] for label in now.changed_since(self._before)]
+        self._before = now.digests
+        return [variable.name for variable in changed if not variable.is_generator]
+
+
 class Identity:
     """Tells a stream from any other. It is made before the stream's first row is read."""
 

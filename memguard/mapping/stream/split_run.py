@@ -14,7 +14,7 @@ from memguard.mapping.stream.progress import StreamProgress
 from memguard.mapping.stream.reader import START, Checkpoint, Reader, Segment
 from memguard.mapping.stream.request import StreamRequest
 from memguard.mapping.stream.segments import HiddenState, Segments
-from memguard.mapping.stream.source import Identity
+from memguard.mapping.stream.source import Identity, SharedVariables
 from memguard.report.report import SkippedRow
 
 _FEWEST_JUDGED = 2000  # rows, before the end
@@ -29,13 +29,14 @@ class SplitRun:
         name: str | None,
         reader: Reader,
         identity: Identity,
+        shared: SharedVariables,
         segments: Segments,
         journal: Journal,
         progress: StreamProgress,
     ) -> None:
         self._request, self._name, self._stream = request, name, request.splits[name]
         self._reader, self._segments, self._journal, self._progress = reader, segments, journal, progress
-        self._context, self._identity = segments.context, identity
+        self._context, self._identity, self._shared = segments.context, identity, shared
         self._first_row = reader.next_digest()
 
     @property
@@ -65,6 +66,7 @@ class SplitRun:
 
     def _run(self) -> None:
         journal = self._journal
+        self._shared.before_reading()
         while not self._reader.has_ended:
             if self._context.destination.is_behind:
                 self._context.wait_for_uploads()
@@ -164,7 +166,10 @@ class SplitRun:
         whole = self._request.rows_mapped(rows)
         if not whole:
             return
+        self._segments.note_changed(self._shared.after_reading())
         chunk = self._segments.run(segment.first(whole), self._folder)
+        if context.policy.in_kernel:  # what the function changed itself is not the stream's doing
+            self._shared.before_reading()
         source = {
             "digest": segment.digest,
             "checkpoint": segment.checkpoint,
