@@ -312,6 +312,11 @@ RECOVERING = {
     "    except MemoryError:\n        pass",
     "a thread whose result is read later": "task = ThreadPoolExecutor(1).submit(np.ones, 10**8)\ntime.sleep(0.3)\n"
     "try:\n    task.result()\nexcept MemoryError:\n    pass\nend = 1",
+    "two threads, of which the later is read": "pool = ThreadPoolExecutor(2)\nfirst = pool.submit(np.ones, 10**8)\n"
+    "first.exception()\ntry:\n    pool.submit(np.ones, 10**8).result()\nexcept MemoryError:\n    pass\nend = 1",
+    "lines that are not traced while a pool keeps it": "task = ThreadPoolExecutor(1).submit(np.ones, 10**8)\n"
+    "until = time.monotonic() + 20\nwhile not sys.gettrace():\n    assert time.monotonic() < until\n"
+    "while sys.gettrace():\n    assert time.monotonic() < until\ntry:\n    task.result()\nexcept MemoryError:\n    pass",
     "suppress on one line": "with contextlib.suppress(MemoryError): np.ones(10**8)\n"
     "with contextlib.suppress(MemoryError): b'a' * 10**9\nend = 1",
     "an error that is only made": "errors = pickle.loads(pickle.dumps([RuntimeError('Cannot allocate memory')]))\nerrors",

@@ -67,9 +67,10 @@ class Block:
         self._waiting: Shortage | None = None  # for a safe line, and dropped if memory has come back by then
         self._owed: Shortage | None = None
         self._carriers: list[BaseException] = []  # the errors that have been raised for what is owed
+        self._of_threads: list[BaseException] = []  # every thread's refusal, while one of them is owed
         self._awaited = Unfinished()  # the work that a waiting stop last found
         self._arrived_in = 0  # the frame that one has just reached
-        self._searched = self._child_ended_at = 0.0
+        self._searched = self._signalled_at = self._child_ended_at = 0.0
         self._signals = 0
         self._is_from_a_thread = self._is_acknowledged = False
         self.explain: Explain | None = None
@@ -95,6 +96,7 @@ class Block:
     def on_signal(self, stack: list[FrameType]) -> BaseException | None:
         """Return the error to raise, once the cap is back."""
         self._signals, self._searched = self._signals + 1, 0.0
+        self._signalled_at = time.thread_time()
         if self._is_from_a_thread and self._is_settled():
             self._forget()
         self._hear_of_child(stack)
@@ -132,8 +134,11 @@ class Block:
             return  # it fails without us too, so its handler does what it always did
         if threading.current_thread() is threading.main_thread():
             self.owe(error, frame)
-        elif self._owed is None and not any(map(has_meant_handler, stack := frames.stack_of(frame)[0])):
-            self._note_owed(error, stack, is_from_a_thread=True)
+        elif not any(map(has_meant_handler, stack := frames.stack_of(frame)[0])):
+            if self._owed is None:
+                self._note_owed(error, stack, is_from_a_thread=True)
+            if self._is_from_a_thread:
+                self._of_threads.append(error)
 
     def owe(self, error: BaseException, frame: FrameType) -> None:
         stack = frames.stack_of(frame)[0]
@@ -168,7 +173,7 @@ class Block:
             found.unfinished = unfinished.unfinished_in(stack, self._files)
             # In one step, since the main thread may take a signal while another is in here.
             self._owed, self._carriers, self._is_from_a_thread = found, [error], is_from_a_thread
-        else:
+        elif not is_from_a_thread:
             self._carriers.append(error)
         self.levels.note_stop()
 
@@ -221,10 +226,9 @@ class Block:
             return True
         if not self._carriers or any(isinstance(error, Stop | MemGuardError) for error in self._carriers):
             return False
-        caught = [error.__traceback__ for error in self._carriers]
-        if self._is_from_a_thread:
-            return all(entry and has_meant_handler(entry.tb_frame) for entry in caught)
-        return not any(caught)
+        if self._is_from_a_thread:  # a pool's map raises only one of its tasks' errors
+            return all(map(_met_its_handler, self._carriers)) or any(map(_met_its_handler, self._of_threads))
+        return not any(error.__traceback__ for error in self._carriers)
 
     def _is_safe(self, stack: list[FrameType], work: Unfinished) -> bool:
         return not work and all(role_of(each) is not Role.CLEAN_UP for each in filter(frames.is_users, stack))
@@ -263,6 +267,8 @@ class Block:
 
     def _on_users_line(self, frame: FrameType) -> None:
         if self._is_on_its_way():
+            if time.thread_time() > self._signalled_at + _SEARCH_SECONDS:
+                self._tracer.stop()  # until the next signal, since a pool may keep it for hours
             return
         began, stack = time.thread_time(), self.running(frame)
         if not stack or self._is_handling(sys.exc_info()[1]):
@@ -305,6 +311,7 @@ class Block:
         self._tracer.stop()
         self._waiting, self._owed, self._carriers, self._arrived_in = None, None, [], 0
         self._is_from_a_thread = self._is_acknowledged = False
+        self._of_threads = []
         self.levels.data_cap.page.is_stop_owed = 0
 
     def close(self) -> None:
@@ -363,6 +370,10 @@ class Block:
         if found is not None and not found.places:
             found.places = frames.places_in(error.__traceback__)
         return found
+
+
+def _met_its_handler(error: BaseException) -> bool:
+    return error.__traceback__ is not None and has_meant_handler(error.__traceback__.tb_frame)
 
 
 def _refusal_behind(error: BaseException) -> BaseException | None:
