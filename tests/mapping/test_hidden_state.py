@@ -3,6 +3,7 @@
 import codecs
 import collections
 import ctypes
+import dataclasses
 import enum
 import functools
 import hashlib
@@ -476,6 +477,16 @@ def test_odd_objects_beside_a_pure_function_leave_it_pure():
     _odd, _nameless = [Unbound(), HalfMade(), eval("type('Homeless', (), {})()", {})], types.ModuleType("m")
     del _nameless.__name__
     memguard.map(numbers(ROWS), lambda row: {"v": row["n"]})
+    assert not any("as written" in note for note in notes())
+
+
+def test_a_dataclass_of_settings_leaves_a_function_pure():
+    @dataclasses.dataclass
+    class Settings:
+        factor: int = 2
+
+    settings = Settings()
+    memguard.map(numbers(ROWS), lambda row: {"v": row["n"] * settings.factor})
     assert not any("as written" in note for note in notes())
 
 

@@ -22,8 +22,8 @@ _PYTHON = """
     colorsys contextlib contextvars.ContextVar copy copyreg csv dataclasses datetime dateutil decimal difflib email
     enum errno fnmatch fractions functools genericpath glob gzip hashlib heapq hmac html io ipaddress itertools
     json keyword lzma math mimetypes.guess_type ntpath numbers operator pathlib pickle posixpath pprint pytz random
-    re shlex statistics string struct tarfile textwrap time tokenize traceback types typing typing_extensions
-    unicodedata urllib.parse wave weakref xml zipfile zlib zoneinfo
+    re reprlib shlex statistics string struct tarfile textwrap time tokenize traceback types typing
+    typing_extensions unicodedata urllib.parse wave weakref xml zipfile zlib zoneinfo
     logging.getLogger logging.Logger logging.RootLogger logging.debug logging.info logging.warning logging.error
     logging.exception logging.critical logging.DEBUG logging.INFO logging.WARNING logging.ERROR
     os.path os.sep os.linesep os.PathLike os.fspath os.fsdecode os.fsencode os.listdir os.scandir os.stat os.walk
