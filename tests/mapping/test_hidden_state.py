@@ -458,7 +458,7 @@ def a_user_list():
 )
 def test_an_objects_own_method_that_only_a_library_holds_gets_each_call_once(make, monkeypatch, small_chunks):
     _variable, hook, calls = make()
-    monkeypatch.setattr(yaml.SafeLoader, "dispose", staticmethod(functools.partial(hook, "x")))
+    monkeypatch.setattr(yaml.SafeLoader, "dispose", staticmethod(staticmethod(functools.partial(hook, "x"))))
     function = lambda row: {"v": yaml.safe_load("a") if row["n"] >= 41 else ""}  # noqa: E731
     memguard.map(numbers(ROWS), function, writer_batch_size=10)
     assert calls() == ROWS - 41

@@ -34,6 +34,7 @@ from memguard.mapping.run.pace import Pace
 from memguard.mapping.run.tasks import Outcome, Task
 from memguard.mapping.summary.assess import assess
 from memguard.mapping.summary.card import report_text
+from memguard.report.report import Line
 from tests.helpers import MB, numbers
 
 GB, ROWS = 1000 * MB, 200_000
@@ -290,3 +291,13 @@ def test_a_bend_in_the_probes_of_a_row_by_row_map_is_not_carried_out_as_a_square
     found = replace(profile(), worst=(Series(1000, 100, 100, points),))
     written = plan_call(call, found, MACHINE, Budget(250 * GB, None)).written
     assert written.extra_ram.expected == pytest.approx(6 * GB, rel=0.05)
+
+
+def test_a_line_that_runs_once_a_batch_is_not_charged_for_every_row():
+    def lines(rows):
+        return (Line("cell", 1, "table = build()", 0, 0.01), Line("cell", 2, "work(rows)", 0, 0.001 * rows))
+
+    found = profile(lines=lines(10), traced=10, lines_alone=lines(1))
+    shown = assess(plan_call(AS_WRITTEN, found, MACHINE, Budget(8 * GB, None)))
+    assert [line.code for line in shown.lines] == ["work(rows)"]
+    assert shown.lines[0].seconds == pytest.approx(0.99 * shown.as_written.seconds.expected, rel=0.01)

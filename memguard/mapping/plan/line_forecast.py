@@ -13,6 +13,7 @@ from memguard.report.report import DECODING, WRITING, Forecast, Line
 _WORTH_NAMING = 0.02  # of the time, or of the costliest line's memory
 _NOISE = 300_000  # bytes; the allocator's own steps
 _CLEARLY_MORE = 1.4  # on several rows than on one
+_FEWEST_FOR_A_SLOPE = 6  # traced rows
 _MOST_LINES = 12
 
 
@@ -25,7 +26,7 @@ def costliest_lines(
     grows = call.batch_size_argument == "batch_size"
     growth = max(costs.ram(call.batch_size) / max(costs.ram(profile.traced), _NOISE), 1) if grows else 1
     growth = min(growth, max(call.batch_size / profile.traced, 1) ** 2)
-    shares = _shares_of_time(profile.lines, costs)
+    shares = _shares_of_time(_timed_for_a_batch(call, profile), costs)
     lines, alone = [], {(line.file, line.line, line.code): line.ram for line in profile.lines_alone}
     for line, share_of_time in zip(profile.lines, shares):
         ram: float = line.ram if line.ram > _NOISE else 0
@@ -45,6 +46,20 @@ def costliest_lines(
 
     named = [line for line in lines if share(line) > _WORTH_NAMING or line.code in (DECODING, WRITING)]
     return tuple(sorted(named, key=share, reverse=True)[:_MOST_LINES])
+
+
+def _timed_for_a_batch(call: MapCall, profile: Profile) -> Sequence[Line]:
+    """Carries each line's time out to a whole batch, so that what runs once a batch is not charged to every row."""
+    if not call.batched or not profile.lines_alone or profile.traced < _FEWEST_FOR_A_SLOPE:
+        return profile.lines
+    alone = {(line.file, line.line, line.code): line.seconds for line in profile.lines_alone}
+    times = max((call.batch_size - 1) / (profile.traced - 1), 1)
+
+    def carried_out(line: Line) -> Line:
+        first = min(alone.get((line.file, line.line, line.code), 0), line.seconds)
+        return replace(line, seconds=first + (line.seconds - first) * times)
+
+    return list(map(carried_out, profile.lines))
 
 
 def _shares_of_time(lines: Sequence[Line], costs: Costs) -> list[float]:
