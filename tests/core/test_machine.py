@@ -210,7 +210,7 @@ def test_the_meter_relaxes_only_in_a_long_job_far_from_its_limit(monkeypatch):
     meter = Meter(None)
 
     def pause(room, age):
-        meter.limit, meter._began = meter.used + room, clock.now() - age
+        meter.limit, meter.began = meter.used + room, clock.now() - age
         return meter.poll_seconds
 
     assert pause(10**10, age=60) == 0.1

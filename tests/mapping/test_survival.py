@@ -167,7 +167,8 @@ def test_state_that_grows_past_the_limit_is_forecast_and_stopped_with_its_rows_s
 
     with pytest.raises(MemoryError, match="history"):
         memguard.map(numbers(600), function, memory_limit=room)
-    assert (memguard.last_report().verdict, 50 < len(history) < 160) == ("too_big", True)
+    assert memguard.last_report().verdict == "too_big"
+    assert 50 < len(history) < 160
 
 
 def test_memory_taken_by_another_program_shrinks_the_run(

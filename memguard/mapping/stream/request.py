@@ -45,6 +45,15 @@ class StreamRequest:
         value = self.given.get(argument)
         return None if value is None else (value,) if isinstance(value, str) else tuple(value)
 
+    def in_step(self, name: str | None) -> StreamRequest:
+        """Returns a request that only writes the rows of the stream's own `map` or `filter`, which reads no row ahead."""
+        own = {key: value for key, value in self.given.items() if key not in _ALSO_TAKEN}
+        if own.get("batch_size") == "auto":
+            del own["batch_size"]
+        mapped = getattr(self.splits[name], self.kind)(self.function, **own)
+        kept = {key: value for key, value in self.given.items() if key in ("desc", "load_from_cache_file")}
+        return StreamRequest("map", dict, {name: mapped}, kept)
+
     def call_on(self, name: str | None, segment: Segment, **more: Any) -> MapCall:
         """Returns the call on one segment. It is always a map, since the rows that a filter keeps have to be written too."""
         features = self.given.get("features")

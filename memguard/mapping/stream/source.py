@@ -68,6 +68,26 @@ def _stamp(path: str) -> list[int] | None:
     return [found.st_size, found.st_mtime_ns]
 
 
+def shared_name(stream: IterableDataset, function: object, keywords: Mapping[str, Any] | None) -> str | None:
+    """Returns a variable that the stream and the function both use, and that either could change."""
+    look = Look(cautious=True)
+    theirs, ours = (
+        capture({"the stream": streams.recipe(stream)}, look),
+        capture({**(keywords or {}), "the function": function}, look),
+    )
+    assigned = theirs.assigned | ours.assigned
+
+    def holders(found: Captured) -> Iterator[tuple[object, str]]:
+        for variable in found.variables.values():
+            if variable.name.rpartition(".")[2] in assigned:
+                yield variable.place, variable.name
+            if variable.name in found.mutable and "/__" not in variable.label:
+                yield ("object", id(variable.get())), variable.name
+
+    of_the_stream = dict(holders(theirs))
+    return next((name for holder, name in holders(ours) if holder in of_the_stream), None)
+
+
 class SharedVariables:
     """Notices that reading the stream changes what the function holds. It is made before the first row is read."""
 
