@@ -162,7 +162,7 @@ def test_state_that_grows_past_the_limit_is_forecast_and_stopped_with_its_rows_s
     def function(row):
         history.append(np.ones(250_000))
         clock.spend(0.002)
-        slow_down_near(room + 20 * MB)  # the kernel itself is stopped closer to the limit than a worker is
+        slow_down_near(room)
         return {"v": row["n"]}
 
     with pytest.raises(MemoryError, match="history"):

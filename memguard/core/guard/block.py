@@ -158,6 +158,7 @@ class Block:
             return
         if threading.current_thread() is threading.main_thread():
             self._recover()
+            self.levels.allow_winding_up()
         else:
             self._is_acknowledged = True  # only the main thread can end its own trace
 

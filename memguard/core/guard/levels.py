@@ -32,7 +32,7 @@ class Levels:
         self.baseline, self._cap = data_cap.used(), Cap.AT_THE_LIMIT
         self._began = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
         self._is_armed = self._has_recovered = False
-        self._loan = self._stopped_at = 0
+        self._loan = self._stopped_at = self._winding_up_at = 0
         self._read()
 
     @property
@@ -51,6 +51,9 @@ class Levels:
         self.hard = max(self.limit - int(_HARD_SHARE * margin), least + _AT_THE_LIMIT // 2)
         if self._has_recovered:  # its handler may keep what it has, and must still get to its next line
             self.soft, self.hard = self.hard, max(self.limit, self.hard)
+        if self._winding_up_at:
+            self.soft = max(self.soft, min(self._winding_up_at, self.limit) + _AT_THE_LIMIT // 2)
+            self.hard = max(self.hard, self.soft + _AT_THE_LIMIT // 2)
         lent = (
             min(self.limit + self._loan, self._machines + int(_RESERVE_LENT * reserve)) if self._loan else 0
         )
@@ -133,6 +136,11 @@ class Levels:
 
     def note_recovery(self) -> None:
         self._has_recovered, self._stopped_at = self._has_recovered or self._stopped_at > self.soft, 0
+        self.renew()
+
+    def allow_winding_up(self) -> None:
+        """Stop nothing that keeps what it now has, since a second stop would replace the error that a run is wording."""
+        self._winding_up_at = self.data_cap.used()
         self.renew()
 
     def others_text(self) -> str:

@@ -18,6 +18,8 @@ if sys.platform == "linux":
     import fcntl
 
 _WRITER = re.compile(r"_*(to_|save|dump|write|imwrite|export)")
+# A map that runs in the kernel has its chunk open all along, and knows what to do with half of one.
+_OUR_SCRATCH = re.compile(r"/scratch-[0-9a-f]+-[0-9a-f]{6}/")
 _MOST_NAMED = 3
 
 Files = frozenset[tuple[int, int]]  # each by its descriptor and its inode
@@ -95,7 +97,7 @@ def _being_written(before: Files) -> dict[str, tuple[int, int]]:
             is_written = flags & os.O_WRONLY or (flags & os.O_RDWR and os.lseek(file, 0, os.SEEK_CUR))
             if is_written and not flags & os.O_APPEND and file not in _log_files():
                 found[os.readlink(f"/proc/self/fd/{file}")] = file, inode
-    return found
+    return {path: each for path, each in found.items() if not _OUR_SCRATCH.search(path)}
 
 
 def unfinished_in(frames: Iterable[FrameType], before: Files | None) -> Unfinished:
