@@ -21,7 +21,7 @@ from memguard.cells.explain.scene import Figures, Scene
 from memguard.cells.explain.stack import read_frames
 from memguard.core.errors import MemGuardError
 from memguard.core.guard import frames, refusals
-from memguard.core.guard.block import is_explained
+from memguard.core.guard.final_error import is_explained
 from memguard.core.guard.shortage import Shortage
 from memguard.core.log import log
 from memguard.core.machine import cuda, gpus, memory, read_machine

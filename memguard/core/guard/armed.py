@@ -10,7 +10,8 @@ from typing import Any
 
 from memguard.core.errors import DoesNotFit, MemGuardError
 from memguard.core.guard import frames
-from memguard.core.guard.block import Block, is_explained
+from memguard.core.guard.block import Block
+from memguard.core.guard.final_error import is_explained
 from memguard.core.guard.guard import MemoryGuard, guarding_memory
 from memguard.core.guard.reach import Reach
 from memguard.core.guard.shortage import Explain

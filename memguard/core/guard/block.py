@@ -20,6 +20,7 @@ from typing import Any
 
 from memguard.core.errors import MemGuardError
 from memguard.core.guard import frames, refusals, threads, unfinished
+from memguard.core.guard.final_error import final_error, is_explained, refusal_behind
 from memguard.core.guard.frames import Place, Tracer
 from memguard.core.guard.handlers import (
     MEANT_ROLES,
@@ -30,20 +31,16 @@ from memguard.core.guard.handlers import (
 )
 from memguard.core.guard.levels import Levels
 from memguard.core.guard.reach import Reach
-from memguard.core.guard.shortage import Explain, RetryStop, Shortage, Stop, child_text, largest_text
+from memguard.core.guard.shortage import Explain, RetryStop, Shortage, Stop, child_text
 from memguard.core.guard.unfinished import Unfinished
 from memguard.core.process.failure import is_raised_by_the_user
-from memguard.core.tracebacks import traceback_of
 
-_SHOWN = "_shown_by_memguard"
 # Spent on looking for a safe line after each signal, so that a long write is not slowed.
 _SEARCH_SECONDS = 0.01
 _POOL_SECONDS = 2.0  # after a child was ended, by when a pool that is not stuck has closed
 # For so long, an open file holds back the news of an ended child, which the code may be waiting for.
 _FILE_SECONDS = 3.0
 _SIGNALS_OF_GROWTH = 3
-# Their caller has the same line, and IPython misquotes theirs.
-_INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>")
 # An error raised in these would leave the cap or a patch as it should not be.
 _WRAPPERS = (
     "contextlib",
@@ -53,10 +50,6 @@ _WRAPPERS = (
     "memguard.guarding",
     "memguard.core.patching",
 )
-
-
-def is_explained(error: BaseException) -> bool:
-    return _SHOWN in vars(error)
 
 
 class Block:
@@ -329,29 +322,7 @@ class Block:
             return error
         if isinstance(errors[0] if errors else None, MemGuardError):
             return errors[0]  # a call that was sized and not made says all that there is to say
-        entries = [entry for each in errors for entry in traceback.walk_tb(each.__traceback__)]
-        if errors and not found.child and found.went_on_to is None:
-            found.places = _with_inner(found.places, frames.places_in(errors[0].__traceback__))
-            inner = [frame for frame, _ in traceback.walk_tb(errors[0].__traceback__)]
-            found.unfinished |= unfinished.unfinished_in(inner, None)
-        unfinished.mend_optimizer(frame for frame, _ in entries)
-        running = set(map(id, frames.stack_of(sys._getframe())[0]))
-        ended = {
-            id(frame): frame for frame, _ in entries if frames.is_users(frame) and id(frame) not in running
-        }
-        largest = "" if self.explain else largest_text(self._namespace, ended.values())
-        del entries, ended
-        if self.explain:
-            explanation = self.explain(found, errors)
-        else:
-            explanation = f"Largest variables: {largest}." if largest else ""
-            frames.free(errors)
-        shown = MemoryError(found.text(self.levels.data_cap.used(), explanation))
-        setattr(shown, _SHOWN, True)
-        # The error adds the frames that are still running as it passes them.
-        own = [place for place in found.places if place.is_users and place.code.co_name not in _INLINE]
-        places = [place for place in own if place.frame_id not in running] or own[-1:]
-        return shown.with_traceback(traceback_of([place.location for place in places]))
+        return final_error(found, errors, self.explain, self._namespace, self.levels.data_cap.used)
 
     def _behind(self, error: BaseException | None) -> Shortage | None:
         found = self._owed
@@ -366,7 +337,7 @@ class Block:
         is_own = is_raised_by_the_user(error) and not any(error is each for each in self._carriers)
         if is_own and (found is None or (self._is_cell and self._is_carried_by(error))):
             return None
-        if found is None and (refusal := _refusal_behind(error)):
+        if found is None and (refusal := refusal_behind(error)):
             return self._refused(refusal, frames.places_in(error.__traceback__))
         if found is not None and not found.places:
             found.places = frames.places_in(error.__traceback__)
@@ -375,26 +346,3 @@ class Block:
 
 def _met_its_handler(error: BaseException) -> bool:
     return error.__traceback__ is not None and has_meant_handler(error.__traceback__.tb_frame)
-
-
-def _refusal_behind(error: BaseException) -> BaseException | None:
-    """Libraries wrap a refusal in errors of their own. The user's own `raise` is left alone."""
-    for each in frames.linked(error):
-        if isinstance(each, MemGuardError) or is_raised_by_the_user(each):
-            break
-        if refusals.is_refusal(each) or (isinstance(each, OSError) and "Cannot allocate memory" in str(each)):
-            return each
-        if not (places := frames.places_in(each.__traceback__)) or places[-1].is_users:
-            break
-    return None
-
-
-def _with_inner(heard: list[Place], passed: list[Place]) -> list[Place]:
-    """Add the traceback's inner frames to the places that were heard of.
-
-    Before Python 3.12, a refusal is first heard of at a handler, and its traceback has the frames below that.
-    """
-    ids = [place.frame_id for place in passed]
-    if heard and heard[-1].frame_id in ids:
-        return [*heard, *passed[len(ids) - ids[::-1].index(heard[-1].frame_id) :]]
-    return heard
