@@ -47,7 +47,7 @@ HEADINGS = (
 )
 QUICK_SHARE = 4  # --quick runs a quarter of the rows, and so does the metered round
 CACHED = set()  # memguard's latest result, which lies beside its input
-ROUNDS = 3  # of the best finalist and memguard, in turn
+ROUNDS = int(os.environ.get("MEMGUARD_BENCH_ROUNDS", 3))  # of the best finalist and memguard, in turn
 
 
 def in_fork(work, metered=False, read=lambda value: value):

@@ -194,12 +194,13 @@ class Pool:
             self._answer(child, Failure.because(reason))
 
     def _take_over_imports(self) -> None:
-        """Do a child's slow import once, in the kernel, and give its request to a fork that inherits the module."""
-        for child in self._working() if self.setup.shared_imports is not SharedImports.NONE else ():
-            name = imports.slow_import(
-                child.folder, only_parts=self.setup.shared_imports is SharedImports.PARTS
-            )
-            if name and child.request is not None:
+        """Do a function's slow import once, in the kernel, and give its request to a fork that inherits the module."""
+        shared = self.setup.shared_imports
+        if shared is SharedImports.NONE:
+            return
+        for child in self._working():
+            name = imports.slow_import(child.folder, only_parts=shared is SharedImports.PARTS)
+            if name and child.cursor[INSIDE] and child.request is not None:
                 self.retire(child)
                 imports.import_for_forks(name)
                 self.submit(child.ticket, child.request)
