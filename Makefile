@@ -3,7 +3,7 @@ GPU_PYTHON ?= 3.12
 PYTEST = pytest -q --tb=short -n 2 --dist worksteal
 # Packages are installed uncompiled, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
-.PHONY: system minio demo notebook test test-light test-ml test-browser test-ray test-bucket test-oldest test-newest test-colab test-transformers4 test-gpu gpu-wheels test-gpu-on-cpu bench lint
+.PHONY: system minio demo notebook test test-others test-light test-ml test-browser test-ray test-bucket test-oldest test-newest test-colab test-transformers4 test-gpu gpu-wheels test-gpu-on-cpu bench lint
 
 # Each environment is made on first use, and again when its requirements change.
 .venv-%/ready: pyproject.toml $(wildcard requirements/*.txt)
@@ -35,7 +35,9 @@ system:
 	.ci/system
 
 # Apart, since every fork is slower in a process that has imported torch.
-test: system minio test-light test-ml
+test: system minio test-light test-ml test-others
+
+test-others: system minio
 	$(MAKE) -j2 -o minio test-ray test-bucket test-browser test-gpu-on-cpu
 
 test-light: .venv-dev/ready

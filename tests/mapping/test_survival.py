@@ -1,12 +1,14 @@
 """Faults cost a worker, never the kernel or the finished rows."""
 
 import ctypes
+import mmap
 import os
 import re
 import signal
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -19,6 +21,11 @@ from tests.helpers import MB, assert_same, column, exists, limit, numbers, once,
 from tests.mapping.faults import FAULTS, deadlock, failing_on, fill, message, slow_down_near
 
 pytestmark = pytest.mark.usefixtures("pure_faults")
+
+READ_AND_WRITE, PRIVATE_AND_ANONYMOUS = (
+    mmap.PROT_READ | mmap.PROT_WRITE,
+    mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS,
+)
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -136,17 +143,35 @@ def test_an_unforeseen_heavy_padded_batch_is_made_smaller_with_a_warning(blind_p
     assert [sum(row) for row in ours["v"]] == [n % 5 for n in range(96)]
 
 
+def fresh_pages(size):
+    call = ctypes.CDLL(None).mmap
+    call.restype = ctypes.c_void_p
+    return call(None, ctypes.c_size_t(size), READ_AND_WRITE, PRIVATE_AND_ANONYMOUS, -1, ctypes.c_long(0))
+
+
 def leak_natively(size):
     malloc = ctypes.CDLL(None).malloc
     malloc.restype = ctypes.c_void_p
     ctypes.memset(malloc(size), 1, size)
 
 
+def test_a_leak_is_seen_though_the_kernel_holds_free_memory_at_the_top_of_an_arena(untimed_probes):
+    def on_a_thread_with_its_own_arena():
+        np.ones(30 * MB, np.uint8)  # after which malloc keeps up to twice that
+        assert len([np.ones(7 * MB, np.uint8) for _ in range(7)]) == 7
+        return memguard.profile(numbers(400), lambda row: {"v": leak_natively(2 * MB) or 1})
+
+    with ThreadPoolExecutor(1) as pool:
+        breakdown = pool.submit(on_a_thread_with_its_own_arena).result().as_written.breakdown
+    assert breakdown["leak"] == pytest.approx(800 * MB, rel=0.1)
+
+
 def test_a_leaking_worker_is_recycled(untimed_probes):
     room = limit(300)
 
     def function(row):
-        leak_natively(2 * MB)
+        # Not from malloc, whose free memory in this long-lived process a fork fills with no growth to see.
+        ctypes.memset(fresh_pages(2 * MB), 1, 2 * MB)
         clock.spend(0.002)
         slow_down_near(room)
         return {"v": row["n"]}

@@ -31,5 +31,5 @@ def cluster(private):
 def store(cluster, private, monkeypatch):
     folder = Path(tempfile.mkdtemp(dir=private))
     monkeypatch.setenv("MEMGUARD_CACHE_DIR", str(folder))
-    monkeypatch.setattr("memguard.mapping.plan.placement._WORTH_A_WORKER_SECONDS", 1e-9)
+    monkeypatch.setattr("memguard.mapping.plan.placement._worthwhile_workers", lambda *_: 64)
     return folder

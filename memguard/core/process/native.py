@@ -16,6 +16,7 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 _PR_SET_PDEATHSIG = 1
 _OMP_PAUSE_SOFT = 1
+_FROM_MALLOC = 32 * 1024  # too large for the pools of Python and of malloc, and too small to be mapped
 
 
 @functools.cache
@@ -43,6 +44,20 @@ def unpin_heap() -> None:
     if mallopt := _libc("mallopt"):
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+
+
+def release_arena_top() -> None:
+    """Give back the free top of this thread's own arena, in which a fork's growth would be invisible.
+
+    Once a request has been refused, even the main thread has such an arena. Only a child may call this, since it fixes
+    malloc's thresholds.
+    """
+    if (sbrk := _libc("sbrk")) is not None:
+        sbrk.restype, sbrk.argtypes = ctypes.c_void_p, [ctypes.c_ssize_t]
+        block = ctypes.create_string_buffer(_FROM_MALLOC)
+        if ctypes.addressof(block) > sbrk(0):
+            pin_heap()
+            unpin_heap()
 
 
 def keep_heap() -> None:

@@ -51,8 +51,7 @@ def plan_cluster(
     assert alone is not None
     room = min(max(int(_MARGIN * alone.high), _LEAST_ROOM), most_room)
     claim = Claim(1, int(on_gpu), loaded, room, most_room)
-    seconds = (schedule.estimates.seconds_per_row or 0) * call.rows
-    worthwhile = 1 + int(seconds / (_WORTH_A_WORKER_SECONDS + profile.warm_up_seconds))
+    worthwhile = _worthwhile_workers((schedule.estimates.seconds_per_row or 0) * call.rows, profile)
     batches = max(math.ceil(split.rows / schedule.batch_size) for split in call.splits)
     # The CPUs that memory or devices leave idle become threads.
     if (profile.thread_speedup or 1) > _WORTH_THREADS or on_gpu:
@@ -65,6 +64,10 @@ def plan_cluster(
     tuned = planner.forecaster.tuned(schedule)
     elsewhere = {**tuned.unmeasured, "extra_ram": "the workers' memory is on the cluster"}
     return schedule, replace(tuned, extra_ram=None, breakdown={}, unmeasured=elsewhere)
+
+
+def _worthwhile_workers(seconds: float, profile: Profile) -> int:
+    return 1 + int(seconds / (_WORTH_A_WORKER_SECONDS + profile.warm_up_seconds))
 
 
 def _places(node: Node, claim: Claim) -> int:

@@ -64,6 +64,8 @@ class Probe(WatchedHost):
 
     def begin(self, cursor: memoryview) -> None:
         super().begin(cursor)
+        if not self._in_kernel:
+            native.release_arena_top()
         self._base: int | None = None
         self._overhead = 0.0
         self._rows_called = 0
