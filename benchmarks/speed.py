@@ -40,7 +40,7 @@ HEADINGS = (
     "Best hand-tuned",
     "memguard",
     "Gain",
-    "Most possible",
+    "Rival / function alone",
     "First forecast",
     "Corrected",
     "Audit",
