@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import shutil
 from contextlib import suppress
@@ -39,6 +40,8 @@ def read_disk(folder: Path) -> Disk:
 
 def discard(path: Path) -> None:
     """Delete a scratch file or folder. Windows deletes no file that is still mapped, so the next call tries again."""
+    if _undeleted:
+        gc.collect()  # a Dataset that is out of use may be held in a cycle, and keep its file mapped
     _undeleted.add(path)
     for each in _undeleted.copy():
         with suppress(OSError):
