@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any
 
@@ -21,7 +21,6 @@ from memguard.loading.text_file import LONGEST_LINE, TextFile
 
 # Characters: a number, an escape or -Infinity this near a block's end may go on in the next.
 _LONGEST_WORD = 16
-_MOST_FIELDS = 1000  # objects with more keys among them are not a table's records
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -30,6 +29,7 @@ class _Holds(Enum):
 
     RECORDS = auto()  # a list of objects
     LIST = auto()
+    RECORD = auto()  # an object whose values differ in kind, as a frame's column does not
     OBJECT = auto()
     PLAIN = auto()
 
@@ -40,34 +40,36 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
+_LISTS, _OBJECTS = {_Holds.RECORDS, _Holds.LIST}, {_Holds.RECORD, _Holds.OBJECT}
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
 
 
 def read_json(file: TextFile, reading: Reading) -> Iterator[pa.Table]:
     reading.unused_options.discard("field")
-    is_document = _is_named_json(file) or reading.options.field is not None or _is_one_array(file, reading)
+    is_named_json = ".json" in map(str.lower, file.path.suffixes)
+    is_document = is_named_json or reading.options.field is not None or _is_misnamed(file, reading)
     return python_objects.read_rows((_document if is_document else _lines)(file, reading), reading)
 
 
-def _is_one_array(file: TextFile, reading: Reading) -> bool:
-    """Tell an array that was saved under the name of JSON Lines from a file with a list on each line."""
+def _is_misnamed(file: TextFile, reading: Reading) -> bool:
+    """Tell a document that was saved under the name of JSON Lines from a file with a row on each line."""
     cursor = _Cursor(file, reading)
-    if cursor.peek() != "[":
-        return False
-    first_line = cursor.line
-    cursor.skip()
+    opening, first_line = cursor.peek(), cursor.line
+    try:
+        members = _unique_members(cursor) if opening == "{" else {"": cursor.skip()}
+    except MemGuardError:
+        return opening == "["  # the reader of that form names the damage best
     is_one_line = cursor.line == first_line
     if cursor.peek() or (is_one_line and reading.options.format == "jsonl"):
         return False
-    if is_one_line:
+    if is_one_line and opening == "[":
         file.note(
             'its one line is an array, whose items were taken for the rows. If it is one row, use format="jsonl".'
         )
-    return True
-
-
-def _is_named_json(file: TextFile) -> bool:
-    return ".json" in map(str.lower, file.path.suffixes)
+    if opening == "[" or not is_one_line:
+        return True
+    # A last shard may hold one row, with the columns of the shards before it.
+    return _may_be_a_table(members) and not members.keys() <= reading.python_types.keys()
 
 
 def _lines(file: TextFile, reading: Reading) -> Iterator[Any]:
@@ -77,9 +79,9 @@ def _lines(file: TextFile, reading: Reading) -> Iterator[Any]:
                 yield _DECODER.decode(line)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
-            other = "all of them in one array" if _is_named_json(file) else "end a document's name in .json"
             raise file.error(
-                number, f"it is not one JSON value ({reason}). Put one record on a line, or {other}."
+                number,
+                f"it is not one JSON value ({reason}). Put one record on a line, or all of them in one array.",
             ) from None
 
 
@@ -99,10 +101,15 @@ def _document(file: TextFile, reading: Reading) -> Iterator[Any]:
             raise MemGuardError(f"field is given, but {str(file.path)!r} is not one JSON object.")
         yield from _lines(file, reading)
         return
-    if reading.options.field is None and _is_keyed_by_id(members, cursor.inner_keys):
-        yield from _keyed_rows(_Cursor(file, reading), cursor.inner_keys, reading)
+    field, taken, cursor = _choose_field(file, members, reading), cursor.id_fields, _Cursor(file, reading)
+    if field == "*" and members.get(field) not in _LISTS:
+        column = "id"
+        while column in taken:
+            column = f"_{column}"
+        for key in cursor.members():
+            row = cursor.value()
+            yield {column: key, **(row if isinstance(row, dict) else {"value": row})}
         return
-    field, cursor = _choose_field(file, members, reading), _Cursor(file, reading)
     if field is None:
         yield cursor.value()
         return
@@ -123,40 +130,29 @@ def _unique_members(cursor: _Cursor) -> dict[str, _Holds]:
     return members
 
 
-def _is_keyed_by_id(members: dict[str, _Holds], fields: set[str]) -> bool:
-    """Tell whether an object's keys are the ids of rows.
-
-    Most ids have a digit, and most fields' names have none. In a frame that pandas saved, it is the reverse.
-    """
-
-    def look_like_ids(keys: Collection[str]) -> bool:
-        return 2 * sum(any(map(str.isdigit, key)) for key in keys) > len(keys)
-
-    if set(members.values()) != {_Holds.OBJECT} or not 0 < len(fields) < _MOST_FIELDS:
-        return False
-    if all(map(str.isdigit, members)):  # beside these, a name such as sentence1 is no id
-        return not all(map(str.isdigit, fields))
-    return look_like_ids(members) and not look_like_ids(fields)
-
-
-def _keyed_rows(cursor: _Cursor, fields: set[str], reading: Reading) -> Iterator[Any]:
-    column = "id"
-    while column in fields:
-        column = f"_{column}"
-    reading.note(
-        f'each record of the JSON object is a row, with its key in {column!r}. Use field="" if the whole object is one row.'
-    )
-    return ({column: key, **cursor.value()} for key in cursor.members())
+def _may_be_a_table(members: dict[str, _Holds]) -> bool:
+    """Tell whether an object may be a whole table: records by id, or a frame or a Series that pandas saved."""
+    if set(members.values()) <= _OBJECTS or all(map(str.isdigit, members)):
+        return bool(members)
+    return list(members) in (["columns", "index", "data"], ["columns", "data"], ["schema", "data"])
 
 
 def _choose_field(file: TextFile, members: dict[str, _Holds], reading: Reading) -> str | None:
-    """Return the key of the list of rows, or None where the object is itself the row."""
-    field = reading.options.field
-    lists = [key for key, kind in members.items() if kind in (_Holds.RECORDS, _Holds.LIST)]
-    if field in lists:
+    """Return the key of the list of rows, "*" where each value is a row, or None where the object is the row."""
+    field, kinds = reading.options.field, set(members.values())
+    lists = [key for key, kind in members.items() if kind in _LISTS]
+    if field in lists or field == "*":
         return field
-    if field == "" or (field is None and set(members.values()) <= {_Holds.PLAIN}):
+    if field == "" or (field is None and kinds <= {_Holds.PLAIN} and not _may_be_a_table(members)):
         return None
+    # Names alone cannot tell ids from columns: pandas saves the columns s1 and s2 in the same shape.
+    ids = sum(kind is _Holds.RECORD and any(map(str.isdigit, key)) for key, kind in members.items())
+    if field is None and kinds <= _OBJECTS and 2 * ids > len(members):
+        reading.note(
+            'each record is a row, with its key for an id. Use field="*" to confirm that, or field="" if the '
+            "whole object is one row."
+        )
+        return "*"
     if field is None and len(lists) == 1 and members[lists[0]] == _Holds.RECORDS:
         others = [key for key in members if key not in lists]
         without = f", without {str(others)[1:-1]:.{QUOTED_NAMES}}" if others else ""
@@ -165,16 +161,16 @@ def _choose_field(file: TextFile, members: dict[str, _Holds], reading: Reading) 
             f'Use field={lists[0]!r} to confirm that, or field="" if the whole object is one row.'
         )
         return lists[0]
-    cause = "is one object, and its rows are in doubt" if field is None else f"has no list named {field!r}"
-    if lists:
-        advice = f"Use field= to name the list of rows, one of {str(lists)[1:-1]:.{QUOTED_NAMES}}"
-    else:
-        advice = (
-            'If its values are the rows, pass ({"id": key, **row} for key, row in json.load(file).items()). '
-            'If pandas wrote it, pass pandas.read_json(path), or save it with orient="records"'
+    cause = f"has no list named {field!r}"
+    if field is None:
+        cause = (
+            f"is one object, whose keys ({str(list(members))[1:-1]:.{QUOTED_VALUE}}) may name rows or columns"
         )
+    named = f"field= to name the list of rows, one of {str(lists)[1:-1]:.{QUOTED_NAMES}}; " if lists else ""
     raise MemGuardError(
-        f'{str(file.path)!r} {cause}. {advice}; or use field="" if the whole object is one row.'
+        f'{str(file.path)!r} {cause}. Use {named}field="*" if each key is the id of a row; or field="" if the '
+        "whole object is one row. If it holds a frame's columns, pass pandas.read_json(path), with any orient= "
+        "that saved it."
     )
 
 
@@ -182,13 +178,11 @@ class _Cursor:
     """A cursor steps over a document's outer brackets and commas, and holds only the value at hand."""
 
     def __init__(self, file: TextFile, reading: Reading) -> None:
-        self._file, self._blocks = file, file.blocks(reading.options.skip_lines or 0)
+        skip = reading.options.skip_lines or 0
+        self._file, self._blocks = file, file.blocks(skip)
         self._text, self._at = "", 0
-        self._start = (
-            (reading.options.skip_lines or 0) + 1,
-            1,
-        )  # the line and column at which the held text starts
-        self.inner_keys: set[str] = set()  # of the objects that `skip` has passed, up to _MOST_FIELDS
+        self._start = (skip + 1, 1)  # the line and column at which the held text starts
+        self.id_fields: set[str] = set()  # id, _id and so on, in the objects that `skip` has passed
 
     @property
     def line(self) -> int:
@@ -235,14 +229,17 @@ class _Cursor:
         opening = self.peek()
         if opening == "[":
             return _Holds.RECORDS if set(map(type, self.items())) == {dict} else _Holds.LIST
-        if opening == "{" and outermost:
-            for key in self.members():
-                if len(self.inner_keys) < _MOST_FIELDS:
-                    self.inner_keys.add(key)
-                self.skip(outermost=False)
-        else:
+        if opening != "{" or not outermost:
             self.value()
-        return _Holds.OBJECT if opening == "{" else _Holds.PLAIN
+            return _Holds.PLAIN
+        starts = set()
+        for key in self.members():
+            if key.lstrip("_") == "id":
+                self.id_fields.add(key)
+            if (start := self.peek()) not in "nN":  # null and NaN are gaps in any column
+                starts.add(start if start in '"[{' else "0")
+            self.skip(outermost=False)
+        return _Holds.RECORD if len(starts) > 1 else _Holds.OBJECT
 
     def error(self, text: str) -> MemGuardError:
         line, column = self._place()

@@ -51,7 +51,7 @@ def load(
     quotes: False where quotation marks are part of the text.
     names, types: the columns' names, and a type such as "string" or a datasets feature for any of them.
     sampling_rate: the rate at which audio is decoded.
-    field: the key of the list of rows in a JSON object, or "" if the object is one row.
+    field: the key of the list of rows in a JSON object; "*" if each value is a row; or "" if the object is one.
     media_folder: where the audio or images that a table names are, with or without their endings. It may be
         relative to the table, or to the working folder.
     """

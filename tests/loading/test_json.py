@@ -114,29 +114,52 @@ def test_a_bad_document_gets_its_cause_and_place(load, content, field, words):
         load("a.json", content, field=field, encoding="utf-8")
 
 
-def test_records_keyed_by_id_are_rows(load):
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_records_keyed_by_id_are_rows(load, name, indent):
     keyed = {"007": ROWS[0], "q2": ROWS[1]}
-    with pytest.warns(UserWarning, match="its key in 'id'"):
-        loaded = load("a.json", json.dumps(keyed, indent=2))
-    assert loaded.to_list() == [{"id": "007", **ROWS[0]}, {"id": "q2", **ROWS[1]}]
-    assert load("a.json", json.dumps(keyed), field="").to_list() == [keyed]
-    with pytest.warns(UserWarning, match="its key in '_id'"):
-        assert stored(load("a.json", '{"1": {"a": 1}, "2": {"id": 9}}')) == {
-            "_id": ["1", "2"],
-            "a": [1, None],
-            "id": [None, 9],
-        }
-    with pytest.warns(UserWarning, match="its key in 'id'"):
-        pairs = load("a.json", '{"17": {"sentence1": "a", "sentence2": "b"}}')
-    assert pairs.to_list() == [{"id": "17", "sentence1": "a", "sentence2": "b"}]
+    content, rows = json.dumps(keyed, indent=indent), [{"id": "007", **ROWS[0]}, {"id": "q2", **ROWS[1]}]
+    with pytest.warns(UserWarning, match="its key for an id"):
+        assert load(name, content).to_list() == rows
+    assert load(name, content, field="*").to_list() == rows
+    assert load(name, content, field="").to_list() == [keyed]
 
 
+def test_a_key_never_replaces_a_records_own_id(load):
+    loaded = load("a.json", '{"1": {"a": 1}, "2": {"id": 9}}', field="*")
+    assert stored(loaded) == {"_id": ["1", "2"], "a": [1, None], "id": [None, 9]}
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 @pytest.mark.parametrize(
-    "content", ['{"ann": {"age": 3}, "bob": {"age": 4}}', '{"x1": {"0": 5, "1": 6}, "x2": {"0": 7, "1": 8}}']
+    "content",
+    [
+        '{"s1": {"ann": 1, "bob": 2.5}, "s2": {"ann": "x", "bob": null}}',
+        '{"s1": {"ann": 1, "bob": "x"}, "s2": {"ann": 3, "bob": 4}}',
+        '{"2020": {"Peru": 1, "Chad": 2}, "2021": {"Peru": 3, "Chad": 4}}',
+        '{"text": {"0": "a", "1": "b"}, "label": {"0": 1, "1": 0}}',
+        '{"ann": {"age": 3, "city": "Oslo"}, "bob": {"age": 4, "city": "Lima"}}',
+        '{"columns": ["a"], "index": [0], "data": [[1]]}',
+        '{"0": "a", "1": "b"}',
+    ],
 )
-def test_keys_that_may_be_ids_or_columns_are_refused_with_both_ways(load, content):
-    with pytest.raises(MemGuardError, match=r"\.items\(\).*pandas\.read_json"):
-        load("a.json", content)
+def test_keys_that_may_name_rows_or_columns_are_refused_with_both_ways(load, name, content):
+    with pytest.raises(MemGuardError, match=r'rows or columns.*field="\*".*pandas\.read_json'):
+        load(name, content)
+
+
+def test_any_objects_values_are_rows_on_request(load):
+    assert stored(load("a.json", '{"ann": {"q": "a"}}', field="*")) == {"id": ["ann"], "q": ["a"]}
+    assert stored(load("a.json", '{"0": 5, "1": 6}', field="*")) == {"id": ["0", "1"], "value": [5, 6]}
+
+
+def test_json_lines_may_hold_one_row(load, tmp_path):
+    assert load("chat.jsonl", json.dumps(CHATS[0])).column_names == ["messages"]
+    pair = {"translation": {"en": "yes", "de": "ja"}}
+    line = json.dumps(pair) + "\n"
+    assert load("part-2.jsonl", line, format="jsonl").to_list() == [pair]
+    assert load("part-1.jsonl", line * 2).to_list() == [pair] * 2
+    assert memguard.load(f"{tmp_path}/part-*.jsonl").to_list() == [pair] * 3
 
 
 def test_an_array_named_as_json_lines(load):
