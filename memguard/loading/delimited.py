@@ -77,7 +77,7 @@ def _records(file: TextFile, layout: Layout, quoted: bool) -> Iterator[tuple[int
         source = [line]
         if not quoted or '"' not in line:
             cells = line.split(delimiter)
-            yield number, [cell.removeprefix(" ") for cell in cells] if layout.spaced else cells, source
+            yield number, [cell.lstrip(" ") for cell in cells] if layout.spaced else cells, source
             continue
 
         def following(source: list[str] = source) -> Iterator[str]:
@@ -167,8 +167,6 @@ def _has_literal_quotes(file: TextFile, layout: Layout) -> bool:
 def _rows(file: TextFile, layout: Layout, quoted: bool, guessing: bool) -> Iterator[list[str]]:
     width, delimiter = len(layout.names), layout.delimiter
     header = layout.header if width > 1 else None
-    if header is not None and layout.spaced:
-        header = [name.removeprefix(" ") for name in header]
     for number, cells, source in _records(file, layout, quoted):
         is_blank = not cells[0].strip() and not "".join(cells).strip()
         if is_blank and (width > 1 or '"' not in source[0]):  # a lone "" is an empty text
@@ -203,14 +201,15 @@ def _rejoined(file: TextFile, layout: Layout, cells: list[str], line: str, quote
     delimiter, width = layout.delimiter, len(layout.names)
     line = line.removesuffix(delimiter * layout.padding)
     *first, rest = line.split(delimiter, sum(cell.count(delimiter) + 1 for cell in cells[: width - 1]))
-    if len(first) < width - 1 or (quoted and rest.startswith(' "' if layout.spaced else '"')):
+    rest = rest.lstrip(" ") if layout.spaced else rest
+    if len(first) < width - 1 or (quoted and rest.startswith('"')):
         return cells
     doubtful = rest.count(delimiter)
     if layout.media is not None and delimiter in ",;" and not layout.spaced:
         doubtful -= rest.count(delimiter + " ")  # those are the transcript's own punctuation
     if doubtful:
         file.note(f"each {delimiter!r} past the last column was read as part of {layout.names[-1]!r}.")
-    return [*cells[: width - 1], rest.removeprefix(" ") if layout.spaced else rest]
+    return [*cells[: width - 1], rest]
 
 
 def _tables(rows: Iterable[list[str]], names: list[str]) -> Iterator[pa.Table]:

@@ -76,6 +76,11 @@ def find_layout(file: TextFile, reading: Reading) -> Layout:
     spaced = _is_spaced_throughout(rows)
     if _has_header(file, rows, media, options):
         header, rows = written[rows[0][0]], rows[1:]
+        if spaced:  # a name's quotation marks enclose it only once the space before them is dropped
+            header = _split([line for line in sample if line[0] > skip], delimiter, options.quotes, True)[0][
+                1
+            ]
+            header = [name.lstrip(" ") for name in header[: len(header) - padding]]
         skip += 1 + sum(cell.count("\n") for cell in header)
     if id_column is not None and header is None and options.names is None:
         names = ids.names(rows, id_column, _width(rows))
@@ -98,13 +103,16 @@ def _sample(file: TextFile, skip: int) -> list[tuple[int, str]]:
     return sample
 
 
-def _split(sample: list[tuple[int, str]], delimiter: str, quotes: bool | None = None) -> list[Row]:
+def _split(
+    sample: list[tuple[int, str]], delimiter: str, quotes: bool | None = None, spaced: bool = False
+) -> list[Row]:
     """Split the sample into rows, and leave out those that hold nothing."""
     if quotes is False:
         return [(number, cells) for number, line in sample if _filled(cells := line.split(delimiter))]
     rows: list[Row] = []
+    lines, start = (line + "\n" for _, line in sample), 0
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
-        reader, start = csv.reader((line + "\n" for _, line in sample), delimiter=delimiter, strict=True), 0
         for cells in reader:
             rows.append((sample[start][0], cells))
             start = reader.line_num

@@ -55,7 +55,12 @@ class TextFile:
         self.path, self._reading = path, reading
         with self._bytes() as file:
             start = file.read(_HEAD_BYTES)
-        self.encoding = reading.options.encoding or self._unicode_form(start)
+        kind = next((kind for mark, kind in _NOT_TEXT.items() if start.startswith(mark)), None)
+        if kind and reading.options.encoding is None:
+            raise MemGuardError(
+                f"{str(path)!r} is {kind}, not text. Save it as CSV, or give it its own ending."
+            )
+        self.encoding = reading.options.encoding or json.detect_encoding(start)
         head = start.decode(self.encoding, "ignore")
         # Where lines end in \n, a stray \r is part of its line.
         self._newline = "\r" if "\r" in head and "\n" not in head.rstrip("\n") else "\n"
@@ -127,16 +132,6 @@ class TextFile:
                 raise MemGuardError(
                     f"{str(self.path)!r} is a damaged or unfinished gzip file: {error}"
                 ) from None
-
-    def _unicode_form(self, start: bytes) -> str:
-        if kind := next((kind for mark, kind in _NOT_TEXT.items() if start.startswith(mark)), None):
-            raise MemGuardError(
-                f"{str(self.path)!r} is {kind}, not text. Save it as CSV, or give it its own ending."
-            )
-        encoding = json.detect_encoding(start)
-        # With no mark, a stray NUL passes for UTF-16 too, but then the line ends vanish.
-        keeps_lines = b"\n" not in start or "\n" in start.decode(encoding, "ignore")
-        return encoding if keeps_lines or encoding in _CERTAIN else "utf-8"
 
 
 def _choice_of_code_pages(error: UnicodeDecodeError) -> str:

@@ -21,15 +21,8 @@ from memguard.loading.reading import QUOTED_VALUE, Reading
 _WHOLE = r"^(0|-?[1-9][0-9]{0,17})$"
 _DECIMAL = r"^-?(0|[1-9][0-9]{0,14})(%s[0-9]{1,20}([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})?$"
 _GROUPED = r"^-?([1-9][0-9]{0,2}[.,][0-9]{3}|0|[1-9][0-9]*)$"
-_GAPS = (
-    "",
-    "na",
-    "n/a",
-    "#n/a",
-    "<na>",
-    "nan",
-    "null",
-)  # as R, Excel, pandas and databases write a missing number
+# This is how R, Excel, pandas and databases write a missing number.
+_GAPS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null")
 _ENOUGH_VALUES = 100  # with no number among them, the column is text and the rest is not read
 
 

@@ -51,6 +51,9 @@ SAVED = {
     "spaces, and the header again": CSV.replace("\n2,", "\nid,code,score,text\n2,")
     .replace(",", ", ")
     .replace(",  ", ", "),
+    "spaces, and quoted names": CSV.replace("id,code,score,text", '"id","code","score","text"')
+    .replace(",", ", ")
+    .replace(",  ", ", "),
     **{
         f"{gap} for a number": CSV.replace("12,,", f"12,{gap},")
         for gap in ("NaN", "NA", "n/a", "#N/A", "NULL")
@@ -160,7 +163,7 @@ def test_an_ambiguous_file_names_the_argument_that_settles_it(load, name, conten
         ("a.csv", CSV, {"sampling_rate": 8000}, "none of the columns"),
         ("a.csv.gz", gzip.compress(CSV.encode())[:-9], {}, "unfinished gzip"),
         pytest.param("a.txt", "é\n".encode() * 9000 + b"\xe9t\xe9\n", {}, "is not utf-8", id="a stray byte"),
-        ("a.txt", b"a\0b\n", {}, "line 1: it holds a NUL"),
+        ("a.txt", b"some\0words\n", {}, "line 1: it holds a NUL"),
         ("a.jsonl", '{"a": 1}\n\n{"a": \n', {}, "line 3: it is not one JSON value"),
         ("a.jsonl", '{"a": 1, "a": 2}\n', {}, "same key twice"),
         ("a.parquet", "PAR1 and no more", {}, "not a whole Parquet file"),
@@ -210,6 +213,8 @@ def test_a_word_for_a_gap_is_none_only_among_numbers(load):
     ("content", "expected"),
     [
         ('n,text\n1, a, b\n2, "c, d"\n3, " e"\n', ["a, b", "c, d", " e"]),
+        ('n, text, m\n1,   a, x\n22,  b, "y"\n', ["a", "b"]),
+        ('n, "a, b", "text",\n1, x, a,\n2, y, b,\n', ["a", "b"]),
         ('n,text\n1," a"\n2," b"\n', [" a", " b"]),
         ("n,text\n1, a\n2,b\n", [" a", "b"]),
         ("n,text,m\n1, a,5\n2, b,6\n", [" a", " b"]),
