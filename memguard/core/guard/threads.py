@@ -20,15 +20,16 @@ _POOLS = ("concurrent.futures.", "multiprocessing.pool", "multiprocess.pool")
 
 def is_on_its_way(error: BaseException) -> bool:
     """Tell whether a thread is still raising the error, or a pool keeps it for whoever asks for the task's result."""
-    entry = error.__traceback__
-    if entry is not None and entry.tb_frame.f_globals.get("__name__", "").startswith(_POOLS):
+    # The thread moves on meanwhile, so its stages are looked at in the order in which it passes them.
+    frames = (frame for top in sys._current_frames().values() for frame in stack_of(top)[0])
+    if any(frame.f_globals is vars(refusals) for frame in frames):
         return True
     # Before Python 3.12 these are triples.
     handled = [each[1] if isinstance(each, tuple) else each for each in sys._current_exceptions().values()]
-    frames = (frame for top in sys._current_frames().values() for frame in stack_of(top)[0])
-    return any(each is error for each in handled) or any(
-        frame.f_globals is vars(refusals) for frame in frames
-    )
+    if any(each is error for each in handled):
+        return True
+    entry = error.__traceback__
+    return entry is not None and entry.tb_frame.f_globals.get("__name__", "").startswith(_POOLS)
 
 
 def _queues() -> list[Any]:
