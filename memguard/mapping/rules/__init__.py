@@ -1,6 +1,14 @@
 """Each file here holds one diagnosis. Each is a pure function from the evidence to advice, or to None.
 
-docs/how-it-works.md has the steps for adding one.
+To add one:
+
+1. Add `my_rule.py`, whose finding is then `my-rule`; `large_batch.py` is a short model. The first and last paragraphs
+   of its docstring go into the manual.
+2. Write `check(evidence) -> Advice | None`, with the best fix first. `_evidence.py` and `profile/measurements.py` have
+   the facts; record a new one in `profile/observer.py` or `symptoms.py`. An exception in `check` is only logged.
+3. If it cannot apply to a stream, name it in `_OF_DATASET_MAP`.
+4. Add a `Case` to `tests/mapping/ml/test_rules.py`, with `has_code=False` if the advice is only words.
+5. Run `python -m memguard.mapping.rules._reference`, which writes docs/rules.md.
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
 """The result is larger than the free disk.
 
-A map copies every column that it keeps, changed or not.
-
-Fix: free some disk, store a narrower type, or use `with_transform`, which stores nothing. Its columns are not in
+A map copies every column that it keeps, changed or not. A transform stores nothing, but its columns are not in
 `column_names`, and a later `with_format` or `set_format` drops it.
+
+Fix: free some disk, store a narrower type, or use `with_transform`.
 """
 
 from __future__ import annotations

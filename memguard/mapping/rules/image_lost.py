@@ -1,8 +1,8 @@
 """An image inside a chat message is stored without its pixels.
 
-`datasets` 5 stores a message's parts as JSON where their keys differ.
+`datasets` 5 stores a message's parts as JSON where their keys differ. `on_mixed_types=None` at least keeps the bytes.
 
-Fix: keep images in their own column, and add them in the collator. `on_mixed_types=None` at least keeps the bytes.
+Fix: keep images in their own column, and add them in the collator.
 """
 
 from __future__ import annotations

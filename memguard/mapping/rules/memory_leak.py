@@ -1,9 +1,9 @@
 """Memory stays behind after each row.
 
-A list, a cache or a library keeps it, so no batch size helps.
+A list, a cache or a library keeps it, so no batch size helps. If a library leaks, memguard replaces a pure function's
+workers as they grow.
 
-Fix: return the values instead of keeping them. If a library leaks, memguard replaces a pure function's workers as
-they grow.
+Fix: return the values instead of keeping them.
 """
 
 from __future__ import annotations

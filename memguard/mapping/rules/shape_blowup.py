@@ -1,8 +1,9 @@
 """One row asks for an array of an impossible shape.
 
-No batch size helps. A Whisper extractor with `feature_size=1` pads both axes of a clip, and asks for 779 GiB.
+No batch size helps. A Whisper extractor with `feature_size=1` pads both axes of a clip, and asks for 779 GiB. The
+finding says what each axis is.
 
-Fix: correct the setting or the broadcast. The finding says what each axis is.
+Fix: correct the setting or the broadcast.
 """
 
 from __future__ import annotations

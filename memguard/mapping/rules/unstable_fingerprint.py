@@ -1,8 +1,9 @@
 """Plain `datasets` will miss its cached result, and map again each time.
 
-It hashes all that the function captures, and something there cannot be pickled or changes when used.
+It hashes all that the function captures, and something there cannot be pickled or changes when used. memguard's own
+cache is not affected.
 
-Fix: name the fingerprint, and change the name with the function. memguard's own cache does not need this.
+Fix: name the fingerprint, and change the name with the function.
 """
 
 from __future__ import annotations
