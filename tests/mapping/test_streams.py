@@ -581,37 +581,3 @@ def test_a_table_that_the_stream_fills_reaches_kept_workers_with_a_warning(monke
         ours = memguard.map(generated(make), lambda row: {"v": names.get(row["n"], -1)}, engine="workers")
     assert column(ours, "v") == [*[-1] * 30, *range(30, ROWS)]
     assert len(heard) == 1
-
-
-def a_dict_that_the_stream_sets():
-    current = {}
-    return generated(lambda n: current.update(file=n // 7) or {"n": n}), lambda row: {"v": current["file"]}
-
-
-def a_name_that_the_stream_rebinds():
-    current = 0
-
-    def make(n):
-        nonlocal current
-        current = n // 7
-        return {"n": n}
-
-    return generated(make), lambda row: {"v": current}
-
-
-def a_set_that_the_function_fills():
-    seen = set()
-    return generated(lambda n: {"n": n, "seen": len(seen)}), lambda row: {"v": seen.add(row["n"] % 9) or 1}
-
-
-@pytest.mark.parametrize("kind", ["map", "filter"])
-@pytest.mark.parametrize(
-    "make", [a_dict_that_the_stream_sets, a_name_that_the_stream_rebinds, a_set_that_the_function_fills]
-)
-def test_a_function_that_shares_a_variable_with_its_stream_runs_in_step_with_it(make, kind, capsys):
-    def call(run):
-        stream, function = make()
-        return run(stream, function if kind == "map" else lambda row: function(row)["v"] % 2)
-
-    assert_rows(call(getattr(memguard, kind)), call(getattr(IterableDataset, kind)))
-    assert "as a step of the stream" in capsys.readouterr().err

@@ -28,7 +28,8 @@ from memguard.mapping.stream.progress import StreamProgress
 from memguard.mapping.stream.reader import Reader, Segment
 from memguard.mapping.stream.request import StreamRequest
 from memguard.mapping.stream.segments import SEGMENT_SECONDS, SMALLEST_BYTES, Segments
-from memguard.mapping.stream.source import Identity, SharedVariables, shared_name
+from memguard.mapping.stream.sharing import InStep, in_step
+from memguard.mapping.stream.source import Identity, SharedVariables
 from memguard.mapping.stream.split_run import SplitRun
 from memguard.mapping.summary import assess
 from memguard.report.report import SkippedRow
@@ -99,33 +100,33 @@ class StreamRun:
         datasets = {name: dataset for name, (dataset, _) in zip(self._request.splits, results)}
         return datasets[None] if None in datasets else DatasetDict(datasets)
 
-    def _request_for(self, name: str | None) -> tuple[StreamRequest, str]:
-        """Makes the function a step of the stream if they share a variable, unless an option needs the rows apart."""
+    def _in_step(self, name: str | None) -> InStep | None:
+        """Says whether the function becomes a step of the stream. It cannot if an option needs the rows apart."""
         request, options = self._request, self._options
-        needs_rows = options.skip_errors or options.row_timeout or options.engine in ("workers", "ray")
-        shared = shared_name(request.splits[name], request.function, request.given.get("fn_kwargs"))
-        if needs_rows or shared is None:
-            return request, ""
-        return request.in_step(name), (
-            f"The stream and the function both use {shared}, so the function runs in the kernel as a step of the "
-            'stream, with no forecast of its own. If neither changes it, engine="workers" is faster.'
-        )
+        if options.skip_errors or options.row_timeout or options.engine in ("workers", "ray"):
+            return None
+        return in_step(request.splits[name], request.function, request.given.get("fn_kwargs"))
 
     def _split(self, name: str | None, opened: ExitStack) -> Result:
-        request, why_in_step = self._request_for(name)
+        step = self._in_step(name)
+        request = self._request.in_step(name) if step else self._request
         stream = request.splits[name]
         if not self._reports:
             self._draft.display.stage("Reading the stream's first rows")
         with _scratch_folder() as folder:
-            identity, reader = Identity(stream), Reader(stream, folder, self._progress.while_reading)
+            identity = Identity(stream, may_jump=step is None or step.may_jump)
+            reader = Reader(stream, folder, self._progress.while_reading)
             shared = SharedVariables(request.function, request.given.get("fn_kwargs"))
             head, first_rows, first_row = _head(request, name, reader)
             changed = shared.after_reading()
             planning = Planning(head, self._options, self._draft, self._destination)
             segments = Segments(request, name, head, planning, self._progress)
             segments.note_changed(changed)
-            if why_in_step:
-                segments.context.notice(why_in_step)
+            if step:
+                segments.context.notice(
+                    f"{step.why}, so the function runs in the kernel as a step of the stream, with no forecast "
+                    'of its own. If rows may be read ahead of it, engine="workers" is faster.'
+                )
             first_rows.delete()
             context, key = segments.context, request.key(name, planning.traits.key, first_row)
             resume = context.policy.resumes and reuse.is_wanted(head)

@@ -18,7 +18,7 @@ from memguard.core.libraries import is_library_file
 from memguard.core.log import log
 from memguard.mapping.function import reads
 from memguard.mapping.function.digest import capture
-from memguard.mapping.function.variables import Captured, Look
+from memguard.mapping.function.variables import Captured, Look, Variable
 
 _MOST_FILES = 5000  # for one segment; to note more would cost about what reading them again does
 
@@ -68,31 +68,12 @@ def _stamp(path: str) -> list[int] | None:
     return [found.st_size, found.st_mtime_ns]
 
 
-def shared_name(stream: IterableDataset, function: object, keywords: Mapping[str, Any] | None) -> str | None:
-    """Returns a variable that the stream and the function both use, and that either could change."""
-    look = Look(cautious=True)
-    theirs, ours = (
-        capture({"the stream": streams.recipe(stream)}, look),
-        capture({**(keywords or {}), "the function": function}, look),
-    )
-    assigned = theirs.assigned | ours.assigned
-
-    def holders(found: Captured) -> Iterator[tuple[object, str]]:
-        for variable in found.variables.values():
-            if variable.name.rpartition(".")[2] in assigned:
-                yield variable.place, variable.name
-            if variable.name in found.mutable and "/__" not in variable.label:
-                yield ("object", id(variable.get())), variable.name
-
-    of_the_stream = dict(holders(theirs))
-    return next((name for holder, name in holders(ours) if holder in of_the_stream), None)
-
-
 class SharedVariables:
     """Notices that reading the stream changes what the function holds. It is made before the first row is read."""
 
     def __init__(self, function: object, keywords: object) -> None:
         self._roots = {"the function": function, "fn_kwargs": keywords}
+        self._drawn_from: set[str] = set()  # by the stream
         self.before_reading()
 
     def before_reading(self) -> None:
@@ -100,19 +81,28 @@ class SharedVariables:
 
     def after_reading(self) -> list[str]:
         """Returns the names of those that have changed. The stream's own random draws do not count."""
+        changed = self._changed()
+        self._drawn_from.update(variable.name for variable in changed if variable.is_generator)
+        return [variable.name for variable in changed if not variable.is_generator]
+
+    def after_mapping(self) -> list[str]:
+        """Returns the names of the global random generators that both have drawn from."""
+        return [each.name for each in self._changed() if each.is_generator and each.name in self._drawn_from]
+
+    def _changed(self) -> list[Variable]:
         now = capture(self._roots, Look(cautious=True))
         changed = [now.variables[label] for label in now.changed_since(self._before)]
         self._before = now.digests
-        return [variable.name for variable in changed if not variable.is_generator]
+        return changed
 
 
 class Identity:
     """Tells a stream from any other. It is made before the stream's first row is read."""
 
-    def __init__(self, stream: IterableDataset) -> None:
+    def __init__(self, stream: IterableDataset, *, may_jump: bool) -> None:
         self._stream = stream
         self._key: str | None = None
-        if not streams.has_shuffle_buffer(stream):
+        if may_jump and not streams.has_shuffle_buffer(stream):
             found = self._look(thorough=True)
             log.debug("what cannot be read of the stream: %s", [*found.opaque, *found.deferred])
             if not (found.opaque or found.deferred):

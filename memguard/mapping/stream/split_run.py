@@ -169,7 +169,7 @@ class SplitRun:
         self._segments.note_changed(self._shared.after_reading())
         chunk = self._segments.run(segment.first(whole), self._folder)
         if context.policy.in_kernel:  # what the function changed itself is not the stream's doing
-            self._shared.before_reading()
+            self._segments.note_changed(self._shared.after_mapping())
         source = {
             "digest": segment.digest,
             "checkpoint": segment.checkpoint,
