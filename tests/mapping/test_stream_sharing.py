@@ -117,12 +117,20 @@ def the_environment():
 def a_file_for_each_row():
     def rows():
         for n in range(ROWS):
-            with open("row.txt", "w") as file:
-                print(n, file=file)
+            Path("row.txt").touch()
             yield {"path": "row.txt"}
             os.remove("row.txt")
 
-    return IterableDataset.from_generator(rows), lambda row: {"v": int(Path(row["path"]).read_text())}
+    return IterableDataset.from_generator(rows), lambda row: {"v": exists(row["path"])}
+
+
+def a_file_that_is_printed_to():
+    def make(n):
+        with open("row.txt", "w") as file:
+            print(n, file=file)
+        return {"n": n}
+
+    return generated(make), lambda row: {"v": int(Path("row.txt").read_text())}
 
 
 def one_file_for_all_rows():
@@ -149,6 +157,7 @@ def one_file_for_all_rows():
         (a_method_of_the_global_generator, "map"),
         (the_environment, "map"),
         (a_file_for_each_row, "map"),
+        (a_file_that_is_printed_to, "map"),
         (one_file_for_all_rows, "map"),
     ],
 )

@@ -21,7 +21,7 @@ import numpy as np
 from datasets import IterableDataset
 
 from memguard.core.arrow import streams
-from memguard.core.libraries import is_library
+from memguard.core.libraries import is_instance, is_library
 from memguard.core.objects import values
 from memguard.core.process.reasons import Why
 from memguard.mapping.function.digest import capture
@@ -42,6 +42,7 @@ _WRITING_METHOD = re.compile(
     r"write(lines|rows?|_text|_bytes)?|save(z|txt|fig)?|dump|export|extractall|unlink|to_(csv|json|pickle)"
 )
 _WRITING_NAME = re.compile(r"(Named)?Temporary(File|Directory)|mk[sd]temp|urlretrieve")
+_WRITING_MODE = re.compile(r"w[bt]?\+?|a[bt]")  # "a" alone is more often a column
 _WRITING_CALL = re.compile(r"os\.(remove|unlink|rename|replace|system|chdir)|(shutil|subprocess)\..*")
 
 
@@ -131,6 +132,8 @@ def _changeable(roots: Iterable[tuple[str, object]], through: str = "") -> Itera
 def _can_change(value: object) -> bool:
     if type(value) is functools._lru_cache_wrapper:
         return not is_library(value.__module__)
+    if is_instance(value, "torch", "Tensor") or is_instance(value, "torch", "Generator"):
+        return True
     return values.is_changeable(value) and not isinstance(value, np.dtype | np.ufunc)
 
 
@@ -144,5 +147,7 @@ def _writers(found: Captured) -> Iterator[str]:
     """Yields the calls by which the user's code may write or delete a file."""
     yield from found.writers
     yield from (reason.subject for reason in found.doubts if _WRITING_CALL.fullmatch(reason.subject))
+    if "open" in found.attributes:  # which holds its short texts too
+        yield from (f'open(..., "{mode}")' for mode in filter(_WRITING_MODE.fullmatch, found.attributes))
     yield from filter(_WRITING_NAME.fullmatch, found.attributes)
     yield from (f".{method}()" for method in sorted(found.methods) if _WRITING_METHOD.fullmatch(method))
