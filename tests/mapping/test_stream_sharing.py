@@ -1,5 +1,6 @@
 """A function that could notice rows being read ahead gets each row before the next is read."""
 
+import dbm.dumb
 import functools
 import itertools
 import os
@@ -10,11 +11,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from datasets import ClassLabel, Features, IterableDataset, Value
+from datasets import ClassLabel, Features, IterableDataset, Value, interleave_datasets, load_dataset
 
 import memguard
 from memguard.mapping.stream.sharing import in_step
-from tests.helpers import column, exists
+from tests.helpers import column, exists, numbers
 from tests.mapping.test_streams import ROWS, assert_rows, generated, small_segments, typed  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("without_torch")
@@ -116,7 +117,7 @@ def the_environment():
 
 def a_file_for_each_row():
     def rows():
-        for n in range(ROWS):
+        for _ in range(ROWS):
             Path("row.txt").touch()
             yield {"path": "row.txt"}
             os.remove("row.txt")
@@ -136,6 +137,15 @@ def a_file_that_is_printed_to():
 def one_file_for_all_rows():
     stream = generated(lambda n: {"size": Path("row.txt").write_text(str(n))})
     return stream, lambda row: {"v": int(Path("row.txt").read_text())}
+
+
+def a_file_that_a_library_rewrites():
+    def make(n):
+        with dbm.dumb.open("row", "n") as table:
+            table["n"] = str(n)
+        return {"n": n}
+
+    return generated(make), lambda row: {"v": int(Path("row.dat").read_text())}
 
 
 @pytest.mark.parametrize(
@@ -159,6 +169,7 @@ def one_file_for_all_rows():
         (a_file_for_each_row, "map"),
         (a_file_that_is_printed_to, "map"),
         (one_file_for_all_rows, "map"),
+        (a_file_that_a_library_rewrites, "map"),
     ],
 )
 def test_a_function_that_shares_something_with_its_stream_runs_in_step(
@@ -172,7 +183,10 @@ def test_a_function_that_shares_something_with_its_stream_runs_in_step(
         return run(stream, function if kind == "map" else lambda row: function(row)["v"] % 2)
 
     assert_rows(call(getattr(memguard, kind)), call(getattr(IterableDataset, kind)))
-    assert "as a step of the stream" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "as a step of the stream" in said
+    assert "probed rows" not in said
+    assert "num_proc" not in said
 
 
 def test_code_and_constants_in_common_leave_the_function_to_the_workers():
@@ -188,6 +202,15 @@ def test_code_and_constants_in_common_leave_the_function_to_the_workers():
         return {"v": words(label.int2str(row["label"])) + twos[0] + random.Random(row["n"]).random()}
 
     assert in_step(generated(make, features=Features(n=Value("int64"), label=label)), function, None) is None
+
+
+@pytest.mark.parametrize("kind", ["csv", "json", "parquet"])
+def test_a_stream_of_the_library_s_own_is_read_ahead(kind, tmp_path):
+    getattr(numbers(3), f"to_{kind}")(file := str(tmp_path / f"rows.{kind}"))
+    stream = load_dataset(kind, data_files=file, split="train", streaming=True, cache_dir=str(tmp_path))
+    mixed = interleave_datasets([stream.shuffle(seed=0).rename_column("n", "m").take(2), stream.skip(1)])
+    for each in (stream, mixed, numbers(3).to_iterable_dataset().filter(lambda row: row["n"]).batch(2)):
+        assert in_step(each, lambda row: {"v": row["n"]}, None) is None
 
 
 def test_draws_that_only_a_library_makes_for_the_function_get_a_warning():

@@ -24,6 +24,7 @@ class Why(enum.Enum):
     FROZEN = "may reach a hook of yours, which gc.freeze() hides"
     THREAD = "shares the kernel with a thread of yours"
     IN_PLACE = "may change {} in a way that could not be undone"
+    IN_STEP = "is a step of its stream"
     # What calling it shows.
     NETWORK = "uses the network"
     PROGRAM = "starts another program"

@@ -14,6 +14,7 @@ from datasets import Dataset, DatasetDict, Features
 from memguard.core.errors import MemGuardError, disk_full_error
 from memguard.core.options import Options
 from memguard.core.process.failure import Cause, cause_of
+from memguard.core.process.reasons import Reason, Why
 from memguard.core.store.destination import Destination
 from memguard.core.store.layout import Result
 from memguard.core.store.store import Store, default_folder
@@ -120,6 +121,8 @@ class StreamRun:
             head, first_rows, first_row = _head(request, name, reader)
             changed = shared.after_reading()
             planning = Planning(head, self._options, self._draft, self._destination)
+            if step:  # only the writing is left, and a probe of that would say nothing of the function
+                planning.traits = planning.traits.with_reason(Reason(Why.IN_STEP))
             segments = Segments(request, name, head, planning, self._progress)
             segments.note_changed(changed)
             if step:

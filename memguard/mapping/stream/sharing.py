@@ -41,9 +41,8 @@ _ENVIRONMENT = frozenset({"environ", "getenv"})
 _WRITING_METHOD = re.compile(
     r"write(lines|rows?|_text|_bytes)?|save(z|txt|fig)?|dump|export|extractall|unlink|to_(csv|json|pickle)"
 )
-_WRITING_NAME = re.compile(r"(Named)?Temporary(File|Directory)|mk[sd]temp|urlretrieve")
+_WRITING_NAME = re.compile(r"(Named)?Temporary(File|Directory)|urlretrieve")
 _WRITING_MODE = re.compile(r"w[bt]?\+?|a[bt]")  # "a" alone is more often a column
-_WRITING_CALL = re.compile(r"os\.(remove|unlink|rename|replace|system|chdir)|(shutil|subprocess)\..*")
 
 
 @dataclass(frozen=True)
@@ -62,14 +61,13 @@ def in_step(stream: IterableDataset, function: object, keywords: Mapping[str, An
     of_the_stream = {*dict(_holders(theirs, ours)), *map(id, _arguments_of(stream))}
     shared = next((name for holder, name in _holders(ours, theirs) if holder in of_the_stream), None)
     if writer := next(_writers(theirs), None):
-        return InStep(f"The stream may change files with {writer}", may_jump=False)
-    if shared is None:
+        why = f"The stream may change files with {writer}"
+    elif shared:
+        why = f"The stream and the function both use {'an object' if shared == 'the function' else shared}"
+    else:
         return None
     only_calls_out = all(reason.why is Why.SERVICE for reason in ours.doubts) and not ours.writers
-    return InStep(
-        f"The stream and the function both use {'an object' if shared == 'the function' else shared}",
-        may_jump=only_calls_out and not (_draws(ours) or _draws(theirs)),
-    )
+    return InStep(why, may_jump=only_calls_out and not (_draws(ours) or _draws(theirs)))
 
 
 def _holders(found: Captured, other: Captured) -> Iterator[tuple[object, str]]:
@@ -144,9 +142,9 @@ def _is_short(value: Any) -> bool:
 
 
 def _writers(found: Captured) -> Iterator[str]:
-    """Yields the calls by which the user's code may write or delete a file."""
+    """Yields the calls by which the user's code may write or delete a file. Any library that is not listed may."""
     yield from found.writers
-    yield from (reason.subject for reason in found.doubts if _WRITING_CALL.fullmatch(reason.subject))
+    yield from (reason.subject for reason in found.doubts if reason.why is Why.UNLISTED)
     if "open" in found.attributes:  # which holds its short texts too
         yield from (f'open(..., "{mode}")' for mode in filter(_WRITING_MODE.fullmatch, found.attributes))
     yield from filter(_WRITING_NAME.fullmatch, found.attributes)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from memguard.core.errors import DoesNotFit
 from memguard.core.process.failure import Cause
+from memguard.core.process.reasons import Why
 from memguard.core.source.edits import comment
 from memguard.core.source.fixes import Advice, Rewrite
 from memguard.core.units import count_text, duration_text
@@ -126,7 +127,8 @@ def _as_written(planned: Planned) -> tuple[str, ...]:
     if profile.is_reused:
         return ()
     gain = ""
-    if policy.in_kernel and machine.cpus > 1 and not profile.traits.on_gpu and call.processes == 1:
+    stays = profile.traits.on_gpu or profile.traits.was_stopped_by(Why.IN_STEP)
+    if policy.in_kernel and machine.cpus > 1 and not stays and call.processes == 1:
         shared = planned.written if profile.whole_run is not None else None
         if planned.costs is not None:
             run = PlainRun(call.batch_size, machine.cpus, any(map(call.in_memory, call.splits)))
