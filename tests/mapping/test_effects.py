@@ -4,6 +4,7 @@ import asyncio
 import io
 import itertools
 import logging
+import logging.handlers
 import os
 import random
 import socket
@@ -184,6 +185,34 @@ def test_an_open_file_and_a_log_handler_get_each_row_once(tmp_path):
     assert (
         (tmp_path / "direct").read_text() == "".join((tmp_path / "logged").read_text().split()) == "012345678"
     )
+
+
+class Strict(logging.Handler):
+    def emit(self, record):
+        raise ValueError(record.getMessage())
+
+
+def logs_late(row):
+    try:
+        if row["n"] >= 17:
+            logging.getLogger("late.rows").error("bad", exc_info=KeyError(row["n"]))
+    except ValueError:
+        return {"v": -1}
+    return {"v": row["n"]}
+
+
+def test_a_handler_that_keeps_records_gets_them_whole(monkeypatch, small_chunks):
+    monkeypatch.setattr(
+        logging.getLogger("late"), "handlers", [kept := logging.handlers.BufferingHandler(99)]
+    )
+    memguard.map(numbers(20), logs_late, writer_batch_size=5)
+    assert [record.exc_info[1].args for record in kept.buffer] == [(17,), (18,), (19,)]
+    assert any("logs to BufferingHandler" in note for note in memguard.last_report().to_dict()["notes"])
+
+
+def test_a_handler_that_raises_does_so_in_the_function(monkeypatch):
+    monkeypatch.setattr(logging.getLogger("late"), "handlers", [Strict()])
+    assert column(memguard.map(numbers(20), logs_late), "v") == [*range(17), -1, -1, -1]
 
 
 def test_a_function_that_needs_the_kernel_is_refused_where_only_workers_may_run(tmp_path):

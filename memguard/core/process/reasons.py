@@ -33,6 +33,7 @@ class Why(enum.Enum):
     INHERITED = "uses a file or connection that the kernel has open"
     STATE = "changes {}"
     CALLBACK = "reaches {}, a function of yours, through a library"
+    LOGS = "logs to {}, which may do more than write text"
     DRAWS = "draws random numbers"  # STATE, where all that changed is a global random generator
     NONDETERMINISTIC = "gave another output when a row was computed again"
     CUDA = "uses CUDA"

@@ -13,7 +13,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from memguard.core.libraries import is_library
 from memguard.core.patching import replaced
+from memguard.core.process.reasons import NotPure, Reason, Why
+
+_FOR_TEXT = (logging.StreamHandler, logging.NullHandler, logging.Formatter, logging.Filter)
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,9 @@ class _Stream:
 
 
 @contextmanager
-def recording(row: Callable[[], int], other_threads: Collection[int | None]) -> Iterator[list[Said]]:
+def recording(
+    row: Callable[[], int], other_threads: Collection[int | None], *, is_replayed: bool = True
+) -> Iterator[list[Said]]:
     """Record what is printed, warned and logged. What `other_threads` say passes as usual."""
     said: list[Said] = []
 
@@ -55,7 +61,7 @@ def recording(row: Callable[[], int], other_threads: Collection[int | None]) -> 
             patches.enter_context(replaced(sys, name, _Stream(usual, partial(keep, name, usual.write, str))))
         show = partial(keep, "warning", warnings.showwarning, _packed_warning)
         patches.enter_context(replaced(warnings, "showwarning", show))
-        log = partial(keep, "log", logging.Logger.handle, _packed_record)
+        log = partial(keep, "log", logging.Logger.handle, _packed_record if is_replayed else lambda *_: None)
         patches.enter_context(replaced(logging.Logger, "handle", lambda *given: log(*given)))
         yield said
 
@@ -74,7 +80,7 @@ def other_threads() -> set[int | None]:
 
 
 def muted() -> AbstractContextManager[object]:
-    return recording(lambda: 0, other_threads())
+    return recording(lambda: 0, other_threads(), is_replayed=False)
 
 
 def _packed_warning(message: Any, category: type, filename: str, line: int, *_: Any) -> tuple[Any, ...]:
@@ -87,11 +93,25 @@ def _packed_warning(message: Any, category: type, filename: str, line: int, *_: 
 
 def _packed_record(logger: logging.Logger, record: logging.LogRecord) -> tuple[str, dict[str, bytes]]:
     """Pack a log record. A record is pickled at once, since the function may go on to change what it has logged."""
+    for part in _parts_that_would_see(logger):
+        is_for_text = isinstance(part, _FOR_TEXT) and is_library(type(part).__module__)
+        if not is_for_text:  # it could tell a replayed record from a live one, or raise in the function
+            raise NotPure(Reason(Why.LOGS, getattr(part, "__name__", type(part).__name__)))
     text = logging.Formatter().formatException(record.exc_info) if record.exc_info else record.exc_text
     fields = {**vars(record), "exc_info": None, "exc_text": text}
     if _pickled((record.msg, record.args)) is None:
         fields.update(msg=record.getMessage(), args=None)
     return logger.name, {name: _pickled(value) or pickle.dumps(str(value)) for name, value in fields.items()}
+
+
+def _parts_that_would_see(logger: logging.Logger) -> Iterator[object]:
+    """Yield the filters, handlers and formatters on the way of its records."""
+    yield from logger.filters
+    each: logging.Logger | None = logger
+    while each is not None:
+        for handler in each.handlers:
+            yield from filter(None, (handler, handler.formatter, *handler.filters))
+        each = each.parent if each.propagate else None
 
 
 def _pickled(value: object) -> bytes | None:

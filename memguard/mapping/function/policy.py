@@ -10,8 +10,9 @@ from memguard.core.process.serve import SharedImports
 # These are the names from `variables.generators`. A draw is noticed as a change to one, like any other state.
 _GENERATORS = ("random", "numpy.random", "torch.random", "torch.cuda.random")
 _OF_THE_KERNEL_ALONE = (Why.INHERITED, Why.NOT_SENT, Why.NOT_LOADED, Why.NOT_THE_SAME)
+_STILL_PROBED = (Why.RAISED, Why.NONDETERMINISTIC, Why.CALLBACK, Why.LOGS)
 # Skipping a row of such a function may lose what the row did.
-_NOT_RESUMED = (Why.PROGRAM, Why.SYSTEM_CALL, Why.INHERITED, Why.CALLBACK)
+_NOT_RESUMED = (Why.PROGRAM, Why.SYSTEM_CALL, Why.INHERITED, Why.CALLBACK, Why.LOGS)
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def why_not_probed(traits: Traits, terms: Terms, *, is_asked_for: bool = False) 
     """Says why no trial call may be made. Without a seal, only `profile` may make one that could do harm."""
     if not traits.may_probe:
         return Reason(Why.NOT_PROBED)
-    if traits.stopped_by and traits.stopped_by.why not in (Why.RAISED, Why.NONDETERMINISTIC, Why.CALLBACK):
+    if traits.stopped_by and traits.stopped_by.why not in _STILL_PROBED:
         return traits.stopped_by
     if found := traits.doubt(Why.ASKS, Why.SHARED):
         return found
