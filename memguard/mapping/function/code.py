@@ -6,12 +6,13 @@ import dis
 import functools
 import os
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CodeType
 
 import xxhash
+
+from memguard.core.source.syntax import nested_code
 
 _GLOBAL_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _LARGEST_READ_FILE = 10**7  # a larger one is a compiled library, which its version covers
@@ -29,22 +30,20 @@ class UsedNames:
     methods: set[str] = field(default_factory=set)  # attributes that it reads, of whatever object
 
 
-def nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
+def steps_of(block: CodeType) -> list[dis.Instruction]:
+    """Returns its instructions without their prefixes, so that each stands next to those that feed it."""
+    return [step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG"]
 
 
 @functools.lru_cache(maxsize=4096)
 def usage_of(code: CodeType) -> UsedNames:
     usage = UsedNames()
-    for block in nested(code):
+    for block in nested_code(code):
         usage.attributes.update(dict.fromkeys(block.co_names))
         # getattr(module, "name") reads an attribute too.
         texts = [c for c in block.co_consts if isinstance(c, str) and len(c) <= _LONGEST_NAME]
         usage.attributes.update(dict.fromkeys(texts))
-        steps = [step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG"]
+        steps = steps_of(block)
         for index, step in enumerate(steps):
             enclosing = step.opname == "STORE_DEREF" and step.argval in block.co_freevars
             if enclosing or step.opname in ("STORE_GLOBAL", "STORE_ATTR"):

@@ -17,8 +17,9 @@ from types import CodeType, FunctionType, ModuleType
 
 from memguard.core.libraries import is_library, is_library_file
 from memguard.core.process.reasons import Why
-from memguard.mapping.function import code, listed
-from memguard.mapping.function.code import nested
+from memguard.core.source.syntax import nested_code
+from memguard.mapping.function import listed
+from memguard.mapping.function.code import steps_of, usage_of
 from memguard.mapping.function.variables import MISSING, Captured, cell
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -38,12 +39,9 @@ class DottedName:
 
 @functools.lru_cache(maxsize=4096)
 def dotted_names(code: CodeType) -> tuple[DottedName, ...]:
-    blocks = [
-        [step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG"]
-        for block in nested(code)
-    ]
+    blocks = [steps_of(block) for block in nested_code(code)]
     imported = [pair for steps in blocks for pair in _imports(steps)]
-    own_cells = {name for block in nested(code) for name in block.co_cellvars} - set(code.co_freevars)
+    own_cells = {name for block in nested_code(code) for name in block.co_cellvars} - set(code.co_freevars)
     found: dict[DottedName, None] = {}
     for steps in blocks:
         for index, step in enumerate(steps):
@@ -130,7 +128,7 @@ class NameCheck:
 
     def used_by(self, function: FunctionType) -> None:
         """Checks the names that a function of the user's own uses."""
-        for method in sorted(code.usage_of(function.__code__).methods):
+        for method in sorted(usage_of(function.__code__).methods):
             if listed.is_method_left_out(method):
                 self._found.doubt(Why.UNLISTED, f".{method}()")
             if listed.is_native_writer(method):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import gc
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
@@ -14,6 +14,7 @@ from memguard.core.objects.holders import only_joins
 from memguard.core.source.cell_text import Draft, Unit
 from memguard.core.source.edits import CannotEdit, Edit, edited
 from memguard.core.source.fixes import Fix, Wrap
+from memguard.core.source.syntax import nested_code
 from memguard.core.source.text import Source, remember, source_of, user_frames
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.plan.snippet import arguments_of, at_site
@@ -125,12 +126,8 @@ def _evaluated(call: MapCall, fixes: Sequence[Fix]) -> tuple[Any, dict[str, Any]
 
 
 def _blocks(text: str, file: str) -> list[CodeType]:
-    def nested(code: CodeType) -> Iterator[CodeType]:
-        for inner in (value for value in code.co_consts if isinstance(value, CodeType)):
-            yield from (inner, *nested(inner))
-
     whole = compile(text, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    return [code for code in nested(whole) if code.co_name not in _INLINE]
+    return [code for code in nested_code(whole) if code is not whole and code.co_name not in _INLINE]
 
 
 def _swap_code(source: Source, text: str, fixes: Sequence[Fix]) -> None:
