@@ -1,7 +1,8 @@
 """This is the one list of libraries that keep no state which a user reads afterwards.
 
 A function that stays within it, and whose effects on the world the seal can hold back, may be pure.
-A name that is missing here costs speed, and never data.
+A name that is missing here costs speed, and never data. Some modules are listed only in part: `uuid.uuid5` is here, and
+`uuid.uuid4`, which gives another value each time, is not.
 """
 
 from __future__ import annotations

@@ -62,6 +62,10 @@ def policy_for(traits: Traits, terms: Terms = Terms()) -> Policy:
 
 
 def _why_as_written(traits: Traits, terms: Terms) -> Reason | None:
+    """Returns the one reason that the user is told, or None for a pure function.
+
+    `doubts` come from reading the function. `state` and `stopped_by` come later, so it may seem pure until it is called.
+    """
     if traits.state:
         return state_reason(traits.state)
     if terms.only_kernel and not traits.uses_cuda:

@@ -3,11 +3,13 @@
 To add one:
 
 1. Add `my_rule.py`, whose finding is then `my-rule`; `large_batch.py` is a short model. The first and last paragraphs
-   of its docstring go into the manual.
+   of its docstring go into the manual, as the cause and the fix.
 2. Write `check(evidence) -> Advice | None`, with the best fix first. `_evidence.py` and `profile/measurements.py` have
-   the facts; record a new one in `profile/observer.py` or `symptoms.py`. An exception in `check` is only logged.
+   the facts; record a new one in `profile/observer.py` or `symptoms.py`. An exception in `check` is only logged, at
+   DEBUG on the "memguard" logger.
 3. If it cannot apply to a stream, name it in `_OF_DATASET_MAP`.
-4. Add a `Case` to `tests/mapping/ml/test_rules.py`, with `has_code=False` if the advice is only words.
+4. Add a `Case` to `tests/mapping/ml/test_rules.py`, with `has_code=False` if the advice is only words. Its
+   clock is fake, so `clock.spend(seconds)` makes a line slow. Run it with `pytest -k my-rule` on that file.
 5. Run `python -m memguard.mapping.rules._reference`, which writes docs/rules.md.
 """
 

@@ -35,10 +35,11 @@ class Evidence:
     machine: Machine
     budget: Budget
     costs: Costs | None  # None where no probe finished
-    written: Forecast
-    tuned: Forecast
+    written: Forecast  # of the call in plain datasets
+    tuned: Forecast  # of the call as memguard would run it
     schedule: Schedule
     light_batch_size: int  # the size that we would choose, were we free to
+    # The costliest lines, scaled from `profile.lines` to the real call. A run traces none for a quick, light job.
     lines: tuple[Line, ...]
 
     def matters(self, size: float) -> bool:
