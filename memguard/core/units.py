@@ -11,6 +11,7 @@ from memguard.core.errors import MemGuardError
 MB = 10**6
 GB = 10**9
 BOXED_NUMBER = 32  # bytes for a list slot and a Python float
+INSTANT = 0.05  # seconds; less would round to none
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i)?)?(?:b|bytes)?", re.IGNORECASE)
 
@@ -38,12 +39,22 @@ def size_text(size: float) -> str:
 
 
 def duration_text(seconds: float) -> str:
+    if seconds < INSTANT:
+        return "under 0.1 s"
     if seconds < 9.95:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     if minutes < 60:
         return f"{minutes} min {rest} s" if minutes else f"{rest} s"
     return f"{minutes // 60:,} h {minutes % 60} min"
+
+
+def rough_duration_text(seconds: float) -> str:
+    return duration_text(seconds) if seconds < INSTANT else f"about {duration_text(seconds)}"
+
+
+def disk_text(size: float) -> str:
+    return f"{size_text(size)} of disk" if round(size) > 0 else "no disk"
 
 
 def count_text(count: int, noun: str) -> str:

@@ -24,10 +24,10 @@ class Cell:
         self._shell, self.text, self.is_whole = shell, text, first_line > 1
         # Blank lines in place of the magic's own keep line numbers as the user sees them.
         padding = "\n" * (first_line - 1)
-        self._source = padding + shell.transform_cell(text)
-        self.name = shell.compile.cache(self._source, shell.displayhook.prompt_count or 0)
-        note_typed(self.name, self._source, padding + text)
-        self.tree = shell.transform_ast(ast.parse(self._source, self.name))
+        self.python = padding + shell.transform_cell(text)
+        self.name = shell.compile.cache(self.python, shell.displayhook.prompt_count or 0)
+        note_typed(self.name, self.python, padding + text)
+        self.tree = shell.transform_ast(ast.parse(self.python, self.name))
 
     def run(self, local_names: dict[str, Any] | None) -> Any:
         """Return the value of a last expression, unless a semicolon silences it."""
@@ -46,7 +46,7 @@ class Cell:
         for step in steps:
             value = eval(step, self._shell.user_global_ns, local_names)
         tokens = [
-            t for t in tokenize.generate_tokens(io.StringIO(self._source).readline) if t.type not in _NOT_CODE
+            t for t in tokenize.generate_tokens(io.StringIO(self.python).readline) if t.type not in _NOT_CODE
         ]
         return None if tokens and tokens[-1].string == ";" else value
 

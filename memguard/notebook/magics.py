@@ -63,7 +63,7 @@ class _MagicCell(Guarding):
         limit = None if self._profiles else self.options.memory_limit
         facts = facts_of(shell, "".join(running_cells()[:1]))
         facts["file"] = self._cell.name if self._cell.is_whole else "-"  # a statement's line is not known
-        inputs = CellInputs(self._cell.tree, shell.user_ns) if self._profiles else None
+        inputs = CellInputs(self._cell.python, shell.user_ns) if self._profiles else None
         explainer = explainer_for(
             shell.user_ns, self._cell.text, replace(self.options, memory_limit=limit), show_card
         )

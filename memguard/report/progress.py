@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from memguard.core.units import duration_text
+from memguard.core.units import duration_text, rough_duration_text
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Progress:
             return f"{_rate_text(rate)} · {duration_text((split.total - split.done) / rate)} left"
         rate = next((other.rows_per_second for other in self.splits if other.rows_per_second), None)
         return (
-            "starting" if rate is None else f"next · about {duration_text((split.total - split.done) / rate)}"
+            "starting" if rate is None else f"next · {rough_duration_text((split.total - split.done) / rate)}"
         )
 
 

@@ -197,7 +197,8 @@ def test_figures_are_written_plainly():
         "11.2 GB",
         "38 GB",
     ]
-    assert [duration_text(time) for time in (0.42, 59.7, 80, 32_400)] == [
+    assert [duration_text(time) for time in (0.01, 0.42, 59.7, 80, 32_400)] == [
+        "under 0.1 s",
         "0.4 s",
         "1 min 0 s",
         "1 min 20 s",

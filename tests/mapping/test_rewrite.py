@@ -99,8 +99,17 @@ def test_every_card_of_a_cell_offers_the_one_cell_with_all_its_fixes(run, monkey
         f"out = %time data.map({HALVE})\nafter = 2",
         f"é = {{}}\nif data:\n    é['a=b']=%time data.map({HALVE})\nout, after = é['a=b'], 2",
         f"out = %time  data.select_columns(['n', ]).map({HALVE},  desc= 'a b')\nafter = 2",
+        f"%%time\nif data:\n    %pwd\nout = data.map({HALVE})\n!true\nafter = 2",
     ],
-    ids=["line", "indented", "cell", "assigned", "assigned to an item", "spaces that IPython changes"],
+    ids=[
+        "line",
+        "indented",
+        "cell",
+        "assigned",
+        "assigned to an item",
+        "spaces that IPython changes",
+        "magics inside",
+    ],
 )
 def test_a_map_under_time_gets_its_whole_cell_with_the_magic(run, cell):
     run("%memguard on")
@@ -121,16 +130,39 @@ def test_a_map_under_time_gets_its_whole_cell_with_the_magic(run, cell):
         "splits['a'] = splits['a'].rename_column('n', 'm')\nrows = splits['a']",
         "rows = splits.pop('a').rename_column('n', 'm')\ndel data",
         "names.remove('n')\nsizes.pop('n')\nseen.remove(1)\nrows = data.rename_column('n', 'm')",
+        "%time data = data.rename_column('n', 'm')\nrows = data",
+        "%%time\ndata = data.rename_column('n', 'm')\nrows = data",
+        "if not names:\n    data = None\nrows = data = data.rename_column('n', 'm')",
+        "def rename():\n    splits['a'] = splits['a'].rename_column('n', 'm')\nrename()\nrows = splits['a']",
+        "rename_data()\nrows = data",
+        "rows = job.data = job.data.rename_column('n', 'm')",
+        "rows = tasks[0]['a'] = tasks[0]['a'].rename_column('n', 'm')",
     ],
 )
 def test_a_profiles_rewrite_runs_although_the_statements_before_the_map_have_run(run, before, capsys):
     run("splits, rows = DatasetDict(a=data), None")
     run("names, sizes, seen = ['n', np.ones(2)], {'n': np.ones(2)}, {1}")
+    run("class Job: pass\njob, tasks = Job(), [DatasetDict(a=data)]\njob.data = data")
+    run("def rename_data():\n    global data\n    data = data.rename_column('n', 'm')")
     report = run(f"%%memguard profile\n{before}\nout = rows.map(lambda row: {{'m': float(row['m'])}})")
     assert "put back" in capsys.readouterr().out
     assert run.names["rows"].column_names == ["m"]  # which the cell only binds
     run(report.rewrite)
     assert repr(run.names["out"][1]["m"]) == "1.0"
+
+
+@pytest.mark.parametrize("argument", ["desc=f'Part {len(part)}'", "remove_columns=part.column_names"])
+def test_a_map_in_a_loop_gets_its_cell_although_an_argument_beside_the_function_varies(run, argument):
+    run(WIDEN)
+    cell = f"for part in [many]:\n    out = part.map(widen, batched=True, batch_size=None, {argument})"
+    report = run(f"%%memguard profile --memory-limit {limit(300)}\n{cell}")
+    assert re.sub(r"batch_size=\d+", "batch_size=None", report.rewrite) == cell != report.rewrite
+
+
+def test_a_card_gives_no_figure_of_zero(run):
+    text = repr(run("%%memguard profile\ndata.map(lambda row: None)"))
+    assert text.count("no disk") == 2 and not re.search(r"\b0\.0 s| 0 bytes", text)
+    assert "nothing to tune" in repr(run("%%memguard profile\ndata.select([]).map(double)"))
 
 
 @pytest.mark.parametrize("function", ["map", "filter", "profile"])

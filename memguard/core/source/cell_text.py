@@ -177,7 +177,7 @@ class Draft:
         if isinstance(statement, _SIMPLE) and self._site.through != "profile":
             return Unit(source, statement).text(edits)
         code = edited(source, edits, source.span(self._site.spot))
-        return f"result = {code}" if _parses(code) else f"result = ({code})"
+        return f"result = {code}" if timed.parses(code) else f"result = ({code})"
 
     def excerpt(self, statement: str = "") -> str:
         """Returns only the statements that change. `statement` stands in where the call has no source."""
@@ -306,11 +306,3 @@ def _bound_by(helper: str) -> Iterator[tuple[str, str]]:
 
 def _file_of(function: object) -> str:
     return getattr(getattr(function, "__code__", None), "co_filename", "")
-
-
-def _parses(code: str) -> bool:
-    try:
-        ast.parse(code)
-    except SyntaxError:
-        return False
-    return True

@@ -23,6 +23,8 @@ from memguard.core.source.text import (
 )
 
 _REPEATING = Scope | ast.For | ast.While | ast.ListComp | ast.DictComp | ast.SetComp | ast.GeneratorExp
+# These may differ from call to call, since they change neither what the function gets nor what it does.
+_BESIDE_THE_FUNCTION = ("desc", "cache_file_name", "cache_file_names", "new_fingerprint", "remove_columns")
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Site:
         around = [node for node in self.source.above(self.node) if isinstance(node, _REPEATING)]
         if not around:
             return True
-        given = [*self.node.args[bool(self.through) :], *self.node.keywords]
+        keywords = [each for each in self.node.keywords if each.arg not in _BESIDE_THE_FUNCTION]
+        given = [*self.node.args[bool(self.through) :], *keywords]
         own = {n.arg for part in given for n in ast.walk(part) if isinstance(n, ast.arg)}
         used = {
             n.id

@@ -13,6 +13,8 @@ from contextlib import suppress
 FILES = ("<timed exec>", "<timed eval>")  # the names under which the code runs
 CELL_MARKER = '"%%time"\n'
 _LINE_MARKER = re.compile(r'"%time (\d+)"; ')  # with the length of any `x = ` that comes before the magic
+_MAGIC = re.compile(r"^([ \t]*)(?=[!%]\S)", re.MULTILINE)  # such as `!ls`, in the body of a `%%time`
+_MAGIC_MARKER = "...  #%magic "
 _LINE = re.compile(r"^([ \t]*)(.*?=[ \t]*)??get_ipython\(\)\.run_line_magic\('time', (.*)\)$", re.MULTILINE)
 _CELL = re.compile(r"^get_ipython\(\)\.run_cell_magic\('time', '', (.*)\)$", re.MULTILINE)
 
@@ -23,6 +25,8 @@ def unwrapped(text: str) -> str:
     def in_place(match: re.Match[str], indent: str, marker: str) -> str:
         with suppress(SyntaxError, ValueError, TypeError):
             code = re.sub(r"\A\s*\n", "", ast.literal_eval(match.groups()[-1]))  # as IPython does
+            if marker == CELL_MARKER and not parses(code):
+                code = _MAGIC.sub(rf"\1{_MAGIC_MARKER}", code)
             ast.parse(marker + code)
             return indent + marker + code.rstrip("\n")
         return match[0]
@@ -34,11 +38,19 @@ def unwrapped(text: str) -> str:
     return _LINE.sub(line_in_place, _CELL.sub(lambda match: in_place(match, "", CELL_MARKER), text))
 
 
+def parses(code: str) -> bool:
+    try:
+        ast.parse(code)
+    except SyntaxError:
+        return False
+    return True
+
+
 def as_typed(text: str) -> str:
     while marker := _LINE_MARKER.search(text):
         code = marker.end() + int(marker[1])
         text = f"{text[: marker.start()]}{text[marker.end() : code]}%time {text[code:]}"
-    return text.replace(CELL_MARKER, "%%time\n")
+    return text.replace(CELL_MARKER, "%%time\n").replace(_MAGIC_MARKER, "")
 
 
 def offset(text: str, line: int) -> tuple[int, int] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from memguard.core.units import MB, count_text, duration_text, size_text
+from memguard.core.units import INSTANT, MB, count_text, disk_text, duration_text, size_text
 from memguard.mapping.summary.assess import Assessment
 from memguard.mapping.summary.sliders import sliders_html
 from memguard.report import markup
@@ -157,7 +157,11 @@ def _lines_html(lines: Sequence[Line]) -> str:
             is_code=bool(line.file),
             costs=[
                 (line.ram / most_ram, size_text(line.ram) if line.ram else "", BLUE),
-                (line.seconds / most_seconds, duration_text(line.seconds) if line.seconds else "", AMBER),
+                (
+                    line.seconds / most_seconds,
+                    duration_text(line.seconds) if line.seconds >= INSTANT else "",
+                    AMBER,
+                ),
             ],
         )
         for line in in_order
@@ -188,8 +192,8 @@ def report_text(found: Assessment) -> str:
     if written.seconds and written.disk:
         largest = sorted(written.breakdown.items(), key=lambda item: -item[1])[:_LARGEST_PARTS]
         lines.append(
-            f"  It would take {duration_text(written.seconds.expected)} and {size_text(written.disk.expected)} "
-            f"of disk. RAM: {', '.join(f'{name} {size_text(size)}' for name, size in largest) or 'next to none'}."
+            f"  It would take {duration_text(written.seconds.expected)} and {disk_text(written.disk.expected)}. "
+            f"RAM: {', '.join(f'{name} {size_text(size)}' for name, size in largest) or 'next to none'}."
         )
     if needs_a_cause(found):
         costly = [line for line in found.lines[1:_MOST_LINES] if line.ram > _SMALL_RAM or line.seconds > 1]
@@ -209,7 +213,8 @@ def needs_a_cause(found: Assessment) -> bool:
 
 
 def _line_text(line: Line) -> str:
-    costs = [text(cost) for cost, text in ((line.ram, size_text), (line.seconds, duration_text)) if cost]
+    costs = [size_text(line.ram)] if line.ram else []
+    costs += [duration_text(line.seconds)] if line.seconds >= INSTANT else []
     place = f"line {line.line}, " if line.file else ""
     return f"{' and '.join(costs) or 'Next to nothing'}: {place}{line.code}"
 

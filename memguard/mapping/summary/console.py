@@ -81,7 +81,7 @@ class Console(Display):
 def outcome_text(run: Run, rows: int, rows_out: int, found: Assessment) -> str:
     counts = count_text(rows, "row") + (f" in and {rows_out:,} out," if rows_out != rows else "")
     text = f"Done: {counts} in {duration_text(run.seconds)}, "
-    text += f"with a peak of {size_text(run.extra_ram)} more RAM"
+    text += f"with a peak of {size_text(run.extra_ram)} more RAM" if run.extra_ram > 0 else "with no more RAM"
     if (
         (ram := run.report.tuned.extra_ram)
         and (seconds := run.report.tuned.seconds)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from memguard.core.units import count_text, duration_text, size_text
+from memguard.core.units import count_text, disk_text, duration_text, rough_duration_text, size_text
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.call.map_call import MapCall
 from memguard.mapping.plan.costs import KEPT_OUTPUT, Costs
@@ -62,7 +62,7 @@ def needs(forecast: Forecast, overflows: bool) -> str:
     ram, seconds, disk = forecast.extra_ram, forecast.seconds, forecast.disk
     assert ram and seconds and disk
     text = f"It needs {_about(ram)} more RAM ({size_text(ram.low)} to {size_text(ram.high)}), "
-    text += f"{duration_text(seconds.expected)} and {size_text(disk.expected)} of disk."
+    text += f"{duration_text(seconds.expected)} and {disk_text(disk.expected)}."
     if forecast.gpu is not None:
         text += f" GPU: {_about(forecast.gpu)}."
     return text + _OVERFLOW if overflows else text
@@ -89,17 +89,19 @@ def obstacle(planned: Planned) -> str:
 
 
 def plan_text(call: MapCall, schedule: Schedule, tuned: Forecast) -> str:
+    if not call.rows:
+        return "No plan: there is nothing to tune."
     text = f"Plan: {_size_text(call, schedule)}{_place_text(schedule)}"
     ram, seconds, disk = tuned.extra_ram, tuned.seconds, tuned.disk
     if schedule.claim is not None:
         if seconds is None or disk is None:
             return f"{text}."
-        return f"{text}: {duration_text(seconds.expected)} once they start, {size_text(disk.expected)} of disk here."
+        return f"{text}: {duration_text(seconds.expected)} once they start, {disk_text(disk.expected)} here."
     if ram is None:
         return f"{text}, learning from the run's own chunks." if schedule.policy.is_pure else f"{text}."
     if seconds is None or disk is None:
         return f"{text}: {_about(ram)}."
-    text += f": {_about(ram)}, {duration_text(seconds.expected)}, {size_text(disk.expected)} of disk"
+    text += f": {_about(ram)}, {duration_text(seconds.expected)}, {disk_text(disk.expected)}"
     return f"{text}, {size_text(tuned.gpu.expected)} on the GPU." if tuned.gpu else f"{text}."
 
 
@@ -250,8 +252,8 @@ def notes(planned: Planned) -> list[str]:
         seconds = 1000 * schedule.estimates.seconds_per_row / schedule.workers
         size = 1000 * schedule.estimates.bytes_per_row
         found.append(
-            f"Each 1,000 rows like the first take about {duration_text(seconds)}, apart from reading them, "
-            f"and {size_text(size)} of disk."
+            f"Each 1,000 rows like the first take {rough_duration_text(seconds)}, apart from reading them, "
+            f"and {disk_text(size)}."
         )
     if profile.sizes is not None and profile.sizes.coverage < 1:
         found.append(f"Only {profile.sizes.coverage:.1%} of the rows were sized, so the ranges are wider.")
