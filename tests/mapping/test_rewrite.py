@@ -18,7 +18,9 @@ from memguard.mapping import planning
 from memguard.mapping.profile import session
 from memguard.mapping.rules import floats_cast_back
 from memguard.mapping.run import first_rows, pace
+from memguard.mapping.summary import wording
 from memguard.notebook import magics, panel
+from memguard.report.report import Forecast, Range
 from tests.fake_clock import FakeClock
 from tests.helpers import MB, column, limit, numbers
 from tests.notebook.test_magics import shell  # noqa: F401
@@ -163,6 +165,15 @@ def test_a_card_gives_no_figure_of_zero(run):
     text = repr(run("%%memguard profile\ndata.map(lambda row: None)"))
     assert text.count("no disk") == 2 and not re.search(r"\b0\.0 s| 0 bytes", text)
     assert "nothing to tune" in repr(run("%%memguard profile\ndata.select([]).map(double)"))
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(1.71, "400 MB"), (3, "400 MB and 3.0 s")])
+def test_the_advice_of_a_smaller_batch_compares_only_times_that_differ(seconds, expected):
+    small, large = (
+        Forecast(extra_ram=Range(ram, ram, ram), seconds=Range(took, took, took))
+        for ram, took in ((400 * MB, seconds), (900 * MB, 1.7))
+    )
+    assert wording._compared_figures(small, large)[0] == expected
 
 
 @pytest.mark.parametrize("function", ["map", "filter", "profile"])

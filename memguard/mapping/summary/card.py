@@ -191,9 +191,10 @@ def report_text(found: Assessment) -> str:
         lines.append(found.tip)
     if written.seconds and written.disk:
         largest = sorted(written.breakdown.items(), key=lambda item: -item[1])[:_LARGEST_PARTS]
+        parts = ", ".join(f"{name} {size_text(size)}" for name, size in largest) or "next to none"
         lines.append(
-            f"  It would take {duration_text(written.seconds.expected)} and {disk_text(written.disk.expected)}. "
-            f"RAM: {', '.join(f'{name} {size_text(size)}' for name, size in largest) or 'next to none'}."
+            f"  As written, it would take {duration_text(written.seconds.expected)} "
+            f"and {disk_text(written.disk.expected)}. RAM: {parts}."
         )
     if needs_a_cause(found):
         costly = [line for line in found.lines[1:_MOST_LINES] if line.ram > _SMALL_RAM or line.seconds > 1]

@@ -223,16 +223,20 @@ def tip(planned: Planned) -> str:
     (size, better), call = planned.better, planned.call
     kept = "Yours" if "batch_size" in call.named else f"The default of {call.arguments['batch_size']:,}"
     padding = " Rows would be padded less." if planned.schedule.dependence is Dependence.PADDING else ""
-    figures = []
-    for forecast in (better, planned.tuned):
-        assert forecast.extra_ram is not None
-        figures.append(size_text(forecast.extra_ram.expected))
-        if forecast.seconds is not None and planned.tuned.seconds is not None:
-            figures[-1] += f" and {duration_text(forecast.seconds.expected)}"
+    figures = _compared_figures(better, planned.tuned)
     return (
         f"batch_size={size} would take about {figures[0]}, in place of {figures[1]}. "
         f'{kept} fits, so it is kept. Pass that size, or batch_size="auto".{padding}'
     )
+
+
+def _compared_figures(*forecasts: Forecast) -> list[str]:
+    """Gives each forecast's RAM, with its time where the times read differently."""
+    sizes = [size_text(each.extra_ram.expected) for each in forecasts if each.extra_ram]
+    times = [duration_text(each.seconds.expected) for each in forecasts if each.seconds]
+    if len(set(times)) < len(forecasts):
+        return sizes
+    return [f"{size} and {time}" for size, time in zip(sizes, times, strict=True)]
 
 
 def notes(planned: Planned) -> list[str]:
