@@ -90,16 +90,19 @@ def test_a_small_job_calls_each_row_once_in_a_child_and_says_one_line(no_probes,
     ],
     ids=["on course", "longer", "plainly long", "no row yet", "a first batch", "fewer rows than probes"],
 )
+@pytest.mark.parametrize("slower", [1, 20], ids=["quiet", "busy"])
 def test_the_first_rows_go_on_while_the_job_may_end_sooner_than_its_probes(
-    monkeypatch, rows, done, batched, expected
+    monkeypatch, rows, done, batched, expected, slower
 ):
     now = [0.0]
-    monkeypatch.setattr(first_rows, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(first_rows, "time", SimpleNamespace(monotonic=lambda: slower * now[0]))
+    pool = SimpleNamespace(seconds_queued=lambda: (slower - 1) * now[0])
     context = SimpleNamespace(traits=None, call=SimpleNamespace(batched=batched, processes=1))
     done_rows = SimpleNamespace(split=SimpleNamespace(rows=rows), done=0)
     trial = first_rows.FirstRows(context, SimpleNamespace(done_by_split=[done_rows], ready={}))
     for now[0], in_flight in ((0.1, min(done, 1)), (0.25, done)):
-        found = TIME_LIMIT(trial, SimpleNamespace(rows_in_flight=lambda count=in_flight: count))
+        pool.rows_in_flight = lambda count=in_flight: count
+        found = TIME_LIMIT(trial, pool)
     assert found == expected
 
 

@@ -21,6 +21,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from memguard.core import clock
 from memguard.core.log import log
 from memguard.core.process import cleanup, failure, imports, native, seal
 from memguard.core.process.child import (
@@ -80,6 +81,10 @@ class Pool:
 
     def rows_in_flight(self) -> int:
         return sum(child.cursor[DONE] for child in self._working())
+
+    def seconds_queued(self) -> float:
+        """Return the longest that any child has waited for a CPU."""
+        return max((clock.queued(child.pid) for child in self._children), default=0)
 
     @property
     def forks(self) -> bool:

@@ -54,7 +54,7 @@ class FirstRows:
             for number, done_rows in enumerate(stored_work.done_by_split)
             if number not in stored_work.ready
         }
-        self._began = time.monotonic()
+        self._began = 0.0
         self._first_seen: tuple[float, int] | None = None  # when, and how many rows were done by then
         self._peak, self._row_seconds = 0, 0.0
         self._printed: list[str] = []  # by native code
@@ -93,6 +93,7 @@ class FirstRows:
         pool = context.engine.workers(context, self._printed.append)
         context.observations = None
         assert isinstance(pool, Pool)
+        self._began = time.monotonic()
         try:
             for number, done_rows in self._to_do.items():
                 _TrialScheduler(self, context, number, done_rows, pool).run()
@@ -105,7 +106,7 @@ class FirstRows:
         """Returns the next replies, or raises to give the rows up."""
         replies: list[Reply[Outcome]] = []
         while not replies:
-            if time.monotonic() - self._began > self._time_limit(pool):
+            if self._elapsed(pool) > self._time_limit(pool):
                 self.are_few_and_slow = self._has_few_rows_each
                 _give_up(self.traits, "they take too long for a small job")
             replies = pool.ready()
@@ -115,6 +116,10 @@ class FirstRows:
             if self._peak > min(_MOST_GROWTH, _GROWTH_SHARE * self._context.meter.headroom):
                 _give_up(self.traits, "they take too much memory for a small job")
         return replies
+
+    def _elapsed(self, pool: Pool) -> float:
+        """Leaves out the wait for a CPU, since on a busy machine the probes would be slower too."""
+        return time.monotonic() - self._began - pool.seconds_queued()
 
     def _accept(self, outcome: Outcome | Failure) -> None:
         if isinstance(outcome, Outcome) and outcome.state:
@@ -137,22 +142,21 @@ class FirstRows:
             return _USUAL_SECONDS
         if not self._context.call.batched and rows - done <= _FEW_ROWS:
             return math.inf
-        seconds_left = self._seconds_left(done, rows)
+        seconds_left = self._seconds_left(done, rows, self._elapsed(pool))
         if seconds_left is None:
             return _LONGEST_SECONDS if rows <= _SMALL_JOB_ROWS else _USUAL_SECONDS
         if seconds_left > _PLAINLY_LONG:
             return 0
         return _LONGEST_SECONDS if seconds_left <= _SOON else _USUAL_SECONDS
 
-    def _seconds_left(self, done: int, rows: int) -> float | None:
+    def _seconds_left(self, done: int, rows: int, now: float) -> float | None:
         """Returns None while it is too soon to tell."""
         if not done:
             return None
-        now = time.monotonic()
         then, done_then = self._first_seen = self._first_seen or (now, done)
         if now - then < _WORTH_JUDGING:
             return None
-        row_seconds = min((now - self._began) / done, (now - then) / max(done - done_then, 1))
+        row_seconds = min(now / done, (now - then) / max(done - done_then, 1))
         return row_seconds * (rows - done)
 
     def _first_skipped(self) -> RowFailure | None:
