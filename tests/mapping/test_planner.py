@@ -301,3 +301,11 @@ def test_a_line_that_runs_once_a_batch_is_not_charged_for_every_row():
     shown = assess(plan_call(AS_WRITTEN, found, MACHINE, Budget(8 * GB, None)))
     assert [line.code for line in shown.lines] == ["work(rows)"]
     assert shown.lines[0].seconds == pytest.approx(0.99 * shown.as_written.seconds.expected, rel=0.01)
+
+
+@pytest.mark.parametrize("state", [(), ("seen",)], ids=["in workers", "in the kernel"])
+def test_a_runs_forecast_counts_what_its_probes_took(state):
+    found = replace(profile(before_run=True, peak=100 * GB), traits=Traits().with_state(state))
+    planned = plan_call(AS_WRITTEN, found, MACHINE, Budget(250 * GB, None))
+    assert planned.schedule.policy.in_kernel == bool(state)
+    assert planned.tuned.extra_ram.expected == pytest.approx(100 * GB)

@@ -9,12 +9,13 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Iterable, Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
 from memguard.core.libraries import is_library, is_library_file
 from memguard.core.machine import cuda, gpus
+from memguard.core.source.syntax import names_in_code
 
 # Written in Rust, which aborts the process when a request is refused.
 ABORTING = frozenset(
@@ -123,7 +124,7 @@ def _members(value: Any, is_installed: bool) -> Iterable[Any]:
         if kind is not FunctionType:
             own = [each for name, each in vars(value).items() if name != "__builtins__"]
             return [*own, *vars(type)["__mro__"].__get__(value)] if issubclass(kind, type) else own
-        names = list(_names(value.__code__))
+        names = names_in_code(value.__code__)
         inner = (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
         return [*map(value.__globals__.get, names), *map(sys.modules.get, names), *inner]
     for container in (list, tuple, set, frozenset):
@@ -132,10 +133,3 @@ def _members(value: Any, is_installed: bool) -> Iterable[Any]:
     if issubclass(kind, dict):
         return list(itertools.islice(dict.values(value), _MOST_ITEMS))
     return gc.get_referents(value)[:_MOST_ITEMS]
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)

@@ -275,8 +275,10 @@ class Forecaster:
             and output > sum(uses.values())
         ):
             uses = {KEPT_OUTPUT: output}  # it is read into RAM once the workers have ended
-        if self._profile.before_run and not self._in_kernel:
-            uses[WORKING_MEMORY] = uses.get(WORKING_MEMORY, 0) + self._profile.kernel_growth
+        if self._profile.before_run:
+            # What probes have left in the kernel is among their own figures, if they ran there.
+            grown = 0 if self._profile.traits.uses_cuda else self._profile.kernel_growth
+            uses[WORKING_MEMORY] = uses.get(WORKING_MEMORY, 0) + grown
             uses[WORKING_MEMORY] += max(self._profile.peak - sum(uses.values()), 0)  # its probes count too
         seconds = self._tuned_seconds(schedule)
         return self._forecast(batch_size, uses, seconds, output, _PEAKS_APART / workers**0.5)
