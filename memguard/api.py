@@ -12,10 +12,11 @@ from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from memguard.core.guard.guard import current
 from memguard.core.options import read_options
 from memguard.core.source.quote import name_of
+from memguard.guarding import run_map
 from memguard.loading.load import load
 from memguard.mapping.call.capture import capture_call
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.pipeline import report_on, run
+from memguard.mapping.pipeline import report_on
 from memguard.mapping.stream.request import StreamRequest, capture_request
 from memguard.mapping.summary.display import Display
 from memguard.models.job import of_function
@@ -72,8 +73,7 @@ def map(
     options = read_options(
         _limit(memory_limit), gpu_memory_limit, output, on_error, engine, probe, row_timeout, storage_options
     )
-    result, _ = run(_capture("map", data, (function, *args), kwargs), options, default_display(), [])
-    return result
+    return run_map(_capture("map", data, (function, *args), kwargs), options, default_display())
 
 
 def filter(
@@ -94,8 +94,7 @@ def filter(
     options = read_options(
         _limit(memory_limit), gpu_memory_limit, output, on_error, engine, probe, row_timeout, storage_options
     )
-    result, _ = run(_capture("filter", data, (function, *args), kwargs), options, default_display(), [])
-    return result
+    return run_map(_capture("filter", data, (function, *args), kwargs), options, default_display())
 
 
 def preflight(

@@ -5,7 +5,10 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
+
+from datasets import Dataset, DatasetDict
 
 from memguard.cells.explain.explainer import Explainer
 from memguard.cells.large_calls import LargeCalls
@@ -17,6 +20,7 @@ from memguard.core.source.fixes import Fix
 from memguard.mapping import pipeline
 from memguard.mapping.call.capture import capture_call
 from memguard.mapping.call.map_call import MapCall
+from memguard.mapping.stream.request import StreamRequest
 from memguard.mapping.summary.display import Display
 from memguard.models.preflight import check_fit
 from memguard.report.report import Report
@@ -42,6 +46,32 @@ def explainer_for(
     return Explainer(namespace, typed, options.memory_limit, show, check_fit, is_script=is_script)
 
 
+class _CellOfMaps:
+    """Runs the maps of one cell, so that all their cards offer one rewrite."""
+
+    def __init__(self) -> None:
+        self._fixes: list[Fix] = []
+        self._with_rewrites: list[Display] = []
+
+    def run(self, call: MapCall | StreamRequest, options: Options, display: Display) -> Dataset | DatasetDict:
+        try:
+            return pipeline.run(call, options, display, self._fixes)[0]
+        finally:
+            # An earlier card's cell would still hold this call as written, so each gets the latest.
+            if display.assessment is not None and (rewrite := display.assessment.rewrite) is not None:
+                for earlier in self._with_rewrites:
+                    earlier.replace_rewrite(rewrite)
+                self._with_rewrites.append(display)
+
+
+_watched_cell: ContextVar[_CellOfMaps | None] = ContextVar("watched_cell", default=None)
+
+
+def run_map(call: MapCall | StreamRequest, options: Options, display: Display) -> Dataset | DatasetDict:
+    """Runs a call of the Python API, as one of its cell's maps if that cell is watched."""
+    return (_watched_cell.get() or _CellOfMaps()).run(call, options, display)
+
+
 class Guarding:
     """This watches one execution. It says nothing of what is fine; a subclass may."""
 
@@ -49,8 +79,7 @@ class Guarding:
         self, options: Options, batch_size: int | str | None, display: Callable[[], Display]
     ) -> None:
         self.options, self._batch_size, self.display = options, batch_size, display
-        self._fixes: list[Fix] = []
-        self._with_rewrites: list[Display] = []
+        self._maps = _CellOfMaps()
         self._result: weakref.ref[Any] | None = None
 
     @contextmanager
@@ -63,6 +92,8 @@ class Guarding:
                 libraries.enter_context(large_calls.watching())
 
         with ExitStack() as stack:
+            stack.callback(_watched_cell.set, _watched_cell.get())
+            _watched_cell.set(self._maps)
             libraries = stack.enter_context(ExitStack())
             patch_libraries()
             stack.enter_context(after_imports(_is_patched, patch_libraries))
@@ -78,23 +109,9 @@ class Guarding:
                 "--output holds one result, and this cell makes a second from other data. "
                 "Give each its own cell and folder, or map them as one DatasetDict."
             )
-        display = self.display()
-        try:
-            result, _ = pipeline.run(call, self.options, display, self._fixes)
-        finally:
-            self._offer_one_cell(display)
+        result = self._maps.run(call, self.options, self.display())
         self._result = weakref.ref(result)
         return result
-
-    def _offer_one_cell(self, display: Display) -> None:
-        """Give earlier cards this call's rewrite.
-
-        An earlier card's cell would still hold this call as written, so each gets the latest.
-        """
-        if display.assessment is not None and (rewrite := display.assessment.rewrite) is not None:
-            for earlier in self._with_rewrites:
-                earlier.replace_rewrite(rewrite)
-            self._with_rewrites.append(display)
 
     def on_large_call(self, summary: str) -> None:
         """A subclass may tell of a large call that was sized, and fits."""

@@ -132,7 +132,7 @@ class LargeCalls:
     def _report(self, finding: Finding, need: Range, free: int, rewrite: Rewrite | None) -> str:
         """Returns the fix to show: the rewrite, where there is one."""
         if rewrite is not None:
-            opening = comment(f"To paste in place of your cell. {rewrite.proof}")
+            opening = comment(f"{rewrite.title}. {rewrite.proof}")
             finding = replace(finding, fix=f"{opening}\n{rewrite.cell}")
         why = "only this call's memory was forecast"
         card = Card(

@@ -6,15 +6,15 @@ A profile runs the statements before the map. After `data = data.rename_column(.
 from __future__ import annotations
 
 import ast
-import inspect
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from datasets import Dataset, DatasetDict, IterableDataset
 
 from memguard.core.source import timed
+from memguard.core.source.syntax import names_in_code
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
@@ -153,10 +153,4 @@ def _globals_of(value: object, namespace: dict[str, Any]) -> list[str]:
     """Lists the names in a function from an earlier cell."""
     if type(value) is not FunctionType or value.__globals__ is not namespace:
         return []
-    return list(_names_in(value.__code__))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names_in(inner)
+    return names_in_code(value.__code__)

@@ -12,6 +12,7 @@ from IPython.display import display
 from memguard.core.errors import MemGuardError
 from memguard.core.guard.armed import armed_source, trim, without_our_frames
 from memguard.core.patching import guarded_calls_made
+from memguard.core.source.fixes import GUARDED_CODE
 from memguard.guarding import Guarding, explainer_for
 from memguard.mapping import pipeline
 from memguard.mapping.call.map_call import MapCall
@@ -161,9 +162,12 @@ class MemGuardMagics(Magics):
             return None
         if body is None and not line.statement:
             raise MemGuardError("There is no statement to run. For a whole cell, start it with %%memguard.")
-        if line.command == "preflight":
+        outer = GUARDED_CODE.set("the %memguard line" if body is None else "your cell")
+        try:
             with self.always_on.suspended():
-                return run_preflight(self.shell, line, body, local_names)
-        cell = Cell(self.shell, line.statement if body is None else body, first_line=1 if body is None else 2)
-        with self.always_on.suspended():
-            return _MagicCell(line, cell).run(self.shell, local_names)
+                if line.command == "preflight":
+                    return run_preflight(self.shell, line, body, local_names)
+                text, first_line = (line.statement, 1) if body is None else (body, 2)
+                return _MagicCell(line, Cell(self.shell, text, first_line)).run(self.shell, local_names)
+        finally:
+            GUARDED_CODE.reset(outer)

@@ -108,7 +108,7 @@ def advice_html(
 
 def rewrite_html(rewrite: Rewrite, title: str) -> str:
     """Shows the diff and its proof, with the whole cell folded below."""
-    cell = markup.folded("The whole cell", markup.code(rewrite.cell, "To paste in place of yours"))
+    cell = markup.folded("The whole cell", markup.code(rewrite.cell, rewrite.title))
     return markup.section(
         markup.line(title, STRONG) + markup.diff(rewrite.diff) + markup.line(rewrite.proof, QUIET) + cell
     )
@@ -127,7 +127,7 @@ def advice_text(findings: Sequence[Finding], rewrite: Rewrite | None, *, with_me
     """Gives the rewritten cell, and then each finding with its fix."""
     lines = []
     if rewrite is not None:
-        lines.append(f"  To paste in place of your cell. {rewrite.proof}")
+        lines.append(f"  {rewrite.title}. {rewrite.proof}")
         lines.append(textwrap.indent(rewrite.cell, _CODE_MARGIN))
     for finding in findings:
         fix = _explanation(finding.fix) if _is_in(rewrite, finding) else finding.fix

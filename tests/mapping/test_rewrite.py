@@ -80,11 +80,20 @@ def test_a_run_keeps_its_result_as_written_and_joins_the_fixes_of_its_calls(run)
     assert [repr(run.names[name][-1]["n"]) for name in "ab"] == ["19.0", "1.0"]
 
 
-def test_every_card_of_a_cell_offers_the_one_cell_with_all_its_fixes(run, monkeypatch):
+def test_a_line_magics_rewrite_replaces_only_its_line(run):
+    report = run(f"before = 1\n%memguard run out = data.map({HALVE})")
+    assert "before" not in report.rewrite
+    assert "To paste in place of the %memguard line." in repr(report)
+    assert "To paste in place of your cell." in repr(run(f"memguard.map(data, {HALVE})"))
+
+
+@pytest.mark.parametrize("second", ["data.select([1]).map(", "memguard.map(data.select([1]), "])
+def test_every_card_of_a_cell_offers_the_one_cell_with_all_its_fixes(run, monkeypatch, second):
     shown = {}
     monkeypatch.setattr(magics, "default_display", panel.Panel)
+    monkeypatch.setattr(memguard.api, "default_display", panel.Panel)
     monkeypatch.setattr(panel._Output, "show", lambda self, text, html: shown.update({self: (text, html)}))
-    report = run(f"%%memguard\na = data.map({HALVE})\nb = data.select([1]).map({HALVE})")
+    report = run(f"%%memguard\na = data.map({HALVE})\nb = {second}{HALVE})")
     cards = [card for card in shown.values() if card[0]]
     assert (len(cards), report.rewrite.count("features=")) == (2, 2)
     for text, html in cards:

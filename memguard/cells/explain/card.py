@@ -55,7 +55,7 @@ class Explanation:
         lines = [f"memguard: {self.headline}"]
         lines += [f"Cause ({self.rule}): {self.message}", f"Fix: {self.advice}"] if self.rule else [_NO_RULE]
         if self.rewrite is not None:
-            title = "The change to your script." if self.is_script else "To paste in place of your cell."
+            title = "The change to your script." if self.is_script else f"{self.rewrite.title}."
             code = self.rewrite.diff if self.is_script else self.rewrite.cell
             lines += [f"{title} {self.rewrite.proof}", textwrap.indent(code, "    ")]
         return "\n".join(filter(None, [*lines, self.running, *(account.text() for account in self.accounts)]))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+GUARDED_CODE = ContextVar("guarded_code", default="your cell")  # a line magic sees only its own statement
 
 
 class Spot(NamedTuple):
@@ -128,3 +131,8 @@ class Rewrite:
     diff: str
     proof: str  # what was checked, and the gain
     rules: tuple[str, ...]  # whose fixes it holds
+    replaces: str = field(default_factory=GUARDED_CODE.get)
+
+    @property
+    def title(self) -> str:
+        return f"To paste in place of {self.replaces}"

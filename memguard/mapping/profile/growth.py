@@ -203,7 +203,7 @@ def _is_all_spike(series: Series, plain: tuple[Measurement, ...]) -> bool:
 
 
 def is_cut_short(session: Session) -> bool:
-    """Returns whether a batch that matters is forecast from probes that time, and not memory, kept small."""
+    """Returns whether a batch that matters is forecast from far smaller probes, whose memory hardly grew."""
     for series in session.found.worst:
         is_far = series.rows > _FAR_REACH * series.points[-1].rows
         most = could_reach(series.points, series.rows, noisy=session.call.batched)

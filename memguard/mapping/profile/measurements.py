@@ -198,7 +198,7 @@ class Profile:
     # Memory.
     sizes: Sizes | None = None
     worst: tuple[Series, ...] = ()  # the batches that could set the peak
-    cut_short: bool = False  # time ran out before the costliest batch had grown much
+    cut_short: bool = False  # the probes ended before the costliest batch had grown much
     long_runs: tuple[Measurement, ...] = ()  # equal runs of many batches, for a function with state
     tensors: Series | None = (
         None  # all that a card would hold in `gpu_allocated`, from a trace on hollow tensors

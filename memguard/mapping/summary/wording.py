@@ -266,7 +266,7 @@ def notes(planned: Planned) -> list[str]:
             "The function's threads were not timed, so the time as written is rough. profile times them."
         )
     if profile.cut_short:
-        found.append("The probes were cut short for time, so the range of RAM is wider.")
+        found.append("The probes stayed far smaller than a batch, so the range of RAM is wider.")
     if profile.rows_called:
         found.append(
             f"Profiling took {duration_text(profile.seconds)} and called the function on "
