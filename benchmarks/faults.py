@@ -99,7 +99,7 @@ def kernel_process(dataset, call, limit, expected):
         return pid
     code = 1
     try:
-        gc.freeze()  # a collection would copy every page of the fork
+        gc.disable()  # a collection would copy every page of the fork, and gc.freeze() would prevent tuning
         kind, function, arguments = call
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
         result = getattr(memguard, kind)(
