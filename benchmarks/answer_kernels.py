@@ -188,7 +188,7 @@ def _call(case, caller, number, notebook):
 
 
 def _kernel(case, caller, numbers, folder):
-    gc.freeze()  # a collection would copy every page of the fork
+    gc.disable()  # a collection would copy every page of the fork, and gc.freeze() would prevent tuning
     os.setpgid(0, 0)
     os.chdir(folder)
     sys.path.insert(0, str(folder))

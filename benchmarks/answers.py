@@ -200,6 +200,10 @@ def lost_workers(case, verdict, folder):
     return verdict.workers < 2 <= judge(control_for(case), folder).workers
 
 
+def is_tuning(folder):
+    return judge(control_for(case_for(1)), folder).workers > 1
+
+
 def _kind_of(line):
     return re.sub(
         r"\d[\d,]*", "N", re.sub(r"^[Tt]he function (uses|writes|calls|makes|starts|was) .*?\. ", "", line)
@@ -223,7 +227,8 @@ def main():
     datasets.logging.set_verbosity_error()  # it warns of each function that it cannot hash
     warm_up(_LIBRARIES.split())
     with tempfile.TemporaryDirectory() as name:
-        print(f"A plainly pure function gets {judge(control_for(case_for(1)), Path(name)).workers} workers.")
+        if not is_tuning(Path(name)):
+            sys.exit("A plainly pure function gets only one worker here, so the cases would show little.")
     began, reasons, pure, lost = time.monotonic(), {ending: Counter() for ending in ENDINGS}, 0, Counter()
     for case in map(case_for, seeds):
         if asked.only is not None:

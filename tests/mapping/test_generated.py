@@ -19,6 +19,10 @@ def warm(tmp_path_factory):
         warm_up()
 
 
+def test_the_cases_can_reach_several_workers(tmp_path):
+    assert answers.is_tuning(tmp_path)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_generated_case_equals_plain_map(seed, tmp_path):
     case = case_for(seed)
