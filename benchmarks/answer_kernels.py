@@ -193,7 +193,9 @@ def _kernel(case, caller, numbers, folder):
     os.chdir(folder)
     sys.path.insert(0, str(folder))
     os.environ["MEMGUARD_CACHE_DIR"] = str(folder / "store")
-    sys.stdout, sys.stderr = open("heard.txt", "a", 1), open("printed.txt", "w", 1)  # noqa: SIM115
+    # The local name keeps them open where the manager of `num_proc` puts the first streams back.
+    streams = open("heard.txt", "a", 1), open("printed.txt", "w", 1)  # noqa: SIM115
+    sys.stdout, sys.stderr = streams
     os.makedirs("world", exist_ok=True)
     # tqdm's own lock is shared by all forks, so one that is killed holding it would stop the rest.
     tqdm.std.tqdm.set_lock(threading.RLock())
