@@ -210,6 +210,14 @@ def test_a_handler_that_keeps_records_gets_them_whole(monkeypatch, small_chunks)
     assert any("logs to BufferingHandler" in note for note in memguard.last_report().to_dict()["notes"])
 
 
+def test_named_workers_are_said_to_keep_what_only_a_call_shows_it_to_change(monkeypatch):
+    monkeypatch.setattr(logging.getLogger("late"), "handlers", [logging.handlers.BufferingHandler(99)])
+    memguard.map(numbers(20), logs_late, engine="workers")
+    assert any(
+        "BufferingHandler" in each and "worker's copy" in each for each in memguard.last_report().changes
+    )
+
+
 def test_a_handler_that_raises_does_so_in_the_function(monkeypatch):
     monkeypatch.setattr(logging.getLogger("late"), "handlers", [Strict()])
     assert column(memguard.map(numbers(20), logs_late), "v") == [*range(17), -1, -1, -1]

@@ -143,9 +143,9 @@ def changes(call: MapCall, profile: Profile, schedule: Schedule) -> list[str]:
     if call.kind == "map" and would_be_in_ram and not schedule.result_in_ram:
         found.append("the result is on disk, not in RAM.")
     found.append(_sharding_change(call, schedule) or _workers_change(call, profile, schedule))
-    if policy.named_workers and traits.doubts:
-        where = "It runs in workers, as you named them, so what it changes there stays there."
-        found.append(f"the function {traits.doubts[0]}. {where}")
+    if policy.named_workers and policy.why_as_written:
+        where = "It runs in workers, as you named them, so any object that it changes is a worker's copy."
+        found.append(f"the function {policy.why_as_written}. {where}")
     if traits.set_up and policy.is_pure and (policy.in_kernel or not traits.has_processes):
         names = ", ".join(re.split("[.:/]", label)[-1] for label in traits.set_up)
         found.append(
