@@ -1,5 +1,6 @@
 """The cell to paste, its proof and the costliest lines, in a real IPython shell."""
 
+import os
 import re
 import textwrap
 import time
@@ -7,7 +8,7 @@ from html import escape
 
 import numpy as np
 import pytest
-from datasets import Dataset
+from datasets import Dataset, DatasetDict, arrow_dataset
 
 import memguard
 from memguard.core import clock
@@ -49,6 +50,24 @@ def run(shell, monkeypatch, untimed_probes):  # noqa: F811
 def rough_probes(untimed_probes, monkeypatch):
     """These are quicker, and enough where no figure is asserted."""
     monkeypatch.setattr(session, "_MOST_SEARCH_RAM", 40 * MB)
+
+
+@pytest.mark.parametrize("with_split", [False, True])
+def test_a_fix_for_several_splits_is_proven_without_hashing_the_function(
+    run, rough_probes, monkeypatch, with_split
+):
+    kernel, update = os.getpid(), arrow_dataset.update_fingerprint
+
+    def only_in_the_kernel(fingerprint, transform, arguments):
+        assert os.getpid() == kernel or "function" not in arguments
+        return update(fingerprint, transform, arguments)
+
+    monkeypatch.setattr(arrow_dataset, "update_fingerprint", only_in_the_kernel)
+    run.names.update(splits=DatasetDict(train=numbers(1500), test=numbers(20)))
+    run(WIDEN.replace("(batch):", f"(batch, *names):\n    assert len(names) == {with_split:d}"))
+    call = f"out = splits.map(widen, batched=True, batch_size=None, with_split={with_split})"
+    report = run(f"%%memguard profile --memory-limit {limit(300)}\n{call}")
+    assert [finding.proven for finding in report.findings] == [True]
 
 
 def test_the_rewrite_is_the_users_cell_with_only_the_fix_changed(run):

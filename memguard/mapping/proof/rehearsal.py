@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, dataset_dict
 from datasets.table import InMemoryTable
 
 from memguard.core.arrow.internals import rebuilt
@@ -115,9 +115,10 @@ class Rehearsal(Host):
     def _mapped(self, fixed: Fixed, function: Any, data: Any) -> Dataset:
         arguments = {name: value for name, value in fixed.arguments.items() if name not in _NOT_IN_A_SAMPLE}
         arguments |= {name: value for name, value in _IN_A_SAMPLE.items() if name in self.call.arguments}
-        if not self.call.is_dict:
-            arguments["new_fingerprint"] = "proof"  # which spares the hashing
-        return _only(getattr(data, self.call.kind)(function, **arguments))
+        if arguments.pop("with_split", False):
+            function = dataset_dict.bind(function, next(iter(data)))
+        # Only a lone split takes a fingerprint. Without one, hashing a tokenizer can use up the proof's time.
+        return getattr(_only(data), self.call.kind)(function, **arguments, new_fingerprint="proof")
 
     @contextmanager
     def _corrected(self, number: int, rows: Sequence[int]) -> Iterator[None]:
