@@ -2,9 +2,10 @@ import gc
 import os
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
-from datasets import Dataset, DatasetDict, load_from_disk
+from datasets import Dataset, DatasetDict, fingerprint, load_from_disk
 
 import memguard
 from memguard.core.machine.memory import tree_use
@@ -41,13 +42,21 @@ def column(dataset, name):
     return list(dataset[name])
 
 
-def assert_same(ours, plain):
+def afresh(call, *given, **arguments):
+    """Plain datasets would otherwise answer with the file that memguard has cached, or write over it."""
+    with mock.patch.object(fingerprint, "_CACHING_ENABLED", False):
+        return call(*given, **arguments)
+
+
+def assert_same(ours, plain, *, may_share_files=False):
     if isinstance(plain, DatasetDict):
         assert isinstance(ours, DatasetDict)
         assert list(ours) == list(plain)
         for name in plain:
-            assert_same(ours[name], plain[name])
+            assert_same(ours[name], plain[name], may_share_files=may_share_files)
         return
+    is_one_file = len(ours) and ours.cache_files and ours.cache_files == plain.cache_files
+    assert may_share_files or not is_one_file, f"{ours.cache_files} is compared with itself"
     assert type(ours) is Dataset
     assert ours.column_names == plain.column_names
     assert ours.features == plain.features

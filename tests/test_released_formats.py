@@ -185,7 +185,7 @@ def test_a_stored_report_that_cannot_be_read_costs_only_the_report(store, tmp_pa
     assert memguard.last_report().to_dict().keys() <= summary["report"].keys()
     summary["report"] = {**summary["report"], **damage} if damage and isinstance(damage, dict) else damage
     file.write_text(json.dumps(fields))
-    assert_same(memguard.map(data, triple, output=output), first)
+    assert_same(memguard.map(data, triple, output=output), first, may_share_files=True)
     assert (memguard.last_run().resumed_rows, memguard.last_report().verdict) == (5, "unknown")
 
 

@@ -14,7 +14,7 @@ from datasets.search import BaseIndex
 import memguard
 from memguard.mapping.plan import planner
 from memguard.mapping.run import assemble
-from tests.helpers import assert_same, column, limit, numbers, saved
+from tests.helpers import afresh, assert_same, column, limit, numbers, saved
 
 needs_json = pytest.mark.skipif(not hasattr(datasets, "Json"), reason="older releases refuse mixed values")
 
@@ -130,7 +130,7 @@ def test_a_skipped_row_that_is_tried_again_has_its_say_in_the_types(usual, odd, 
     data = saved(numbers(30), tmp_path / "data")
     memguard.map(data, function, on_error="skip")
     (tmp_path / "mended").touch()
-    assert_same(memguard.map(data, function, on_error="skip"), data.map(function))
+    assert_same(memguard.map(data, function, on_error="skip"), afresh(data.map, function))
 
 
 def lazy(row):

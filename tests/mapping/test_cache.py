@@ -18,7 +18,7 @@ import memguard
 from memguard.cells.building import watching_builders
 from memguard.core.arrow.files import read_batches, write
 from memguard.core.arrow.joining import Join
-from tests.helpers import MB, assert_same, column, limit, numbers, saved, sentences
+from tests.helpers import MB, afresh, assert_same, column, limit, numbers, saved, sentences
 
 
 def double(row):
@@ -44,7 +44,8 @@ def test_plain_datasets_finds_our_result_and_we_find_its(data, kind, function, n
     ours = getattr(memguard, kind)(data, function, num_proc=num_proc, writer_batch_size=7)
     written = {file: file.stat().st_mtime_ns for file in files(ours)}
     plain = getattr(data, kind)(function, num_proc=num_proc, writer_batch_size=7)
-    assert_same(ours, plain)
+    assert_same(ours, plain, may_share_files=True)
+    assert_same(ours, afresh(getattr(data, kind), function))
     assert {file: file.stat().st_mtime_ns for file in files(plain)} == written
     assert ours._fingerprint == plain._fingerprint
 
@@ -68,7 +69,9 @@ def test_a_random_result_and_its_split_come_back_the_same(data):
 
     first, again = (memguard.map(data, noisy) for _ in range(2))
     assert column(first, "v") == column(again, "v") == column(data.map(noisy), "v")
-    assert_same(first.train_test_split(0.5, seed=1), again.train_test_split(0.5, seed=1))
+    assert_same(
+        first.train_test_split(0.5, seed=1), again.train_test_split(0.5, seed=1), may_share_files=True
+    )
 
 
 def test_a_function_with_effects_is_not_called_where_plain_map_would_use_its_cache(data, tmp_path):
@@ -185,7 +188,7 @@ def test_running_a_notebook_again_repeats_no_effect_that_plain_datasets_has_cach
 def test_no_other_file_of_a_like_name_is_deleted(data):
     sharded = memguard.map(data, double, num_proc=2)
     memguard.map(data, double, load_from_cache_file=False)
-    assert_same(pickle.loads(pickle.dumps(sharded)), sharded)
+    assert_same(pickle.loads(pickle.dumps(sharded)), sharded, may_share_files=True)
 
 
 @pytest.mark.parametrize("widens", [False, True], ids=["one type", "a late row widens the type"])

@@ -15,7 +15,7 @@ from datasets import Audio, ClassLabel, Dataset, DatasetDict, Features, Image, N
 
 import memguard
 from memguard.mapping.plan import planner
-from tests.helpers import assert_same, saved
+from tests.helpers import afresh, assert_same, saved
 
 
 def png(n):
@@ -160,12 +160,13 @@ def many_small_writes(small_chunks, monkeypatch):
 def agree(kind, data, function, arguments, **options):
     print(data, arguments, options)
     try:
-        plain = getattr(data, kind)(function, **arguments)
+        plain = afresh(getattr(data, kind), function, **arguments)
     except Exception as error:
         with pytest.raises(type(error)):
             getattr(memguard, kind)(data, function, **arguments, **options)
     else:
-        assert_same(getattr(memguard, kind)(data, function, **arguments, **options), plain)
+        ours = getattr(memguard, kind)(data, function, **arguments, **options)
+        assert_same(ours, plain, may_share_files=True)  # a function that returns nothing leaves the input
 
 
 def check_map(seed, media, folder):

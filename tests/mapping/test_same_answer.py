@@ -145,8 +145,10 @@ def test_a_named_cache_file_is_written_and_then_reused_as_datasets_does(tmp_path
     file = str(tmp_path / "new" / "result.arrow")
     first = memguard.map(numbers(20), lambda row: {"v": 1}, cache_file_name=file, writer_batch_size=3)
     assert first.cache_files == [{"filename": file}]
-    assert_same(Dataset.from_file(file), first)
-    assert_same(memguard.map(numbers(20), lambda row: {"v": 2}, cache_file_name=file), first)
+    assert_same(Dataset.from_file(file), first, may_share_files=True)
+    assert_same(
+        memguard.map(numbers(20), lambda row: {"v": 2}, cache_file_name=file), first, may_share_files=True
+    )
     kept = memguard.filter(
         numbers(20), lambda row: row["n"] > 16, cache_file_name=str(tmp_path / "kept.arrow")
     )

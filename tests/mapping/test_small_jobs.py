@@ -31,7 +31,7 @@ from memguard.mapping.profile.profiler import Profiler
 from memguard.mapping.run import first_rows
 from memguard.mapping.run.stored_work import StoredWork
 from tests.fake_clock import FakeClock
-from tests.helpers import MB, assert_same, column, exists, limit, notes, numbers, once, saved
+from tests.helpers import MB, afresh, assert_same, column, exists, limit, notes, numbers, once, saved
 from tests.mapping.faults import fill
 
 TIME_LIMIT = first_rows.FirstRows._time_limit  # which the fixture `unhurried` replaces
@@ -230,7 +230,7 @@ def test_the_later_of_a_finished_run_and_datasets_cache_answers(tmp_path, plain_
     later = second(data, function, load_from_cache_file=False)
     time.sleep(0.02)
     data.map(lambda row: {"other": 1})
-    assert_same(getattr(memguard, kind)(data, function), later)
+    assert_same(getattr(memguard, kind)(data, function), later, may_share_files=True)
     assert memguard.last_run().resumed_rows == 9
 
 
@@ -246,13 +246,13 @@ def test_datasets_own_cache_is_used_unless_its_rows_are_stale(tmp_path, kind, ar
     data = saved(numbers(40), tmp_path / "data")
     plain = getattr(data, kind)(function, **arguments)
     ours = getattr(memguard, kind)(data, function, **arguments)
-    assert_same(ours, plain)
+    assert_same(ours, plain, may_share_files=True)
     assert (ours.cache_files, memguard.last_run().resumed_rows) == (plain.cache_files, 40)
     data = saved(numbers(40), tmp_path / "again")
     getattr(data, kind)(function, **arguments)
     once(edited)
     fresh = getattr(memguard, kind)(data, function, **arguments)
-    assert_same(fresh, getattr(data, kind)(function, load_from_cache_file=False, **arguments))
+    assert_same(fresh, afresh(getattr(data, kind), function, **arguments))
 
 
 def test_a_cached_function_that_reaches_outside_is_not_called_to_check_it(tmp_path):
@@ -263,7 +263,7 @@ def test_a_cached_function_that_reaches_outside_is_not_called_to_check_it(tmp_pa
             return {"v": file.write("x")}
 
     data = saved(numbers(5), tmp_path / "data")
-    assert_same(data.map(function), memguard.map(data, function))
+    assert_same(data.map(function), memguard.map(data, function), may_share_files=True)
     assert (tmp_path / "log").read_text() == "xxxxx"
     assert "no row was computed again" in notes()[0]
 

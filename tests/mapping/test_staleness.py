@@ -20,7 +20,7 @@ from memguard.mapping.function.digest import capture
 from memguard.mapping.function.variables import Look
 from memguard.mapping.run.done_rows import DoneRows
 from memguard.mapping.run.pace import Pace
-from tests.helpers import assert_same, column, exists, numbers, saved
+from tests.helpers import afresh, assert_same, column, exists, numbers, saved
 
 pytestmark = pytest.mark.usefixtures("without_torch")
 
@@ -103,7 +103,7 @@ def test_a_finished_run_returns_with_no_call_and_its_report(data, tmp_path):
 
     first, report = memguard.map(DatasetDict(train=data), function), memguard.last_run().report
     (tmp_path / "broken").touch()
-    assert_same(memguard.map(DatasetDict(train=data), function), first)
+    assert_same(memguard.map(DatasetDict(train=data), function), first, may_share_files=True)
     again = memguard.last_run()
     assert (again.resumed_rows, again.report.as_written, again.report.plan) == (
         60,
@@ -187,9 +187,8 @@ def test_a_task_hands_back_its_rows_when_time_is_up(
         else lambda rows: [1] * 3 if batched else rows["n"] % 2
     )
     arguments = {"batched": batched, "batch_size": 3, "writer_batch_size": 5}
-    assert_same(
-        getattr(memguard, kind)(data, function, **arguments), getattr(data, kind)(function, **arguments)
-    )
+    ours = getattr(memguard, kind)(data, function, **arguments)
+    assert_same(ours, afresh(getattr(data, kind), function, **arguments))
     assert len(chunks) == (4 if batched else 12)
 
 

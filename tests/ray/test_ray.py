@@ -14,7 +14,7 @@ import memguard
 from memguard import MemGuardError, api
 from memguard.mapping.ray import wire
 from memguard.mapping.summary.display import Display
-from tests.helpers import MB, assert_same, column, numbers, saved, sentences
+from tests.helpers import MB, afresh, assert_same, column, numbers, saved, sentences
 
 
 def on_ray(data, function, **arguments):
@@ -40,7 +40,7 @@ def test_the_result_is_maps_and_only_each_chunks_rows_travel(store, small_chunks
         return {"at": table[indices], "longest": [max(map(len, batch["text"]))] * len(indices)}
 
     arguments = {"with_indices": True, "batched": True, "batch_size": 70}
-    assert_same(on_ray(data, function, **arguments), data.map(function, **arguments))
+    assert_same(on_ray(data, function, **arguments), afresh(data.map, function, **arguments))
     assert max(len(rows.stream) for rows in sent) < data["plain"].data.nbytes / 5
     assert "on Ray, 2 workers" in repr(memguard.last_run().report)
 
@@ -52,7 +52,7 @@ def test_a_filter_of_shuffled_rows_is_filters(store, small_chunks):
         return (row["n"] + index) % 3 == 0
 
     ours = memguard.filter(data, keep, with_indices=True, batch_size=40, engine="ray")
-    assert_same(ours, data.filter(keep, with_indices=True))
+    assert_same(ours, afresh(data.filter, keep, with_indices=True))
 
 
 def test_late_types_bad_rows_and_prints_are_handled_as_they_are_locally(small_chunks, blind_probes, capsys):
