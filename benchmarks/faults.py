@@ -153,11 +153,19 @@ def attempt(pid, generator, tally, store):
                 tally["worker kills"] += 1
 
 
-def one_run(seed, folder, dataset, expected):
+def rows_for(seed, folder):
+    """Each run has an input of its own, since an earlier result in its cache would leave no work to kill."""
+    rows = data.on_disk(folder / f"data-{seed}", lambda: {"n": list(range(ROWS))}).shuffle(seed=0).sort("n")
+    is_in_memory = seed // len(CALLS) % 3 == 2  # its results are read back into RAM
+    return datasets.Dataset.from_dict(rows[:]) if is_in_memory else rows
+
+
+def one_run(seed, folder, expected):
     generator, code, tally, worst = random.Random(seed), None, Counter(), 0.0
     store = os.environ["MEMGUARD_CACHE_DIR"] = str(folder / f"store-{seed}")
-    call = CALLS[seed % len(CALLS)]
+    call, dataset, kernels = CALLS[seed % len(CALLS)], rows_for(seed, folder), 0
     while code in (None, STOPPED):
+        kernels += 1
         pid = kernel_process(dataset, call, LIMIT, expected)
         with Meter(pid, rest=3 if call[1] is hungry else 30) as meter:
             code = attempt(pid, generator, tally, store)
@@ -167,6 +175,7 @@ def one_run(seed, folder, dataset, expected):
         while any(map(is_running, meter.seen)) and time.monotonic() < deadline:
             time.sleep(0.02)
         tally["orphans"] += sum(map(is_running, meter.seen))
+    assert code != 3 or kernels > 1, "the first kernel found stored rows, so the run tested nothing"
     tally["equal to plain"] += code in (0, 3)
     tally["finished on reused chunks"] += code == 3
     tally["filters"] += call[0] == "filter"
@@ -179,17 +188,12 @@ def kills(seeds, folder):
     # tqdm's own lock is shared by all forks, so one that is killed holding it would stop the rest.
     tqdm.std.tqdm.set_lock(threading.RLock())
     datasets.disable_progress_bars()
-    on_disk = data.on_disk(folder / "data", lambda: {"n": list(range(ROWS))}).shuffle(seed=0).sort("n")
-    in_memory = datasets.Dataset.from_dict(on_disk[:])  # its results are read back into RAM
-    expected = [plain(on_disk, call) for call in CALLS]
+    in_memory = datasets.Dataset.from_dict({"n": list(range(ROWS))})
+    expected = [plain(in_memory, call) for call in CALLS]
     memguard.profile(in_memory, lambda row: row)  # so that no kernel has to import the rest
     tally, worst, began = Counter(), 0.0, time.monotonic()
     with ProcessPoolExecutor(AT_ONCE, multiprocessing.get_context("fork")) as pool:
-        runs = []
-        for seed in seeds:
-            turn, number = divmod(seed, len(CALLS))
-            dataset = (on_disk, on_disk, in_memory)[turn % 3]
-            runs.append(pool.submit(one_run, seed, folder, dataset, expected[number]))
+        runs = [pool.submit(one_run, seed, folder, expected[seed % len(CALLS)]) for seed in seeds]
         for run in runs:
             tally.update(run.result()[0])
             worst = max(worst, run.result()[1])

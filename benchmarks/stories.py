@@ -53,6 +53,8 @@ def prepare(row):
 _ = prepare(dict(voices["train"][0]))  # after this, a plain fork would hang
 """
 CELL_B = 'voices.map(prepare, remove_columns=voices.column_names["train"], num_proc=None)'
+# Plain map would otherwise answer with the file that memguard has just cached.
+PLAIN_B = f"import datasets; datasets.disable_caching()\nplain = {CELL_B}"
 SAME = "all(ours[s].features == plain[s].features and ours[s].data.table.equals(plain[s].data.table) for s in plain)"
 
 
@@ -69,7 +71,7 @@ def story_b(folder, python):
     with Kernel(folder, python, MEMGUARD_CACHE_DIR=str(folder / "store")) as kernel:
         kernel.must_run(SETUP + STORY_B)
         execution, ours = kernel.metered(f"%%memguard\nours = {CELL_B}")
-        plain = kernel.metered(f"plain = {CELL_B}")[1]
+        plain = kernel.metered(PLAIN_B)[1]
         return execution, ours, plain, kernel.value(SAME)
 
 

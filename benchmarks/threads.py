@@ -42,13 +42,13 @@ def main():
             kernel.must_run(stories.SETUP + stories.STORY_B + "import torch; torch.set_num_threads(64)")
             execution, ours = kernel.metered(f"%%memguard\nours = {stories.CELL_B}")
             print(execution.text, flush=True)
-            plain = kernel.metered(f"plain = {stories.CELL_B}")[1]
+            plain = kernel.metered(stories.PLAIN_B)[1]
             # The run was too short to be profiled.
             kernel.must_run(f"%%memguard profile\nours = {stories.CELL_B}")
             fix = kernel.value("{f.rule: f.fix for f in memguard.last_report().findings}")[
                 "thread-oversubscription"
             ]
-            fixed = kernel.metered("import datasets; datasets.disable_caching()\n" + fix)[1]
+            fixed = kernel.metered(fix)[1]
     print(f"{CLIPS} clips: as written {plain.seconds:.1f} s; under memguard {ours.seconds:.1f} s;")
     print(
         f"plain map with the finding's fix {fixed.seconds:.1f} s ({plain.seconds / fixed.seconds:.0f} times as fast)"
