@@ -12,7 +12,7 @@ import memguard
 from benchmarks import data, stories
 from memguard.mapping.function.digest import capture
 from memguard.mapping.function.variables import Look
-from tests.helpers import assert_same, saved
+from tests.helpers import afresh, assert_same, saved
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -111,4 +111,4 @@ def test_a_models_new_split_is_mapped_beside_a_cached_one(tmp_path, batch_matter
     DatasetDict(cached=splits["cached"]).map(score, batched=True)
     ours = memguard.map(splits, score, batched=True)
     assert memguard.last_run().resumed_rows == 3000
-    assert_same(ours, splits.map(score, batched=True, load_from_cache_file=False))
+    assert_same(ours, afresh(splits.map, score, batched=True))
