@@ -77,9 +77,8 @@ def find_layout(file: TextFile, reading: Reading) -> Layout:
     if _has_header(file, rows, media, options):
         header, rows = written[rows[0][0]], rows[1:]
         if spaced:  # a name's quotation marks enclose it only once the space before them is dropped
-            header = _split([line for line in sample if line[0] > skip], delimiter, options.quotes, True)[0][
-                1
-            ]
+            from_the_header = [(number, line) for number, line in sample if number > skip]
+            _, header = _split(from_the_header, delimiter, options.quotes, spaced=True)[0]
             header = [name.lstrip(" ") for name in header[: len(header) - padding]]
         skip += 1 + sum(cell.count("\n") for cell in header)
     if id_column is not None and header is None and options.names is None:

@@ -149,14 +149,14 @@ class FirstRows:
             return 0
         return _LONGEST_SECONDS if seconds_left <= _SOON else _USUAL_SECONDS
 
-    def _seconds_left(self, done: int, rows: int, now: float) -> float | None:
+    def _seconds_left(self, done: int, rows: int, elapsed: float) -> float | None:
         """Returns None while it is too soon to tell."""
         if not done:
             return None
-        then, done_then = self._first_seen = self._first_seen or (now, done)
-        if now - then < _WORTH_JUDGING:
+        then, done_then = self._first_seen = self._first_seen or (elapsed, done)
+        if elapsed - then < _WORTH_JUDGING:
             return None
-        row_seconds = min(now / done, (now - then) / max(done - done_then, 1))
+        row_seconds = min(elapsed / done, (elapsed - then) / max(done - done_then, 1))
         return row_seconds * (rows - done)
 
     def _first_skipped(self) -> RowFailure | None:
