@@ -78,6 +78,26 @@ def test_a_small_job_calls_each_row_once_in_a_child_and_says_one_line(no_probes,
     assert_same(ours, data.map(function, batched=batched, batch_size=8))
 
 
+def measured_ram(size):
+    memguard.map(numbers(2), lambda row: {"v": len(np.ones(size, np.uint8))})
+    return memguard.last_report().as_written.extra_ram.expected
+
+
+def test_a_small_jobs_peak_is_seen_though_it_falls_between_polls(no_probes, monkeypatch):
+    monkeypatch.setattr(Meter, "poll_seconds", 1)
+    assert measured_ram(80 * MB) == pytest.approx(80 * MB, rel=0.4)
+
+
+def test_a_small_jobs_peak_is_seen_though_the_kernel_holds_free_memory_at_the_top_of_an_arena(no_probes):
+    def on_a_thread_with_its_own_arena():
+        np.ones(30 * MB, np.uint8)  # after which malloc keeps up to twice that
+        assert len([np.ones(7 * MB, np.uint8) for _ in range(7)]) == 7
+        return measured_ram(25 * MB)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(on_a_thread_with_its_own_arena).result() == pytest.approx(25 * MB, rel=0.4)
+
+
 @pytest.mark.parametrize(
     ("rows", "done", "batched", "expected"),
     [

@@ -129,6 +129,7 @@ class FirstRows:
             _give_up(traits, f"the function {failure.detail}")
         assert isinstance(outcome, Outcome)
         self._row_seconds += outcome.seconds
+        self._peak = max(self._peak, outcome.peak)
 
     @property
     def _has_few_rows_each(self) -> bool:

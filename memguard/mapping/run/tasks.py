@@ -116,6 +116,7 @@ class Outcome:
     said: list[Said] = field(default_factory=list)  # what a pure function printed, warned and logged
     check_seconds: float = 0.0  # spent looking for state
     seconds: float = 0.0  # in the worker, that look included
+    peak: int = 0  # a tuned worker's highest growth since it began, which the kernel's polls may miss
     repeated: bool = False  # some of its rows were called twice
     gpu_strain: float | None = None  # the share of a device's spare room that it took, on the fullest
     fullness: float = 1  # the share of the budget of padded tokens that its costliest batch took

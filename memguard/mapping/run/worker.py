@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +18,7 @@ import pyarrow as pa
 from memguard.core.arrow import files, internals
 from memguard.core.guard.guard import acknowledge
 from memguard.core.log import log
-from memguard.core.machine import cuda
+from memguard.core.machine import cuda, memory
 from memguard.core.process import audit_hook, native, seal, transcript
 from memguard.core.process.cursor import DONE, START
 from memguard.core.process.failure import Cause, Failure, cause_of, from_exception, located, summary_of
@@ -72,8 +73,12 @@ class Worker(Host):
         if policy.in_plain_processes and not self._is_a_copy:
             self.call = as_sent_by_datasets(self.call)
         super().begin(cursor)
-        if policy.is_pure and not policy.in_kernel:  # and not in probes, which stand for plain datasets
-            native.keep_heap()
+        self._began_with: int | None = None
+        if policy.is_pure and not policy.in_kernel:
+            native.release_arena_top()
+            native.keep_heap()  # not in probes, which stand for plain datasets
+            memory.reset_peak()
+            self._began_with = memory.resident(os.getpid())
         self._watch: ChangeWatch | None = None
         self._set_up: SetUp | None = None
         if policy.is_pure or policy.resumes or policy.named_workers:
@@ -134,7 +139,12 @@ class Worker(Host):
             self._undo.restore()
         ended = time.perf_counter()
         return replace(
-            outcome, state=state, check_seconds=ended - began, seconds=ended - started, gpu_strain=strain
+            outcome,
+            state=state,
+            check_seconds=ended - began,
+            seconds=ended - started,
+            peak=0 if self._began_with is None else max(memory.own_peak() - self._began_with, 0),
+            gpu_strain=strain,
         )
 
     def _state(self) -> tuple[str, ...]:
