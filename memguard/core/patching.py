@@ -6,8 +6,8 @@ import functools
 import importlib.util
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any
 
@@ -110,3 +110,27 @@ def after_imports(is_wanted: Callable[[str], bool], on_import: Callable[[str], N
     finally:
         with suppress(ValueError):
             sys.meta_path.remove(finder)
+
+
+@contextmanager
+def wrapped(
+    functions: Sequence[tuple[str, str, str]], wrapper_of: Callable[[Any, str], Any]
+) -> Iterator[None]:
+    """Replace each function with `wrapper_of(owner, name)` for a while, even if its module is imported meanwhile.
+
+    A function is named by its module, its class or "", and its own name.
+    """
+
+    def wrap(module: str) -> None:
+        for _, owner_name, name in (entry for entry in functions if entry[0] == module):
+            found = sys.modules.get(module)
+            owner = getattr(found, "__dict__", {}).get(owner_name) if owner_name else found
+            if owner is not None and hasattr(owner, name):
+                patches.enter_context(replaced(owner, name, wrapper_of(owner, name)))
+
+    modules = dict.fromkeys(module for module, _, _ in functions)
+    with ExitStack() as patches:
+        for module in modules:
+            wrap(module)
+        patches.enter_context(after_imports(modules.__contains__, wrap))
+        yield

@@ -2,8 +2,11 @@
 
 import os
 import re
+import subprocess
+import sys
 
 import pytest
+from PIL import Image
 
 from benchmarks.kernel import Kernel
 from benchmarks.meter import Meter
@@ -305,6 +308,70 @@ def test_a_librarys_own_kind_of_refusal_is_not_swallowed(kernel):
     assert "was not run" in stopped(kernel, cell)
 
 
+SKIPPING = "lost = []\ntry:\n    {}\nexcept Exception as error:\n    lost.append(str(error))"
+
+
+@pytest.fixture(scope="module")
+def photos(shared_kernel):
+    """Each has pixels that fit the room, and a codec that does not."""
+    photo = Image.new("RGB", (6500, 6500), "red")
+    photo.save(shared_kernel.folder / "large.jpg", progressive=True, subsampling=0)
+    photo.save(shared_kernel.folder / "large.webp", method=0)
+    photo.resize((900, 900)).save(small := shared_kernel.folder / "small.jpg", progressive=True)
+    (shared_kernel.folder / "cut.jpg").write_bytes(small.read_bytes()[:2000])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Image.open('large.jpg').load()",
+        "Image.open('large.webp').load()",
+        "ImageFile.LOAD_TRUNCATED_IMAGES = True; Image.open('large.jpg').load()",
+        "ThreadPoolExecutor(1).submit(Image.open('large.jpg').load).result()",
+        "Image.new('RGB', (6500, 6500), 'red').save('copy.jpg', progressive=True, subsampling=0)",
+    ],
+)
+def test_a_refusal_in_a_codec_is_not_taken_for_a_broken_image(photos, kernel, line):
+    kernel.must_run("from PIL import Image, ImageFile")
+    stopped(kernel, SKIPPING.format(line))
+    assert kernel.value("lost") == []
+    kernel.must_run(
+        "ImageFile.LOAD_TRUNCATED_IMAGES = False\n" + SKIPPING.format("Image.open('cut.jpg').load()")
+    )
+    assert "truncated" in kernel.value("lost")[0]
+
+
+def test_a_heap_that_cannot_grow_in_place_refuses_no_image(photos, shared_kernel):
+    script = """import ctypes, mmap
+from memguard.core.guard.armed import armed
+from PIL import Image, ImageFile
+libc = ctypes.CDLL(None)
+libc.sbrk.restype = libc.mmap.restype = ctypes.c_void_p
+libc.mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD, so that the pixels come from the heap
+ImageFile.LOAD_TRUNCATED_IMAGES = True
+with armed(None):
+    end = ctypes.c_void_p((libc.sbrk(0) // 4096 + 9) * 4096)
+    assert libc.mmap(end, 4096, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0) == end.value
+    print({image.getpixel((0, 0))[0] > 250 for image in [Image.open("small.jpg").copy() for _ in range(40)]})"""
+    ran = subprocess.run(
+        [sys.executable, "-c", script], cwd=shared_kernel.folder, capture_output=True, text=True
+    )
+    assert ran.stdout == "{True}\n", ran.stderr
+
+
+def test_opencvs_refusal_is_not_swallowed(kernel):
+    pytest.importorskip("cv2")
+    kernel.must_run("import cv2")
+    assert "asked for 1.2 GB" in stopped(
+        kernel, SKIPPING.format("cv2.resize(np.zeros((9, 9, 3), 'u1'), (20_000, 20_000))")
+    )
+
+
+def test_a_private_map_is_not_refused(kernel):
+    kernel.must_run("import mmap\n" + SKIPPING.format("mmap.mmap(-1, 10**9, mmap.MAP_PRIVATE).close()"))
+    assert kernel.value("lost") == []
+
+
 RECOVERING = {
     "a loop": "kept = []\nfor _ in range(900):\n    try:\n        kept.append(np.ones(100_000))\n"
     "    except MemoryError:\n        kept.clear()",
@@ -332,6 +399,12 @@ def test_a_cell_that_has_lost_nothing_ends_well(kernel, cell):
 def test_a_refusal_that_a_pool_keeps_is_not_lost(kernel, reading):
     cell = "task = ThreadPoolExecutor(1).submit(np.ones, 10**8)\ntask.exception()\n"
     assert "asked for 800 MB" in stopped(kernel, f"{cell}try:\n    {reading}\nexcept Exception:\n    pass")
+
+
+def test_a_broad_handler_is_not_run_for_a_refusal_that_a_pool_hands_to_it(kernel):
+    for _ in range(3):  # the monitor's own signal is sometimes in time
+        stopped(kernel, SKIPPING.format("ThreadPoolExecutor(1).submit(np.ones, 10**8).result()"))
+        assert kernel.value("lost") == []
 
 
 def test_an_error_from_another_process_quotes_the_right_line(kernel):

@@ -11,6 +11,7 @@ import types
 
 import numpy as np
 import pytest
+from PIL import ImageFile
 
 from memguard.core.guard import guard
 from memguard.core.guard.armed import armed
@@ -21,7 +22,8 @@ from tests.helpers import limit, numbers
 def state():
     inits = [vars(kind)["__init__"] for kind in (MemoryError, RuntimeError)]
     cap = resource.getrlimit(resource.RLIMIT_DATA)
-    return inits, cap, list(sys.meta_path), threading.Thread.start, sys.gettrace(), signal.getsignal(CHECK)
+    patched = threading.Thread.start, ImageFile.ImageFile.load
+    return inits, cap, list(sys.meta_path), patched, sys.gettrace(), signal.getsignal(CHECK)
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ it, until an `except MemoryError` takes it or the block ends.
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 import threading
@@ -33,6 +34,7 @@ from memguard.core.guard.levels import Levels
 from memguard.core.guard.reach import Reach
 from memguard.core.guard.shortage import Explain, RetryStop, Shortage, Stop, child_text
 from memguard.core.guard.unfinished import Unfinished
+from memguard.core.monitor.page import CHECK
 from memguard.core.process.failure import is_raised_by_the_user
 
 # Spent on looking for a safe line after each signal, so that a long write is not slowed.
@@ -86,6 +88,10 @@ class Block:
         stack, is_in_ipython = frames.stack_of(frame)
         return stack if any(map(frames.is_users, stack)) or not (is_in_ipython or self._is_cell) else []
 
+    def watch_handlers(self, frame: FrameType | None) -> None:
+        if self._is_from_a_thread and (stack := self.running(frame)):
+            self._tracer.follow(stack)
+
     def on_signal(self, stack: list[FrameType]) -> BaseException | None:
         """Return the error to raise, once the cap is back."""
         self._signals, self._searched = self._signals + 1, 0.0
@@ -132,6 +138,8 @@ class Block:
                 self._note_owed(error, stack, is_from_a_thread=True)
             if self._is_from_a_thread:
                 self._of_threads.append(error)
+                # A pool may hand the error to a handler of the main thread's before the monitor's signal comes.
+                _thread.interrupt_main(CHECK)  # type: ignore[arg-type]
 
     def owe(self, error: BaseException, frame: FrameType) -> None:
         stack = frames.stack_of(frame)[0]

@@ -13,9 +13,8 @@ from typing import Any, Protocol
 
 from memguard.core.guard.reach import ABORTING, GPU_LIBRARIES
 from memguard.core.libraries import is_library_file
-from memguard.core.patching import after_imports, replaced
+from memguard.core.patching import after_imports, wrapped
 
-# Each entry has a module, an owner in it, and a function.
 _EXEMPT = (
     # Native libraries set up their threads' buffers as they load.
     ("importlib.machinery", "ExtensionFileLoader", "create_module"),
@@ -35,9 +34,10 @@ _EXEMPT = (
     # CUDA reserves large ranges as it starts.
     ("torch.cuda", "", "_lazy_init"),
 )
-_WATCHED = ABORTING.union(GPU_LIBRARIES, (module for module, _, _ in _EXEMPT))
+_WATCHED = ABORTING | GPU_LIBRARIES
 _EVENTS = frozenset({"exec", "os.system", "os.posix_spawn", "os.exec", "mmap.__new__"})
 _PRIVATE = (mmap.ACCESS_COPY, mmap.ACCESS_DEFAULT)
+_SMALL_MAP = 16 * 2**20  # bytes, which the cap's slack covers; a length of 0 is a whole file
 _SHORT_TEXT = 10_000  # characters: the cap's slack covers it, and an exemption would cost as much as the call
 
 
@@ -65,7 +65,7 @@ def _hear_events() -> None:
         if event == "exec":
             if isinstance(args[0], CodeType):
                 _guards[-1].on_statement(args[0])
-        elif event != "mmap.__new__" or (args[0] != -1 and args[2] in _PRIVATE):
+        elif event != "mmap.__new__" or (args[2] in _PRIVATE and not 0 < args[1] < _SMALL_MAP):
             _guards[-1].exempt_briefly()
 
     sys.addaudithook(hear)
@@ -78,24 +78,14 @@ def exempting(guard: Capped) -> Iterator[None]:
     The exemptions hold on every thread, since the cap is the whole process's.
     """
 
-    def wrap(module: str) -> None:
-        for _, owner_name, name in (entry for entry in _EXEMPT if entry[0] == module):
-            found = sys.modules.get(module)
-            owner = getattr(found, "__dict__", {}).get(owner_name) if owner_name else found
-            if hasattr(owner, name):
-                patches.enter_context(replaced(owner, name, _exempted(owner, name)))
-
     def on_import(module: str) -> None:
-        wrap(module)
-        if module in ABORTING or module in GPU_LIBRARIES:
-            guard.on_library(module, is_called=_is_imported_by_the_user())
+        guard.on_library(module, is_called=_is_imported_by_the_user())
 
     with ExitStack() as patches:
         _hear_events()
         _guards.append(guard)
         patches.callback(_guards.remove, guard)
-        for module in dict.fromkeys(module for module, _, _ in _EXEMPT):
-            wrap(module)
+        patches.enter_context(wrapped(_EXEMPT, _exempted))
         patches.enter_context(after_imports(_WATCHED.__contains__, on_import))
         yield
 

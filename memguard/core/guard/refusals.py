@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from memguard.core.errors import MemGuardError
 from memguard.core.machine import cuda
@@ -33,7 +33,7 @@ _WORDINGS = (
     "(bad allocation)",
     "C error: out of memory",
 )
-_OF_LIBRARIES = {"pandas.errors": "ParserError", "duckdb": "OutOfMemoryException"}
+_OF_LIBRARIES = {"pandas.errors": "ParserError", "duckdb": "OutOfMemoryException", "cv2": "error"}
 _ASKED = re.compile(r"(?:allocate|of size|mmap) (\d+(?:\.\d*)?) ?([KMGTPE]iB)?")
 _RAISES_IT = re.compile(r"\braise\b|MemoryError\(")
 _FREE_TOOLS = (3, 4)  # the ids that sys.monitoring keeps for no kind of tool
@@ -63,7 +63,13 @@ def is_refusal(error: BaseException) -> bool:
 def _is_deliberate(error: BaseException, frame: FrameType) -> bool:
     """Tell whether the line made the error itself, as `raise MemoryError("the pool is full")` does."""
     frame, line = [(frame, frame.f_lineno), *traceback.walk_tb(error.__traceback__)][-1]
-    return bool(_RAISES_IT.search(linecache.getline(frame.f_code.co_filename, line or 0)))
+    source = linecache.getline(frame.f_code.co_filename, line or 0)
+    return frame.f_code is not refuse.__code__ and bool(_RAISES_IT.search(source))
+
+
+def refuse(text: str) -> NoReturn:
+    """Raise the error for a refusal that a library did not report as one."""
+    raise MemoryError(text)
 
 
 def size_asked(error: BaseException) -> int:
