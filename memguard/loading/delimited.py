@@ -188,7 +188,7 @@ def _rows(file: TextFile, layout: Layout, quoted: bool, guessing: bool) -> Itera
         if header is not None and cells[:width] == header:
             file.note("its header comes again among the rows, and was left out there.")
         else:
-            yield cells[:width]
+            yield [cell.rstrip(" ") for cell in cells[:width]] if layout.aligned else cells[:width]
 
 
 def _look_like_rows(lines: list[str], layout: Layout) -> bool:

@@ -43,6 +43,7 @@ class Layout:
     padding: int = 0  # empty cells at the end of every line
     spaced: bool = False  # a space follows each delimiter
     by_id: bool = False  # the paths have no endings
+    aligned: bool = False  # spaces come before each delimiter, as in `name | age`
 
 
 def is_prose(name: str) -> bool:
@@ -73,7 +74,7 @@ def find_layout(file: TextFile, reading: Reading) -> Layout:
     if options.skip_lines is None:
         rows = _without_title(file, rows, delimiter, media, options)
     header, skip = None, rows[0][0] - 1
-    spaced = _is_spaced_throughout(rows)
+    spaced, aligned = _is_spaced_throughout(rows), _is_aligned(rows, delimiter)
     if _has_header(file, rows, media, options):
         header, rows = written[rows[0][0]], rows[1:]
         if spaced:  # a name's quotation marks enclose it only once the space before them is dropped
@@ -90,7 +91,8 @@ def find_layout(file: TextFile, reading: Reading) -> Layout:
         spaced = _has_spaced_rows([lines[number] for number, _ in rows], delimiter, len(names))
     prose = [is_prose(name) for name in names]
     open_ended = (prose[-1] and sum(prose) == 1) or (media == 0 and len(names) == 2 and "label" not in names)
-    return Layout(delimiter, skip, names, header, media, open_ended, padding, spaced, id_column is not None)
+    by_id = id_column is not None
+    return Layout(delimiter, skip, names, header, media, open_ended, padding, spaced, by_id, aligned)
 
 
 def _sample(file: TextFile, skip: int) -> list[tuple[int, str]]:
@@ -141,6 +143,11 @@ def _is_spaced_throughout(rows: list[Row]) -> bool:
     """Tell whether a space follows the first delimiter of every line, the header included."""
     starts = [cells[1][:1] if len(cells) > 1 else None for _, cells in rows]
     return starts[0] == " " and set(starts) <= {"", " "}
+
+
+def _is_aligned(rows: list[Row], delimiter: str) -> bool:
+    """Tell whether a space comes before the first delimiter of every line, the header included."""
+    return delimiter != "\t" and all(len(cells) > 1 and cells[0].endswith(" ") for _, cells in rows)
 
 
 def _has_spaced_rows(lines: list[str], delimiter: str, width: int) -> bool:

@@ -20,6 +20,7 @@ from memguard.loading.reading import QUOTED_VALUE, Reading
 # No leading zero or plus sign, which mark codes; and few enough digits to be kept exactly.
 _WHOLE = r"^(0|-?[1-9][0-9]{0,17})$"
 _DECIMAL = r"^-?(0|[1-9][0-9]{0,14})(%s[0-9]{1,20}([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})?$"
+_INFINITE = r"^-?(inf|Inf|Infinity)$"  # as pandas, R and databases write it
 _GROUPED = r"^-?([1-9][0-9]{0,2}[.,][0-9]{3}|0|[1-9][0-9]*)$"
 # This is how R, Excel, pandas and databases write a missing number.
 _GAPS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null")
@@ -142,7 +143,8 @@ def _given(column: Any, gaps: Sequence[str] = _GAPS) -> Any:
 
 def _number_type(name: str, columns: Iterable[Any], reading: Reading) -> Any:
     """Choose a type for a column of a delimited file. One value that would not survive keeps it text: None."""
-    patterns = {"whole": _WHOLE, "point": _DECIMAL % r"\.", "comma": _DECIMAL % ",", "grouped": _GROUPED}
+    point, comma = (f"{_DECIMAL % mark}|{_INFINITE}" for mark in (r"\.", ","))
+    patterns = {"whole": _WHOLE, "point": point, "comma": comma, "grouped": _GROUPED, "infinite": _INFINITE}
     counts, total, odd = dict.fromkeys(patterns, 0), 0, None
     for column in columns:
         values = _given(column).drop_null()
@@ -154,7 +156,7 @@ def _number_type(name: str, columns: Iterable[Any], reading: Reading) -> Any:
         odd = others[0].as_py() if odd is None and len(others) else odd
         if total > _ENOUGH_VALUES and not any(counts.values()):
             return None
-    if not total:
+    if counts["infinite"] == total:  # there is no value, or only a word
         return None
     if counts["whole"] == total:
         return pa.int64()

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import tracemalloc
 import warnings
 
@@ -73,6 +74,20 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_a_table_reads_the_same_however_it_was_saved(load, form):
     assert stored(load("table.csv", SAVED[form])) == EXPECTED
+
+
+@pytest.mark.parametrize("between", [" , ", " | ", "  ;"])
+def test_spaces_that_line_columns_up_are_no_part_of_a_value(load, between):
+    lines = ["name|age|city", "Ann |31 |New York", "Bo  |4  |Rome  "]
+    table = load("aligned.csv", "\n".join(lines).replace("|", between))
+    assert stored(table) == {"name": ["Ann", "Bo"], "age": [31, 4], "city": ["New York", "Rome"]}
+    assert stored(load("kept.csv", "name,age\nAnn ,31\nBo ,4\n"))["name"] == ["Ann ", "Bo "]
+
+
+@pytest.mark.parametrize("word", ["inf", "Inf", "Infinity"])
+def test_infinity_is_a_number_among_numbers(load, word):
+    table = load("losses.csv", f"loss,steps,model\n1.5,{word},{word}\n-{word},2,{word}\n")
+    assert stored(table) == {"loss": [1.5, -math.inf], "steps": [math.inf, 2.0], "model": [word, word]}
 
 
 def test_each_guess_is_announced_and_a_clean_file_has_none(load):
