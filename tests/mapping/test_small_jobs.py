@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -84,7 +85,7 @@ def measured_ram(size):
 
 
 def test_a_small_jobs_peak_is_seen_though_it_falls_between_polls(no_probes, monkeypatch):
-    monkeypatch.setattr(Meter, "poll_seconds", 1)
+    monkeypatch.setattr("memguard.core.process.pool._PROBE_POLL_SECONDS", 1)
     assert measured_ram(80 * MB) == pytest.approx(80 * MB, rel=0.4)
 
 
@@ -96,6 +97,16 @@ def test_a_small_jobs_peak_is_seen_though_the_kernel_holds_free_memory_at_the_to
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(on_a_thread_with_its_own_arena).result() == pytest.approx(25 * MB, rel=0.4)
+
+
+@pytest.mark.parametrize("is_pure", [True, False])
+def test_a_small_jobs_forecast_counts_each_process_that_the_call_names(monkeypatch, is_pure):
+    monkeypatch.setattr(first_rows.FirstRows, "_has_few_rows_each", False)
+    draw = float if is_pure else random.random
+    memguard.map(numbers(6), lambda row: {"v": len(np.ones(60 * MB, np.uint8)) + draw()}, num_proc=3)
+    written = memguard.last_report().as_written
+    assert written.breakdown["working memory"] == pytest.approx(180 * MB, rel=0.4)
+    assert written.extra_ram.expected > written.breakdown["working memory"] > written.extra_ram.low
 
 
 @pytest.mark.parametrize(

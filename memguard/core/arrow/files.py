@@ -91,8 +91,10 @@ def empty(schema: pa.Schema) -> pa.Table:
     return pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
 
 
-def batches(dataset: Dataset, start: int, stop: int, size: int) -> Iterator[pa.Table]:
-    """Yields the stored values of some rows, `size` at a time."""
+def batches(
+    dataset: Dataset, start: int, stop: int, size: int, *, or_fewer: bool = False
+) -> Iterator[pa.Table]:
+    """Yields the stored values of some rows, `size` at a time. `or_fewer` bounds the RAM of rows that must be copied."""
     table, places = dataset.data, internals.stored_places(dataset, start, stop)
     if places is None:
         yield from (table.fast_slice(at, min(size, stop - at)) for at in range(start, stop, size))
@@ -100,9 +102,9 @@ def batches(dataset: Dataset, start: int, stop: int, size: int) -> Iterator[pa.T
     held = empty(table.schema)
     for more in gather(table, places):
         held = pa.concat_tables([held, more])
-        while len(held) >= size:
+        while len(held) >= size or (or_fewer and len(held) and held.nbytes > BATCH_BYTES / 2):
             yield held.slice(0, size)
-            held = held.slice(size)
+            held = held.slice(size) if len(held) > size else empty(table.schema)
     if len(held):
         yield held
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import sys
 import warnings
 import wave
 from collections.abc import Callable
@@ -40,9 +41,11 @@ def media_reader(feature: Any, column: pa.ChunkedArray) -> SizeReader | None:
     if isinstance(feature, Image):
         return partial(_size, _image_bytes)
     if isinstance(feature, Value) and feature.dtype in ("string", "large_string", "binary", "large_binary"):
+        # Bytes may be anything, and importing torchcodec only to ask would take seconds and 200 MB.
+        uses_torchcodec = "string" in feature.dtype or "torchcodec" in sys.modules
         for scalar in column.slice(0, _SNIFFED_ROWS):
             for endings, reader in (
-                (AUDIO_ENDINGS, partial(_audio_bytes, None)),
+                (AUDIO_ENDINGS, partial(_audio_bytes, None, uses_torchcodec=uses_torchcodec)),
                 (IMAGE_ENDINGS, _image_bytes),
             ):
                 if _may_be(scalar, endings):
@@ -83,7 +86,7 @@ def _size(reader: SizeReader, scalar: Any) -> float:
         return stored_size(scalar)
 
 
-def audio_header(source: Any) -> AudioHeader:
+def audio_header(source: Any, *, uses_torchcodec: bool = True) -> AudioHeader:
     with suppress(Exception):
         import soundfile
 
@@ -93,6 +96,8 @@ def audio_header(source: Any) -> AudioHeader:
         source.seek(0)
     with suppress(Exception), wave.open(source) as clip:
         return AudioHeader(clip.getnframes(), clip.getframerate(), clip.getnchannels())
+    if not uses_torchcodec:
+        raise ValueError("it is no audio that soundfile or wave reads")
     from torchcodec.decoders import AudioDecoder
 
     header = AudioDecoder(source if isinstance(source, str) else source.read_at(source.size(), 0)).metadata
@@ -100,8 +105,8 @@ def audio_header(source: Any) -> AudioHeader:
     return AudioHeader(frames, header.sample_rate, header.num_channels)
 
 
-def _audio_bytes(target_rate: int | None, source: Any) -> float:
-    header = audio_header(source)
+def _audio_bytes(target_rate: int | None, source: Any, *, uses_torchcodec: bool = True) -> float:
+    header = audio_header(source, uses_torchcodec=uses_torchcodec)
     return _SAMPLE_BYTES * header.channels * header.frames * (target_rate or header.rate) / header.rate
 
 

@@ -17,6 +17,7 @@ from datasets import ClassLabel, Features, Value
 from memguard.core.log import log
 
 _LIGHT_COLUMN = 500_000  # bytes in a batch; as Python's objects they are up to ten times that
+_LIGHT_VALUES = 8_000_000  # the same for text and numbers, which grow far less
 
 
 @functools.cache
@@ -113,7 +114,7 @@ def column_decoder(features: Features) -> Callable[[pa.Table], list[Any]]:
 
 
 class StoredBatch:
-    """A stored batch holds the rows of one write. A column of immutable values is decoded once for all of them."""
+    """A stored batch holds the rows of one write. A light column of immutable values is decoded once for all of them."""
 
     def __init__(self, table: pa.Table, features: Features) -> None:
         self.table, self.formatter = table, _formatting("PythonFormatter")(features, lazy=True)
@@ -135,12 +136,17 @@ class StoredBatch:
 
     def value(self, name: str, index: int) -> Any:
         if name not in self.decoded:
-            if name in self._unclaimed or not isinstance(self.formatter.features[name], Value | ClassLabel):
-                return self._mutable_value(name, index)
+            if name in self._unclaimed or not self._is_light_and_immutable(name):
+                return self._own_value(name, index)
             self.decoded[name] = self.formatter.format_column(self.table.select([name]))
         return self.decoded[name][index]
 
-    def _mutable_value(self, name: str, index: int) -> Any:
+    def _is_light_and_immutable(self, name: str) -> bool:
+        """Plain `map` decodes a row at a time, so no probe has measured a heavy column decoded whole."""
+        is_immutable = isinstance(self.formatter.features[name], Value | ClassLabel)
+        return is_immutable and self.table[name].nbytes < _LIGHT_VALUES
+
+    def _own_value(self, name: str, index: int) -> Any:
         """Returns a value that no other row shares. A light column is still decoded all at once."""
         if name not in self._unclaimed:
             column = self.table.select([name])

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from memguard.core.machine import memory
 from memguard.core.monitor import GUARD, WAKE, proc
 from memguard.core.monitor.client import Monitor
 from memguard.core.monitor.page import PAGE_BYTES, Page
@@ -32,6 +33,7 @@ class DataCap:
         self._file.truncate(PAGE_BYTES)
         self.page = Page.from_buffer(mmap.mmap(self._file.fileno(), PAGE_BYTES))
         self.page.usual_cap = resource.getrlimit(resource.RLIMIT_DATA)[0]
+        memory.polled_peaks = self.page.peaks
         self._lock, self._depth, self._pid = threading.RLock(), 0, os.getpid()
         self._monitor = Monitor.acquire(detached=detached)
         with open(self._file.name, "r+b") as theirs:  # a lock belongs to one opening of a file

@@ -7,6 +7,7 @@ import functools
 import mmap
 import os
 import sys
+from collections.abc import MutableSequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +25,10 @@ _RESET_PEAK = "5"  # what /proc/PID/clear_refs takes for that
 # In /proc/PID/pagemap, the last of a page's 8 bytes has a bit for being present, and one for belonging to a file.
 _PRESENT, _OF_A_FILE = 0x80, 0x20
 _SAMPLED_STRETCHES, _STRETCH_PAGES = 16, 32
+_FEW_FILE_PAGES = 4 * MB
+
+# Whoever polls this process, its parent or the monitor, fills these with `proc.note_peaks`.
+polled_peaks: MutableSequence[int] | memoryview = [0, 0]
 
 
 class Allowance:
@@ -97,12 +102,20 @@ def tree_use() -> int:
 def reset_peak() -> None:
     with suppress(OSError), open("/proc/self/clear_refs", "w") as file:
         file.write(_RESET_PEAK)
+    polled_peaks[proc.OWN] = polled_peaks[proc.FILES] = 0
 
 
 def own_peak() -> int:
-    """Return this process's high-water mark since `reset_peak`, less mapped files. It reads a little low."""
+    """Return this process's high-water mark since `reset_peak`, less mapped files. It reads a little low.
+
+    Linux's mark counts files too, so once one has been unmapped, only the polls can tell what was the process's own.
+    """
     status = proc.sizes(os.getpid())
-    return status[b"VmHWM"] - status[b"RssFile"] if b"RssFile" in status else resident(os.getpid())
+    if b"RssFile" not in status:
+        return resident(os.getpid())
+    if polled_peaks[proc.FILES] > status[b"RssFile"] + _FEW_FILE_PAGES:
+        return max(polled_peaks[proc.OWN], resident(os.getpid()))
+    return status[b"VmHWM"] - status[b"RssFile"]
 
 
 def filled_share(address: int, size: int) -> float:

@@ -75,6 +75,7 @@ class KernelWatch:
     def _act(self, now: float) -> float:
         page = self._page
         own, mapped = proc.resident_and_mapped(self._kernel)
+        proc.note_peaks(self._kernel, page.peaks)
         used = own + page.in_children
         if page.blocks != self._block:
             self._begin(used)

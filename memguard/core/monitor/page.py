@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import signal
 import time
+from collections.abc import MutableSequence
 
 # This signal asks the kernel to check its memory. No library that we know of uses a real-time one.
 CHECK = getattr(signal, "SIGRTMIN", 0) + 7
@@ -39,6 +40,7 @@ class Page(ctypes.Structure):
     held_cap: int  # the cap while it is held still, or 0
     in_children: int  # what the kernel's descendants hold
     recent_peak: int
+    peaks: MutableSequence[int]  # for `memory.own_peak`
     is_over: int  # whether the kernel itself has taken the memory past the soft level
     ended_pid: int  # a child that the monitor ended
     ended_size: int  # what that child held
@@ -66,8 +68,10 @@ class Page(ctypes.Structure):
         return cap if self.usual_cap < 0 else min(cap, self.usual_cap)
 
 
-Page._fields_ = [
-    (name, ctypes.c_int64 if kind == "int" else ctypes.c_char * LONGEST_COMMAND)
-    for name, kind in Page.__annotations__.items()
-]
+_C_TYPES: dict[str, type] = {
+    "int": ctypes.c_int64,
+    "bytes": ctypes.c_char * LONGEST_COMMAND,
+    "MutableSequence[int]": ctypes.c_int64 * 2,
+}
+Page._fields_ = [(name, _C_TYPES[kind]) for name, kind in Page.__annotations__.items()]
 PAGE_BYTES = ctypes.sizeof(Page)

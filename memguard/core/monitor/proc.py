@@ -6,11 +6,13 @@ https://docs.kernel.org/filesystems/proc.html describes the files.
 from __future__ import annotations
 
 import os
+from collections.abc import MutableSequence
 from contextlib import suppress
 from typing import NamedTuple
 
 _STATE, _PARENT, _FLAGS, _MINOR_FAULTS, _START_TIME = 0, 1, 6, 7, 19  # their places in stat, after the name
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
+OWN, FILES = 0, 1  # their places in what `note_peaks` fills
 
 
 class MemoryReading(NamedTuple):
@@ -62,6 +64,14 @@ def resident_and_mapped(pid: int) -> tuple[int, int]:
         return status[b"RssAnon"] + status[b"RssShmem"], mapped
     # gVisor's resident size includes mapped files.
     return sum(size for field, size in _sizes_in(read(pid, "smaps")) if field == b"Anonymous"), mapped
+
+
+def note_peaks(pid: int, peaks: MutableSequence[int] | memoryview) -> None:
+    """Raise `peaks` to what a process now has resident: its own memory, and its mapped files."""
+    status = sizes(pid)
+    if b"RssFile" in status:
+        peaks[OWN] = max(peaks[OWN], status[b"RssAnon"] + status[b"RssShmem"])
+        peaks[FILES] = max(peaks[FILES], status[b"RssFile"])
 
 
 def exact(pid: int) -> MemoryReading | None:

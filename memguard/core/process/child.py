@@ -25,6 +25,7 @@ from datasets import __version__ as datasets_version
 
 from memguard.core.errors import MemGuardError
 from memguard.core.machine import memory
+from memguard.core.monitor import proc
 from memguard.core.process import cursor, native, seal, serve
 from memguard.core.process.reasons import Reason, Why
 from memguard.core.process.seal_listener import SealListener
@@ -219,6 +220,10 @@ class Child:
             self._send(None)
             self._plain.join()
             self.exit_code = self._plain.exitcode
+
+    def note_peaks(self) -> None:
+        self.peak = max(self.peak, self.growth())
+        proc.note_peaks(self.pid, self.cursor[cursor.PEAKS])
 
     def growth(self) -> int:
         return max(memory.resident(self.pid) - self.inherited, 0)

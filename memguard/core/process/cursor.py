@@ -10,8 +10,8 @@ INSIDE = 2  # 1 during that call
 DONE = 3  # rows finished in this request
 ALLOWED = 4  # milliseconds for that call, or 0 for no limit
 HALT = 5  # set by the parent: hand back what is finished, and stop
-_SLOTS = 6
-_BYTES = 8 * _SLOTS
+PEAKS = slice(6, 8)  # set by the parent, for `memory.own_peak`; they outlast a request
+_BYTES = 8 * PEAKS.stop
 
 
 def open_cursor(path: Path | None = None) -> memoryview:
@@ -24,5 +24,5 @@ def open_cursor(path: Path | None = None) -> memoryview:
 
 
 def clear(cursor: memoryview) -> None:
-    for slot in range(_SLOTS):
+    for slot in range(PEAKS.start):
         cursor[slot] = 0

@@ -12,6 +12,7 @@ Every request gets one reply. If the child dies or is stopped, the kernel makes 
 from __future__ import annotations
 
 import itertools
+import math
 import pickle
 import shutil
 import tempfile
@@ -139,10 +140,10 @@ class Pool:
         replies, self._replies = self._replies, []
         return replies
 
-    def ready(self) -> list[Reply[Any]]:
-        """Return the replies that have come, after one poll."""
+    def ready(self, *, measures: bool = False) -> list[Reply[Any]]:
+        """Return the replies that have come, after one poll. One that `measures` is as brief as a probe's."""
         if not self._replies:
-            self._poll(None)
+            self._poll(math.inf if measures else None)
             self._tick()
         replies, self._replies = self._replies, []
         return replies
@@ -167,7 +168,7 @@ class Pool:
         is_due = is_due or link in ready or time.monotonic() - self._read_at > pause
         for child in self._working():
             if is_due or timeout or child.connection in ready:
-                child.peak = max(child.peak, child.growth())
+                child.note_peaks()
             if child.connection in ready:
                 self._receive(child)
             elif timeout is not None and time.monotonic() - child.asked_at > timeout:

@@ -21,10 +21,11 @@ import datasets
 import psutil
 import tqdm
 
+from memguard.core.machine import memory
 from memguard.core.monitor import proc
 from memguard.core.patching import guarded_call
 from memguard.core.process import imports, native, seal, transcript
-from memguard.core.process.cursor import open_cursor
+from memguard.core.process.cursor import PEAKS, open_cursor
 from memguard.core.process.failure import from_exception
 from memguard.core.process.reasons import NotPure, Reason, Why
 
@@ -110,7 +111,9 @@ def _answer_requests(connection: Any, server: Any, folder: Path, *, freezes: boo
         while (request := pickle.loads(connection.recv_bytes())) is not None:
             try:
                 if not begun:
-                    server.begin(open_cursor(folder / "cursor"))
+                    cursor = open_cursor(folder / "cursor")
+                    memory.polled_peaks = cursor[PEAKS]
+                    server.begin(cursor)
                     begun = True
                     if freezes:  # or each probe would walk all the libraries of a new interpreter
                         gc.collect()

@@ -83,8 +83,8 @@ class Split:
         places = internals.stored_places(self.dataset, start, stop)
         return np.arange(start, stop) if places is None else places
 
-    def batches(self, start: int, stop: int, size: int) -> Iterator[pa.Table]:
-        return files.batches(self.dataset, start - self.first, stop - self.first, size)
+    def batches(self, start: int, stop: int, size: int, *, or_fewer: bool = False) -> Iterator[pa.Table]:
+        return files.batches(self.dataset, start - self.first, stop - self.first, size, or_fewer=or_fewer)
 
     def describe(self, start: int, stop: int) -> str:
         first, last = self.offset + start, self.offset + stop - 1

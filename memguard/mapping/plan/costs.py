@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import statistics
 from functools import cached_property, partial
 
@@ -31,6 +32,7 @@ _STEADY, _STEADY_WITH_STATE = 0.7, 0.3
 _STILL_LEAKING = 0.5  # of its early rate, over the later probes; a bounded cache has slowed by then
 
 _FLUSH_COPIES = 3.0  # the results, Arrow's arrays of them, and those joined
+_MOST_WRITE_COPIES = 20  # of a write's bytes, as when its int8 masks pass through int64 twice
 # What malloc may keep. More would widen every range; less would leave real runs above theirs.
 _FRAGMENTED_SHARE, _MOST_FRAGMENTED = 0.6, 100 * MB
 
@@ -186,7 +188,7 @@ class Costs:
             buffer = total * writing
             decoded = min(series.mean * batch_size, total - buffer)
         else:
-            buffer = total - min(self.ram(1), total)
+            buffer = min(total - min(self.ram(1), total), self._most_buffered(last, batch_size))
             decoded = min(series.longest, total - buffer)
         padding = min(self.padding_share * (total - self._floor), total - decoded) if self.pads else 0.0
         buffer = min(buffer, total - decoded - padding)
@@ -197,6 +199,14 @@ class Costs:
             PADDING: padding,
             WRITER_BUFFER: buffer,
         }
+
+    def _most_buffered(self, point: Measurement, batch_size: int) -> float:
+        """Returns what waiting results and their write can take. More than that was one row's own spike."""
+        if point.before_write is None:
+            return math.inf
+        return (max(point.before_write, 0) + _MOST_WRITE_COPIES * point.output) * max(
+            batch_size / point.rows, 1
+        )
 
     def _per_row(self, batch_size: int, figure: str) -> float:
         """Returns an average row's "seconds" or "output". If rows are padded, it follows the longest of the batch."""

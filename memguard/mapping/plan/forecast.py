@@ -82,7 +82,7 @@ class PlainRun:
 def measured(call: MapCall, profile: Profile, budget: Budget) -> tuple[Forecast, Forecast]:
     """Returns the figures of a job that is already done: as written, and in our run.
 
-    It was measured while it wrote to disk, so a result that stays in RAM has to be added.
+    It was measured in one process that wrote to disk, so those of `num_proc`, and a result that stays in RAM, are added.
     """
     run = profile.whole_run
     assert run is not None
@@ -95,9 +95,17 @@ def measured(call: MapCall, profile: Profile, budget: Budget) -> tuple[Forecast,
         unmeasured={"gpu": "the function uses no CUDA model"},
     )
     plain = PlainRun.of(call)
+    if plain.processes is not None:
+        count = min(plain.processes, call.rows)
+        breakdown = {WORKING_MEMORY: count * ram, WORKER_COPIES: count * _SMALLEST_WORKER}
+        total = sum(breakdown.values())
+        written = replace(written, extra_ram=Range(ram, total, total + _NOISE), breakdown=breakdown)
+        if not policy_for(profile.traits).is_pure:  # its run is still to come, in those processes
+            tuned = written
     if plain.in_memory and disk > ALLOCATOR_STEP:
         kept = round(_kept_output(call, disk, plain.batch_size, plain.processes))
-        need = Range(disk, ram + kept, round((ram + kept) * (1 + _DOUBT)))
+        total = sum(written.breakdown.values()) + kept
+        need = Range(disk, total, round(total * (1 + _DOUBT)))
         breakdown = {**written.breakdown, KEPT_OUTPUT: kept}
         written = replace(written, extra_ram=need, disk=Range(0, 0, 0), breakdown=breakdown)
         if disk > ram and _is_read_back(call, profile) and budget.keeps_in_ram(disk):

@@ -91,13 +91,13 @@ def _queued_for_others() -> float:
 class TimedCaller(Caller):
     """Tells the function's time from datasets' and from our own. It counts from the last sample's start."""
 
-    def __init__(self, last_begins: int, *arguments: Any) -> None:
+    def __init__(self, last_begins: int, *arguments: Any, last_row: int = -1) -> None:
         super().__init__(*arguments)
-        self._last_begins = last_begins
+        self._last_begins, self._last_row = last_begins, last_row
         self._entered_at = self._left_at = 0.0
         self.start_timing()
         self.columns: set[str] = set()
-        self.in_function = self.lead_peak = self.after_lead = 0
+        self.in_function = self.lead_peak = self.after_lead = self.before_write = 0
 
     def start_timing(self) -> None:
         self._queued, self._began = _queued_for_others(), clock.now()
@@ -119,6 +119,8 @@ class TimedCaller(Caller):
         self.columns |= lazy_rows.read_columns(arguments[0])
         if self._call.batched or not self.in_function:
             self.in_function = memory.own_peak()
+        if not self._call.batched and position == self._last_row:
+            self.before_write = memory.resident(os.getpid())
         if not self._call.batched:  # around a batch, it is too little to matter
             self._own_seconds += self._entered_at - called + clock.now() - self._left_at
         return result

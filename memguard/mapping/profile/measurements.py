@@ -24,6 +24,7 @@ class Measurement(Point):
     output: float  # bytes written
     kept: float = 0  # growth that was still there afterwards
     in_function: float = 0  # the peak before anything was written
+    before_write: float | None = None  # in use after a per-row map's last call, with the results that wait
     carried: float = 0  # the part of the peak that the batch before had left, which our workers let go of
     earlier_rows: int = 0  # rows that the same process had already been through
     mean: float = 0  # the sizes of its rows

@@ -126,9 +126,8 @@ class Probe(WatchedHost):
         earlier, self._rows_called = self._rows_called, self._rows_called + len(rows)
         is_apart = self._times_samples_apart(split)
         lead = len(rows) - len(last.rows)
-        caller = TimedCaller(
-            lead if is_apart else 0, self.call, split, self.cursor, self._skip_errors, _ALLOWANCE
-        )
+        arguments = (self.call, split, self.cursor, self._skip_errors, _ALLOWANCE)
+        caller = TimedCaller(lead if is_apart else 0, *arguments, last_row=len(rows) - 1)
         # A lone row is the one that may end the probe, and watching it costs next to nothing.
         watching = self._observer(last).watching() if len(rows) == 1 else nullcontext()
         waits = cpus.Waits()
@@ -146,7 +145,7 @@ class Probe(WatchedHost):
         gpus.sort(key=lambda use: (use.device != self._device, -use.strain))
         self._device = gpus[0].device if gpus else None
         columns = self.call.columns("input_columns") or caller.columns
-        in_function, failed = caller.in_function, output.failed
+        in_function, before_write, failed = caller.in_function, caller.before_write, output.failed
         carried = max(min(caller.after_lead - held, peak - caller.lead_peak), 0)
         del caller, output, view  # so that what stays behind is the function's alone
         self._clear_folder()
@@ -158,6 +157,7 @@ class Probe(WatchedHost):
             output=written,
             kept=self._settle() - base,
             in_function=in_function - base,
+            before_write=before_write - base if before_write else None,
             carried=carried,
             earlier_rows=earlier + lead,
             mean=last.mean,

@@ -22,7 +22,7 @@ from memguard.mapping.function.variables import MISSING, Captured
 from memguard.mapping.profile.measurements import Column, Returned, Stored
 
 _SHORTEST_TAIL = 3  # equal values at a row's end; fewer happen by chance
-_GATHERED_ROWS = 500  # enough to time, and cheap to fetch
+_GATHERED_ROWS, _GATHERED_BYTES = 500, 8 * MB  # enough to time, and cheap to fetch
 _LARGEST_HASHED = 50 * MB  # hashing pickles a value, which takes time and a copy of it
 _MOST_ITEMS = 8  # of each list, whose items are nearly always alike
 _DEEPEST = 6
@@ -118,7 +118,8 @@ def _grid(column: pa.ChunkedArray) -> Any:
 
 def gather_seconds(dataset: Dataset) -> float:
     """Returns what a row costs for being read through a shuffled index, beyond being read in a run."""
-    count = min(len(dataset), _GATHERED_ROWS)
+    fitting = _GATHERED_BYTES * len(dataset.data) // max(dataset.data.nbytes, 1) + 1
+    count = min(len(dataset), _GATHERED_ROWS, fitting)
     if (places := internals.stored_places(dataset, 0, count)) is None or (np.diff(places) == 1).all():
         return 0.0
     raw = dataset.with_format("arrow")

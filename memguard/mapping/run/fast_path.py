@@ -60,8 +60,8 @@ class FastPath:
         return self._write(self._in_order(self._fast))
 
     def _in_order(self, caller: FastCaller) -> Iterator[pa.Table]:
-        start = self._task.start
-        for stored in self._split.batches(self._task.start, self._task.stop, self._task.batch_size):
+        task, start = self._task, self._task.start
+        for stored in self._split.batches(start, task.stop, task.batch_size, or_fewer=not self._call.batched):
             result = caller.table(stored, range(start, start + len(stored)))
             self._features = self._features or caller.features
             if caller.features is not self._features:  # these rows begin another chunk, in the next task

@@ -109,7 +109,7 @@ class FirstRows:
             if self._elapsed(pool) > self._time_limit(pool):
                 self.are_few_and_slow = self._has_few_rows_each
                 _give_up(self.traits, "they take too long for a small job")
-            replies = pool.ready()
+            replies = pool.ready(measures=True)
             for reply in replies:
                 self._accept(reply.value)
             self._peak = max(self._peak, pool.growth(), *(reply.peak for reply in replies))

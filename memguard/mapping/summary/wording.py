@@ -7,7 +7,7 @@ import re
 from memguard.core.units import count_text, disk_text, duration_text, rough_duration_text, size_text
 from memguard.mapping.call.compare import Dependence
 from memguard.mapping.call.map_call import MapCall
-from memguard.mapping.plan.costs import KEPT_OUTPUT, Costs
+from memguard.mapping.plan.costs import WORKING_MEMORY, Costs
 from memguard.mapping.plan.forecast import has_untimed_threads
 from memguard.mapping.plan.plan import Planned
 from memguard.mapping.plan.schedule import Budget, Obstacle, Schedule
@@ -38,7 +38,7 @@ def headline(
     if (failed := profile.failure) is not None:
         where = call.splits[failed.split].describe(failed.start, failed.stop)
         return f"{opening}: on {where}, the function {failed.failure.detail.rstrip('.')}."
-    if profile.whole_run is not None and KEPT_OUTPUT not in written.breakdown:
+    if profile.whole_run is not None and written.breakdown.keys() <= {WORKING_MEMORY}:
         return f"{opening}: needs about {size_text(profile.whole_run.peak)} more RAM; {size_text(budget.ram)} is free."
     if (ram := written.extra_ram) is None:
         return f"No forecast: {profile.unmeasured}."
