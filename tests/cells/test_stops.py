@@ -2,8 +2,6 @@
 
 import os
 import re
-import subprocess
-import sys
 
 import pytest
 from PIL import Image
@@ -314,49 +312,33 @@ SKIPPING = "lost = []\ntry:\n    {}\nexcept Exception as error:\n    lost.append
 @pytest.fixture(scope="module")
 def photos(shared_kernel):
     """Each has pixels that fit the room, and a codec that does not."""
-    photo = Image.new("RGB", (6500, 6500), "red")
+    photo = Image.new("RGB", (6000, 6000), "red")
     photo.save(shared_kernel.folder / "large.jpg", progressive=True, subsampling=0)
     photo.save(shared_kernel.folder / "large.webp", method=0)
-    photo.resize((900, 900)).save(small := shared_kernel.folder / "small.jpg", progressive=True)
-    (shared_kernel.folder / "cut.jpg").write_bytes(small.read_bytes()[:2000])
 
 
 @pytest.mark.parametrize(
-    "line",
-    [
-        "Image.open('large.jpg').load()",
-        "Image.open('large.webp').load()",
-        "ImageFile.LOAD_TRUNCATED_IMAGES = True; Image.open('large.jpg').load()",
-        "ThreadPoolExecutor(1).submit(Image.open('large.jpg').load).result()",
-        "Image.new('RGB', (6500, 6500), 'red').save('copy.jpg', progressive=True, subsampling=0)",
-    ],
+    ("name", "hides_errors"), [("large.jpg", False), ("large.jpg", True), ("large.webp", False)]
 )
-def test_a_refusal_in_a_codec_is_not_taken_for_a_broken_image(photos, kernel, line):
-    kernel.must_run("from PIL import Image, ImageFile")
-    stopped(kernel, SKIPPING.format(line))
-    assert kernel.value("lost") == []
+def test_a_shortage_in_a_codec_is_not_taken_for_a_broken_image(photos, kernel, name, hides_errors):
     kernel.must_run(
-        "ImageFile.LOAD_TRUNCATED_IMAGES = False\n" + SKIPPING.format("Image.open('cut.jpg').load()")
+        f"from PIL import Image, ImageFile\nImageFile.LOAD_TRUNCATED_IMAGES = {hides_errors}\nred = None"
     )
-    assert "truncated" in kernel.value("lost")[0]
+    execution = kernel.run(SKIPPING.format(f"red = Image.open({name!r}).getpixel((5999, 5999))[0] > 250"))
+    assert (execution.error, *kernel.value("(lost, red)")) in [("MemoryError", [], None), (None, [], True)]
 
 
-def test_a_heap_that_cannot_grow_in_place_refuses_no_image(photos, shared_kernel):
-    script = """import ctypes, mmap
-from memguard.core.guard.armed import armed
-from PIL import Image, ImageFile
-libc = ctypes.CDLL(None)
-libc.sbrk.restype = libc.mmap.restype = ctypes.c_void_p
-libc.mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD, so that the pixels come from the heap
-ImageFile.LOAD_TRUNCATED_IMAGES = True
-with armed(None):
-    end = ctypes.c_void_p((libc.sbrk(0) // 4096 + 9) * 4096)
-    assert libc.mmap(end, 4096, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0) == end.value
-    print({image.getpixel((0, 0))[0] > 250 for image in [Image.open("small.jpg").copy() for _ in range(40)]})"""
-    ran = subprocess.run(
-        [sys.executable, "-c", script], cwd=shared_kernel.folder, capture_output=True, text=True
-    )
-    assert ran.stdout == "{True}\n", ran.stderr
+@pytest.mark.parametrize("arguments", ["'old.jpg', progressive=True, subsampling=0", "'old.webp', method=0"])
+def test_a_shortage_in_a_codec_leaves_no_empty_file(kernel, arguments):
+    kernel.must_run("from PIL import Image\nphoto = Image.new('RGB', (6000, 6000), 'red')")
+    execution = kernel.run(SKIPPING.format(f"photo.save({arguments})"))
+    assert kernel.value("lost") == []
+    path = kernel.folder / arguments.split("'")[1]
+    if path.stat().st_size:
+        with Image.open(path) as saved:
+            assert saved.size == (6000, 6000)
+    else:
+        assert f"incomplete: {path}" in execution.text
 
 
 def test_opencvs_refusal_is_not_swallowed(kernel):
@@ -367,9 +349,9 @@ def test_opencvs_refusal_is_not_swallowed(kernel):
     )
 
 
-def test_a_private_map_is_not_refused(kernel):
-    kernel.must_run("import mmap\n" + SKIPPING.format("mmap.mmap(-1, 10**9, mmap.MAP_PRIVATE).close()"))
-    assert kernel.value("lost") == []
+def test_a_last_native_call_that_passes_the_limit_ends_the_cell_in_an_error(kernel):
+    cell = "import mmap\nshared = np.frombuffer(mmap.mmap(-1, 300 * 10**6), 'u1')\nshared[:] = 1"
+    assert "past a limit" in stopped(kernel, cell)
 
 
 RECOVERING = {

@@ -22,7 +22,7 @@ from tests.helpers import limit, numbers
 def state():
     inits = [vars(kind)["__init__"] for kind in (MemoryError, RuntimeError)]
     cap = resource.getrlimit(resource.RLIMIT_DATA)
-    patched = threading.Thread.start, ImageFile.ImageFile.load
+    patched = threading.Thread.start, ImageFile._save
     return inits, cap, list(sys.meta_path), patched, sys.gettrace(), signal.getsignal(CHECK)
 
 

@@ -73,7 +73,8 @@ class Block:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._owed or self._waiting or self.levels.data_cap.page.ended_pid)
+        page = self.levels.data_cap.page
+        return bool(self._owed or self._waiting or page.ended_pid or page.is_over)
 
     @property
     def is_stopped(self) -> bool:
@@ -335,8 +336,11 @@ class Block:
     def _behind(self, error: BaseException | None) -> Shortage | None:
         found = self._owed
         if error is None:
-            if found is None and self._waiting is not None and self.levels.is_past_limit():
-                found = replace(self._waiting, used=self.levels.data_cap.used(), was_growing=False)
+            if found is None and self.levels.is_past_limit():
+                # After a native call that ends a statement, the signal finds only IPython's frames, and nothing waits.
+                found = replace(
+                    self._waiting or self._shortage([]), used=self.levels.data_cap.used(), was_growing=False
+                )
             return found and replace(found, went_on_to=0)
         if isinstance(error, SystemExit) and self._carriers:
             return found

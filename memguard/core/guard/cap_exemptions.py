@@ -1,13 +1,14 @@
-"""Exempt some calls from the cap. It counts reserved memory, which these never fill."""
+"""Exempt some calls from the cap. They reserve what they never fill, or do harm when they are refused."""
 
 from __future__ import annotations
 
 import functools
+import math
 import mmap
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import CodeType, ModuleType
 from typing import Any, Protocol
 
@@ -31,13 +32,18 @@ _EXEMPT = (
     ("polars", "LazyFrame", "collect"),
     ("transformers.tokenization_utils_fast", "PreTrainedTokenizerFast", "_batch_encode_plus"),
     ("transformers.tokenization_utils_tokenizers", "TokenizersBackend", "_encode_plus"),
+    # A codec that is refused takes the image for broken, or leaves it black, or has emptied the old file by then.
+    ("PIL.Image", "", "_getdecoder"),
+    ("PIL.ImageFile", "", "_save"),
+    ("PIL.WebPImagePlugin", "_webp", "WebPAnimDecoder"),
+    ("PIL.WebPImagePlugin", "_webp", "WebPEncode"),
     # CUDA reserves large ranges as it starts.
     ("torch.cuda", "", "_lazy_init"),
 )
 _WATCHED = ABORTING | GPU_LIBRARIES
 _EVENTS = frozenset({"exec", "os.system", "os.posix_spawn", "os.exec", "mmap.__new__"})
 _PRIVATE = (mmap.ACCESS_COPY, mmap.ACCESS_DEFAULT)
-_SMALL_MAP = 16 * 2**20  # bytes, which the cap's slack covers; a length of 0 is a whole file
+_SMALL_IMAGE = 2 * 10**6  # pixels: the cap's slack covers its codec
 _SHORT_TEXT = 10_000  # characters: the cap's slack covers it, and an exemption would cost as much as the call
 
 
@@ -65,7 +71,7 @@ def _hear_events() -> None:
         if event == "exec":
             if isinstance(args[0], CodeType):
                 _guards[-1].on_statement(args[0])
-        elif event != "mmap.__new__" or (args[2] in _PRIVATE and not 0 < args[1] < _SMALL_MAP):
+        elif event != "mmap.__new__" or (args[0] != -1 and args[2] in _PRIVATE):
             _guards[-1].exempt_briefly()
 
     sys.addaudithook(hear)
@@ -129,8 +135,10 @@ class _ExemptFunction:
         self._original, self._module, self._name = original, module, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not _guards:
+        if not _guards or (self._name == "_save" and _is_small(args[0])):
             return self._original(*args, **kwargs)
+        if self._name == "_getdecoder":
+            return _ExemptDecoder(self._original(*args, **kwargs))
         if self._name == "_lazy_init":
             _guards[-1].on_library(self._module, is_called=True)
             return self._original(*args, **kwargs)
@@ -139,3 +147,25 @@ class _ExemptFunction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"{self._module}:{self._name}",)
+
+
+class _ExemptDecoder:
+    """This stands for a decoder of Pillow's. The image's own pixels are asked for beforehand, and so under the cap."""
+
+    def __init__(self, decoder: Any) -> None:
+        self._decoder, self._is_large = decoder, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._decoder, name)
+
+    def setimage(self, image: Any, *args: Any) -> Any:
+        self._is_large = not _is_small(image)
+        return self._decoder.setimage(image, *args)
+
+    def decode(self, data: Any) -> Any:
+        with _guards[-1].uncapped() if _guards and self._is_large else nullcontext():
+            return self._decoder.decode(data)
+
+
+def _is_small(image: Any) -> bool:
+    return bool(math.prod(image.size) < _SMALL_IMAGE)

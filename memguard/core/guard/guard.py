@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from memguard.core.guard import cap_exemptions, frames, heap, pillow, refusals, shortage
+from memguard.core.guard import cap_exemptions, frames, heap, refusals, shortage
 from memguard.core.guard.block import Block
 from memguard.core.guard.crash_log import CrashLog
 from memguard.core.guard.data_cap import DataCap
@@ -130,7 +130,6 @@ class MemoryGuard:
                 stack.callback(self._tidy)
                 stack.enter_context(cap_exemptions.exempting(self))
                 stack.enter_context(refusals.hearing(self._on_refusal))
-                stack.enter_context(pillow.raising_memory_errors())
                 self._namespace, self._trimmed = namespace, 0.0
             stack.enter_context(self.paused())
             levels = Levels(self._data_cap, self._allowance, limit)

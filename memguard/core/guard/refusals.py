@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 from memguard.core.errors import MemGuardError
 from memguard.core.machine import cuda
@@ -63,13 +63,7 @@ def is_refusal(error: BaseException) -> bool:
 def _is_deliberate(error: BaseException, frame: FrameType) -> bool:
     """Tell whether the line made the error itself, as `raise MemoryError("the pool is full")` does."""
     frame, line = [(frame, frame.f_lineno), *traceback.walk_tb(error.__traceback__)][-1]
-    source = linecache.getline(frame.f_code.co_filename, line or 0)
-    return frame.f_code is not refuse.__code__ and bool(_RAISES_IT.search(source))
-
-
-def refuse(text: str) -> NoReturn:
-    """Raise the error for a refusal that a library did not report as one."""
-    raise MemoryError(text)
+    return bool(_RAISES_IT.search(linecache.getline(frame.f_code.co_filename, line or 0)))
 
 
 def size_asked(error: BaseException) -> int:
