@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from memguard.cells.explain import editing, row_wise
 from memguard.cells.explain.editing import Fix
+from memguard.cells.explain.gradient_flow import needs_gradients
 from memguard.cells.explain.loops import Loop, running_loops
 from memguard.cells.explain.model_run import GENERATION, ModelRun, parameters, submodules, weight_bytes
 from memguard.cells.explain.row_wise import Chain
@@ -89,6 +90,11 @@ def _in_steps(run: ModelRun, call: Site, size: int) -> list[Splice]:
         raise CannotEdit("the step is not in one block")
     places.append(body.index(call.statement.node))
     step = body[min(places) : max(places) + 1]
+    if any(
+        isinstance(each, ast.For | ast.While) and _OF_A_STEP & set(map(last_name, calls_in(each)))
+        for each in step
+    ):
+        raise CannotEdit("the steps have a loop of their own")
     if any(sum(name in names for names in calls) > 1 for name in ("step", "backward")):
         raise CannotEdit("more than the optimizer steps here")
     made, at = names_bound(*step), editing.fresh_name(run.scene, "at")
@@ -184,10 +190,12 @@ def with_trainer_argument(run: ModelRun, name: str, value: int) -> list[Splice]:
 
 
 def without_gradients(run: ModelRun) -> list[Splice]:
-    """Puts the cell's statement under no_grad, or only the innermost loop where the rest of it trains."""
+    """Puts the cell's statement under no_grad, or where the rest of it trains, the innermost loop or the call's."""
     from_cell, loops = editing.running_statement(run.scene), running_loops(run.scene)
     torch, imports = editing.imported(run.scene, "torch")
     statement = loops[-1] if loops and not attribute(run.model, "training") else from_cell
+    if run.call is not None and needs_gradients(statement):
+        statement = run.call.statement
     return [*imports, *splices.under(statement, f"with {torch}.no_grad():")]
 
 

@@ -6,21 +6,24 @@ import ast
 import functools
 import sys
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
+from memguard.cells.explain.gradient_flow import (
+    cell_needs_gradients,
+    may_reach_a_backward_pass,
+    needs_gradients,
+)
 from memguard.cells.explain.loops import running_comprehension, running_loops
 from memguard.cells.explain.scene import Scene
 from memguard.cells.explain.stack import Frame, Site
 from memguard.cells.explain.values import attribute, entries_of, is_module, is_tensor, shape_text
-from memguard.core.libraries import is_instance, is_library_file
+from memguard.core.libraries import is_instance
 from memguard.core.objects.footprints import Use
-from memguard.core.source.syntax import last_name, names_in_code
+from memguard.core.source.syntax import last_name
 from memguard.core.units import count_text
 
 FORWARD, BACKWARD, STEP, GENERATION = "forward pass", "backward pass", "optimizer's step", "generation"
 
-_NEED_GRADIENTS = frozenset({"backward", "grad", "zero_grad", "autograd"})
 _DROP_THE_GRAPH = {"detach", "item", "tolist", "numpy", "argmax", "data"}
 _MOST_SCANNED = 2 * 10**7  # tokens that are read to find the padding
 
@@ -117,6 +120,8 @@ class ModelRun:
             return not self.scene.library_frames("transformers.trainer", "prediction_step")
         if any(frame.function in ("training_step", "fit") for frame in self.scene.frames):
             return True
+        if self.call is not None and not may_reach_a_backward_pass(self.scene):
+            return False
         loops = running_loops(self.scene)
         if loops and not attribute(self.model, "training"):
             return needs_gradients(loops[-1])
@@ -297,20 +302,3 @@ def _tensors(args: Any, kwargs: Any) -> dict[int | str, Any]:
     given = {**dict(enumerate(args)), **kwargs}
     inner = {name: each for value in args for name, each in entries_of(value).items()}
     return {key: value for key, value in {**inner, **given}.items() if is_tensor(value)}
-
-
-def cell_needs_gradients(scene: Scene) -> bool:
-    frames = scene.frames_outside_models()
-    return any(needs_gradients(Site(frame, frame.scope)) for frame in frames if frame.scope)
-
-
-def needs_gradients(site: Site) -> bool:
-    """Tells whether this code, or a function of the user's that it names, asks for gradients."""
-    names = {last_name(node) for node in ast.walk(site.node) if isinstance(node, ast.Name | ast.Attribute)}
-    pending = list(names)
-    for name in pending:
-        function = site.frame.live.f_globals.get(name)
-        if type(function) is FunctionType and not is_library_file(function.__code__.co_filename):
-            pending += set(names_in_code(function.__code__)) - names
-            names.update(pending)
-    return not names.isdisjoint(_NEED_GRADIENTS)

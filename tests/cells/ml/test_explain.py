@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks import explain
 from memguard.core.objects.footprints import RAM, Sizer, Use
-from tests.cells.explained import assert_explained, chosen, start_kernel
+from tests.cells.explained import CASES, assert_explained, chosen, start_kernel
 
 MB = 10**6
 
@@ -40,7 +40,10 @@ def test_cells_in_ram_get_their_causes_and_then_those_on_a_card(kernel):
     assert assert_explained(kernel, next(case for case in cases if case.cause == "long-row")).is_proven
     # Pasting each rewrite checks it, and a proof of each would double the time.
     kernel.must_run("_proof.SECONDS = 0")
-    for case in cases:
+    for case in (
+        *cases,
+        *(case for case in CASES if case.title.startswith("validation") and case.kind == "model"),
+    ):
         assert_explained(kernel, case)
     kernel.must_run(f"{explain.GPU}\n_kept.update(device=device, stand_in_tensors=stand_in_tensors)")
     for case in chosen("gpu"):

@@ -8,9 +8,9 @@ from typing import Any
 
 from memguard.cells.explain import editing
 from memguard.cells.explain.editing import Cause, Fix
+from memguard.cells.explain.gradient_flow import cell_needs_gradients
 from memguard.cells.explain.holders import Scope
 from memguard.cells.explain.loops import Growth, growths, running_loops
-from memguard.cells.explain.model_run import cell_needs_gradients
 from memguard.cells.explain.scene import Scene
 from memguard.cells.explain.values import entries_of, is_array, is_tensor, length_of
 from memguard.core.objects.footprints import Use
