@@ -72,6 +72,9 @@ def _trace(work: Callable[[Any], None], card: Card | None, moves_models: bool, p
         spoils = is_amid_work or (isinstance(error, Untraceable) and error.spoils)
         traceback.print_exc()
         reason = _reason(error, frames[-1][0].f_code.co_filename)
+        is_the_codes = not isinstance(error, NotPure | Untraceable)
+        if is_the_codes and recorder is not None and recorder.activity.has_cut_a_loop:
+            reason += ". That may be only because the trace cut an earlier loop short"
         save(Stop(reason, lines[0] if lines else 0, spoils, is_nested=own > 1))
     else:
         save(None)

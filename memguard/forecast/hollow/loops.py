@@ -6,6 +6,7 @@ optimizer's step.
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -21,6 +22,7 @@ _MOST_MICRO_BATCHES = 64
 _NEGLIGIBLE = 4 * MB  # of growth over the whole loop
 _MOST_EVENTS = 60_000  # written for one loop; beyond that, one cycle stands for several
 _SMALL = MB  # a block that neither grows nor reaches this matters only in the last cycle
+_CLEARLY_HEAVIER = 1.2
 UNBOUNDED = 1.0  # by which the range widens for what may be of any size
 
 
@@ -41,6 +43,7 @@ class Activity:
     backward_passes: int = 0
     updates: int = 0
     batches: int = 0  # that data loaders have given
+    has_cut_a_loop: bool = False  # so what that loop gathers has fewer items than the code expects
 
 
 class _Boundary(NamedTuple):
@@ -131,7 +134,22 @@ class Loop:
             later.held > earlier.held for earlier, later in pairwise(self._boundaries[-_CYCLES_WHEN_GROWING:])
         )
 
-    def carry_to_the_end(self, turns_left: int | None) -> None:
+    def _heaviness(self, usual_input: float) -> float:
+        """Returns how much larger a usual turn's input is than those of the turns that are carried out."""
+        cycles = self._calls(_CYCLES_WHEN_GROWING - 1)
+        is_one_turn = self._boundaries[-1].turns - self._boundaries[-2].turns == 1
+        traced = [calls[0].size for calls in cycles if calls]
+        if not (usual_input and is_one_turn and any(traced)):
+            return 1.0
+        heaviness = usual_input / statistics.mean(traced)
+        if len(set(traced)) == 1 and heaviness > _CLEARLY_HEAVIER and self.grows:
+            note = "A loop's later batches are larger than its first, and may each keep more than is counted."
+            self._activity.trace.notes[note] = UNBOUNDED
+        return heaviness
+
+    def carry_to_the_end(self, turns_left: int | None, usual_input: float = 0) -> None:
+        """`usual_input` is the mean size of the inputs of the turns that are left, where that is known."""
+        self._activity.has_cut_a_loop = True
         if len(self._boundaries) <= _CYCLES_WHEN_GROWING:
             return
         boundaries = self._boundaries[-_CYCLES_WHEN_GROWING:]
@@ -144,9 +162,18 @@ class Loop:
                 self._activity.trace.notes[note] = UNBOUNDED
             return
         sizes_tell = self.is_fed_back or len(set(self.input_sizes(3))) == 1
+        inputs = _Inputs(sizes_tell, self.is_fed_back, self._heaviness(usual_input))
         for device, log in enumerate(self._logs):
             edges = [boundary.positions[device] for boundary in boundaries]
-            _extrapolate(log, edges, -(-turns_left // turns), sizes_tell=sizes_tell, bends=self.is_fed_back)
+            _extrapolate(log, edges, -(-turns_left // turns), inputs)
+
+
+class _Inputs(NamedTuple):
+    """This says how the inputs of the turns to come follow from those that were traced."""
+
+    sizes_tell: bool  # a block that has grown steadily will go on so
+    bends: bool  # it may grow with the square of the turns
+    heaviness: float  # their mean size, over that of the traced ones
 
 
 class _Growth(NamedTuple):
@@ -161,20 +188,24 @@ class _Growth(NamedTuple):
         return self.size + cycles * self.step + self.bend * cycles * (cycles + 1) // 2
 
 
-def _growth(log: Log, blocks: Sequence[tuple[int, int]], sizes_tell: bool, bends: bool) -> _Growth:
+def _growth(log: Log, blocks: Sequence[tuple[int, int]], inputs: _Inputs) -> _Growth:
     """Where batches differ, a block's size says more about its batch than about the turns to come."""
     (_, first), (_, second), (number, third) = blocks
     is_kept = all(block in log.live for block, _ in blocks)
     early, late = second - first, third - second
     if early > 0 and late > 0:
-        if sizes_tell and (late == early or (bends and late > early)):
+        if inputs.sizes_tell and (late == early or (inputs.bends and late > early)):
             return _Growth(third, late, late - early, is_kept)
         if number in log.joined and not is_kept:
             return _Growth(third, (early + late) // 2, 0, is_kept)
-    return _Growth((first + second + third) // 3 if is_kept else third, 0, 0, is_kept)
+    if not is_kept:
+        return _Growth(third, 0, 0, is_kept)
+    follows_its_batch = bool(early or late)
+    mean = (first + second + third) / 3
+    return _Growth(int(mean * inputs.heaviness if follows_its_batch else mean), 0, 0, is_kept)
 
 
-def _extrapolate(log: Log, edges: list[int], left: int, *, sizes_tell: bool, bends: bool) -> None:
+def _extrapolate(log: Log, edges: list[int], left: int, inputs: _Inputs) -> None:
     cycles = [list(log.events(start, stop)) for start, stop in pairwise(edges)]
     made = [[(block, size) for block, size in events if block >= 0 and size] for events in cycles]
     if left <= 0 or not made[-1]:
@@ -182,7 +213,7 @@ def _extrapolate(log: Log, edges: list[int], left: int, *, sizes_tell: bool, ben
     if len({len(blocks) for blocks in made}) > 1:
         _keep_the_remainder(log, made, left, rise(log, *edges[-2:]))
         return
-    growths = [_growth(log, blocks, sizes_tell, bends) for blocks in zip(*made)]
+    growths = [_growth(log, blocks, inputs) for blocks in zip(*made)]
     if not any(growth.step or growth.is_kept for growth in growths):
         return
     earlier, places = ({block: place for place, (block, _) in enumerate(blocks)} for blocks in made[-2:])

@@ -10,6 +10,7 @@ import ast
 import builtins
 import itertools
 import linecache
+import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -222,13 +223,14 @@ class UserLoops:
             if loop.is_steady_after_a_turn():
                 break
         left, largest = None if total is None else total - loop.turns, (0, 0)
+        sizes: list[int] = []
         if line and activity.batches == at_first and not loop.is_fed_back:
             if can_skip:
-                seen, largest = yield from self._skim(loop, items, line)
+                seen, largest = yield from self._skim(loop, items, line, sizes)
                 left = seen if left is None else left
             elif len(set(loop.input_sizes())) > 1:
                 yield from self._longest(iterable, line)
-        loop.carry_to_the_end(left)
+        loop.carry_to_the_end(left, statistics.fmean(sizes or [0]))
         for log, size in zip((activity.trace.gpu, activity.trace.host), largest):
             log.borrow(size)  # the worst batch may come last, on top of all that is kept
         if not self._recorder.facts.trains:
@@ -241,8 +243,11 @@ class UserLoops:
             note = f"The batches on line {line} differ in size, and only the first few were traced."
             self._recorder.trace.notes[note] = 2 * UNSEEN_ROWS
 
-    def _skim(self, loop: Loop, items: Iterator[Any], line: int) -> Any:
-        """Returns how many turns were left, if it saw them all, and what the largest took on each device."""
+    def _skim(self, loop: Loop, items: Iterator[Any], line: int, seen: list[int]) -> Any:
+        """Returns how many turns were left, if it saw them all, and what the largest took on each device.
+
+        The size of each turn's input is added to `seen`.
+        """
         recorder, logs = self._recorder, (self._recorder.trace.gpu, self._recorder.trace.host)
         sizes, outer, largest = set(loop.input_sizes()), recorder.before_call, [0, 0]
         deadline, most = time.monotonic() + SCAN_SECONDS, max(sizes)
@@ -250,6 +255,7 @@ class UserLoops:
         def before_call(size: int) -> None:
             nonlocal most
             sizes.add(size)
+            seen.append(size)
             if size <= most:
                 self._skipping = line
                 raise _Skip

@@ -82,6 +82,23 @@ def test_growth_is_carried_to_the_end(forecast, cell, kept):
     assert report.torch_peak.allocated == pytest.approx(kept, rel=0.05)
 
 
+def test_what_a_loop_keeps_follows_all_its_batches_and_not_the_first(forecast):
+    cell = """outs = []
+for length in list(range(8, 208)) * 5:
+    outs.append(model(torch.ones(1, length, dtype=torch.long).cuda()).logits.detach())"""
+    kept = 5 * sum(range(8, 208)) * WORDS * 4
+    assert forecast(LOAD + cell).torch_peak.allocated == pytest.approx(kept, rel=0.35)
+
+
+@pytest.mark.parametrize(("turns", "is_cut"), [(100, True), (1, False)])
+def test_an_error_after_a_loop_that_was_cut_short_is_not_simply_blamed_on_the_cell(forecast, turns, is_cut):
+    cell = f"""x = torch.ones(1, 8, dtype=torch.long).cuda()
+torch.cat([model(x).logits.detach()[:, 0, :2] for _ in range({turns})]).view(100, 2)"""
+    text = repr(forecast(LOAD + cell))
+    assert "raised RuntimeError" in text
+    assert ("cut an earlier loop short" in text) == is_cut
+
+
 def test_gathered_logits_are_found_and_the_fix_runs_with_the_same_metric(forecast, names):
     cell = f"""{LOAD}def metrics(found):
     return {{"top": float(np.argmax(found.predictions, axis=-1).mean())}}
