@@ -1,6 +1,8 @@
 """The guard around one call, with no notebook."""
 
 import contextlib
+import fcntl
+import io
 import resource
 import signal
 import sys
@@ -11,7 +13,7 @@ import types
 
 import numpy as np
 import pytest
-from PIL import ImageFile
+from PIL import Image, ImageFile
 
 from memguard.core.guard import guard
 from memguard.core.guard.armed import armed
@@ -31,6 +33,40 @@ def leaves_nothing_behind():
     before = state()
     yield
     assert state() == before
+
+
+def test_an_interrupt_at_any_step_of_an_exemption_leaves_the_cap_working(monkeypatch):
+    flock, countdown = fcntl.flock, [0]
+
+    def interrupted(*arguments):
+        flock(*arguments)
+        countdown[0] -= 1
+        if not countdown[0]:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(fcntl, "flock", interrupted)
+    with guard.guarding_memory(detached=False) as kept:
+        for step in (1, 2, 3, 4):
+            with pytest.raises(KeyboardInterrupt), armed(limit(150)):
+                countdown[0] = step
+                with kept.uncapped():
+                    pass
+        with armed(limit(150)):
+            (abandoned := kept.uncapped()).__enter__()
+        with pytest.raises(MemoryError, match="asked for 800 MB"), armed(limit(150)):
+            np.empty(10**8)
+        with armed(limit(2000)):
+            assert len(np.empty(10**8))
+        abandoned.__exit__(None, None, None)
+
+
+def test_a_codec_that_has_room_leaves_the_cap_in_force(monkeypatch):
+    file = io.BytesIO()
+    Image.init()  # importing its plugins is exempt too
+    with armed(limit(300)):
+        monkeypatch.setattr(guard.MemoryGuard, "uncapped", None)
+        Image.new("RGB", (2000, 1500), "red").save(file, "JPEG", progressive=True)
+        assert Image.open(file).getpixel((0, 0))[0] > 250
 
 
 def grow(_row):

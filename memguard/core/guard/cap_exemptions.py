@@ -44,12 +44,15 @@ _WATCHED = ABORTING | GPU_LIBRARIES
 _EVENTS = frozenset({"exec", "os.system", "os.posix_spawn", "os.exec", "mmap.__new__"})
 _PRIVATE = (mmap.ACCESS_COPY, mmap.ACCESS_DEFAULT)
 _SMALL_IMAGE = 2 * 10**6  # pixels: the cap's slack covers its codec
+_CODEC_BYTES = 16  # for each pixel, at most
+_WHOLE_IMAGE_DECODERS = ("jpeg", "jpeg2k", "libtiff")  # the others hold a few lines at a time
 _SHORT_TEXT = 10_000  # characters: the cap's slack covers it, and an exemption would cost as much as the call
 
 
 class Capped(Protocol):
     def uncapped(self) -> AbstractContextManager[None]: ...
     def eased(self) -> AbstractContextManager[None]: ...
+    def room(self) -> float: ...
     def exempt_briefly(self) -> None: ...
     def on_library(self, name: str, *, is_called: bool) -> None: ...
     def on_statement(self, code: CodeType) -> None: ...
@@ -135,10 +138,11 @@ class _ExemptFunction:
         self._original, self._module, self._name = original, module, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not _guards or (self._name == "_save" and _is_small(args[0])):
+        if not _guards or (self._name == "_save" and _has_room_for_a_codec(args[0])):
             return self._original(*args, **kwargs)
         if self._name == "_getdecoder":
-            return _ExemptDecoder(self._original(*args, **kwargs))
+            decoder = self._original(*args, **kwargs)
+            return _ExemptDecoder(decoder) if args[1] in _WHOLE_IMAGE_DECODERS else decoder
         if self._name == "_lazy_init":
             _guards[-1].on_library(self._module, is_called=True)
             return self._original(*args, **kwargs)
@@ -153,19 +157,21 @@ class _ExemptDecoder:
     """This stands for a decoder of Pillow's. The image's own pixels are asked for beforehand, and so under the cap."""
 
     def __init__(self, decoder: Any) -> None:
-        self._decoder, self._is_large = decoder, False
+        self._decoder, self._has_room = decoder, True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._decoder, name)
 
     def setimage(self, image: Any, *args: Any) -> Any:
-        self._is_large = not _is_small(image)
+        self._has_room = _has_room_for_a_codec(image)
         return self._decoder.setimage(image, *args)
 
     def decode(self, data: Any) -> Any:
-        with _guards[-1].uncapped() if _guards and self._is_large else nullcontext():
+        with _guards[-1].uncapped() if _guards and not self._has_room else nullcontext():
             return self._decoder.decode(data)
 
 
-def _is_small(image: Any) -> bool:
-    return bool(math.prod(image.size) < _SMALL_IMAGE)
+def _has_room_for_a_codec(image: Any) -> bool:
+    """An exemption takes time, and opens the cap to every thread, so a codec gets one only where it could be refused."""
+    pixels: int = math.prod(image.size)
+    return pixels < _SMALL_IMAGE or not _guards or _CODEC_BYTES * pixels < _guards[-1].room()

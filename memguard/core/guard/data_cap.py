@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import mmap
 import os
 import sys
@@ -16,6 +17,7 @@ from memguard.core.machine import memory
 from memguard.core.monitor import GUARD, WAKE, proc
 from memguard.core.monitor.client import Monitor
 from memguard.core.monitor.page import PAGE_BYTES, Page
+from memguard.core.process.cleanup import interrupts_postponed
 
 if sys.platform == "linux":
     import fcntl
@@ -35,6 +37,9 @@ class DataCap:
         self.page.usual_cap = resource.getrlimit(resource.RLIMIT_DATA)[0]
         memory.polled_peaks = self.page.peaks
         self._lock, self._depth, self._pid = threading.RLock(), 0, os.getpid()
+        self._calls: dict[
+            object, tuple[str, int]
+        ] = {}  # the page's field and the thread, for each that is counted
         self._monitor = Monitor.acquire(detached=detached)
         with open(self._file.name, "r+b") as theirs:  # a lock belongs to one opening of a file
             self._monitor.send(GUARD, theirs.fileno(), rise_file)
@@ -56,7 +61,7 @@ class DataCap:
     @contextmanager
     def changing(self) -> Iterator[Page]:
         """Lock the page for a change, after which the cap follows it at once."""
-        with self._lock:
+        with interrupts_postponed(), self._lock:
             self._depth += 1  # a signal's handler may come in here too
             fcntl.flock(self._file, fcntl.LOCK_EX)
             try:
@@ -90,16 +95,36 @@ class DataCap:
 
     @contextmanager
     def _counted(self, field: str) -> Iterator[None]:
-        self._add(field, 1)
+        call = object()
         try:
+            self._calls[call] = field, threading.get_ident()
+            self._count()
             yield
         finally:
-            self._add(field, -1)
+            self._calls.pop(call, None)
+            self._count()
 
-    def _add(self, field: str, amount: int) -> None:
+    def forget_own_calls(self) -> None:
+        """End this thread's counted calls. An interrupt may have come just as one began or ended."""
+        if self._calls or self.page.exempt_calls or self.page.eased_calls:
+            for call, (_, thread) in self._calls.copy().items():
+                if thread == threading.get_ident():
+                    del self._calls[call]
+            self._count()
+
+    def _count(self) -> None:
         if self.is_ours and not self._file.closed:
             with self.changing() as page:
-                setattr(page, field, getattr(page, field) + amount)
+                fields = [field for field, _ in self._calls.copy().values()]
+                page.exempt_calls, page.eased_calls = (
+                    fields.count("exempt_calls"),
+                    fields.count("eased_calls"),
+                )
+
+    def room(self) -> float:
+        """Return the size of the largest request that the cap would allow now."""
+        cap = resource.getrlimit(resource.RLIMIT_DATA)[0]
+        return math.inf if cap == resource.RLIM_INFINITY else cap - proc.resident_and_mapped(self._pid)[1]
 
     def wake_monitor(self) -> bool:
         """Return whether the monitor is still there."""

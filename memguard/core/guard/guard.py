@@ -157,6 +157,7 @@ class MemoryGuard:
 
     def _tidy(self) -> None:
         if self.is_ours:
+            self._data_cap.forget_own_calls()
             self._crash_log.end_cell()
             if self._is_detached:
                 heap.give_back(self._limit)  # or what this cell has freed would count against the next
@@ -202,6 +203,9 @@ class MemoryGuard:
 
     def eased(self) -> AbstractContextManager[None]:
         return self._data_cap.eased()
+
+    def room(self) -> float:
+        return self._data_cap.room()
 
     def exempt_briefly(self) -> None:
         """Exempt from the cap a call whose end we do not hear of."""
