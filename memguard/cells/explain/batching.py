@@ -47,7 +47,8 @@ def sizes(run: ModelRun, need: float | None = None) -> Iterator[tuple[int, bool]
         most = min(most, _MOST_FOR_INFERENCE)
     estimate = max(run.rows * room / need, 1)
     for power in range(int(math.log2(max(min(estimate, most), 1))), -1, -1):
-        yield 2**power, power > 0 and 2**power > _UNTESTED_SHARE * estimate
+        is_large = power > 0 and 2**power > _UNTESTED_SHARE * estimate
+        yield 2**power, is_large or run.seems_to_validate  # its no_grad may break the training beside it
 
 
 def smaller_batches(run: ModelRun, effect: str, extra: list[Splice] | None = None) -> Iterator[Fix]:
@@ -90,11 +91,9 @@ def _in_steps(run: ModelRun, call: Site, size: int) -> list[Splice]:
         raise CannotEdit("the step is not in one block")
     places.append(body.index(call.statement.node))
     step = body[min(places) : max(places) + 1]
-    if any(
-        isinstance(each, ast.For | ast.While) and _OF_A_STEP & set(map(last_name, calls_in(each)))
-        for each in step
-    ):
-        raise CannotEdit("the steps have a loop of their own")
+    backward = next(statement for statement, names in zip(body, calls) if "backward" in names)
+    if isinstance(backward, ast.For | ast.While) or backward.lineno < call.statement.node.lineno:
+        raise CannotEdit("the backward pass is not this call's")
     if any(sum(name in names for names in calls) > 1 for name in ("step", "backward")):
         raise CannotEdit("more than the optimizer steps here")
     made, at = names_bound(*step), editing.fresh_name(run.scene, "at")
@@ -108,6 +107,9 @@ def _in_steps(run: ModelRun, call: Site, size: int) -> list[Splice]:
     ]
     if not names_read(call.node) & {each.code for each in inputs}:
         raise CannotEdit("the model's rows are made in the step")
+    others = [each for each in calls_in(*step) if ast.dump(each.func) == ast.dump(call.node.func)]
+    if any(not names_read(each) & {*(given.code for given in inputs), *made} for each in others):
+        raise CannotEdit("the step also calls the model on other rows")
     edits = [splices.swap(each, f"{each.code}[{at}:{at} + {size}]") for each in inputs]
     header = f"for {at} in range(0, len({inputs[0].code}), {size}):"
     return [*splices.under(call.at(step[0]), header, step[-1]), *edits]
@@ -190,12 +192,14 @@ def with_trainer_argument(run: ModelRun, name: str, value: int) -> list[Splice]:
 
 
 def without_gradients(run: ModelRun) -> list[Splice]:
-    """Puts the cell's statement under no_grad, or where the rest of it trains, the innermost loop or the call's."""
+    """Puts the cell's statement under no_grad, or where the rest of it trains, the innermost loop or one statement."""
     from_cell, loops = editing.running_statement(run.scene), running_loops(run.scene)
     torch, imports = editing.imported(run.scene, "torch")
     statement = loops[-1] if loops and not attribute(run.model, "training") else from_cell
     if run.call is not None and needs_gradients(statement):
-        statement = run.call.statement
+        frames = [frame for frame in run.scene.frames_outside_models() if frame.statements]
+        running = (Site(frame, frame.statements[0]) for frame in frames)
+        statement = next((each for each in running if not needs_gradients(each)), run.call.statement)
     return [*imports, *splices.under(statement, f"with {torch}.no_grad():")]
 
 

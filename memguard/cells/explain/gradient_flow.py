@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import ast
+import inspect
 from collections.abc import Iterable, Iterator
 from types import FunctionType
 
 from memguard.cells.explain.scene import Scene
 from memguard.cells.explain.stack import Frame, Site
 from memguard.core.libraries import is_library_file
-from memguard.core.source.syntax import all_names, last_name, names_bound, names_in_code, names_read
+from memguard.core.source.syntax import all_names, calls_in, last_name, names_bound, names_in_code, names_read
 
 _NEED_GRADIENTS = frozenset({"backward", "grad", "zero_grad", "autograd"})
-_HANDING_ON = (ast.Return, ast.Yield, ast.YieldFrom)
-_EXPRESSIONS = ("<lambda>", "<genexpr>")  # functions that hand their value on with no statement
+DROP_THE_GRAPH = frozenset({"detach", "item", "tolist", "numpy", "argmax", "data"})
 
 
 def cell_needs_gradients(scene: Scene) -> bool:
@@ -40,13 +40,15 @@ def may_reach_a_backward_pass(scene: Scene) -> bool:
     """
     callee = ""
     for frame in reversed(scene.frames_outside_models()):
-        if not frame.statements:
+        if not frame.statements or frame.function == "<genexpr>":
             return True
         users = list(_users_of_the_result(frame))
         if any(needs_gradients(Site(frame, each), callee) for each in users) or _may_be_shared(frame, users):
             return True
-        is_returned = any(isinstance(node, _HANDING_ON) for each in users for node in ast.walk(each))
-        if not (is_returned or frame.function in _EXPRESSIONS):
+        if any(_is_handed_on(frame, each, callee) for each in users) or any(map(_yields, users)):
+            return True
+        is_returned = any(isinstance(node, ast.Return) for each in users for node in ast.walk(each))
+        if not (is_returned or frame.function == "<lambda>"):
             return False
         callee = frame.function
     return False
@@ -56,7 +58,7 @@ def _users_of_the_result(frame: Frame) -> Iterator[ast.stmt]:
     running = frame.statements[0]
     yield running
     holders = _holders(running)
-    for statement in _simple_statements(_following(frame)):
+    for statement in _simple_statements(frame, _following(frame)):
         if holders & (names_read(statement) | _added_to(statement)):
             holders |= _holders(statement)
             yield statement
@@ -75,15 +77,27 @@ def _following(frame: Frame) -> Iterator[ast.stmt]:
             yield from (*parent.orelse, *parent.finalbody)
 
 
-def _simple_statements(block: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
+def _simple_statements(frame: Frame, block: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
     """Opens loops and `with` blocks. Any other block counts as one statement, which may not bind what it names."""
     for statement in block:
         if isinstance(statement, ast.For):
             yield ast.Assign([statement.target], statement.iter)
         if isinstance(statement, ast.For | ast.With):
-            yield from _simple_statements(statement.body)
+            yield from _simple_statements(frame, statement.body)
+        elif isinstance(statement, ast.If) and _is_switched_off(frame, statement.test):
+            yield from _simple_statements(frame, statement.orelse)
         else:
             yield statement
+
+
+def _is_switched_off(frame: Frame, test: ast.expr) -> bool:
+    """Tells `if train:` or `if phase == "train":` that is false now."""
+    match test:
+        case ast.Name():
+            return frame.value(test) is False
+        case ast.Compare(name, [ast.Eq()], [ast.Constant(str(wanted))]):
+            return type(value := frame.value(name)) is str and value != wanted
+    return False
 
 
 def _added_to(statement: ast.stmt) -> set[str]:
@@ -92,6 +106,8 @@ def _added_to(statement: ast.stmt) -> set[str]:
 
 def _holders(statement: ast.stmt) -> set[str]:
     """Returns the variables that may hold the statement's result: those that it binds, or puts something into."""
+    if _drops_the_graph(statement):
+        return set()
     return names_bound(statement).union(*map(all_names, _filled(statement)))
 
 
@@ -109,4 +125,29 @@ def _may_be_shared(frame: Frame, users: list[ast.stmt]) -> bool:
     if frame.scope is None or isinstance(frame.scope, ast.Module):
         return False
     has_globals = any(isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(frame.scope))
-    return has_globals or any(next(_filled(each), None) for each in users)
+    return has_globals or any(next(_filled(each), None) for each in users if not _drops_the_graph(each))
+
+
+def _drops_the_graph(statement: ast.stmt) -> bool:
+    """Tells `loss = total.item()` or `losses.append(total.item())`."""
+    match statement:
+        case ast.Expr(ast.Call(args=[value])) | ast.Assign(value=value) | ast.AugAssign(value=value):
+            return not isinstance(value, ast.Name) and last_name(value) in DROP_THE_GRAPH
+    return False
+
+
+def _yields(statement: ast.stmt) -> bool:
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(statement))
+
+
+def _is_handed_on(frame: Frame, statement: ast.stmt, besides: str) -> bool:
+    """Tells whether it calls a method or a local function of the user's, which `needs_gradients` does not read."""
+    for call in (call for call in calls_in(statement) if last_name(call) != besides):
+        if isinstance(call.func, ast.Attribute):
+            owner = type(frame.value(call.func.value))
+            function = inspect.getattr_static(owner, call.func.attr, None)
+        else:
+            function = None if isinstance(frame.scope, ast.Module) else frame.local(last_name(call))
+        if type(function) is FunctionType and not is_library_file(function.__code__.co_filename):
+            return True
+    return False

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from memguard.cells.explain.gradient_flow import (
+    DROP_THE_GRAPH,
     cell_needs_gradients,
     may_reach_a_backward_pass,
     needs_gradients,
@@ -24,7 +25,6 @@ from memguard.core.units import count_text
 
 FORWARD, BACKWARD, STEP, GENERATION = "forward pass", "backward pass", "optimizer's step", "generation"
 
-_DROP_THE_GRAPH = {"detach", "item", "tolist", "numpy", "argmax", "data"}
 _MOST_SCANNED = 2 * 10**7  # tokens that are read to find the padding
 
 
@@ -118,14 +118,25 @@ class ModelRun:
             return self.phase != GENERATION
         if self.trainer is not None:
             return not self.scene.library_frames("transformers.trainer", "prediction_step")
-        if any(frame.function in ("training_step", "fit") for frame in self.scene.frames):
+        functions = {
+            frame.function for frame in self.scene.frames if frame.function != "fit" or not frame.source
+        }
+        if not functions.isdisjoint({"training_step", "fit"}):
             return True
-        if self.call is not None and not may_reach_a_backward_pass(self.scene):
-            return False
+        return self._is_amid_training and not self.seems_to_validate
+
+    @functools.cached_property
+    def _is_amid_training(self) -> bool:
         loops = running_loops(self.scene)
         if loops and not attribute(self.model, "training"):
             return needs_gradients(loops[-1])
         return cell_needs_gradients(self.scene)
+
+    @functools.cached_property
+    def seems_to_validate(self) -> bool:
+        """Tells whether the code around it trains, but not with this result. A hook or a later turn may still use that."""
+        is_read = self.phase == FORWARD and self.call is not None and self.trainer is None
+        return is_read and self._is_amid_training and not may_reach_a_backward_pass(self.scene)
 
     @property
     def has_graph(self) -> bool:
@@ -136,7 +147,7 @@ class ModelRun:
             return True
         if (gathering := running_comprehension(self.scene)) is None:
             return False
-        return self.may_keep_graphs and _DROP_THE_GRAPH.isdisjoint(map(last_name, ast.walk(gathering.node)))
+        return self.may_keep_graphs and DROP_THE_GRAPH.isdisjoint(map(last_name, ast.walk(gathering.node)))
 
     @property
     def state(self) -> int:

@@ -33,17 +33,32 @@ def assert_rewrites_do_no_harm(kernel):
         assert_explained(kernel, case)
 
 
+SWITCHED_OFF = """net, X = nn.Sequential(nn.Linear(16, 1024), nn.Linear(1024, 4)), torch.randn(80_000, 16)
+def run_epoch(rows, train):
+    loss = net(rows).sum()
+    if train:
+        loss.backward()
+run_epoch(X[:64], train=True)
+run_epoch(X, train=False)"""
+
+
+def assert_validation_is_told_from_training(kernel):
+    for case in CASES:
+        if case.title.startswith("validation") and case.kind == "model" and case.cause != "kept-graphs":
+            assert_explained(kernel, case)
+    outcome = explain.attempt(kernel, explain.Case("switched off", kind="model", cell=SWITCHED_OFF))
+    assert (outcome.rule, outcome.paste_failure) == ("whole-corpus", "")
+
+
 @pytest.mark.timeout(900)
 def test_cells_in_ram_get_their_causes_and_then_those_on_a_card(kernel):
     """One test, since importing the libraries for a second kernel would take as long as the cases do."""
     cases = chosen("model")
     assert assert_explained(kernel, next(case for case in cases if case.cause == "long-row")).is_proven
+    assert_validation_is_told_from_training(kernel)
     # Pasting each rewrite checks it, and a proof of each would double the time.
     kernel.must_run("_proof.SECONDS = 0")
-    for case in (
-        *cases,
-        *(case for case in CASES if case.title.startswith("validation") and case.kind == "model"),
-    ):
+    for case in cases:
         assert_explained(kernel, case)
     kernel.must_run(f"{explain.GPU}\n_kept.update(device=device, stand_in_tensors=stand_in_tensors)")
     for case in chosen("gpu"):

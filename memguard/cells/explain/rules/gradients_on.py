@@ -19,6 +19,8 @@ def check(scene: Scene) -> Cause | None:
     run, size = find_run(scene), scene.held(Use.GRAPH)
     if run is None or run.phase != FORWARD or run.trains or run.trainer is not None:
         return None
+    if run.seems_to_validate:  # that no backward pass follows is then too unsure to state
+        return None
     # The graph of a comprehension's items, or of a Sequential's earlier layers, may have gone with the error.
     if size or run.has_graph:
         size += scene.figures.temporary
