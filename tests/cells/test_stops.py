@@ -310,17 +310,17 @@ SKIPPING = "lost = []\ntry:\n    {}\nexcept Exception as error:\n    lost.append
 
 
 @pytest.fixture(scope="module")
-def photos(shared_kernel):
-    """Each has pixels that fit the room, and a codec that does not."""
-    photo = Image.new("RGB", (6000, 6000), "red")
-    photo.save(shared_kernel.folder / "large.jpg", progressive=True, subsampling=0)
-    photo.save(shared_kernel.folder / "large.webp", method=0)
+def photo(shared_kernel):
+    """Its pixels fit the room, and its decoder does not."""
+    image = Image.new("RGB", (6000, 6000), "red")
+    image.save(shared_kernel.folder / "large.jpg", progressive=True, subsampling=0)
+    image.save(shared_kernel.folder / "large.webp", method=0)
 
 
 @pytest.mark.parametrize(
     ("name", "hides_errors"), [("large.jpg", False), ("large.jpg", True), ("large.webp", False)]
 )
-def test_a_shortage_in_a_codec_is_not_taken_for_a_broken_image(photos, kernel, name, hides_errors):
+def test_a_shortage_in_a_codec_is_not_taken_for_a_broken_image(photo, kernel, name, hides_errors):
     kernel.must_run(
         f"from PIL import Image, ImageFile\nImageFile.LOAD_TRUNCATED_IMAGES = {hides_errors}\nred = None"
     )
@@ -334,7 +334,9 @@ def test_a_shortage_in_a_codec_leaves_no_empty_file(kernel, arguments):
     execution = kernel.run(SKIPPING.format(f"photo.save({arguments})"))
     assert kernel.value("lost") == []
     path = kernel.folder / arguments.split("'")[1]
-    if path.stat().st_size:
+    if not path.exists():  # Pillow removes a new file whose save is stopped
+        assert execution.error == "MemoryError"
+    elif path.stat().st_size:
         with Image.open(path) as saved:
             assert saved.size == (6000, 6000)
     else:

@@ -2,7 +2,9 @@
 
 import contextlib
 import fcntl
+import gc
 import io
+import os
 import resource
 import signal
 import sys
@@ -148,3 +150,15 @@ def test_a_refusal_is_not_swallowed_from_a_library_that_the_block_imports(monkey
 
         with contextlib.suppress(Exception):
             duckdb.sql()
+
+
+def test_a_guard_that_has_closed_keeps_no_descriptor_for_a_sealed_fork_to_free():
+    before = set(open_files())
+    with armed(limit(150)):
+        pass
+    gc.collect()
+    assert not [file for file in set(open_files()) - before if "/memguard-" in file]
+
+
+def open_files():
+    return [os.path.realpath(entry.path) for entry in os.scandir("/proc/self/fd")]

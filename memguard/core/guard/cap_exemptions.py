@@ -138,7 +138,7 @@ class _ExemptFunction:
         self._original, self._module, self._name = original, module, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not _guards or (self._name == "_save" and _has_room_for_a_codec(args[0])):
+        if not _guards or (self._name == "_save" and _has_room_for_a_codec(args[0].size)):
             return self._original(*args, **kwargs)
         if self._name == "_getdecoder":
             decoder = self._original(*args, **kwargs)
@@ -147,14 +147,15 @@ class _ExemptFunction:
             _guards[-1].on_library(self._module, is_called=True)
             return self._original(*args, **kwargs)
         with _guards[-1].uncapped():
-            return self._original(*args, **kwargs)
+            result = self._original(*args, **kwargs)
+        return _ExemptDecoder(result) if self._name == "WebPAnimDecoder" else result
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"{self._module}:{self._name}",)
 
 
 class _ExemptDecoder:
-    """This stands for a decoder of Pillow's. The image's own pixels are asked for beforehand, and so under the cap."""
+    """This stands for a decoder of Pillow's. The image's own pixels are asked for apart, and so under the cap."""
 
     def __init__(self, decoder: Any) -> None:
         self._decoder, self._has_room = decoder, True
@@ -163,15 +164,25 @@ class _ExemptDecoder:
         return getattr(self._decoder, name)
 
     def setimage(self, image: Any, *args: Any) -> Any:
-        self._has_room = _has_room_for_a_codec(image)
+        self._has_room = _has_room_for_a_codec(image.size)
         return self._decoder.setimage(image, *args)
 
     def decode(self, data: Any) -> Any:
-        with _guards[-1].uncapped() if _guards and not self._has_room else nullcontext():
+        with self._exemption():
             return self._decoder.decode(data)
 
+    def get_next(self) -> Any:
+        """Return a frame of a WebP. Pillow 11 crashes if that is refused."""
+        facts = self._decoder.get_info()
+        self._has_room = _has_room_for_a_codec(facts[0] if type(facts[0]) is tuple else facts[:2])
+        with self._exemption():
+            return self._decoder.get_next()
 
-def _has_room_for_a_codec(image: Any) -> bool:
+    def _exemption(self) -> AbstractContextManager[None]:
+        return _guards[-1].uncapped() if _guards and not self._has_room else nullcontext()
+
+
+def _has_room_for_a_codec(size: tuple[int, int]) -> bool:
     """An exemption takes time, and opens the cap to every thread, so a codec gets one only where it could be refused."""
-    pixels: int = math.prod(image.size)
+    pixels = math.prod(size)
     return pixels < _SMALL_IMAGE or not _guards or _CODEC_BYTES * pixels < _guards[-1].room()

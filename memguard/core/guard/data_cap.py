@@ -35,11 +35,9 @@ class DataCap:
         self._file.truncate(PAGE_BYTES)
         self.page = Page.from_buffer(mmap.mmap(self._file.fileno(), PAGE_BYTES))
         self.page.usual_cap = resource.getrlimit(resource.RLIMIT_DATA)[0]
-        memory.polled_peaks = self.page.peaks
+        self._earlier_peaks, memory.polled_peaks = memory.polled_peaks, self.page.peaks
         self._lock, self._depth, self._pid = threading.RLock(), 0, os.getpid()
-        self._calls: dict[
-            object, tuple[str, int]
-        ] = {}  # the page's field and the thread, for each that is counted
+        self._calls: dict[object, tuple[str, int]] = {}  # each call's field in the page, and its thread
         self._monitor = Monitor.acquire(detached=detached)
         with open(self._file.name, "r+b") as theirs:  # a lock belongs to one opening of a file
             self._monitor.send(GUARD, theirs.fileno(), rise_file)
@@ -116,10 +114,8 @@ class DataCap:
         if self.is_ours and not self._file.closed:
             with self.changing() as page:
                 fields = [field for field, _ in self._calls.copy().values()]
-                page.exempt_calls, page.eased_calls = (
-                    fields.count("exempt_calls"),
-                    fields.count("eased_calls"),
-                )
+                page.exempt_calls = fields.count("exempt_calls")
+                page.eased_calls = fields.count("eased_calls")
 
     def room(self) -> float:
         """Return the size of the largest request that the cap would allow now."""
@@ -134,6 +130,8 @@ class DataCap:
         with self.changing() as page:
             page.hard = 0
         _caps.discard(self)
+        # Or a sealed fork would free the page's descriptor, and its next file would count as the kernel's.
+        memory.polled_peaks = self._earlier_peaks
         self._monitor.release()
         self._file.close()
 
