@@ -99,7 +99,7 @@ def test_rows_slower_than_the_whole_budget_are_still_measured_in_a_few_calls(pro
 def test_the_scan_reads_headers_while_it_has_time_and_finds_the_largest_anyway(
     fake, probing, monkeypatch, header_seconds, read
 ):
-    monkeypatch.setattr(headers, "_audio_bytes", lambda rate, source: 10.0 * source.size())
+    monkeypatch.setattr(headers, "_audio_bytes", lambda rate, source, **_: 10.0 * source.size())
     fake.charge(headers, "_size", header_seconds)
     data = Dataset.from_dict({"clip": [bytes(500 if n == 1234 else 10 + n % 7) for n in range(3000)]})
     memguard.profile(data, lambda row: {"v": len(row["clip"])})
